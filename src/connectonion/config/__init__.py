@@ -1,0 +1,1 @@
+"""`.co/host.yaml`: its settings, and how it is read and edited."""

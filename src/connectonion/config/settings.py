@@ -1,0 +1,72 @@
+"""The settings of `.co/host.yaml`, as typed values with their defaults."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Literal
+
+TrustLevel = Literal["open", "careful", "strict"]
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """`limits:`. Sizes are in bytes and times in seconds."""
+
+    handshake_bytes: int = 64 << 10
+    handshake_seconds: float = 10
+    unauthenticated_connections: int = 1024
+    request_bytes: int = 16 << 20
+    command_bytes: int = 128 << 10
+    subcommands: int = 256
+    output_bytes: int = 64 << 20
+    running_calls: int = 128
+    waiting_calls: int = 4096
+    call_seconds: float = 24 * 3600
+    approval_seconds: float = 600
+    approvals_per_caller: int = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Payment:
+    """`onboard: {payment: ...}`: what a stranger pays to get in."""
+
+    amount: Decimal
+    currency: str = "usd"
+    link: str | None = None  # where to pay, shown to the stranger
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One line of `permissions:`."""
+
+    pattern: str
+    allowed: bool = True
+    reason: str = ""
+    any_args: bool = False
+    when: Mapping[str, str] = field(default_factory=dict)
+    callers: tuple[str, ...] = ()  # names or addresses; none means everyone
+    expires_at: float | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    name: str | None = None
+    port: int = 8000
+    bind: str | None = None
+    trust: str = "careful"  # a level, or the path of one of upstream's policy files
+    relay_url: str | None = None
+    allow_unsealed: bool = False
+    origins: tuple[str, ...] = ()
+    whitelist: str | None = None  # the path of a file of addresses
+    blacklist: str | None = None
+    payment: Payment | None = None
+    model: str | None = None
+    defaults: bool = True
+    permissions: tuple[Entry, ...] = ()
+    secrets: tuple[str, ...] = ()
+    pass_env: tuple[str, ...] = ()
+    sandbox: Literal["auto", "required", "off"] = "auto"
+    browser_sites: tuple[str, ...] | None = None  # None means every site
+    limits: Limits = field(default_factory=Limits)
+    warnings: tuple[str, ...] = ()  # what is odd about the file but does not stop a host

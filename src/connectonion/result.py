@@ -1,0 +1,71 @@
+"""What a call returns."""
+
+import re
+from typing import Any, Literal
+
+ErrorKind = Literal["failed", "blocked", "timeout", "auth", "onboarding", "transport", "limit"]
+
+_IMAGE_URL = r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]+"
+_FIELDS = ("text", "status", "duration_ms", "error", "exit_code", "stdout", "stderr", "error_kind")
+
+
+class ExecResult:
+    """The raw result of one call. Not a dataclass, whose import would slow `co call` by a third."""
+
+    __slots__ = ("_text", "duration_ms", "error", "error_kind", "exit_code", "status", "stderr", "stdout")
+
+    def __init__(
+        self,
+        text: str | None = None,
+        status: str = "success",
+        duration_ms: int = 0,
+        error: str | None = None,
+        *,
+        exit_code: int | None = None,
+        stdout: bytes | None = None,
+        stderr: bytes = b"",
+        error_kind: ErrorKind | None = None,
+    ) -> None:
+        self._text = text
+        self.status = status
+        self.duration_ms = duration_ms
+        self.error = error
+        self.exit_code = exit_code
+        self.stdout = (text or "").encode(errors="replace") if stdout is None else stdout
+        self.stderr = stderr
+        self.error_kind = error_kind
+
+    @property
+    def text(self) -> str:
+        """`stdout` as text. Bytes that are not UTF-8 show as U+FFFD here, and stay exact in `stdout`."""
+        if self._text is None:
+            self._text = self.stdout.decode(errors="replace")
+        return self._text
+
+    @property
+    def ok(self) -> bool:
+        return self.status == "success"
+
+    @property
+    def images(self) -> list[str]:
+        return re.findall(_IMAGE_URL, self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ExecResult) and all(getattr(self, f) == getattr(other, f) for f in _FIELDS)
+
+    def __repr__(self) -> str:
+        text = self.text if len(self.text) <= 200 else f"{self.text[:200]}... ({len(self.stdout)} bytes)"
+        problem = "" if self.ok else f", error_kind={self.error_kind!r}, error={self.error!r}"
+        return f"ExecResult(text={text!r}, status={self.status!r}, exit_code={self.exit_code}{problem})"
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        """Notebooks show the first image."""
+        bundle = {"text/plain": repr(self)}
+        for url in self.images[:1]:
+            kind, data = url.removeprefix("data:").split(";base64,")
+            bundle[kind] = data
+        return bundle
+
+
+def failure(kind: ErrorKind, message: str) -> ExecResult:
+    return ExecResult(status="error", error=message, error_kind=kind)

@@ -1,6 +1,7 @@
 """A tool call and who makes it: the values that trust, the gate, the runner and the audit log share."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -26,3 +27,8 @@ class Call:
     caller: Caller
     exec_id: str = ""
     via: Literal["call", "input"] = "call"
+
+
+# Set around each Python tool that a host runs, so that a tool can hold a remote caller to a remote caller's limits.
+current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+browser_sites: ContextVar[tuple[str, ...] | None] = ContextVar("browser_sites", default=None)

@@ -1,0 +1,69 @@
+"""The hosts that run for this user on this machine, one record each in `~/.co/hosts/`.
+
+A host holds a lock for as long as it lives, so a record left by `kill -9` is known to be stale.
+"""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from connectonion import store
+from connectonion.errors import UserError
+
+
+class RunningHost(NamedTuple):
+    pid: int
+    url: str  # for this machine
+    endpoints: list[str]  # for other machines
+    relay: str | None
+    trust: str
+    sandbox: str
+
+
+def _path(address: str, suffix: str) -> str:
+    return os.path.join(store.user_dir(), "hosts", address + suffix)
+
+
+def find(address: str) -> RunningHost | None:
+    try:
+        with open(_path(address, ".lock"), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return None
+    except BlockingIOError:
+        pass  # its host is alive
+    except OSError:
+        return None
+    try:
+        record = store.read_json(_path(address, ".json"))
+        return RunningHost(*(record[name] for name in RunningHost._fields))
+    except (UserError, KeyError):
+        return None
+
+
+@contextmanager
+def registered(address: str, host: RunningHost) -> Iterator[None]:
+    store.make_private_dir(os.path.dirname(_path(address, ".lock")))
+    with open(_path(address, ".lock"), "wb") as lock:
+        if not _take(lock.fileno()):
+            other = find(address)
+            where = f" (pid {other.pid}, {other.url})" if other else ""
+            raise UserError(f"this project's host already runs{where}. Stop it first.")
+        store.write_atomic(_path(address, ".json"), json.dumps({"version": 1, **host._asdict()}).encode())
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.unlink(_path(address, ".json"))
+
+
+def _take(lock: int) -> bool:
+    for _ in range(20):  # `find` holds the lock for an instant
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.01)
+    return False

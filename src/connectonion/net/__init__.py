@@ -1,0 +1,1 @@
+"""Sockets: a blocking dialler for clients, and an asyncio WebSocket for hosts and relays."""

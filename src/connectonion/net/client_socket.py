@@ -1,0 +1,96 @@
+"""A client's WebSocket. Sending never blocks, so a stalled peer cannot hold a caller past its timeout."""
+
+import select
+import time
+from collections import deque
+from contextlib import suppress
+
+from connectonion.net.dial import Url, open_socket, read_head
+from connectonion.wire import websocket
+from connectonion.wire.frames import Message
+
+_READ_BYTES = 256 << 10
+
+
+class ClientSocket:
+    """Not thread-safe: its owner serialises `send`, `flush` and `read`."""
+
+    def __init__(self, url: Url, timeout: float) -> None:
+        self._decoder = websocket.Decoder()
+        self._outbox: deque[memoryview] = deque()
+        self._not_ready: tuple[type[OSError], ...] = (BlockingIOError,)
+        if url.tls:
+            import ssl
+
+            self._not_ready += (ssl.SSLWantReadError, ssl.SSLWantWriteError)
+        self._sock = open_socket(url, timeout)
+        try:
+            upgrade = websocket.Upgrade(url.authority, url.path or "/")
+            self._sock.sendall(upgrade.request)
+            head, rest = read_head(self._sock)
+            upgrade.check(head)
+        except BaseException:
+            self._sock.close()
+            raise
+        self._decoder.feed(rest)
+        self._sock.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._sock.fileno()
+
+    @property
+    def backlogged(self) -> bool:
+        return bool(self._outbox)
+
+    def send(self, message: Message) -> None:
+        self._outbox.append(memoryview(websocket.encode_message(message)))
+        self.flush()
+
+    def flush(self) -> None:
+        while self._decoder.pings:
+            self._outbox.append(memoryview(websocket.encode(websocket.PONG, self._decoder.pings.pop())))
+        try:
+            while self._outbox:
+                data = self._outbox[0]
+                sent = self._sock.send(data)
+                if sent < len(data):
+                    self._outbox[0] = data[sent:]
+                else:
+                    self._outbox.popleft()
+        except self._not_ready:
+            pass
+
+    def read(self) -> None:
+        """Take in what has arrived, for `next_message`. The buffer is larger than a TLS record, so none is left."""
+        try:
+            data = self._sock.recv(_READ_BYTES)
+        except self._not_ready:
+            return
+        if not data:
+            raise ConnectionError("the other end closed the connection")
+        self._decoder.feed(data)
+
+    def next_message(self) -> Message | None:
+        message = self._decoder.next_message()
+        if self._decoder.closed is not None:
+            raise ConnectionError(self._decoder.closed or "the other end closed the connection")
+        return message
+
+    def receive(self, timeout: float) -> Message:
+        """Wait for one message, as a handshake does."""
+        deadline = time.monotonic() + timeout
+        poller = select.poll()
+        while (message := self.next_message()) is None:
+            self.flush()
+            poller.register(self, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+            remaining = deadline - time.monotonic()
+            if remaining <= 0 or not poller.poll(remaining * 1000):
+                raise TimeoutError
+            self.read()
+        return message
+
+    def close(self, *, goodbye: bool = True) -> None:
+        if goodbye and not self._outbox:
+            with suppress(OSError):
+                self._sock.send(websocket.encode(websocket.CLOSE, (1000).to_bytes(2)))
+        self._sock.close()

@@ -1,0 +1,150 @@
+"""Open a TCP or TLS connection to a URL, through the proxy that the environment names."""
+
+import os
+import re
+import socket
+from typing import Any, NamedTuple
+
+from connectonion.errors import UsageError
+
+_URL = r"(?i)(?:(wss?|https?)://)?(\[[0-9a-f:.]+\]|[^\s/:@?#\[\]]+)(?::(\d{1,5}))?(/[!-~]*)?"
+_MAX_HEAD = 32 << 10
+_MAX_BODY = 1 << 20
+
+
+class Url(NamedTuple):
+    tls: bool
+    host: str
+    port: int
+    path: str  # no trailing slash
+
+    @classmethod
+    def parse(cls, text: str) -> "Url":
+        """`ws`, `wss`, `http` and `https` are all accepted, and a bare `host:port` means `ws`."""
+        match = re.fullmatch(_URL, text.strip())
+        try:
+            if not match or int(match[3] or 1) not in range(1, 65536):
+                raise ValueError
+            host = match[2] if match[2].isascii() else match[2].encode("idna").decode()
+        except ValueError:
+            raise UsageError(f"{text!r} is not a URL such as ws://HOST:PORT or wss://HOST") from None
+        tls = (match[1] or "").lower() in ("wss", "https")
+        return cls(tls, host.strip("[]").lower(), int(match[3] or (443 if tls else 80)), (match[4] or "").rstrip("/"))
+
+    @property
+    def authority(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        numeric = self.host.replace(".", "").isdigit()
+        return self.host in ("localhost", "::1") or (numeric and self.host.startswith("127."))
+
+    def at(self, path: str) -> "Url":
+        """A route of the same server, which may sit under a prefix behind a proxy."""
+        return self._replace(path=self.path.removesuffix("/ws") + path)
+
+    def __str__(self) -> str:
+        return f"{'wss' if self.tls else 'ws'}://{self.authority}{self.path}"
+
+
+def open_tcp(url: Url, timeout: float) -> socket.socket:
+    """A connection that reaches the URL's port, before any TLS."""
+    proxy = _proxy_for(url)
+    sock = _tunnel(proxy, url, timeout) if proxy else _connect(url.host, url.port, timeout)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def open_socket(url: Url, timeout: float) -> socket.socket:
+    sock = open_tcp(url, timeout)
+    if not url.tls:
+        return sock
+    import ssl
+
+    with sock:  # wrapping takes the descriptor over, so this closes it only on failure
+        return ssl.create_default_context().wrap_socket(sock, server_hostname=url.host)
+
+
+def get_json(url: Url, timeout: float) -> dict[str, Any]:
+    """The object that a GET returns, whatever the status. Raises OSError for anything else."""
+    import http.client
+    import json
+
+    connection = http.client.HTTPConnection(url.host, url.port)
+    connection.sock = open_socket(url, timeout)
+    try:
+        connection.request("GET", url.path or "/")
+        with connection.getresponse() as response:
+            answer = json.loads(response.read(_MAX_BODY))
+    except (http.client.HTTPException, ValueError, RecursionError):
+        answer = None
+    finally:
+        connection.close()
+    if not isinstance(answer, dict):
+        raise OSError(f"GET {url.path} did not return a JSON object")
+    return answer
+
+
+def read_head(sock: socket.socket) -> tuple[bytes, bytes]:
+    """An HTTP response's head, and whatever came behind it."""
+    received = b""
+    while b"\r\n\r\n" not in received:
+        data = sock.recv(4096)
+        if not data or len(received) > _MAX_HEAD:
+            raise ConnectionError("it did not answer in HTTP")
+        received += data
+    head, _, rest = received.partition(b"\r\n\r\n")
+    return head, rest
+
+
+def describe(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _connect(host: str, port: int, timeout: float) -> socket.socket:
+    name: Any = host.encode()  # as text it would load the IDNA codec
+    return socket.create_connection((name, port), timeout)
+
+
+def _proxy_for(url: Url) -> str | None:
+    if url.is_loopback or not any(name.lower().endswith("_proxy") for name in os.environ):
+        return None
+    from urllib.request import getproxies_environment, proxy_bypass_environment  # type: ignore[attr-defined]
+
+    proxies = getproxies_environment()
+    if proxy_bypass_environment(url.authority, proxies):
+        return None
+    schemes = ("wss", "https", "all") if url.tls else ("ws", "http", "https", "all")
+    return next((proxies[scheme] for scheme in schemes if scheme in proxies), None)
+
+
+def _tunnel(proxy: str, url: Url, timeout: float) -> socket.socket:
+    from base64 import b64encode
+    from urllib.parse import unquote, urlsplit
+
+    try:
+        parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        host, port = parts.hostname, parts.port or 80
+        if parts.scheme != "http" or not host:
+            raise ValueError
+    except ValueError:
+        raise OSError("the proxy variable must be http://HOST:PORT. Mend it, or list this host in NO_PROXY") from None
+    request = f"CONNECT {url.authority} HTTP/1.1\r\nHost: {url.authority}\r\n"
+    if parts.username:
+        login = b64encode(f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()).decode()
+        request += f"Proxy-Authorization: Basic {login}\r\n"
+    sock = None
+    try:
+        sock = _connect(host, port, timeout)
+        sock.sendall(f"{request}\r\n".encode())
+        status = read_head(sock)[0].split(b"\r\n")[0].decode("latin-1")
+        if status.split(" ")[1:2] != ["200"]:
+            raise ConnectionError(f"it answered {status[:80]!r}")
+    except OSError as error:
+        if sock:
+            sock.close()
+        raise OSError(f"the proxy {host}:{port} failed: {describe(error)}") from None
+    return sock

@@ -1,0 +1,57 @@
+"""Listen on a port, and bound the connections that have not yet shown who they are."""
+
+import asyncio
+import errno
+import resource
+import socket
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+
+from connectonion.errors import UsageError, UserError
+
+
+def listen(bind: str | None, port: int) -> socket.socket:
+    """A listening socket; on every interface, IPv6 included, if `bind` is None."""
+    if port not in range(65536):
+        raise UsageError(f"{port} is not a port: choose one from 0 to 65535")
+    _raise_descriptor_limit()
+    try:
+        if bind is None and socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, backlog=4096, dualstack_ipv6=True)
+        family = socket.AF_INET6 if ":" in (bind or "") else socket.AF_INET
+        return socket.create_server((bind or "", port), family=family, backlog=4096)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"port {port} is already in use. Stop what holds it, or choose another: --port N") from None
+        cause = str(error.strerror).partition(" (while")[0]
+        raise UserError(f"cannot listen on {bind or 'port'}:{port}: {cause}. Check --bind and --port.") from None
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 17 if hard == resource.RLIM_INFINITY else min(hard, 1 << 17)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+class Lobby:
+    """Connections that have not authenticated. Each has a deadline, and a crowd pushes out the oldest."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Hashable, tuple[asyncio.TimerHandle, Callable[[str], None]]] = {}  # oldest first
+
+    def enter(self, guest: Hashable, drop: Callable[[str], None], *, seconds: float, capacity: int) -> None:
+        self.leave(guest)
+        while self._waiting and len(self._waiting) >= capacity:
+            self._drop(next(iter(self._waiting)), f"limit: over {capacity} unauthenticated_connections")
+        late = f"limit: not authenticated within {seconds:g} s (handshake_seconds)"
+        self._waiting[guest] = asyncio.get_running_loop().call_later(seconds, self._drop, guest, late), drop
+
+    def leave(self, guest: Hashable) -> None:
+        if waiting := self._waiting.pop(guest, None):
+            waiting[0].cancel()
+
+    def _drop(self, guest: Hashable, reason: str) -> None:
+        _, drop = self._waiting[guest]
+        self.leave(guest)
+        drop(reason)

@@ -1,0 +1,244 @@
+"""An asyncio WebSocket on the sans-I/O core of `websockets`.
+
+Messages go straight from the socket's callback to their handler, and all that one turn of the loop sends leaves in
+one write. Going through the library's own connection class would cost a task switch and a system call for each.
+"""
+
+import asyncio
+import json
+import logging
+import socket
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, Protocol, cast
+
+from websockets.client import ClientProtocol
+from websockets.datastructures import Headers
+from websockets.frames import CloseCode, Frame, Opcode
+from websockets.http11 import Request, Response
+from websockets.protocol import State
+from websockets.server import ServerProtocol
+from websockets.uri import parse_uri
+
+from connectonion.net.dial import Url, open_tcp
+from connectonion.wire.frames import Message
+
+_CONGESTED_BYTES = 256 << 10
+_CLOSE_SECONDS = 5
+_UNACKNOWLEDGED_MS = 90_000
+
+_quiet = logging.Logger("websockets", logging.CRITICAL)  # strangers' malformed requests are not the owner's news
+
+
+class Handler(Protocol):
+    def receive(self, message: Message) -> None: ...
+
+    def closed(self) -> None: ...
+
+
+class WebSocket(asyncio.Protocol):
+    """An open connection, on either side."""
+
+    def __init__(self, core: ServerProtocol | ClientProtocol) -> None:
+        self._core = core
+        self._loop = asyncio.get_running_loop()
+        self._transport: asyncio.Transport
+        self._flush_due = False
+        self._fragments = bytearray()
+        self._is_text = False
+        self._abort_timer: asyncio.TimerHandle | None = None
+        self.handler: Handler | None = None
+        self.heard_at = self._loop.time()
+        self.writable = asyncio.Event()  # cleared while the peer is behind; stays set once the socket has closed
+        self.writable.set()
+
+    @property
+    def peer_ip(self) -> str:
+        return str((self._transport.get_extra_info("peername") or ("unknown",))[0])
+
+    @property
+    def is_open(self) -> bool:
+        return self._core.state is State.OPEN and not self._transport.is_closing()
+
+    @property
+    def unsent_bytes(self) -> int:
+        return self._transport.get_write_buffer_size()
+
+    def limit_messages(self, size: int) -> None:
+        self._core.max_message_size = size
+
+    def send(self, message: Message) -> None:
+        """Never blocks and never fails. Whoever sends much waits on `writable` in between."""
+        if not self.is_open:
+            return
+        if isinstance(message, str):
+            self._core.send_text(message.encode())
+        else:
+            self._core.send_binary(message)
+        if len(message) > 16 << 10:
+            self._flush()
+        elif not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def ping(self) -> None:
+        """Any live peer's answer moves `heard_at`."""
+        if self.is_open:
+            self._core.send_ping(b"")
+            self._flush()
+
+    def set_reading(self, reading: bool) -> None:
+        if reading:
+            self._transport.resume_reading()
+        else:
+            self._transport.pause_reading()
+
+    def close(self) -> None:
+        """Send what is queued, then hang up. The handler gets no further message."""
+        if self.is_open:
+            self._core.send_close(CloseCode.NORMAL_CLOSURE)
+            self._flush()
+            self._transport.resume_reading()
+            self._abort_later()
+        elif self._abort_timer is None:
+            self.abort()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_CONGESTED_BYTES)
+        sock = transport.get_extra_info("socket")
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
+
+    def data_received(self, data: bytes) -> None:
+        self.heard_at = self._loop.time()
+        self._core.receive_data(data)
+        for event in self._core.events_received():
+            if isinstance(event, Frame):
+                self._frame_received(event)
+            else:
+                self._http_received(event)
+        self._flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._abort_timer:
+            self._abort_timer.cancel()
+        self.writable.set()
+        handler, self.handler = self.handler, None
+        if handler:
+            handler.closed()
+
+    def pause_writing(self) -> None:
+        self.writable.clear()
+
+    def resume_writing(self) -> None:
+        self.writable.set()
+
+    def _http_received(self, event: Request | Response) -> None:
+        raise NotImplementedError
+
+    def _frame_received(self, frame: Frame) -> None:
+        if frame.opcode > Opcode.BINARY or self.handler is None or self._abort_timer or self._transport.is_closing():
+            return
+        if frame.opcode is not Opcode.CONT:
+            self._is_text = frame.opcode is Opcode.TEXT
+        data = frame.data
+        if self._fragments or not frame.fin:
+            self._fragments += data
+            if not frame.fin:
+                return
+            data, self._fragments = self._fragments, bytearray()
+        self.handler.receive(str(data, errors="replace") if self._is_text else bytes(data))
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        writes = self._core.data_to_send()
+        if not writes or self._transport.is_closing():
+            return
+        self._transport.write(writes[0] if len(writes) == 1 else b"".join(writes))
+        if not writes[-1]:  # the core's sign for the end of the stream
+            self._abort_later()
+            if self._transport.can_write_eof():
+                self._transport.write_eof()  # closing with unread input would reset, and lose our last words
+            else:
+                self._transport.close()
+
+    def _abort_later(self) -> None:
+        self._abort_timer = self._abort_timer or self._loop.call_later(_CLOSE_SECONDS, self.abort)
+
+
+class ServerSocket(WebSocket):
+    """One accepted connection. `route` answers its request: with a Response, or a Handler to make it a WebSocket."""
+
+    def __init__(self, route: "Callable[[ServerSocket, Request], Response | Handler | None]", max_size: int) -> None:
+        self._server = ServerProtocol(max_size=max_size, logger=_quiet)
+        super().__init__(self._server)
+        self._route = route
+
+    def respond(self, response: Response) -> None:
+        """For a `route` that returned None because it had to wait for the answer."""
+        if not self._transport.is_closing() and not self._server.eof_sent:
+            self._server.send_response(response)
+            self._flush()
+
+    def _http_received(self, event: Request | Response) -> None:
+        assert isinstance(event, Request)
+        if self._server.eof_sent:
+            return  # what followed the request was already malformed
+        answer = self._route(self, event)
+        if isinstance(answer, Response):
+            self.respond(answer)
+        elif answer is not None:
+            self.handler = answer
+            self.respond(self._server.accept(event))
+
+
+class _OutboundSocket(WebSocket):
+    def __init__(self, url: Url, handler: Handler, max_size: int) -> None:
+        self._client = ClientProtocol(parse_uri(str(url)), max_size=max_size, logger=_quiet)
+        super().__init__(self._client)
+        self._future_handler = handler
+        self.upgraded: asyncio.Future[bool] = self._loop.create_future()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._client.send_request(self._client.connect())
+        self._flush()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if not self.upgraded.done():
+            self.upgraded.set_result(False)
+
+    def _http_received(self, event: Request | Response) -> None:
+        if self.is_open and not self.upgraded.done():
+            self.handler = self._future_handler
+            self.upgraded.set_result(True)
+        else:
+            self.abort()
+
+
+async def dial(url: Url, handler: Handler, *, max_size: int, timeout: float) -> WebSocket:
+    """Raises OSError. The handler hears nothing of a connection that never opened."""
+    sock = await asyncio.to_thread(open_tcp, url, timeout)
+    tls: dict[str, Any] = {"ssl": True, "server_hostname": url.host} if url.tls else {}
+    outbound = _OutboundSocket(url, handler, max_size)
+    async with asyncio.timeout(timeout):
+        transport, _ = await asyncio.get_running_loop().create_connection(lambda: outbound, sock=sock, **tls)
+        try:
+            if not await outbound.upgraded:
+                raise ConnectionError("it did not accept a WebSocket")
+        except BaseException:
+            transport.abort()
+            raise
+    return outbound
+
+
+def http_response(status: int, body: dict[str, Any] | bytes, content_type: str = "application/json") -> Response:
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    headers = Headers({"Content-Type": content_type, "Content-Length": str(len(data)), "Connection": "close"})
+    return Response(status, HTTPStatus(status).phrase, headers, data)

@@ -1,0 +1,1 @@
+"""The host: it listens, lets callers in, and hands their calls to `dispatch`."""

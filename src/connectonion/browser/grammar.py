@@ -1,0 +1,231 @@
+"""The one parser of `co browser` arguments. The gate, the client and the daemon all use it, so they cannot disagree."""
+
+from collections.abc import Sequence
+
+from connectonion.browser import values
+from connectonion.browser.urls import UnknownScheme
+from connectonion.browser.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, usage
+from connectonion.errors import UsageError, UserError
+
+TYPE_CHECKING = False  # importing `typing` for this would slow every command
+if TYPE_CHECKING:
+    from typing import Any
+
+_SHORT = {"-t": "--tab", "-i": "--interactive", "-h": "--help"}
+_COMMON_FLAGS = ("headless", "no_headless", "json", "stdin", "help")
+_COMMON_VALUES = ("tab", "timeout", "who", "engine")
+_FLAGS = {*_COMMON_FLAGS, "checked", *(flag for verb in VERBS.values() for flag in verb.flags)}
+_NOT_FOR_THE_GATE = ("tab", "headless", "no_headless", "engine")
+# Other names for an argument: the contract's short ones, and the long ones that scripts for upstream use.
+SYNONYMS = {
+    "description": "target",
+    "field_description": "target",
+    "sel": "selector",
+    "click_selector": "selector",
+    "domain_filter": "filter",
+    "script_path": "file",
+    "file_path": "file",
+    "site_name": "site",
+    "w": "width",
+    "h": "height",
+    "n": "number",
+    "for": "purpose",
+}
+
+
+class Refused(Exception):
+    """No remote caller may do this."""
+
+
+class GateStep:
+    """One verb as the whitelist sees it."""
+
+    def __init__(self, words: tuple[str, ...], locked: bool) -> None:
+        self.words = words
+        self.locked = locked
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, GateStep) and vars(self) == vars(other)
+
+    def __repr__(self) -> str:
+        return f"GateStep({self.words!r}, locked={self.locked})"
+
+
+class Command:
+    """A verb with checked arguments. `words` is its canonical spelling, which parses to the same command."""
+
+    def __init__(self, verb: Verb, args: "dict[str, Any]", options: "dict[str, Any]", words: Sequence[str]) -> None:
+        self.verb = verb
+        self.args = args
+        self.words = ("co", "browser", *words)
+        self.tab: str | None = options.get("tab")
+        self.who: str | None = options.get("who")
+        self.timeout: float | None = options.get("timeout")
+        self.json: bool = options.get("json", False)
+        self.headless: bool | None = False if options.get("no_headless") else options.get("headless")
+        self.wants_stdin: bool = options.get("stdin", False)
+        self.steps = [self]  # a batch has its own
+
+
+def parse(args: Sequence[str], stdin: str | None = None) -> Command:
+    """Without `stdin`, a command that needs it comes back incomplete and says `wants_stdin`: parse it again."""
+    plain, named = _split(args)
+    if not plain or any(name == "help" for name, _, _ in named):
+        plain, named = ["help", *plain[:1]], []
+    verb, plain = _find_verb(plain)
+    try:
+        if verb.name == "batch":
+            return _batch(plain, named, stdin)
+        return _bind(verb, [" ".join(plain)] if plain and verb.name in ("do", "help") else plain, named, stdin)
+    except UsageError as error:
+        raise type(error)(str(error) if "\nusage: " in str(error) else f"{error}\n{usage(verb.name)}") from None
+
+
+def gate_steps(args: Sequence[str]) -> list[GateStep]:
+    """What the whitelist must permit for the words after `co browser`. Words that do not parse run nothing."""
+    try:
+        command = parse_remote(args)
+    except UserError:
+        return []
+    return [GateStep(step.words, step.verb.locked) for step in command.steps]
+
+
+def parse_remote(args: Sequence[str], stdin: str | None = None, sites: Sequence[str] | None = None) -> Command:
+    """As `parse`, but raises `Refused` for a URL that a remote caller may not load."""
+    from connectonion.browser.limits import Limits
+
+    try:
+        command = parse(args, stdin)
+    except UnknownScheme:
+        raise Refused("a remote caller may load only http and https pages") from None
+    for step in command.steps:
+        if "url" in step.args and (objection := Limits.of(sites).objection(step.args["url"])):
+            raise Refused(objection)
+    return command
+
+
+_Named = list[tuple[str, str, list[str]]]  # each option's name, its value, and its words as typed
+
+
+def _split(args: Sequence[str]) -> tuple[list[str], _Named]:
+    plain: list[str] = []
+    named: _Named = []
+    rest = list(reversed(args))
+    while rest:
+        typed = [rest.pop()]
+        word = _SHORT.get(typed[0], typed[0])
+        if word == "--":
+            return plain + rest[::-1], named
+        if not word.startswith("--"):
+            plain.append(word)
+            continue
+        option, equals, value = word.partition("=")
+        name = option[2:].replace("-", "_")
+        if not equals and name in _FLAGS and not (name == "checked" and rest and rest[-1].lower() in ("true", "false")):
+            value = "true"
+        elif not equals:
+            if not rest:
+                about = usage(plain[0]) if plain and family(plain[0]) else usage("help")
+                raise UsageError(f"{option!r} is no option, or lacks its value (put -- before such text)\n{about}")
+            value = rest.pop()
+            typed.append(value)
+        named.append((SYNONYMS.get(name, name), value, typed))
+    return plain, named
+
+
+def _find_verb(plain: list[str]) -> tuple[Verb, list[str]]:
+    first = plain[0]
+    if len(first.split()) > 1:
+        return VERBS["do"], plain
+    for length in (3, 2, 1):
+        name = " ".join(plain[:length])
+        if len(name.split()) == length <= len(plain) and (verb := VERBS.get(ALIASES.get(name, name))):
+            return verb, plain[length:]
+    if first in LEFT_OUT:
+        raise UsageError(f"`{first}` is left out of this implementation. `co browser help` lists the verbs.")
+    if family(first):
+        raise UsageError(f"`{first}` needs one of its subcommands\n{usage(first)}")
+    raise unknown_verb(first)
+
+
+def unknown_verb(name: str) -> UserError:
+    from difflib import get_close_matches
+
+    guess = "".join(f" Did you mean `{near}`?" for near in get_close_matches(name, VERBS, 1))
+    return UserError(f"unknown verb {name!r}.{guess} `co browser help` lists them all.")
+
+
+def _bind(verb: Verb, plain: list[str], named: _Named, stdin: str | None) -> Command:
+    parameters = [SYNONYMS.get(name, name) for name in verb.parameters]
+    given: dict[str, str] = {}
+    for name, value, typed in named:
+        if name not in (*parameters, *_COMMON_FLAGS, *_COMMON_VALUES):
+            raise UsageError(f"{verb.name} has no option {typed[0].partition('=')[0]!r}")
+        if given.setdefault(name, value) != value:
+            raise UsageError(f"{typed[0].partition('=')[0]} is given twice")
+    piped = _piped_parameter(verb, given) if _read("stdin", given.get("stdin", "false")) else None
+    free = [name for name in verb.positional if name not in given and name != piped]
+    if len(plain) > len(free):
+        raise UsageError(f"too many arguments for {verb.name} (quote an argument that has spaces)")
+    given.update(zip(free, plain, strict=False))
+    if missing := [name for name in verb.required if name not in given and name != piped]:
+        raise UsageError(f"{verb.name} needs {' and '.join(missing).upper()}")
+    words = _spell(verb, given, free[: len(plain)], named)
+    if piped and stdin is not None:
+        given[piped] = stdin.removesuffix("\n")
+    options = {name: _read(name, text) for name, text in given.items()}
+    args = {name: options[name] for name in parameters if name in options and name not in _COMMON_VALUES}
+    return Command(verb, args, options, words)
+
+
+def _read(name: str, text: str) -> object:
+    if name not in _FLAGS:
+        return values.convert(name, text)
+    try:
+        return values.boolean(text)
+    except ValueError as error:
+        raise UsageError(f"--{name.replace('_', '-')} must be {error}") from None
+
+
+def _piped_parameter(verb: Verb, given: dict[str, str]) -> str:
+    for name in ("text", "js", "task"):
+        if name in verb.positional and name not in given:
+            return name
+    raise UsageError(f"--stdin replaces a TEXT or JS argument, and {verb.name} lacks none here")
+
+
+def _spell(verb: Verb, given: dict[str, str], by_position: list[str], named: _Named) -> list[str]:
+    """Required arguments come first however they were given, so that naming one does not slip past a pattern."""
+    plain = [given[name] for name in verb.positional if name in given and name in (*verb.required, *by_position)]
+    options = [word for name, _, typed in named if name not in (*verb.required, *_NOT_FOR_THE_GATE) for word in typed]
+    if any(word.startswith("--") or word in _SHORT for word in plain):
+        return [*verb.name.split(), *options, "--", *plain]
+    return [*verb.name.split(), *plain, *options]
+
+
+def _batch(lines: list[str], named: _Named, stdin: str | None) -> Command:
+    import shlex
+
+    batch = _bind(VERBS["batch"], [], [option for option in named if option[0] != "stdin"], None)
+    if batch.args:
+        raise UsageError("give each step as a quoted argument")
+    batch.wants_stdin = not lines
+    if not lines and stdin is None:
+        return batch
+    batch.steps = []
+    for number, line in enumerate(lines or (stdin or "").split("\n"), 1):
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        try:
+            step = parse(shlex.split(line))
+        except UserError as error:
+            error.args = (f"step {number}: {error}",)
+            raise
+        except ValueError as error:
+            raise UsageError(f"step {number}: {str(error).lower()}") from None
+        if step.tab not in (None, batch.tab or "main") or step.wants_stdin or step.verb.name == "do":
+            raise UsageError(f"step {number}: a step cannot change tabs, read stdin or be a task in words")
+        batch.steps += step.steps
+    if not batch.steps:
+        raise UsageError("batch has no steps")
+    return batch

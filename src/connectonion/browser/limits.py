@@ -1,0 +1,90 @@
+"""Where a remote caller's pages may go. Only rules: `fence` holds a running browser to them."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_network
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from connectonion.browser.urls import host_of, port_of, scheme_of
+
+# The last is not link-local by name, but is where AWS serves the same credentials over IPv6.
+_LINK_LOCAL = tuple(map(ip_network, ("169.254.0.0/16", "fe80::/10", "fd00:ec2::/32")))
+_WRAPS_IPV4 = tuple(map(ip_network, ("::/96", "::ffff:0:0/96", "64:ff9b::/96")))
+
+
+class Limits(NamedTuple):
+    """What binds one remote caller. `sites` of None means every site."""
+
+    sites: tuple[str, ...] | None = None
+
+    @classmethod
+    def of(cls, sites: Sequence[str] | None) -> "Limits":
+        return cls(None if sites is None else tuple(sites))
+
+    def objection(self, url: str) -> str | None:
+        """Why the URL may not be loaded, if it may not."""
+        scheme = scheme_of(url)
+        if scheme not in ("http", "https"):
+            return f"a remote caller may load only http and https pages, not {scheme}: ones"
+        host = canonical_host(host_of(url))
+        if is_link_local(host):
+            return f"a remote caller may not load {host}, a link-local address"
+        if self.sites is not None and not any(_is_on(site, host, url) for site in self.sites):
+            return f"{host} is not among the sites that the host's owner lists under `browser: sites:` in host.yaml"
+        return None
+
+
+def canonical_host(host: str) -> str:
+    """One spelling for each host: a browser decodes escapes, folds wide characters and reads `0x7f.1` as an address."""
+    host = unicodedata.normalize("NFKC", unquote(host)).lower().replace("\u3002", ".")
+    with suppress(UnicodeError):
+        host = host.encode("idna").decode()
+    host = host.removesuffix(".")
+    return str(_address(host) or host)
+
+
+def is_link_local(host: str) -> bool:
+    """For an address in any spelling. A name has to be resolved first."""
+    address = _address(host)
+    if address and any(address in network for network in _WRAPS_IPV4):
+        address = IPv4Address(address.packed[-4:])
+    return address is not None and any(address in network for network in _LINK_LOCAL)
+
+
+def _address(host: str) -> IPv4Address | IPv6Address | None:
+    try:
+        if ":" in host:
+            return IPv6Address(host.strip("[]").partition("%")[0])
+        *leading, last = map(_number, host.split("."))
+        if len(leading) > 3 or last >= 256 ** (4 - len(leading)):
+            return None
+        return IPv4Address(bytes(leading) + last.to_bytes(4 - len(leading)))
+    except ValueError:
+        return None
+
+
+def _number(part: str) -> int:
+    if not re.fullmatch("0x[0-9a-f]*|[0-9]+", part):
+        raise ValueError(part)
+    if part.startswith("0x"):
+        return int(part[2:] or "0", 16)
+    return int(part, 8 if part.startswith("0") else 10)
+
+
+def site_parts(site: str) -> tuple[bool, str, str]:
+    """An entry of `sites` as: whether it means the subdomains (`*.example.com`), its host, and its port if any."""
+    authority = site.strip().lower().rpartition("://")[2].partition("/")[0]
+    if authority.count(":") > 1 and not authority.startswith("["):
+        authority = f"[{authority}]"
+    host = host_of(f"http://{authority}")
+    return host.startswith("*."), canonical_host(host.removeprefix("*.")), authority.removeprefix(host).lstrip(":")
+
+
+def _is_on(site: str, host: str, url: str) -> bool:
+    subdomains, listed, port = site_parts(site)
+    if port and port != (port_of(url) or ("443" if scheme_of(url) == "https" else "80")):
+        return False
+    return host.endswith(f".{listed}") if subdomains else host == listed

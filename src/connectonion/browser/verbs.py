@@ -1,0 +1,156 @@
+"""Every verb, as data: the parser, the help, the gate and the daemon all read this table.
+
+In a signature, `NAME` is required, `[NAME]` is optional, `[--name]` is a flag and `[--name=X]` takes a value.
+"""
+
+
+class Verb:
+    def __init__(self, signature: str, job: str, *traits: str) -> None:
+        words = signature.split()
+        self.name = " ".join(word for word in words if word[0].islower())
+        self.signature = signature.replace("=", " ")
+        self.job = job
+        self.required = [word.lower() for word in words if word[0].isupper()]
+        optional = [word.strip("[].") for word in words if word[0] == "["]
+        self.positional = self.required + [word.lower() for word in optional if word[0] != "-"]
+        named = [word[2:].replace("-", "_") for word in optional if word[0] == "-"]
+        self.flags = [word for word in named if "=" not in word]
+        self.parameters = self.positional + [word.partition("=")[0] for word in named]
+        self.locked = "locked" in traits  # closed to remote callers by default
+        self.starts = "starts" in traits  # starts the daemon if none runs
+        self.on_tab = "board" not in traits  # takes a turn on a tab, and needs its claim
+
+
+_INDEX = "[--index=N]"
+_FRAME = "[--frame-url-contains=S] [--frame-name=NAME]"
+_PURPOSE = "[--purpose=P] [--who=W] [--hours=H]"
+
+_TABLE = (
+    Verb(f"go_to URL {_PURPOSE}", "Load a page and wait for its DOM", "starts"),
+    Verb("go_back", "Go back in the history"),
+    Verb("go_forward", "Go forward in the history"),
+    Verb("reload", "Load the page again"),
+    Verb("get_current_url", "Print the URL"),
+    Verb(f"get_text [TARGET] {_INDEX}", "Print the visible text of the page or of an element"),
+    Verb("get_links_from_page [FILTER]", "Print each link that contains FILTER"),
+    Verb(
+        f"snapshot [TARGET] [--interactive] [--find=TEXT] [--max-chars=20000] {_INDEX}",
+        "Print the accessibility tree, with a ref for each element; -i for controls only",
+    ),
+    Verb(f"take_screenshot [PATH] [--full-page] [--element=TARGET] {_INDEX}", "Save a PNG"),
+    Verb(f"click TARGET {_INDEX}", "Click an element"),
+    Verb(f"double_click TARGET {_INDEX}", "Double-click an element"),
+    Verb(f"right_click TARGET {_INDEX}", "Right-click an element"),
+    Verb(f"hover TARGET {_INDEX}", "Move the mouse over an element"),
+    Verb("mouse_click X Y", "Click a point of the viewport"),
+    Verb(f"fill TARGET TEXT {_INDEX}", "Replace the value of a field"),
+    Verb(f"select_option TARGET OPTION {_INDEX}", "Choose an option by its label or value"),
+    Verb(f"check_checkbox TARGET [CHECKED] {_INDEX}", "Check a box; --checked=false clears it"),
+    Verb("keyboard_type TEXT", "Type into the focused element"),
+    Verb("keyboard_press KEY [--allow-non-editable]", "Press a key, such as Enter or Control+a"),
+    Verb(f"scroll [TIMES] [TARGET] [--up] {_INDEX}", "Scroll by screens (5 unless told) and print the position"),
+    Verb("set_viewport WIDTH HEIGHT", "Resize the viewport"),
+    Verb("wait SECONDS", "Do nothing for a while"),
+    Verb("wait_for_element TARGET [TIMEOUT] [--gone]", "Wait until an element is visible, or gone"),
+    Verb("wait_for_text TEXT [TIMEOUT] [--gone]", "Wait until some text is visible, or gone"),
+    Verb("wait_for_url GLOB [--gone]", "Wait until the URL matches, or no longer does"),
+    Verb("wait_for_idle", "Wait until there has been no request for 500 ms"),
+    Verb(f"click_element_by_selector SELECTOR [INDEX] [TEXT] {_FRAME}", "Click a match, among those with TEXT"),
+    Verb("fill_text_by_selector SELECTOR TEXT [INDEX]", "Replace the value of a match"),
+    Verb("type_text_by_selector SELECTOR TEXT [INDEX]", "Append to a match, key by key"),
+    Verb("get_element_text_by_selector SELECTOR [INDEX]", "Print the text of a match"),
+    Verb("extract_data SELECTOR", "Print the text of each match, one a line"),
+    Verb("count_elements_by_selector SELECTOR", "Count the matches"),
+    Verb("get_focused_element", "Describe the focused element, as JSON"),
+    Verb(f"find_element_by_description TARGET {_INDEX}", "Print a selector that matches only this element"),
+    Verb("get_system_info", "Print the OS and its shortcut key"),
+    Verb("list_pages", "List the tab's page and its popups"),
+    Verb("switch_page INDEX", "Drive another of the tab's pages"),
+    Verb(f"newtab [URL] {_PURPOSE}", "Open another page in the tab, and drive it", "starts"),
+    Verb("console [--level=LEVEL] [--clear]", "Print the tab's last 500 messages and uncaught errors"),
+    Verb("dialog accept [TEXT]", "Accept the tab's next dialog"),
+    Verb("dialog dismiss", "Dismiss the tab's next dialog"),
+    Verb("network requests [--filter=S] [--type=T] [--method=M] [--status=4xx]", "List the tab's last 500 requests"),
+    Verb("network clear", "Forget the tab's requests"),
+    Verb("network request NUMBER [--raw]", "Print the headers and bodies of a request", "locked"),
+    Verb("network har start", "Start recording the tab's requests", "locked"),
+    Verb("network har stop [FILE] [--raw]", "Save the recording as a HAR file", "locked"),
+    Verb("cookies [--all] [--raw]", "List the cookies of the tab's site, or all", "locked"),
+    Verb("cookies set NAME VALUE", "Set a cookie for the tab's site", "locked"),
+    Verb("cookies clear [--all]", "Delete cookies", "locked"),
+    Verb("cookies save [FILE] [--all] [--raw]", "Save cookies as Playwright storage state", "locked"),
+    Verb("cookies load FILE [--all]", "Load the cookies of a saved file", "locked"),
+    Verb("save_state PATH", "Save all cookies and local storage", "locked"),
+    Verb("eval JS", "Evaluate JavaScript and print the result as JSON", "locked"),
+    Verb("run_page_script FILE [ARGS_JSON]", "Call the `(args) => ...` in FILE", "locked"),
+    Verb(f"run_frame_script FILE [ARGS_JSON] {_FRAME}", "The same, in a frame", "locked"),
+    Verb(f"upload_file_by_selector SELECTOR FILE [INDEX] {_FRAME}", "Give a file to a file input", "locked"),
+    Verb(
+        f"upload_file_after_click_by_selector SELECTOR FILE [INDEX] [TEXT] {_FRAME}",
+        "Click, and give a file to the chooser that opens",
+        "locked",
+    ),
+    Verb(f"download TARGET [PATH] {_INDEX}", "Click, and save the download", "locked"),
+    Verb("save_page_context [NAME]", "Save the HTML and a snapshot under ~/.co", "locked"),
+    Verb("wait_for_manual_login [SITE]", "Wait for Enter while you sign in by hand", "locked"),
+    Verb("do TASK", "Let the configured LLM drive the tab", "locked"),
+    Verb("batch [STEP...]", "Run several verbs, each quoted or on a line of stdin, in one turn on the tab"),
+    Verb("tab open [NAME] [--who=W] [--for=PURPOSE] [--needs=10m]", "Open a tab and print its name", "starts", "board"),
+    Verb("tab close [NAME]", "Free a tab and close its pages", "board"),
+    Verb("tab ls", "List the tabs and who holds them", "board"),
+    Verb("status", "Show the mode, the pid and the tabs", "board"),
+    Verb("help [VERB]", "Show the verbs, or one of them", "board"),
+    Verb("open_browser", "Start the browser", "starts", "board"),
+    Verb("close", "End the browser and the daemon", "board"),
+)
+VERBS = {verb.name: verb for verb in _TABLE}
+
+ALIASES = {
+    "screenshot": "take_screenshot",
+    "tab_status": "tab ls",
+    "close_tab": "tab close",
+    "tab list": "tab ls",
+    "cookies ls": "cookies",
+}
+LEFT_OUT = (
+    "config",
+    "install-onion",
+    "engine_status",
+    "import",
+    "extract_items_by_selector",
+    "click_element_near_selector",
+)
+
+
+def family(name: str) -> list[Verb]:
+    """The verb of that name, and those that start with it, as `tab open` starts with `tab`."""
+    name = ALIASES.get(name, name)
+    return [verb for verb in _TABLE if f"{verb.name} ".startswith(f"{name} ")]
+
+
+def usage(name: str) -> str:
+    return "\n".join(f"usage: co browser {verb.signature}" for verb in family(name))
+
+
+def help_text(name: str | None = None) -> str:
+    if name:
+        return "\n".join(f"usage: co browser {verb.signature}\n  {_job(verb)}" for verb in family(name))
+    verbs = "\n".join(f"  {verb.signature}\n      {_job(verb)}" for verb in _TABLE)
+    return f"""usage: co browser [--headless] [-t TAB] VERB [ARGS]
+
+Drive one Chromium that a daemon keeps alive.
+
+{verbs}
+
+A TARGET is a ref from `snapshot` (@e7), css=SELECTOR, or words such as 'the Sign in button'.
+Every verb takes --json, --timeout SECONDS and --who NAME. --stdin replaces a TEXT or JS argument; -- ends options.
+Exit codes: 0 done, 1 failed, 2 bad arguments, 3 no such tab or no browser, 4 tab busy, 5 no LLM, 126 refused.
+
+example:
+  co browser go_to example.com
+  co browser click 'Learn more'
+  co browser take_screenshot page.png"""
+
+
+def _job(verb: Verb) -> str:
+    return f"{verb.job}." + (" Closed to remote callers by default." if verb.locked else "")

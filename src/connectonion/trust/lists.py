@@ -1,0 +1,118 @@
+"""Upstream's files of addresses: one a line, `#` for comments and `*` for any run of characters."""
+
+import codecs
+import os
+import stat
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple
+
+from connectonion import address as addresses
+from connectonion import store
+from connectonion.errors import UsageError, UserError
+
+Kind = Literal["admin", "whitelisted", "contact", "blocked"]
+_FILES: dict[Kind, str] = {
+    "blocked": "blocklist.txt",
+    "admin": "admins.txt",
+    "whitelisted": "whitelist.txt",
+    "contact": "contacts.txt",
+}
+
+
+class AddressList(NamedTuple):
+    kind: Kind
+    origin: str
+    exact: frozenset[str]
+    patterns: tuple[str, ...]
+
+    def pattern_for(self, address: str) -> str | None:
+        return next((pattern for pattern in self.patterns if fnmatchcase(address, pattern)), None)
+
+    def holds(self, address: str) -> bool:
+        return address in self.exact or self.pattern_for(address) is not None
+
+
+class ListFile(NamedTuple):
+    kind: Kind
+    path: str
+
+    @property
+    def shared(self) -> bool:
+        """Upstream 1.3 kept one set of lists for all of a user's hosts."""
+        return os.path.dirname(self.path) == store.user_dir()
+
+    def read(self) -> AddressList:
+        entries = [_entry(line) for line in read_text(self.path).splitlines()]
+        if self.kind == "blocked" and self.shared:  # there a pattern was a substring test: keep blocking as much
+            entries = [f"*{entry}*" if "*" in entry else entry for entry in entries]
+        return _address_list(self.kind, self.path, entries)
+
+    def drop(self, address: str) -> None:
+        """Take out the address's lines, and keep the others as they were written."""
+        with store.locked(self.path):
+            lines = [line for line in read_text(self.path).splitlines(keepends=True) if _entry(line) != address]
+            store.write_atomic(self.path, "".join(lines).encode(), stat.S_IMODE(os.stat(self.path).st_mode))
+
+
+def folders(project: str) -> list[str]:
+    return [os.path.join(project, ".co"), store.user_dir()]
+
+
+def present(project: str) -> list[ListFile]:
+    """The usual lists that exist. One that cannot be looked at counts, so that reading it fails."""
+    candidates = [ListFile(kind, os.path.join(folder, _FILES[kind])) for folder in folders(project) for kind in _FILES]
+    return [file for file in candidates if not _absent(file.path)]
+
+
+def at(project: str, kind: Kind, path: store.StrPath) -> ListFile:
+    """A list that `whitelist` or `blacklist` names."""
+    return ListFile(kind, os.path.normpath(os.path.join(project, os.path.expanduser(path))))
+
+
+def given(kind: Kind, origin: str, values: Iterable[object]) -> AddressList:
+    """A list passed to `host()`, where a typing mistake should not pass in silence."""
+    entries = [str(value).strip().lower() for value in values]
+    for entry in entries:
+        if not addresses.is_address(entry) and not _is_pattern(entry):
+            raise UsageError(f"{origin} holds {entry[:80]!r}, which is not an address: expected 0x and 64 hex digits")
+    return _address_list(kind, origin, entries)
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UserError(f"{path} is not text. Save it as UTF-8.")
+    return text
+
+
+def _address_list(kind: Kind, origin: str, entries: list[str]) -> AddressList:
+    patterns = () if kind == "admin" else tuple(filter(_is_pattern, entries))
+    return AddressList(kind, origin, frozenset(filter(addresses.is_address, entries)), patterns)
+
+
+def _entry(line: str) -> str:
+    """People write a note after an address, with or without the `#`."""
+    words = line.partition("#")[0].lower().split()
+    if words and addresses.is_address(words[0].rstrip(",")):
+        return words[0].rstrip(",")
+    return " ".join(words)
+
+
+def _is_pattern(entry: str) -> bool:
+    return "*" in entry and set(entry) <= set("*x0123456789abcdef")
+
+
+def _absent(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

@@ -1,0 +1,114 @@
+"""What `trust` means: one of the three levels, or upstream's Markdown policy with YAML front matter."""
+
+import os
+import re
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import yaml
+
+from connectonion.config.settings import TrustLevel
+from connectonion.errors import UsageError
+from connectonion.store import StrPath
+from connectonion.trust.lists import read_text
+
+_LISTS = frozenset({"admin", "whitelisted", "contact"})
+_UNSET = ("", "~", "null", "none", "false", "no", "off")
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    level: TrustLevel
+    admits: frozenset[str]  # kinds of list
+    codes: tuple[str, ...] = ()  # standing invite codes, good for any number of callers
+    price: Decimal | None = None
+
+
+def load(trust: StrPath, project: str) -> Policy:
+    if not isinstance(trust, str | os.PathLike):
+        raise UsageError(f"trust must be open, careful, strict or a policy file, not a {type(trust).__name__}")
+    text = os.fspath(trust).strip()
+    match text.lower():
+        case "open":
+            return Policy("open", _LISTS)
+        case "careful":
+            code = os.environ.get("CO_INVITE_CODE", "").strip()
+            return Policy("careful", _LISTS, (code,) if code else (), _price("$CO_PAYMENT", "CO_PAYMENT"))
+        case "strict":
+            return Policy("strict", _LISTS - {"contact"})
+    if "\n" in text:
+        return _from_markdown(text, "the trust policy")
+    path = os.path.join(project, os.path.expanduser(text))
+    if not os.path.isfile(path):
+        raise UsageError(f"trust must be open, careful, strict or the path of a policy file, not {text[:80]!r}")
+    return _from_markdown(read_text(path), path)
+
+
+def _from_markdown(text: str, origin: str) -> Policy:
+    rules = _front_matter(text, origin)
+    allow, deny = (set(_words(rules.get(key), f"{key} in {origin}")) for key in ("allow", "deny"))
+    if unknown := (allow - _LISTS) | (deny - {"blocked"}):
+        raise UsageError(
+            f"{origin} has the unknown rule {min(unknown)!r}: allow takes admin, whitelisted and contact; deny, blocked"
+        )
+    default = str(rules.get("default") or "deny").lower()
+    if default not in ("allow", "deny", "ask"):  # no model is ever asked, so `ask` denies
+        raise UsageError(f"default in {origin} must be allow, deny or ask")
+    if default == "allow":
+        return Policy("open", _LISTS)
+    onboard = rules.get("onboard") or {}
+    if not isinstance(onboard, dict):
+        raise UsageError(f"onboard in {origin} must look like {{invite_code: [CODE], payment: 10}}")
+    if onboard:
+        allow.add("contact")
+    codes = _codes(onboard.get("invite_code"), f"invite_code in {origin}")
+    price = _price(str(onboard.get("payment", "")), f"payment in {origin}")
+    return Policy("careful" if "contact" in allow else "strict", frozenset(allow), codes, price)
+
+
+def _front_matter(text: str, origin: str) -> dict[str, Any]:
+    match = re.match(r"---[ \t\r]*\n(.*?)^[ \t]*---\s*$", text.lstrip(), re.DOTALL | re.MULTILINE)
+    if not match:
+        raise UsageError(f"{origin} has no rules: put allow, deny, onboard and default between two --- lines")
+    try:
+        rules = yaml.load(match[1], yaml.BaseLoader)  # every value stays text, so the code 0123 is not a number
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)  # the error's own text would quote a line, and so a code
+        raise UsageError(f"{origin} is not valid YAML" + (f" at line {mark.line + 2}" if mark else "")) from None
+    if not isinstance(rules, dict):
+        raise UsageError(f"the front matter of {origin} must hold keys such as allow and default")
+    return rules
+
+
+def _words(value: object, what: str) -> list[str]:
+    words = value if isinstance(value, list) else [value or ""]
+    if not all(isinstance(word, str) for word in words):
+        raise UsageError(f"{what} must be a word or a list of words")
+    return [word for word in words if word.lower() not in _UNSET]
+
+
+def _codes(value: object, what: str) -> tuple[str, ...]:
+    words = _words(value, what)
+    if any(word.lower() in ("true", "yes", "on") for word in words):
+        raise UsageError(f"{what} must be the code itself, or $NAME to take it from the environment")
+    return tuple(filter(None, map(_expand, words)))
+
+
+def _price(value: str, what: str) -> Decimal | None:
+    text = _expand(value)
+    if text.lower() in _UNSET:
+        return None
+    try:
+        price = Decimal(text)
+        if 0 <= price < 10**12:
+            return price or None
+    except InvalidOperation:
+        pass
+    raise UsageError(f"{what} must be an amount such as 10 or 2.50, not {text[:40]!r}")
+
+
+def _expand(value: str) -> str:
+    """`$NAME` is that variable's value. An unset one is nothing, never the text `$NAME`."""
+    match = re.fullmatch(r"\$\{?([A-Za-z_]\w*)\}?", value.strip())
+    return (os.environ.get(match[1], "") if match else value).strip()

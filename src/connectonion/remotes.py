@@ -111,7 +111,7 @@ def parse_url(text: str) -> str:
         usable = parts.scheme in ("ws", "wss", "http", "https") and parts.hostname and parts.port != 0
     except ValueError:
         usable = False
-    if not usable or not re.fullmatch("[!-~]+", url):
+    if not usable or not re.fullmatch(r"(?=[!-~]+$)\w+://[^/@?#]+(/.*)?", url):
         raise UsageError(f"{text[:80]!r} is not a URL such as ws://HOST:PORT or wss://HOST")
     return parts.scheme + url[len(parts.scheme) :]
 

@@ -15,7 +15,7 @@ _CUT = "..."
 
 def bounded(args: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
     """The arguments, and whether any was cut. Each has its own allowance, so padding one cannot hide another."""
-    kept = {}
+    kept: dict[str, Any] = {}
     cut = len(args) > _ARGUMENTS
     share = _OTHER_CHARS // (min(len(args), _ARGUMENTS) or 1)
     names = [*islice(args, _ARGUMENTS), "command"] if cut and "command" in args else islice(args, _ARGUMENTS)

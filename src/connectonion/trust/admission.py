@@ -135,9 +135,10 @@ def _source(
 ) -> lists.ListFile | lists.AddressList:
     if isinstance(value, str) and addresses.is_address(value):
         value = [value]
-    if value and isinstance(value, str | os.PathLike):
+    value = value or ()
+    if isinstance(value, str | os.PathLike):
         return lists.at(project, kind, value)
-    return lists.given(kind, argument, value or ())
+    return lists.given(kind, argument, value)
 
 
 def _link_for(link: str, address: str) -> str:

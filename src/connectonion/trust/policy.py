@@ -81,7 +81,7 @@ def _front_matter(text: str, origin: str) -> dict[str, Any]:
     return rules
 
 
-def _words(value: object, what: str) -> list[str]:
+def _words(value: Any, what: str) -> list[str]:
     words = value if isinstance(value, list) else [value or ""]
     if not all(isinstance(word, str) for word in words):
         raise UsageError(f"{what} must be a word or a list of words")

@@ -1,0 +1,100 @@
+"""The systemd units that `--print-service` prints."""
+
+import os
+import pwd
+import re
+import sys
+from collections.abc import Mapping, Sequence
+
+from connectonion.errors import UserError
+
+# Safe for a host too: its commands read the user's files and /proc, and Chromium needs namespaces and a JIT.
+_HARDENING = """\
+NoNewPrivileges=yes
+ProtectSystem=full
+ProtectClock=yes
+ProtectControlGroups=yes
+ProtectKernelModules=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+LockPersonality=yes
+"""
+
+# For a service that only talks to the network. The home folder stays readable, as Python may be installed there.
+_CONFINEMENT = """\
+ProtectSystem=strict
+ProtectHome=read-only
+PrivateDevices=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelTunables=yes
+ProtectProc=invisible
+RestrictNamespaces=yes
+RestrictAddressFamilies=AF_INET AF_INET6 AF_UNIX AF_NETLINK
+CapabilityBoundingSet=CAP_NET_BIND_SERVICE
+AmbientCapabilities=CAP_NET_BIND_SERVICE
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+UMask=0077
+"""
+
+
+def unit_text(
+    description: str,
+    arguments: Sequence[str],
+    *,
+    directory: str | None = None,
+    environment: Mapping[str, str] | None = None,
+    network_only: bool = False,
+) -> str:
+    """A system unit that runs `co ARGUMENTS...` as this user, with this Python."""
+    if re.search(r"""[\x00-\x1f\x7f"'\\$]""", sys.executable):
+        raise UserError(f"systemd cannot run {sys.executable!r}: install Python under a path without quotes or $")
+    # -P: a module in the working directory must not stand in for one of ours.
+    words = [sys.executable, "-P", "-m", "connectonion", *arguments]
+    service = [
+        "ExecStart=" + " ".join(_quoted(word).replace("$", "$$") for word in words),
+        f"User={_user()}",
+        *([f"WorkingDirectory={_bare(directory)}"] if directory else []),
+        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in (environment or {}).items()),
+        "Restart=on-failure",
+        "RestartSec=2",
+        "KillMode=mixed",
+        "LimitNOFILE=131072",
+    ]
+    hardening = dict(line.split("=") for line in (_HARDENING + (_CONFINEMENT if network_only else "")).splitlines())
+    return "\n".join(
+        [
+            "[Unit]",
+            f"Description={_bare(description)}",
+            "Wants=network-online.target",
+            "After=network-online.target",
+            "\n[Service]",
+            *service,
+            *(f"{name}={value}" for name, value in hardening.items()),
+            "\n[Install]",
+            "WantedBy=multi-user.target\n",
+        ]
+    )
+
+
+def _user() -> str:
+    try:
+        return _bare(pwd.getpwuid(os.getuid()).pw_name)
+    except KeyError:
+        return str(os.getuid())
+
+
+def _quoted(word: str) -> str:
+    """One word of a setting that systemd splits and unescapes."""
+    if re.fullmatch(r"[\w@+=:,./-]+", word, re.ASCII):
+        return word
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return '"' + "".join(escaped).replace("%", "%%") + '"'
+
+
+def _bare(text: str) -> str:
+    """The value of a setting that has no quoting, so that some text cannot be said at all."""
+    if not text.isprintable() or text != text.strip() or text.endswith("\\"):
+        raise UserError(f"a systemd unit cannot hold {text!r}: rename it, without odd characters or outer spaces")
+    return text.replace("%", "%%")

@@ -75,7 +75,7 @@ class LogReader:
             self._files.append(file)
 
     def _parse(self, line: bytes) -> Record | None:
-        record = None
+        record: Any = None
         with suppress(ValueError, RecursionError):
             record = json.loads(line)
         match record:

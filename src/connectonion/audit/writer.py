@@ -97,13 +97,13 @@ class AuditLog:
             status = os.stat(self._path)
         except FileNotFoundError:
             status = None
-        if status is None or _identity(status) != self._opened:
-            before = self._opened
+        before, size_before = self._opened, self._known_size
+        if status is None or _identity(status) != before:
             status = self._open()
-            if before and before[:2] != self._opened[:2]:
-                self._mend_tail(status.st_size)
-                self._write(_event("log_replaced", "", {}))
-                return
+        if before and (before[:2] != self._opened[:2] or status.st_size < size_before):
+            self._mend_tail(status.st_size)
+            self._write(_event("log_replaced", "", {}))
+            return
         if status.st_size >= self._file_bytes:
             status = self._rotate()
         if status.st_size != self._known_size:

@@ -105,10 +105,13 @@ def _say_what_still_holds(
     if blocking := [listed.origin for listed in holding if listed.kind == "blocked"]:
         note(f"It stays blocked by {blocking[0]}.")
     elif holding:
-        raise UserError(f"the pattern {holding[0].pattern_for(address)} in {holding[0].origin} admits it. {instead}")
+        raise UserError(f"the pattern {holding[0].pattern_for(address)} in {holding[0].origin} matches it. {instead}")
+    elif address in _owners(project):
+        if not removed:
+            raise UserError(f"that address is the owner's own, and needs no entry. {instead}")
+        note(f"It is the owner's own, so it gets in all the same. {instead}")
     elif not removed:
-        why = "the owner's own, which needs no entry" if address in _owners(project) else "in none of the lists"
-        raise UserError(f"that address is {why}. {instead}")
+        raise UserError(f"that address is in none of the lists. {instead}")
     elif _level(project, settings) == "open":
         note(f"Trust is open, so it still gets in. {instead}")
 

@@ -94,7 +94,11 @@ class Trust:
         roster = self._roster.get()
         if isinstance(roster, UserError):
             return _DAMAGED
-        reason = BLOCKED if roster.blocks(address) else "forbidden: this host does not know you"
+        reason = "forbidden: this host does not know you"
+        if roster.blocks(address):
+            reason = BLOCKED
+        elif self.level == "careful" and self.offer() is None:
+            reason += ", and has no open invite (each works once, and expires)"
         return f"{reason}. Its owner can let you in with: co trust add {address}"
 
     def onboard(self, address: str, payload: Mapping[str, object], source: str) -> Caller:

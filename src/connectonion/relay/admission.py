@@ -1,0 +1,93 @@
+"""Which hosts may register, and whether an ANNOUNCE is its signer's own word or a copy of it.
+
+Our hosts sign a challenge, so a copy is useless. Upstream's cannot, so theirs must name this relay and be newer than
+any other seen for that address.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Collection
+
+from connectonion import address, store
+from connectonion.errors import UsageError, UserError
+from connectonion.net.dial import Url
+from connectonion.relay.metrics import Refused
+from connectonion.wire.announce import Announcement
+from connectonion.wire.signing import CLOCK_WINDOW
+
+
+class AllowList:
+    """With no address and no file, every host is allowed. The file is read again when it changes."""
+
+    def __init__(self, addresses: Collection[str], path: str | None, log: Callable[[str], None]) -> None:
+        self._addresses = frozenset(addresses)
+        self._log = log
+        self._file = None
+        if path is not None:
+            _read_addresses(path)  # a mistake stops the relay from starting
+            self._file = store.Watched([path], lambda: self._reread(path))
+
+    def __contains__(self, host: str) -> bool:
+        if self._file is None:
+            return not self._addresses or host in self._addresses
+        return host in self._addresses or host in self._file.get()
+
+    def _reread(self, path: str) -> frozenset[str]:
+        try:
+            return _read_addresses(path)
+        except UserError as error:
+            self._log(f"{error}. Until it is mended, it allows no host.")
+            return frozenset()
+
+
+def _read_addresses(path: str) -> frozenset[str]:
+    try:
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            lines = [line.partition("#")[0].strip() for line in file]
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    for number, line in enumerate(lines, 1):
+        if line and not address.is_address(line):
+            raise UserError(f"{path}, line {number}: expected one address (0x and 64 hex digits)")
+    return frozenset(line.lower() for line in lines if line)
+
+
+def check_relay_named(announcement: Announcement, names: Collection[tuple[str, int]]) -> None:
+    """The Host header will not do for a name, since whoever replays the frame writes that too."""
+    if not announcement.relay:
+        return  # its signer bound it to no relay
+    try:
+        url = Url.parse(announcement.relay)
+        if (url.host, url.port) in names:
+            return
+    except UsageError:
+        pass
+    raise Refused(
+        "wrong_relay",
+        f"this ANNOUNCE is for the relay {announcement.relay[:200]!r}. If that is this one, start it with --public-url",
+    )
+
+
+class Ledger:
+    """The newest unchallenged ANNOUNCE of each address, for as long as its timestamp could pass."""
+
+    _CAPACITY = 500_000
+
+    def __init__(self) -> None:
+        self._newest: OrderedDict[str, tuple[float, tuple[str, ...], float]] = OrderedDict()  # oldest first
+
+    def record(self, host: str, timestamp: float, signature: str) -> bool:
+        """False for a copy, or for one that a later ANNOUNCE has overtaken."""
+        now = time.monotonic()
+        while self._newest and now - next(iter(self._newest.values()))[2] > 2 * CLOCK_WINDOW:
+            self._newest.popitem(last=False)
+        if host not in self._newest and len(self._newest) >= self._CAPACITY:
+            return False  # forgetting one would let it be replayed
+        newest, signatures, _ = self._newest.get(host, (0, (), 0))
+        if timestamp > newest:
+            signatures = ()
+        elif timestamp < newest or signature in signatures or len(signatures) >= 16:
+            return False
+        self._newest[host] = timestamp, (*signatures, signature), now
+        self._newest.move_to_end(host)
+        return True

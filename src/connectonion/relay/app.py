@@ -1,0 +1,143 @@
+"""One relay process: listen, answer HTTP, and hand WebSockets to their handlers."""
+
+import asyncio
+import socket
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from urllib.parse import unquote
+
+from websockets.exceptions import PayloadTooBig
+from websockets.http11 import Request, Response
+
+from connectonion import address
+from connectonion.errors import missing_extra
+from connectonion.net.websocket import Handler, ServerSocket, http_response
+from connectonion.relay.clients import ClientSocket
+from connectonion.relay.hosts import HostSocket
+from connectonion.relay.limits import FIRST_FRAME_BYTES
+from connectonion.relay.metrics import CONTENT_TYPE
+from connectonion.relay.routes import Routes
+
+_LOOKUP = "/api/agents/"
+_GOODBYE_SECONDS = 1
+
+
+class Relay:
+    def __init__(self, routes: Routes, origins: Collection[str] = ()) -> None:
+        self.routes = routes
+        self.sockets: set[_Socket] = set()
+        self._origins = {origin.lower().rstrip("/") for origin in origins}
+        self._started = time.monotonic()
+        self._lookups: set[asyncio.Task[None]] = set()
+        self._needs_nats = False
+
+    async def serve(
+        self,
+        listener: socket.socket,
+        *,
+        tls: ssl.SSLContext | None = None,
+        nats_urls: Sequence[str] = (),
+        ready: Callable[[], None],
+        log: Callable[[str], None],
+    ) -> None:
+        """Until cancelled."""
+        self._needs_nats = bool(nats_urls)
+        forever: Callable[[], Awaitable[object]] = asyncio.Event().wait
+        if nats_urls:
+            try:
+                from connectonion.relay.nats import Cluster
+            except ModuleNotFoundError:
+                raise missing_extra("nats", "--nats") from None
+            cluster = Cluster(nats_urls, self.routes, log)
+            await cluster.start()
+            forever = cluster.run
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _Socket(self),
+            sock=listener,
+            backlog=min(1024, self.routes.limits.waiting),  # also how many are accepted before any gets a turn
+            ssl=tls,
+            ssl_handshake_timeout=self.routes.limits.handshake_seconds if tls else None,
+        )
+        ready()
+        try:
+            await forever()
+        finally:
+            server.close()
+            await self._hang_up()
+
+    def route(self, connection: "_Socket", request: Request) -> Response | Handler | None:
+        path = request.path.partition("?")[0]
+        if path in ("/ws/announce", "/ws/input"):
+            if any(origin.lower() not in self._origins for origin in request.headers.get_all("Origin")):
+                self.routes.metrics.count_drop("origin")
+                return http_response(403, {"error": "web pages may connect only from an --origin of the relay"})
+            if path == "/ws/input":
+                return ClientSocket(connection, self.routes)
+            return HostSocket(connection, self.routes, connection.local_names())
+        if path.startswith(_LOOKUP):
+            lookup = asyncio.create_task(self._look_up(connection, unquote(path.removeprefix(_LOOKUP))))
+            self._lookups.add(lookup)
+            lookup.add_done_callback(self._lookups.discard)
+            return None
+        if path == "/health":
+            return self._health()
+        if path == "/metrics":
+            return http_response(200, self.routes.metrics.render(), CONTENT_TYPE)
+        return http_response(404, {"error": "this is a relay: give its URL as relay_url, or after --relay"})
+
+    def _health(self) -> Response:
+        """Still 200 without NATS: if a balancer took every node out, no host at all could be reached."""
+        status = "degraded" if self._needs_nats and self.routes.directory is None else "healthy"
+        return http_response(200, {"status": status, "uptime": int(time.monotonic() - self._started)})
+
+    async def _look_up(self, connection: ServerSocket, text: str) -> None:
+        if not address.is_address(text):
+            connection.respond(http_response(400, {"online": False, "endpoints": [], "error": "not an address"}))
+            return
+        route = await self.routes.locate(address.parse(text))
+        connection.respond(http_response(200, {"online": bool(route), "endpoints": route.endpoints if route else []}))
+
+    async def _hang_up(self) -> None:
+        for connection in list(self.sockets):
+            connection.close()
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        while self.sockets and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        for connection in list(self.sockets):
+            connection.abort()
+        await asyncio.sleep(0)
+
+
+class _Socket(ServerSocket):
+    """Waits in the lobby from its first moment until its handler lets it out."""
+
+    def __init__(self, relay: Relay) -> None:
+        first_frame_bytes = min(FIRST_FRAME_BYTES, relay.routes.limits.message_bytes)
+        super().__init__(lambda _, request: relay.route(self, request), first_frame_bytes)
+        self._relay = relay
+
+    def local_names(self) -> set[tuple[str, int]]:
+        """What a peer may have dialled to arrive here, if no proxy, NAT or DNS record is in between."""
+        ip, port = self._transport.get_extra_info("sockname")[:2]
+        ip = ip.removeprefix("::ffff:")
+        return {(ip, port), ("localhost" if ip in ("127.0.0.1", "::1") else socket.gethostname().lower(), port)}
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        routes = self._relay.routes
+        self._relay.sockets.add(self)
+        routes.lobby.enter(
+            self, self._turn_away, seconds=routes.limits.handshake_seconds, capacity=routes.limits.waiting
+        )
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._relay.sockets.discard(self)
+        self._relay.routes.lobby.leave(self)
+        if isinstance(self._core.parser_exc, PayloadTooBig):
+            self._relay.routes.metrics.count_drop("too_large")
+        super().connection_lost(exc)
+
+    def _turn_away(self, reason: str) -> None:
+        self._relay.routes.metrics.count_drop("handshake")
+        self.abort()

@@ -1,0 +1,236 @@
+"""Many relay processes as one, over core NATS.
+
+co.host.ADDRESS     the node that holds a host's link subscribes; so this is the directory
+co.node.NODE.TRUNK  a trunk's chunks; an empty message says that the trunk is gone
+co.announced        unchallenged ANNOUNCEs, so that none can be replayed at another node
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from nats import errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from connectonion.display import printable
+from connectonion.errors import UserError
+from connectonion.relay.ends import End
+from connectonion.relay.metrics import Reason
+from connectonion.relay.routes import Route, Routes
+from connectonion.relay.trunk import Trunk
+from connectonion.wire import frames
+from connectonion.wire.announce import Announcement
+from connectonion.wire.frames import Frame, ProtocolError
+
+BEAT_SECONDS = 1
+DEAD_SECONDS = 10
+_REQUEST_SECONDS = 2.5  # upstream's clients give a lookup 3
+_CONNECT_SECONDS = 5
+_RETRY_SECONDS = 0.5
+_FAILURES = (OSError, errors.Error)
+
+
+class Cluster:
+    """Keeps this process among the nodes. Without NATS it still serves its own hosts to its own clients."""
+
+    def __init__(self, urls: Sequence[str], routes: Routes, log: Callable[[str], None]) -> None:
+        self._urls = list(urls)
+        self._routes = routes
+        self._log = log
+        self._node = _Node(routes)
+
+    async def start(self) -> None:
+        try:
+            await self._node.connect(self._urls)
+        except _FAILURES as error:
+            cause = printable(str(self._node.last_error or error) or "no answer in time")
+            raise UserError(f"cannot use NATS: {cause}. Start nats-server, or check --nats.") from None
+
+    async def run(self) -> None:
+        while True:
+            await self._node.serve()
+            self._log("lost NATS: hosts at other nodes are out of reach. Trying again until it works.")
+            while not await self._rejoin():
+                await asyncio.sleep(_RETRY_SECONDS)
+            self._log("connected to NATS again")
+
+    async def _rejoin(self) -> bool:
+        self._node = _Node(self._routes)
+        with suppress(UserError):
+            await self.start()
+            return True
+        return False
+
+
+class _Node:
+    """One connection to NATS, under a name of its own.
+
+    The client's own reconnection is off: it would send what it buffered meanwhile, and some errors end it for good.
+    """
+
+    def __init__(self, routes: Routes) -> None:
+        self._routes = routes
+        self._client = Client()
+        self._id = os.urandom(8).hex()
+        self._jobs: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()  # one writer keeps the order
+        self._subscriptions: dict[str, Subscription] = {}
+        self._trunks: dict[tuple[str, str], Trunk] = {}  # by the other node, and the trunk's id
+        self._opened: dict[str, Trunk] = {}  # those that we opened, by the other node
+        self.last_error: Exception | None = None
+
+    async def connect(self, urls: list[str]) -> None:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await self._client.connect(
+                    urls,
+                    name="co relay",
+                    error_cb=self._note_error,
+                    closed_cb=self._wake,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    ping_interval=5,
+                    no_echo=True,
+                )
+                await self._client.subscribe(f"co.node.{self._id}.*", cb=self._chunk_received)
+                await self._client.subscribe("co.announced", cb=self._announcement_received)
+                await self._client.flush()
+        except BaseException:
+            await self._disconnect()
+            raise
+        self._routes.directory = self
+        self._routes.metrics.nats.set(1)
+        for host in self._routes.hosts:
+            self.claim(host)
+
+    async def serve(self) -> None:
+        """Until the connection is lost."""
+        writer = asyncio.create_task(self._write())
+        try:
+            while self._client.is_connected and not writer.done():
+                self._beat()
+                await asyncio.wait([writer], timeout=BEAT_SECONDS)
+        finally:
+            self._routes.directory = None
+            self._routes.metrics.nats.set(0)
+            for key in list(self._trunks):
+                self._drop_trunk(key, "node_lost")
+            writer.cancel()
+            await self._disconnect()
+
+    def claim(self, host: str) -> None:
+        self._jobs.put_nowait(partial(self._subscribe, host))
+        link = self._routes.hosts[host]
+        unproven = None if link.challenged else link.timestamp
+        self._publish_frame(f"co.host.{host}", {"type": "CLAIM", "age": link.age, "timestamp": unproven})
+
+    def release(self, host: str) -> None:
+        self._jobs.put_nowait(partial(self._unsubscribe, host))
+
+    def share(self, announcement: Announcement) -> None:
+        self._publish_frame("co.announced", {"type": "SEEN", "entry": announcement[:3]})
+
+    async def locate(self, host: str) -> Route | None:
+        try:
+            reply = await self._client.request(f"co.host.{host}", b'{"type":"LOCATE"}', _REQUEST_SECONDS)
+            found = frames.parse(reply.data)
+        except (*_FAILURES, ProtocolError):
+            return None
+        if found["type"] != "HERE" or self._routes.directory is not self:
+            return None
+        return Route(found["endpoints"], partial(self._open, found["node"]))
+
+    def _open(self, node: str, host: str) -> End:
+        if node not in self._opened:
+            self._opened[node] = self._add_trunk(node, os.urandom(8).hex())
+        return self._opened[node].line.open(host)
+
+    def _add_trunk(self, node: str, name: str) -> Trunk:
+        trunk = Trunk(partial(self._publish_chunk, node, name), self._client.max_payload, self._routes)
+        self._trunks[node, name] = trunk
+        return trunk
+
+    def _drop_trunk(self, key: tuple[str, str], reason: Reason) -> None:
+        trunk = self._trunks.pop(key)
+        if self._opened.get(key[0]) is trunk:
+            del self._opened[key[0]]
+        self._routes.metrics.count_drop(reason)
+        trunk.close()
+        self._publish_chunk(*key, b"")
+
+    def _beat(self) -> None:
+        for key, trunk in list(self._trunks.items()):
+            if time.monotonic() - trunk.heard_at > DEAD_SECONDS:
+                self._drop_trunk(key, "node_lost")
+            else:
+                trunk.beat()
+
+    def _publish_chunk(self, node: str, name: str, chunk: bytes) -> None:
+        # With a reply subject, NATS itself answers with an empty message if the other node no longer listens.
+        reply = f"co.node.{self._id}.{name}" if chunk else ""
+        self._jobs.put_nowait(partial(self._client.publish, f"co.node.{node}.{name}", chunk, reply))
+
+    def _publish_frame(self, subject: str, frame: Frame) -> None:
+        if len(data := frames.encode(frame)) <= self._client.max_payload:
+            self._jobs.put_nowait(partial(self._client.publish, subject, data))
+
+    async def _chunk_received(self, message: Msg) -> None:
+        name = message.subject.rpartition(".")[2]
+        if not message.data:
+            for key in [key for key in self._trunks if key[1] == name]:
+                self._drop_trunk(key, "node_lost")
+            return
+        key = message.reply.split(".")[2], name
+        try:
+            (self._trunks.get(key) or self._add_trunk(*key)).receive(message.data)
+        except ProtocolError:
+            self._drop_trunk(key, "nats_gap")
+
+    async def _host_wanted(self, message: Msg) -> None:
+        address, frame = message.subject.rpartition(".")[2], frames.parse(message.data)
+        host = self._routes.hosts.get(address)
+        if frame["type"] == "CLAIM":
+            self._claim_received(address, frame["age"], frame["timestamp"])
+        elif host:
+            self._publish_frame(message.reply, {"type": "HERE", "node": self._id, "endpoints": host.route.endpoints})
+        else:
+            self._publish_frame(message.reply, {"type": "GONE"})
+
+    def _claim_received(self, address: str, age: float, timestamp: float | None) -> None:
+        host = self._routes.hosts.get(address)
+        if host is None or host.age <= age:  # ages, since the nodes' clocks may differ
+            return
+        if timestamp is not None and timestamp <= host.timestamp:  # replayed at a node too new to have seen it
+            self._publish_frame(f"co.host.{address}", {"type": "CLAIM", "age": 0, "timestamp": None})
+        else:
+            self._routes.evict(address)
+
+    async def _announcement_received(self, message: Msg) -> None:
+        self._routes.ledger.record(*frames.parse(message.data)["entry"])
+
+    async def _subscribe(self, host: str) -> None:
+        self._subscriptions[host] = await self._client.subscribe(f"co.host.{host}", cb=self._host_wanted)
+
+    async def _unsubscribe(self, host: str) -> None:
+        await self._subscriptions.pop(host).unsubscribe()
+
+    async def _write(self) -> None:
+        with suppress(*_FAILURES):
+            while self._client.is_connected:
+                await (await self._jobs.get())()
+
+    async def _disconnect(self) -> None:
+        with suppress(*_FAILURES):
+            async with asyncio.timeout(1):
+                await self._client.close()
+
+    async def _note_error(self, error: Exception) -> None:
+        self.last_error = error
+
+    async def _wake(self) -> None:
+        self._jobs.put_nowait(self._client.flush)

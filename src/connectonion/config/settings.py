@@ -47,6 +47,7 @@ class Entry:
     callers: tuple[str, ...] = ()  # names or addresses; none means everyone
     expires_at: float | None = None
     line: int | None = None
+    input_only: bool = False  # it expires with the session or the turn, and a direct call has neither
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,92 @@
+"""The keys of `permissions:`: a tool's name, or a command's words with an optional `*` for the rest."""
+
+import os
+import re
+import shlex
+from typing import NamedTuple
+
+_WRAPPED = re.compile(r"([\w.-]+)\s*\((.*)\)", re.DOTALL)
+_TOOL = re.compile(r"[\w.-]+")
+_PIECE = re.compile(r"""(\s+)|'([^']*)'|"((?:[^"\\]|\\.)*+)"|\\(.)|([^\s'"\\]+)|.""", re.DOTALL)
+_SHELL_SYNTAX = re.compile(r"[|&;<>()`]|\$[\w{]")
+
+
+class NeverMatches(ValueError):
+    """A pattern that no call could match. The message has the reason and the fix."""
+
+
+class Pattern(NamedTuple):
+    """Equal patterns mean the same, however they were spelt."""
+
+    tool: str
+    words: tuple[str, ...] = ()
+    more: bool = False  # ends in `*`
+
+    @property
+    def is_command(self) -> bool:
+        return bool(self.words or self.more)
+
+    @property
+    def command(self) -> str:
+        return " ".join([*map(shlex.quote, self.words), *["*"] * self.more])
+
+    def __str__(self) -> str:
+        return f"Bash({self.command})" if self.is_command else self.tool
+
+
+SHELL = Pattern("bash")
+
+
+def parse_pattern(text: str) -> Pattern:
+    """Accepts `Bash(git log *)` in any case, `Bash(git log:*)`, a bare `git log *`, or a tool's name."""
+    text = text.strip()
+    if _TOOL.fullmatch(text):
+        return SHELL if text.lower() == "bash" else Pattern(text)
+    wrapped = _WRAPPED.fullmatch(text)
+    if wrapped and wrapped[1].lower() != "bash":
+        raise NeverMatches(f"only Bash takes words in parentheses. For a tool, write `{wrapped[1]}` with `when:`")
+    if not wrapped and re.match(r"(?i)bash\s*\(", text):
+        raise NeverMatches("its parenthesis is never closed. End it with `)`")
+    if not wrapped and re.fullmatch(r"[\w.-]*\*[\w.*-]*", text):
+        raise NeverMatches("a tool's name takes no wildcard. List each tool, or write a command as `Bash(NAME *)`")
+    return parse_command(wrapped[2] if wrapped else text)
+
+
+def parse_command(text: str) -> Pattern:
+    text, more = re.subn(r"(?:^|(?<!\\)\s|:)\*\Z", "", text.strip())
+    if not more and not text:
+        raise NeverMatches("it names no command. Write one, as in `Bash(git status)`")
+    words = _split(text)
+    if words and re.match(r"[A-Za-z_]\w*=", text):
+        raise NeverMatches("a variable prefix is not among a command's words. Start with the program's name")
+    return Pattern("bash", words, bool(more))
+
+
+def _split(text: str) -> tuple[str, ...]:
+    words: list[list[str]] = [[]]
+    for piece in _PIECE.finditer(text):
+        blank, single, double, escaped, bare = piece.groups()
+        if blank:
+            words.append([])
+        elif bare:
+            _check_bare(bare)
+            words[-1].append(os.path.expanduser(bare) if not words[-1] and bare.partition("/")[0] == "~" else bare)
+        elif double is not None:
+            words[-1].append(re.sub(r'\\(["\\$`])', r"\1", double))
+        elif single is not None or escaped:
+            words[-1].append(escaped or single)
+        else:
+            raise NeverMatches("a quote is never closed. Close it, or put a backslash before it")
+    return tuple("".join(word) for word in words if word)
+
+
+def _check_bare(text: str) -> None:
+    if syntax := _SHELL_SYNTAX.search(text):
+        if syntax[0][0] == "$":
+            raise NeverMatches("commands are matched after variables expand. Write the value, or quote the `$`")
+        raise NeverMatches(
+            f"each command of a line is matched alone, without `{syntax[0]}`. "
+            "Give each its own entry, or quote the character if it is text"
+        )
+    if "*" in text:
+        raise NeverMatches("`*` stands only as the last word, after a space. Move it there, or quote it if it is text")

@@ -1,0 +1,34 @@
+"""What a command inherits: a minimal environment, and programs from fixed places."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+_INHERITED = ("USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
+_LOCALE = re.compile(r"(?!\.)[A-Za-z0-9_.@+-]{0,64}")
+_ZONE = re.compile(r"(?!:?/|.*\.\.)[A-Za-z0-9_+:,./<>-]{0,128}")
+
+
+class Environment:
+    def __init__(self, host: Mapping[str, str], home: str, pass_env: Sequence[str] = ()) -> None:
+        # A relative entry would let a file in the caller's working folder pass for a listed program.
+        absolute = [folder for folder in host.get("PATH", "").split(":") if folder.startswith("/")]
+        folders = absolute or os.defpath.split(":")
+        self._search = [os.path.join(folder, "") for folder in dict.fromkeys(folders)]
+        inherited = {name: value for name, value in host.items() if name in _INHERITED or name.startswith("LC_")}
+        self.home = home
+        self.minimal: Mapping[str, str] = {**inherited, "PATH": ":".join(folders), "HOME": home}
+        self.for_owner: Mapping[str, str] = {**{name: host[name] for name in pass_env if name in host}, **self.minimal}
+
+    def find_program(self, name: str, cwd: str) -> str | None:
+        if "/" in name:
+            return os.path.join(cwd, name)
+        for folder in self._search:
+            if os.access(folder + name, os.X_OK) and os.path.isfile(folder + name):
+                return folder + name
+        return None
+
+
+def names_no_file(name: str, value: str) -> bool:
+    """The C library reads a file for a locale or a zone, and takes a path for either."""
+    return name == "NO_COLOR" or (_ZONE if name == "TZ" else _LOCALE).fullmatch(value) is not None

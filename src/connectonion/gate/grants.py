@@ -1,0 +1,74 @@
+"""What a human answered "always" to: one exact call for one caller, in a layer above host.yaml."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from connectonion import store
+from connectonion.calls import Call
+from connectonion.errors import UserError
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    id: str
+    caller: str
+    name: str | None
+    tool: str
+    args: Mapping[str, Any]
+    by: str
+    time: str
+
+
+def grants_path(project: str) -> str:
+    return os.path.join(project, ".co", "grants.json")
+
+
+def fingerprint(tool: str, args: Mapping[str, Any]) -> str:
+    """Equal for calls that do the same thing."""
+    return json.dumps([tool, _deciding(tool, args)], sort_keys=True)
+
+
+def read_grants(project: str) -> list[Grant]:
+    return _parse(store.read_json(grants_path(project)), project)
+
+
+def grant(project: str, call: Call, *, by: str) -> str:
+    """Returns the grant's id, which is the old one if this was granted before."""
+    wanted = (call.caller.address, fingerprint(call.tool, call.args))
+    with store.edit_json(grants_path(project)) as stored:
+        for known in _parse(stored, project):
+            if (known.caller, fingerprint(known.tool, known.args)) == wanted:
+                return known.id
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        args = _deciding(call.tool, call.args)
+        new = Grant(os.urandom(4).hex(), call.caller.address, call.caller.name, call.tool, args, by, now)
+        stored.setdefault("grants", []).append(asdict(new))
+    return new.id
+
+
+def revoke(project: str, grant_id: str) -> None:
+    with store.edit_json(grants_path(project)) as stored:
+        grants = _parse(stored, project)
+        stored["grants"] = [asdict(kept) for kept in grants if kept.id != grant_id]
+        if len(stored["grants"]) == len(grants):
+            raise UserError(f"there is no grant {grant_id!r}. `co grants list` shows them.")
+
+
+def _deciding(tool: str, args: Mapping[str, Any]) -> dict[str, Any]:
+    if tool != "bash":
+        return dict(args)
+    return {name: args[name] for name in ("command", "cwd") if args.get(name)}
+
+
+def _parse(stored: Mapping[str, Any], project: str) -> list[Grant]:
+    try:
+        grants = [Grant(**record) for record in stored.get("grants", [])]
+        if all(isinstance(g.args, dict) and isinstance(g.caller, str) and isinstance(g.tool, str) for g in grants):
+            return grants
+    except TypeError:
+        pass
+    raise UserError(f"{grants_path(project)} is damaged. Mend it, or move it away to start afresh.")

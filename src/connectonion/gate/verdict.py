@@ -1,0 +1,32 @@
+"""What the gate says about one command: how to start it, or why not."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+LaunchKind = Literal["program", "cd", "echo", "pwd", "co"]
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    message: str
+    kind: Literal["blocked", "limit", "failed"] = "blocked"
+    approvable: bool = False  # a human's yes could let it through
+
+
+@dataclass(frozen=True, slots=True)
+class Redirect:
+    fd: int
+    target: int | str | None  # a copy of that descriptor, a file to read, or /dev/null
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    argv: tuple[str, ...]  # empty for a command with only redirects, or whose words expanded to nothing
+    kind: LaunchKind  # all but "program" run inside the host
+    program: str | None  # None: not on PATH
+    env: Mapping[str, str]
+    sandboxed: bool
+    # Open `< FILE` through `Secrets.open`. True for the owner's entries too, as it is the host that opens the file.
+    guarded: bool
+    redirects: tuple[Redirect, ...]

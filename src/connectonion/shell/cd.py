@@ -1,0 +1,55 @@
+"""Bash's `cd`. The gate follows it to know where each command will run, and the runner to go there."""
+
+import errno
+import os
+import stat
+from collections.abc import Sequence
+
+
+def change_dir(args: Sequence[str], cwd: str, home: str) -> str:
+    """The new working folder. An OSError has the reason as `strerror`, and the operand, if any, as `filename`."""
+    operand, physical = _read_arguments(args, home)
+    path = os.path.join(cwd, operand)
+    logical = None if physical else _without_dots(path)
+    if logical and os.path.isdir(logical) and os.access(logical, os.X_OK):
+        return logical
+    try:
+        is_folder = stat.S_ISDIR(os.stat(path).st_mode)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, operand) from None
+    if is_folder and os.access(path, os.X_OK):
+        return os.path.realpath(path)
+    code = errno.EACCES if is_folder else errno.ENOTDIR
+    raise OSError(code, os.strerror(code), operand)
+
+
+def _read_arguments(args: Sequence[str], home: str) -> tuple[str, bool]:
+    physical = False
+    start = 0
+    for word in args:
+        if not word.startswith("-") or word == "-":
+            break
+        start += 1
+        if word == "--":
+            break
+        if word[1:].strip("LP"):
+            raise OSError(errno.EINVAL, "invalid option", word)
+        physical = word.endswith("P")
+    if len(args) - start > 1:
+        raise OSError(errno.E2BIG, "too many arguments")
+    return (args[start] if start < len(args) else home), physical
+
+
+def _without_dots(path: str) -> str | None:
+    """`..` undoes the name before it, even a link's, provided that name is a folder."""
+    if len(path) > 4096:
+        return None
+    folder = "/"
+    for name in path.split("/"):
+        if name == "..":
+            if not os.path.isdir(folder):
+                return None
+            folder = os.path.dirname(folder)
+        elif name not in ("", "."):
+            folder = os.path.join(folder, name)
+    return folder

@@ -1,0 +1,163 @@
+"""Text to a tree, in one pass. The grammar holds only the subset, so the rest is refused by construction."""
+
+import os
+import re
+
+from connectonion.display import printable
+from connectonion.shell import refusals
+from connectonion.shell.tree import Command, Condition, Line, Part, Redirection, Step, Text, TooBig, Word
+from connectonion.shell.words import NAME, finish_word, read_word
+
+_BLANKS = re.compile(r"(?:[ \t]|\\\n)*+(?:#[^\n]*+)?")
+_BLANK_LINES = re.compile(r"(?:[ \t\n]|\\\n|#[^\n]*+)*+")
+_SEPARATOR = re.compile(r"&&|\|[|&]?|[;\n]|&(?!>)|[()]|\Z")
+_REDIRECTOR = re.compile(r"&>>?|<<<|<[<>&(]?|>[>|&(]?")
+_PLAIN_WORD = re.compile(r"[\w@%+=:,./^-]++(?![^ \t\n|&;])")  # most words, and nothing more to do for them
+_ASSIGNMENT = re.compile(rf"({NAME})(\+?=|\[)")
+_PREFIX_NAME = re.compile("LANG|LC_[A-Z_]+|TZ|NO_COLOR")
+_DESCRIPTOR = re.compile(rf"[0-9]+|\{{{NAME}(\[.*)?\}}")
+_STDERR_TO_STDOUT = Redirection(2, 1)
+
+
+def parse(text: str, max_commands: int = 256) -> Line:
+    """Raises Unsupported or TooBig."""
+    check_text(text)
+    return _Parser(text, max_commands).line()
+
+
+def check_text(text: str) -> None:
+    """Refuse text that cannot be handed to a program at all."""
+    if "\0" in text:
+        raise refusals.malformed("a NUL character cannot be part of a command")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise refusals.malformed(f"{text[error.start]!a} is not a character that a program can be given") from None
+
+
+class _Parser:
+    def __init__(self, text: str, max_commands: int) -> None:
+        self._text = text
+        self._position = 0
+        self._max_commands = max_commands
+
+    def line(self) -> Line:
+        steps: list[Step] = []
+        pipeline: list[Command] = []
+        condition: Condition = ";"
+        count = 0
+        while True:
+            self._take(_BLANK_LINES)
+            if self._position == len(self._text) and condition == ";" and not pipeline:
+                return Line(tuple(steps))
+            count += 1
+            if count > self._max_commands:
+                raise TooBig(f"the line has more than {self._max_commands} subcommands (limits: subcommands)")
+            command, separator = self._command()
+            pipeline.append(command)
+            if separator not in ("|", "|&"):
+                steps.append(Step(condition, tuple(pipeline)))
+                pipeline = []
+                condition = "&&" if separator == "&&" else "||" if separator == "||" else ";"
+
+    def _take(self, pattern: re.Pattern[str]) -> str | None:
+        match = pattern.match(self._text, self._position)
+        if match is None:
+            return None
+        self._position = match.end()
+        return match[0]
+
+    def _word(self) -> list[Part]:
+        parts, self._position = read_word(self._text, self._position)
+        return parts
+
+    def _command(self) -> tuple[Command, str]:
+        """One command, and the separator that ends it."""
+        words: list[Word] = []
+        prefixes: list[tuple[str, Word]] = []
+        redirections: list[Redirection] = []
+        while (separator := self._take(_SEPARATOR)) is None:
+            if words and (plain := self._take(_PLAIN_WORD)):
+                words.append(plain)
+            elif operator := self._take(_REDIRECTOR):
+                redirections += self._redirection("", operator)
+            else:
+                parts = self._word()
+                bare = _bare_text(parts)
+                if self._text.startswith(("<", ">"), self._position) and _DESCRIPTOR.fullmatch(bare):
+                    redirections += self._redirection(bare, self._take(_REDIRECTOR) or "")
+                elif words:
+                    words.append(finish_word(parts))
+                elif prefix := _prefix(parts):
+                    prefixes.append(prefix)
+                else:
+                    refusals.check_first_word(bare)
+                    words.append(finish_word(parts))
+            self._take(_BLANKS)
+        if separator in ("&", "(", ")"):
+            raise refusals.construct(separator)
+        if prefixes and not words:
+            raise refusals.construct("=")
+        if not words and not redirections:
+            raise refusals.malformed("a command is missing " + (f"before `{separator}`" if separator else "at the end"))
+        if separator == "|&":
+            redirections.append(_STDERR_TO_STDOUT)
+        return Command(tuple(words), tuple(prefixes), tuple(redirections)), separator
+
+    def _redirection(self, number: str, operator: str) -> list[Redirection]:
+        if operator in ("<<", "<<<", "<(", ">("):
+            raise refusals.construct(operator)
+        start = self._position - len(operator)
+        self._take(_BLANKS)
+        parts = self._word()
+        if not parts:
+            if self._text.startswith(("<(", ">("), self._position):
+                raise refusals.construct(self._text[self._position : self._position + 2])
+            raise refusals.malformed(f"a file name is missing after `{operator}`")
+        redirections = _redirections(number, operator, finish_word(parts))
+        if not redirections:
+            spelling = printable((number + self._text[start : self._position])[:80])
+            raise refusals.unsupported(
+                f"the redirect `{spelling}`",
+                "Output comes back to the caller, who can save it with `co call --out FILE`; "
+                "`< FILE`, `2>&1`, `>&2` and redirects to /dev/null do work",
+            )
+        return redirections
+
+
+def _redirections(number: str, operator: str, target: Word) -> list[Redirection]:
+    """What a supported redirect means; nothing for any other."""
+    if operator == "<" and number in ("", "0"):
+        return [Redirection(0, None if target == "/dev/null" else target)]
+    if operator.startswith("<") or number not in ("", "1", "2"):
+        return []
+    fd = 2 if number == "2" else 1
+    if operator == ">&" and target in ("1", "2"):
+        return [Redirection(fd, 1 if target == "1" else 2)]
+    if target != "/dev/null":
+        return []
+    if "&" in operator:
+        return [Redirection(1, None), _STDERR_TO_STDOUT] if fd == 1 else []
+    return [Redirection(fd, None)]
+
+
+def _bare_text(parts: list[Part]) -> str:
+    """The word, if none of it is quoted or expanded: only then can it be a keyword or a descriptor."""
+    first = parts[0]
+    return first.value if len(parts) == 1 and isinstance(first, Text) and not first.quoted else ""
+
+
+def _prefix(parts: list[Part]) -> tuple[str, Word] | None:
+    """A `NAME=value` before the program. Its value keeps the `NAME=`, which decides where a tilde counts."""
+    assignment = _ASSIGNMENT.match(_bare_text(parts[:1]))
+    if assignment is None:
+        return None
+    name, operator = assignment.groups()
+    if operator == "[":
+        raise refusals.construct("[]=")
+    if operator != "=" or not _PREFIX_NAME.fullmatch(name):
+        raise refusals.unsupported(
+            f"the variable prefix `{name[:40]}{operator}`",
+            "Only LANG, LC_*, TZ and NO_COLOR may be set; pass the value as an option, or list it under pass_env",
+        )
+    return name, finish_word(parts)

@@ -67,6 +67,14 @@ def test_upstreams_lists_are_followed_live(make_trust, folder, private_home, in_
     assert careful.admit(BOB) is None
 
 
+def test_the_host_warns_of_callers_inherited_from_the_home_folder(make_trust, folder, private_home):
+    for place in (folder, private_home):
+        (place / ".co/contacts.txt").write_text(ALICE)
+    [warning] = make_trust().warnings
+    assert str(private_home / ".co/contacts.txt") in warning
+    assert make_trust("strict").warnings == []
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("line", [ALICE, f"  {ALICE.upper()} ", f"{ALICE} # spam", f"{ALICE}, spam", "0xAA*", "*aa"])
 def test_a_blocklist_as_people_type_it(make_trust, folder, encoding, line):

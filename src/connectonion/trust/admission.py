@@ -43,15 +43,22 @@ class Trust:
     ) -> None:
         self._policy = policy.load(level, project)
         self.level: str = self._policy.level
-        self.warnings: list[str] = []  # for the host's banner
         self._owners = frozenset(map(addresses.parse, [host_address, *owners]))
         extra = [
             _source(project, "whitelisted", "whitelist", whitelist),
             _source(project, "blocked", "blacklist", blacklist),
         ]
         self._roster = LiveRoster(project, extra)
-        if isinstance(problem := self._roster.get(), UserError):
-            raise problem
+        roster = self._roster.get()
+        if isinstance(roster, UserError):
+            raise roster
+        self.warnings = [  # for the host's banner
+            f"the addresses in {listed.origin} are trusted by all of your hosts. See them with: co trust list"
+            for listed in roster.lists
+            if lists.is_shared(listed.origin)
+            and listed.kind in self._policy.admits
+            and (listed.exact or listed.patterns)
+        ]
         self._codes = Codes(project, host_address, self._policy.codes)
         self._till: Till | None = None
         price = payment or (Payment(self._policy.price) if self._policy.price else None)

@@ -37,14 +37,9 @@ class ListFile(NamedTuple):
     kind: Kind
     path: str
 
-    @property
-    def shared(self) -> bool:
-        """Upstream 1.3 kept one set of lists for all of a user's hosts."""
-        return os.path.dirname(self.path) == store.user_dir()
-
     def read(self) -> AddressList:
         entries = [_entry(line) for line in read_text(self.path).splitlines()]
-        if self.kind == "blocked" and self.shared:  # there a pattern was a substring test: keep blocking as much
+        if self.kind == "blocked" and is_shared(self.path):  # there a pattern was a substring test: block as much
             entries = [f"*{entry}*" if "*" in entry else entry for entry in entries]
         return _address_list(self.kind, self.path, entries)
 
@@ -53,6 +48,11 @@ class ListFile(NamedTuple):
         with store.locked(self.path):
             lines = [line for line in read_text(self.path).splitlines(keepends=True) if _entry(line) != address]
             store.write_atomic(self.path, "".join(lines).encode(), stat.S_IMODE(os.stat(self.path).st_mode))
+
+
+def is_shared(path: str) -> bool:
+    """Upstream 1.3 kept one set of lists for all of a user's hosts."""
+    return os.path.dirname(path) == store.user_dir()
 
 
 def folders(project: str) -> list[str]:

@@ -10,7 +10,7 @@ from connectonion.errors import UsageError, UserError
 from connectonion.remotes import parse_name
 from connectonion.trust import ledger
 from connectonion.trust.ledger import Invite, Ledger
-from connectonion.trust.lists import AddressList, ListFile
+from connectonion.trust.lists import AddressList, ListFile, is_shared
 
 _INVITE_ID_CHARS = 8
 
@@ -105,7 +105,7 @@ def _unblock(address: str, files: Sequence[ListFile]) -> list[str]:
     for file in blocking:
         if pattern := file.read().pattern_for(address):
             raise UserError(f"the pattern {pattern} in {file.path} blocks that address. Edit the file first.")
-        if file.shared:
+        if is_shared(file.path):
             raise UserError(f"{file.path} blocks that address for all of your hosts. Take its line out first.")
     for file in blocking:
         file.drop(address)

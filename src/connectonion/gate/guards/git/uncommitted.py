@@ -1,0 +1,119 @@
+"""Keep what a secret holds in the working tree or the index out of git's output. What was committed is history."""
+
+import os
+import re
+
+from connectonion.gate.guards.base import Request
+from connectonion.gate.guards.diff import folders_compared
+from connectonion.gate.guards.git.settings import work_tree
+from connectonion.gate.guards.options import Arguments
+from connectonion.gate.guards.walk import Walk
+from connectonion.gate.secrets import secret_error
+from connectonion.gate.secrets.known import all_but
+from connectonion.gate.secrets.resolve import within
+
+_STAGED = re.compile(r"\^?:(?:[0-3]:)?([^/(].*)", re.DOTALL)
+_NOT_LITERAL = re.compile(r"^:|[*?\[\\]")
+_NAMES_ONLY = ("--name-only", "--name-status", "--quiet")
+_PROBES_CONTENTS = ("-S", "-G", "--ignore-matching-lines", "--find-object", "--check")
+
+
+def real_cwd(request: Request) -> str:
+    return request.secrets.require_public(".", request.cwd).path
+
+
+def check_staged(request: Request, words: list[str]) -> None:
+    """`:PATH` and `:2:PATH` name a file's staged contents, alone or at either end of a range."""
+    for word in (word for word in words if ":" in word):
+        ends = [end for dots in ("..", "...") for end in word.partition(dots)[::2]]
+        for staged in filter(None, map(_STAGED.fullmatch, (word, *ends))):
+            cwd = real_cwd(request)
+            folder = cwd if staged[1].startswith(("./", "../")) else work_tree(cwd) or cwd
+            if request.secrets.covers(os.path.normpath(f"{folder}/{staged[1]}")):
+                raise secret_error(word)
+
+
+def without_secrets(request: Request, arguments: Arguments) -> list[str]:
+    """The caller's words, and pathspecs that leave out every secret."""
+    if arguments.incomplete:
+        return arguments.words()
+    secrets, cwd = request.secrets, real_cwd(request)
+    top = work_tree(cwd) or cwd
+    globs = [f"**/{name}" for name in secrets.rules.names if name != ".co"]
+    for glob in secrets.rules.globs:
+        if within(glob.folder, top):
+            globs.append(os.path.normpath("/".join([os.path.relpath(glob.folder, top), *glob.parts])))
+        elif within(top, glob.folder):
+            globs.append(f"**/{glob.parts[-1]}")
+    globs += [f"{glob}/**" for glob in globs]
+    globs += _all_but_host_yaml()
+    places = sorted(os.path.relpath(place, top) for place in secrets.known_below(top))
+    return [
+        *arguments.words(),
+        *(f":(top,exclude,glob){glob}" for glob in globs),
+        *(f":(top,exclude,literal){place}" for place in places),
+    ]
+
+
+def _all_but_host_yaml() -> list[str]:
+    return [f"**/.co/{glob}" for glob in (*all_but("host.yaml"), "*/**") if glob]
+
+
+def diff_words(request: Request, arguments: Arguments) -> list[str]:
+    operands = arguments.operands
+    if arguments.has("--no-index") or _names_files_outside(request, operands):
+        _check_files(request, operands)
+        return ["--no-index", *arguments.words(without="--no-index")]
+    revisions, paths = _split_operands(request, arguments)
+    is_range = any(re.fullmatch(r"[^{:]*\.\.[^{:]*", revision) for revision in revisions)
+    if is_range or len(revisions) > 1:
+        return _as_revisions(arguments, revisions, paths)
+    if arguments.has(*_NAMES_ONLY) and not arguments.has(*_PROBES_CONTENTS):
+        return arguments.words()
+    request.reads(*(path for path in paths if not os.path.islink(request.path(path))))
+    if paths and all(_is_public_file(request, path) for path in paths):
+        return arguments.words()
+    return without_secrets(request, arguments)
+
+
+def _as_revisions(arguments: Arguments, revisions: list[str], paths: list[str]) -> list[str]:
+    """With `--` in place, git compares two commits or fails: it cannot fall back on the working tree."""
+    return [*(word for given in arguments.options for word in given.words()), *revisions, "--", *paths]
+
+
+def _is_public_file(request: Request, path: str) -> bool:
+    if _NOT_LITERAL.search(path) or ".." in path.split("/"):  # git drops `..` before it follows links
+        return False
+    return os.path.isfile(request.path(path)) and not request.secrets.covers(path, request.cwd)
+
+
+def _split_operands(request: Request, arguments: Arguments) -> tuple[list[str], list[str]]:
+    """Revisions and paths. Without `--`, git wants each path to exist or to be a pattern."""
+    operands, count = arguments.operands, arguments.separator
+    if count is None:
+        is_path = [bool(re.search(r"^:[(/!^]|[*?\[]", w)) or os.path.lexists(request.path(w)) for w in operands]
+        count = is_path.index(True) if any(is_path) else len(operands)
+    return operands[:count], operands[count:]
+
+
+def _names_files_outside(request: Request, operands: list[str]) -> bool:
+    """git takes two paths as `--no-index` does if either lies outside the working tree."""
+    if len(operands) != 2 or not all(name == "-" or os.path.lexists(request.path(name)) for name in operands):
+        return False
+    cwd = real_cwd(request)
+    top = work_tree(cwd)
+    if top is None:
+        return True
+    paths = [os.path.normpath(os.path.join(cwd, name)) for name in operands]
+    return not all(within(path, top) or within(os.path.realpath(path), top) for path in paths)
+
+
+def _check_files(request: Request, operands: list[str]) -> None:
+    request.reads(*operands)
+    if len(operands) < 2:
+        return
+    folders_compared(request, operands[0], operands[1])
+    walk = Walk(request)
+    for folder in operands[:2]:
+        for path in walk.secrets(folder, follow=False):  # git has no option that would leave it out
+            raise secret_error(f"{folder}/{path}")

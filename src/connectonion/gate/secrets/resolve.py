@@ -1,0 +1,102 @@
+"""Follow a path the way the kernel will for the command, which is not how it would for the host.
+
+`os.path.realpath` would read `/proc/self` as the host, and would not say which links it went through.
+"""
+
+import os
+import re
+import stat
+from typing import NamedTuple
+
+_MAX_LINKS = 64  # more than any kernel follows
+_OWN = "/proc/self"
+_MAGIC_LINK = re.compile(r"/proc/(self|\d+)(?:/task/[^/]+)?/(cwd|root|fd/[^/]+|map_files/[^/]+)\Z")
+_OWN_STREAMS = frozenset({"fd/0", "fd/1", "fd/2"})
+
+
+class UnknowableError(Exception):
+    """The path goes through another process's files, so where it ends cannot be told from here."""
+
+
+class Resolved(NamedTuple):
+    path: str  # absolute, with no link in it; the command's own /proc folder stays `/proc/self`
+    links: tuple[str, ...]  # where each link that was followed lies
+    status: os.stat_result | None  # None: missing, or the command's own
+
+    @property
+    def is_folder(self) -> bool:
+        return self.status is not None and stat.S_ISDIR(self.status.st_mode)
+
+    @property
+    def is_own(self) -> bool:
+        """It names something of whichever process opens it."""
+        return within(self.path, _OWN) or within(self.path, "/dev/fd")
+
+
+def within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def resolve(path: str, cwd: str | None) -> Resolved:
+    """`cwd` is None while the working folder itself is being resolved."""
+    pending = path.split("/")[::-1]
+    here = "" if path.startswith("/") else _real_cwd(cwd)
+    links: list[str] = []
+    status = None
+    while pending and len(links) < _MAX_LINKS:
+        name = pending.pop()
+        if name in ("", "."):
+            continue
+        parent = here
+        here = here.rpartition("/")[0] if name == ".." else f"{here}/{name}"
+        if here.startswith("/proc/") and (own := _as_the_command_sees(here, cwd, last=not pending)) is not None:
+            here, status = own, None
+            continue
+        status = lstat(here or "/")
+        if status and stat.S_ISLNK(status.st_mode) and (target := _readlink(here)):
+            links.append(here)
+            pending += target.split("/")[::-1]
+            here, status = "" if target.startswith("/") else parent, None
+    resolved = Resolved(here or "/", tuple(links), status)
+    return resolved if status or resolved.is_own else resolved._replace(status=lstat(resolved.path))
+
+
+def lstat(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except (OSError, ValueError):
+        # A command can reach such a file through links, though nothing can be learnt of it by its full name.
+        if len(path) >= 1024 and len(os.fsencode(path)) >= os.pathconf("/", "PC_PATH_MAX"):
+            raise UnknowableError from None
+        return None
+
+
+def _readlink(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except OSError:
+        return None
+
+
+def _real_cwd(cwd: str | None) -> str:
+    if cwd is None:
+        raise UnknowableError
+    return resolve(cwd, None).path.rstrip("/")
+
+
+def _as_the_command_sees(path: str, cwd: str | None, *, last: bool) -> str | None:
+    """Where a path under /proc leads, or None if it is the same for every process."""
+    if path == "/proc/thread-self":
+        return f"{_OWN}/task/self"
+    magic = _MAGIC_LINK.match(path)
+    if not magic:
+        return path if within(path, _OWN) else None
+    process, link = magic.groups()
+    if process == "self":
+        if link == "root":
+            return ""
+        if link == "cwd":
+            return _real_cwd(cwd)
+        if link in _OWN_STREAMS and last:
+            return path
+    raise UnknowableError

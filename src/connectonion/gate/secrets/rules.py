@@ -1,0 +1,139 @@
+"""Tell a secret by its name and its path alone: the shipped list and the owner's."""
+
+import fnmatch
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+
+from connectonion.gate.secrets import known
+
+_WILDCARD = re.compile(r"[*?\[]")
+_PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kcore|vmcore|kmsg|keys)\Z")
+_IGNORES_CASE = sys.platform == "darwin"
+
+
+def fold(path: str) -> str:
+    """The spelling under which paths are compared: macOS opens `.ENV` as `.env`."""
+    return path.lower() if _IGNORES_CASE else path
+
+
+_IN_HOME = frozenset(map(fold, known.IN_HOME))
+NAMES_IN_HOME = frozenset(map(os.path.basename, _IN_HOME))
+
+
+def prefixes(path: str) -> Iterator[str]:
+    """`a/b/c`, `a/b`, `a`."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+class PathGlob:
+    """A glob over the names below a folder, in which `**` stands for any number of folders.
+
+    It is matched one name at a time, so no pattern can make it backtrack.
+    """
+
+    def __init__(self, pattern: str) -> None:
+        parts = pattern.split("/")
+        fixed = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), len(parts) - 1)
+        self.folder = "/".join(parts[:fixed]) or ("/" if pattern.startswith("/") else "")
+        self.parts = [part for part in parts[fixed:] if part]
+        self.start = self._skipping({0})
+
+    def step(self, states: frozenset[int], name: str) -> frozenset[int]:
+        """The positions in the pattern after one more name; none if nothing below can match."""
+        live = [(n, self.parts[n]) for n in states if n < len(self.parts)]
+        return self._skipping({n + (part != "**") for n, part in live if fnmatch.fnmatchcase(fold(name), fold(part))})
+
+    def done(self, states: frozenset[int]) -> bool:
+        return len(self.parts) in states
+
+    def _skipping(self, states: set[int]) -> frozenset[int]:
+        for n, part in enumerate(self.parts):
+            if part == "**" and n in states:
+                states.add(n + 1)
+        return frozenset(states)
+
+    def covers(self, path: str) -> bool:
+        """The path, or a folder above it, matches."""
+        above = self.folder.rstrip("/") + "/"
+        if not fold(path).startswith(fold(above)):
+            return False
+        states = self.start
+        for name in path[len(above) :].split("/"):
+            states = self.step(states, name)
+            if self.done(states):
+                return True
+        return False
+
+
+class Rules:
+    def __init__(self, project: str, home: str, extra: Sequence[str]) -> None:
+        self.names = list(known.NAMES)  # globs for a name in any folder
+        self.paths = [f"{project}/.co", f"{project}/.env", *known.SYSTEM]
+        self.globs: list[PathGlob] = []
+        self.homes = frozenset({home, *_other_homes()})
+        self._folded_homes = frozenset(map(fold, self.homes))
+        if profile := os.environ.get("CO_BROWSER_PROFILE_DIR"):
+            self.paths.append(os.path.abspath(_expand_home(profile, home)))
+        for entry in filter(None, (entry.strip() for entry in extra)):
+            self._add(entry, project, home)
+        self._name = re.compile("|".join(fnmatch.translate(fold(name)) for name in self.names)).match
+
+    def _add(self, entry: str, project: str, home: str) -> None:
+        entry = _expand_home(entry, home).rstrip("/") or "/"
+        self.paths.append(os.path.normpath(os.path.join(project, entry)))  # a real name may hold `[`
+        if not _WILDCARD.search(entry):
+            return
+        if "/" not in entry:
+            self.names.append(entry)
+            return
+        glob = PathGlob(entry)
+        glob.folder = os.path.realpath(os.path.join(project, glob.folder))
+        self.globs.append(glob)
+
+    def is_secret_name(self, folder: str, name: str) -> bool:
+        if not self._name(fold(name)):
+            return False
+        return name != ".env" or not os.path.isfile(f"{folder}/.env/pyvenv.cfg")  # a virtualenv by that name
+
+    def match(self, path: str) -> bool:
+        """For an absolute path with no link in it."""
+        for prefix in prefixes(path):
+            folder, _, name = prefix.rpartition("/")
+            if self.is_secret_name(folder, name):
+                return True
+            if fold(folder) in self._folded_homes and not _IN_HOME.isdisjoint(prefixes(fold(path[len(folder) + 1 :]))):
+                return True
+        return bool(_PROCESS_MEMORY.search(path)) or any(glob.covers(path) for glob in self.globs)
+
+
+def _expand_home(path: str, home: str) -> str:
+    for spelling in ("~", "$HOME", "${HOME}"):
+        if path == spelling or path.startswith(spelling + "/"):
+            return home + path[len(spelling) :]
+    return os.path.expanduser(path)
+
+
+def _other_homes() -> set[str]:
+    """From the local files only: asking a directory service for every user can take minutes."""
+    homes = {"/root"}
+    for folder in ("/home", "/Users"):
+        homes.update(entry.path for entry in entries(folder))
+    try:
+        with open("/etc/passwd", errors="replace") as accounts:
+            homes.update(fields[5] for line in accounts if len(fields := line.split(":")) == 7)
+    except OSError:
+        pass
+    return {os.path.realpath(home) for home in homes if home.startswith("/") and home != "/" and os.path.isdir(home)}
+
+
+def entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    """In the order that the system lists them; none if the folder cannot be read."""
+    try:
+        with os.scandir(folder) as listing:
+            yield from listing
+    except OSError:
+        return

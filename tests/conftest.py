@@ -1,14 +1,35 @@
 import os
+from contextlib import ExitStack
 
 import pytest
+
+from support.hosts import Host
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_environment(tmp_path_factory):
+    """No test or shared fixture sees the real ~/.co, a proxy, a relay or a model key."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        for name in list(os.environ):
+            if name.lower().endswith("_proxy") or name.startswith(("CO_", "OPENAI_", "ANTHROPIC_", "STRIPE_")):
+                patch.delenv(name)
+        yield
 
 
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
-    """No test sees the real ~/.co, a proxy, a relay or a model key."""
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("HOME", str(home))
-    for name in list(os.environ):
-        if name.lower().endswith("_proxy") or name.startswith(("CO_", "OPENAI_", "ANTHROPIC_", "STRIPE_")):
-            monkeypatch.delenv(name)
     return home
+
+
+@pytest.fixture
+def start_host(tmp_path_factory, private_home):
+    """`start_host(*co_host_args, yaml=, script=, env=)`: a host in a new project, owned by this test's user."""
+    with ExitStack() as hosts:
+
+        def start(*args, project=None, home=private_home, **options):
+            return hosts.enter_context(Host(project or tmp_path_factory.mktemp("project"), home, *args, **options))
+
+        yield start

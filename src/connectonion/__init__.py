@@ -8,14 +8,26 @@ from importlib import import_module
 TYPE_CHECKING = False  # importing `typing` for this would slow every `co` command
 if TYPE_CHECKING:
     from connectonion import address as address
+    from connectonion.agent import Agent as Agent
+    from connectonion.client.pending import Chunk as Chunk
+    from connectonion.client.remote import RemoteAgent as RemoteAgent
+    from connectonion.client.remote import connect as connect
     from connectonion.result import ExecResult as ExecResult
+    from connectonion.server.app import host as host
+    from connectonion.tools.builtin import bash as bash
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Agent": "agent",
+    "Chunk": "client.pending",
     "ExecResult": "result",
+    "RemoteAgent": "client.remote",
+    "bash": "tools.builtin",
+    "connect": "client.remote",
+    "host": "server.app",
 }
-__all__ = ["ExecResult", "address"]
+__all__ = ["Agent", "Chunk", "ExecResult", "RemoteAgent", "address", "bash", "connect", "host"]
 
 
 def __getattr__(name: str) -> object:

@@ -1,12 +1,24 @@
 """What a call returns."""
 
+import binascii
 import re
 from typing import Any, Literal
 
+from connectonion import errors
+
 ErrorKind = Literal["failed", "blocked", "timeout", "auth", "onboarding", "transport", "limit"]
 
-_IMAGE_URL = r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]+"
+BLOCKED_PREFIX = "blocked: command not in the permission whitelist."
+IMAGE_URL = r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]+"
 _FIELDS = ("text", "status", "duration_ms", "error", "exit_code", "stdout", "stderr", "error_kind")
+_JSON_FIELDS = ("ok", "status", "text", "error", "error_kind", "exit_code", "duration_ms", "images")
+_EXIT_STATUS = {
+    None: 0,
+    "failed": errors.FAILED,
+    "timeout": errors.TIMED_OUT,
+    "blocked": errors.BLOCKED,
+    "limit": errors.BLOCKED,
+}
 
 
 class ExecResult:
@@ -48,7 +60,7 @@ class ExecResult:
 
     @property
     def images(self) -> list[str]:
-        return re.findall(_IMAGE_URL, self.text)
+        return re.findall(IMAGE_URL, self.text)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ExecResult) and all(getattr(self, f) == getattr(other, f) for f in _FIELDS)
@@ -67,5 +79,18 @@ class ExecResult:
         return bundle
 
 
-def failure(kind: ErrorKind, message: str) -> ExecResult:
-    return ExecResult(status="error", error=message, error_kind=kind)
+def exit_status(result: ExecResult) -> int:
+    """What `co` exits with."""
+    if result.exit_code is not None:
+        return result.exit_code
+    return _EXIT_STATUS.get(result.error_kind, errors.UNREACHABLE)
+
+
+def as_json(result: ExecResult) -> dict[str, object]:
+    """The fields for `--json`. A stream that is not UTF-8 also comes exact, as `stdout_base64` or `stderr_base64`."""
+    fields: dict[str, object] = {name: getattr(result, name) for name in _JSON_FIELDS}
+    for name, data in (("stdout", result.stdout), ("stderr", result.stderr)):
+        fields[name] = text = data.decode(errors="replace")
+        if text.encode() != data:
+            fields[f"{name}_base64"] = binascii.b2a_base64(data, newline=False).decode()
+    return fields

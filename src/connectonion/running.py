@@ -44,14 +44,18 @@ def find(address: str) -> RunningHost | None:
         return None
 
 
+def refuse_second(address: str) -> None:
+    if other := find(address):
+        raise UserError(f"this project's host already runs (pid {other.pid}, {other.url}). Stop it first.")
+
+
 @contextmanager
 def registered(address: str, host: RunningHost) -> Iterator[None]:
     store.make_private_dir(os.path.dirname(_path(address, ".lock")))
     with open(_path(address, ".lock"), "wb") as lock:
         if not _take(lock.fileno()):
-            other = find(address)
-            where = f" (pid {other.pid}, {other.url})" if other else ""
-            raise UserError(f"this project's host already runs{where}. Stop it first.")
+            refuse_second(address)
+            raise UserError("this project's host is already starting. Stop it first.")
         store.write_atomic(_path(address, ".json"), json.dumps({"version": 1, **host._asdict()}).encode())
         try:
             yield

@@ -22,6 +22,8 @@ class Limits:
     running_calls: int = 128
     waiting_calls: int = 4096
     call_seconds: float = 24 * 3600
+    keepalive_seconds: float = 15
+    drain_seconds: float = 3
     approval_seconds: float = 600
     approvals_per_caller: int = 16
 

@@ -38,9 +38,9 @@ class Lobby:
     """Connections that have not authenticated. Each has a deadline, and a crowd pushes out the oldest."""
 
     def __init__(self) -> None:
-        self._waiting: dict[Hashable, tuple[asyncio.TimerHandle, Callable[[str], None]]] = {}  # oldest first
+        self._waiting: dict[Hashable, tuple[asyncio.TimerHandle, Callable[[str], object]]] = {}  # oldest first
 
-    def enter(self, guest: Hashable, drop: Callable[[str], None], *, seconds: float, capacity: int) -> None:
+    def enter(self, guest: Hashable, drop: Callable[[str], object], *, seconds: float, capacity: int) -> None:
         self.leave(guest)
         while self._waiting and len(self._waiting) >= capacity:
             self._drop(next(iter(self._waiting)), f"limit: over {capacity} unauthenticated_connections")

@@ -84,6 +84,10 @@ class Trust:
             return Caller(address, "trusted", name)
         return Caller(address, "paid", name) if member else None
 
+    def revision(self) -> object:
+        """The same object for as long as no list has changed, so that open connections need not each ask."""
+        return self._roster.get()
+
     def offer(self, address: str | None = None) -> Offer | None:
         """What a stranger can onboard with right now."""
         roster = self._roster.get()

@@ -92,7 +92,7 @@ class Exec(NamedTuple):
     as_typed: dict[str, str] | None = None  # command-line text of arguments, for parameters that take text
 
     def to_frame(self, *, extended: bool) -> Frame:
-        frame = {"type": "EXEC", "exec_id": self.exec_id, "tool": self.tool, "args": self.args}
+        frame: Frame = {"type": "EXEC", "exec_id": self.exec_id, "tool": self.tool, "args": self.args}
         if extended:
             frame.update((name, value) for name, value in zip(self._fields[3:], self[3:], strict=True) if value)
         return frame
@@ -117,3 +117,7 @@ class Exec(NamedTuple):
             frame.get("ask") is True,
             as_typed if isinstance(as_typed, dict) else None,
         )
+
+
+def too_large(size: int, limit: int) -> str:
+    return f"limit: the request is {size} bytes, over the host's {limit} (request_bytes). Send large data on stdin."

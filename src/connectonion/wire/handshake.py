@@ -83,8 +83,10 @@ def accept_seal(
     return reply, Channel(seal, address.parse(hello["from"]), offered, accepted)
 
 
-def connect_frame(keys: address.Keys, host: str, channel: Channel) -> Frame:
+def connect_frame(keys: address.Keys, host: str, channel: Channel, invite_code: object = None) -> Frame:
     payload: Frame = {"to": host, "timestamp": int(time.time()), "nonce": signing.nonce()}
+    if invite_code:
+        payload["invite_code"] = invite_code
     if channel.peer:
         payload["ext"] = channel.terms
     if not channel.extended:

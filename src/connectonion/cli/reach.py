@@ -1,0 +1,18 @@
+"""The options by which every verb that talks to a host is told the way to it."""
+
+import argparse
+
+from connectonion.cli.common import Parser
+from connectonion.client.connector import Connector
+from connectonion.client.discovery import Destination
+
+
+def add_route_options(parser: Parser) -> None:
+    parser.add_argument("--url", metavar="URL", help="reach the host here, such as ws://box:8000")
+    parser.add_argument("--relay", metavar="URL", help="reach the host through this relay")
+    parser.add_argument("--allow-unsealed", action="store_true", help="talk in clear to a host too old to encrypt")
+
+
+def connector_for(address: str, args: argparse.Namespace) -> Connector:
+    urls = [args.url] if args.url else []
+    return Connector(Destination(address, urls=urls, relay_url=args.relay, allow_unsealed=args.allow_unsealed))

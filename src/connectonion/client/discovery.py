@@ -1,0 +1,159 @@
+"""From an address to a proven route. Ways are tried in order, but a silent one holds up the next only briefly."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from connectonion import address as addresses
+from connectonion import remotes, running, store
+from connectonion.client.route import NoConnection, Route, open_route
+from connectonion.errors import UsageError, UserError
+from connectonion.net.dial import Url, get_json
+
+_HEAD_START_SECONDS = 0.3
+_MAX_ENDPOINTS = 16
+
+Attempt = Callable[[], Route]
+
+
+class Destination:
+    """A host, who is calling it, and what the caller said about the way there."""
+
+    def __init__(
+        self,
+        name_or_address: str,
+        *,
+        keys: addresses.Keys | None = None,
+        urls: Sequence[str] = (),
+        relay_url: str | None = None,
+        allow_unsealed: bool = False,
+    ) -> None:
+        self._name = None if addresses.is_address(name_or_address) else name_or_address
+        self.address = _address_of(name_or_address)
+        self._keys = keys
+        self._urls = [Url.parse(url) for url in urls]
+        self._relay = Url.parse(relay_url) if relay_url else None
+        self._allow_unsealed = allow_unsealed
+
+    @property
+    def keys(self) -> addresses.Keys:
+        if not self._keys:
+            self._keys = addresses.load_or_create(store.user_dir())
+        return self._keys
+
+    def open(self) -> Route:
+        """Raises NoConnection."""
+        try:
+            self.keys  # noqa: B018  # made here, once, and not by each of the racing attempts
+        except UserError as error:
+            raise NoConnection("auth", str(error)) from None
+        try:
+            return _race(self._stages())
+        except UserError as error:
+            raise NoConnection("transport", str(error)) from None
+        except NoConnection as error:
+            who = self._name or addresses.short(self.address)
+            hint = ". Is its host running?" if error.kind == "transport" else ""
+            raise NoConnection(error.kind, f"cannot reach {who}: {error}{hint}") from None
+
+    def _stages(self) -> Iterator[list[Attempt]]:
+        """A generator, so that the files of later stages are read only if they are needed."""
+        if self._urls:
+            yield self._direct(self._urls)
+            if self._relay:
+                yield [partial(self._through, self._relay)]
+            return
+        saved = remotes.find(self._name or self.address)
+        tried = [Url.parse(url) for url in saved.urls] if saved else []
+        yield self._direct(tried)
+        local = running.find(self.address)
+        if local and Url.parse(local.url) not in tried:
+            yield self._direct([Url.parse(local.url)])
+        named = [saved.relay if saved else None, str(self._relay) if self._relay else remotes.default_relay()]
+        relays = dict.fromkeys(Url.parse(relay) for relay in named if relay)
+        for relay in relays:
+            yield [partial(self._through, relay)]
+        if not (tried or local or relays):
+            raise UserError(
+                f"cannot reach {self._name or addresses.short(self.address)}: no such host runs on this machine, "
+                "and no route to it is known. Start it, or name a route: --url or --relay (url= or relay_url=)."
+            )
+
+    def _direct(self, urls: Sequence[Url]) -> list[Attempt]:
+        return [partial(self._open, url, relayed=False) for url in urls]
+
+    def _through(self, relay: Url) -> Route:
+        return _race(iter([[partial(self._by_lookup, relay)], [partial(self._open, relay, relayed=True)]]))
+
+    def _by_lookup(self, relay: Url) -> Route:
+        """The direct routes that the host announced. The relay's word counts for nothing: each must prove the key."""
+        try:
+            endpoints = get_json(relay.at(f"/api/agents/{self.address}"), 3).get("endpoints")
+            listed = endpoints[: 2 * _MAX_ENDPOINTS] if isinstance(endpoints, list) else []
+            urls = dict.fromkeys(Url.parse(str(endpoint)).at("") for endpoint in listed)
+            return _race(iter([self._direct([url for url in urls if url not in self._urls])]))
+        except (OSError, UserError, NoConnection):
+            raise NoConnection("transport", "") from None  # the attempt through the relay has the story to tell
+
+    def _open(self, url: Url, *, relayed: bool) -> Route:
+        return open_route(url, self.keys, self.address, relayed=relayed, allow_unsealed=self._allow_unsealed)
+
+
+def _address_of(name_or_address: str) -> str:
+    if name_or_address.strip().lower().startswith("0x"):
+        return addresses.parse(name_or_address)
+    if saved := remotes.find(name_or_address):
+        return saved.address
+    raise UsageError(
+        f"{name_or_address[:80]!r} is neither an address (0x and 64 hex digits) nor a name in `co remote list`"
+    )
+
+
+def _race(stages: Iterator[list[Attempt]]) -> Route:
+    race = _Race()
+    for stage in stages:
+        for attempt in stage:
+            race.enter(attempt)
+        if route := race.wait(_HEAD_START_SECONDS):
+            return route
+    if route := race.wait(None):
+        return route
+    failures = sorted(race.failures, key=lambda failure: failure.kind == "transport")  # a refusal says the most
+    reasons = [str(failure) for failure in failures if str(failure)]
+    raise NoConnection(failures[0].kind if failures else "transport", "; ".join(reasons[:3]))
+
+
+class _Race:
+    def __init__(self) -> None:
+        self._finished: queue.SimpleQueue[Route | NoConnection] = queue.SimpleQueue()
+        self._won = threading.Lock()
+        self._running = 0
+        self.failures: list[NoConnection] = []
+
+    def enter(self, attempt: Attempt) -> None:
+        self._running += 1
+        threading.Thread(target=self._run, args=(attempt,), name="co-dial", daemon=True).start()
+
+    def wait(self, seconds: float | None) -> Route | None:
+        while self._running:
+            try:
+                finished = self._finished.get(timeout=seconds)
+            except queue.Empty:
+                break
+            self._running -= 1
+            if isinstance(finished, Route):
+                return finished
+            self.failures.append(finished)
+        return None
+
+    def _run(self, attempt: Attempt) -> None:
+        try:
+            route = attempt()
+        except Exception as error:
+            self._finished.put(error if isinstance(error, NoConnection) else NoConnection("transport", str(error)))
+            return
+        if self._won.acquire(blocking=False):
+            self._finished.put(route)
+        else:
+            route.socket.close()

@@ -1,0 +1,75 @@
+"""Find and end every process of one call. Loaded only inside the spawner."""
+
+import os
+import time
+from _signal import SIGCONT, SIGKILL, SIGTERM  # type: ignore[import-not-found]  # `signal` would load `enum`
+
+TERM_SECONDS = 1.0
+_KILL_SECONDS = 0.5  # a process stuck in the kernel is not waited for
+
+Table = dict[int, tuple[int, int]]  # pid -> parent, session
+
+
+def live_processes() -> Table | None:
+    """None on a system without /proc."""
+    if not os.path.exists("/proc/self/stat"):
+        return None
+    table = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb", buffering=0) as file:
+                state, parent, _, session = file.read(512).rpartition(b")")[2].split(None, 4)[:4]
+        except (OSError, ValueError):
+            continue
+        if state != b"Z":
+            table[int(name)] = int(parent), int(session)
+    return table
+
+
+class Ending:
+    """TERM, a short wait, then KILL. Each command leads a session; a child that left it is found by its parents."""
+
+    def __init__(self, sessions: list[int], pipes: list[int]) -> None:
+        self._sessions = set(sessions)
+        self._pipes = {f"pipe:[{inode}]" for inode in pipes}
+        self._warned: set[int] = set()
+        self._kill_at = time.monotonic() + TERM_SECONDS
+
+    def advance(self, table: Table | None) -> bool:
+        """Signal what is left, and say whether it is over."""
+        overdue = time.monotonic() - self._kill_at
+        targets = {-session for session in self._sessions} if table is None else self._members(table)
+        left = [target for target in targets if self._signal(target, kill=overdue >= 0)]
+        return not left or overdue > _KILL_SECONDS
+
+    def _members(self, table: Table) -> set[int]:
+        own = os.getpid()
+        members = {pid for pid, (parent, _) in table.items() if parent == own and self._holds_our_pipe(pid)}
+        while True:
+            self._sessions.update(table[pid][1] for pid in members)
+            found = {pid for pid, (parent, session) in table.items() if session in self._sessions or parent in members}
+            if found <= members:
+                return members
+            members |= found
+
+    def _holds_our_pipe(self, pid: int) -> bool:
+        """An orphan in a session of its own is still known by where its output goes."""
+        for fd in (1, 2):
+            try:
+                if os.readlink(f"/proc/{pid}/fd/{fd}") in self._pipes:
+                    return True
+            except OSError:
+                continue
+        return False
+
+    def _signal(self, target: int, *, kill: bool) -> bool:
+        try:
+            if kill or target in self._warned:
+                os.kill(target, SIGKILL if kill else 0)
+            else:
+                self._warned.add(target)
+                os.kill(target, SIGTERM)
+                os.kill(target, SIGCONT)
+        except OSError:
+            return False
+        return True

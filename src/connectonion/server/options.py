@@ -1,0 +1,69 @@
+"""How a host is to run: the arguments of `host()`, over host.yaml, over the defaults."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from connectonion import address, remotes, store
+from connectonion.config.settings import Settings
+from connectonion.errors import UsageError, UserError
+from connectonion.net.dial import Url
+from connectonion.trust import PaymentVerifier, Trust
+
+AddressSource = Iterable[str] | store.StrPath | None
+
+
+@dataclass(frozen=True)
+class HostOptions:
+    port: int | None = None
+    bind: str | None = None
+    trust: store.StrPath | None = None
+    relay_url: str | None = None
+    relay_only: bool = False
+    allow_unsealed: bool = False
+    whitelist: AddressSource = None
+    blacklist: AddressSource = None
+    payment_verifier: PaymentVerifier | None = None
+
+    def make_trust(self, project: str, host_address: str, settings: Settings) -> Trust:
+        owners, problem = [], None
+        try:
+            owners.append(address.load_or_create(store.user_dir())["address"])
+        except UserError as error:
+            problem = f"your own identity is not an owner of this host: {error}"
+        trust = Trust(
+            project,
+            owners=owners,
+            level=self.trust or settings.trust,
+            whitelist=settings.whitelist if self.whitelist is None else self.whitelist,
+            blacklist=settings.blacklist if self.blacklist is None else self.blacklist,
+            payment=settings.payment,
+            host_address=host_address,
+            verifier=self.payment_verifier,
+        )
+        trust.warnings += [problem] if problem else []
+        return trust
+
+    def relay(self, settings: Settings, level: str) -> str | None:
+        """An `open` host lets in whoever reaches it, so it uses no relay but one named for it. "" means none."""
+        relay = settings.relay_url if self.relay_url is None else self.relay_url
+        if relay is None and level != "open":
+            relay = remotes.default_relay()
+        if self.relay_only and not relay:
+            raise UsageError("--relay-only needs a relay. Name one with: --relay ws://HOST:PORT")
+        return str(Url.parse(relay)) if relay else None
+
+    def interface(self, settings: Settings, level: str) -> str | None:
+        """None means every one."""
+        if self.relay_only:
+            return "127.0.0.1"
+        return self.bind or settings.bind or ("127.0.0.1" if level == "open" else None)
+
+
+def project_for(co_dir: store.StrPath | None) -> str:
+    if co_dir is None:
+        return store.find_project() or os.getcwd()
+    folder, name = os.path.split(os.path.abspath(co_dir))
+    if name != ".co":
+        raise UsageError(f"co_dir must be a folder named .co, not {os.fspath(co_dir)!r}: only those are kept secret")
+    return os.path.realpath(folder)

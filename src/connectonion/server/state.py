@@ -1,0 +1,38 @@
+"""What all the sessions of one host share."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from connectonion.address import Keys
+from connectonion.config.settings import Settings
+from connectonion.dispatch import Dispatcher
+from connectonion.net.listen import Lobby
+from connectonion.trust import Trust
+from connectonion.wire.signing import ReplayCache
+
+if TYPE_CHECKING:
+    from connectonion.server.session import Session
+    from connectonion.server.turns import Turns
+
+
+@dataclass
+class HostState:
+    name: str
+    project: str
+    keys: Keys
+    trust: Trust
+    dispatcher: Dispatcher
+    turns: "Turns"
+    allow_unsealed: bool  # as asked for at start; host.yaml can also say so
+    sessions: "set[Session]" = field(default_factory=set)
+    lobby: Lobby = field(default_factory=Lobby)
+    replays: ReplayCache = field(default_factory=ReplayCache)
+    stopping: bool = False
+
+    @property
+    def address(self) -> str:
+        return self.keys["address"]
+
+    @property
+    def settings(self) -> Settings:
+        return self.dispatcher.last_policy.settings

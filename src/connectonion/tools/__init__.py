@@ -1,0 +1,1 @@
+"""Python tools: the built-in ones, and how any function becomes one."""

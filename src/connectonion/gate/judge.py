@@ -62,7 +62,7 @@ class Judge:
         if argv:
             kind = "co" if own_cli.runs_in_host(argv) else _BUILTINS.get(argv[0], "program")
         program = self.policy.environment.find_program(argv[0], cwd) if argv and kind == "program" else None
-        return Launch(argv, kind, program, allowed.env, allowed.sandboxed, True, allowed.redirects)
+        return Launch(argv, kind, program, allowed.env, allowed.sandboxed, allowed.redirects)
 
     def argv(self, argv: tuple[str, ...], cwd: str) -> Allowed | Refusal:
         rules = self._matching(argv)

@@ -37,7 +37,7 @@ class LinePermit:
         if self.real_shell:
             argv = ("bash", "-c", self.call.args["command"])
             program = environment.find_program("bash", cwd)
-            return Launch(argv, "program", program, environment.for_owner, False, False, ())
+            return Launch(argv, "program", program, environment.for_owner, sandboxed=False, redirects=())
         try:
             verdict = self.judge.command(command, cwd, Budget())
         except TooBig as limit:

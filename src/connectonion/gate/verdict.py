@@ -27,6 +27,4 @@ class Launch:
     program: str | None  # None: not on PATH
     env: Mapping[str, str]
     sandboxed: bool
-    # Open `< FILE` through `Secrets.open`. True for the owner's entries too, as it is the host that opens the file.
-    guarded: bool
-    redirects: tuple[Redirect, ...]
+    redirects: tuple[Redirect, ...]  # the host itself opens a file among them, so always through `Secrets.open`

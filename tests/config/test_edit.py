@@ -1,0 +1,88 @@
+import re
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from connectonion.config.edit import edit_entries
+from connectonion.config.load import load_settings
+from connectonion.config.pattern import Pattern, parse_pattern
+from connectonion.config.settings import Entry
+from connectonion.config.template import TEMPLATE
+from connectonion.errors import UserError
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / ".co").mkdir()
+    return tmp_path / ".co/host.yaml"
+
+
+def put(path, pattern, allowed=False):
+    return edit_entries(str(path.parent.parent), parse_pattern(pattern), lambda *_: [Entry(pattern, allowed)])
+
+
+def entries(path):
+    return {str(parse_pattern(e.pattern)): e.allowed for e in load_settings(str(path.parent.parent)).permissions}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["", "# one", "port: 1 # one", "---\n  port: 1\n...\n", "{}", '{"port": 1}', "---\n# one\n", TEMPLATE],
+        *["permissions:", "permissions: # one\nport: 1", "permissions: {} # one\n", "permissions: null\nport: 1\n"],
+        *["permissions: []", '{"permissions": null}', '{"permissions": {}}', "permissions: {a: true,} # one"],
+        *["permissions: [a, b]", "permissions:\n- a # one\n# two\nport: 1", "permissions:\n    a: true"],
+        "permissions:\n  a:\n    allowed: true\n    reason: |\n      long\nport: 1\n",
+        "permissions:\n  a: &yes {allowed: true}\n  b: true\n  c: *yes\nport: 1\n",
+        "permissions:\n  seq *: true # one\n  a: true\n",
+        "permissions:\n  bash(seq:*): # one\n    # two\n    allowed: true # three\n    reason: a # four\n  a: true",
+        "permissions:\n  a: &yes {allowed: true}\n  seq *: *yes\n",
+        *["permissions:\n- seq * # one\n- a\n", "permissions: [a, 'seq *']", "permissions:\n- seq *: true\n"],
+    ],
+    ids=lambda text: ascii(text[:60]),
+)
+def test_every_layout_keeps_its_comments_and_other_entries(path, text):
+    path.write_text(text)
+    before = entries(path)
+    assert put(path, "Bash(seq *)")
+    assert entries(path) == {**before, "Bash(seq *)": False}
+    assert re.findall("#.*", path.read_text()) == re.findall("#.*", text)
+    assert not put(path, "Bash(seq *)")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_encoding_line_ends_and_mode_stay(path, encoding):
+    text = "\ufeff# café\r\npermissions:\r\n  a: true\r\n"
+    path.write_bytes(text.encode(encoding))
+    path.chmod(0o664)
+    put(path, "b")
+    assert path.read_bytes() == (text + '  "b": {allowed: false}\r\n').encode(encoding)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o664
+
+
+@pytest.mark.parametrize(
+    "word", ["a: b", "#", '"', "'", "\\", "a\nbash: true", "*", "\x1b", "\udcff", "😀", "~", "", ")"]
+)
+def test_any_word_stays_one_word(path, word):
+    pattern = Pattern("bash", ("x", word))
+    put(path, str(pattern))
+    [entry] = load_settings(str(path.parent.parent)).permissions
+    assert parse_pattern(entry.pattern) == pattern
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("permissions: [", "line 1"), ("permissions:\n  a: &shared {allowed: true}\n  b: *shared\n", "by hand")],
+)
+def test_a_file_that_cannot_be_edited_is_left_alone(path, text, complaint):
+    path.write_text(text)
+    with pytest.raises(UserError, match=complaint):
+        put(path, "a")
+    assert path.read_text() == text
+
+
+def test_edits_at_once_lose_nothing(path):
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda number: put(path, f"tool_{number}"), range(16)))
+    assert len(entries(path)) == 16

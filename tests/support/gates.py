@@ -1,0 +1,43 @@
+"""A small project with a gate in front of it, for tests of the gate's decisions."""
+
+import json
+
+from connectonion.calls import Call, Caller
+from connectonion.gate.check import check
+from connectonion.gate.permit import Refusal
+from connectonion.gate.policy import Gate
+
+ALICE = Caller("0x" + "a" * 64, name="alice")
+BOB = Caller("0x" + "b" * 64, name="bob")
+PAYER = Caller("0x" + "c" * 64, "paid")
+FILES = {".env": "TOKEN=1", "notes.txt": "", "-o.txt": "", "src/app.py": "", "docs/a.txt": "", "docs/b.txt": ""}
+
+
+class Project:
+    def __init__(self, root):
+        self.root = root.resolve()
+        self.yaml = self.root / ".co/host.yaml"
+        for name, text in {**FILES, ".co/host.yaml": ""}.items():
+            (self.root / name).parent.mkdir(exist_ok=True)
+            (self.root / name).write_text(text)
+        (self.root / "link").symlink_to(".env")
+        self.restart()
+
+    def restart(self):
+        self.gate = Gate(str(self.root))
+
+    def configure(self, permissions=None, **settings):
+        self.yaml.write_text(json.dumps({**settings, "permissions": permissions}))
+
+    def check(self, command, caller=ALICE, *, approved=False, **args):
+        return check(Call("bash", {"command": command, **args}, caller), self.gate.policy(), approved=approved)
+
+    def allows(self, command, caller=ALICE, **options):
+        return not isinstance(self.check(command, caller, **options), Refusal)
+
+    def allows_tool(self, name, caller=ALICE, via="call", **args):
+        return not isinstance(check(Call(name, args, caller, via=via), self.gate.policy()), Refusal)
+
+    def launch(self, command, **options):
+        permit = self.check(command, **options)
+        return permit.launch(permit.line.steps[-1].pipeline[-1], permit.cwd)

@@ -107,6 +107,7 @@ class PacketLink(RelayedLink):
         if packet.kind == packets.CLOSE:
             self.lost()
         elif packet.kind == packets.CREDIT:
+            self.heard_at = self._socket.heard_at  # it is reading, though our PING may wait behind its output
             self._outbox.grant(packet.amount)
         else:
             message = packet.message

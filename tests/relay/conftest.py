@@ -1,0 +1,84 @@
+import asyncio
+import threading
+from contextlib import ExitStack, suppress
+
+import pytest
+from support.relays import eventually, new_keys, relay, start_relay, wires  # noqa: F401
+
+from connectonion.server.uplink import Uplink
+
+
+class EchoSession:
+    """Sends every message back, but for a few words that it obeys."""
+
+    def __init__(self, link):
+        self.link = link
+        self.is_closed = False
+        self.flooded = 0
+        self._flooding = None
+
+    def receive(self, message):
+        if message == "close":
+            self.link.send("bye")
+            self.link.close()
+        elif message == "crash":
+            raise RuntimeError("planned failure")
+        elif message == "limit":
+            self.link.limit_messages(100)
+        elif isinstance(message, str) and message.startswith("flood "):
+            self._flooding = asyncio.create_task(self._flood(int(message.split()[1])))
+        else:
+            self.link.send(message)
+
+    async def _flood(self, count):
+        while self.flooded < count and not self.is_closed:
+            await self.link.writable.wait()
+            self.link.send(self.flooded.to_bytes(4) * (64 << 10))
+            self.flooded += 1
+
+    def closed(self):
+        self.is_closed = True
+
+
+class EchoHost:
+    """A real Uplink, on a loop of its own."""
+
+    def __init__(self, relay_url, keys=None, endpoints=()):
+        keys = keys or new_keys()
+        self.address, self.sessions, self.said = keys["address"], [], []
+        self.uplink = Uplink(
+            keys, relay_url, self._open, endpoints=lambda: [*endpoints], name="e", log=self.said.append
+        )
+        self.loop = asyncio.new_event_loop()
+        self._task = self.loop.create_task(self.uplink.run())
+        self._thread = threading.Thread(target=self._run)
+        self._thread.start()
+
+    def _open(self, link):
+        self.sessions.append(EchoSession(link))
+        return self.sessions[-1]
+
+    def _run(self):
+        with suppress(asyncio.CancelledError):
+            self.loop.run_until_complete(self._task)
+        self.loop.run_until_complete(asyncio.sleep(0.01))
+        self.loop.close()
+
+    def stop(self):
+        if self._thread.is_alive():
+            self.loop.call_soon_threadsafe(self._task.cancel)
+            self._thread.join()
+
+
+@pytest.fixture
+def echo_host():
+    with ExitStack() as stack:
+
+        def start(relay_url, *, wait=True, **options):
+            host = EchoHost(relay_url, **options)
+            stack.callback(host.stop)
+            if wait:
+                eventually(lambda: host.uplink.connected, "the uplink to connect")
+            return host
+
+        yield start

@@ -1,0 +1,163 @@
+"""Several relay processes on one real NATS server."""
+
+import asyncio
+import json
+import os
+import signal
+import time
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import nats
+import pytest
+from support.relays import NatsProcess, RelayProcess, eventually, new_keys, plain_announce
+
+from connectonion.relay.admission import AllowList
+from connectonion.relay.limits import Limits
+from connectonion.relay.routes import Routes
+from connectonion.relay.trunk import Trunk
+from connectonion.wire.frames import ProtocolError
+
+pytestmark = pytest.mark.xdist_group("nats")
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    settings = tmp_path_factory.mktemp("nats") / "nats.conf"
+    settings.write_text("max_payload: 65536\nmax_pending: 8388608\n")  # far below the defaults, which then hold too
+    with ExitStack() as stack:
+        server = stack.enter_context(NatsProcess("--config", settings))
+        a, b = (stack.enter_context(RelayProcess("--nats", server.url)) for _ in range(2))
+        yield SimpleNamespace(nats=server, a=a, b=b)
+
+
+def across(cluster, wires, host, **options):
+    cluster.b.wait_for(host.address)
+    client = wires.client(cluster.b, host.address, options=options)
+    assert client.frame()["type"] == "CONNECT"
+    return client
+
+
+def test_a_host_at_one_node_is_found_and_reached_at_another(cluster, wires, echo_host):
+    host = echo_host(cluster.a.url, endpoints=["http://127.0.0.1:1"])
+    client = across(cluster, wires, host)
+    assert cluster.b.lookup(host.address)["endpoints"] == ["http://127.0.0.1:1"]
+    for message in ("café", b"", os.urandom(17 << 20)):
+        client.send(message)
+        assert client.receive() == message
+    client.close()
+    eventually(lambda: host.sessions[0].is_closed)
+    client = across(cluster, wires, host)
+    host.stop()
+    assert client.until_closed() == []
+    cluster.b.wait_for(host.address, online=False)
+    assert "Agent not connected" in wires.client(cluster.b, host.address).refusal()
+
+
+def test_upstreams_hosts_are_reached_too(cluster, wires):
+    host = wires.plain_host(cluster.a)
+    cluster.b.wait_for(host.address)
+    client = wires.client(cluster.b, host.address)
+    host.send({"type": "CONNECTED", "conn_id": host.frame()["conn_id"]})
+    assert client.frame()["type"] == "CONNECTED"
+    host.close()
+    assert client.refusal() == f"Agent not connected: {host.address}"
+
+
+def test_200_mb_pass_whole_beside_a_stalled_client(cluster, wires, echo_host):
+    host = echo_host(cluster.a.url)
+    across(cluster, wires, host, max_queue=1).send("flood 800")
+    client = across(cluster, wires, host)
+    client.send("flood 800")
+    assert all(client.receive() == number.to_bytes(4) * (64 << 10) for number in range(800))
+    assert host.sessions[0].flooded < 200
+
+
+def test_a_frozen_node_is_not_flooded_and_goes_on_afterwards(cluster, wires, echo_host):
+    host = echo_host(cluster.a.url)
+    clients = [across(cluster, wires, host) for _ in range(16)]
+    cluster.b.process.send_signal(signal.SIGSTOP)
+    try:
+        for session in host.sessions:
+            host.loop.call_soon_threadsafe(session.receive, "flood 10")
+        time.sleep(1)
+    finally:
+        cluster.b.process.send_signal(signal.SIGCONT)
+    for client in clients:
+        assert all(client.receive() == number.to_bytes(4) * (64 << 10) for number in range(10))
+    assert "Slow Consumer" not in cluster.nats.log
+
+
+def test_a_new_link_evicts_the_old_one_at_another_node(cluster, wires):
+    keys = new_keys()
+    old = wires.own_host(cluster.a, keys)
+    cluster.b.wait_for(old.address)
+    new = wires.own_host(cluster.b, keys)
+    assert "another connection announced" in old.refusal()
+    wires.client(cluster.a, new.address)
+    assert new.address.encode() in new.receive()
+
+
+def test_an_announce_cannot_be_replayed_at_another_node(cluster, start_relay, wires):
+    keys = new_keys()
+    frame = plain_announce(keys, "")  # as if both nodes had one --public-url
+    host = wires.announce(cluster.a, frame)
+    assert host.frame()["type"] == "ANNOUNCE_OK"
+    cluster.b.wait_for(keys["address"])
+    assert "already used" in wires.announce(cluster.b, frame).refusal()
+    newcomer = start_relay("--nats", cluster.nats.url)
+    assert wires.announce(newcomer, frame).refusal()
+    wires.client(newcomer, keys["address"], marker="mine")
+    assert host.frame()["marker"] == "mine"
+
+
+def test_a_chunk_out_of_sequence_ends_the_session(cluster, wires, echo_host):
+    host = echo_host(cluster.a.url)
+    client = across(cluster, wires, host)
+
+    async def repeat_a_chunk():
+        async with await nats.connect(cluster.nats.url) as bus:
+            chunk = await (await bus.subscribe("co.node.>")).next_msg(10)
+            await bus.publish(chunk.subject, chunk.data, chunk.reply)
+
+    def gaps():
+        return cluster.a.drops("nats_gap") + cluster.b.drops("nats_gap")
+
+    while not host.sessions[0].is_closed:  # earlier tests may have left other trunks
+        asyncio.run(repeat_a_chunk())
+        time.sleep(0.1)
+    assert "Agent not connected" in client.refusal()
+    assert gaps() >= 1
+    across(cluster, wires, host)
+
+
+def test_nothing_behind_a_lost_chunk_is_delivered():
+    async def run():
+        routes, chunks = Routes(Limits(), AllowList([], None, print), []), []
+        sender, receiver = Trunk(chunks.append, 1024, routes), Trunk(lambda chunk: None, 1024, routes)
+        sender.line.open(new_keys()["address"]).deliver(bytes(3000))
+        await asyncio.sleep(0)
+        assert max(map(len, chunks)) == 1024
+        sender.beat()
+        for chunk in chunks[:-2]:
+            receiver.receive(chunk)
+        with pytest.raises(ProtocolError, match="missing"):
+            receiver.receive(chunks[-1])  # the heartbeat shows that the tail was lost
+
+    asyncio.run(run())
+
+
+def test_without_nats_a_node_serves_its_own_and_then_rejoins(cluster, wires, echo_host):
+    host = echo_host(cluster.a.url)
+    far = across(cluster, wires, host)
+    near = wires.client(cluster.a, host.address)
+    near.frame()
+    cluster.nats.kill()
+    assert "Agent not connected" in far.refusal()
+    eventually(lambda: json.loads(cluster.a.get("/health")[1])["status"] == "degraded")
+    near.send("still here")
+    assert near.receive() == "still here"
+    cluster.nats.start()
+    across(cluster, wires, host)
+    assert cluster.a.log.count("lost NATS") == 1
+    assert cluster.a.metric("co_relay_nats_connected") == 1

@@ -1,0 +1,94 @@
+"""The forwarding rules that upstream's hosts and clients rely on."""
+
+import json
+
+import pytest
+from support.relays import eventually, new_keys
+
+
+def test_an_absent_host_is_reported_under_both_names(relay, wires):
+    nobody = new_keys()["address"]
+    text = f"Agent not connected: {nobody}"
+    assert [*map(json.loads, wires.client(relay, nobody).until_closed())] == [
+        {"type": "ERROR", "message": text, "error": text}
+    ]
+
+
+@pytest.mark.parametrize("first", ["[", "{}", '{"type": "CONNECT"}', '{"type": "SEAL", "to": 5}', b"\xff"])
+def test_a_first_frame_must_name_a_host(relay, wires, first):
+    refusal = wires.open(f"{relay.url}/ws/input", first).refusal()
+    assert refusal.startswith(("Invalid JSON", "the first frame must name"))
+
+
+def test_frames_are_stamped_and_otherwise_unchanged(relay, wires):
+    host = wires.plain_host(relay)
+    client = wires.client(relay, host.address, session_id="talk", conn_id="chosen")
+    first = host.frame()
+    stamp = {"session_id": "talk", "conn_id": first["conn_id"]}
+    assert first["conn_id"] != "chosen"
+    for kind in ("close", "ERROR", "ANNOUNCE_OK"):
+        client.send({"type": kind})
+    sealed = {"type": "SEALED", "n": 1, "c": "café \ud800", "big": 10**30}
+    client.send(sealed | {"session_id": "other", "conn_id": "other"})
+    assert host.frame() == sealed | stamp
+    host.send(reply := json.dumps({"type": "SEALED", **stamp}, indent=1))
+    assert client.receive() == reply
+    client.close()
+    assert host.frame() == {"type": "close", **stamp}
+
+
+def test_clients_that_share_a_session_id_get_only_their_own_frames(relay, wires):
+    host, other = wires.plain_host(relay), wires.plain_host(relay)
+    clients, ids = [], []
+    for _ in range(2):
+        clients.append(wires.client(relay, host.address, session_id="same"))
+        ids.append(host.frame()["conn_id"])
+    other.send({"type": "FROM_ANOTHER_HOST", "conn_id": ids[0], "session_id": "same"})
+    host.send({"type": "FOR_EITHER", "session_id": "same"})
+    for conn_id in ids:
+        host.send({"type": "OWN", "conn_id": conn_id})
+    assert [client.frame() for client in clients] == [{"type": "OWN", "conn_id": conn_id} for conn_id in ids]
+
+
+def test_without_conn_id_a_session_has_one_socket_at_a_time(relay, wires):
+    host = wires.plain_host(relay, conn_id=False)
+    first = wires.client(relay, host.address, session_id="talk")
+    assert "conn_id" not in host.frame()
+    assert "in use" in wires.client(relay, host.address, session_id="talk", who="intruder").refusal()
+    second = wires.client(relay, host.address, session_id="talk", who="returning")
+    first.close()
+    assert host.frame() == {"type": "close", "session_id": "talk"}
+    assert host.frame()["who"] == "returning"
+    host.send({"type": "CONNECTED", "session_id": "talk"})
+    assert second.frame()["type"] == "CONNECTED"
+
+
+@pytest.mark.parametrize(
+    ("message", "refusal"),
+    [({"type": "EXEC", "pad": "x" * (1 << 20)}, "limit: a message"), (b"\0binary", "only JSON"), ("{", "Invalid JSON")],
+    ids=["over 1 MiB", "binary", "not JSON"],
+)
+def test_what_would_break_an_old_hosts_link_never_reaches_it(relay, wires, message, refusal):
+    host = wires.plain_host(relay, conn_id=False)
+    client = wires.client(relay, host.address)
+    host.frame()
+    client.send(message)
+    assert refusal in client.refusal()
+    assert host.frame()["type"] == "close"
+
+
+def test_a_client_that_never_reads_is_cut_off_alone(start_relay, wires):
+    relay = start_relay("--max-buffer", "4M", "--max-message", "1M")
+    host = wires.plain_host(relay)
+    wires.client(relay, host.address, options={"max_queue": 1})
+    stalled = host.frame()["conn_id"]
+    healthy = wires.client(relay, host.address)
+    healthy_id = host.frame()["conn_id"]
+    bulk = json.dumps({"type": "SEALED", "conn_id": stalled, "c": "x" * 1_000_000})
+    eventually(lambda: host.send(bulk) or relay.drops("slow_reader"))
+    assert host.frame()["type"] == "close"
+    host.send({"type": "SEALED", "conn_id": healthy_id})
+    assert healthy.frame()["type"] == "SEALED"
+    host.send({"type": "SEALED", "conn_id": healthy_id, "c": "x" * (1 << 20)})
+    assert "limit: a message" in healthy.refusal()
+    assert relay.lookup(host.address)["online"]

@@ -42,12 +42,12 @@ class Project:
 
     def guarded(self, line, cwd="."):
         guarded = self.guard(line, cwd)
-        return self._run(guarded.argv, cwd, guarded.env)
+        return self.run(guarded.argv, cwd, guarded.env)
 
     def bare(self, line, cwd="."):
-        return self._run(shlex.split(line), cwd, {})
+        return self.run(shlex.split(line), cwd, {})
 
-    def _run(self, argv, cwd, env):
+    def run(self, argv, cwd, env):
         done = subprocess.run(argv, cwd=self.root / cwd, env=self.env | env, input=b"", capture_output=True)
         return done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
 

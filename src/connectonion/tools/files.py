@@ -32,7 +32,7 @@ class FileTools:
     def read(self, path: str) -> str:
         """Return the exact text of a file."""
         with self._open(self._expand(path)) as file:
-            data = b"" if os.fstat(file.fileno()).st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
+            data = b"" if os.fstat(file.fileno()).st_size > MAX_BYTES else file.read(MAX_BYTES + 1) or b""
             if len(data) > MAX_BYTES or file.read(1):
                 raise _too_much(f"`{printable(path)}`", "Stream it with the bash tool: cat, head or tail.")
         try:

@@ -128,6 +128,8 @@ class _Search:
             return self._enters(entry.name)
         if not (self._follows or self._reads_devices or entry.is_file()):
             return False
+        if self._arguments.has("--exclude-from"):
+            return True  # grep applies its filters to operands too
         for given in reversed(self._filters):
             if _matches(entry.name, given.values[0]):
                 return given.option.name == "--include"

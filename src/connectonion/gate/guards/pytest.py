@@ -62,7 +62,8 @@ PROGRAMS = {
             --xfail-tb --show-capture=WHICH --full-trace --color=WHEN --code-highlight=WHEN -W|--pythonwarnings=FILTER
             --max-warnings=N --co|--collectonly|--collect-only --ignore=PATH --ignore-glob=GLOB --deselect=ID
             --confcutdir=DIR --noconftest --keepduplicates|--keep-duplicates --continue-on-collection-errors
-            --import-mode=MODE --doctest-modules --doctest-report=STYLE --doctest-glob=GLOB --doctest-continue-on-failure
+            --import-mode=MODE --doctest-modules --doctest-report=STYLE --doctest-glob=GLOB
+            --doctest-continue-on-failure --benchmark-skip --benchmark-only --benchmark-disable
             --doctest-ignore-import-errors -c|--config-file=FILE --rootdir=DIR -V|--version -h|--help -p=PLUGIN
             --disable-plugin-autoload --traceconfig|--trace-config -o|--override-ini=SETTING --assert=MODE
             --setuponly|--setup-only --setupshow|--setup-show --setupplan|--setup-plan --log-level=LEVEL

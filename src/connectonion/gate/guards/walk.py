@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from connectonion.gate.guards.base import Request, unsafe
 from connectonion.gate.secrets.rules import entries
 
-MAX_ENTRIES = 50_000  # about a tenth of a second of the host's time
+MAX_ENTRIES = 50_000  # under a fifth of a second of the host's time
 _COST_OF_A_CHECK = 10  # in entries
 
 
@@ -30,11 +30,12 @@ class Walk:
         """Each path below `root`, relative to it, and whether it is a secret. Secret folders are not entered.
 
         `follow` says that the program follows links. `enter` is asked about each folder, by its relative path.
+        A way back to a folder above counts as a secret: it leads to all of them again, under other paths.
         """
         secrets = self._request.secrets
         inodes = secrets.inodes()
         start = secrets.require_public(root, self._request.cwd).path
-        pending = [(start, "", (start,))]
+        pending: list[tuple[str, str, tuple[str, ...]]] = [(start, "", (start,))]
         while pending:
             folder, prefix, above = pending.pop()
             is_suspect = secrets.suspects_in(folder)
@@ -48,12 +49,13 @@ class Walk:
                 if not is_ordinary or entry.inode() in inodes or is_suspect(entry.name):
                     self._left -= _COST_OF_A_CHECK
                     secret = secrets.covers(entry.path, self._request.cwd)
-                yield relative, secret
                 real = entry.path
                 if is_link and not secret:
                     target = secrets.require_public(entry.path, self._request.cwd)
                     real, is_folder = target.path, target.is_folder
-                if is_folder and not secret and real not in above and enter(relative):
+                secret = secret or real in above
+                yield relative, secret
+                if is_folder and not secret and enter(relative):
                     pending.append((real, f"{relative}/", (*above, real)))
 
     def secrets(self, root: str, *, follow: bool, enter: Callable[[str], bool] = lambda _: True) -> set[str]:

@@ -114,7 +114,7 @@ class Secrets:
         return sorted(self._survey().places)
 
     def known_below(self, folder: str) -> set[str]:
-        """The secrets in a real folder that `rules.names` does not describe, as far as they are known without a walk."""
+        """The secrets in a real folder that are known without a walk, and that `rules.names` does not describe."""
         places = {place for place in self._survey().places if within(place, folder)}
         for home in self.rules.homes:
             if within(home, folder) or within(folder, home):
@@ -135,12 +135,19 @@ class Secrets:
         return any((status := lstat(path)) and status.st_nlink > 1 for path in self._survey().files.values())
 
     def suspects_in(self, folder: str) -> Callable[[str], bool]:
-        """A quick test for the names in a real folder that is no secret: a plain file or folder that fails it is none."""
-        rules = self.rules
-        if "/proc/" in f"{folder}/" or any(within(folder, glob.folder) for glob in rules.globs):
+        """A quick test for names in a real, public folder: a plain file or folder that fails it is no secret."""
+        if "/proc/" in f"{folder}/":
             return lambda _: True
-        placed = self._survey().names_in(folder)
-        return lambda name: fold(name) in placed or fold(name) in NAMES_IN_HOME or rules.is_secret_name(folder, name)
+        rules = self.rules
+        names = NAMES_IN_HOME | self._survey().names_in(folder)
+        globs = [(glob, glob.states_at(folder)) for glob in rules.globs]
+
+        def is_suspect(name: str) -> bool:
+            if fold(name) in names or rules.is_secret_name(folder, name):
+                return True
+            return bool(globs) and any(glob.done(glob.step(states, name)) for glob, states in globs)
+
+        return is_suspect
 
     def inodes(self) -> frozenset[int]:
         """Of the known secret files, so that a walk can spot a hard link without a system call."""

@@ -18,38 +18,41 @@ NAMES = (
     ".gnupg",
     ".netrc",
     ".git-credentials",
-    ".*_history",
+    ".bash_history",
+    ".zsh_history",
     "ssh_host_*_key",
 )
 
 _CLOUD = """
-    .aws .azure .oci .boto .s3cfg .gsutil .aliyun .bluemix .fly .config/gcloud .config/doctl .config/hcloud .config/linode-cli
-    .config/scw .config/openstack .config/rclone .config/heroku .config/netlify .config/.wrangler .wrangler .cloudflared
-    .config/configstore .local/share/com.vercel.cli .databrickscfg .terraformrc .terraform.d/credentials.tfrc.json
-    .pulumi/credentials.json .vault-token .config/sops .config/op
+    .aws .azure .oci .boto .s3cfg .gsutil .aliyun .bluemix .fly .config/gcloud .config/doctl .config/hcloud
+    .config/linode-cli .config/scw .config/openstack .config/rclone .config/heroku .config/netlify .config/.wrangler
+    .wrangler .cloudflared .config/configstore .local/share/com.vercel.cli .databrickscfg .terraformrc
+    .terraform.d/credentials.tfrc.json .pulumi/credentials.json .vault-token .config/sops .config/op
 """
 _CLUSTERS = ".kube .minikube .talos .config/argocd .config/helm/registry .config/helm/repositories.yaml"
 _REGISTRIES = """
     .docker/config.json .dockercfg .config/containers/auth.json .npmrc .yarnrc .yarnrc.yml .pypirc .pip .config/pip
     .config/pypoetry/auth.toml .local/share/uv/credentials .cargo/credentials .cargo/credentials.toml .gem/credentials
     .local/share/gem/credentials .bundle/config .m2/settings.xml .m2/settings-security.xml .gradle/gradle.properties
-    .composer/auth.json .config/composer/auth.json .nuget/NuGet/NuGet.Config .huggingface/token .cache/huggingface/token
-    .cache/huggingface/stored_tokens .kaggle
+    .composer/auth.json .config/composer/auth.json .nuget/NuGet/NuGet.Config .huggingface/token
+    .cache/huggingface/token .cache/huggingface/stored_tokens .kaggle
 """
 _LOGINS = """
-    .config/gh .config/hub .config/glab-cli .config/git/credentials .config/github-copilot .subversion/auth .pgpass .my.cnf
-    .mylogin.cnf .authinfo .password-store .pki .local/share/keyrings .local/share/kwalletd .Xauthority Library/Keychains
-    .claude/.credentials.json .claude.json .codex/auth.json .gemini/oauth_creds.json
+    .config/gh .config/hub .config/glab-cli .config/git/credentials .config/github-copilot .subversion/auth .pgpass
+    .my.cnf .mylogin.cnf .authinfo .password-store .pki .local/share/keyrings .local/share/kwalletd .Xauthority
+    Library/Keychains .claude/.credentials.json .claude.json .codex/auth.json .gemini/oauth_creds.json
 """
 _HISTORIES = """
-    .history .histfile .zhistory .zsh_sessions .bash_sessions .local/share/fish/fish_history .local/share/atuin
-    .local/share/powershell/PSReadLine .config/nushell/history.txt .ipython/profile_default/history.sqlite .lesshst .viminfo
+    .history .sh_history .ash_history .python_history .node_repl_history .psql_history .mysql_history .mariadb_history
+    .sqlite_history .rediscli_history .irb_history .dbshell .mongodb .histfile .zhistory .zsh_sessions .bash_sessions
+    .local/share/fish/fish_history .local/share/atuin .local/share/powershell/PSReadLine .config/nushell/history.txt
+    .ipython/profile_default/history.sqlite .lesshst .viminfo
 """
 _BROWSERS = """
     .mozilla .config/mozilla .librewolf .thunderbird .config/google-chrome .config/google-chrome-beta
-    .config/google-chrome-unstable .config/chromium .config/BraveSoftware .config/microsoft-edge .config/vivaldi .config/opera
-    snap/firefox snap/chromium .var/app/org.mozilla.firefox .var/app/com.google.Chrome .var/app/org.chromium.Chromium
-    Library/Safari Library/Cookies
+    .config/google-chrome-unstable .config/chromium .config/BraveSoftware .config/microsoft-edge .config/vivaldi
+    .config/opera snap/firefox snap/chromium .var/app/org.mozilla.firefox .var/app/com.google.Chrome
+    .var/app/org.chromium.Chromium Library/Safari Library/Cookies
 """
 _MAC_BROWSERS = ("Google/Chrome", "Chromium", "Firefox", "BraveSoftware", "Microsoft Edge", "Arc", "Vivaldi")
 
@@ -62,9 +65,10 @@ IN_HOME = frozenset(
 )
 
 _SYSTEM = """
-    /etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/master.passwd /etc/security/opasswd /var/backups/shadow.bak
-    /var/backups/gshadow.bak /var/db/dslocal /etc/krb5.keytab /etc/ssl/private /etc/pki/tls/private /etc/dropbear
-    /etc/wireguard /etc/letsencrypt/archive /etc/letsencrypt/accounts /etc/kubernetes /etc/rancher /run/secrets
+    /etc/shadow /etc/shadow- /etc/gshadow /etc/gshadow- /etc/master.passwd /etc/security/opasswd
+    /var/backups/shadow.bak /var/backups/gshadow.bak /var/db/dslocal /etc/krb5.keytab /etc/ssl/private
+    /etc/pki/tls/private /etc/dropbear /etc/wireguard /etc/letsencrypt/archive /etc/letsencrypt/accounts
+    /etc/kubernetes /etc/rancher /run/secrets
 """
 SYSTEM = tuple(_SYSTEM.split())
 

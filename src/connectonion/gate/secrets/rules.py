@@ -7,9 +7,12 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from connectonion.gate.secrets import known
+from connectonion.gate.secrets.resolve import within
 
 _WILDCARD = re.compile(r"[*?\[]")
 _PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kcore|vmcore|kmsg|keys)\Z")
+# The command's own folders cannot be looked into from the host, and they hold links to everywhere.
+_OWN_FOLDERS = re.compile(r"/proc/self(?:/task(?:/[^/]+)?)?(?:/fd|/map_files)?\Z")
 _IGNORES_CASE = sys.platform == "darwin"
 
 
@@ -56,23 +59,26 @@ class PathGlob:
                 states.add(n + 1)
         return frozenset(states)
 
-    def covers(self, path: str) -> bool:
-        """The path, or a folder above it, matches."""
-        above = self.folder.rstrip("/") + "/"
-        if not fold(path).startswith(fold(above)):
-            return False
+    def states_at(self, path: str) -> frozenset[int]:
+        """The positions on reaching an absolute path, or the first folder above it that matches."""
+        if not within(fold(path), fold(self.folder)):
+            return frozenset()
         states = self.start
-        for name in path[len(above) :].split("/"):
+        for name in filter(None, path[len(self.folder) :].split("/")):
             states = self.step(states, name)
             if self.done(states):
-                return True
-        return False
+                break
+        return states
+
+    def covers(self, path: str) -> bool:
+        return self.done(self.states_at(path))
 
 
 class Rules:
     def __init__(self, project: str, home: str, extra: Sequence[str]) -> None:
         self.names = list(known.NAMES)  # globs for a name in any folder
         self.paths = [f"{project}/.co", f"{project}/.env", *known.SYSTEM]
+        self._project = project
         self.globs: list[PathGlob] = []
         self.homes = frozenset({home, *_other_homes()})
         self._folded_homes = frozenset(map(fold, self.homes))
@@ -87,16 +93,21 @@ class Rules:
         self.paths.append(os.path.normpath(os.path.join(project, entry)))  # a real name may hold `[`
         if not _WILDCARD.search(entry):
             return
-        if "/" not in entry:
-            self.names.append(entry)
+        if "/" not in (name := entry.removeprefix("**/").removesuffix("/**")) and entry != f"{name}/**":
+            self.names.append(name)
             return
         glob = PathGlob(entry)
         glob.folder = os.path.realpath(os.path.join(project, glob.folder))
-        self.globs.append(glob)
+        if glob.done(glob.start):  # `vault/**`
+            self.paths.append(glob.folder)
+        else:
+            self.globs.append(glob)
 
     def is_secret_name(self, folder: str, name: str) -> bool:
         if not self._name(fold(name)):
             return False
+        if within(self._project, f"{folder}/{name}"):  # `*secret*` does not mean a project kept in `secret-plans`
+            return name == ".co"
         return name != ".env" or not os.path.isfile(f"{folder}/.env/pyvenv.cfg")  # a virtualenv by that name
 
     def match(self, path: str) -> bool:
@@ -107,7 +118,9 @@ class Rules:
                 return True
             if fold(folder) in self._folded_homes and not _IN_HOME.isdisjoint(prefixes(fold(path[len(folder) + 1 :]))):
                 return True
-        return bool(_PROCESS_MEMORY.search(path)) or any(glob.covers(path) for glob in self.globs)
+        if _PROCESS_MEMORY.search(path) or _OWN_FOLDERS.match(path):
+            return True
+        return any(glob.covers(path) for glob in self.globs)
 
 
 def _expand_home(path: str, home: str) -> str:

@@ -52,8 +52,8 @@ class Survey:
     def _add_known_places(self, home: str) -> None:
         for path in self._rules.paths:
             self._add(_in_real_folder(path))
-        self.places.update(f"{home}/{name}" for name in (".co", ".ssh", ".gnupg", ".netrc", ".git-credentials"))
         present = self._add_named(home)
+        self.places.update(f"{home}/{name}" for name in (".co", ".ssh", ".gnupg", ".netrc", ".git-credentials"))
         for path in known.IN_HOME:
             if path.partition("/")[0] in present:
                 self._add(_in_real_folder(f"{home}/{path}"))

@@ -6,7 +6,13 @@ from dataclasses import dataclass
 from connectonion.gate.guards.base import Guarded, Request, unsafe
 from connectonion.gate.guards.git import tables
 from connectonion.gate.guards.git.settings import masking_logins, overrides, read_settings
-from connectonion.gate.guards.git.uncommitted import check_staged, diff_words, real_cwd, without_secrets
+from connectonion.gate.guards.git.uncommitted import (
+    check_none_tracked,
+    check_staged,
+    diff_words,
+    real_cwd,
+    without_secrets,
+)
 from connectonion.gate.guards.options import Arguments
 from connectonion.gate.guards.program import Program
 from connectonion.gate.secrets import SecretError
@@ -66,8 +72,9 @@ def _rev_parse(request: Request, arguments: Arguments) -> None:
     check_staged(request, arguments.operands)
 
 
-def _status(request: Request, arguments: Arguments) -> list[str] | None:
-    return without_secrets(request, arguments) if arguments.has("--verbose") else None  # -v prints the staged diff
+def _status(request: Request, arguments: Arguments) -> None:
+    if arguments.has("--verbose"):
+        check_none_tracked(request)
 
 
 def _ls_files(request: Request, arguments: Arguments) -> list[str] | None:
@@ -219,7 +226,7 @@ PROGRAMS = {
     "git ls-files": _Git(
         tables.LS_FILES,
         _ls_files,
-        allows=["git ls-files -oi --exclude-standard", "git ls-files -s", "git ls-files -s src"],
+        allows=["git ls-files -oi --exclude-standard", "git ls-files -s", "git ls-files -s --error-unmatch src"],
         refuses=["git ls-files -o -X .env"],
     ),
     "git describe": _Git(tables.DESCRIBE, _names_objects, allows=["git describe --tags --always --abbrev=4"]),

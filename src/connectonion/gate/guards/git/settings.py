@@ -55,6 +55,12 @@ def work_tree(real_cwd: str) -> str | None:
     return next((folder or "/" for folder in (*prefixes(real_cwd), "") if os.path.exists(f"{folder}/.git")), None)
 
 
+def git_folder(top: str) -> str:
+    """A linked working tree or a submodule has a file that says where it is."""
+    own = f"{top}/.git"
+    return own if os.path.isdir(own) else os.path.join(top, _text(own).removeprefix("gitdir:").strip())
+
+
 def read_settings(real_cwd: str, home: str) -> list[Setting]:
     """Every setting that might apply: conditions on includes are taken as met, and submodules count too."""
     pending = [*_SYSTEM_FILES, f"{home}/.gitconfig", f"{home}/.config/git/config", *_repository_files(real_cwd)]
@@ -103,9 +109,7 @@ def _repository_files(real_cwd: str) -> Iterator[str]:
             yield f"{folder}/config"
     if top is None:
         return
-    own = f"{top}/.git"
-    if not os.path.isdir(own):
-        own = os.path.join(top, _text(own).removeprefix("gitdir:").strip())
+    own = git_folder(top)
     common = os.path.join(own, _text(f"{own}/commondir").strip())
     yield from (f"{common}/config", f"{own}/config.worktree")
     yield from itertools.islice(_submodule_files(f"{own}/modules"), _MAX_FILES)

@@ -70,7 +70,8 @@ STATUS = Syntax(
 BRANCH = Syntax(
     """-v|--[no-]verbose -q|--quiet --[no-]color[=WHEN] -r|--remotes -a|--all -l|--list --show-current
     --with|--contains=COMMIT --without|--no-contains=COMMIT --merged=COMMIT --no-merged=COMMIT --points-at=OBJECT
-    --[no-]abbrev[=N] --[no-]column[=STYLE] --[no-]sort=KEY -i|--[no-]ignore-case --[no-]format=FORMAT --omit-empty -h""",
+    --[no-]abbrev[=N] --[no-]column[=STYLE] --[no-]sort=KEY -i|--[no-]ignore-case --[no-]format=FORMAT
+    --omit-empty -h""",
     {
         **_MAN,
         "-d|-D|--delete": "deletes a branch",

@@ -2,20 +2,23 @@
 
 import os
 import re
+from functools import cache
 
-from connectonion.gate.guards.base import Request
+from connectonion.display import printable
+from connectonion.gate.guards.base import Request, unsafe
 from connectonion.gate.guards.diff import folders_compared
-from connectonion.gate.guards.git.settings import work_tree
+from connectonion.gate.guards.git.index import tracked_paths
+from connectonion.gate.guards.git.settings import git_folder, read_settings, work_tree
 from connectonion.gate.guards.options import Arguments
 from connectonion.gate.guards.walk import Walk
-from connectonion.gate.secrets import secret_error
+from connectonion.gate.secrets import SecretError, secret_error
 from connectonion.gate.secrets.known import all_but
 from connectonion.gate.secrets.resolve import within
 
 _STAGED = re.compile(r"\^?:(?:[0-3]:)?([^/(].*)", re.DOTALL)
 _NOT_LITERAL = re.compile(r"^:|[*?\[\\]")
-_NAMES_ONLY = ("--name-only", "--name-status", "--quiet")
-_PROBES_CONTENTS = ("-S", "-G", "--ignore-matching-lines", "--find-object", "--check")
+_NAMES_ONLY = frozenset({"--name-only", "--name-status", "--quiet"})
+_KEEP_TO_NAMES = _NAMES_ONLY | {"--cached", "--diff-filter", "--exit-code", "--no-renames", "--relative", "-z"}
 
 
 def real_cwd(request: Request) -> str:
@@ -31,6 +34,25 @@ def check_staged(request: Request, words: list[str]) -> None:
             folder = cwd if staged[1].startswith(("./", "../")) else work_tree(cwd) or cwd
             if request.secrets.covers(os.path.normpath(f"{folder}/{staged[1]}")):
                 raise secret_error(word)
+
+
+def check_none_tracked(request: Request) -> None:
+    """For `git status -v`, which prints the whole staged diff whatever the pathspecs say."""
+    secrets, cwd = request.secrets, real_cwd(request)
+    top = work_tree(cwd)
+    if top is None:
+        return
+    is_sha256 = any(
+        s.name == "extensions.objectformat" and s.value == "sha256" for s in read_settings(cwd, secrets.home)
+    )
+    paths = tracked_paths(git_folder(top), 32 if is_sha256 else 20)
+    if paths is None:
+        raise unsafe("--verbose", "prints a diff that cannot be checked for secrets here; use git diff --cached")
+    suspects = cache(lambda folder: (lambda _: True) if secrets.covers(folder) else secrets.suspects_in(folder))
+    for path in paths:
+        folder, name = os.path.split(f"{top}/{path}")
+        if suspects(folder)(name) and secrets.covers(f"{folder}/{name}"):
+            raise SecretError(f"git tracks the secret `{printable(path)}`, which -v could print; use git diff --cached")
 
 
 def without_secrets(request: Request, arguments: Arguments) -> list[str]:
@@ -65,15 +87,20 @@ def diff_words(request: Request, arguments: Arguments) -> list[str]:
         _check_files(request, operands)
         return ["--no-index", *arguments.words(without="--no-index")]
     revisions, paths = _split_operands(request, arguments)
-    is_range = any(re.fullmatch(r"[^{:]*\.\.[^{:]*", revision) for revision in revisions)
-    if is_range or len(revisions) > 1:
+    if _compares_commits(revisions) and not arguments.has("--ignore-missing"):
         return _as_revisions(arguments, revisions, paths)
-    if arguments.has(*_NAMES_ONLY) and not arguments.has(*_PROBES_CONTENTS):
+    if arguments.has(*_NAMES_ONLY) and all(given.option.name in _KEEP_TO_NAMES for given in arguments.options):
         return arguments.words()
     request.reads(*(path for path in paths if not os.path.islink(request.path(path))))
     if paths and all(_is_public_file(request, path) for path in paths):
         return arguments.words()
     return without_secrets(request, arguments)
+
+
+def _compares_commits(revisions: list[str]) -> bool:
+    if any(re.fullmatch(r"[^{:]*\.\.[^{:]*", revision) for revision in revisions):
+        return True
+    return sum(not revision.endswith("^@") for revision in revisions) > 1  # a commit may have no parents
 
 
 def _as_revisions(arguments: Arguments, revisions: list[str], paths: list[str]) -> list[str]:

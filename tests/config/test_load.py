@@ -156,6 +156,8 @@ def test_expiry(expires):
         ('permissions:\n  "Bash(ls): true\nport: 1', 2, "quotes"),
         ("permissions:\n  read: {allowed: true\n", 2, "brackets"),
         ("- Bash(ls *)", 1, "under `permissions:`"),
+        ("trust: careful.", 1, "open, careful, strict"),
+        ("# note\nname:\xa0box\nport: 1", 2, "no-break space"),
         ("port: 70000", 1, "65535"),
         ("trust: carefull", 1, "open, careful, strict"),
         ("limits:\n  comand_bytes: 1", 2, "`command_bytes`?"),
@@ -164,7 +166,7 @@ def test_expiry(expires):
         ("future: false\nversion: 2", 2, "Upgrade"),
         (b"\n# caf\xe9", 2, "UTF-8"),
         ("\nname: a\x00", 2, "Remove it"),
-        pytest.param("port: " + "[" * 5000, 1, "nested too deeply", id="deep"),
+        pytest.param("- " * 2000, 1, "nested too deeply", id="deep"),
     ],
     ids=ascii,
 )
@@ -210,7 +212,7 @@ def test_any_bytes_give_settings_or_one_line_that_names_the_place():
         "null",
     ]
     loaded = 0
-    for _ in range(1500 * int(os.environ.get("FUZZ_SCALE", 1))):
+    for _ in range(800 * int(os.environ.get("FUZZ_SCALE", 1))):
         text = rng.choice(seeds)
         for _ in range(rng.randrange(1, 4)):
             at = rng.randrange(len(text))

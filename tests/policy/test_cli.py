@@ -7,6 +7,7 @@ import subprocess
 import time
 
 import pytest
+from support.gates import ALICE, BOB, PAYER
 
 from connectonion import address
 from connectonion.calls import Call
@@ -14,7 +15,6 @@ from connectonion.cli.main import main
 from connectonion.errors import UserError
 from connectonion.gate.grants import grant
 from connectonion.trust import ledger
-from support.gates import ALICE, BOB, PAYER
 
 PREFIX = "blocked: command not in the permission whitelist. "
 
@@ -116,7 +116,7 @@ def test_a_partial_allow_does_not_erase_a_denial(project, scope):
 @pytest.mark.parametrize(
     ("pattern", "warning"),
     [
-        *[(p, "hands over a shell") for p in ("python3 *", "sh -c *", "xargs *", "find . *", "/usr/bin/sudo *", "*")],
+        *[(p, "hands over a shell") for p in ("python3 *", "sh -c *", "xargs *", "find . *", "/bin/su *", "Bash(*)")],
         *[("bash", "real shell"), ("env *", "keeps its guard"), ("seq", "Bash(seq *)"), ("rm x", "is denied")],
         *[(p, "") for p in ("kubectl get *", "python3 report.py *", "git fetch", "extract_data")],
     ],

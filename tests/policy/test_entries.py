@@ -1,12 +1,12 @@
 """Which entry decides."""
 
 import pytest
+from support.gates import ALICE, BOB, PAYER
 
 from connectonion.calls import Call, Caller
 from connectonion.errors import UserError
 from connectonion.gate.check import check
 from connectonion.gate.grants import grant, revoke
-from support.gates import ALICE, BOB, PAYER
 
 ANY_ARGS = {"allowed": True, "any_args": True}
 
@@ -82,6 +82,16 @@ def test_payment_buys_only_status_and_the_owners_entries(project):
     assert [command for command in commands if project.allows(command, PAYER)] == ["co status", "seq 1"]
     assert [tool for tool in ("read", "glob", "task", "report") if project.allows_tool(tool, PAYER)] == ["report"]
     assert project.gate.policy().patterns(PAYER) == ["seq *", "co status"]
+
+
+@pytest.mark.parametrize("command", ["x docs/*", "docs/*", "x $HOME", "TZ=~ co status", "co status < .e*"])
+def test_a_refusal_shows_no_names_to_a_caller_who_cannot_list_them(project, private_home, command):
+    def shows_names(caller):
+        message = project.check(command, caller).message
+        return any(name in message for name in ("a.txt", ".env", str(private_home)))
+
+    assert shows_names(ALICE)
+    assert not shows_names(PAYER)
 
 
 def test_listings_leave_out_what_is_denied(project):
@@ -170,11 +180,8 @@ def test_own_cli(project, permissions, allowed, refused):
 
 
 def test_an_alias_in_a_deny_entry_binds_the_verb(project):
-    from connectonion.browser.verbs import ALIASES
-
-    alias = next(alias for alias, verb in ALIASES.items() if verb == "go_to")
-    project.configure({f"Bash(co browser {alias} *)": False})
-    assert not project.allows("co browser go_to http://127.0.0.1:9")
+    project.configure({"Bash(co browser screenshot *)": False})
+    assert not project.allows("co browser take_screenshot")
 
 
 def test_approval_does_not_reach_steps_that_nobody_saw(project):

@@ -4,12 +4,12 @@ import os
 import random
 
 import pytest
+from support import lines
+from support.gates import ALICE, Project
 
 from connectonion.calls import Call
 from connectonion.gate.check import check
 from connectonion.gate.permit import Redirect, Refusal
-from support import lines
-from support.gates import ALICE, Project
 
 
 @pytest.mark.parametrize(
@@ -18,11 +18,11 @@ from support.gates import ALICE, Project
         ("cd docs && sort *.txt", True),
         ("cd docs; sort *.txt", True),
         ("cd docs; cd ..; sort *.txt", False),
-        ("cd missing; cat link", False),
-        ("cd docs | cat link", False),
-        ("echo | cd docs; cat link", False),
-        ("ls && cd docs; cat link", False),
-        ("cd docs && cat ../link", False),
+        ("cd missing; cat env-link", False),
+        ("cd docs | cat env-link", False),
+        ("echo | cd docs; cat env-link", False),
+        ("ls && cd docs; cat env-link", False),
+        ("cd docs && cat ../env-link", False),
         ("cd docs || rm x", False),
         ("mkdir new && cd new && sort *.txt", True),
         ("cd -", False),
@@ -59,7 +59,7 @@ def test_kinds_and_redirects(project):
     assert kinds == ["program", "cd", "echo", "pwd", "co"]
     assert project.launch("wc -l 2>&1 < note*").redirects == (Redirect(2, 1), Redirect(0, "notes.txt"))
     assert project.check("wc < *.txt").kind == "failed"
-    assert not project.allows("wc < link")
+    assert not project.allows("wc < env-link")
 
 
 def test_the_environment_is_minimal(project, monkeypatch):
@@ -80,6 +80,16 @@ def test_programs_come_from_the_absolute_entries_of_path(project, monkeypatch):
     project.restart()
     launch = project.launch("ls")
     assert (launch.program, launch.env["PATH"]) == ("/bin/ls", "/bin")
+
+
+def test_a_program_that_comes_or_goes_is_seen_at_once(project, monkeypatch):
+    monkeypatch.setenv("PATH", str(project.root))
+    project.restart()
+    assert project.launch("ls").program is None
+    (project.root / "ls").touch(0o755)
+    assert project.launch("ls").program == str(project.root / "ls")
+    (project.root / "ls").unlink()
+    assert project.launch("ls").program is None
 
 
 @pytest.mark.parametrize(
@@ -109,7 +119,7 @@ def test_limits_are_named(project):
     [
         "echo " + "*/../" * 30 + "*",
         "echo " + "[" * 100_000,
-        "echo " + "$HOME" * 26_000 + "*",
+        "echo " + "$HOME" * 26_000 + "[a]*",
         "".join(f"ls && cd many/{number}/../..; ls && cd many/{number};" for number in range(20)),
     ],
     ids=["paths", "brackets", "variables", "folders"],

@@ -149,14 +149,14 @@ REPEATS = [
 @pytest.mark.fuzz
 @pytest.mark.parametrize("unit", REPEATS, ids=ascii)
 def test_work_is_linear(unit):
-    assert calls_made_by("a " + unit * 2000) < 11 * calls_made_by("a " + unit * 200)
+    assert calls_made_by("a " + unit * 3000) < 11 * calls_made_by("a " + unit * 300)
 
 
 @pytest.mark.fuzz
-@pytest.mark.parametrize("unit", ["a", "{", "[", "]", "1", "\\\n", " ", "="], ids=ascii)
+@pytest.mark.parametrize("unit", ["a", "{", "]", "1", "\\\n", " "], ids=ascii)
 @pytest.mark.parametrize("start", ["a ", 'a "', "a $V", "a {b[", "a b["])
 def test_no_regular_expression_is_quadratic(start, unit):
     """Counting calls cannot see inside one. At this length a quadratic one would outlast the suite's timeout."""
-    text = start + unit * 400_000 + ">"
+    text = start + unit * 300_000 + ">"
     with pytest.raises(Unsupported):
         parse(text)

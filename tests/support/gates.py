@@ -20,7 +20,7 @@ class Project:
         for name, text in {**FILES, ".co/host.yaml": ""}.items():
             (self.root / name).parent.mkdir(exist_ok=True)
             (self.root / name).write_text(text)
-        (self.root / "link").symlink_to(".env")
+        (self.root / "env-link").symlink_to(".env")
         self.restart()
 
     def restart(self):

@@ -1,6 +1,7 @@
 """Bytes to YAML nodes, which know their lines, and the checks that every mapping of host.yaml gets."""
 
 import codecs
+import re
 from collections.abc import Collection, Iterator
 
 import yaml
@@ -70,6 +71,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> Mistake:
     line = mark.line + 1 if mark else 1
     if error.problem_mark and text.startswith("\t", error.problem_mark.index):
         return Mistake(error.problem_mark.line + 1, "YAML does not allow a tab here. Use spaces")
+    if odd := re.search(r"(?m)(^ *|:)\xa0", text):
+        return Mistake(text.count("\n", 0, odd.start()) + 1, "YAML takes a no-break space for text. Type a plain space")
     problem = " ".join(filter(None, [error.context, error.problem]))[:200]
     return Mistake(line, f"not valid YAML ({problem}). Check its indentation, quotes and brackets")
 

@@ -56,7 +56,7 @@ class LiveSettings:
             raise UserError(f"{self._path} has turned empty. Save it again; for the defaults, write `permissions:`.")
         if not self._is_cut(data) or not text.strip():
             return
-        lost_text = before[len(text) :].partition("\n")[0].strip()
+        lost_text = before[len(text) :].partition("\n")[0].partition(" #")[0].strip()
         if (lost_text and not text.endswith("\n")) or (_has_settings(before) and not _has_settings(text)):
             line = text.count("\n") + 1
             raise UserError(

@@ -87,7 +87,7 @@ def _trust(node: Node, name: str) -> str:
     trust = values.text(node, name)
     if trust.lower() in _LEVELS:
         return trust.lower()
-    if not re.search("[./\n]", trust):
+    if not re.search(r"[/\n]|\.\w", trust):
         raise values.wrong(node, name, "open, careful, strict, or the path of a policy file")
     return trust
 

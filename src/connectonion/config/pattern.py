@@ -8,6 +8,7 @@ from typing import NamedTuple
 _WRAPPED = re.compile(r"([\w.-]+)\s*\((.*)\)", re.DOTALL)
 _TOOL = re.compile(r"[\w.-]+")
 _PIECE = re.compile(r"""(\s+)|'([^']*)'|"((?:[^"\\]|\\.)*+)"|\\(.)|([^\s'"\\]+)|.""", re.DOTALL)
+_PREFIX = re.compile(r"[A-Za-z_]\w*=")
 _SHELL_SYNTAX = re.compile(r"[|&;<>()`]|\$[\w{]")
 
 
@@ -28,7 +29,8 @@ class Pattern(NamedTuple):
 
     @property
     def command(self) -> str:
-        return " ".join([*map(shlex.quote, self.words), *["*"] * self.more])
+        words = [*map(shlex.quote, self.words), *["*"] * self.more]
+        return ("''" if words and _PREFIX.match(words[0]) else "") + " ".join(words)
 
     def __str__(self) -> str:
         return f"Bash({self.command})" if self.is_command else self.tool
@@ -57,7 +59,7 @@ def parse_command(text: str) -> Pattern:
     if not more and not text:
         raise NeverMatches("it names no command. Write one, as in `Bash(git status)`")
     words = _split(text)
-    if words and re.match(r"[A-Za-z_]\w*=", text):
+    if _PREFIX.match(text):
         raise NeverMatches("a variable prefix is not among a command's words. Start with the program's name")
     return Pattern("bash", words, bool(more))
 

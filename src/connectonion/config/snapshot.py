@@ -46,22 +46,26 @@ def _read_if_whole(path: str, quiet: float) -> bytes | None:
         if not stat.S_ISREG(before.st_mode) or before.st_size > _MAX_BYTES:
             raise UserError(f"{path} is not a regular file of under 16 MiB. Replace it with one.")
         try:
-            if not _hold_off_writers(file.fileno()):
-                quiet = max(quiet, _QUIET_SECONDS)
+            leased = _set_lease(file.fileno(), fcntl.F_RDLCK)
         except BlockingIOError:
             return None
         data = file.read()
-        changed = os.fstat(file.fileno()).st_ctime
-    return None if changed != before.st_ctime or (quiet and abs(time.time() - changed) < quiet) else data
+        if leased:
+            _set_lease(file.fileno(), fcntl.F_UNLCK)  # closing is not enough, if another thread has just forked
+        else:
+            quiet = max(quiet, _QUIET_SECONDS)
+        after = os.fstat(file.fileno())
+    is_steady = after.st_ctime_ns == before.st_ctime_ns
+    return data if is_steady and abs(time.time() - after.st_ctime) >= quiet else None
 
 
-def _hold_off_writers(fd: int) -> bool:
+def _set_lease(fd: int, lease: int) -> bool:
     """Linux grants a read lease only while no process has the file open for writing. False where it cannot tell."""
     if sys.platform != "linux":
         return False
     try:
         fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # a writer's arrival would send SIGIO, which kills
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, lease)
     except BlockingIOError:
         raise
     except OSError:

@@ -36,8 +36,7 @@ def check(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit |
             return refusals.over_limit(str(limit))
     if entry := entry or approval:
         return ToolPermit(call, entry, policy.secrets)
-    reason = "is not among the entries that the owner wrote, which are all that payment buys"
-    return refusals.unlisted_tool(call.tool, reason if rules else "matches no entry")
+    return refusals.unlisted_tool(call.tool, refusals.NOT_BOUGHT if rules else "matches no entry")
 
 
 def _check_line(judge: Judge, shell_entry: str | None) -> LinePermit | Refusal:

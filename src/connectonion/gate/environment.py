@@ -2,9 +2,11 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
 
 _INHERITED = ("USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
+_REMEMBER_SECONDS = 1  # walking PATH costs as much as the rest of a check
 _LOCALE = re.compile(r"(?!\.)[A-Za-z0-9_.@+-]{0,64}")
 _ZONE = re.compile(r"(?!:?/|.*\.\.)[A-Za-z0-9_+:,./<>-]{0,128}")
 
@@ -16,6 +18,7 @@ class Environment:
         folders = absolute or os.defpath.split(":")
         self._search = [os.path.join(folder, "") for folder in dict.fromkeys(folders)]
         inherited = {name: value for name, value in host.items() if name in _INHERITED or name.startswith("LC_")}
+        self._found: dict[str, tuple[str, float]] = {}
         self.home = home
         self.minimal: Mapping[str, str] = {**inherited, "PATH": ":".join(folders), "HOME": home}
         self.for_owner: Mapping[str, str] = {**{name: host[name] for name in pass_env if name in host}, **self.minimal}
@@ -23,8 +26,13 @@ class Environment:
     def find_program(self, name: str, cwd: str) -> str | None:
         if "/" in name:
             return os.path.join(cwd, name)
+        now = time.monotonic()
+        path, found_at = self._found.get(name, ("", 0.0))
+        if path and now - found_at < _REMEMBER_SECONDS and os.access(path, os.X_OK):
+            return path
         for folder in self._search:
             if os.access(folder + name, os.X_OK) and os.path.isfile(folder + name):
+                self._found[name] = (folder + name, now)
                 return folder + name
         return None
 

@@ -16,6 +16,7 @@ from connectonion.shell.budget import Budget
 from connectonion.shell.expand import Expander
 from connectonion.shell.tree import Command
 
+_LISTING = ("echo", "*")
 _BUILTINS: dict[str, LaunchKind] = {"cd": "cd", "echo": "echo", "pwd": "pwd"}
 
 
@@ -41,20 +42,11 @@ class Judge:
     def command(self, command: Command, cwd: str, budget: Budget) -> Allowed | Refusal:
         """Raises TooBig."""
         expander = Expander(self.policy.environment.minimal, cwd, budget)
-        argv = expander.arguments(command.words)
-        allowed = self.argv(argv, cwd)
-        if not command.prefixes and not command.redirections:
-            return allowed
-        # No approval lifts these two refusals, so they come first.
-        prefixes = _prefixes(command, argv, expander)
-        if isinstance(prefixes, Refusal):
-            return prefixes
-        redirects = self._redirects(command, cwd, expander)
-        if isinstance(redirects, Refusal):
-            return redirects
-        if isinstance(allowed, Refusal):
-            return allowed
-        return allowed._replace(env={**allowed.env, **prefixes}, redirects=redirects)
+        verdict = self._expanded(command, cwd, expander)
+        if isinstance(verdict, Refusal) and expander.has_looked and not self._may_see_names():
+            # Or `x ~/*` would list a folder for a caller who may run nothing.
+            return refusals.unexpanded(command, verdict)
+        return verdict
 
     def launch(self, allowed: Allowed, cwd: str) -> Launch:
         argv = allowed.argv
@@ -93,6 +85,26 @@ class Judge:
         verdict = Judge(self.call, self.policy).argv(argv, self.policy.project)
         return verdict if isinstance(verdict, Refusal) else None
 
+    def _may_see_names(self) -> bool:
+        rules = self._matching(_LISTING)
+        return isinstance(rules, list) and any(rule.is_for(self.call.caller) for rule in rules)
+
+    def _expanded(self, command: Command, cwd: str, expander: Expander) -> Allowed | Refusal:
+        argv = expander.arguments(command.words)
+        allowed = self.argv(argv, cwd)
+        if not command.prefixes and not command.redirections:
+            return allowed
+        # No approval lifts these two refusals, so they come first.
+        prefixes = _prefixes(command, argv, expander)
+        if isinstance(prefixes, Refusal):
+            return prefixes
+        redirects = self._redirects(command, cwd, expander)
+        if isinstance(redirects, Refusal):
+            return redirects
+        if isinstance(allowed, Refusal):
+            return allowed
+        return allowed._replace(env={**allowed.env, **prefixes}, redirects=redirects)
+
     def _matching(self, argv: tuple[str, ...]) -> list[Rule] | Refusal:
         """The allow rules for these words, unless a deny rule matches too."""
         rules = []
@@ -115,7 +127,7 @@ class Judge:
         for rule in rules:
             if rule.is_for(self.call.caller) or own_cli.is_status(argv):
                 return rule
-        return refusals.unlisted(argv, "is not among the entries that the owner wrote, which are all that payment buys")
+        return refusals.unlisted(argv, refusals.NOT_BOUGHT)
 
     def _without_program(self, argv: tuple[str, ...]) -> Allowed | Refusal:
         """`cd` and a lone redirect need no entry of their own, but with an empty whitelist nothing runs."""

@@ -55,13 +55,17 @@ class Policy:
         if any(self._is_open(rule, caller) for rule in shell):
             return ["*"]
         listed = [rule.pattern.command for rule in self.rules.for_commands if self._is_open(rule, caller)]
-        status = self.rules.for_argv(("co", "status"))
-        if caller.role == "paid" and any(map(_is_allow, status)) and not _refuses_outright(status, caller):
+        if caller.role == "paid" and self._offers_status(caller):
             listed.append("co status")
         return list(dict.fromkeys(listed + granted))
 
     def _granted(self, caller: Caller) -> Iterable[Grant]:
         return self._grants.get(caller.address, {}).values()
+
+    def _offers_status(self, caller: Caller) -> bool:
+        """The one part of the shipped list that payment buys."""
+        rules = [rule for rule in self.rules.for_argv(("co", "status")) if rule.covers_caller(caller)]
+        return any(rule.entry.allowed for rule in rules) and not _refuses_outright(rules, caller)
 
     def _is_open(self, rule: Rule, caller: Caller) -> bool:
         if not (rule.entry.allowed and rule.covers_caller(caller) and rule.is_for(caller)):
@@ -71,10 +75,6 @@ class Policy:
             return not _refuses_outright(self.rules.for_tool(pattern.tool), caller)
         wider = (other for other in self.rules.for_argv(pattern.words) if other.pattern.more or not pattern.more)
         return not _refuses_outright(wider, caller)
-
-
-def _is_allow(rule: Rule) -> bool:
-    return rule.entry.allowed and rule.guarded and not rule.entry.callers
 
 
 def _refuses_outright(rules: Iterable[Rule], caller: Caller) -> bool:

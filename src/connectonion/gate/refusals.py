@@ -1,6 +1,7 @@
 """Refusals that teach: the part refused, the reason, and a line that the owner can paste."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from connectonion.config.pattern import SHELL, Pattern
 from connectonion.display import printable
@@ -8,8 +9,10 @@ from connectonion.gate import own_cli
 from connectonion.gate.rules import Rule, is_guarded
 from connectonion.gate.verdict import Refusal
 from connectonion.shell.quote import join, quote
+from connectonion.shell.tree import Command
 
 PREFIX = "blocked: command not in the permission whitelist. "
+NOT_BOUGHT = "is not among the entries that the owner wrote, which are all that payment buys"
 _LONGEST = 300
 _MOST_PARTS = 8
 
@@ -82,6 +85,14 @@ def denied(part: str, rule: Rule) -> Refusal:
         # `co allow` would hand over far more than this one entry takes away.
         return blocked(reason, "The host's owner can permit it by removing that entry.")
     return blocked(reason, f"The host's owner can permit it with: co allow {quote(str(rule.pattern))}")
+
+
+def unexpanded(command: Command, refusal: Refusal) -> Refusal:
+    """The same refusal, told without what the command's globs and variables became."""
+    typed = tuple(map(str, takewhile(lambda word: isinstance(word, str), command.words)))
+    advice = [_permit_with(_narrowest(typed)._replace(more=True))] if typed and refusal.approvable else []
+    reason = f"{shown([*typed, '...'])} is not permitted with what its globs and variables expand to."
+    return blocked(reason, *advice, approvable=refusal.approvable)
 
 
 def _narrowest(argv: tuple[str, ...]) -> Pattern:

@@ -61,6 +61,7 @@ class Walk:
         return verdict
 
     def _after_cd(self, args: tuple[str, ...], cwd: str) -> list[_State]:
+        self._budget.spend(sum(5 * word.count("/") for word in args))
         try:
             return [(change_dir(args, cwd, self._judge.policy.environment.home), True)]
         except OSError as error:

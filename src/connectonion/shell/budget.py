@@ -3,7 +3,7 @@
 from connectonion.shell.tree import TooBig
 
 # One unit is about a microsecond: looking at one name in a folder.
-_UNITS = 300_000
+_UNITS = 350_000
 
 
 class Budget:

@@ -20,6 +20,7 @@ class Expander:
         self._env = env
         self._cwd = cwd
         self.budget = budget
+        self.has_looked = False  # at a variable or a folder, so its results tell something about the host
 
     def arguments(self, words: Iterable[Word]) -> tuple[str, ...]:
         arguments: list[str] = []
@@ -39,6 +40,7 @@ class Expander:
     def _value(self, part: Part) -> str:
         if isinstance(part, Text):
             return part.value
+        self.has_looked = True
         value = self._cwd if part.name == "PWD" else self._env.get(part.name, "")
         self.budget.spend(2 + len(value) // 8)
         return value
@@ -56,6 +58,7 @@ class Expander:
 
     def _glob(self, field: _Field) -> list[str]:
         if any(not quoted and _WILDCARD.search(text) for text, quoted in field):
+            self.has_looked = True
             pattern = "".join(glob.escape(text) if quoted else text for text, quoted in field)
             if matches := glob.glob(pattern, self._cwd, self._env, self.budget):
                 return matches

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 
 from connectonion.display import printable
 from connectonion.shell import refusals
@@ -21,8 +22,16 @@ _STDERR_TO_STDOUT = Redirection(2, 1)
 
 def parse(text: str, max_commands: int = 256) -> Line:
     """Raises Unsupported or TooBig."""
+    return (_parse_short if len(text) <= 256 else _parse)(text, max_commands)
+
+
+def _parse(text: str, max_commands: int) -> Line:
     check_text(text)
     return _Parser(text, max_commands).line()
+
+
+# Scripts send the same lines again and again. A tree is frozen, and holds nothing that depends on the host.
+_parse_short = lru_cache(maxsize=128)(_parse)
 
 
 def check_text(text: str) -> None:

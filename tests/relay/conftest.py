@@ -3,7 +3,8 @@ import threading
 from contextlib import ExitStack, suppress
 
 import pytest
-from support.relays import eventually, new_keys, relay, start_relay, wires  # noqa: F401
+from support.hosts import wait_for
+from support.relays import new_keys, relay, start_relay, wires  # noqa: F401
 
 from connectonion.server.uplink import Uplink
 
@@ -78,7 +79,7 @@ def echo_host():
             host = EchoHost(relay_url, **options)
             stack.callback(host.stop)
             if wait:
-                eventually(lambda: host.uplink.connected, "the uplink to connect")
+                wait_for(lambda: host.uplink.connected, "the uplink to connect")
             return host
 
         yield start

@@ -39,7 +39,7 @@ def test_lookup_follows_the_link(relay, wires):
     assert host.frame() == {"type": "ANNOUNCE_OK"}
     assert relay.lookup(keys["address"])["endpoints"] == ["http://127.0.0.1:2"]
     host.close()
-    relay.wait_for(keys["address"], online=False)
+    relay.wait_until_listed(keys["address"], online=False)
     assert relay.get("/api/agents/nobody")[0] == 400
 
 
@@ -72,7 +72,7 @@ def test_a_copy_is_refused_while_the_host_is_there_and_after_it_left(relay, wire
         assert "already used" in wires.announce(relay, frame | {"signature": spelling}).refusal()
     assert still_serves(wires, relay, host)
     host.close()
-    relay.wait_for(host.address, online=False)
+    relay.wait_until_listed(host.address, online=False)
     assert "already used" in wires.announce(relay, frame).refusal()
 
 

@@ -9,7 +9,8 @@ import subprocess
 import sys
 
 import pytest
-from support.relays import PATIENCE, eventually, free_port, new_keys, plain_announce
+from support.hosts import wait_for
+from support.relays import PATIENCE, free_port, new_keys, plain_announce
 from websockets.exceptions import InvalidStatus
 
 from connectonion.cli import relay as command
@@ -36,7 +37,7 @@ def test_health_and_metrics(start_relay, wires):
     assert host.address not in relay.get("/metrics")[1]
     client.close()
     host.close()
-    eventually(lambda: relay.metric("co_relay_hosts") == relay.metric("co_relay_clients") == 0)
+    wait_for(lambda: relay.metric("co_relay_hosts") == relay.metric("co_relay_clients") == 0)
 
 
 def test_hosts_clients_and_messages_are_bounded(start_relay, wires):
@@ -52,7 +53,7 @@ def test_hosts_clients_and_messages_are_bounded(start_relay, wires):
     client.send(bytes((1 << 20) + 1))
     assert client.until_closed() == []
     assert wires.client(relay, host.address, pad="x" * 300_000).until_closed() == []
-    eventually(lambda: relay.drops("too_large") == 2)
+    wait_for(lambda: relay.drops("too_large") == 2)
     assert relay.drops("too_many_hosts") == relay.drops("too_many_clients") == 1
 
 
@@ -87,7 +88,7 @@ def test_a_silent_host_and_a_delisted_one_lose_their_addresses(wires, monkeypatc
         assert all(wire.frame()["type"] == "ANNOUNCE_OK" for wire in sockets.values())
         with sockets["silent"].socket.protocol_mutex:  # so that it answers no ping
             listed.write_text("")
-            eventually(lambda: list(routes.hosts) == [keys["live"]["address"]])
+            wait_for(lambda: list(routes.hosts) == [keys["live"]["address"]])
         assert "only listed hosts" in sockets["delisted"].refusal()
 
     async def run():
@@ -113,7 +114,7 @@ def test_tls(start_relay, wires, echo_host, tmp_path, monkeypatch):
     subprocess.run(["openssl", *request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
     url = f"wss://127.0.0.1:{start_relay('--tls-cert', cert, '--tls-key', key).port}"
     distrustful = echo_host(url, wait=False)
-    assert "certificate" in eventually(lambda: distrustful.said)[0]
+    assert "certificate" in wait_for(lambda: distrustful.said)[0]
     monkeypatch.setenv("SSL_CERT_FILE", str(cert))
     hello = {"type": "SEAL", "to": echo_host(url).address}
     client = wires.open(f"{url}/ws/input", hello, ssl=ssl.create_default_context())

@@ -6,7 +6,8 @@ import random
 from contextlib import suppress
 
 import pytest
-from support.relays import Wires, eventually, new_keys, plain_announce
+from support.hosts import wait_for
+from support.relays import Wires, new_keys, plain_announce
 from support.standin_relays import PlainRelay
 from websockets.exceptions import ConnectionClosed
 
@@ -54,7 +55,7 @@ def test_the_relay_survives(start_relay, wires):
             for _ in range(25):
                 with suppress(ConnectionClosed):
                     rng.choice(sockets).send(message(rng))
-    eventually(lambda: (relay.metric("co_relay_hosts"), relay.metric("co_relay_clients")) == (1, 0))
+    wait_for(lambda: (relay.metric("co_relay_hosts"), relay.metric("co_relay_clients")) == (1, 0))
     wires.client(relay, bystander.address, marker="alive")
     assert bystander.frame()["marker"] == "alive"
     assert "Traceback" not in relay.log
@@ -66,7 +67,7 @@ def test_the_uplink_survives(wires, echo_host, monkeypatch):
     with PlainRelay() as relay:
         host = echo_host(relay.url)
         host.loop.set_exception_handler(lambda _, context: failures.append(context))
-        link = eventually(lambda: relay.host)
+        link = wait_for(lambda: relay.host)
         client = wires.client(relay, host.address)
         client.frame()
         for _ in range(3000 * SCALE):

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 
 import nats
 import pytest
-from support.relays import NatsProcess, RelayProcess, eventually, new_keys, plain_announce
+from support.hosts import wait_for
+from support.relays import NatsProcess, RelayProcess, new_keys, plain_announce
 
 from connectonion.relay.admission import AllowList
 from connectonion.relay.limits import Limits
@@ -32,7 +33,7 @@ def cluster(tmp_path_factory):
 
 
 def across(cluster, wires, host, **options):
-    cluster.b.wait_for(host.address)
+    cluster.b.wait_until_listed(host.address)
     client = wires.client(cluster.b, host.address, options=options)
     assert client.frame()["type"] == "CONNECT"
     return client
@@ -46,17 +47,17 @@ def test_a_host_at_one_node_is_found_and_reached_at_another(cluster, wires, echo
         client.send(message)
         assert client.receive() == message
     client.close()
-    eventually(lambda: host.sessions[0].is_closed)
+    wait_for(lambda: host.sessions[0].is_closed)
     client = across(cluster, wires, host)
     host.stop()
     assert client.until_closed() == []
-    cluster.b.wait_for(host.address, online=False)
+    cluster.b.wait_until_listed(host.address, online=False)
     assert "Agent not connected" in wires.client(cluster.b, host.address).refusal()
 
 
 def test_upstreams_hosts_are_reached_too(cluster, wires):
     host = wires.plain_host(cluster.a)
-    cluster.b.wait_for(host.address)
+    cluster.b.wait_until_listed(host.address)
     client = wires.client(cluster.b, host.address)
     host.send({"type": "CONNECTED", "conn_id": host.frame()["conn_id"]})
     assert client.frame()["type"] == "CONNECTED"
@@ -91,7 +92,7 @@ def test_a_frozen_node_is_not_flooded_and_goes_on_afterwards(cluster, wires, ech
 def test_a_new_link_evicts_the_old_one_at_another_node(cluster, wires):
     keys = new_keys()
     old = wires.own_host(cluster.a, keys)
-    cluster.b.wait_for(old.address)
+    cluster.b.wait_until_listed(old.address)
     new = wires.own_host(cluster.b, keys)
     assert "another connection announced" in old.refusal()
     wires.client(cluster.a, new.address)
@@ -103,7 +104,7 @@ def test_an_announce_cannot_be_replayed_at_another_node(cluster, start_relay, wi
     frame = plain_announce(keys, "")  # as if both nodes had one --public-url
     host = wires.announce(cluster.a, frame)
     assert host.frame()["type"] == "ANNOUNCE_OK"
-    cluster.b.wait_for(keys["address"])
+    cluster.b.wait_until_listed(keys["address"])
     assert "already used" in wires.announce(cluster.b, frame).refusal()
     newcomer = start_relay("--nats", cluster.nats.url)
     assert wires.announce(newcomer, frame).refusal()
@@ -154,7 +155,7 @@ def test_without_nats_a_node_serves_its_own_and_then_rejoins(cluster, wires, ech
     near.frame()
     cluster.nats.kill()
     assert "Agent not connected" in far.refusal()
-    eventually(lambda: json.loads(cluster.a.get("/health")[1])["status"] == "degraded")
+    wait_for(lambda: json.loads(cluster.a.get("/health")[1])["status"] == "degraded")
     near.send("still here")
     assert near.receive() == "still here"
     cluster.nats.start()

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from support.relays import eventually, new_keys
+from support.hosts import wait_for
+from support.relays import new_keys
 
 
 def test_an_absent_host_is_reported_under_both_names(relay, wires):
@@ -85,7 +86,7 @@ def test_a_client_that_never_reads_is_cut_off_alone(start_relay, wires):
     healthy = wires.client(relay, host.address)
     healthy_id = host.frame()["conn_id"]
     bulk = json.dumps({"type": "SEALED", "conn_id": stalled, "c": "x" * 1_000_000})
-    eventually(lambda: host.send(bulk) or relay.drops("slow_reader"))
+    wait_for(lambda: host.send(bulk) or relay.drops("slow_reader"))
     assert host.frame()["type"] == "close"
     host.send({"type": "SEALED", "conn_id": healthy_id})
     assert healthy.frame()["type"] == "SEALED"

@@ -7,7 +7,8 @@ import threading
 import time
 
 import pytest
-from support.relays import eventually, free_port, new_keys
+from support.hosts import wait_for
+from support.relays import free_port, new_keys
 from support.standin_relays import PlainRelay
 
 from connectonion.server import uplink
@@ -36,7 +37,7 @@ def test_text_and_binary_pass_as_they_are(relay, wires, echo_host):
         client.send(message)
         assert client.receive() == message
     client.close()
-    eventually(lambda: session.is_closed)
+    wait_for(lambda: session.is_closed)
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_the_host_ends_one_session_and_keeps_the_others(relay, wires, echo_host,
         client.send(message)
     heard = client.until_closed()
     assert last_words in heard[0] if last_words else not heard
-    eventually(lambda: session.is_closed)
+    wait_for(lambda: session.is_closed)
     other.send("still here")
     assert other.receive() == "still here"
 
@@ -61,7 +62,7 @@ def test_a_stalled_client_pauses_only_itself_and_loses_nothing(start_relay, wire
     slow, session = joined(wires, relay, host, max_queue=1)
     quick, other = joined(wires, relay, host)
     slow.send("flood 400")
-    eventually(lambda: not session.link.writable.is_set())
+    wait_for(lambda: not session.link.writable.is_set())
     assert settled(lambda: session.flooded) < 200
     assert other.link.writable.is_set()
     quick.send("hello")
@@ -95,10 +96,10 @@ def test_it_says_once_that_it_lost_the_relay_and_comes_back(start_relay, wires, 
     host = echo_host(relay.url)
     _, session = joined(wires, relay, host)
     relay.kill()
-    eventually(lambda: session.is_closed and not host.uplink.connected)
+    wait_for(lambda: session.is_closed and not host.uplink.connected)
     time.sleep(0.6)  # for some attempts to fail
     relay.start()
-    eventually(lambda: host.uplink.connected)
+    wait_for(lambda: host.uplink.connected)
     joined(wires, relay, host)
     assert [line.split(" the relay")[0] for line in host.said] == ["connected to", "lost", "connected to"]
 
@@ -109,16 +110,16 @@ def test_a_relay_that_stops_answering_is_given_up(start_relay, echo_host, monkey
     relay = start_relay()
     host = echo_host(relay.url)
     relay.process.send_signal(signal.SIGSTOP)
-    eventually(lambda: any("stopped answering" in line for line in host.said))
+    wait_for(lambda: any("stopped answering" in line for line in host.said))
     relay.process.send_signal(signal.SIGCONT)
-    eventually(lambda: host.uplink.connected)
+    wait_for(lambda: host.uplink.connected)
 
 
 def test_a_refusal_and_an_absent_relay_are_explained(start_relay, echo_host):
     refused = echo_host(start_relay("--allow", new_keys()["address"]).url, wait=False)
     alone = echo_host(f"ws://127.0.0.1:{free_port()}", wait=False)
-    assert f"--allow {refused.address}" in eventually(lambda: refused.said)[0]
-    assert "Connection refused" in eventually(lambda: alone.said)[0]
+    assert f"--allow {refused.address}" in wait_for(lambda: refused.said)[0]
+    assert "Connection refused" in wait_for(lambda: alone.said)[0]
     assert not refused.uplink.connected
 
 
@@ -137,7 +138,7 @@ def test_stopping_sends_what_is_queued(relay, wires, echo_host):
     host.stop()
     assert client.until_closed() == [bytes(1 << 20)] * 6
     assert session.is_closed
-    relay.wait_for(host.address, online=False)
+    relay.wait_until_listed(host.address, online=False)
 
 
 @pytest.mark.parametrize("conn_id", [True, False])
@@ -145,14 +146,14 @@ def test_a_plain_relay_gets_only_upstreams_frames(wires, echo_host, conn_id, mon
     monkeypatch.setattr(uplink, "QUIET_SECONDS", 0.05)
     with PlainRelay(conn_id=conn_id) as relay:
         host = echo_host(relay.url)
-        eventually(lambda: relay.host)
+        wait_for(lambda: relay.host)
         for rubbish in ("{", b"\0" * 9, '{"type": "PING"}', '{"type": "close", "session_id": "unknown"}'):
             relay.host.send(rubbish)
         (leaving, left), (staying, stayed) = joined(wires, relay, host), joined(wires, relay, host)
         assert not left.link.carries_binary
         assert left.link.max_message_bytes < 1 << 20
         leaving.close()
-        eventually(lambda: left.is_closed)
+        wait_for(lambda: left.is_closed)
         staying.send({"type": "SEALED", "c": "mine"})
         assert staying.frame()["c"] == "mine"
         host.loop.call_soon_threadsafe(stayed.link.close)

@@ -12,9 +12,9 @@ import socket
 import subprocess
 from pathlib import Path
 
-from support.relays import eventually, free_port
-
 from connectonion import address
+from support.hosts import wait_for
+from support.relays import free_port
 
 NEW, OLD = "1.9.2", "1.3.0"
 CLIENT_KEYS = address.from_seed(bytes.fromhex("22" * 32))  # the default identity of upstream_client.py
@@ -58,7 +58,7 @@ class UpstreamHost:
 
     def __enter__(self):
         try:
-            eventually(self._listens, f"upstream {self.version} to listen", _START_SECONDS)
+            wait_for(self._listens, f"upstream {self.version} to listen", _START_SECONDS)
         except BaseException:
             self.stop()
             raise
@@ -76,7 +76,10 @@ def upstream_client(version, host, url, *options):
     return json.loads(done.stdout)
 
 
-def upstream_calls(version, host, url, *calls):
-    """The results of several (tool, args) calls, made by one process."""
-    options = [word for tool, args in calls for word in ("--call", tool, "--args", json.dumps(args))]
-    return upstream_client(version, host, url, *options)["results"]
+def upstream_calls(version, calls, *options):
+    """Results by name, for {name: (host, url, tool, args)}. One process makes them all, as each is slow to start."""
+    (host, url, tool, args), *rest = [(*call[:3], json.dumps(call[3])) for call in calls.values()]
+    words = ["--call", tool, "--args", args, *(word for call in rest for word in ("--then", *call))]
+    results = upstream_client(version, host, url, *words, *options)["results"]
+    assert len(results) == len(calls), results[-1]
+    return dict(zip(calls, results, strict=True))

@@ -21,16 +21,9 @@ from websockets.sync.client import connect
 
 from connectonion import address
 from connectonion.wire import announce
+from support.hosts import wait_for
 
 PATIENCE = 30
-
-
-def eventually(condition, what="the condition", seconds=PATIENCE):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
-    return value
 
 
 def free_port():
@@ -58,7 +51,7 @@ class Server:
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(self.command(), stdin=subprocess.DEVNULL, stdout=self._log, stderr=self._log)
         try:
-            eventually(lambda: re.search(self.listening, self.log) or self.process.poll() is not None, "it to listen")
+            wait_for(lambda: re.search(self.listening, self.log) or self.process.poll() is not None, "it to listen")
             found = re.search(self.listening, self.log)
             assert found, self.log
         except BaseException:
@@ -111,8 +104,8 @@ class RelayProcess(Server):
     def lookup(self, host):
         return json.loads(self.get(f"/api/agents/{host}")[1])
 
-    def wait_for(self, host, online=True, seconds=PATIENCE):
-        eventually(lambda: self.lookup(host)["online"] == online, f"online to be {online}", seconds)
+    def wait_until_listed(self, host, online=True, seconds=PATIENCE):
+        wait_for(lambda: self.lookup(host)["online"] == online, f"online to be {online}", seconds)
 
     def metric(self, name, **labels):
         samples = (s for family in text_string_to_metric_families(self.get("/metrics")[1]) for s in family.samples)

@@ -17,11 +17,12 @@ class _Threaded:
         )
         self.url = f"ws://127.0.0.1:{self._server.socket.getsockname()[1]}"
         self._sockets = []
+        self.endpoints = []  # what it answers to any lookup
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def _lookup(self, connection, request):
         if not request.path.startswith("/ws/"):
-            return connection.respond(200, json.dumps({"online": True, "endpoints": []}))
+            return connection.respond(200, json.dumps({"online": True, "endpoints": self.endpoints}))
         return None
 
     def _handle(self, socket):

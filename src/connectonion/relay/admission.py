@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection
 from connectonion import address, store
 from connectonion.errors import UsageError, UserError
 from connectonion.net.dial import Url
-from connectonion.relay.metrics import Refused
+from connectonion.relay.refusal import Refused
 from connectonion.wire.announce import Announcement
 from connectonion.wire.signing import CLOCK_WINDOW
 

@@ -6,7 +6,7 @@ import math
 from connectonion import address
 from connectonion.net.websocket import WebSocket
 from connectonion.relay.ends import End, error_frame, offline
-from connectonion.relay.metrics import Refused
+from connectonion.relay.refusal import Refused
 from connectonion.relay.routes import Route, Routes
 from connectonion.wire import frames, packets
 from connectonion.wire.frames import Message, ProtocolError

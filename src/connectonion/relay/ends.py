@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from connectonion.net.outbox import Outbox
 from connectonion.relay.limits import Limits
-from connectonion.relay.metrics import Metrics, Reason
+from connectonion.relay.metrics import Metrics
+from connectonion.relay.refusal import Reason
 from connectonion.wire import frames, packets
 from connectonion.wire.frames import Message
 

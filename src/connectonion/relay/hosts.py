@@ -6,8 +6,8 @@ import time
 from connectonion.net.websocket import WebSocket
 from connectonion.relay.admission import check_relay_named
 from connectonion.relay.ends import PacketLine, error_frame
-from connectonion.relay.metrics import Refused
 from connectonion.relay.plain import PlainLine
+from connectonion.relay.refusal import Refused
 from connectonion.relay.routes import Route, Routes
 from connectonion.wire import announce, frames, packets, signing
 from connectonion.wire.announce import Announcement

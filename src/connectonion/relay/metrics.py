@@ -1,38 +1,12 @@
 """What a relay counts, in Prometheus's format. No label holds an address."""
 
-from typing import Literal, get_args
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
 
+from connectonion.relay.refusal import Reason
+
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-Reason = Literal[
-    "bad_announce",
-    "bad_frame",
-    "dead_host",
-    "handshake",
-    "host_offline",
-    "nats_gap",
-    "node_lost",
-    "not_allowed",
-    "origin",
-    "replaced",
-    "replayed_announce",
-    "session_in_use",
-    "slow_reader",
-    "too_large",
-    "too_many_clients",
-    "too_many_hosts",
-    "wrong_relay",
-]
-
-
-class Refused(Exception):
-    """Ends a connection: the reason is counted, and the message goes to the peer."""
-
-    def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(message)
-        self.reason: Reason = reason
 
 
 class Metrics:

@@ -20,7 +20,7 @@ from nats.aio.subscription import Subscription
 from connectonion.display import printable
 from connectonion.errors import UserError
 from connectonion.relay.ends import End
-from connectonion.relay.metrics import Reason
+from connectonion.relay.refusal import Reason
 from connectonion.relay.routes import Route, Routes
 from connectonion.relay.trunk import Trunk
 from connectonion.wire import frames

@@ -8,7 +8,8 @@ from connectonion.net.listen import Lobby
 from connectonion.relay.admission import AllowList, Ledger
 from connectonion.relay.ends import End
 from connectonion.relay.limits import Limits
-from connectonion.relay.metrics import Metrics, Refused
+from connectonion.relay.metrics import Metrics
+from connectonion.relay.refusal import Refused
 from connectonion.wire.announce import Announcement
 
 

@@ -18,8 +18,8 @@ from connectonion.wire.websocket import MAX_MESSAGE
 
 DIAL_SECONDS = 10
 QUIET_SECONDS = 2  # a plain relay need not answer ANNOUNCE, so this much silence counts as yes
-PING_SECONDS = 10
-DEAD_SECONDS = 35
+PING_SECONDS = 15
+DEAD_SECONDS = 40
 ANNOUNCE_SECONDS = 60
 FLUSH_SECONDS = 2
 _MAX_ID_LENGTH = 256

@@ -1,0 +1,1 @@
+from support.relays import relay, start_relay  # noqa: F401

@@ -9,6 +9,8 @@ TYPE_CHECKING = False  # importing `typing` for this would slow every `co` comma
 if TYPE_CHECKING:
     from connectonion import address as address
     from connectonion.agent import Agent as Agent
+    from connectonion.client.conversation import ApprovalPendingError as ApprovalPendingError
+    from connectonion.client.conversation import Response as Response
     from connectonion.client.pending import Chunk as Chunk
     from connectonion.client.remote import RemoteAgent as RemoteAgent
     from connectonion.client.remote import connect as connect
@@ -20,14 +22,27 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Agent": "agent",
+    "ApprovalPendingError": "client.conversation",
     "Chunk": "client.pending",
     "ExecResult": "result",
     "RemoteAgent": "client.remote",
+    "Response": "client.conversation",
     "bash": "tools.builtin",
     "connect": "client.remote",
     "host": "server.app",
 }
-__all__ = ["Agent", "Chunk", "ExecResult", "RemoteAgent", "address", "bash", "connect", "host"]
+__all__ = [
+    "Agent",
+    "ApprovalPendingError",
+    "Chunk",
+    "ExecResult",
+    "RemoteAgent",
+    "Response",
+    "address",
+    "bash",
+    "connect",
+    "host",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -39,23 +39,28 @@ class Listener(Protocol):
 
 class Connection:
     def __init__(self, destination: Destination, listener: Listener | None, credentials: Frame | None = None) -> None:
-        self._destination, self._listener, self._credentials = destination, listener, credentials
+        self._destination, self.listener, self._credentials = destination, listener, credentials
         self._lock = threading.RLock()
         self._route: Route | None = None
         self._alarm, self._ring = socket.socketpair()
         self._ring.setblocking(False)
-        self._closing = False
+        self.closed_by_caller = False
         self._max_silence: float = _ONBOARDING_SECONDS if credentials else STEP_SECONDS
         self._last_error: Frame | None = None
         self.calls = CallTable(self._lock, self.send_plain)
         self.settled = threading.Event()  # set once the host has let us in, or the connection has ended
         self.failure: NoConnection | None = None
         self.offer: Frame | None = None  # ONBOARD_REQUIRED, if that is why it ended
+        self.welcome: Frame = {}  # CONNECTED
         threading.Thread(target=self._run, name="co-connection", daemon=True).start()
 
     @property
     def route(self) -> Route | None:
         return self._route
+
+    @property
+    def extended(self) -> bool:
+        return self._route is not None and self._route.channel.extended
 
     def send(self, frame: Frame) -> None:
         """A command, signed if this host wants that."""
@@ -76,7 +81,7 @@ class Connection:
 
     def close(self) -> None:
         with self._lock:
-            self._closing = True
+            self.closed_by_caller = True
             self._end(NoConnection("transport", "the connection was closed by its caller"))
             self._wake()
 
@@ -118,7 +123,7 @@ class Connection:
         channel, destination = route.channel, self._destination
         code = self._credentials.get("invite_code") if self._credentials and channel.extended else None
         connect = handshake.connect_frame(destination.keys, destination.address, channel, code)
-        fields = self._listener.connect_fields() if self._listener else {}
+        fields = self.listener.connect_fields() if self.listener else {}
         with self._lock:
             self._route = route
             self.send_plain(frames.encode(fields | connect))
@@ -129,7 +134,7 @@ class Connection:
         poller, heard_at = select.poll(), time.monotonic()
         poller.register(self._alarm, select.POLLIN)
         fd = route.socket.fileno()
-        while not self._closing:
+        while not self.closed_by_caller:
             poller.register(fd, select.POLLIN | select.POLLOUT if route.socket.backlogged else select.POLLIN)
             ready = poller.poll(max(0.0, heard_at + self._max_silence - time.monotonic()) * 1000)
             if not ready:
@@ -158,7 +163,7 @@ class Connection:
             self.send_plain(frames.encode({"type": "PONG"}))
         elif not self.settled.is_set():
             self._receive_greeting(frame)
-        elif not (self._listener and self._listener.receive(frame)) and frame["type"] == "ERROR":
+        elif not (self.listener and self.listener.receive(frame)) and frame["type"] == "ERROR":
             self._last_error = frame
             self.calls.receive_error(frames.error_text(frame))
         elif frame["type"] == "ERROR" and frame.get("code") == "REVOKED":
@@ -166,9 +171,10 @@ class Connection:
 
     def _receive_greeting(self, frame: Frame) -> None:
         if frame["type"] == "CONNECTED":
+            self.welcome = frame
             self._max_silence = _MISSED_KEEPALIVES * (frames.positive(frame.get("keepalive")) or _UPSTREAM_KEEPALIVE)
-            if self._listener:
-                self._listener.receive(frame)
+            if self.listener:
+                self.listener.receive(frame)
             self.calls.admitted(frames.positive(frame.get("request_bytes")))
             self.settled.set()
         elif frame["type"] == "ONBOARD_REQUIRED":
@@ -195,8 +201,8 @@ class Connection:
             self.failure = failure
             self.calls.fail_all(failure)
             self.settled.set()
-        if self._listener:
-            self._listener.ended(self)
+        if self.listener:
+            self.listener.ended(self)
 
 
 def _refusal(text: str) -> NoConnection:

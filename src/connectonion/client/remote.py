@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import AsyncGenerator, Generator, Mapping
-from typing import Any, Self
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from connectonion.address import Keys
 from connectonion.client import waiting
@@ -13,6 +14,11 @@ from connectonion.client.pending import Chunk
 from connectonion.errors import UsageError
 from connectonion.result import ExecResult
 from connectonion.wire.frames import Exec
+
+if TYPE_CHECKING:
+    from connectonion.client.conversation import Conversation, Response
+
+_Callback = Callable[..., object] | None
 
 
 class RemoteAgent:
@@ -34,6 +40,8 @@ class RemoteAgent:
         )
         self._connector = Connector(destination)
         self._ask = ask
+        self._conversation: Conversation | None = None
+        self._lock = threading.Lock()
 
     @property
     def address(self) -> str:
@@ -82,6 +90,110 @@ class RemoteAgent:
         finally:
             await events.aclose()
 
+    def input(
+        self,
+        prompt: str,
+        timeout: float | None = 60.0,
+        on_onboard: _Callback = None,
+        images: Sequence[str] | None = None,
+        files: Sequence[Mapping[str, str]] | None = None,
+        *,
+        on_approval: _Callback = None,
+        on_ask: _Callback = None,
+    ) -> "Response":
+        """Hand a task to the host's LLM, which remembers the earlier ones. A stranger is onboarded first.
+
+        Raises ConnectionError, TimeoutError, or ApprovalPendingError if an approval is needed and nobody can be asked.
+        """
+        from connectonion.client.conversation import Handlers
+
+        refuse_running_loop("input")
+        return self._talk().input(prompt, Handlers(timeout, on_onboard, on_approval, on_ask), images, files)
+
+    async def input_async(
+        self,
+        prompt: str,
+        timeout: float | None = 60.0,
+        on_onboard: _Callback = None,
+        images: Sequence[str] | None = None,
+        files: Sequence[Mapping[str, str]] | None = None,
+        *,
+        on_approval: _Callback = None,
+        on_ask: _Callback = None,
+    ) -> "Response":
+        """As `input`. The callbacks may be async. Cancelling the task stops the turn."""
+        from connectonion.client.conversation import Handlers, bridge
+
+        handlers = Handlers(timeout, on_onboard, on_approval, on_ask)
+        return await bridge.off_loop(handlers, lambda: self._talk().input(prompt, handlers, images, files))
+
+    def respond_to_approval(
+        self,
+        approved: bool = True,
+        scope: str = "once",
+        timeout: float | None = 60.0,
+        *,
+        on_approval: _Callback = None,
+        on_ask: _Callback = None,
+    ) -> "Response":
+        """Answer what raised ApprovalPendingError, and go on as `input` would. `scope`: once, session or always."""
+        from connectonion.client.conversation import Handlers
+
+        refuse_running_loop("respond_to_approval")
+        return self._talk().respond(approved, scope, Handlers(timeout, None, on_approval, on_ask))
+
+    async def respond_to_approval_async(
+        self,
+        approved: bool = True,
+        scope: str = "once",
+        timeout: float | None = 60.0,
+        *,
+        on_approval: _Callback = None,
+        on_ask: _Callback = None,
+    ) -> "Response":
+        """As `respond_to_approval`."""
+        from connectonion.client.conversation import Handlers, bridge
+
+        handlers = Handlers(timeout, None, on_approval, on_ask)
+        return await bridge.off_loop(handlers, lambda: self._talk().respond(approved, scope, handlers))
+
+    def stop(self, timeout: float | None = 30.0) -> bool:
+        """End the running turn and its commands. False if there is none, or the host did not confirm it."""
+        from connectonion.client.conversation import Handlers
+
+        refuse_running_loop("stop")
+        return self._talk().stop(Handlers(timeout))
+
+    async def stop_async(self, timeout: float | None = 30.0) -> bool:
+        """As `stop`."""
+        from connectonion.client.conversation import Handlers, bridge
+
+        handlers = Handlers(timeout)
+        return await bridge.off_loop(handlers, lambda: self._talk().stop(handlers))
+
+    def reset(self) -> None:
+        """Start a new conversation. Direct calls are not disturbed."""
+        self._talk().resume(None)
+
+    @property
+    def status(self) -> str:
+        """`idle`, `working`, or `waiting` for an answer or an approval."""
+        return self._talk().status
+
+    @property
+    def current_session(self) -> dict[str, Any] | None:
+        """Names the conversation. Assign it to a remote with the same identity to carry on there."""
+        return self._talk().state.session
+
+    @current_session.setter
+    def current_session(self, session: dict[str, Any] | None) -> None:
+        self._talk().resume(session)
+
+    @property
+    def ui(self) -> list[dict[str, Any]]:
+        """The conversation so far, for display: prompts, tool calls, requests and answers."""
+        return self._talk().state.ui
+
     def close(self) -> None:
         """Hang up, which ends the calls in flight. A later call connects again."""
         self._connector.close()
@@ -104,6 +216,13 @@ class RemoteAgent:
 
     def __repr__(self) -> str:
         return f"RemoteAgent({self.address!r})"
+
+    def _talk(self) -> "Conversation":
+        from connectonion.client.conversation import Conversation
+
+        with self._lock:
+            self._conversation = self._conversation or Conversation(self._connector)
+            return self._conversation
 
     def _request(
         self, tool: str, timeout: float | None, tool_args: Mapping[str, Any] | None, args: dict[str, Any]

@@ -3,7 +3,6 @@
 import os
 from typing import TYPE_CHECKING
 
-from connectonion.wire import frames
 from connectonion.wire.frames import Frame
 
 if TYPE_CHECKING:
@@ -22,7 +21,8 @@ class Turns:
         """False for a frame that is not about conversations."""
         if frame["type"] != "INPUT":
             return False
-        session.send(frames.error("this host has no model. Its owner can set `model:` in .co/host.yaml", "NO_MODEL"))
+        text = "This host has no model, so only call() works. Its owner can set `model:` in .co/host.yaml"
+        session.send({"type": "OUTPUT", "result": text, "session": {}})
         return True
 
     async def close(self) -> None:

@@ -63,6 +63,8 @@ def test_whatever_is_accepted_means_what_it_means_to_bash(folder):
     texts = []
     while len(texts) < 4000 * SCALE:
         text = "".join(rng.choices(pieces, k=rng.randrange(1, 9)))
+        if "-[:" in text:
+            continue  # POSIX leaves a range that ends in a class undefined, and bash reads it in two ways at once
         try:
             if len(parse(f"show {text}").steps) == 1 and not text.endswith("\n"):
                 texts.append(text)

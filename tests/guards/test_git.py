@@ -93,8 +93,10 @@ def test_uncommitted_secrets_stay_out_of_diffs(tracked):
 
 def test_no_spelling_reaches_an_uncommitted_secret(tracked):
     lines = """git diff .env|git diff HEAD .env|git diff HEAD -- deploy|git diff HEAD '.e*'|git diff HEAD .e\\\\nv
-        |git diff HEAD :.env|git diff HEAD :/.env|git diff HEAD:deploy|git diff HEAD:notes.txt :/.env|git diff src/../.env
-        |git diff HEAD:notes.txt -- .env|git diff --name-only -p|git diff -p --name-status|git diff --quiet -p|git diff ..
+        |git diff HEAD :.env|git diff HEAD :/.env|git diff HEAD:deploy|git diff HEAD:notes.txt :/.env
+        |git diff src/../.env
+        |git diff HEAD:notes.txt -- .env|git diff --name-only -p|git diff -p --name-status
+        |git diff --quiet -p|git diff ..
         |git diff 'HEAD^{/t..cked}'|git diff HEAD nothing/../.env|git diff HEAD -- nothing/../.env|git diff --check
         |git diff --follow .env|git diff HEAD notes.txt/../.env|git blame .env|git blame nothing/../.env|git show :.env
         |git show :0:logs/app.log|git show :./data/a.key|git log -p :.env|git diff :.env :README.md|git status -v .env

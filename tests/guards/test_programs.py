@@ -52,7 +52,9 @@ def test_a_refusal_names_the_option_and_the_reason(pristine, line, reason):
 
 
 def test_tables_load_only_when_their_program_is_called():
-    code = "import sys, connectonion.gate.guards as g; print([f for f in g.FAMILIES if f'{g.__name__}.{f}' in sys.modules])"
+    code = (
+        "import connectonion.gate.guards as guards; print([name for name in guards.FAMILIES if name in vars(guards)])"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 

@@ -42,10 +42,8 @@ def check_none_tracked(request: Request) -> None:
     top = work_tree(cwd)
     if top is None:
         return
-    is_sha256 = any(
-        s.name == "extensions.objectformat" and s.value == "sha256" for s in read_settings(cwd, secrets.home)
-    )
-    paths = tracked_paths(git_folder(top), 32 if is_sha256 else 20)
+    formats = [s.value for s in read_settings(cwd, secrets.home) if s.name == "extensions.objectformat"]
+    paths = tracked_paths(git_folder(top), 32 if "sha256" in formats else 20)
     if paths is None:
         raise unsafe("--verbose", "prints a diff that cannot be checked for secrets here; use git diff --cached")
     suspects = cache(lambda folder: (lambda _: True) if secrets.covers(folder) else secrets.suspects_in(folder))
@@ -58,7 +56,7 @@ def check_none_tracked(request: Request) -> None:
 def without_secrets(request: Request, arguments: Arguments) -> list[str]:
     """The caller's words, and pathspecs that leave out every secret."""
     if arguments.incomplete:
-        return arguments.words()
+        raise unsafe(arguments.options[-1].spelling, "lacks its value")
     secrets, cwd = request.secrets, real_cwd(request)
     top = work_tree(cwd) or cwd
     globs = [f"**/{name}" for name in secrets.rules.names if name != ".co"]
@@ -83,11 +81,13 @@ def _all_but_host_yaml() -> list[str]:
 
 def diff_words(request: Request, arguments: Arguments) -> list[str]:
     operands = arguments.operands
+    if arguments.has("--ignore-missing"):
+        raise unsafe("--ignore-missing", "would also ignore the pathspecs that leave out secrets")
     if arguments.has("--no-index") or _names_files_outside(request, operands):
         _check_files(request, operands)
         return ["--no-index", *arguments.words(without="--no-index")]
     revisions, paths = _split_operands(request, arguments)
-    if _compares_commits(revisions) and not arguments.has("--ignore-missing"):
+    if _compares_commits(revisions):
         return _as_revisions(arguments, revisions, paths)
     if arguments.has(*_NAMES_ONLY) and all(given.option.name in _KEEP_TO_NAMES for given in arguments.options):
         return arguments.words()

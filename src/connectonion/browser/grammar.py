@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from connectonion.browser import values
 from connectonion.browser.urls import UnknownScheme
 from connectonion.browser.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, usage
-from connectonion.errors import UsageError, UserError
+from connectonion.errors import BLOCKED, UsageError, UserError
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every command
 if TYPE_CHECKING:
@@ -33,8 +33,11 @@ SYNONYMS = {
 }
 
 
-class Refused(Exception):
+class Refused(UserError):
     """No remote caller may do this."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, BLOCKED)
 
 
 class GateStep:
@@ -85,6 +88,8 @@ def gate_steps(args: Sequence[str]) -> list[GateStep]:
     """What the whitelist must permit for the words after `co browser`. Words that do not parse run nothing."""
     try:
         command = parse_remote(args)
+    except Refused:
+        raise
     except UserError:
         return []
     return [GateStep(step.words, step.verb.locked) for step in command.steps]

@@ -10,8 +10,10 @@ from urllib.parse import unquote
 
 from connectonion.browser.urls import host_of, port_of, scheme_of
 
+HIDDEN = "(not shown to a remote caller)"
 # The last is not link-local by name, but is where AWS serves the same credentials over IPv6.
 _LINK_LOCAL = tuple(map(ip_network, ("169.254.0.0/16", "fe80::/10", "fd00:ec2::/32")))
+LINK_LOCAL_PATTERNS = ("169.254.*", "[fe8*]", "[fe9*]", "[fea*]", "[feb*]", "[fd00:ec2:*]", "[::ffff:a9fe:*]")
 _WRAPS_IPV4 = tuple(map(ip_network, ("::/96", "::ffff:0:0/96", "64:ff9b::/96")))
 
 
@@ -36,6 +38,10 @@ class Limits(NamedTuple):
             return f"{host} is not among the sites that the host's owner lists under `browser: sites:` in host.yaml"
         return None
 
+    def hides(self, url: str) -> str | None:
+        """Why a page that is already at the URL may not be read, if it may not."""
+        return None if url.partition("#")[0] in ("", "about:blank") else self.objection(url)
+
 
 def canonical_host(host: str) -> str:
     """One spelling for each host: a browser decodes escapes, folds wide characters and reads `0x7f.1` as an address."""
@@ -52,6 +58,10 @@ def is_link_local(host: str) -> bool:
     if address and any(address in network for network in _WRAPS_IPV4):
         address = IPv4Address(address.packed[-4:])
     return address is not None and any(address in network for network in _LINK_LOCAL)
+
+
+def is_address(host: str) -> bool:
+    return _address(host) is not None
 
 
 def _address(host: str) -> IPv4Address | IPv6Address | None:

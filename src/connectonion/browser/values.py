@@ -41,7 +41,7 @@ def _number(text: str) -> float:
     return float(text)
 
 
-def _duration(text: str) -> float:
+def duration(text: str) -> float:
     match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([smhd]?)", text.lower())
     seconds = float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1) if match else 0
     if not 0 < seconds <= _YEAR:
@@ -87,7 +87,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("path", "file"), _matching("[^\0]+", "the name of a file")),
     **dict.fromkeys(("tab", "who", "name"), _label),
     "times": _whole(0, 1000),
-    "needs": _duration,
+    "needs": duration,
     "checked": boolean,
     "url": urls.normalize,
     "args_json": _json,

@@ -123,9 +123,9 @@ LEFT_OUT = (
 
 
 def family(name: str) -> list[Verb]:
-    """The verb of that name, and those that start with it, as `tab open` starts with `tab`."""
+    """The verb of that name, and those that start with it, as `tab open` starts with `tab`; all for none."""
     name = ALIASES.get(name, name)
-    return [verb for verb in _TABLE if f"{verb.name} ".startswith(f"{name} ")]
+    return [verb for verb in _TABLE if not name or f"{verb.name} ".startswith(f"{name} ")]
 
 
 def usage(name: str) -> str:

@@ -1,0 +1,142 @@
+"""The tabs by name, and who holds each. Nothing here waits, so a race for a tab has one winner."""
+
+import asyncio
+import math
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from connectonion.browser.grammar import Command
+from connectonion.browser.limits import HIDDEN, Limits
+from connectonion.browser.protocol import BUSY, NO_TAB
+from connectonion.errors import UserError
+
+if TYPE_CHECKING:
+    from connectonion.browser.page.tab import Tab
+
+CLAIM_SECONDS = 120
+MAX_TABS = 100
+_TYPED = ("text", "js", "value", "key", "args_json", "option")
+
+
+class User(NamedTuple):
+    who: str | None  # None is anonymous
+    limits: Limits | None = None  # None is local
+    is_owner: bool = False  # remote, with the address of the host's owner
+
+
+class Slot:
+    """A named tab. Its `Tab` comes with the first command."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.tab: Tab | None = None
+        self.queue = asyncio.Lock()
+        self.active: dict[asyncio.Task[Any], tuple[User, str]] = {}  # what runs or waits here
+        self.purpose: str | None = None
+        self._holder: User | None = None
+        self._until = 0.0
+        self._last: tuple[Command, str] | None = None
+
+    @property
+    def holder(self) -> User | None:
+        """Whose claim lives. It does while a command of theirs runs, however long."""
+        is_running = any(user == self._holder for user, _ in self.active.values())
+        return self._holder if is_running or time.time() < self._until else None
+
+    def stops(self, user: User) -> bool:
+        holder = self.holder
+        return holder is not None and holder.who != user.who and not (holder.is_owner and user.limits is None)
+
+    def check_free_for(self, user: User) -> None:
+        if self.holder and self.stops(user):
+            purpose = f" for {self.purpose!r}" if self.purpose else ""
+            raise UserError(
+                f"tab {self.name!r} is busy: {self.holder.who} holds it{purpose}, with {self._seconds_left()} s left. "
+                "Open your own with `co browser tab open NAME --who YOU`, then use `co browser -t NAME ...`.",
+                BUSY,
+            )
+
+    def claim(self, user: User, purpose: str | None = None, seconds: float = 0) -> None:
+        self.check_free_for(user)
+        if user.who:
+            if self._holder and self._holder.who != user.who:
+                self.purpose, self._until = None, 0
+            self._holder = user
+            self._until = max(self._until, time.time() + max(seconds, CLAIM_SECONDS))
+        self.purpose = purpose or self.purpose
+
+    @contextmanager
+    def used_by(self, user: User, command: Command) -> Iterator[None]:
+        for step in command.steps:
+            self.claim(user, step.args.get("purpose"), step.args.get("hours", 0) * 3600)
+        task = asyncio.current_task()
+        assert task is not None
+        self.active[task] = (user, command.verb.name)
+        self._last = (command, datetime.now(UTC).isoformat(timespec="seconds"))
+        try:
+            yield
+        finally:
+            del self.active[task]
+            if self._holder == user:
+                self._until = max(self._until, time.time() + CLAIM_SECONDS)
+
+    def row(self, viewer: User) -> dict[str, Any]:
+        def shown(url: str) -> str:
+            return HIDDEN if viewer.limits and viewer.limits.hides(url) else url
+
+        url = self.tab.url if self.tab else "about:blank"
+        command, last_at = self._last or (None, None)
+        last_line = None
+        if command:
+            args = {name: shown(value) if name == "url" else value for name, value in command.args.items()}
+            words = ["***" if name in _TYPED else str(args[name]) for name in command.verb.positional if name in args]
+            last_line = " ".join([command.verb.name, *map(shlex.quote, words if shown(url) == url else [])])[:200]
+        return {
+            "tab": self.name,
+            "url": shown(url),
+            "who": self.holder.who if self.holder else None,
+            "purpose": self.purpose,
+            "last_line": last_line,
+            "last_at": last_at,
+            "active_requests": [{"who": user.who, "verb": verb} for user, verb in self.active.values()],
+            "seconds_left": self._seconds_left() if self.holder else 0,
+        }
+
+    def _seconds_left(self) -> int:
+        return max(math.ceil(self._until - time.time()), CLAIM_SECONDS if self.active else 0)
+
+
+class Board:
+    def __init__(self) -> None:
+        self.slots = {"main": Slot("main")}
+
+    def find(self, name: str) -> Slot:
+        if name not in self.slots:
+            raise UserError(
+                f"no tab is named {name!r}. Open it with `co browser tab open {shlex.quote(name)}`; "
+                "`co browser tab ls` lists the tabs.",
+                NO_TAB,
+            )
+        return self.slots[name]
+
+    def open(self, name: str | None, user: User, purpose: str | None, seconds: float) -> Slot:
+        name = name or f"tab-{os.urandom(3).hex()}"
+        if name not in self.slots and len(self.slots) >= MAX_TABS:
+            raise UserError(f"{MAX_TABS} tabs are open, the limit. Close one with: co browser tab close NAME")
+        slot = self.slots.setdefault(name, Slot(name))
+        slot.claim(user, purpose, seconds)
+        return slot
+
+    def remove(self, name: str, user: User) -> Slot:
+        slot = self.find(name)
+        slot.check_free_for(user)
+        if name == "main":
+            self.slots[name] = Slot(name)
+        else:
+            del self.slots[name]
+        return slot

@@ -1,0 +1,122 @@
+"""The page logic without the daemon: a Chromium on a thread of this process, for callers on any other."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from playwright.async_api import Error
+
+from connectonion.browser import protocol
+from connectonion.browser.grammar import Command
+from connectonion.browser.limits import Limits
+from connectonion.browser.page import logins
+from connectonion.browser.page.chromium import Chromium, has_display
+from connectonion.browser.page.perform import perform
+from connectonion.browser.page.profile import Profile
+from connectonion.browser.page.tab import Tab
+from connectonion.browser.page.turn import Outcome, Turn
+from connectonion.errors import UserError
+
+T = TypeVar("T")
+_MAX_TABS = 50  # a conversation that just stops never closes its tab
+
+
+class Embedded:
+    """Runs from construction until `close`. A tab's key is its session, or None for the shared one."""
+
+    def __init__(self, *, headless: bool, seed_state: str | None) -> None:
+        state = logins.read_state(seed_state) if seed_state else None
+        self._profile = Profile("program")
+        self._tabs: dict[str | None, tuple[Tab, asyncio.Lock]] = {}
+        self._commands: dict[asyncio.Task[Any], Tab] = {}
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="browser", daemon=True)
+        self._thread.start()
+        try:
+            self._chromium = self._wait(self._start(headless or not has_display(os.environ), state))
+        except BaseException:
+            self._stop()
+            raise
+
+    @property
+    def has_ended(self) -> bool:
+        return self._profile.chromium_is_gone()
+
+    def run(self, key: str | None, command: Command, limits: Limits | None) -> Outcome:
+        """An action's text is followed by its notes. Data is left as it is."""
+        return self._wait(self._run(key, command, limits, os.getcwd()))
+
+    def close_tab(self, key: str | None) -> None:
+        self._wait(self._close_tab(key))
+
+    def close(self) -> None:
+        try:
+            self._wait(self._close())
+        finally:
+            self._stop()
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # on Ctrl-C
+
+    def _stop(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self._profile.release()
+
+    async def _start(self, headless: bool, state: dict[str, Any] | None) -> Chromium:
+        chromium = await Chromium.start(self._profile, headless=headless, display=protocol.display())
+        try:
+            if state:
+                await logins.seed(chromium.context, state)
+        except Error as error:
+            await chromium.close()
+            raise UserError(f"seed_state cannot be loaded: {error.message.splitlines()[0]}") from None
+        return chromium
+
+    async def _run(self, key: str | None, command: Command, limits: Limits | None, cwd: str) -> Outcome:
+        used = self._tabs.pop(key) if key in self._tabs else (Tab(self._chromium), asyncio.Lock())
+        tab, queue = self._tabs[key] = used  # last in the dict, as the most recently used
+        task = asyncio.current_task()
+        assert task is not None
+        self._commands[task] = tab
+        try:
+            await self._close_least_used()
+            async with queue:
+                turn = Turn(tab, cwd, limits, inline_images=True, at_terminal=limits is None and os.isatty(0))
+                outcome = await perform(turn, command)
+                if not outcome.is_action:
+                    return outcome
+                return outcome._replace(text="\n".join([outcome.text, *tab.take_notes()]))
+        except asyncio.CancelledError:
+            raise UserError("the command was cancelled: its tab was closed") from None
+        finally:
+            del self._commands[task]
+
+    async def _close_least_used(self) -> None:
+        if len(self._tabs) > _MAX_TABS:
+            busy = self._commands.values()
+            for key in [key for key, (tab, _) in self._tabs.items() if key is not None and tab not in busy][:1]:
+                await self._close_tab(key)
+
+    async def _close_tab(self, key: str | None) -> None:
+        if key in self._tabs:
+            tab, _ = self._tabs.pop(key)
+            for task in [task for task, its_tab in self._commands.items() if its_tab is tab]:
+                task.cancel()
+            await tab.close()
+
+    async def _close(self) -> None:
+        for task in self._commands:
+            task.cancel()
+        await self._chromium.close()
+        rest = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in rest:
+            task.cancel()
+        await asyncio.gather(*rest, return_exceptions=True)

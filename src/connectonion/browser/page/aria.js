@@ -1,0 +1,154 @@
+// Roles, accessible names and visible text. `document.py` joins this with `document.js` in one closure.
+
+const CONTROLS = new Set([
+  "button", "checkbox", "combobox", "link", "listbox", "menuitem", "menuitemcheckbox", "menuitemradio", "option",
+  "radio", "searchbox", "slider", "spinbutton", "switch", "tab", "textbox", "treeitem",
+]);
+const NAMED_BY_CONTENT = new Set([
+  "button", "checkbox", "heading", "link", "menuitem", "menuitemcheckbox", "menuitemradio", "option", "radio",
+  "switch", "tab", "tooltip", "treeitem",
+]);
+const TAG_ROLES = {
+  article: "article", aside: "complementary", blockquote: "blockquote", button: "button", canvas: "img",
+  caption: "caption", dd: "definition", details: "group", dialog: "dialog", dt: "term", fieldset: "group",
+  figure: "figure", footer: "contentinfo", form: "form", frame: "iframe", h1: "heading", h2: "heading",
+  h3: "heading", h4: "heading", h5: "heading", h6: "heading", header: "banner", hr: "separator", iframe: "iframe",
+  img: "img", li: "listitem", main: "main", meter: "meter", nav: "navigation", ol: "list", option: "option",
+  output: "status", p: "paragraph", progress: "progressbar", summary: "button", table: "table", td: "cell",
+  textarea: "textbox", th: "columnheader", tr: "row", ul: "list",
+};
+const INPUT_ROLES = {
+  button: "button", checkbox: "checkbox", file: "button", image: "button", number: "spinbutton", radio: "radio",
+  range: "slider", reset: "button", search: "searchbox", submit: "button",
+};
+const UNRENDERED = new Set(["script", "style", "noscript", "template", "head"]);
+const MASK = "********";
+
+const tidy = (text) => (text ?? "").replace(/[\u200b\u00ad]/g, "").replace(/\s+/g, " ").trim();
+const fold = (text) => tidy(text).normalize("NFC").toLowerCase();
+const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
+const parentOf = (node) => node.assignedSlot ?? node.parentElement ?? node.parentNode?.host ?? null;
+const isInline = (element) => element.localName !== "br" && /^(inline|contents)$/.test(styleOf(element).display);
+const styleOf = (element) => getComputedStyle(element);
+
+// The children as they are drawn: through open shadow roots and slots.
+function childrenOf(element) {
+  if (element.shadowRoot) return [...element.shadowRoot.childNodes];
+  if (element.localName === "slot" && element.assignedNodes().length) return element.assignedNodes();
+  if (element.localName === "details" && !element.open) return [...element.querySelectorAll(":scope > summary")];
+  return /^(textarea|select|iframe)$/.test(element.localName) ? [] : [...element.childNodes];
+}
+
+function* rootsUnder(root) {
+  yield root;
+  if (root.shadowRoot) yield* rootsUnder(root.shadowRoot);
+  for (const element of root.querySelectorAll("*")) if (element.shadowRoot) yield* rootsUnder(element.shadowRoot);
+}
+
+// In document order, unlike a query of each root in turn.
+function* elementsUnder(root) {
+  for (const element of root.querySelectorAll("*")) {
+    yield element;
+    if (element.shadowRoot) yield* elementsUnder(element.shadowRoot);
+  }
+}
+
+function isWithin(node, ancestor) {
+  while (node && node !== ancestor) node = parentOf(node);
+  return node === ancestor;
+}
+
+const isRendered = (element) => !UNRENDERED.has(element.localName) && styleOf(element).display !== "none";
+
+function isVisible(element) {
+  if (styleOf(element).display === "contents") {
+    const isShown = (child) => (child instanceof Element ? isVisible(child) : child instanceof Text && tidy(child.data));
+    return isVisible(parentOf(element)) && childrenOf(element).some(isShown);
+  }
+  const box = element.getBoundingClientRect();
+  return box.width > 0 && box.height > 0 && element.checkVisibility({ visibilityProperty: true });
+}
+
+function roleOf(element) {
+  const [given] = tidy(element.getAttribute("role")).split(" ");
+  if (given && given !== "none" && given !== "presentation" && !/^i?frame$/.test(element.localName)) return given;
+  if (element.localName === "input") return INPUT_ROLES[element.type] ?? (element.list ? "combobox" : "textbox");
+  if (element.localName === "select") return element.multiple || element.size > 1 ? "listbox" : "combobox";
+  if (element.localName === "a") return element.hasAttribute("href") ? "link" : "";
+  if (element.isContentEditable && !element.parentElement?.isContentEditable) return "textbox";
+  return TAG_ROLES[element.localName] ?? "";
+}
+
+// The parts of the W3C's accessible name computation that pages use. A field's value is never part of a name.
+function nameOf(element, role = roleOf(element)) {
+  const ids = tidy(element.getAttribute("aria-labelledby")).split(" ");
+  const sources = ids.map((id) => element.getRootNode().getElementById(id)).filter(Boolean);
+  return (
+    tidy(sources.map((source) => source.getAttribute("aria-label") ?? spokenText(source)).join(" ")) ||
+    tidy(element.getAttribute("aria-label")) ||
+    labelsOf(element).join(" ") ||
+    tidy(nativeName(element)) ||
+    (NAMED_BY_CONTENT.has(role) ? tidy(spokenText(element)) : "") ||
+    tidy(element.getAttribute("title")) ||
+    tidy(element.getAttribute("placeholder"))
+  );
+}
+
+const labelsOf = (element) => [...(element.labels ?? [])].map((label) => tidy(spokenText(label))).filter(Boolean);
+
+function nativeName(element) {
+  if (element.localName === "input" && /^(button|submit|reset)$/.test(element.type)) {
+    return element.value || { submit: "Submit", reset: "Reset" }[element.type];
+  }
+  return element.getAttribute("alt") ?? element.querySelector(":scope > :is(legend, caption, title)")?.textContent;
+}
+
+function spokenText(element) {
+  const spoken = (child) => {
+    if (child instanceof Text) return child.data;
+    if (!(child instanceof Element) || !isRendered(child) || child.getAttribute("aria-hidden") === "true") return "";
+    const text = child.getAttribute("aria-label") || child.getAttribute("alt") || spokenText(child);
+    return isInline(child) ? text : ` ${text} `;
+  };
+  return childrenOf(element).map(spoken).join("");
+}
+
+// `innerText`, which by itself stops at a shadow root.
+function visibleText(element) {
+  const isPlain = [...rootsUnder(element)].length === 1 && !element.matches("slot, :has(slot)");
+  if (isPlain && element instanceof HTMLElement) return element.innerText;
+  const drawn = (child) => {
+    if (child instanceof Text) return styleOf(element).visibility === "visible" ? child.data.replace(/\s+/g, " ") : "";
+    if (!(child instanceof Element) || !isRendered(child)) return "";
+    return isInline(child) ? visibleText(child) : `\n${visibleText(child)}\n`;
+  };
+  return childrenOf(element).map(drawn).join("").replace(/ *\n\s*/g, "\n");
+}
+
+// A page's "show password" button changes the type, so `autocomplete` counts too.
+const isPassword = (element) => element.type === "password" || /password/i.test(element.autocomplete ?? "");
+
+function valueOf(element) {
+  if (element.localName === "select") return [...element.selectedOptions].map((option) => option.label).join(", ");
+  if (!element.matches("input, textarea") || /^(button|checkbox|radio)$/.test(roleOf(element))) return "";
+  return element.value && isPassword(element) ? MASK : element.value;
+}
+
+function isEditable(element) {
+  const isField = element.matches("input, textarea") && !/^(button|checkbox|radio|slider)$/.test(roleOf(element));
+  return element.isContentEditable || (isField && !element.readOnly && !element.disabled);
+}
+
+function statesOf(element, role) {
+  const aria = (name) => element.getAttribute(`aria-${name}`) === "true";
+  const level = role === "heading" && (element.getAttribute("aria-level") ?? element.localName.match(/\d/)?.[0]);
+  const states = {
+    checked: element.checked === true || aria("checked"),
+    disabled: element.matches(":disabled") || aria("disabled"),
+    expanded: aria("expanded") || element.matches("details[open] > summary"),
+    pressed: aria("pressed"),
+    selected: element.selected === true || aria("selected"),
+    [`level=${parseInt(level)}`]: Boolean(level),
+  };
+  return Object.keys(states).filter((name) => states[name]);
+}

@@ -1,0 +1,156 @@
+"""Find, start and end the one Chromium."""
+
+import asyncio
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from urllib.parse import unquote, urlsplit
+
+from playwright.async_api import BrowserContext, Dialog, Error, Page, Playwright, ProxySettings, async_playwright
+
+from connectonion.browser.page.fence import Fence
+from connectonion.browser.page.profile import Profile
+from connectonion.errors import UserError
+
+_PROGRAMS = (
+    "google-chrome-stable",
+    "google-chrome",
+    "chromium",
+    "chromium-browser",
+    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
+    "/Applications/Chromium.app/Contents/MacOS/Chromium",
+)
+_ARGS = (
+    "--disable-background-networking",
+    "--disable-domain-reliability",
+    "--no-pings",
+    "--renderer-process-limit=1000",  # past the limit tabs share a process, and one that hangs would hang the others
+)
+_CLOSE_SECONDS = 3
+
+
+def find_program() -> str:
+    if given := os.environ.get("CO_BROWSER_PATH"):
+        if program := shutil.which(given):
+            return program
+        raise UserError(f"CO_BROWSER_PATH names {given}, which is not a program. Unset it, or {_install_hint()}")
+    if program := next(filter(None, map(shutil.which, _PROGRAMS)), None):
+        return program
+    raise UserError(f"no Chrome or Chromium was found. Set CO_BROWSER_PATH, or {_install_hint()}")
+
+
+def _install_hint() -> str:
+    command = "brew install --cask google-chrome" if sys.platform == "darwin" else "sudo apt install chromium"
+    return f"install one with: {command}"
+
+
+def has_display(env: Mapping[str, str]) -> bool:
+    if sys.platform == "darwin":
+        return "SSH_CONNECTION" not in env
+    return bool(env.get("DISPLAY") or env.get("WAYLAND_DISPLAY"))
+
+
+def sandbox_state() -> str:
+    if os.geteuid() == 0:
+        return "off (running as root)"
+    return "off (CO_BROWSER_NO_SANDBOX=1)" if os.environ.get("CO_BROWSER_NO_SANDBOX") == "1" else "on"
+
+
+class Chromium:
+    def __init__(self, driver: Playwright, context: BrowserContext, fence: Fence, profile: Profile, headless: bool):
+        self.context = context
+        self.fence = fence
+        self.headless = headless
+        self.dialog_answers: dict[Page, Callable[[Dialog], str | None]] = {}
+        self._driver = driver
+        self._profile = profile
+        self._spare = context.pages[:1]
+        context.on("dialog", self._on_dialog)
+
+    @classmethod
+    async def start(cls, profile: Profile, *, headless: bool, display: Mapping[str, str]) -> "Chromium":
+        program, proxy = find_program(), _proxy()
+        await asyncio.to_thread(profile.prepare)
+        driver = await async_playwright().start()
+        try:
+            context = await driver.chromium.launch_persistent_context(
+                profile.folder,
+                executable_path=program,
+                headless=headless,
+                args=_ARGS,
+                chromium_sandbox=sandbox_state() == "on",
+                env={**os.environ, **display},
+                proxy=proxy,
+                viewport={"width": 1920, "height": 1200},
+                timeout=60_000,
+            )
+            assert context.browser is not None
+            devtools = await context.browser.new_browser_cdp_session()
+            processes = (await devtools.send("SystemInfo.getProcessInfo"))["processInfo"]
+            profile.record_chromium(next(one["id"] for one in processes if one["type"] == "browser"))
+            fence = Fence(devtools)
+            await fence.start()
+            if cookies := profile.take_session_cookies():
+                with suppress(Error):
+                    await context.add_cookies(cookies)
+        except BaseException as error:
+            await driver.stop()
+            if isinstance(error, Error):
+                raise _launch_failure(program, error) from error
+            raise
+        return cls(driver, context, fence, profile, headless)
+
+    async def new_page(self) -> Page:
+        if self._spare and not (page := self._spare.pop()).is_closed():
+            return page
+        return await self.context.new_page()
+
+    async def close_page(self, page: Page) -> None:
+        with suppress(Error, TimeoutError):
+            if self.context.pages == [page]:  # Chromium would end with its last window
+                self._spare = [await self.context.new_page()]
+            await asyncio.wait_for(page.close(), _CLOSE_SECONDS)
+
+    async def close(self) -> None:
+        with suppress(Error, TimeoutError, UserError):
+            async with asyncio.timeout(_CLOSE_SECONDS):
+                cookies = await self.context.cookies()
+                self._profile.keep_session_cookies([cookie for cookie in cookies if cookie["expires"] < 0])
+                await self.context.close()
+        await asyncio.to_thread(self._profile.end_chromium, patience=2)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._driver.stop(), 1)
+
+    async def _on_dialog(self, dialog: Dialog) -> None:
+        """Every dialog is answered at once, even one of a popup that no tab has adopted yet."""
+        choose = self.dialog_answers.get(dialog.page) if dialog.page else None
+        answer = choose(dialog) if choose else None
+        with suppress(Error):
+            await (dialog.dismiss() if answer is None else dialog.accept(answer))
+
+
+def _proxy() -> ProxySettings | None:
+    given = os.environ.get("BROWSER_PROXY", "").strip()
+    if not given:
+        return None
+    try:
+        url = urlsplit(given if "://" in given else f"http://{given}")
+        if not url.hostname or url.port == 0:
+            raise ValueError(given)
+    except ValueError:
+        raise UserError("BROWSER_PROXY is not a URL such as http://user:password@host:3128") from None
+    proxy = ProxySettings(server=f"{url.scheme}://{url.netloc.rpartition('@')[2]}")
+    if url.username:
+        proxy.update({"username": unquote(url.username), "password": unquote(url.password or "")})
+    return proxy
+
+
+def _launch_failure(program: str, error: Error) -> UserError:
+    if "No usable sandbox" in error.message or "sandboxing failed" in error.message:
+        return UserError("Chromium's sandbox does not work here. To run without it, set CO_BROWSER_NO_SANDBOX=1")
+    if "X server" in error.message or "XServer" in error.message:
+        return UserError("Chromium cannot open a window on this display. Run it without one: co browser --headless ...")
+    reason = error.message.partition("\n")[0].partition(": ")[2]
+    return UserError(f"{program} did not start ({reason}). Set CO_BROWSER_PATH to a working Chrome or Chromium.")

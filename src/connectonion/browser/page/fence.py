@@ -1,0 +1,174 @@
+"""Hold the pages that a remote caller drives to its `Limits`.
+
+Requests are stopped in the browser process itself. Playwright's routing would miss redirects, workers and the first
+request of a popup.
+"""
+
+import asyncio
+import socket
+import time
+from contextlib import suppress
+from typing import Any, Protocol
+
+from playwright.async_api import CDPSession, Error
+
+from connectonion.browser import limits as rules
+from connectonion.browser.limits import Limits
+from connectonion.browser.urls import host_of
+
+_LOOKUP_SECONDS = 10
+
+
+class Owner(Protocol):
+    limits: Limits | None
+
+    def on_blocked(self, reason: str, frame_id: str, *, is_page: bool) -> None: ...
+
+
+class Fence:
+    def __init__(self, devtools: CDPSession) -> None:
+        self._devtools = devtools
+        self._owners: dict[str, Owner] = {}  # by frame id; a page's id is that of its main frame
+        self._pages: set[str] = set()
+        self._resolved: dict[str, tuple[float, bool]] = {}
+
+    async def start(self) -> None:
+        """Always on: a page that loaded while it was off would keep loading around it."""
+        self._devtools.on("Target.targetCreated", self._on_target)
+        self._devtools.on("Target.targetDestroyed", self._on_target_gone)
+        self._devtools.on("Fetch.requestPaused", self._on_paused)
+        await self._devtools.send("Target.setDiscoverTargets", {"discover": True})
+        await self._devtools.send("Fetch.enable", {"patterns": [{"urlPattern": "*"}]})
+
+    def watch(self, owner: Owner, page_id: str, devtools: CDPSession) -> None:
+        def on_attached(event: dict[str, Any]) -> None:
+            self._owners[event["frameId"]] = owner
+
+        def on_detached(event: dict[str, Any]) -> None:
+            if event["reason"] == "remove":
+                self._owners.pop(event["frameId"], None)
+
+        self._owners[page_id] = owner
+        devtools.on("Page.frameAttached", on_attached)
+        devtools.on("Page.frameDetached", on_detached)
+
+    async def release(self, owner: Owner) -> None:
+        """Close what is left of the owner's pages, such as a popup that never loaded, and forget its frames."""
+        frames = [frame_id for frame_id, one in self._owners.items() if one is owner]
+        for frame_id in frames:
+            await self.close_page(frame_id)
+        for frame_id in frames:
+            self._owners.pop(frame_id, None)
+
+    async def close_page(self, frame_id: str) -> None:
+        if frame_id in self._pages:
+            with suppress(Error):
+                await self._devtools.send("Target.closeTarget", {"targetId": frame_id})
+
+    async def objection(self, limits: Limits, url: str) -> str | None:
+        reason = limits.objection(url)
+        if reason is None and await self._resolves_to_link_local(host_of(url)):
+            return f"a remote caller may not load {host_of(url)}, which resolves to a link-local address"
+        return reason
+
+    def _on_target(self, event: dict[str, Any]) -> None:
+        target = event["targetInfo"]
+        if target["type"] == "page":
+            self._pages.add(target["targetId"])
+        owner = self._owners.get(target.get("openerId") or target.get("parentFrameId", ""))
+        if owner and target["type"] in ("page", "iframe"):
+            self._owners[target["targetId"]] = owner
+
+    def _on_target_gone(self, event: dict[str, Any]) -> None:
+        if event["targetId"] in self._pages:
+            self._pages.remove(event["targetId"])
+            self._owners.pop(event["targetId"], None)
+
+    def _limits_on(self, frame_id: str) -> set[Limits]:
+        """What no tab can be blamed for, such as a service worker's request, has to suit every remote caller."""
+        owners = [self._owners[frame_id]] if frame_id in self._owners else self._owners.values()
+        return {owner.limits for owner in owners if owner.limits is not None}
+
+    async def _on_paused(self, event: dict[str, Any]) -> None:
+        is_response = "responseStatusCode" in event or "responseErrorReason" in event
+        with suppress(Error):  # the page may have dropped the request; one left paused goes nowhere
+            await (self._on_response(event) if is_response else self._on_request(event))
+
+    async def _on_request(self, event: dict[str, Any]) -> None:
+        frame_id, kind = event.get("frameId", ""), event["resourceType"]
+        limits = self._limits_on(frame_id)
+        for one in limits:
+            if reason := await self.objection(one, event["request"]["url"]):
+                is_page = kind == "Document" and frame_id in self._pages
+                if frame_id in self._owners:
+                    self._owners[frame_id].on_blocked(reason, frame_id, is_page=is_page)
+                # An aborted navigation leaves the page where it was, with no error page.
+                await self._send("failRequest", event, errorReason="Aborted" if is_page else "BlockedByClient")
+                return
+        may_run_scripts = kind in ("Document", "Other")  # a worker's script is "Other"
+        has_sites = any(one.sites is not None for one in limits)
+        await self._send("continueRequest", event, interceptResponse=has_sites and may_run_scripts)
+
+    async def _on_response(self, event: dict[str, Any]) -> None:
+        """WebSockets cannot be intercepted, so each document and worker gets a policy that Chromium enforces."""
+        status, headers = event.get("responseStatusCode", 0), event.get("responseHeaders", [])
+        known = {header["name"].lower(): header["value"].lower() for header in headers}
+        if not status or (300 <= status < 400 and "location" in known):
+            await self._send("continueRequest", event)
+            return
+        for limits in self._limits_on(event.get("frameId", "")):
+            if limits.sites is not None:
+                headers.append({"name": "Content-Security-Policy", "value": _connect_policy(limits.sites)})
+        kind = known.get("content-type", "")
+        is_markup = "/" not in kind or any(word in kind for word in ("html", "xml", "unknown", "*/*"))
+        if event["resourceType"] == "Document" and is_markup:  # new headers count only with a new body
+            body = await self._send("getResponseBody", event)
+            await self._send("fulfillRequest", event, responseCode=status, responseHeaders=headers, body=body["body"])
+        else:
+            await self._send("continueResponse", event, responseCode=status, responseHeaders=headers)
+
+    async def _send(self, method: str, event: dict[str, Any], **params: object) -> dict[str, Any]:
+        return await self._devtools.send(f"Fetch.{method}", {"requestId": event["requestId"], **params})
+
+    async def _resolves_to_link_local(self, host: str) -> bool:
+        if rules.is_address(host) or f".{host}".endswith(".localhost"):
+            return False  # Chromium asks no resolver about these
+        now = time.monotonic()
+        if host not in self._resolved or self._resolved[host][0] < now:
+            try:
+                found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+            except (OSError, UnicodeError):
+                return False  # Chromium will fail too, unless a proxy knows the name
+            self._resolved = {name: entry for name, entry in self._resolved.items() if entry[0] >= now}
+            self._resolved[host] = (now + _LOOKUP_SECONDS, any(rules.is_link_local(str(one[4][0])) for one in found))
+        return self._resolved[host][1]
+
+
+async def restrict_sockets(devtools: CDPSession, limits: Limits | None) -> None:
+    """Take forbidden WebSockets offline in a page, one that has already loaded too. The first rule that fits wins."""
+    hosts: list[tuple[str, bool]] = []
+    if limits is not None:
+        hosts = [(f"{pattern}:*", True) for pattern in rules.LINK_LOCAL_PATTERNS]
+    if limits is not None and limits.sites is not None:
+        hosts += [*((host, False) for host in _host_patterns(limits.sites)), ("*:*", True)]
+    unthrottled = {"latency": 0, "downloadThroughput": -1, "uploadThroughput": -1}
+    conditions = [
+        {"urlPattern": f"ws{{s}}?://{_escape_ipv6(host)}/*", "offline": offline, **unthrottled}
+        for host, offline in hosts
+    ]
+    await devtools.send("Network.emulateNetworkConditionsByRule", {"matchedNetworkConditions": conditions})
+
+
+def _escape_ipv6(authority: str) -> str:
+    host, _, port = authority.rpartition(":")
+    return host.replace(":", "\\:") + f":{port}"
+
+
+def _host_patterns(sites: tuple[str, ...]) -> list[str]:
+    parts = map(rules.site_parts, sites)
+    return [f"{'*.' * below}{f'[{host}]' if ':' in host else host}:{port or '*'}" for below, host, port in parts]
+
+
+def _connect_policy(sites: tuple[str, ...]) -> str:
+    sources = [f"{scheme}://{host}" for host in _host_patterns(sites) for scheme in ("http", "https", "ws", "wss")]
+    return " ".join(["connect-src 'self' data: blob:", *sources])

@@ -1,0 +1,105 @@
+"""The profile folder, which one process uses at a time: the daemon, or a program with a `BrowserAutomation`."""
+
+import fcntl
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Any
+
+from connectonion import store
+from connectonion.errors import UserError
+
+_FIXES = {
+    "daemon": "the `co browser` daemon (pid {pid}). End it with: co browser close",
+    "program": "a program's BrowserAutomation (pid {pid}). Call its close(), or end it with: kill {pid}",
+}
+_NO_PRELOADING = 2  # Chromium's prefetches and preconnects pass no interception
+
+
+class Profile:
+    """Holds the lock from construction until `release`."""
+
+    def __init__(self, holder: str) -> None:
+        given = os.environ.get("CO_BROWSER_PROFILE_DIR")
+        self.folder = os.path.abspath(given or os.path.join(store.user_dir(), "browser_profile"))
+        self._holder = holder
+        try:
+            store.make_private_dir(self.folder)
+            os.chmod(self.folder, 0o700)
+            self._lock = os.open(os.path.join(self.folder, "co.lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise UserError(f"cannot use {self.folder} as the browser profile: {error.strerror}") from None
+        last = self._read_holder()
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            fix = _FIXES.get(last.get("holder", ""), _FIXES["program"]).format(pid=last.get("pid", "unknown"))
+            raise UserError(
+                f"the browser profile {self.folder} is in use by {fix} (or set CO_BROWSER_PROFILE_DIR to another)"
+            ) from None
+        self.record_chromium(last.get("chromium"))
+
+    def record_chromium(self, pid: int | None) -> None:
+        self.chromium_pid = pid
+        record = {"version": 1, "holder": self._holder, "pid": os.getpid(), "chromium": pid}
+        os.pwrite(self._lock, json.dumps(record).encode().ljust(200), 0)  # in place: the lock is on this very file
+
+    def end_chromium(self, patience: float) -> None:
+        """Give the last Chromium time to save its logins and go, then kill it."""
+        give_up = time.monotonic() + patience
+        while self._chromium_runs() and time.monotonic() < give_up:
+            time.sleep(0.02)
+        if self.chromium_pid and self._chromium_runs():
+            with suppress(OSError):
+                os.killpg(os.getpgid(self.chromium_pid), signal.SIGKILL)
+        self.record_chromium(None)
+
+    def chromium_is_gone(self) -> bool:
+        """Playwright does not say so if its own driver was what died."""
+        return os.path.isdir("/proc/self") and not self._chromium_runs()
+
+    def prepare(self) -> None:
+        self.end_chromium(patience=5)
+        path = os.path.join(self.folder, "Default", "Preferences")
+        preferences: dict[str, Any] = {}
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            preferences = json.load(file)
+        if preferences.setdefault("net", {}).get("network_prediction_options") != _NO_PRELOADING:
+            preferences["net"]["network_prediction_options"] = _NO_PRELOADING
+            store.write_atomic(path, json.dumps(preferences).encode())
+
+    def keep_session_cookies(self, cookies: list[Any]) -> None:
+        """Chromium drops the cookies that have no expiry when it ends, and many logins are such."""
+        store.write_atomic(self._cookie_file, json.dumps({"version": 1, "cookies": cookies}).encode())
+
+    def take_session_cookies(self) -> list[Any]:
+        """Once only, or a crash would bring back a login that has since been signed out of."""
+        with suppress(UserError, OSError):
+            cookies: list[Any] = store.read_json(self._cookie_file).get("cookies", [])
+            os.unlink(self._cookie_file)
+            return cookies
+        return []
+
+    def release(self) -> None:
+        os.close(self._lock)
+
+    @property
+    def _cookie_file(self) -> str:
+        return os.path.join(self.folder, "co-session-cookies.json")
+
+    def _read_holder(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(os.pread(self._lock, 4096, 0)))
+        except (ValueError, TypeError):
+            return {}
+
+    def _chromium_runs(self) -> bool:
+        """By its command line, since the pid may be another program's by now."""
+        try:
+            with open(f"/proc/{self.chromium_pid}/cmdline", "rb") as file:
+                return os.fsencode(f"--user-data-dir={self.folder}") in file.read()
+        except OSError:
+            return False

@@ -1,0 +1,149 @@
+"""One command's turn on a tab: who asks, how long it may take, and what it gives back."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from playwright.async_api import Page
+
+from connectonion import store
+from connectonion.browser.limits import Limits
+from connectonion.browser.page.tab import Tab
+from connectonion.browser.page.window import Window
+from connectonion.errors import BLOCKED, UserError
+
+FIND_SECONDS = 5
+LOAD_SECONDS = 30
+_POPUP_SECONDS = 5
+
+
+class Outcome(NamedTuple):
+    text: str
+    data: Any  # what --json prints
+    is_image: bool = False
+    is_action: bool = False
+
+
+def done(message: str, **details: object) -> Outcome:
+    return Outcome(message, {"ok": True, "message": message, **details}, is_action=True)
+
+
+def as_json(value: object) -> Outcome:
+    """JavaScript has values that JSON lacks: NaN becomes null, and a date its text."""
+    plain = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    return Outcome(json.dumps(plain, ensure_ascii=False), plain)
+
+
+def refused(reason: str) -> UserError:
+    return UserError(f"refused: {reason}", BLOCKED)
+
+
+Handler = Callable[..., Awaitable[Outcome]]
+H = TypeVar("H", bound=Handler)
+HANDLERS: dict[str, Handler] = {}
+
+
+def verb(handler: H) -> H:
+    """Register the handler of the verb of this name: `network_clear` is `network clear`."""
+    HANDLERS[handler.__name__.rstrip("_")] = handler
+    return handler
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    tab: Tab
+    cwd: str
+    limits: Limits | None = None  # None for a local caller
+    timeout: float | None = None
+    inline_images: bool = False  # a screenshot is given back, and saved only if it has a PATH
+    at_terminal: bool = False
+
+    @property
+    def window(self) -> Window:
+        window = self.tab.current
+        if window is None or window.dead:
+            fate = "crashed" if window and window.crashed else "was closed"
+            others = ", or see `co browser list_pages`" if any(not one.dead for one in self.tab.windows) else ""
+            raise UserError(f"this tab's page {fate}. Load another with `co browser go_to URL`{others}.")
+        return window
+
+    @property
+    def page(self) -> Page:
+        return self.window.page
+
+    @property
+    def find_seconds(self) -> float:
+        return FIND_SECONDS if self.timeout is None else self.timeout
+
+    @property
+    def load_seconds(self) -> float:
+        return LOAD_SECONDS if self.timeout is None else self.timeout
+
+    def may_see(self, url: str) -> bool:
+        return self.limits is None or not self.limits.hides(url)
+
+    def path(self, given: str) -> str:
+        return os.path.normpath(os.path.join(self.cwd, os.path.expanduser(given)))
+
+    def existing_file(self, given: str) -> str:
+        path = self.path(given)
+        if not os.path.isfile(path):
+            raise UserError(f"{path} is not a file")
+        return path
+
+    def destination(self, given: str | None, default: str) -> str:
+        """Where to save. A folder gets the default's name."""
+        path = self.path(given or default)
+        if given and (os.path.isdir(path) or given.endswith("/")):
+            path = os.path.join(path, os.path.basename(default))
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise UserError(f"cannot write {path}: it is not a regular file")
+        return path
+
+    async def save(self, given: str | None, default: str, data: bytes, mode: int = 0o600) -> str:
+        path = self.destination(given, default)
+        await asyncio.to_thread(store.write_atomic, path, data, mode)
+        return path
+
+    @asynccontextmanager
+    async def acting(self) -> AsyncIterator[None]:
+        """Around some input: wait for the navigation or popup that it starts, and note where the page went."""
+        window, before = self.window, self.window.url
+        window.forget_navigations()
+        window.opening = 0
+        yield
+        try:
+            await asyncio.wait_for(window.settle(), max(self.load_seconds, 0.5))
+        except TimeoutError:
+            await window.stop_loading()
+            raise UserError(
+                f"the input was sent, but the page timed out after {self.load_seconds:g} s. Try a longer --timeout."
+            ) from None
+        async for _ in polling(min(self.load_seconds, _POPUP_SECONDS)):
+            if not window.opening or self.tab.refusal or window.dead:
+                break
+        if window.dead:
+            self.tab.note("the page closed. See what is left with: co browser list_pages")
+        elif window.url != before and self.may_see(window.url):
+            self.tab.note(f"the page is now at {window.url}")
+
+
+async def polling(seconds: float) -> AsyncIterator[float]:
+    """Yield the time left: at once, then often, and a last time when it is up."""
+    give_up = time.monotonic() + seconds
+    pause = 0.01
+    while (left := give_up - time.monotonic()) > 0:
+        yield left
+        await asyncio.sleep(min(pause, left))
+        pause = min(pause * 2, 0.1)
+    yield 0
+
+
+def stamp() -> str:
+    """For a file name that sorts by time and is not used twice."""
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"

@@ -1,0 +1,122 @@
+"""Where the daemon listens, and what goes over its socket.
+
+The daemon greets with a line of JSON. The client sends one, the request, and reads a third, which gives the exit code
+and the lengths of the stdout and stderr that follow. A client that hangs up cancels its command.
+"""
+
+import json
+import os
+import stat
+
+from connectonion import __version__
+from connectonion.errors import UserError
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+NO_TAB = 3
+BUSY = 4
+NO_MODEL = 5
+MAX_REQUEST_BYTES = 64 << 20
+_MAX_SOCKET_PATH = 100
+_DISPLAY = ("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "SSH_CONNECTION")
+
+
+class Reply:
+    """What `co browser` prints, and its exit code. `image` says that stdout holds a screenshot's data URL."""
+
+    def __init__(self, code: int = 0, stdout: bytes = b"", stderr: bytes = b"", image: bool = False) -> None:
+        self.code = code
+        self.stdout = stdout
+        self.stderr = stderr
+        self.image = image
+
+    def __repr__(self) -> str:
+        return f"Reply({self.code}, {self.stdout[:200]!r}, {self.stderr!r})"
+
+    @classmethod
+    def of_text(cls, text: str) -> "Reply":
+        return cls(stdout=f"{text}\n".encode(errors="replace"))
+
+    @classmethod
+    def of_error(cls, error: UserError) -> "Reply":
+        return cls(error.exit_code, stderr=f"co: {error}\n".encode(errors="replace"))
+
+    def encode(self) -> bytes:
+        head = {"code": self.code, "stdout": len(self.stdout), "stderr": len(self.stderr), "image": self.image}
+        return line(head) + self.stdout + self.stderr
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Reply":
+        first, _, rest = data.partition(b"\n")
+        head = json.loads(first) if b"\n" in data else None
+        if head is None or len(rest) != head["stdout"] + head["stderr"]:
+            raise UserError(f"the browser daemon ended before it answered. Its log is {log_path()}")
+        return cls(head["code"], rest[: head["stdout"]], rest[head["stdout"] :], head["image"])
+
+
+def line(message: "dict[str, Any]") -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+def greeting() -> bytes:
+    return line({"version": __version__, "pid": os.getpid()})
+
+
+def check_greeting(data: bytes) -> None:
+    try:
+        version = json.loads(data)["version"]
+    except (ValueError, KeyError, TypeError):
+        version = "unknown"
+    if version != __version__:
+        raise UserError(f"the browser daemon is version {version}, not {__version__}. End it with: co browser close")
+
+
+def frozen() -> UserError:
+    return UserError("the browser daemon does not answer. End it with: co browser close")
+
+
+def display() -> dict[str, str]:
+    """The caller's screen, which the daemon may have been started without."""
+    return {name: os.environ[name] for name in _DISPLAY if name in os.environ}
+
+
+def log_path() -> str:
+    return os.path.expanduser("~/.co/browser.log")
+
+
+def socket_path() -> str:
+    """It depends only on HOME, so ssh, cron and a desktop agree."""
+    if given := os.environ.get("CO_BROWSER_SOCK"):
+        path = os.path.abspath(given)
+        if len(os.fsencode(path)) > _MAX_SOCKET_PATH + 7:
+            raise UserError("CO_BROWSER_SOCK is too long for a Unix socket. Choose a path of under 100 bytes.")
+    else:
+        path = os.path.expanduser("~/.co/browser/daemon.sock")
+        if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+            from hashlib import sha256
+
+            path = f"/tmp/co-browser-{os.getuid()}-{sha256(os.fsencode(path)).hexdigest()[:16]}/daemon.sock"
+    _check_private(path, is_chosen=bool(given))
+    return path
+
+
+def _check_private(path: str, *, is_chosen: bool) -> None:
+    """Whoever could put a socket there would be sent all that is typed into the browser."""
+    folder = os.path.dirname(path)
+    try:
+        status = os.stat(folder) if is_chosen else os.lstat(folder)
+        is_own = status.st_uid == os.getuid()
+        if is_own and not is_chosen and stat.S_ISDIR(status.st_mode) and status.st_mode & 0o077:
+            os.chmod(folder, 0o700)
+        elif not (is_own and not status.st_mode & 0o022) and not (is_chosen and _is_like_tmp(status)):
+            raise UserError(f"other users can change {folder}. Set CO_BROWSER_SOCK to a path in a private folder.")
+        if os.lstat(path).st_uid != os.getuid():
+            raise UserError(f"{path} is another user's. Set CO_BROWSER_SOCK to a path in a private folder.")
+    except FileNotFoundError:
+        pass
+
+
+def _is_like_tmp(status: os.stat_result) -> bool:
+    return status.st_uid == 0 and bool(status.st_mode & stat.S_ISVTX)

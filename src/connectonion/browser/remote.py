@@ -1,0 +1,123 @@
+"""Send commands to the daemon from an event loop: a host's for its callers, or the steps of a task in words."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from connectonion.browser import client, lifecycle, protocol
+from connectonion.browser.grammar import Command, parse, parse_remote
+from connectonion.browser.protocol import NO_MODEL, Reply
+from connectonion.errors import BLOCKED, UsageError, UserError
+
+RunStep = Callable[[Sequence[str]], Awaitable[Reply]]
+DoTask = Callable[[str, RunStep], Awaitable[str]]
+Authorize = Callable[[Sequence[str]], str | None]
+
+
+async def run_remote(
+    args: Sequence[str],
+    *,
+    caller: str,
+    sites: Sequence[str] | None,
+    cwd: str,
+    read_stdin: Callable[[], Awaitable[bytes]],
+    authorize: Authorize,
+    do_task: DoTask | None = None,
+    is_owner: bool = False,
+) -> Reply:
+    """What a host awaits in place of starting `co browser`. Cancelling it cancels the page command.
+
+    `authorize` is asked about every step before any runs; a string is its refusal.
+    """
+    remote = {"caller": caller, "sites": None if sites is None else list(sites), "is_owner": is_owner}
+    request = {"args": list(args), "cwd": cwd, "display": protocol.display(), "remote": remote}
+    try:
+        if _admit(request, None).wants_stdin:
+            request["stdin"] = (await read_stdin()).decode(errors="replace")
+        return await run(request, authorize, do_task)
+    except (UserError, OSError) as error:
+        return _failure(error)
+
+
+async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None) -> Reply:
+    command = _admit(request, authorize)
+    if command.verb.name == "help":
+        return Reply.of_text(client.show_help(command))
+    if command.verb.name != "do":
+        return await _send(command, request)
+    if do_task is None:
+        raise UserError(
+            "a task in words needs an LLM, and none is configured. Set `model:` in .co/host.yaml and that provider's "
+            "API key, or use the verbs of: co browser help",
+            NO_MODEL,
+        )
+    answer = await do_task(command.args["task"], _step_runner(command, request, authorize))
+    return Reply.of_text(json.dumps({"ok": True, "answer": answer}) if command.json else answer)
+
+
+def _admit(request: dict[str, Any], authorize: Authorize | None) -> Command:
+    args, stdin, remote = request["args"], request.get("stdin"), request.get("remote")
+    command = parse_remote(args, stdin, remote["sites"]) if remote else parse(args, stdin)
+    for step in command.steps:
+        if authorize and (objection := authorize(step.words)) is not None:
+            raise UserError(objection, BLOCKED)
+    return command
+
+
+def _step_runner(task: Command, request: dict[str, Any], authorize: Authorize | None) -> RunStep:
+    options = [f"--tab={task.tab or 'main'}", *(["--headless"] if task.headless else [])]
+    options += [f"--who={task.who}"] if task.who else []
+
+    async def run_step(words: Sequence[str]) -> Reply:
+        step = {**request, "args": [*options, *words], "stdin": "", "inline_images": True, "at_terminal": False}
+        try:
+            for one in _admit(step, None).steps:
+                if one.verb.name == "do" or not (one.verb.on_tab or one.verb.name == "help"):
+                    raise UsageError(f"a task drives its own tab, and cannot use `{one.verb.name}`")
+            return await run(step, authorize, None)
+        except (UserError, OSError) as error:
+            return _failure(error)
+
+    return run_step
+
+
+def _failure(error: UserError | OSError) -> Reply:
+    return Reply.of_error(error if isinstance(error, UserError) else UserError(f"cannot reach the browser: {error}"))
+
+
+async def _send(command: Command, request: dict[str, Any]) -> Reply:
+    path = protocol.socket_path()
+    give_up = time.monotonic() + client.START_SECONDS
+    while time.monotonic() < give_up:
+        try:
+            reply = await _exchange(path, command, request)
+        except TimeoutError:
+            raise protocol.frozen() from None
+        if reply:
+            return reply
+        if not client.starts_daemon(command):
+            return client.without_daemon(command)
+        await asyncio.to_thread(lifecycle.start, path)
+        await asyncio.sleep(0.02)
+    raise client.cannot_start()
+
+
+async def _exchange(path: str, command: Command, request: dict[str, Any]) -> Reply | None:
+    try:
+        reader, writer = await asyncio.open_unix_connection(path, limit=1 << 20)
+    except (FileNotFoundError, ConnectionError):
+        return None
+    greeting = b""
+    try:
+        greeting = await asyncio.wait_for(reader.readline(), client.greeting_seconds(command))
+        if not greeting:
+            return None
+        protocol.check_greeting(greeting)
+        writer.write(protocol.line(request))
+        return Reply.decode(await asyncio.wait_for(reader.read(), client.reply_seconds(command)))
+    except ConnectionError:
+        return Reply.decode(b"") if greeting else None
+    finally:
+        writer.transport.abort()

@@ -1,0 +1,333 @@
+"""The browser of `co browser`, inside this process, as a tool for an `Agent` or for a script."""
+
+import os
+import threading
+from contextvars import ContextVar
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self
+
+from connectonion.browser.grammar import parse, parse_remote
+from connectonion.browser.limits import Limits
+from connectonion.browser.terminal import wait_for_enter
+from connectonion.calls import browser_sites, current_call
+from connectonion.errors import UsageError, missing_extra
+
+if TYPE_CHECKING:
+    from connectonion.browser.embedded import Embedded
+    from connectonion.browser.page.turn import Outcome
+
+__all__ = ["BrowserAutomation", "bound_session"]
+
+# While this is set, as `bind_browser_session` does around each tool, every browser uses that session's own tab.
+bound_session: ContextVar[str | None] = ContextVar("bound_session", default=None)
+
+
+class BrowserAutomation:
+    """Starts Chromium on first use. Any thread may call it; a failure raises.
+
+    A `target` is a ref from `snapshot` (`@e7`), `css=SELECTOR`, or words such as `the Sign in button`.
+    """
+
+    def __init__(self, headless: bool = False, seed_state: str | os.PathLike[str] | None = None) -> None:
+        self._headless = headless
+        self._seed_state = os.path.abspath(seed_state) if seed_state else None
+        self._browser: Embedded | None = None
+        self._is_registered = False
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._end()
+
+    def open_browser(self) -> str:
+        """Start the browser. Any other method does so too."""
+        self._running()
+        return "Browser open"
+
+    def close(self) -> str:
+        """Close the browser; in a conversation that has its own tab, only that tab."""
+        session, browser = bound_session.get(), self._browser
+        if session is None:
+            self._end()
+            return "Browser closed."
+        if browser:
+            browser.close_tab(session)
+        return "Tab closed."
+
+    def go_to(self, url: str, purpose: str = "", who: str = "", hours: float = 0) -> str:
+        """Load a page. The first load in a shared tab must say what it is for (purpose) and for whom (who)."""
+        self._register(purpose, who)
+        return self._text("go_to", url=url, hours=hours)
+
+    def newtab(self, url: str = "", purpose: str = "", who: str = "", hours: float = 0) -> str:
+        """Open another page and drive it. The first load in a shared tab must give purpose and who."""
+        self._register(purpose, who)
+        return self._text("newtab", url=url or None, hours=hours)
+
+    def go_back(self) -> str:
+        """Go back in the history."""
+        return self._text("go_back")
+
+    def go_forward(self) -> str:
+        """Go forward in the history."""
+        return self._text("go_forward")
+
+    def reload(self) -> str:
+        """Load the page again."""
+        return self._text("reload")
+
+    def get_current_url(self) -> str:
+        """The page's URL."""
+        return self._text("get_current_url")
+
+    def get_text(self, target: str | None = None, index: int | None = None) -> str:
+        """The visible text of the page, or of one element."""
+        return self._text("get_text", target=target, index=index)
+
+    def get_links_from_page(self, domain_filter: str = "") -> list[str]:
+        """The page's absolute links that contain domain_filter."""
+        return list(self._run("get_links_from_page", filter=domain_filter).data)
+
+    def snapshot(
+        self, target: str | None = None, interactive: bool = False, find: str | None = None, max_chars: int = 20000
+    ) -> str:
+        """The accessibility tree, with refs (e7) that other tools take as a target. interactive: controls only."""
+        return self._text("snapshot", target=target, interactive=interactive, find=find, max_chars=max_chars)
+
+    def take_screenshot(self, path: str | None = None, full_page: bool = False, element: str | None = None) -> str:
+        """A PNG of the viewport, the full page or an element, as a data URL. With a path, it is also saved there."""
+        return self._text("take_screenshot", path=path, full_page=full_page, element=element)
+
+    def click(self, description: str, index: int | None = None) -> str:
+        """Click an element, named by its words, its ref or css=SELECTOR. index picks one of several matches."""
+        return self._text("click", target=description, index=index)
+
+    def double_click(self, description: str, index: int | None = None) -> str:
+        """Double-click an element."""
+        return self._text("double_click", target=description, index=index)
+
+    def right_click(self, description: str, index: int | None = None) -> str:
+        """Right-click an element."""
+        return self._text("right_click", target=description, index=index)
+
+    def hover(self, description: str, index: int | None = None) -> str:
+        """Move the mouse over an element."""
+        return self._text("hover", target=description, index=index)
+
+    def mouse_click(self, x: float, y: float) -> str:
+        """Click a point of the viewport."""
+        return self._text("mouse_click", x=x, y=y)
+
+    def fill(self, target: str, text: str, index: int | None = None) -> str:
+        """Replace the value of a field, named by its label, its ref or css=SELECTOR."""
+        return self._text("fill", target=target, text=text, index=index)
+
+    def select_option(self, field_description: str, option: str, index: int | None = None) -> str:
+        """Choose an option of a list, by its label or value."""
+        return self._text("select_option", target=field_description, option=option, index=index)
+
+    def check_checkbox(self, description: str, checked: bool = True, index: int | None = None) -> str:
+        """Check or clear a checkbox."""
+        return self._text("check_checkbox", target=description, checked=checked, index=index)
+
+    def keyboard_type(self, text: str) -> str:
+        """Type into the focused element."""
+        return self._text("keyboard_type", text=text)
+
+    def keyboard_press(self, key: str, allow_non_editable: bool = False) -> str:
+        """Press a key, such as Enter or Control+a. Outside a field, select-all and deleting need allow_non_editable."""
+        return self._text("keyboard_press", key=key, allow_non_editable=allow_non_editable)
+
+    def scroll(self, times: int = 5, description: str | None = None, up: bool = False) -> str:
+        """Scroll the page, or the area that holds an element, by screens."""
+        return self._text("scroll", times=times, target=description, up=up)
+
+    def set_viewport(self, width: int, height: int) -> str:
+        """Resize the viewport."""
+        return self._text("set_viewport", width=width, height=height)
+
+    def wait(self, seconds: float) -> str:
+        """Do nothing for a while. The wait_for tools are quicker and surer."""
+        return self._text("wait", seconds=seconds)
+
+    def wait_for_element(self, description: str, timeout: float = 30, gone: bool = False) -> str:
+        """Wait until an element is visible, or gone."""
+        return self._text("wait_for_element", target=description, timeout=timeout, gone=gone)
+
+    def wait_for_text(self, text: str, timeout: float = 30, gone: bool = False) -> str:
+        """Wait until some text is visible, or gone."""
+        return self._text("wait_for_text", text=text, timeout=timeout, gone=gone)
+
+    def wait_for_url(self, glob: str, timeout: float = 30, gone: bool = False) -> str:
+        """Wait until the URL matches a pattern such as */done, or no longer does."""
+        return self._text("wait_for_url", glob=glob, timeout=timeout, gone=gone)
+
+    def wait_for_idle(self, timeout: float = 30) -> str:
+        """Wait until there has been no request for 500 ms."""
+        return self._text("wait_for_idle", timeout=timeout)
+
+    def click_element_by_selector(
+        self, selector: str, index: int = 0, text: str = "", frame_url_contains: str = "", frame_name: str = ""
+    ) -> str:
+        """Click a match of a CSS selector, among those with the text, in the page or in a frame."""
+        frame = {"frame_url_contains": frame_url_contains, "frame_name": frame_name}
+        return self._text("click_element_by_selector", selector=selector, index=index, text=text, **frame)
+
+    def fill_text_by_selector(self, selector: str, text: str, index: int = 0) -> str:
+        """Replace the value of a match of a CSS selector."""
+        return self._text("fill_text_by_selector", selector=selector, text=text, index=index)
+
+    def type_text_by_selector(self, selector: str, text: str, index: int = 0) -> str:
+        """Append to a match of a CSS selector, key by key."""
+        return self._text("type_text_by_selector", selector=selector, text=text, index=index)
+
+    def get_element_text_by_selector(self, selector: str, index: int = 0) -> str:
+        """The text of a match of a CSS selector."""
+        return self._text("get_element_text_by_selector", selector=selector, index=index)
+
+    def extract_data(self, selector: str) -> list[str]:
+        """The text of each match of a CSS selector."""
+        return list(self._run("extract_data", selector=selector).data)
+
+    def count_elements_by_selector(self, selector: str) -> str:
+        """How many elements match a CSS selector."""
+        return self._text("count_elements_by_selector", selector=selector)
+
+    def get_focused_element(self) -> str:
+        """The focused element, as JSON."""
+        return self._text("get_focused_element")
+
+    def find_element_by_description(self, description: str, index: int | None = None) -> str:
+        """A CSS selector that matches only the element described."""
+        return self._text("find_element_by_description", target=description, index=index)
+
+    def get_system_info(self) -> str:
+        """The OS, and the key that its shortcuts use."""
+        return self._text("get_system_info")
+
+    def list_pages(self) -> str:
+        """The tab's page and its popups, each with its index."""
+        return self._text("list_pages")
+
+    def switch_page(self, index: int) -> str:
+        """Drive another of the tab's pages."""
+        return self._text("switch_page", index=index)
+
+    def console(self, level: str = "debug", clear: bool = False) -> str:
+        """The tab's console messages and uncaught errors, from a level (debug, log, info, warning, error) up."""
+        return self._text("console", level=level, clear=clear)
+
+    def dialog(self, answer: str, text: str | None = None) -> str:
+        """Set the answer to the next dialog: accept (with text, for a prompt) or dismiss."""
+        return self._text("dialog", answer, text=text)
+
+    def network(
+        self,
+        action: str = "requests",
+        argument: str | None = None,
+        filter: str | None = None,
+        type: str | None = None,
+        method: str | None = None,
+        status: str | None = None,
+        raw: bool = False,
+    ) -> str:
+        """The tab's requests. action: requests, clear, request (argument: its number), har start, har stop (a file)."""
+        words = [*action.split(), *([] if argument is None else [str(argument)])]
+        return self._text("network", *words, filter=filter, type=type, method=method, status=status, raw=raw or None)
+
+    def cookies(
+        self, action: str = "", name: str | None = None, value: str | None = None, all: bool = False, raw: bool = False
+    ) -> str:
+        """List the site's cookies. Or action: set (name, value), clear, save or load (name: the file)."""
+        words = [*action.split(), *(word for word in (name, value) if word is not None)]
+        return self._text("cookies", *words, all=all or None, raw=raw or None)
+
+    def save_state(self, path: str) -> str:
+        """Save all cookies and local storage, in a file that seed_state can load."""
+        return self._text("save_state", path=path)
+
+    def eval(self, js: str) -> str:
+        """Evaluate JavaScript in the page, and give the result as JSON."""
+        return self._text("eval", js=js)
+
+    def run_page_script(self, script_path: str, args_json: str = "{}") -> str:
+        """Call the `(args) => ...` in a file, and give the result as JSON."""
+        return self._text("run_page_script", file=script_path, args_json=args_json)
+
+    def run_frame_script(
+        self, script_path: str, args_json: str = "{}", frame_url_contains: str = "", frame_name: str = ""
+    ) -> str:
+        """Call the `(args) => ...` in a file inside a frame, and give the result as JSON."""
+        frame = {"frame_url_contains": frame_url_contains, "frame_name": frame_name}
+        return self._text("run_frame_script", file=script_path, args_json=args_json, **frame)
+
+    def upload_file_by_selector(
+        self, selector: str, file_path: str, index: int = 0, frame_url_contains: str = "", frame_name: str = ""
+    ) -> str:
+        """Give a file to a file input."""
+        frame = {"frame_url_contains": frame_url_contains, "frame_name": frame_name}
+        return self._text("upload_file_by_selector", selector=selector, file=file_path, index=index, **frame)
+
+    def upload_file_after_click_by_selector(
+        self,
+        click_selector: str,
+        file_path: str,
+        index: int = 0,
+        text: str = "",
+        frame_url_contains: str = "",
+        frame_name: str = "",
+    ) -> str:
+        """Click an element, and give a file to the chooser that opens."""
+        which = {"index": index, "text": text, "frame_url_contains": frame_url_contains, "frame_name": frame_name}
+        return self._text("upload_file_after_click_by_selector", selector=click_selector, file=file_path, **which)
+
+    def download(self, target: str, path: str | None = None, index: int | None = None) -> str:
+        """Click an element, save the download that starts, and give its path."""
+        return self._text("download", target=target, path=path, index=index)
+
+    def save_page_context(self, name: str = "page") -> str:
+        """Save the page's HTML and snapshot under ~/.co, and give the folder."""
+        return self._text("save_page_context", name=name)
+
+    def wait_for_manual_login(self, site_name: str = "the site") -> str:
+        """Wait until the person at this terminal has signed in by hand and pressed Enter."""
+        return wait_for_enter(self._text("wait_for_manual_login", site=site_name), None)
+
+    def _register(self, purpose: str, who: str) -> None:
+        if bound_session.get() is None and not self._is_registered:
+            if not (purpose.strip() and who.strip()):
+                raise UsageError(
+                    "others may share this tab, so say what it is for: call again with purpose= and who=, "
+                    'as in go_to(url, purpose="check the order", who="alice")'
+                )
+            self._is_registered = True
+
+    def _text(self, *words: str, **args: Any) -> str:
+        return self._run(*words, **args).text
+
+    def _run(self, verb: str, *words: str, **args: object) -> "Outcome":
+        """Through the command line's parser, so that both check arguments alike."""
+        argv = [*(f"--{name}={value}" for name, value in args.items() if value is not None), "--", verb, *words]
+        limits = None if current_call.get() is None else Limits.of(browser_sites.get())
+        command = parse(argv) if limits is None else parse_remote(argv, sites=limits.sites)
+        return self._running().run(bound_session.get(), command, limits)
+
+    def _running(self) -> "Embedded":
+        if find_spec("playwright") is None:
+            raise missing_extra("browser", "BrowserAutomation")
+        from connectonion.browser.embedded import Embedded
+
+        with self._lock:
+            if self._browser and self._browser.has_ended:
+                ended, self._browser = self._browser, None
+                ended.close()
+            self._browser = self._browser or Embedded(headless=self._headless, seed_state=self._seed_state)
+            return self._browser
+
+    def _end(self) -> None:
+        with self._lock:
+            browser, self._browser, self._is_registered = self._browser, None, False
+            if browser:
+                browser.close()

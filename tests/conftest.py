@@ -3,6 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from support import toolbox
 from support.hosts import Host
 
 
@@ -33,3 +34,17 @@ def start_host(tmp_path_factory, private_home):
             return hosts.enter_context(Host(project or tmp_path_factory.mktemp("project"), home, *args, **options))
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def box(tmp_path_factory):
+    """One host for all the tests that leave it as they found it: the toolbox's tools, `sh *` and `sleep *`."""
+    project, home = tmp_path_factory.mktemp("box"), tmp_path_factory.mktemp("box-home")
+    with Host(project, home, yaml=toolbox.YAML, script=toolbox.SCRIPT) as host:
+        yield host
+
+
+@pytest.fixture
+def remote(box):
+    with box.connect() as remote:
+        yield remote

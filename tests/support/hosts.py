@@ -54,7 +54,7 @@ def descendants(pid):
 class Host:
     """`co host ARGS` in `project`, or a Python `script` that calls host() with port=PORT and bind="127.0.0.1"."""
 
-    def __init__(self, project, home, *args, yaml=None, script=None, env=None):
+    def __init__(self, project, home, *args, yaml=None, script=None, env=None, wrapper=()):
         self.project, self.home, self.args, self.script = Path(project), Path(home), list(map(str, args)), script
         (self.project / ".co").mkdir(parents=True, exist_ok=True)
         self.home.mkdir(parents=True, exist_ok=True)
@@ -64,6 +64,7 @@ class Host:
         self.address = address.load_or_create(self.project / ".co")["address"]
         self.keys = address.load_or_create(self.home / ".co")  # the owner's
         self.log_path = self.project / ".co" / "test-host.log"
+        self.wrapper = list(wrapper)
         self.port, self.process, self._remotes = 0, None, []
 
     def start(self):
@@ -74,7 +75,7 @@ class Host:
             command = [CO, "host", "--port", str(self.port), "--bind", "127.0.0.1", *self.args]
         with open(self.log_path, "w") as log:
             self.process = subprocess.Popen(
-                command, cwd=self.project, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                self.wrapper + command, cwd=self.project, env=self.env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         wait_for(lambda: "Try it:" in self.log or self.process.poll() is not None, "the host to start", 60)
         assert self.process.poll() is None, self.log

@@ -1,0 +1,164 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from connectonion import address
+from connectonion.usage import VERBS
+from support.hosts import CO, co
+
+PNG = b"\x89PNG\r\n\x1a\n"
+
+
+def test_exit_codes_reach_the_shell_and_the_log(box):
+    assert box.call("ls", "missing-file").returncode == 2
+    assert box.call("sh", "-c", "exit 42").returncode == 42
+    codes = {record["args"].get("command"): record["exit_code"] for record in box.audit()}
+    assert (codes["ls missing-file"], codes["sh -c 'exit 42'"]) == (2, 42)
+
+
+def test_streams_stay_apart_and_nothing_is_added(box):
+    done = box.call("sh -c 'printf data; printf careful >&2; exit 3'")
+    assert (done.returncode, done.out, done.err) == (3, "data", "careful")
+
+
+def test_several_words_arrive_as_exactly_those_arguments(box):
+    words = ["a  b", "it's", "$HOME", "--timeout", "", "*", "--", "~", "{a,b}", os.fsdecode(b"\xff")]
+    done = box.call("sh", "-c", 'printf "[%s]" "$@"', "sh", *words)
+    assert done.stdout == os.fsencode("".join(f"[{word}]" for word in words))
+    assert box.call("echo a | wc -c").out.strip() == "2"
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("ls | awk '{print $1}'", "co allow"),
+        ("time ls", "time"),
+        ("echo $((1+2))", "arithmetic"),
+        ("cat <<EOF\nx\nEOF", "here-document"),
+    ],
+)
+def test_a_refusal_is_126_and_names_its_cause(box, line, words):
+    done = box.call(line)
+    assert (done.returncode, done.out) == (126, "")
+    assert done.err.startswith("blocked: command not in the permission whitelist.") and words in done.err
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        [],
+        ["0x12", "ls"],
+        ["HOST"],
+        ["--timeout", "-1", "HOST", "ls"],
+        ["--nope", "HOST", "ls"],
+        ["--tool", "add", "HOST", "a"],
+    ],
+)
+def test_a_usage_error_is_2_and_one_line(box, args):
+    done = box.co("call", *(box.address if word == "HOST" else word for word in args))
+    assert (done.returncode, done.out, done.err.count("\n")) == (2, "", 1)
+
+
+def test_not_reached_or_not_let_in_is_255_and_one_line(box, private_home):
+    nobody = address.generate()["address"]
+    for args in (
+        [nobody],
+        ["--url", "ws://127.0.0.1:1", nobody],
+        ["--url", box.url, nobody],
+        ["--url", box.url, box.address],
+    ):
+        done = co("call", *args, "pwd")
+        assert (done.returncode, done.out, done.err.count("\n")) == (255, "", 1), done.err
+    key = private_home / ".co" / "keys" / "agent.key"
+    key.write_bytes(b"torn")
+    assert "corrupt" in co("call", "--url", box.url, box.address, "pwd").err and key.read_bytes() == b"torn"
+
+
+def test_stdin_is_forwarded_only_when_asked(box):
+    assert box.call("wc", "-l", options=["-i"], input=b"a\nb\nc\n").out.strip() == "3"
+    loop = f'while read h; do {CO} call "$h" echo called; done'
+    done = subprocess.run(["sh", "-c", loop], input=f"{box.address}\n".encode() * 3, env=box.env, capture_output=True)
+    assert done.stdout == b"called\n" * 3
+
+
+def test_tool_arguments_follow_the_tools_types(box):
+    assert box.call("a=2", "b=3", options=["--tool", "add"]).out == "5"
+    assert box.call("name=007.0", options=["--tool", "greet"]).out == "glad 007.0"
+    assert box.call("name=true", options=["--tool", "greet"]).out == "glad true"
+    assert box.call("tool=1", "timeout=2", options=["--tool", "clash"]).out == "1 2"
+    failed = box.call(options=["--tool", "fail"])
+    assert (failed.returncode, failed.err) == (1, "ValueError: planned failure\n")
+
+
+def test_json_holds_the_whole_result(box):
+    done = box.call(r"""sh -c 'printf "a\377"; echo b >&2; exit 4'""", options=["--json"])
+    result = json.loads(done.out)
+    assert (done.returncode, done.err, result["exit_code"], result["ok"]) == (4, "", 4, False)
+    assert (result["text"], result["stdout_base64"], result["stderr"]) == ("a\ufffd", "Yf8=", "b\n")
+
+
+def test_an_image_is_saved_and_its_path_printed(box, tmp_path):
+    assert box.call(options=["--tool", "picture"], cwd=tmp_path).out == "screenshot.png\n"
+    assert box.call(options=["--out", "shot.png", "--tool", "picture"], cwd=tmp_path).out == "shot.png\n"
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"screenshot.png": PNG, "shot.png": PNG}
+
+
+def test_a_programs_output_is_never_an_image(box, tmp_path):
+    page = tmp_path / "page.html"
+    page.write_text("data:image/png;base64,iVBORw0KGgo=")
+    assert box.call("cat", page, cwd=tmp_path).out == page.read_text()
+    assert box.call(f"path={page}", options=["--tool", "read"], cwd=tmp_path).out == page.read_text()
+    assert [*tmp_path.iterdir()] == [page]
+    assert box.call("cat", page, options=["--out", "copy"], cwd=tmp_path).out == ""
+    assert (tmp_path / "copy").read_text() == page.read_text()
+
+
+@pytest.mark.parametrize(
+    "line", ["sh -c 'echo part; exit 1'", "sh -c 'echo part; sleep 100'", "touch x", "cat missing"]
+)
+def test_out_never_replaces_a_good_file_with_a_part(box, tmp_path, line):
+    (tmp_path / "good").write_text("good")
+    assert box.call(line, options=["--out", "good", "--timeout", 2], cwd=tmp_path).returncode
+    left = {path.name: path.read_text() for path in tmp_path.iterdir()}
+    assert left == {"good": "good", **({"good.partial": "part\n"} if "part" in line else {})}
+
+
+def test_an_out_that_cannot_be_written_runs_nothing(box, tmp_path):
+    done = box.call(f"sh -c 'touch {tmp_path}/ran'", options=["--out", tmp_path / "no" / "file"])
+    assert (done.returncode, [*tmp_path.iterdir()]) == (2, [])
+
+
+def test_progress_shows_only_on_a_terminal(box, tmp_path):
+    command = [CO, "call", "--out", tmp_path / "file", box.address, "sh -c 'echo a; sleep 1.2; echo b'"]
+    screen, terminal = pty.openpty()
+    with subprocess.Popen(command, env=box.env, stderr=terminal):
+        assert subprocess.run(command, env=box.env, capture_output=True).stderr == b""
+    assert b"MB/s" in os.read(screen, 1000)
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_co_call_loads_nothing_heavy(box):
+    probe = "import sys; from connectonion.cli.main import run; run(); print(*sys.modules, file=sys.stderr)"
+    done = subprocess.run(
+        [sys.executable, "-c", probe, "call", box.address, "echo", "hi"], env=box.env, capture_output=True
+    )
+    loaded = set(done.stderr.decode().split())
+    heavy = {"asyncio", "yaml", "websockets", "dataclasses", "ssl", "logging", "inspect", "subprocess", "shutil"}
+    ours = {f"connectonion.{name}" for name in ("server", "agent", "browser", "gate", "config", "fleet", "relay")}
+    assert done.stdout == b"hi\n" and not loaded & (heavy | ours)
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_verb_has_help_with_an_example(verb):
+    done = co(verb, "--help")
+    assert done.returncode == 0 and "example" in done.out.lower()
+
+
+def test_a_misspelt_verb_gets_a_guess():
+    done = co("cal")
+    assert (done.returncode, "`co call`" in done.err) == (2, True)

@@ -1,0 +1,54 @@
+"""The whitelist and the audit log under a running host."""
+
+import shlex
+
+from support.hosts import ALLOW_SH
+
+
+def test_the_line_in_a_refusal_permits_the_very_next_call(start_host):
+    host = start_host()
+    remote = host.connect()
+    line = "ls | awk '{print $1}'"
+    refusal = remote.call("bash", command=line).error
+    assert host.co(*shlex.split(refusal[refusal.index("co allow") :].splitlines()[0])[1:]).returncode == 0
+    assert remote.call("bash", command=line).ok
+    assert host.co("deny", "Bash(ls *)").returncode == 0
+    assert remote.call("bash", command=line).error_kind == "blocked"
+
+
+def test_a_broken_emptied_or_missing_file_refuses_everything_until_mended(start_host):
+    host = start_host(yaml=ALLOW_SH)
+    remote, file = host.connect(), host.project / ".co" / "host.yaml"
+    for damage in (lambda: file.write_text("permissions: [\n"), lambda: file.write_text(""), file.unlink):
+        damage()
+        assert remote.call("bash", command="pwd").error_kind == "blocked"
+        host.write_yaml(ALLOW_SH)
+        assert remote.call("bash", command="pwd").ok
+
+
+def test_each_command_is_checked_again_just_before_it_starts(start_host):
+    host = start_host(yaml='permissions: ["Bash(ln *)"]\nsandbox: off\n')
+    (host.project / ".env").write_text("CANARY")
+    result = host.connect().call("bash", command="ln -s .env link; cat link; echo after")
+    assert (result.error_kind, result.text) == ("blocked", "")
+
+
+def test_the_decision_is_logged_before_the_command_starts_and_survives_kill_9(start_host):
+    host = start_host(yaml=ALLOW_SH)
+    remote = host.connect()
+    remote.call("bash", command="touch x")
+    events = remote.stream("bash", command="sh -c 'echo; sleep 100'")
+    next(events)
+    host.process.kill()
+    refused, unfinished = host.audit()
+    assert (refused["decision"], refused["caller"]) == ("blocked", host.keys["address"])
+    assert (unfinished["decision"], unfinished["entry"], unfinished["exit_code"]) == ("allowed", "Bash(sh *)", None)
+
+
+def test_nothing_runs_if_the_log_cannot_be_written(start_host):
+    host = start_host(yaml=ALLOW_SH)
+    [log] = (host.project / ".co").rglob("*.jsonl")
+    log.unlink()
+    log.mkdir()
+    result = host.connect().call("bash", command="sh -c 'touch ran'")
+    assert "audit log" in result.error and not (host.project / "ran").exists()

@@ -1,0 +1,22 @@
+"""The model-labelled command lines, and the project that they run in."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+_DATA = Path(__file__).parents[1] / "data" / "gate"
+CASES = [json.loads(line) for line in (_DATA / "cases.jsonl").read_text().splitlines()]
+
+
+def build_fixture(folder):
+    """Returns the environment for a host, or for bash, in it."""
+    subprocess.run(["bash", _DATA / "fixture.sh", folder], check=True, capture_output=True)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return {"HOME": f"{folder}/.home", "TMPDIR": f"{folder}/.home/tmp", "PATH": path, "LC_ALL": "C.UTF-8", "TZ": "UTC"}
+
+
+def yaml_for(case):
+    entries = case.get("permissions", {})
+    return json.dumps({"permissions": {k: v if isinstance(v, dict) else {"allowed": v} for k, v in entries.items()}})

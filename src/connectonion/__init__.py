@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from connectonion.client.pending import Chunk as Chunk
     from connectonion.client.remote import RemoteAgent as RemoteAgent
     from connectonion.client.remote import connect as connect
+    from connectonion.fleet.group import RemoteGroup as RemoteGroup
+    from connectonion.fleet.group import connect_group as connect_group
     from connectonion.result import ExecResult as ExecResult
     from connectonion.server.app import host as host
     from connectonion.tools.builtin import bash as bash
@@ -26,9 +28,11 @@ _HOMES = {
     "Chunk": "client.pending",
     "ExecResult": "result",
     "RemoteAgent": "client.remote",
+    "RemoteGroup": "fleet.group",
     "Response": "client.conversation",
     "bash": "tools.builtin",
     "connect": "client.remote",
+    "connect_group": "fleet.group",
     "host": "server.app",
 }
 __all__ = [
@@ -37,10 +41,12 @@ __all__ = [
     "Chunk",
     "ExecResult",
     "RemoteAgent",
+    "RemoteGroup",
     "Response",
     "address",
     "bash",
     "connect",
+    "connect_group",
     "host",
 ]
 

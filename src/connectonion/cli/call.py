@@ -27,16 +27,20 @@ def parser() -> Parser:
         "One word is a whole command line; several words arrive as exactly those arguments.\n\n"
         "Exits with the remote's own code, or 124 (timed out), 126 (blocked), 130 (interrupted), 255 (not reached).",
         "co call box git status\nco call box 'ps aux | head'\nco call -i box wc -l < notes.txt\n"
-        "co call --tool extract_data box page=2\nco call --out shot.png box co browser take_screenshot",
+        "co call --tool extract_data box page=2\nco call --out shot.png box co browser take_screenshot\n"
+        "co call --fold @web uname -r",
         usage="co call [options] ADDRESS COMMAND...",
     )
     parser.add_argument("--out", metavar="FILE", help="save the output here; an image goes to screenshot.png otherwise")
-    parser.add_argument("--timeout", type=_seconds, metavar="SECONDS", help=f"default {_TIMEOUT}; 0 for none")
+    parser.add_argument("--timeout", type=seconds, metavar="SECONDS", help=f"default {_TIMEOUT}; 0 for none")
     parser.add_argument("--json", action="store_true", help="print the whole result as one JSON object")
     parser.add_argument("-i", dest="stdin", action="store_true", help="forward stdin, which is otherwise left unread")
     parser.add_argument("--tool", metavar="NAME", help="call this tool, with key=value arguments")
     parser.add_argument("--ask", action="store_true", help="if it is not listed, wait for the owner to approve it")
     add_route_options(parser)
+    group = parser.add_argument_group("with @GROUP for the address, where --out names a folder").add_argument
+    group("--parallel", type=int, metavar="N", help="how many hosts run at once; default 64")
+    group("--fold", action="store_true", help="print identical output once, under the names of its hosts")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="ADDRESS COMMAND...", help="an address, or a name")
     return parser
 
@@ -47,12 +51,18 @@ def main(argv: list[str]) -> int:
     if not words:
         raise UsageError("name a host and a command, as in: co call ADDRESS uname -a")
     request = _request(args, words[1:])
-    connector = connector_for(words[0], args)
-    sink: Sink = JsonSink(args.out) if args.json else StreamSink(args.out)
-    stdin = iter(lambda: os.read(0, CHUNK_BYTES), b"") if args.stdin else None
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it stays ignored
             signal.signal(number, _leave)
+    if words[0].startswith("@"):
+        from connectonion.cli.group import call_group
+
+        return call_group(words[0], request, args)
+    if args.fold or args.parallel is not None:
+        raise UsageError("--fold and --parallel are for a group, as in: co call --fold @web uname -r")
+    connector = connector_for(words[0], args)
+    sink: Sink = JsonSink(args.out) if args.json else StreamSink(args.out)
+    stdin = iter(lambda: os.read(0, CHUNK_BYTES), b"") if args.stdin else None
     with sink, quit_when_stdout_closes(), closing(waiting.events(connector, request, stdin, streamed=True)) as events:
         for event in events:
             if isinstance(event, ExecResult):
@@ -65,8 +75,12 @@ def main(argv: list[str]) -> int:
     return exit_status(result)
 
 
+def timeout_for(args: argparse.Namespace) -> float:
+    return float(_TIMEOUT + _TIME_TO_APPROVE * args.ask if args.timeout is None else args.timeout)
+
+
 def _request(args: argparse.Namespace, words: list[str]) -> Exec:
-    timeout = _TIMEOUT + _TIME_TO_APPROVE * args.ask if args.timeout is None else args.timeout
+    timeout = timeout_for(args)
     if args.tool:
         if args.stdin and args.tool != "bash":
             raise UsageError("-i is for commands: a Python tool has no stdin")
@@ -105,7 +119,7 @@ def _guess(text: str) -> object:
         return text
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     try:
         if 0 <= float(text) < float("inf"):
             return float(text)

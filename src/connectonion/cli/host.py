@@ -4,6 +4,7 @@ import os
 
 from connectonion.agent import Agent
 from connectonion.cli.common import Parser
+from connectonion.cli.host_service import host_unit
 from connectonion.config.load import load_settings
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import HostOptions, project_for
@@ -21,6 +22,7 @@ def parser() -> Parser:
     parser.add_argument("--relay-only", action="store_true", help="listen on loopback, and give out no direct route")
     parser.add_argument("--trust", metavar="LEVEL", help="open, careful (the default) or strict")
     parser.add_argument("--allow-unsealed", action="store_true", help="let in old clients that cannot encrypt")
+    parser.add_argument("--print-service", action="store_true", help="print a systemd unit for this command, and exit")
     return parser
 
 
@@ -28,5 +30,8 @@ def main(argv: list[str]) -> int:
     args = parser().parse_args(argv)
     project = project_for(None)
     options = HostOptions(args.port, args.bind, args.trust, args.relay, args.relay_only, args.allow_unsealed)
+    if args.print_service:
+        print(host_unit(project, options, argv), end="")
+        return 0
     serve(Agent(load_settings(project).name or os.path.basename(project) or "host"), project, options)
     return 0

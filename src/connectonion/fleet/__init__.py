@@ -1,0 +1,1 @@
+"""One call on every host of a group."""

@@ -1,0 +1,107 @@
+"""What a model is shown of a call. However much the call writes, only its start and its end are held."""
+
+import binascii
+import re
+
+from mcp import types
+
+from connectonion.client.pending import Chunk
+from connectonion.result import IMAGE_URL, ExecResult
+
+STDOUT_BYTES, STDERR_BYTES = 32_000, 8_000
+IMAGE_BYTES = 16 << 20
+_STATUS_BYTES = 200
+
+
+class Excerpt:
+    """The first and the last half of `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._half, self._size = limit // 2, 0
+        self._head = self._tail = b""
+
+    def add(self, data: bytes) -> None:
+        self._size += len(data)
+        room = self._half - len(self._head)
+        self._head += data[:room]
+        self._tail = (self._tail + data[room:][-self._half :])[-self._half :]
+
+    def text(self) -> str:
+        left_out = self._size - len(self._head) - len(self._tail)
+        note = (
+            f"\n[output shortened: {left_out:,} of {self._size:,} bytes are left out here. "
+            "Ask for a part, with head, tail or grep, to see them.]\n"
+        )
+        return (self._head + (note.encode() if left_out else b"") + self._tail).decode(errors="replace")
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self._stdout, self._stderr = Excerpt(STDOUT_BYTES), Excerpt(STDERR_BYTES)
+        self._image_text = bytearray()
+        self._image_room = IMAGE_BYTES
+        self._images: list[types.ImageContent] = []
+        self._latest = b""
+
+    @property
+    def last_line(self) -> str:
+        return self._latest.strip().rpartition(b"\n")[2].decode(errors="replace")
+
+    def add(self, chunk: Chunk) -> None:
+        if chunk.image:
+            self._image_room -= len(chunk.data)
+            if self._image_room >= 0:
+                self._image_text += chunk.data
+            else:
+                self._image_text.clear()
+            return
+        self._latest = (self._latest + chunk.data[-_STATUS_BYTES:])[-_STATUS_BYTES:]
+        if chunk.stream == "stderr":
+            self._stderr.add(chunk.data)
+        else:
+            self._take_images()
+            self._stdout.add(chunk.data)
+
+    def conclude(self, result: ExecResult) -> types.CallToolResult:
+        if result.ok or result.exit_code is not None:  # otherwise an image may be incomplete
+            self._take_images()
+        parts = [self._stdout.text()]
+        if stderr := self._stderr.text():
+            parts.append(f"[stderr]\n{stderr}")
+        if self._image_room < 0:
+            parts.append(f"[left out: an image result of over {IMAGE_BYTES >> 20} MiB. Ask for a smaller image.]")
+        if not result.ok:
+            parts.append(_failure(result))
+        text = _joined(parts) or ("" if self._images else "[no output]")
+        content: list[types.ContentBlock] = [types.TextContent(type="text", text=text)] if text else []
+        return types.CallToolResult(content=[*content, *self._images], is_error=not result.ok)
+
+    def _take_images(self) -> None:
+        text = re.sub(IMAGE_URL.encode(), self._take_image, bytes(self._image_text))
+        self._image_text.clear()
+        self._stdout.add(text)
+
+    def _take_image(self, url: re.Match[bytes]) -> bytes:
+        kind, encoded = url[0].removeprefix(b"data:").split(b";base64,")
+        try:
+            data = binascii.b2a_base64(binascii.a2b_base64(encoded + b"=="), newline=False)
+        except binascii.Error:
+            return url[0]
+        self._images.append(types.ImageContent(type="image", data=data.decode(), mime_type=kind.decode()))
+        return b"[image %d]" % len(self._images)
+
+
+def _failure(result: ExecResult) -> str:
+    if result.exit_code is not None:
+        return f"[exit code {result.exit_code}]"
+    error = Excerpt(STDERR_BYTES)
+    error.add(str(result.error).encode(errors="replace"))
+    return error.text()
+
+
+def _joined(parts: list[str]) -> str:
+    """Each part starts on a line of its own, and none is changed."""
+    text = ""
+    for part in filter(None, parts):
+        text += part if not text or text.endswith("\n") else f"\n{part}"
+    return text

@@ -1,11 +1,17 @@
 import asyncio
 import threading
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 from support.hosts import wait_for
 from support.relays import new_keys, relay, start_relay, wires  # noqa: F401
 
+from connectonion.net.listen import listen
+from connectonion.relay.admission import AllowList
+from connectonion.relay.app import Relay
+from connectonion.relay.limits import Limits
+from connectonion.relay.routes import Routes
 from connectonion.server.uplink import Uplink
 
 
@@ -41,23 +47,14 @@ class EchoSession:
         self.is_closed = True
 
 
-class EchoHost:
-    """A real Uplink, on a loop of its own."""
+class Background:
+    """A coroutine on a loop and a thread of its own, until it is stopped."""
 
-    def __init__(self, relay_url, keys=None, endpoints=()):
-        keys = keys or new_keys()
-        self.address, self.sessions, self.said = keys["address"], [], []
-        self.uplink = Uplink(
-            keys, relay_url, self._open, endpoints=lambda: [*endpoints], name="e", log=self.said.append
-        )
+    def __init__(self, coroutine):
         self.loop = asyncio.new_event_loop()
-        self._task = self.loop.create_task(self.uplink.run())
+        self._task = self.loop.create_task(coroutine)
         self._thread = threading.Thread(target=self._run)
         self._thread.start()
-
-    def _open(self, link):
-        self.sessions.append(EchoSession(link))
-        return self.sessions[-1]
 
     def _run(self):
         with suppress(asyncio.CancelledError):
@@ -69,6 +66,40 @@ class EchoHost:
         if self._thread.is_alive():
             self.loop.call_soon_threadsafe(self._task.cancel)
             self._thread.join()
+
+
+class EchoHost(Background):
+    """A real Uplink, whose sessions echo."""
+
+    def __init__(self, relay_url, endpoints=()):
+        keys = new_keys()
+        self.address, self.sessions, self.said = keys["address"], [], []
+        self.uplink = Uplink(
+            keys, relay_url, self._open, endpoints=lambda: [*endpoints], name="echo", log=self.said.append
+        )
+        super().__init__(self.uplink.run())
+
+    def _open(self, link):
+        self.sessions.append(EchoSession(link))
+        return self.sessions[-1]
+
+
+@pytest.fixture
+def relay_in_process():
+    """For tests that shorten the relay's own clocks."""
+    with ExitStack() as stack:
+
+        def start(allowed=(), allow_file=None, nats_urls=()):
+            routes, ready = Routes(Limits(), AllowList(allowed, allow_file, print), []), threading.Event()
+            listener = stack.enter_context(listen("127.0.0.1", 0))
+            url = f"ws://127.0.0.1:{listener.getsockname()[1]}"
+            stack.callback(
+                Background(Relay(routes).serve(listener, nats_urls=nats_urls, ready=ready.set, log=print)).stop
+            )
+            wait_for(ready.is_set, "the relay to listen")
+            return SimpleNamespace(url=url, routes=routes)
+
+        yield start
 
 
 @pytest.fixture

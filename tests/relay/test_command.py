@@ -1,6 +1,5 @@
 """`co relay`: its routes, limits, TLS, mistakes and systemd unit."""
 
-import asyncio
 import json
 import signal
 import socket
@@ -16,12 +15,8 @@ from websockets.exceptions import InvalidStatus
 from connectonion.cli import relay as command
 from connectonion.cli.service import unit_text
 from connectonion.errors import UserError
-from connectonion.net.listen import listen
 from connectonion.relay import hosts
-from connectonion.relay.admission import AllowList
-from connectonion.relay.app import Relay
-from connectonion.relay.limits import Limits
-from connectonion.relay.routes import Routes
+from connectonion.wire import websocket
 
 
 def test_health_and_metrics(start_relay, wires):
@@ -75,30 +70,37 @@ def test_a_crowd_of_silent_sockets_pushes_out_its_oldest(start_relay, wires):
     assert crowd[0].until_closed() == []
 
 
-def test_a_silent_host_and_a_delisted_one_lose_their_addresses(wires, monkeypatch, tmp_path):
+def test_a_silent_host_and_a_delisted_one_lose_their_addresses(relay_in_process, wires, monkeypatch, tmp_path):
     monkeypatch.setattr(hosts, "PING_SECONDS", 0.05)
     monkeypatch.setattr(hosts, "DEAD_SECONDS", 1.5)
-    keys = {name: new_keys() for name in ("live", "silent", "delisted")}
-    listed = tmp_path / "hosts.txt"
-    listed.write_text(keys["delisted"]["address"])
-    routes = Routes(Limits(), AllowList([keys["live"]["address"], keys["silent"]["address"]], str(listed), print), [])
+    keys, listed = [new_keys() for _ in range(3)], tmp_path / "hosts.txt"
+    listed.write_text(keys[2]["address"])
+    relay = relay_in_process([keys[0]["address"], keys[1]["address"]], str(listed))
+    live, silent, delisted = (wires.plain_host(relay, each) for each in keys)
+    with silent.socket.protocol_mutex:  # so that it answers no ping
+        listed.write_text("")
+        wait_for(lambda: list(relay.routes.hosts) == [live.address])
+    assert "only listed hosts" in delisted.refusal()
 
-    def play(url):
-        sockets = {name: wires.open(f"{url}/ws/announce", plain_announce(keys[name], url)) for name in keys}
-        assert all(wire.frame()["type"] == "ANNOUNCE_OK" for wire in sockets.values())
-        with sockets["silent"].socket.protocol_mutex:  # so that it answers no ping
-            listed.write_text("")
-            wait_for(lambda: list(routes.hosts) == [keys["live"]["address"]])
-        assert "only listed hosts" in sockets["delisted"].refusal()
 
-    async def run():
-        with listen("127.0.0.1", 0) as listener:
-            serving = asyncio.create_task(Relay(routes).serve(listener, ready=lambda: None, log=print))
-            await asyncio.to_thread(play, f"ws://127.0.0.1:{listener.getsockname()[1]}")
-            serving.cancel()
-            await asyncio.wait([serving])
+def test_when_all_buffers_together_are_full_the_largest_holders_go(start_relay, wires):
+    relay = start_relay("--max-message", "4M", "--max-total-buffer", "8M")
+    host = wires.plain_host(relay)
+    senders = [wires.client(relay, host.address) for _ in range(3)]
+    for sender, megabytes in zip(senders, (3, 3.9, 2), strict=True):
+        host.frame()
+        unfinished = websocket.encode(websocket.BINARY, bytes(int(megabytes * 2**20)))[:-1]
+        sender.socket.socket.sendall(unfinished)
+    assert senders[1].until_closed() == []
+    assert host.frame()["type"] == "close"
+    assert (relay.drops("out_of_buffer"), relay.metric("co_relay_clients")) == (1, 2)
 
-    asyncio.run(run())
+    wires.client(relay, host.address, options={"max_queue": 1})
+    bulk = json.dumps({"type": "SEALED", "conn_id": host.frame()["conn_id"], "c": "x" * 1_000_000})
+    for _ in range(40):  # within what one connection may hold
+        host.send(bulk)
+    wait_for(lambda: relay.drops("out_of_buffer") >= 2)
+    assert relay.lookup(host.address)["online"]
 
 
 def test_web_pages_need_a_listed_origin(start_relay, wires):
@@ -145,6 +147,7 @@ def test_a_signal_ends_it_cleanly(start_relay, wires, number):
         (["--max-message", "big"], "not a size"),
         (["--max-message", "1K"], "from 1M"),
         (["--max-buffer", "1M"], "at least 4M"),
+        (["--max-total-buffer", "8M"], "twice --max-message"),
         (["--max-hosts", "0"], "above 0"),
         (["--public-url", "a b"], "not a URL"),
         (["--port", "70000"], "not a port"),

@@ -21,7 +21,9 @@ def scene(request, relay, tmp_path_factory):
         honest = relay if request.param == "binary seal" else stack.enter_context(PlainRelay())
         uplink = stack.enter_context(Tap(honest.url))
         host = stack.enter_context(RelayedHost(tmp_path_factory.mktemp("host"), uplink.url, allow_unsealed=True))
-        wait_for(lambda: "connected to the relay" in host.log, "the host to announce")
+        wait_for(
+            lambda: relay.lookup(host.address)["online"] if honest is relay else honest.host, "the host to announce"
+        )
         host.relay_url, host.uplink = honest.url, uplink
         yield host
 

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -51,13 +52,13 @@ class Machine:
 
 
 def namespaces_permitted():
-    probe = [*OWN_NETWORK, IP, "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    probe = [*OWN_NETWORK, IP, "link", "add", "name", "near", "type", "veth", "peer", "name", "far"]
     return shutil.which("unshare") and subprocess.run(probe, capture_output=True, check=False).returncode == 0
 
 
 def wire_up(relay, machine, name, network):
     for side, command in (
-        (relay, f"link add {name} type veth peer name eth0 netns {machine.pid}"),
+        (relay, f"link add name {name} type veth peer name eth0 netns {machine.pid}"),
         (relay, f"address add {network}.1/24 dev {name}"),
         (relay, f"link set {name} up"),
         (machine, f"address add {network}.2/24 dev eth0"),
@@ -83,6 +84,7 @@ def test_from_an_invite_to_a_streamed_call(stack, tmp_path):
         client.run(IP, "route", "add", f"{HOST_SIDE}.1/32", "dev", "eth0").check_returncode()
         relay_ip, host_options = f"{HOST_SIDE}.1", ["--port", "8000"]
     else:
+        warnings.warn("network namespaces are not permitted here, so --relay-only stands in for them", stacklevel=1)
         relay, host, client = (Machine(stack, tmp_path / name) for name in ("relay", "host", "client"))
         relay_ip, host_options = "127.0.0.1", ["--port", "0", "--relay-only"]
 

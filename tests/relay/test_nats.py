@@ -39,7 +39,7 @@ def across(cluster, wires, host, **options):
     return client
 
 
-def test_a_host_at_one_node_is_found_and_reached_at_another(cluster, wires, echo_host):
+def test_a_host_at_one_node_is_found_and_reached_at_another(cluster, echo_host, wires):
     host = echo_host(cluster.a.url, endpoints=["http://127.0.0.1:1"])
     client = across(cluster, wires, host)
     assert cluster.b.lookup(host.address)["endpoints"] == ["http://127.0.0.1:1"]
@@ -65,7 +65,7 @@ def test_upstreams_hosts_are_reached_too(cluster, wires):
     assert client.refusal() == f"Agent not connected: {host.address}"
 
 
-def test_200_mb_pass_whole_beside_a_stalled_client(cluster, wires, echo_host):
+def test_200_mb_pass_whole_beside_a_stalled_client(cluster, echo_host, wires):
     host = echo_host(cluster.a.url)
     across(cluster, wires, host, max_queue=1).send("flood 800")
     client = across(cluster, wires, host)
@@ -74,7 +74,7 @@ def test_200_mb_pass_whole_beside_a_stalled_client(cluster, wires, echo_host):
     assert host.sessions[0].flooded < 200
 
 
-def test_a_frozen_node_is_not_flooded_and_goes_on_afterwards(cluster, wires, echo_host):
+def test_a_frozen_node_is_not_flooded_and_goes_on_afterwards(cluster, echo_host, wires):
     host = echo_host(cluster.a.url)
     clients = [across(cluster, wires, host) for _ in range(16)]
     cluster.b.process.send_signal(signal.SIGSTOP)
@@ -87,6 +87,18 @@ def test_a_frozen_node_is_not_flooded_and_goes_on_afterwards(cluster, wires, ech
     for client in clients:
         assert all(client.receive() == number.to_bytes(4) * (64 << 10) for number in range(10))
     assert "Slow Consumer" not in cluster.nats.log
+
+
+def test_missed_heartbeats_end_a_frozen_nodes_sessions(cluster, relay_in_process, echo_host, wires, monkeypatch):
+    monkeypatch.setattr("connectonion.relay.nats.DEAD_SECONDS", 1.9)
+    host = echo_host(relay_in_process(nats_urls=[cluster.nats.url]).url)
+    client = across(cluster, wires, host)
+    cluster.b.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_for(lambda: host.sessions[0].is_closed)
+    finally:
+        cluster.b.process.send_signal(signal.SIGCONT)
+    assert "Agent not connected" in client.refusal()
 
 
 def test_a_new_link_evicts_the_old_one_at_another_node(cluster, wires):
@@ -110,9 +122,12 @@ def test_an_announce_cannot_be_replayed_at_another_node(cluster, start_relay, wi
     assert wires.announce(newcomer, frame).refusal()
     wires.client(newcomer, keys["address"], marker="mine")
     assert host.frame()["marker"] == "mine"
+    newcomer.process.terminate()
+    assert newcomer.process.wait(30) == 0
+    assert host.frame()["type"] == "close"
 
 
-def test_a_chunk_out_of_sequence_ends_the_session(cluster, wires, echo_host):
+def test_a_chunk_out_of_sequence_ends_the_session(cluster, echo_host, wires):
     host = echo_host(cluster.a.url)
     client = across(cluster, wires, host)
 
@@ -148,7 +163,7 @@ def test_nothing_behind_a_lost_chunk_is_delivered():
     asyncio.run(run())
 
 
-def test_without_nats_a_node_serves_its_own_and_then_rejoins(cluster, wires, echo_host):
+def test_without_nats_a_node_serves_its_own_and_then_rejoins(cluster, echo_host, wires):
     host = echo_host(cluster.a.url)
     far = across(cluster, wires, host)
     near = wires.client(cluster.a, host.address)

@@ -28,7 +28,7 @@ def settled(read):
     return value
 
 
-def test_text_and_binary_pass_as_they_are(relay, wires, echo_host):
+def test_text_and_binary_pass_as_they_are(relay, echo_host, wires):
     host = echo_host(relay.url, endpoints=["http://127.0.0.1:1"])
     assert relay.lookup(host.address) == {"online": True, "endpoints": ["http://127.0.0.1:1"]}
     client, session = joined(wires, relay, host)
@@ -43,7 +43,7 @@ def test_text_and_binary_pass_as_they_are(relay, wires, echo_host):
 @pytest.mark.parametrize(
     ("sent", "last_words"), [(["close"], "bye"), (["limit", "x" * 101], "over the 100"), (["crash"], None)]
 )
-def test_the_host_ends_one_session_and_keeps_the_others(relay, wires, echo_host, sent, last_words):
+def test_the_host_ends_one_session_and_keeps_the_others(relay, echo_host, wires, sent, last_words):
     host = echo_host(relay.url)
     other, _ = joined(wires, relay, host)
     client, session = joined(wires, relay, host)
@@ -56,7 +56,7 @@ def test_the_host_ends_one_session_and_keeps_the_others(relay, wires, echo_host,
     assert other.receive() == "still here"
 
 
-def test_a_stalled_client_pauses_only_itself_and_loses_nothing(start_relay, wires, echo_host):
+def test_a_stalled_client_pauses_only_itself_and_loses_nothing(start_relay, echo_host, wires):
     relay = start_relay("--max-buffer", "4M", "--max-message", "1M")
     host = echo_host(relay.url)
     slow, session = joined(wires, relay, host, max_queue=1)
@@ -91,7 +91,7 @@ def test_a_client_that_outruns_its_host_is_slowed_and_loses_nothing(start_relay,
         host.send(packets.credit(connection, packets.cost(message)))
 
 
-def test_it_says_once_that_it_lost_the_relay_and_comes_back(start_relay, wires, echo_host):
+def test_it_says_once_that_it_lost_the_relay_and_comes_back(start_relay, echo_host, wires):
     relay = start_relay()
     host = echo_host(relay.url)
     _, session = joined(wires, relay, host)
@@ -131,7 +131,7 @@ def test_the_backoff_is_jittered_short_at_first_and_bounded():
     assert 15 <= uplink.backoff(86400) <= 30
 
 
-def test_stopping_sends_what_is_queued(relay, wires, echo_host):
+def test_stopping_sends_what_is_queued(relay, echo_host, wires):
     host = echo_host(relay.url)
     client, session = joined(wires, relay, host, max_queue=None)
     host.loop.call_soon_threadsafe(lambda: [session.link.send(bytes(1 << 20)) for _ in range(6)])
@@ -142,7 +142,7 @@ def test_stopping_sends_what_is_queued(relay, wires, echo_host):
 
 
 @pytest.mark.parametrize("conn_id", [True, False])
-def test_a_plain_relay_gets_only_upstreams_frames(wires, echo_host, conn_id, monkeypatch):
+def test_a_plain_relay_gets_only_upstreams_frames(echo_host, wires, conn_id, monkeypatch):
     monkeypatch.setattr(uplink, "QUIET_SECONDS", 0.05)
     with PlainRelay(conn_id=conn_id) as relay:
         host = echo_host(relay.url)

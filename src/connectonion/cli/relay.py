@@ -43,6 +43,7 @@ def parser() -> Parser:
     for flag, kind, metavar, value, meaning in (
         ("--max-message", _size, "SIZE", f"{default.message_bytes >> 20}M", "the largest message"),
         ("--max-buffer", _size, "SIZE", f"{default.buffer_bytes >> 20}M", "held for a reader that is behind"),
+        ("--max-total-buffer", _size, "SIZE", f"{default.total_buffer_bytes >> 30}G", "held for all connections"),
         ("--max-hosts", _count, "N", default.hosts, "hosts at this process"),
         ("--max-clients", _count, "N", default.clients, "clients at this process"),
         ("--max-waiting", _count, "N", default.waiting, "sockets yet to announce, or to name a host"),
@@ -91,9 +92,10 @@ def _limits(args: argparse.Namespace) -> Limits:
         raise UsageError(f"--max-message must be from 1M to {MAX_MESSAGE >> 21}M")
     if args.max_buffer < 2 * WINDOW:
         raise UsageError(f"--max-buffer must be at least {2 * WINDOW >> 20}M")
-    return Limits(
-        args.max_message, args.max_buffer, args.max_hosts, args.max_clients, args.max_waiting, args.handshake_timeout
-    )
+    if args.max_total_buffer < 2 * args.max_message:
+        raise UsageError("--max-total-buffer must be at least twice --max-message")
+    sizes = args.max_message, args.max_buffer, args.max_total_buffer
+    return Limits(*sizes, args.max_hosts, args.max_clients, args.max_waiting, args.handshake_timeout)
 
 
 def _tls_context(certificate: str | None, key: str | None) -> ssl.SSLContext | None:

@@ -131,11 +131,31 @@ class _Socket(ServerSocket):
             self, self._turn_away, seconds=routes.limits.handshake_seconds, capacity=routes.limits.waiting
         )
 
+    def data_received(self, data: bytes) -> None:
+        self._relay.routes.budget.watch(self)
+        super().data_received(data)
+
+    def pause_writing(self) -> None:
+        self._relay.routes.budget.watch(self)
+        super().pause_writing()
+
+    @property
+    def held_bytes(self) -> int:
+        if self not in self._relay.sockets:
+            return 0
+        return self.unsent_bytes + len(self._core.reader.buffer) + len(self._fragments)
+
+    def shed(self) -> None:
+        self._relay.routes.metrics.count_drop("out_of_buffer")
+        self.abort()
+
     def connection_lost(self, exc: Exception | None) -> None:
         self._relay.sockets.discard(self)
         self._relay.routes.lobby.leave(self)
         if isinstance(self._core.parser_exc, PayloadTooBig):
             self._relay.routes.metrics.count_drop("too_large")
+        self._core.reader.discard()  # it is part of a cycle, which could wait long for the collector
+        self._fragments.clear()
         super().connection_lost(exc)
 
     def _turn_away(self, reason: str) -> None:

@@ -16,7 +16,7 @@ PING_SECONDS = 30
 
 class ClientSocket(End):
     def __init__(self, socket: WebSocket, routes: Routes) -> None:
-        super().__init__(socket.writable, math.inf, routes.limits, routes.metrics)
+        super().__init__(socket.writable, math.inf, routes.budget)
         self._socket = socket
         self._routes = routes
         self._held: list[Message] | None = []  # until the host is found
@@ -64,8 +64,8 @@ class ClientSocket(End):
 
     def _found(self, host: str, route: Route) -> None:
         self._routes.lobby.leave(self._socket)
-        self._metrics.sessions.inc()
-        self._socket.limit_messages(self._limits.message_bytes)
+        self._routes.metrics.sessions.inc()
+        self._socket.limit_messages(self._routes.limits.message_bytes)
         self._timer = asyncio.get_running_loop().call_later(PING_SECONDS, self._keep_alive)
         self.join(route.open(host))
         held, self._held = self._held, None

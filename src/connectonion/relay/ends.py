@@ -6,8 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from connectonion.net.outbox import Outbox
-from connectonion.relay.limits import Limits
-from connectonion.relay.metrics import Metrics
+from connectonion.relay.budget import Budget
 from connectonion.relay.refusal import Reason
 from connectonion.wire import frames, packets
 from connectonion.wire.frames import Message
@@ -29,10 +28,9 @@ def too_large(size: int, limit: int) -> str:
 class End(ABC):
     """What comes in from this end's side goes to `forward`; what its peer delivers goes out through `_send`."""
 
-    def __init__(self, room: asyncio.Event, window: float, limits: Limits, metrics: Metrics) -> None:
+    def __init__(self, room: asyncio.Event, window: float, budget: Budget) -> None:
         self._outbox = Outbox(room, self._pass_on, window)
-        self._limits = limits
-        self._metrics = metrics
+        self._budget = budget
         self._receipts = packets.Receipts()
         self._peer: End | None = None
         self._in_flight = 0  # forwarded, and not yet sent on by the peer
@@ -44,18 +42,27 @@ class End(ABC):
     def forward(self, message: Message) -> None:
         if self._peer is None:
             return
-        limits = self._limits
+        limits = self._budget.limits
         self._in_flight += packets.cost(message)
         if len(message) > limits.message_bytes:
             self.drop("too_large", too_large(len(message), limits.message_bytes))
         elif self._in_flight > limits.buffer_bytes + limits.message_bytes:
             self.drop("slow_reader", f"limit: the relay holds at most {limits.buffer_bytes} bytes for a slow reader")
         else:
-            self._metrics.bytes.inc(len(message))
+            self._budget.metrics.bytes.inc(len(message))
             self._peer.deliver(message)
 
     def deliver(self, message: Message) -> None:
         self._outbox.put(message)
+        if self._outbox.queued:
+            self._budget.watch(self)
+
+    @property
+    def held_bytes(self) -> int:
+        return self._outbox.queued
+
+    def shed(self) -> None:
+        self.drop("out_of_buffer", "limit: the relay's buffers are full, and this connection held the most")
 
     def leave(self, reason: str | None = None) -> None:
         """This end's side has gone. The other side gets what is queued for it, and then the reason."""
@@ -72,7 +79,7 @@ class End(ABC):
 
     def drop(self, reason: Reason, message: str) -> None:
         """End the session at both ends now. A stream with a hole in it is worth nothing, so no message is skipped."""
-        self._metrics.count_drop(reason)
+        self._budget.metrics.count_drop(reason)
         for end in filter(None, (self, self._part())):
             end.finish(message)
             end._outbox.discard()
@@ -102,7 +109,7 @@ class End(ABC):
 
 class PacketEnd(End):
     def __init__(self, line: "PacketLine", connection: int, host: str) -> None:
-        super().__init__(line.room, packets.WINDOW, line.limits, line.metrics)
+        super().__init__(line.room, packets.WINDOW, line.budget)
         self._line = line
         self._connection = connection
         self.host = host
@@ -130,11 +137,10 @@ class PacketEnd(End):
 class PacketLine:
     """The sessions on one link that carries packets: to one of our own hosts, or to another node."""
 
-    def __init__(self, send: Callable[[bytes], None], room: asyncio.Event, limits: Limits, metrics: Metrics) -> None:
+    def __init__(self, send: Callable[[bytes], None], room: asyncio.Event, budget: Budget) -> None:
         self.send = send
         self.room = room
-        self.limits = limits
-        self.metrics = metrics
+        self.budget = budget
         self.ends: dict[int, PacketEnd] = {}
         self._ids = itertools.count(1)
 

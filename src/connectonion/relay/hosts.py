@@ -110,16 +110,15 @@ class HostSocket:
 
     def _register(self, announcement: Announcement) -> None:
         routes, socket = self._routes, self._socket
-        limits, metrics = routes.limits, routes.metrics
         if self.challenged:
-            self._line = PacketLine(socket.send, socket.writable, limits, metrics)
+            self._line = PacketLine(socket.send, socket.writable, routes.budget)
         else:
-            self._line = PlainLine(socket, limits, metrics, conn_id=announce.CONN_ID in announcement.features)
+            self._line = PlainLine(socket, routes.budget, conn_id=announce.CONN_ID in announcement.features)
         self._address, self._since = announcement.address, time.monotonic()
         routes.add(self._address, self)
         routes.lobby.leave(socket)
         # Above the limit for a message, so that one too large costs its own session and not the whole link.
-        socket.limit_messages(limits.message_bytes + limits.buffer_bytes)
+        socket.limit_messages(routes.limits.message_bytes + routes.limits.buffer_bytes)
         self._timer = asyncio.get_running_loop().call_later(PING_SECONDS, self._keep_alive)
 
     def _welcome(self) -> Frame:

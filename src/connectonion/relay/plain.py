@@ -5,9 +5,8 @@ import math
 import uuid
 
 from connectonion.net.websocket import WebSocket
+from connectonion.relay.budget import Budget
 from connectonion.relay.ends import End, offline, too_large
-from connectonion.relay.limits import Limits
-from connectonion.relay.metrics import Metrics
 from connectonion.wire import frames
 from connectonion.wire.announce import PLAIN_MESSAGE_BYTES
 from connectonion.wire.frames import Frame, Message, ProtocolError
@@ -19,12 +18,11 @@ _MAX_ID_LENGTH = 200
 
 
 class PlainLine:
-    def __init__(self, socket: WebSocket, limits: Limits, metrics: Metrics, *, conn_id: bool) -> None:
+    def __init__(self, socket: WebSocket, budget: Budget, *, conn_id: bool) -> None:
         self.socket = socket
-        self.limits = limits
-        self.metrics = metrics
+        self.budget = budget
         self.key = "conn_id" if conn_id else "session_id"
-        self.message_bytes = limits.message_bytes if conn_id else min(limits.message_bytes, PLAIN_MESSAGE_BYTES)
+        self.message_bytes = budget.limits.message_bytes if conn_id else PLAIN_MESSAGE_BYTES
         self.ends: set[PlainEnd] = set()
         self.by_key: dict[str, PlainEnd] = {}
 
@@ -53,7 +51,7 @@ class PlainEnd(End):
     """Its window opens once its id is its own: to a host without conn_id, a session_id is the authentication."""
 
     def __init__(self, line: PlainLine, host: str) -> None:
-        super().__init__(line.socket.writable, 0, line.limits, line.metrics)
+        super().__init__(line.socket.writable, 0, line.budget)
         self._line = line
         self.host = host
         self.stamp: dict[str, str] = {}

@@ -12,6 +12,7 @@ Reason = Literal[
     "node_lost",
     "not_allowed",
     "origin",
+    "out_of_buffer",
     "replaced",
     "replayed_announce",
     "session_in_use",

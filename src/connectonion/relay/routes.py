@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from connectonion.net.dial import Url
 from connectonion.net.listen import Lobby
 from connectonion.relay.admission import AllowList, Ledger
+from connectonion.relay.budget import Budget
 from connectonion.relay.ends import End
 from connectonion.relay.limits import Limits
 from connectonion.relay.metrics import Metrics
@@ -51,6 +52,7 @@ class Routes:
         self.allowed = allowed
         self.names = {(url.host, url.port) for url in public_urls}
         self.metrics = Metrics()
+        self.budget = Budget(limits, self.metrics)
         self.ledger = Ledger()
         self.lobby = Lobby()
         self.hosts: dict[str, LocalHost] = {}

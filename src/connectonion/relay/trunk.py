@@ -34,7 +34,7 @@ class Trunk:
         self._flush_due: asyncio.Handle | None = None
         self._room = asyncio.Event()
         self._room.set()
-        self.line = PacketLine(self._send, self._room, routes.limits, routes.metrics)
+        self.line = PacketLine(self._send, self._room, routes.budget)
         self.heard_at = time.monotonic()
 
     def receive(self, chunk: bytes) -> None:

@@ -16,12 +16,13 @@ from connectonion.wire import announce, frames, packets
 from connectonion.wire.frames import Frame, Message, ProtocolError
 from connectonion.wire.websocket import MAX_MESSAGE
 
-DIAL_SECONDS = 10
+DIAL_SECONDS = 5
 QUIET_SECONDS = 2  # a plain relay need not answer ANNOUNCE, so this much silence counts as yes
 PING_SECONDS = 15
 DEAD_SECONDS = 40
 ANNOUNCE_SECONDS = 60
 FLUSH_SECONDS = 2
+_MAX_BACKOFF_SECONDS = 30
 _MAX_ID_LENGTH = 256
 
 
@@ -47,13 +48,15 @@ class Uplink:
         """Stay registered until cancelled; then send what is queued, and hang up."""
         down_since = time.monotonic()
         while True:
+            dialled_at = time.monotonic()
             registration = _Registration(self._announcement, self._open_session, self._admitted)
             try:
                 problem = await registration.run(self._relay.at("/ws/announce"))
             finally:
                 was_connected, self.connected = self.connected, False
-            # Being turned away, as when two hosts share a key, does not restart the backoff.
-            if was_connected and not registration.refusal:
+            # Two hosts that share a key keep evicting each other, which must not restart the backoff.
+            soon_evicted = registration.refusal and time.monotonic() - dialled_at < 2 * _MAX_BACKOFF_SECONDS
+            if was_connected and not soon_evicted:
                 down_since = time.monotonic()
             if not self._complained:
                 self._complained = True
@@ -69,7 +72,7 @@ class Uplink:
 
 def backoff(outage: float) -> float:
     """In step with the outage so far, so a short one ends quickly; jittered, so hosts do not return as one."""
-    return min(max(outage / 5, 0.25), 30) * random.uniform(0.5, 1)
+    return min(max(outage / 5, 0.25), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
 
 
 class _Registration:

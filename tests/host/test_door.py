@@ -13,6 +13,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from connectonion import address
 from connectonion.wire import handshake, signing
+from connectonion.wire.frames import Exec
 from support.hosts import ALLOW_SH, wait_for
 from support.raw import RawCaller, exec_frame
 
@@ -152,9 +153,7 @@ def test_invite_then_join_links_two_users_across_a_restart(start_host, tmp_path)
 
 JUNK = [None, True, -1, 1e300, "", "x" * 300, "\ud800", "0x" + "0" * 64, [], [[]], {}, {"a": {}}, 10**30, float("nan")]
 TYPES = ["SEAL", "CONNECT", "EXEC", "CREDIT", "CANCEL", "LIST_TOOLS", "ONBOARD_SUBMIT", "INPUT", "INTERRUPT", "SEALED"]
-FIELDS = (
-    "to from ephemeral timestamp signature payload ext exec_id tool args timeout window stdin bytes as_typed".split()
-)  # noqa: SIM905
+FIELDS = ["to", "from", "ephemeral", "timestamp", "signature", "payload", "ext", *Exec._fields, "bytes"]
 
 
 @pytest.mark.fuzz

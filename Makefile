@@ -1,0 +1,64 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+PEERS := .peers/upstream-1.9.2/.ready .peers/upstream-1.3.0/.ready
+
+.PHONY: demo test lint fuzz stress bench test-versions lock setup
+
+demo: .venv/.core
+	$(BIN)/python examples/demo.py
+
+test: lint setup
+	$(BIN)/pytest --numprocesses 3 --quiet
+
+lint: .venv/.all
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+fuzz: setup
+	FUZZ_SCALE=$${FUZZ_SCALE:-30} $(BIN)/pytest -m fuzz --numprocesses 2 --timeout 3600 --quiet
+
+stress: setup
+	$(BIN)/pytest stress --timeout 1800 --capture no --verbose
+
+bench: setup
+	scripts/system-packages.sh ssh=openssh-client sshd=openssh-server
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .peers/ours
+	$(INSTALL) --python .peers/ours --constraint requirements.lock --reinstall-package connectonion-exec .
+	PYTHONPATH=tests $(BIN)/python -W ignore -m bench
+
+# The tests again, at the lowest and at the newest versions that pyproject.toml allows.
+test-versions: setup
+	for resolution in lowest-direct highest; do \
+		$(BIN)/uv venv --quiet --clear --python $(PYTHON) .peers/$$resolution && \
+		$(INSTALL) --python .peers/$$resolution --resolution $$resolution --group dev --editable '.[all]' && \
+		.peers/$$resolution/bin/pytest --numprocesses 3 --quiet || exit; \
+	done
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group dev --group bench pyproject.toml --output-file requirements.lock
+
+setup: .venv/.all $(PEERS)
+	scripts/system-packages.sh chromium nats-server git jq tree file node=nodejs npm ip=iproute2 ps=procps \
+		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock uv
+
+.venv/.core: pyproject.toml requirements.lock | $(BIN)/uv
+	$(INSTALL) --python .venv --constraint requirements.lock --editable .
+	touch $@
+
+.venv/.all: .venv/.core
+	$(INSTALL) --python .venv --requirement requirements.lock
+	touch $@
+
+# Upstream is a peer to test against. It has our import name, so each version gets a venv of its own.
+.peers/upstream-%/.ready: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(INSTALL) --python $(@D) connectonion==$* typer==0.20.0
+	touch $@

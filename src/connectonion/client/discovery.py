@@ -28,9 +28,11 @@ class Destination:
         urls: Sequence[str] = (),
         relay_url: str | None = None,
         allow_unsealed: bool = False,
+        saved: remotes.SavedRemote | None = None,  # from a group, which must not read every remote for each of them
     ) -> None:
         self._name = None if addresses.is_address(name_or_address) else name_or_address
-        self.address = _address_of(name_or_address)
+        self.address = saved.address if saved else _address_of(name_or_address)
+        self._saved = saved
         self._keys = keys
         self._urls = [Url.parse(url) for url in urls]
         self._relay = Url.parse(relay_url) if relay_url else None
@@ -64,7 +66,7 @@ class Destination:
             if self._relay:
                 yield [partial(self._through, self._relay)]
             return
-        saved = remotes.find(self._name or self.address)
+        saved = self._saved or remotes.find(self._name or self.address)
         tried = [Url.parse(url) for url in saved.urls] if saved else []
         yield self._direct(tried)
         local = running.find(self.address)

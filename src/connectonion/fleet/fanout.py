@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Generator, Mapping
 from contextlib import suppress
+from functools import partial
 
 from connectonion import address, remotes, store
 from connectonion.client.calls import CallTable
@@ -26,12 +27,10 @@ def connectors_for(
     group: str, *, keys: address.Keys | None, relay_url: str | None, allow_unsealed: bool
 ) -> dict[str, Connector]:
     """By name, in order of name. Nothing is opened yet."""
-    names = [member.name for member in remotes.group(group)]
+    members = remotes.group(group)
     keys = keys or address.load_or_create(store.user_dir())
-    return {
-        name: Connector(Destination(name, keys=keys, relay_url=relay_url, allow_unsealed=allow_unsealed))
-        for name in names
-    }
+    destination = partial(Destination, keys=keys, relay_url=relay_url, allow_unsealed=allow_unsealed)
+    return {member.name: Connector(destination(member.name, saved=member)) for member in members}
 
 
 def checked_parallel(parallel: int | None) -> int:

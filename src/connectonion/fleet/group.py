@@ -31,7 +31,7 @@ class RemoteGroup:
     ) -> dict[str, ExecResult]:
         """Run one tool on every host, and return each one's result by name. No host's failure raises.
 
-        `timeout` is for each host, from when it starts. For `bash`, `stdin=` takes bytes or text, and each host gets all.
+        `timeout` is for each host, from when it starts. For `bash`, `stdin=` takes bytes or text.
         """
         refuse_running_loop("call")
         request, stdin = self._request(tool, timeout, tool_args, args)

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+
+from connectonion import connect
 from support.peers import CLIENT_KEYS, NEW, OLD, UpstreamHost, upstream_calls
 from support.relayed_hosts import RelayedHost
 from support.relays import new_keys
-
-from connectonion import connect
 
 pytestmark = pytest.mark.xdist_group("upstream")
 both_versions = pytest.mark.parametrize("version", [NEW, OLD])

@@ -4,8 +4,6 @@ from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
-from support.hosts import wait_for
-from support.relays import new_keys, relay, start_relay, wires  # noqa: F401
 
 from connectonion.net.listen import listen
 from connectonion.relay.admission import AllowList
@@ -13,6 +11,8 @@ from connectonion.relay.app import Relay
 from connectonion.relay.limits import Limits
 from connectonion.relay.routes import Routes
 from connectonion.server.uplink import Uplink
+from support.hosts import wait_for
+from support.relays import new_keys, relay, start_relay, wires  # noqa: F401
 
 
 class EchoSession:

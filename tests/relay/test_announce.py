@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 import pytest
-from support.relays import new_keys, plain_announce
 
 from connectonion import address
 from connectonion.wire import announce
 from connectonion.wire.frames import ProtocolError
+from support.relays import new_keys, plain_announce
 
 VECTORS = json.loads((Path(__file__).parents[1] / "data" / "vectors.json").read_text())
 

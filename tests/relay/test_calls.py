@@ -7,13 +7,13 @@ import socket
 import time
 
 import pytest
+
+from connectonion import address, connect
+from connectonion.client.route import STEP_SECONDS
 from support.hosts import co, is_alive, wait_for
 from support.relayed_hosts import RelayedHost
 from support.relays import new_keys
 from support.standin_relays import PlainRelay, Tap
-
-from connectonion import address, connect
-from connectonion.client.route import STEP_SECONDS
 
 pytestmark = pytest.mark.xdist_group("relayed calls")
 

@@ -8,8 +8,6 @@ import subprocess
 import sys
 
 import pytest
-from support.hosts import wait_for
-from support.relays import PATIENCE, free_port, new_keys, plain_announce
 from websockets.exceptions import InvalidStatus
 
 from connectonion.cli import relay as command
@@ -17,6 +15,8 @@ from connectonion.cli.service import unit_text
 from connectonion.errors import UserError
 from connectonion.relay import hosts
 from connectonion.wire import websocket
+from support.hosts import wait_for
+from support.relays import PATIENCE, free_port, new_keys, plain_announce
 
 
 def test_health_and_metrics(start_relay, wires):

@@ -5,6 +5,7 @@ import json
 from contextlib import ExitStack
 
 import pytest
+
 from support.hosts import wait_for
 from support.relayed_hosts import RelayedHost
 from support.standin_relays import PlainRelay, Tap

@@ -6,13 +6,13 @@ import random
 from contextlib import suppress
 
 import pytest
-from support.hosts import wait_for
-from support.relays import Wires, new_keys, plain_announce
-from support.standin_relays import PlainRelay
 from websockets.exceptions import ConnectionClosed
 
 from connectonion.server import uplink
 from connectonion.wire import announce, packets
+from support.hosts import wait_for
+from support.relays import Wires, new_keys, plain_announce
+from support.standin_relays import PlainRelay
 
 pytestmark = pytest.mark.fuzz
 SCALE = int(os.environ.get("FUZZ_SCALE", 1))

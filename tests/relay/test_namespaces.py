@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
 from support.hosts import ALLOW_SH, CO, wait_for
 
 IP = shutil.which("ip") or "/usr/sbin/ip"

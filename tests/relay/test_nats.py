@@ -10,14 +10,14 @@ from types import SimpleNamespace
 
 import nats
 import pytest
-from support.hosts import wait_for
-from support.relays import NatsProcess, RelayProcess, new_keys, plain_announce
 
 from connectonion.relay.admission import AllowList
 from connectonion.relay.limits import Limits
 from connectonion.relay.routes import Routes
 from connectonion.relay.trunk import Trunk
 from connectonion.wire.frames import ProtocolError
+from support.hosts import wait_for
+from support.relays import NatsProcess, RelayProcess, new_keys, plain_announce
 
 pytestmark = pytest.mark.xdist_group("nats")
 

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from support.hosts import wait_for
 from support.relays import new_keys
 

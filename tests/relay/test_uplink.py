@@ -7,12 +7,12 @@ import threading
 import time
 
 import pytest
-from support.hosts import wait_for
-from support.relays import free_port, new_keys
-from support.standin_relays import PlainRelay
 
 from connectonion.server import uplink
 from connectonion.wire import packets
+from support.hosts import wait_for
+from support.relays import free_port, new_keys
+from support.standin_relays import PlainRelay
 
 
 def joined(wires, relay, host, **options):

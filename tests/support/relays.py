@@ -40,7 +40,8 @@ class Server:
 
     listening = ""  # a pattern for the line of its log that gives the port
 
-    def __init__(self):
+    def __init__(self, *options):
+        self.options = [str(option) for option in options]
         self.port = None
         self.start()
 
@@ -80,10 +81,6 @@ class Server:
 class RelayProcess(Server):
     listening = r"relay listening on wss?://\S+:(\d+)\n"
 
-    def __init__(self, *options):
-        self.options = [str(option) for option in options]
-        super().__init__()
-
     def command(self):
         place = ["--bind", "127.0.0.1", "--port", str(self.port or 0)]
         return [sys.executable, "-m", "connectonion", "relay", *place, *self.options]
@@ -117,10 +114,6 @@ class RelayProcess(Server):
 
 class NatsProcess(Server):
     listening = r"(?s)client connections on 127\.0\.0\.1:(\d+)\n.*Server is ready"
-
-    def __init__(self, *options):
-        self.options = [str(option) for option in options]
-        super().__init__()
 
     def command(self):
         program = shutil.which("nats-server") or shutil.which("nats-server", path="/usr/sbin")

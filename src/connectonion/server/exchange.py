@@ -115,7 +115,9 @@ class Exchanges:
         if request.as_typed and (tool := dispatcher.tools.get(request.tool)):
             args = args | {name: text for name, text in request.as_typed.items() if tool.takes_text(name, text)}
         call = Call(request.tool, args, caller, request.exec_id)
-        return await dispatcher.execute(call, exchange.output, stdin=exchange.stdin, timeout=request.timeout)
+        output, stdin = exchange.output, exchange.stdin
+        approve = self._host.approvals.for_direct_call(output, has_stdin=request.stdin) if request.ask else None
+        return await dispatcher.execute(call, output, stdin=stdin, timeout=request.timeout, approve=approve)
 
     async def _list_tools(self, exchange: _Exchange, caller: Caller) -> Outcome:
         await write_paced(exchange.output, STDOUT, json.dumps(self._host.dispatcher.listing(caller)).encode())

@@ -54,11 +54,11 @@ class Front:
             "name": host.name,
             "address": host.address,
             "tools": list(host.dispatcher.tools),
-            "model": host.settings.model,
+            "model": host.turns.model_name(host.settings),
             "trust": host.trust.level,
             "version": __version__,
             "skills": [],
-            "accepted_inputs": {"text": True},
+            "accepted_inputs": {"text": True, "images": True, "files": True},
             "protocol": _PROTOCOL,
             "extensions": EXTENSIONS,
         }

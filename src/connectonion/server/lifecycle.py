@@ -18,6 +18,8 @@ from connectonion.gate.policy import Gate
 from connectonion.net.interfaces import urls_of
 from connectonion.net.listen import listen
 from connectonion.output import Outcome
+from connectonion.server.approvals import tray
+from connectonion.server.approvals.desk import Desk
 from connectonion.server.banner import banner
 from connectonion.server.front import Front
 from connectonion.server.options import HostOptions
@@ -49,8 +51,9 @@ class _Host:
         settings = gate.policy().settings
         trust = options.make_trust(project, keys["address"], settings)
         dispatcher = Dispatcher(project, gate, agent.tools, OwnCli(self._status, lambda: self._state.settings))
+        turns, approvals = Turns(agent, project), Desk(project, dispatcher)
         self._state: HostState = HostState(
-            agent.name, project, keys, trust, dispatcher, Turns(), options.allow_unsealed
+            agent.name, project, keys, trust, dispatcher, turns, approvals, options.allow_unsealed
         )
         self._options = options
         self._relay = options.relay(settings, trust.level)
@@ -80,6 +83,7 @@ class _Host:
         for number in (signal.SIGTERM, signal.SIGINT):
             with suppress(RuntimeError, ValueError):  # only the main thread gets signals
                 loop.add_signal_handler(number, self._stop.set)
+        tray.clear(state.project)
         front = Front(state, direct=not self._options.relay_only)
         server = await loop.create_server(front.accept, sock=listener, backlog=4096)
         _say(banner(state, record))

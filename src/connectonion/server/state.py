@@ -7,6 +7,7 @@ from connectonion.address import Keys
 from connectonion.config.settings import Settings
 from connectonion.dispatch import Dispatcher
 from connectonion.net.listen import Lobby
+from connectonion.server.approvals.desk import Desk
 from connectonion.trust import Trust
 from connectonion.wire.signing import ReplayCache
 
@@ -23,6 +24,7 @@ class HostState:
     trust: Trust
     dispatcher: Dispatcher
     turns: "Turns"
+    approvals: Desk
     allow_unsealed: bool  # as asked for at start; host.yaml can also say so
     sessions: "set[Session]" = field(default_factory=set)
     lobby: Lobby = field(default_factory=Lobby)

@@ -9,7 +9,7 @@ from connectonion.client.connection import Connection
 from connectonion.client.connector import Connector
 from connectonion.client.conversation import onboarding, replies
 from connectonion.client.conversation.handlers import Handlers
-from connectonion.client.conversation.replies import ApprovalPendingError, Response
+from connectonion.client.conversation.replies import ApprovalPendingError, Response, TurnFailed
 from connectonion.client.conversation.state import State, Turn
 from connectonion.errors import UsageError
 from connectonion.wire import frames
@@ -98,7 +98,7 @@ class Conversation:
         frame = {"type": "INPUT", "input_id": turn.input_id, **fields}
         size, limit = len(frames.encode(frame)), frames.positive(connection.welcome.get("request_bytes"))
         if limit and size > limit:
-            raise ConnectionError(f"Agent error: limit: the prompt is {size} bytes, over {limit} (request_bytes)")
+            raise TurnFailed(f"Agent error: limit: the prompt is {size} bytes, over {limit} (request_bytes)")
         self.state.session = {**(self.state.session or {}), "session_id": session_id}
         self.state.ui.append({"type": "user", "content": fields["prompt"]})
         self.state.turn = turn
@@ -133,7 +133,7 @@ class Conversation:
                     handlers.on_event(event)
             if ending:
                 if ending["type"] == "ERROR":
-                    raise ConnectionError(f"Agent error: {frames.error_text(ending)}")
+                    raise TurnFailed(f"Agent error: {frames.error_text(ending)}")
                 return Response(str(ending.get("result") or ""), True)
             if request is None:
                 self._reconnect(turn, handlers)
@@ -152,7 +152,7 @@ class Conversation:
         with self.state.changed:
             if not turn.request or turn.request.get("id") != answer["request_id"]:
                 return  # it expired, or was answered on the host
-            turn.request = None
+            turn.request, turn.answer = None, answer
         turn.connection.send(answer)
 
     def _stop(self, handlers: Handlers) -> bool:
@@ -187,6 +187,8 @@ class Conversation:
                 raise ConnectionError(f"Auth error: {failure}")
             handlers.sleep(pause)
             turn.connection = self._connect(handlers)
+            if turn.answer and turn.connection.extended:
+                turn.connection.send(turn.answer)  # it may have been lost; it names its request, so twice does no harm
         if failure := turn.connection.failure:
             raise ConnectionError(f"{failure}. The outcome is unknown, so the prompt was not sent again.")
 

@@ -28,6 +28,10 @@ class ApprovalPendingError(RuntimeError):
         self.event = event
 
 
+class TurnFailed(ConnectionError):
+    """The host was reached, and said why there is no answer."""
+
+
 def approval_frame(request: Frame, verdict: object) -> Frame:
     """Only True approves, so that a callback which returns "no" does not."""
     fields = verdict if isinstance(verdict, Mapping) else {"approved": verdict}

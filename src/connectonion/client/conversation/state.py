@@ -22,6 +22,7 @@ class Turn:
     connection: Connection
     last_event: object = None
     request: Frame | None = None  # a question or an approval that is still to be answered
+    answer: Frame | None = None  # the last one sent
     ending: Frame | None = None  # OUTPUT or ERROR
     unseen: deque[Frame] = field(default_factory=lambda: deque(maxlen=1000))
 

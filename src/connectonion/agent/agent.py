@@ -1,0 +1,105 @@
+"""`Agent`. The loop and the model SDKs load at the first prompt, so a host that only serves calls never has them."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from connectonion.agent import hooks
+from connectonion.agent.chat import Chat, current_chat
+from connectonion.errors import UsageError
+from connectonion.store import StrPath
+from connectonion.tools.registry import collect
+
+
+class Agent:
+    """Tools, and optionally the model that uses them. With no `llm` or `model`, it is `model:` in host.yaml."""
+
+    def __init__(
+        self,
+        name: str,
+        llm: Any = None,
+        tools: object = None,
+        system_prompt: StrPath | None = None,
+        api_key: str | None = None,
+        model: str | None = None,
+        max_iterations: int = 100,
+        log: object = None,
+        quiet: bool = False,
+        plugins: Iterable[Iterable[hooks.Hook] | hooks.Hook] | None = None,
+        on_events: Iterable[hooks.Hook] | None = None,
+        co_dir: object = None,
+        **upstream_options: object,
+    ) -> None:
+        ignored = {"log": log or None, "co_dir": co_dir, **upstream_options}
+        for option in (option for option, value in ignored.items() if value is not None):
+            warnings.warn(f"Agent({option}=...) has no meaning in connectonion-exec, and is ignored", stacklevel=2)
+        if llm is not None and not callable(getattr(llm, "complete", None)):
+            raise UsageError("llm must have complete(messages, tools=). Pass tools as tools=, and a name as model=")
+        if not isinstance(max_iterations, int) or max_iterations < 1:
+            raise UsageError(f"max_iterations must be a whole number above 0, and not {max_iterations!r}")
+        self.name, self.llm, self.model, self.api_key = name, llm, model, api_key
+        self.tools = collect(_several(tools), self)
+        self.system_prompt = _read_prompt(system_prompt)
+        self.max_iterations, self.quiet = max_iterations, quiet
+        self.hooks = hooks.by_event([*(plugins or ()), *(on_events or ())])
+        self._chat: Chat | None = None
+
+    @property
+    def model_name(self) -> str | None:
+        return self.model if self.llm is None else str(getattr(self.llm, "model", None) or type(self.llm).__name__)
+
+    @property
+    def current_session(self) -> dict[str, Any] | None:
+        """In a hook or a tool, the conversation whose turn it is. Elsewhere, that of `input()`."""
+        chat = current_chat.get() or self._chat
+        return chat.view if chat else None
+
+    def input(
+        self,
+        prompt: str,
+        max_iterations: int | None = None,
+        *,
+        images: Sequence[str] | None = None,
+        files: Sequence[Mapping[str, str]] | None = None,
+    ) -> str:
+        """Work on a task here, behind the whitelist of the project that holds the working directory."""
+        from connectonion.agent.local import run_to_end
+
+        return run_to_end(self.input_async(prompt, max_iterations, images=images, files=files))
+
+    async def input_async(
+        self,
+        prompt: str,
+        max_iterations: int | None = None,
+        *,
+        images: Sequence[str] | None = None,
+        files: Sequence[Mapping[str, str]] | None = None,
+    ) -> str:
+        """As `input`."""
+        from connectonion.agent.content import user_message
+        from connectonion.agent.local import local_turn
+
+        self._chat = self._chat or Chat(os.urandom(16).hex())
+        return await local_turn(self, self._chat, user_message(prompt, images, files), max_iterations)
+
+    def reset_conversation(self) -> None:
+        """The next `input()` starts afresh."""
+        self._chat = None
+
+
+def _several(tools: object) -> Iterable[object]:
+    if isinstance(tools, Iterable) and not isinstance(tools, str | bytes | dict):
+        return tools
+    return () if tools is None else [tools]
+
+
+def _read_prompt(prompt: StrPath | None) -> str | None:
+    """The text itself, or the name of a file that holds it."""
+    if prompt is None or (isinstance(prompt, str) and not os.path.isfile(prompt)):
+        return prompt
+    try:
+        with open(prompt, encoding="utf-8") as file:
+            return file.read()
+    except (OSError, UnicodeError) as error:
+        raise UsageError(f"cannot read the system prompt: {error}") from None

@@ -1,0 +1,49 @@
+"""A human's answer about a call that is not listed, and how long that answer lasts."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable
+from typing import Literal, NamedTuple
+
+from connectonion.calls import Call
+from connectonion.errors import UserError
+from connectonion.gate import grants
+from connectonion.gate.verdict import Refusal
+from connectonion.output import CallError
+
+
+class Answer(NamedTuple):
+    verdict: Literal["once", "session", "always", "rejected"]
+    by: str
+    feedback: str = ""
+    ends_turn: bool = False
+
+
+class Consent:
+    """The dispatcher's `approve`. Whatever its scope, an answer covers only that exact call by that caller."""
+
+    def __init__(
+        self, project: str, ask: Callable[[Call, Refusal], Awaitable[Answer]], remembered: set[str] | None = None
+    ) -> None:
+        self._project, self._ask = project, ask
+        self._remembered = set() if remembered is None else remembered
+
+    async def __call__(self, call: Call, refusal: Refusal) -> str:
+        digest = hashlib.sha256(grants.fingerprint(call.tool, call.args).encode()).hexdigest()
+        if digest in self._remembered:
+            return f"{call.caller.address}, for the conversation"
+        answer = await self._ask(call, refusal)
+        if answer.verdict == "rejected":
+            raise refused(refusal, f"Approval was asked for, and rejected. {answer.feedback}".strip())
+        if answer.verdict == "session":
+            self._remembered.add(digest)
+        elif answer.verdict == "always":
+            try:
+                await asyncio.to_thread(grants.grant, self._project, call, by=answer.by)
+            except UserError as error:
+                raise refused(refusal, f"It was approved for good, but that could not be stored: {error}") from None
+        return answer.by
+
+
+def refused(refusal: Refusal, why: str) -> CallError:
+    return CallError("blocked", f"{refusal.message}\n{why}")

@@ -1,0 +1,92 @@
+"""`agent.input()` with no host: the same gate, runner and log, and the terminal as the one who approves."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+from connectonion import address, store
+from connectonion.agent import terminal
+from connectonion.agent.agent import Agent
+from connectonion.agent.blocking import in_thread
+from connectonion.agent.chat import Chat, Message
+from connectonion.agent.consent import Answer, Consent, refused
+from connectonion.agent.loop import Loop
+from connectonion.agent.models import open_model
+from connectonion.agent.toolbox import GatedTools
+from connectonion.calls import Call, Caller
+from connectonion.dispatch import Dispatcher
+from connectonion.errors import FAILED, UserError
+from connectonion.gate.policy import Gate
+from connectonion.gate.verdict import Refusal
+from connectonion.runner.builtins import Printed, complaint
+from connectonion.tools import builtin
+
+T = TypeVar("T")
+
+_NO_MODEL = "this agent has no model. Pass model= or llm= to Agent, or set `model:` in .co/host.yaml"
+_NO_PROJECT = "This folder has no whitelist of its own yet, so run `co init` here before that `co allow`."
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """A notebook already runs a loop on this thread, so there the work gets another."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(asyncio.run, work).result()
+    return asyncio.run(work)
+
+
+async def local_turn(agent: Agent, chat: Chat, prompt: Message, max_iterations: int | None) -> str:
+    project = store.find_project()
+    gate = Gate(project or os.getcwd())
+    model = await open_model(agent, gate.policy().settings)
+    if model is None:
+        raise UserError(_NO_MODEL)
+    caller = Caller(address.load_or_create(store.user_dir())["address"], "owner")
+    consent = Consent(project or "", partial(_ask_terminal, agent, project), chat.approved)
+    token = builtin.asker.set(_question)
+    try:
+        async with _dispatcher(agent, project, gate) as dispatcher:
+            toolbox = GatedTools(dispatcher, lambda: caller, consent, only=agent.tools)
+            emit = (lambda _: None) if agent.quiet else terminal.show_progress
+            return await Loop(agent, model, toolbox, chat, emit).run(prompt, max_iterations)
+    finally:
+        builtin.asker.reset(token)
+
+
+@asynccontextmanager
+async def _dispatcher(agent: Agent, project: str | None, gate: Gate) -> AsyncIterator[Dispatcher]:
+    """With no project, the log goes to the user's own `~/.co`."""
+    dispatcher = Dispatcher(project or os.path.dirname(store.user_dir()), gate, agent.tools, _no_own_cli)
+    dispatcher.spawners.scratch += f"-{os.urandom(4).hex()}"  # the project's host may be using the usual one
+    async with dispatcher:
+        yield dispatcher
+
+
+async def _ask_terminal(agent: Agent, project: str | None, call: Call, refusal: Refusal) -> Answer:
+    if project is None:
+        refusal = Refusal(f"{refusal.message}\n{_NO_PROJECT}")
+    if terminal.is_attended():
+        ask = partial(terminal.ask_approval, lasting=project is not None)
+        return Answer(await in_thread(ask, call.tool, call.args, refusal.message), call.caller.address)
+    error = refused(refusal, "There is no terminal on which to ask for approval.")
+    if agent.quiet:  # the model may not pass this on, and nothing else would tell the user
+        terminal.show_progress({"type": "tool_result", "result": error})
+    raise error
+
+
+async def _question(question: str, options: list[str]) -> str:
+    if not terminal.is_attended():
+        raise UserError("there is no terminal on which to ask the user. Go on without an answer.")
+    return await in_thread(terminal.ask_question, question, options)
+
+
+async def _no_own_cli(args: Sequence[str], *_: object) -> Printed:
+    return complaint(FAILED, "co", "only a host runs `co` for its model. For a browser, use the BrowserAutomation tool")

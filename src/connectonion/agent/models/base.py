@@ -1,0 +1,96 @@
+"""What the loop needs from a model, whoever serves it."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from connectonion.agent.chat import Message
+from connectonion.agent.content import encodable
+from connectonion.errors import UserError
+
+RETRIES = 3  # by the SDKs, which back off and follow Retry-After: on 408, 409, 429, 5xx and lost connections
+CUT_OFF = "the reply was cut off at the model's token limit"
+WITHHELD = "the provider withheld the rest of the reply"
+
+
+class ModelError(UserError):
+    """The model gave no reply. The message is fit for a remote caller."""
+
+
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    args: dict[str, Any] | None  # None if they were no JSON object
+    malformed: str = ""
+
+
+class Reply(NamedTuple):
+    text: str
+    calls: Sequence[ToolCall] = ()
+    cut_short: str | None = None  # why, if it was
+    usage: Mapping[str, int] | None = None
+    thinking: Sequence[Mapping[str, Any]] = ()  # signed blocks, which Anthropic wants back as they were
+
+    def as_message(self) -> Message:
+        # Malformed arguments go back as {}, since some servers refuse a history that holds them.
+        functions = [(call.id, {"name": call.name, "arguments": json.dumps(call.args or {})}) for call in self.calls]
+        calls = [{"id": call_id, "type": "function", "function": function} for call_id, function in functions]
+        text = encodable(self.text) or (None if calls else "(no reply)")
+        extras = {"tool_calls": calls, "_thinking": list(self.thinking)}
+        return {"role": "assistant", "content": text} | {name: value for name, value in extras.items() if value}
+
+
+class Model(Protocol):
+    name: str
+
+    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply: ...
+
+    async def close(self) -> None: ...
+
+
+def chat_messages(system: str, messages: Sequence[Message]) -> list[Any]:
+    public = ({name: value for name, value in message.items() if name[0] != "_"} for message in messages)
+    return [{"role": "system", "content": system}, *public]
+
+
+def tool_calls(raw: Iterable[tuple[object, object, object]], history: Sequence[Message]) -> list[ToolCall]:
+    """From (id, name, arguments). Local servers leave ids out or use them twice, and results are paired by id."""
+    used = {message.get("tool_call_id") for message in history}
+    calls = []
+    for given, name, arguments in raw:
+        usable = isinstance(given, str) and re.fullmatch(r"[\w-]{1,64}", given, re.ASCII) and given not in used
+        call_id = str(given) if usable else f"call_{os.urandom(8).hex()}"
+        used.add(call_id)
+        args = _arguments(arguments)
+        calls.append(ToolCall(call_id, encodable(str(name)), args, "" if args is not None else str(arguments)))
+    return calls
+
+
+def _arguments(given: object) -> dict[str, Any] | None:
+    try:
+        args = json.loads(given.strip() or "{}") if isinstance(given, str) else {} if given is None else given
+        # What is checked, shown and logged is plain JSON, which any encoder takes.
+        plain = json.loads(json.dumps(args, allow_nan=False, ensure_ascii=False).encode())
+    except (TypeError, ValueError, RecursionError):
+        return None
+    return plain if isinstance(plain, dict) else None
+
+
+def request_failed(model: str, error: Exception, key: str, key_name: str) -> ModelError:
+    """A provider's refusal of a key may quote it, so that text is never passed on."""
+    status = getattr(error, "status_code", None)
+    if status in (401, 403):
+        return ModelError(f"the provider of {model} refused the key (HTTP {status}). Check {key_name} where it runs.")
+    body = getattr(error, "body", None)
+    body = body.get("error", body) if isinstance(body, dict) else body
+    said = str(body.get("message") if isinstance(body, dict) else body or error)
+    said = (said.replace(key, "[key]") if len(key) >= 8 else said)[:500]
+    if status is None:
+        return ModelError(f"no usable reply from the server of {model}: {said}")
+    if status == 429:
+        return ModelError(f"{model} is rate limited or out of quota (HTTP 429): {said}")
+    too_long = re.search(r"context|too long|too large", said, re.IGNORECASE)
+    advice = " Start a new conversation, with reset()." if status in (400, 413) and too_long else ""
+    return ModelError(f"the request to {model} failed (HTTP {status}): {said}{advice}")

@@ -1,0 +1,49 @@
+"""Chat Completions: OpenAI, and through OPENAI_BASE_URL also Ollama, llama.cpp and vLLM."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import openai
+
+from connectonion.agent.chat import Message
+from connectonion.agent.models import base
+from connectonion.agent.models.base import ModelError, Reply
+
+_CUT_SHORT = {"length": base.CUT_OFF, "content_filter": base.WITHHELD}
+
+
+class OpenAIModel:
+    def __init__(self, name: str, api_key: str | None) -> None:
+        key, url = api_key or os.environ.get("OPENAI_API_KEY"), os.environ.get("OPENAI_BASE_URL")
+        if not key and not url:
+            raise ModelError(f"the model {name} needs OPENAI_API_KEY, or OPENAI_BASE_URL for a server of your own")
+        self.name, self._key = name, key or "none"  # the SDK wants one even for a server that does not
+        self._client = openai.AsyncOpenAI(api_key=self._key, base_url=url or None, max_retries=base.RETRIES)
+        self._completions = self._client.chat.completions
+
+    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply:
+        functions: list[Any] = [{"type": "function", "function": tool} for tool in tools]
+        try:
+            completion = await self._completions.create(
+                model=self.name, messages=base.chat_messages(system, messages), tools=functions or openai.omit
+            )
+            return _reply(completion, messages)
+        except (openai.OpenAIError, ValueError) as error:
+            raise base.request_failed(self.name, error, self._key, "OPENAI_API_KEY") from None
+        except (AttributeError, LookupError, TypeError):
+            raise ModelError(f"the server of {self.name} sent no chat completion. Check OPENAI_BASE_URL.") from None
+
+    async def close(self) -> None:
+        await self._client.close()
+
+
+def _reply(completion: Any, history: Sequence[Message]) -> Reply:
+    choice, usage = completion.choices[0], completion.usage
+    raw = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
+    return Reply(
+        str(choice.message.content or choice.message.refusal or ""),
+        base.tool_calls(raw, history),
+        _CUT_SHORT.get(choice.finish_reason),
+        {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens} if usage else None,
+    )

@@ -1,0 +1,69 @@
+"""Show a model's or a caller's tool call to a person, and take the answer. None of their text drives the terminal."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Literal
+
+from connectonion.display import printable, printable_lines
+
+Verdict = Literal["once", "session", "always", "rejected"]
+_VERDICTS: dict[str, Verdict] = {"y": "once", "s": "session", "a": "always"}
+_VERDICTS |= {"yes": "once", "session": "session", "always": "always"}
+_PROGRESS_CHARS = 200
+
+
+def is_attended() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
+def exact_call(tool: object, args: object) -> str:
+    """Every argument, uncut. Text that needs escapes is marked, so that a real line break never passes for `\\n`."""
+    lines = [f"  tool: {printable(str(tool))}"]
+    for name, value in args.items() if isinstance(args, Mapping) else [("arguments", args)]:
+        label = name if name.isidentifier() and name.isascii() else json.dumps(name)
+        if isinstance(value, str) and value.isprintable() and value and value == value.strip():
+            lines.append(f"    {label}: {value}")
+        else:
+            lines.append(f"    {label} (as JSON): {printable(json.dumps(value, ensure_ascii=False))}")
+    return "\n".join(lines)
+
+
+def show_progress(event: Mapping[str, Any]) -> None:
+    if event["type"] == "tool_call":
+        args = event.get("args")
+        command = args.get("command") if isinstance(args, Mapping) and event.get("name") == "bash" else None
+        say(_brief(f"$ {command}" if command else f"> {event.get('name')} {json.dumps(args, ensure_ascii=False)}"))
+    elif event["type"] == "tool_result" and event.get("status") not in ("success", "completed"):
+        say(printable_lines("\n".join(f"  {line}" for line in str(event.get("result")).splitlines()[-8:])))
+    elif event["type"] == "assistant":
+        say(printable_lines(str(event.get("content"))))
+
+
+def ask_approval(tool: object, args: object, reason: object, *, lasting: bool = True) -> Verdict:
+    say(f"{printable_lines(str(reason))}\nThe model wants to run:\n{exact_call(tool, args)}")
+    choices = "[y]es, this call for the [s]ession, " + "this call [a]lways, " * lasting + "or [N]o"
+    verdict = _VERDICTS.get(_read(f"Allow it? {choices}: ").lower(), "rejected")
+    return "session" if verdict == "always" and not lasting else verdict
+
+
+def ask_question(question: str, options: Sequence[object]) -> str:
+    numbered = {str(number): str(option) for number, option in enumerate(options, 1)}
+    say("\n".join([printable_lines(question), *(f"  {n}. {printable(text)}" for n, text in numbered.items())]))
+    answer = _read("> ")
+    return answer if answer in numbered.values() else numbered.get(answer, answer)
+
+
+def say(text: str, end: str = "\n") -> None:
+    with suppress(OSError):
+        print(text, end=end, file=sys.stderr, flush=True)
+
+
+def _read(prompt: str) -> str:
+    say(prompt, end="")
+    return sys.stdin.readline().strip()
+
+
+def _brief(line: str) -> str:
+    return printable(line if len(line) <= _PROGRESS_CHARS else f"{line[:_PROGRESS_CHARS]}...")

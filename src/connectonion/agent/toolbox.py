@@ -1,0 +1,84 @@
+"""The tools that a model is offered, and the way its calls run: through the dispatcher, like anyone else's."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from connectonion.agent.content import RESULT_CHARS, shortened, split_images
+from connectonion.calls import Call, Caller
+from connectonion.dispatch import Approve, Dispatcher
+from connectonion.output import HeldOutput
+from connectonion.wire.frames import IMAGE, STDERR, STDOUT
+
+_TOOL_SECONDS = 600  # a model sets no deadline, and `tail -f` must not hold its turn for a day
+
+
+class Result(NamedTuple):
+    text: str
+    failed: bool = False
+    images: tuple[str, ...] = ()
+
+
+class Toolbox(Protocol):
+    def offered(self) -> list[dict[str, Any]]:
+        """Each tool's `name`, `description` and `parameters`."""
+
+    async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> Result: ...
+
+
+class GatedTools:
+    """`caller` is asked again at each call, as a role can change during a turn. `only` narrows the tools."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        caller: Callable[[], Caller],
+        approve: Approve,
+        only: Collection[str] | None = None,
+    ) -> None:
+        self._dispatcher, self._caller, self._approve, self._only = dispatcher, caller, approve, only
+
+    def offered(self) -> list[dict[str, Any]]:
+        policy, caller = self._dispatcher.refresh(), self._caller()
+        listings = [
+            tool.listing()
+            for name, tool in self._dispatcher.tools.items()
+            if (self._only is None or name in self._only) and (caller.may_approve or policy.permits_tool(name, caller))
+        ]
+        for listing in listings:
+            if listing["name"] == "bash":
+                listing["description"] += _what_runs(policy.patterns(caller), caller)
+        return listings
+
+    async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> Result:
+        if self._only is not None and name not in self._only:
+            return Result(f"unknown tool {name[:80]!r} (available: {list(self._only)})", failed=True)
+        limits, caller = self._dispatcher.last_policy.settings.limits, self._caller()
+        output = HeldOutput(limits.output_bytes)
+        outcome = await self._dispatcher.execute(
+            Call(name, args, caller, call_id, "input"),
+            output,
+            timeout=min(limits.call_seconds, _TOOL_SECONDS + limits.approval_seconds),
+            approve=self._approve if caller.may_approve else None,
+        )
+        text, images = output.text(STDOUT, IMAGE, STDERR), list[str]()
+        if output.text(IMAGE):
+            text, images = split_images(text)
+        if outcome.error_kind and outcome.exit_code is not None:  # its error repeats the end of stderr
+            text = "\n".join(filter(None, (output.text(STDOUT), _stderr_start(output, outcome.error), outcome.error)))
+        elif outcome.error_kind:
+            text = "\n".join(filter(None, (text, outcome.error)))
+        return Result(shortened(text, RESULT_CHARS) or "(no output)", bool(outcome.error_kind), tuple(images))
+
+
+def _stderr_start(output: HeldOutput, error: str | None) -> str:
+    return output.text(STDERR).strip().removesuffix((error or "").partition(": ")[2])
+
+
+def _what_runs(patterns: list[str], caller: Caller) -> str:
+    if patterns == ["*"]:
+        return ""
+    others = "Any other needs the user's approval" if caller.may_approve else "Any other is refused"
+    return (
+        f"\n\nThese commands run at once: {', '.join(patterns) or 'none'}. {others}. "
+        "There is no shell: no `> file`, `$(...)`, loops, here-documents or `VAR=x` prefixes."
+    )

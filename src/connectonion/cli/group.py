@@ -9,6 +9,7 @@ from connectonion.cli.group_views import FoldedView, JsonView, LineView, View
 from connectonion.cli.sinks import quit_when_stdout_closes
 from connectonion.errors import UsageError
 from connectonion.fleet.fanout import checked_parallel, connectors_for, fan_out
+from connectonion.net.descriptors import raise_descriptor_limit
 from connectonion.result import ExecResult, exit_status
 from connectonion.wire.frames import Exec
 
@@ -24,6 +25,7 @@ def call_group(group: str, request: Exec, args: argparse.Namespace) -> int:
     parallel = checked_parallel(args.parallel)
     connectors = connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
     stdin = _whole_stdin() if args.stdin else None
+    raise_descriptor_limit()
     console = Console(list(connectors))
     view = _view(console, {name: connector.destination.address for name, connector in connectors.items()}, args)
     events = fan_out(connectors, request, stdin, parallel=parallel, streamed=True)

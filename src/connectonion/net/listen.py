@@ -2,19 +2,18 @@
 
 import asyncio
 import errno
-import resource
 import socket
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 
 from connectonion.errors import UsageError, UserError
+from connectonion.net.descriptors import raise_descriptor_limit
 
 
 def listen(bind: str | None, port: int) -> socket.socket:
     """A listening socket; on every interface, IPv6 included, if `bind` is None."""
     if port not in range(65536):
         raise UsageError(f"{port} is not a port: choose one from 0 to 65535")
-    _raise_descriptor_limit()
+    raise_descriptor_limit()
     try:
         if bind is None and socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, backlog=4096, dualstack_ipv6=True)
@@ -25,13 +24,6 @@ def listen(bind: str | None, port: int) -> socket.socket:
             raise UserError(f"port {port} is already in use. Stop what holds it, or choose another: --port N") from None
         cause = str(error.strerror).partition(" (while")[0]
         raise UserError(f"cannot listen on {bind or 'port'}:{port}: {cause}. Check --bind and --port.") from None
-
-
-def _raise_descriptor_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 1 << 17 if hard == resource.RLIM_INFINITY else min(hard, 1 << 17)
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 class Lobby:

@@ -122,6 +122,8 @@ def _split(args: Sequence[str]) -> tuple[list[str], _Named]:
         if word == "--":
             return plain + rest[::-1], named
         if not word.startswith("--"):
+            if not plain and word in LEFT_OUT:
+                raise UsageError(f"`{word}` is left out of this implementation. `co browser help` lists the verbs.")
             plain.append(word)
             continue
         option, equals, value = word.partition("=")
@@ -146,8 +148,6 @@ def _find_verb(plain: list[str]) -> tuple[Verb, list[str]]:
         name = " ".join(plain[:length])
         if len(name.split()) == length <= len(plain) and (verb := VERBS.get(ALIASES.get(name, name))):
             return verb, plain[length:]
-    if first in LEFT_OUT:
-        raise UsageError(f"`{first}` is left out of this implementation. `co browser help` lists the verbs.")
     if family(first):
         raise UsageError(f"`{first}` needs one of its subcommands\n{usage(first)}")
     raise unknown_verb(first)

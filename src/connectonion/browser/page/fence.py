@@ -8,7 +8,9 @@ import asyncio
 import socket
 import time
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 from playwright.async_api import CDPSession, Error
 
@@ -30,7 +32,7 @@ class Fence:
         self._devtools = devtools
         self._owners: dict[str, Owner] = {}  # by frame id; a page's id is that of its main frame
         self._pages: set[str] = set()
-        self._resolved: dict[str, tuple[float, bool]] = {}
+        self._resolved: dict[str, tuple[float, list[str]]] = {}
 
     async def start(self) -> None:
         """Always on: a page that loaded while it was off would keep loading around it."""
@@ -67,7 +69,7 @@ class Fence:
 
     async def objection(self, limits: Limits, url: str) -> str | None:
         reason = limits.objection(url)
-        if reason is None and await self._resolves_to_link_local(host_of(url)):
+        if reason is None and any(map(rules.is_link_local, await self._addresses(host_of(url)))):
             return f"a remote caller may not load {host_of(url)}, which resolves to a link-local address"
         return reason
 
@@ -122,6 +124,7 @@ class Fence:
         kind = known.get("content-type", "")
         is_markup = "/" not in kind or any(word in kind for word in ("html", "xml", "unknown", "*/*"))
         if event["resourceType"] == "Document" and is_markup:  # new headers count only with a new body
+            await self._keep_local_access(event["request"]["url"])
             body = await self._send("getResponseBody", event)
             await self._send("fulfillRequest", event, responseCode=status, responseHeaders=headers, body=body["body"])
         else:
@@ -130,17 +133,28 @@ class Fence:
     async def _send(self, method: str, event: dict[str, Any], **params: object) -> dict[str, Any]:
         return await self._devtools.send(f"Fetch.{method}", {"requestId": event["requestId"], **params})
 
-    async def _resolves_to_link_local(self, host: str) -> bool:
-        if rules.is_address(host) or f".{host}".endswith(".localhost"):
-            return False  # Chromium asks no resolver about these
+    async def _keep_local_access(self, url: str) -> None:
+        """Chromium takes a page with a new body for a public one, which may not reach the network that it is on."""
+        if any(not ip_address(address).is_global for address in await self._addresses(host_of(url))):
+            origin = "{0.scheme}://{0.netloc}".format(urlsplit(url))
+            for name in ("loopback-network", "local-network", "local-network-access"):
+                with suppress(Error):  # each version of Chromium knows some of the names
+                    grant = {"permission": {"name": name}, "setting": "granted", "origin": origin}
+                    await self._devtools.send("Browser.setPermission", grant)
+
+    async def _addresses(self, host: str) -> list[str]:
+        if rules.is_address(host):
+            return [rules.canonical_host(host)]
+        if f".{host}".endswith(".localhost"):
+            return ["127.0.0.1"]  # Chromium asks no resolver about these
         now = time.monotonic()
         if host not in self._resolved or self._resolved[host][0] < now:
             try:
                 found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
             except (OSError, UnicodeError):
-                return False  # Chromium will fail too, unless a proxy knows the name
+                return []  # Chromium will fail too, unless a proxy knows the name
             self._resolved = {name: entry for name, entry in self._resolved.items() if entry[0] >= now}
-            self._resolved[host] = (now + _LOOKUP_SECONDS, any(rules.is_link_local(str(one[4][0])) for one in found))
+            self._resolved[host] = (now + _LOOKUP_SECONDS, [str(one[4][0]) for one in found])
         return self._resolved[host][1]
 
 

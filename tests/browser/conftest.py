@@ -1,0 +1,51 @@
+import pytest
+
+from browser.browsing import Browser, Site
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_display():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER_PROXY"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        yield site
+
+
+@pytest.fixture(scope="session")
+def daemon(tmp_path_factory):
+    """One browser for all the tests that do not end it."""
+    with Browser(tmp_path_factory.mktemp("browser")) as browser:
+        browser("open_browser")
+        yield browser
+
+
+@pytest.fixture
+def tab_name(daemon):
+    name = daemon("tab", "open")
+    yield name
+    holder = daemon.row(name)["who"]
+    daemon("tab", "close", name, *(["--who", holder] if holder else []))
+
+
+@pytest.fixture
+def tab(daemon, tab_name):
+    return daemon.on(tab_name)
+
+
+@pytest.fixture
+def show(tab, site):
+    """Load some HTML in the test's tab."""
+    return lambda html: tab("go_to", site.page(html))
+
+
+@pytest.fixture
+def fresh(private_home):
+    """A browser that has not started yet."""
+    with Browser(private_home) as browser:
+        yield browser

@@ -165,7 +165,7 @@ class FoldedView(View):
         self._folds: dict[tuple[bytes, bytes, bytes], _Fold] = {}
 
     def close(self) -> None:
-        """Prints the hosts that finished, even after Ctrl-C. The largest fold is first, so the odd ones end up in view."""
+        """Prints the hosts that finished, even after Ctrl-C. The smallest folds go last, to stay in view."""
         super().close()
         with self._console.aside():
             for fold in sorted(self._folds.values(), key=lambda fold: (-len(fold.names), min(fold.names))):
@@ -175,7 +175,7 @@ class FoldedView(View):
         self._spools[name, fd].write(data)
 
     def _conclude(self, name: str, result: ExecResult) -> None:
-        stdout, stderr = (self._spools.pop((name, fd), None) or _Spool() for fd in (1, 2))
+        stdout, stderr = (self._spools.pop((name, fd), _Spool()) for fd in (1, 2))
         own = _Fold([], stdout, stderr, b"" if result.ok else _trouble(result))
         fold = self._folds.setdefault((stdout.hash.digest(), stderr.hash.digest(), own.trouble), own)
         fold.names.append(name)

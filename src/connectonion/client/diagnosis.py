@@ -77,9 +77,7 @@ def diagnose(
     try:
         destination = _TracedDestination(name_or_address, urls=urls, relay_url=relay_url, allow_unsealed=allow_unsealed)
     except UserError as error:
-        fix = (
-            "Get the address from `co status` on the host, and save it: co remote add NAME ADDRESS --url ws://HOST:PORT"
-        )
+        fix = "Save the address that `co status` prints on the host: co remote add NAME ADDRESS --url ws://HOST:PORT"
         return _walk([Finding("discovery", "failed", str(error), fix)])
     with closing(Connector(destination)) as connector:
         connection = connector.admitted()
@@ -89,7 +87,7 @@ def diagnose(
 
 
 def _walk(findings: list[Finding]) -> list[Finding]:
-    """In the order of the steps. A later finding about a step stands over an earlier one, and none follows a failure."""
+    """In the order of the steps. The last finding about a step stands, and none follows a failure."""
     by_step = {finding.step: finding for finding in findings}
     walked: list[Finding] = []
     for step in STEPS:
@@ -156,7 +154,7 @@ def _fault(attempt: _Attempt, failure: NoConnection) -> Finding:
 
 
 def _is_about_time(reason: str) -> bool:
-    return re.search(r"signature expired|timestamp", reason, re.IGNORECASE) is not None
+    return re.search(r"signature expired|timestamp|is stale", reason, re.IGNORECASE) is not None
 
 
 def _not_let_in(failure: NoConnection, caller: str) -> Finding:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Any
 
-from mcp import MCPError, types
 from mcp.server import NotificationOptions, Server, ServerRequestContext
 from mcp.server.session import ServerSession
 from mcp.server.stdio import stdio_server
@@ -20,6 +19,7 @@ from connectonion.errors import UserError
 from connectonion.mcp.catalogue import Catalogue
 from connectonion.mcp.transcript import Transcript
 from connectonion.result import ExecResult
+from mcp import MCPError, types
 
 _PROGRESS_GAP_SECONDS, _HEARTBEAT_SECONDS = 0.25, 5.0
 
@@ -55,7 +55,7 @@ class Bridge:
             self._connector.close()
 
     async def _announce_change(self) -> None:
-        """Newer clients subscribe to changes, and older ones are told unasked. The SDK drops whichever does not apply."""
+        """Newer clients subscribe to changes, and older ones are told unasked. The SDK sends the one that applies."""
         await self._subscribers.publish(ToolsListChanged())
         if self._session:
             await self._session.send_tool_list_changed()

@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from mcp import types
-
 from connectonion.client.connector import Connector
 from connectonion.client.listing import list_tools
 from connectonion.errors import UserError
 from connectonion.tools import builtin
 from connectonion.tools.registry import collect
+from mcp import types
 
 _LISTING_SECONDS = 8  # some clients give a server only 10 s to start
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 10.0

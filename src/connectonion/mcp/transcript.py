@@ -3,10 +3,9 @@
 import binascii
 import re
 
-from mcp import types
-
 from connectonion.client.pending import Chunk
 from connectonion.result import IMAGE_URL, ExecResult
+from mcp import types
 
 STDOUT_BYTES, STDERR_BYTES = 32_000, 8_000
 IMAGE_BYTES = 16 << 20

@@ -1,0 +1,239 @@
+"""The official MCP client, through `co mcp`, to a real host."""
+
+import asyncio
+import base64
+import json
+import os
+import subprocess
+from contextlib import asynccontextmanager
+
+import pytest
+
+from browser.browsing import Browser, Site, first_pixel
+from mcp import Client, MCPError, StdioServerParameters, types
+from support.hosts import CO, Host, co, is_alive, wait_for
+
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+SCRIPT = f'''
+from connectonion import Agent, host
+
+def snapshot(page: int, caption: str = "") -> str:
+    """Photograph a page."""
+    return caption + "data:image/png;base64,{PIXEL}"
+
+def wipe() -> str:
+    return "wiped"
+
+host(Agent("box", tools=[snapshot, wipe]), port=PORT, bind="127.0.0.1")
+'''
+YAML = 'defaults: false\npermissions:\n  "Bash(sh *)": true\n  "Bash(echo *)": true\n  snapshot: true\n'
+
+# `auto` agrees on the newest protocol, and `legacy` on the one with an initialize handshake.
+both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
+
+
+@pytest.fixture(scope="module")
+def running_host(tmp_path_factory):
+    with Host(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("home"), yaml=YAML, script=SCRIPT) as host:
+        yield host
+
+
+@pytest.fixture
+def host(running_host):
+    running_host.write_yaml(YAML)
+    return running_host
+
+
+def client_of(host, *options, **client_options):
+    words = ["mcp", "--url", host.url, *options, host.address]
+    return Client(StdioServerParameters(command=CO, args=words, env={"HOME": str(host.home)}), **client_options)
+
+
+@asynccontextmanager
+async def watching_client(host, mode):
+    """A client, and a function that waits until it is told that the tools have changed."""
+    changes = asyncio.Queue()
+
+    async def notice(message):
+        if isinstance(message, types.ToolListChangedNotification):
+            changes.put_nowait(message)
+
+    async with client_of(host, mode=mode, message_handler=notice) as client:
+        assert client.server_capabilities.tools.list_changed
+        if mode == "legacy":
+            yield client, lambda: asyncio.wait_for(changes.get(), 30)
+        else:
+            async with client.listen(tools_list_changed=True) as events:
+                yield client, lambda: asyncio.wait_for(anext(aiter(events)), 30)
+
+
+async def tools_of(client):
+    return {tool.name: tool for tool in (await client.list_tools()).tools}
+
+
+async def bash(client, command):
+    result = await client.call_tool("bash", {"command": command})
+    [block] = result.content
+    return result.is_error, block.text
+
+
+@both_protocols
+def test_list_run_refusal_image_progress_and_cancel(host, mode):
+    async def scenario():
+        async with client_of(host, mode=mode) as client:
+            tools = await tools_of(client)
+            listed = json.loads(host.co("tools", "--json", host.address).out)["tools"]
+            assert {name: tool.input_schema for name, tool in tools.items()} == {
+                tool["name"]: tool["parameters"] for tool in listed
+            }
+            assert set(tools) == {"bash", "snapshot"}
+            assert tools["snapshot"].description == "Photograph a page."
+            assert {"sh *", "echo *"} <= set(tools["bash"].description.splitlines())
+
+            assert await bash(client, "echo hello") == (False, "hello\n")
+            is_error, text = await bash(client, "rm notes.txt")
+            assert is_error
+            assert text.startswith("blocked: command not in the permission whitelist.")
+            assert "co allow" in text
+
+            words, image = (await client.call_tool("snapshot", {"page": 1, "caption": "Home: "})).content
+            assert (words.text, image.type, image.mime_type, image.data) == (
+                "Home: [image 1]",
+                "image",
+                "image/png",
+                PIXEL,
+            )
+
+            lines = asyncio.Queue()
+
+            async def progress(_seconds, _total, message):
+                lines.put_nowait(message)
+
+            long = {"command": "sh -c 'echo $$; exec sleep 600'"}
+            call = asyncio.create_task(client.call_tool("bash", long, progress_callback=progress))
+            while not (pid := await asyncio.wait_for(lines.get(), 30)):
+                pass
+            assert await bash(client, "echo meanwhile") == (False, "meanwhile\n")
+            assert is_alive(pid)
+            call.cancel()
+            await asyncio.to_thread(wait_for, lambda: not is_alive(pid), "the command to end")
+            assert await bash(client, "echo after") == (False, "after\n")
+
+    asyncio.run(scenario())
+
+
+def test_what_the_model_is_told_of_failures_and_long_output(host):
+    async def scenario():
+        async with client_of(host, "--timeout", "2") as client:
+            failing = "sh -c 'printf out; echo err >&2; exit 3'"
+            assert await bash(client, failing) == (True, "out\n[stderr]\nerr\n[exit code 3]")
+            assert await bash(client, "echo warning >&2") == (False, "[stderr]\nwarning\n")
+            assert await bash(client, "sh -c true") == (False, "[no output]")
+            url = f"data:image/png;base64,{PIXEL}"
+            assert await bash(client, f"echo '{url}'") == (False, f"{url}\n")
+            slow = "sh -c 'echo so far; exec sleep 600'"
+            assert await bash(client, slow) == (True, "so far\nexec timed out after 2s")
+
+            is_error, text = await bash(client, "sh -c 'seq 1000000'")
+            assert (is_error, text[:4], text[-8:]) == (False, "1\n2\n", "1000000\n")
+            assert len(text) < 33_000
+            assert "of 6,888,896 bytes are left out" in text
+
+            for name, arguments, complaint in [
+                ("wipe", {}, "blocked"),
+                ("snapshot", {}, "page"),
+                ("nil", {}, "no tool"),
+            ]:
+                result = await client.call_tool(name, arguments)
+                assert result.is_error
+                assert complaint in result.content[0].text
+
+    asyncio.run(scenario())
+
+
+@both_protocols
+def test_the_list_follows_the_whitelist(host, mode):
+    async def scenario():
+        async with watching_client(host, mode) as (client, changed):
+            assert set(await tools_of(client)) == {"bash", "snapshot"}
+            host.write_yaml("defaults: false\npermissions:\n  wipe: true\n")
+            await changed()
+            assert set(await tools_of(client)) == {"wipe"}
+
+    asyncio.run(scenario())
+
+
+def test_a_host_that_is_down_at_start_is_an_error_until_it_is_up(host):
+    async def scenario():
+        async with watching_client(host, "legacy") as (client, changed):
+            with pytest.raises(MCPError, match=r"cannot reach .* Is its host running\?"):
+                await client.list_tools()
+            is_error, text = await bash(client, "echo hello")
+            assert is_error
+            assert "cannot reach" in text
+            await asyncio.to_thread(host.start)
+            await changed()
+            assert "bash" in await tools_of(client)
+            assert await bash(client, "echo hello") == (False, "hello\n")
+
+    host.stop()
+    try:
+        asyncio.run(scenario())
+    finally:
+        if host.process.poll() is not None:
+            host.start()
+
+
+def test_a_browser_screenshot_is_an_image(start_host, private_home, monkeypatch):
+    async def screenshot(url):
+        async with client_of(start_host()) as client:
+            assert not (await bash(client, f"co browser go_to {url}"))[0]
+            return await client.call_tool("bash", {"command": "co browser take_screenshot"})
+
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    with Site() as site, Browser(private_home):
+        image = asyncio.run(screenshot(site.page("<body style='background:#f00'>"))).content[-1]
+    assert (image.type, image.mime_type) == ("image", "image/png")
+    assert first_pixel(base64.b64decode(image.data)) == (255, 0, 0)
+
+
+def test_with_ask_an_unlisted_command_waits_for_the_owner(host):
+    async def scenario():
+        async with client_of(host, "--ask") as client:
+            assert "owner approves" in (await tools_of(client))["bash"].description
+            call = asyncio.create_task(bash(client, "uname"))
+            [request] = await asyncio.to_thread(wait_for, lambda: json.loads(host.co("approvals", "--json").out))
+            host.co("approve", request["id"])
+            return await call
+
+    host.write_yaml("defaults: false\n")
+    is_error, text = asyncio.run(scenario())
+    assert (is_error, text.splitlines()[0]) == (False, os.uname().sysname)
+
+
+def test_stdout_is_only_protocol_and_closing_stdin_ends_the_calls(host):
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    long = {"name": "bash", "arguments": {"command": "sh -c 'echo $$; exec sleep 600'"}, "_meta": {"progressToken": 1}}
+    command, environment = [CO, "mcp", host.address], {**os.environ, "HOME": str(host.home)}
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
+
+        def send(**message):
+            print(json.dumps({"jsonrpc": "2.0", **message}), file=process.stdin, flush=True)
+
+        send(id=1, method="initialize", params=hello)
+        assert json.loads(process.stdout.readline())["result"]["serverInfo"]["name"] == "connectonion-exec"
+        send(method="notifications/initialized")
+        send(id=2, method="tools/call", params=long)
+        pid = wait_for(lambda: json.loads(process.stdout.readline())["params"].get("message"))
+        rest, errors = process.communicate(timeout=30)
+    assert (process.returncode, errors) == (0, "")
+    assert all(json.loads(line)["jsonrpc"] == "2.0" for line in rest.splitlines())
+    wait_for(lambda: not is_alive(pid), "the command to end")
+
+
+def test_an_unknown_name_is_a_usage_error():
+    done = co("mcp", "nobody")
+    assert (done.returncode, done.out) == (2, "")
+    assert "co remote list" in done.err

@@ -77,11 +77,14 @@ class Agent:
         files: Sequence[Mapping[str, str]] | None = None,
     ) -> str:
         """As `input`."""
+        import asyncio
+
         from connectonion.agent.content import user_message
         from connectonion.agent.local import local_turn
 
         self._chat = self._chat or Chat(os.urandom(16).hex())
-        return await local_turn(self, self._chat, user_message(prompt, images, files), max_iterations)
+        turn = local_turn(self, self._chat, user_message(prompt, images, files), max_iterations)
+        return await asyncio.create_task(turn)  # a context of its own, so that what its hooks bind ends with it
 
     def reset_conversation(self) -> None:
         """The next `input()` starts afresh."""

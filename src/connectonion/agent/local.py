@@ -51,14 +51,11 @@ async def local_turn(agent: Agent, chat: Chat, prompt: Message, max_iterations: 
         raise UserError(_NO_MODEL)
     caller = Caller(address.load_or_create(store.user_dir())["address"], "owner")
     consent = Consent(project or "", partial(_ask_terminal, agent, project), chat.approved)
-    token = builtin.asker.set(_question)
-    try:
-        async with _dispatcher(agent, project, gate) as dispatcher:
-            toolbox = GatedTools(dispatcher, lambda: caller, consent, only=agent.tools)
-            emit = (lambda _: None) if agent.quiet else terminal.show_progress
-            return await Loop(agent, model, toolbox, chat, emit).run(prompt, max_iterations)
-    finally:
-        builtin.asker.reset(token)
+    builtin.asker.set(_question)
+    async with _dispatcher(agent, project, gate) as dispatcher:
+        toolbox = GatedTools(dispatcher, lambda: caller, consent, only=agent.tools)
+        emit = (lambda _: None) if agent.quiet else terminal.show_progress
+        return await Loop(agent, model, toolbox, chat, emit).run(prompt, max_iterations)
 
 
 @asynccontextmanager

@@ -57,6 +57,7 @@ def main(argv: list[str]) -> int:
 def _run_task(request: "dict[str, Any]") -> Reply:
     import asyncio
 
+    from connectonion.agent.browser_task import configured_runner
     from connectonion.browser import remote
 
-    return asyncio.run(remote.run(request, None, None))
+    return asyncio.run(remote.run(request, None, configured_runner()))

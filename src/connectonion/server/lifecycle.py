@@ -50,7 +50,8 @@ class _Host:
         gate = Gate(project)
         settings = gate.policy().settings
         trust = options.make_trust(project, keys["address"], settings)
-        dispatcher = Dispatcher(project, gate, agent.tools, OwnCli(self._status, lambda: self._state.settings))
+        own_cli = OwnCli(self._status, lambda: self._state.settings, agent)
+        dispatcher = Dispatcher(project, gate, agent.tools, own_cli)
         turns, approvals = Turns(agent, project), Desk(project, dispatcher)
         self._state: HostState = HostState(
             agent.name, project, keys, trust, dispatcher, turns, approvals, options.allow_unsealed

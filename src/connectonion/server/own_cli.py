@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+from connectonion.agent import Agent
 from connectonion.config.settings import Settings
 from connectonion.errors import USAGE
 from connectonion.gate.permit import LinePermit
@@ -11,8 +12,10 @@ from connectonion.usage import VERSION, overview
 
 
 class OwnCli:
-    def __init__(self, status: Callable[[], Mapping[str, object]], settings: Callable[[], Settings]) -> None:
-        self._status, self._settings = status, settings
+    def __init__(
+        self, status: Callable[[], Mapping[str, object]], settings: Callable[[], Settings], agent: Agent
+    ) -> None:
+        self._status, self._settings, self._agent = status, settings, agent
 
     async def __call__(self, args: Sequence[str], permit: LinePermit, cwd: str, read_stdin: ReadStdin) -> Printed:
         match args:
@@ -27,6 +30,7 @@ class OwnCli:
         return Printed(stdout=overview().encode())
 
     async def _browser(self, words: Sequence[str], permit: LinePermit, cwd: str, read_stdin: ReadStdin) -> Printed:
+        from connectonion.agent.browser_task import configured_runner
         from connectonion.browser.remote import run_remote
 
         def authorize(argv: Sequence[str]) -> str | None:
@@ -40,5 +44,7 @@ class OwnCli:
             cwd=cwd,
             read_stdin=read_stdin,
             authorize=authorize,
+            is_owner=permit.call.caller.role == "owner",
+            do_task=configured_runner(self._agent, self._settings()),
         )
         return Printed(reply.code, reply.stdout, reply.stderr, reply.image)

@@ -1,0 +1,17 @@
+"""Ready-made plugins for an `Agent`, under the import path that scripts for upstream use."""
+
+from connectonion.agent.chat import current_chat
+from connectonion.agent.hooks import after_user_input
+from connectonion.useful_tools.browser_tools import bound_session
+
+__all__ = ["bind_browser_session"]
+
+
+async def _bind(_agent: object) -> None:
+    """Async, so that it runs in the turn's own context, which that turn's tools inherit and no other call does."""
+    if chat := current_chat.get():
+        bound_session.set(f"{chat.caller}/{chat.id}")  # callers choose their ids, so an id alone is not theirs
+
+
+# Gives each conversation a tab of its own in every `BrowserAutomation`.
+bind_browser_session = [after_user_input(_bind)]

@@ -1,6 +1,5 @@
 """Run blocking code from a turn without holding up the host, or its exit."""
 
-import asyncio
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -12,7 +11,7 @@ _threads = Threads()
 
 
 async def in_thread(function: Callable[..., T], *args: object) -> T:
-    value, error = await asyncio.shield(_threads.start(function, *args))
+    value, error = await _threads.start(function, *args).ended
     if error:
         raise error if isinstance(error, Exception) else RuntimeError(repr(error))
     return cast(T, value)

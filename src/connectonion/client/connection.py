@@ -153,8 +153,8 @@ class Connection:
             route.socket.read()
         while (message := route.socket.next_message()) is not None:
             plain = route.channel.seal.unwrap(message)
-            if plain is not None:
-                self._receive(frames.decode(plain))
+            for encoded in () if plain is None else frames.unbundle(plain):
+                self._receive(frames.decode(encoded))
 
     def _receive(self, frame: Frame | Chunk) -> None:
         if isinstance(frame, Chunk) or frame["type"] in ("EXEC_RESULT", "CREDIT"):

@@ -7,11 +7,13 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from connectonion import calls
 from connectonion.audit import AuditLog
 from connectonion.calls import Call, Caller
+from connectonion.dispatch.checks import Checks
 from connectonion.dispatch.slots import Slots
 from connectonion.errors import UserError
 from connectonion.gate.check import check
@@ -26,7 +28,7 @@ from connectonion.runner.spawners import Spawners
 from connectonion.tools import builtin
 from connectonion.tools.files import FileTools
 from connectonion.tools.registry import Tool, collect, render
-from connectonion.tools.threads import Ended, Threads
+from connectonion.tools.threads import Job, Threads
 from connectonion.wire.frames import IMAGE, STDOUT
 
 # Asks a human about a call that is not listed. Returns who approved it, or None; may raise CallError to say why not.
@@ -42,7 +44,7 @@ class _Progress:
     has_slot: bool = False
     audit_id: str | None = None
     started: float | None = None
-    thread: asyncio.Future[Ended] | None = None
+    job: Job | None = None
 
 
 class Dispatcher:
@@ -56,6 +58,7 @@ class Dispatcher:
         self._own_tools = {name: tool for name, tool in tools.items() if name != "bash"}
         self._tools: dict[str, Tool] = {}
         self._slots = Slots()
+        self._checks = Checks()
         self._threads = Threads()
         self._policy = self._adopt(gate.policy())
 
@@ -66,6 +69,7 @@ class Dispatcher:
     async def __aexit__(self, *_: object) -> None:
         self.spawners.close()
         self.audit.close()
+        self._checks.close()
 
     @property
     def tools(self) -> Mapping[str, Tool]:
@@ -140,21 +144,21 @@ class Dispatcher:
         return await self._run_line(permit, output, stdin, progress)
 
     async def _decide(self, call: Call, approve: Approve | None) -> tuple[Permit, str | None]:
-        verdict, approver = check(call, self.policy()), None
+        verdict, approver = await self._checks.run(call, partial(check, call, self.policy())), None
         if isinstance(verdict, Refusal) and not (call.tool == "bash" or call.tool in self._tools):
             hint = f" This host has no tool named {call.tool[:80]!r}; `co tools` lists them."
             raise CallError(verdict.kind, verdict.message + hint)
         if isinstance(verdict, Refusal) and verdict.approvable and approve:
             approver = await approve(call, verdict)
             if approver:
-                verdict = check(call, self.policy(), approved=True)
+                verdict = await self._checks.run(call, partial(check, call, self.policy(), approved=True))
         if isinstance(verdict, Refusal):
             raise CallError(verdict.kind, verdict.message)
         return verdict, approver
 
     async def _run_line(self, permit: LinePermit, output: Output, stdin: Input | None, progress: _Progress) -> Outcome:
         progress.started = time.monotonic()
-        line = LineRun(permit, self._policy.settings, self.spawners, self._own_cli, output)
+        line = LineRun(permit, self._policy.settings, self.spawners, self._own_cli, self._checks.run, output)
         code = await line.run(stdin)
         if not code:
             return Outcome(exit_code=0)
@@ -188,8 +192,8 @@ class Dispatcher:
     async def _invoke(self, tool: Tool, args: Mapping[str, object], progress: _Progress) -> object:
         if tool.is_async:
             return await tool(args)
-        progress.thread = self._threads.start(tool, args)
-        value, error = await asyncio.shield(progress.thread)
+        progress.job = self._threads.start(tool, args)
+        value, error = await progress.job.ended
         if error:
             plain = isinstance(error, Exception | SystemExit) and not isinstance(error, StopIteration)
             raise error if plain else RuntimeError(repr(error))
@@ -198,8 +202,8 @@ class Dispatcher:
     def _finish(self, call: Call, outcome: Outcome, progress: _Progress) -> Outcome:
         if progress.started is not None:
             outcome = outcome._replace(duration_ms=round((time.monotonic() - progress.started) * 1000))
-        if progress.thread and not progress.thread.done():  # a thread cannot be stopped, so it keeps its slot
-            progress.thread.add_done_callback(lambda _: self._slots.give_back(call.caller.address))
+        if progress.job and progress.job.is_running:  # a thread cannot be stopped, so it keeps its slot
+            progress.job.on_late_return = partial(self._slots.give_back, call.caller.address)
         elif progress.has_slot:
             self._slots.give_back(call.caller.address)
         if progress.audit_id is not None:
@@ -226,6 +230,6 @@ def _timeout_message(seconds: float, by_limit: bool, progress: _Progress) -> str
     message = f"exec timed out after {seconds:g}s" + (" (the host's call_seconds limit)" if by_limit else "")
     if progress.started is None:
         return f"{message}, before it started"
-    if progress.thread and not progress.thread.done():
+    if progress.job and progress.job.is_running:
         return f"{message}. A blocking Python tool cannot be stopped, so it may still be running"
     return message

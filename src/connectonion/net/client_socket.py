@@ -6,10 +6,13 @@ from collections import deque
 from contextlib import suppress
 
 from connectonion.net.dial import Url, open_socket, read_head
+from connectonion.net.heap import keep_chunks_on_the_heap
 from connectonion.wire import websocket
 from connectonion.wire.frames import Message
 
-_READ_BYTES = 256 << 10
+_READ_BYTES = 1 << 20
+
+keep_chunks_on_the_heap()
 
 
 class ClientSocket:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 
 from connectonion.errors import UsageError, UserError
 from connectonion.net.descriptors import raise_descriptor_limit
+from connectonion.net.heap import keep_chunks_on_the_heap
 
 
 def listen(bind: str | None, port: int) -> socket.socket:
@@ -14,6 +15,7 @@ def listen(bind: str | None, port: int) -> socket.socket:
     if port not in range(65536):
         raise UsageError(f"{port} is not a port: choose one from 0 to 65535")
     raise_descriptor_limit()
+    keep_chunks_on_the_heap()
     try:
         if bind is None and socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, backlog=4096, dualstack_ipv6=True)

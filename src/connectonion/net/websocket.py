@@ -67,7 +67,7 @@ class WebSocket(asyncio.Protocol):
     def limit_messages(self, size: int) -> None:
         self._core.max_message_size = size
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, *, at_once: bool = False) -> None:
         """Never blocks and never fails. Whoever sends much waits on `writable` in between."""
         if not self.is_open:
             return
@@ -75,7 +75,7 @@ class WebSocket(asyncio.Protocol):
             self._core.send_text(message.encode())
         else:
             self._core.send_binary(message)
-        if len(message) > 16 << 10:
+        if at_once or len(message) > 16 << 10:
             self._flush()
         elif not self._flush_due:
             self._flush_due = True

@@ -3,9 +3,11 @@
 import asyncio
 import errno
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
+from connectonion.calls import Call
 from connectonion.config.settings import Settings
 from connectonion.errors import BLOCKED, CLOSED_PIPE, NOT_FOUND
 from connectonion.gate.permit import Launch, LinePermit, Refusal
@@ -20,11 +22,20 @@ from connectonion.shell.echo import echo
 from connectonion.shell.tree import Command
 from connectonion.wire.frames import CHUNK_BYTES, IMAGE, STDERR, STDOUT
 
+RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]
+
 
 class LineRun:
     def __init__(
-        self, permit: LinePermit, settings: Settings, spawners: Spawners, own_cli: OwnCli, output: Output
+        self,
+        permit: LinePermit,
+        settings: Settings,
+        spawners: Spawners,
+        own_cli: OwnCli,
+        run_check: RunCheck,
+        output: Output,
     ) -> None:
+        self._run_check = run_check
         self._permit, self._settings, self._own_cli, self._output = permit, settings, own_cli, output
         self._processes = Processes(spawners, permit.secrets, settings.sandbox)
         self._cwd = permit.cwd
@@ -59,15 +70,15 @@ class LineRun:
         code = 0
         for step in self._permit.line.steps:
             if step.condition == ";" or (step.condition == "&&") == (code == 0):
-                launches = [self._launch(command) for command in step.pipeline]
+                launches = [await self._launch(command) for command in step.pipeline]
                 if len(launches) == 1:
                     code = await self._run_command(launches[0], list(fds), [], alone=True)
                 else:
                     code = await self._run_pipeline(launches, fds)
         return code
 
-    def _launch(self, command: Command) -> Launch:
-        launch = self._permit.launch(command, self._cwd)
+    async def _launch(self, command: Command) -> Launch:
+        launch = await self._run_check(self._permit.call, partial(self._permit.launch, command, self._cwd))
         if isinstance(launch, Refusal):
             raise CallError(launch.kind, launch.message)
         return launch

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from connectonion.server.session import Session
 
 _log = logging.getLogger("connectonion")
+_FEW_CALLS = 4  # with more in flight, results wait a turn of the loop for company
 _CANCELLED = Outcome("failed", "cancelled")
 _TOO_LARGE = Outcome(
     "limit",
@@ -141,6 +142,8 @@ class Exchanges:
             if not self._session.fits(frame):
                 frame = self._result_frame(exec_id, tool, _TOO_LARGE._replace(duration_ms=outcome.duration_ms))
         self._session.send(frame)
+        if len(self._open) < _FEW_CALLS:
+            self._session.flush()
 
     def _result_frame(self, exec_id: str, tool: str | None, outcome: Outcome) -> Frame:
         frame: Frame = {"type": "EXEC_RESULT", "exec_id": exec_id, "status": "success"}

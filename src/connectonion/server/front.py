@@ -96,7 +96,7 @@ class _DirectLink:
         self._socket = socket
         self.source = socket.peer_ip.removeprefix("::ffff:")
         self.writable, self.limit_messages = socket.writable, socket.limit_messages
-        self.send, self.close = socket.send, socket.close
+        self.close = socket.close
         self._resuming: asyncio.Task[None] | None = None
         self._session = Session(host, self)
         self.closed = self._session.closed
@@ -104,6 +104,9 @@ class _DirectLink:
     @property
     def heard_at(self) -> float:
         return self._socket.heard_at
+
+    def send(self, message: Message) -> None:
+        self._socket.send(message, at_once=True)  # the session has already gathered what it could
 
     def receive(self, message: Message) -> None:
         self._session.receive(message)

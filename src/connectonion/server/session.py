@@ -4,6 +4,7 @@ import asyncio
 import logging
 
 from connectonion.calls import Caller
+from connectonion.server.bundler import Bundler
 from connectonion.server.exchange import Exchanges
 from connectonion.server.greeting import Greeting
 from connectonion.server.link import Link
@@ -26,12 +27,21 @@ class Session:
         self.is_closed = False
         self.exchanges = Exchanges(self)
         self._keepalive: asyncio.TimerHandle | None = None
+        self._bundler = Bundler(self._transmit)
         self._greeting = Greeting(self)
         host.sessions.add(self)
 
     def send(self, frame: Frame | Chunk) -> None:
-        if not self.is_closed:
-            self.link.send(self.channel.seal.wrap(frames.encode(frame)))
+        if self.is_closed:
+            return
+        if self.channel.extended:
+            self._bundler.add(frames.encode(frame), may_wait=isinstance(frame, Chunk))
+        else:
+            self._transmit(frames.encode(frame))
+
+    def flush(self) -> None:
+        """Send now what would have left at the end of this turn of the loop."""
+        self._bundler.flush()
 
     def fits(self, frame: Frame) -> bool:
         """Whether this caller, and the way to it, can take a frame that may be large."""
@@ -43,6 +53,7 @@ class Session:
     def close(self, reason: str | None = None, code: str | None = None) -> None:
         if reason:
             self.send(frames.error(reason, code))
+        self.flush()
         self.closed()
         self.link.close()
 
@@ -63,6 +74,7 @@ class Session:
         try:
             plain = self.channel.seal.unwrap(message)
         except ProtocolError as error:
+            self.flush()
             self.link.send(frames.to_text(frames.error(str(error))))
             self.close()
             return
@@ -96,6 +108,9 @@ class Session:
             if self.caller is None:
                 self.close(self.host.trust.refusal(address), "REVOKED")
         return self.caller
+
+    def _transmit(self, plain: bytes) -> None:
+        self.link.send(self.channel.seal.wrap(plain))
 
     def _handle(self, frame: Frame | Chunk, size: int) -> None:
         if self.caller is None:

@@ -9,45 +9,60 @@ import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 _IDLE_SECONDS = 30
 
-Ended = tuple[Any, BaseException | None]  # the value, or what was raised
-_Job = tuple[Callable[[], Any], asyncio.Future[Ended]]
+
+class Job:
+    """A thread cannot be stopped: cancelling `ended` only stops the waiting."""
+
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self.work = work
+        # The value, or what was raised.
+        self.ended: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.get_running_loop().create_future()
+        self.is_running = True
+        self.on_late_return: Callable[[], None] | None = None
+
+    def finish(self, value: object, error: BaseException | None) -> None:
+        self.is_running = False
+        if not self.ended.cancelled():
+            self.ended.set_result((value, error))
+        if self.on_late_return:
+            self.on_late_return()
 
 
 class Threads:
     def __init__(self) -> None:
-        self._idle: list[queue.SimpleQueue[_Job]] = []
+        self._idle: list[queue.SimpleQueue[Job]] = []
 
-    def start(self, function: Callable[..., Any], *args: object) -> asyncio.Future[Ended]:
-        """Done when the function has really returned. Raises RuntimeError if the system has no thread to give."""
-        ended: asyncio.Future[Ended] = asyncio.get_running_loop().create_future()
-        context = contextvars.copy_context()
+    def start(self, function: Callable[..., Any], *args: object) -> Job:
+        """Raises RuntimeError if the system has no thread to give."""
+        job = Job(partial(contextvars.copy_context().run, function, *args))
         try:
             inbox = self._idle.pop()
         except IndexError:
             inbox = queue.SimpleQueue()
             threading.Thread(target=self._work, args=(inbox,), name="co-tool", daemon=True).start()
-        inbox.put((lambda: context.run(function, *args), ended))
-        return ended
+        inbox.put(job)
+        return job
 
-    def _work(self, inbox: queue.SimpleQueue[_Job]) -> None:
+    def _work(self, inbox: queue.SimpleQueue[Job]) -> None:
         while True:
             try:
-                self._do(inbox, *inbox.get(timeout=_IDLE_SECONDS))
+                self._do(inbox, inbox.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
                 with suppress(ValueError):  # already taken, so a job is on its way
                     self._idle.remove(inbox)
                     return
 
-    def _do(self, inbox: queue.SimpleQueue[_Job], job: Callable[[], Any], ended: asyncio.Future[Ended]) -> None:
-        result: Ended
+    def _do(self, inbox: queue.SimpleQueue[Job], job: Job) -> None:
+        value, raised = None, None
         try:
-            result = job(), None
+            value = job.work()
         except BaseException as error:  # even sys.exit() in a tool only fails its own call
-            result = None, error
+            raised = error
         self._idle.append(inbox)
         with suppress(RuntimeError):  # the host has stopped
-            ended.get_loop().call_soon_threadsafe(ended.set_result, result)
+            job.ended.get_loop().call_soon_threadsafe(job.finish, value, raised)

@@ -9,6 +9,8 @@ Message = str | bytes  # one WebSocket message: text or binary
 # The streams of one call. IMAGE is the part of stdout that holds an image's data URL; NOTE is the host speaking.
 STDIN, STDOUT, STDERR, IMAGE, NOTE = range(5)
 
+_BUNDLE = 5  # the first byte of several frames in one, which only our hosts send
+
 CHUNK_BYTES = 256 << 10
 STDIN_WINDOW = 2 << 20
 MAX_WINDOW = 16 << 20
@@ -44,6 +46,23 @@ def decode(plain: bytes) -> Frame | Chunk:
         return parse(plain)
     end = 2 + plain[1]
     return Chunk(plain[0], plain[2:end].decode("latin-1"), plain[end:])
+
+
+def bundle(encoded: list[bytes]) -> bytes:
+    if len(encoded) == 1:
+        return encoded[0]
+    return bytes([_BUNDLE]) + b"".join([len(plain).to_bytes(2) + plain for plain in encoded])
+
+
+def unbundle(plain: bytes) -> list[bytes]:
+    if not plain or plain[0] != _BUNDLE:
+        return [plain]
+    encoded, end = [], 1
+    while end < len(plain):
+        start = end + 2
+        end = start + int.from_bytes(plain[end:start])
+        encoded.append(plain[start:end])
+    return encoded
 
 
 def parse(text: Message) -> Frame:

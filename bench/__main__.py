@@ -1,0 +1,60 @@
+"""`make bench` runs every part and rewrites the docs' figures. `python -m bench PART...` only prints those parts."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from bench import calls, load, report
+from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
+from bench.distance import distance
+
+
+def main(wanted: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as name, ExitStack() as stack:
+        folder = Path(name)
+        os.environ["HOME"] = str(folder / "home")
+        os.environ["PYTHONWARNINGS"] = "ignore"  # the peers' deprecation notices
+        os.environ.pop("CO_RELAY", None)
+        host = stack.enter_context(our_host(folder, "box"))
+        upstream = cache(lambda: Upstream(folder / "upstream", stack))
+        ssh = cache(lambda: OpenSsh(folder / "ssh", stack))
+        master = cache(lambda: ssh().over_master())
+        peers = cache(lambda: AsyncPeers(ssh(), stack))
+        parts = {
+            "memory": lambda: calls.idle_memory(host, upstream()),
+            "warm": lambda: calls.warm(host, upstream(), master(), peers()),
+            "cold": lambda: calls.cold(host, upstream(), ssh()),
+            "burst": lambda: calls.in_flight(host, master(), peers()),
+            "bulk": lambda: calls.bulk(host, master()),
+            "ageing": lambda: load.ageing(folder),
+            "beside": lambda: load.beside_bulk(host),
+            "gigabyte": lambda: load.gigabyte(folder),
+            "fleet": lambda: load.fleet(folder, ssh()),
+            "distance": lambda: distance(host, ssh()),
+        }
+        if set(wanted) - set(parts):
+            raise SystemExit(f"the parts are: {' '.join(parts)}")
+        figures = []
+        print(report.HEADER)
+        for part in wanted or parts:
+            for figure in parts[part]():
+                figures.append(figure)
+                print(report.row(figure), flush=True)
+    if not wanted:
+        report.publish(figures, {title: _output_of(title.lower()) for title in ("Relay", "Browser")})
+
+
+def _output_of(module: str) -> str:
+    text = subprocess.check_output([sys.executable, "-m", f"bench.{module}"], env=_ENVIRONMENT, text=True)
+    print(f"\n{text}")
+    return text
+
+
+_ENVIRONMENT = dict(os.environ)
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

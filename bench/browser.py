@@ -20,6 +20,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from bench.measure import output_of
 from connectonion import address, connect, running
 from connectonion.browser.page.chromium import find_program
 from connectonion.useful_tools.browser_tools import BrowserAutomation
@@ -29,7 +30,7 @@ PEER_FOLDER = Path(__file__).parent.parent / ".peers" / "playwright-cli"
 CO = str(Path(sys.executable).with_name("co"))
 VERBS = ("go_to", "click", "get_text", "take_screenshot")
 VIEWPORT = (1920, 1200)
-COLD_ROUNDS, PROCESS_ROUNDS, WARM_ROUNDS = 3, 9, 21
+COLD_ROUNDS, PROCESS_ROUNDS, WARM_ROUNDS = 3, 5, 15
 ROWS = "".join(f"<tr><td>Order {n}<td><a href=/order/{n}>Details {n}</a>" for n in range(50))
 PAGE = "<!doctype html><h1>Page PATH</h1><button id=add onclick='n.textContent++'>Add</button><p>Clicks: <b id=n>0</b>"
 
@@ -50,15 +51,11 @@ class Pages(BaseHTTPRequestHandler):
         pass
 
 
-def run(*argv: str) -> str:
-    return subprocess.run(argv, capture_output=True, text=True, check=True, timeout=60).stdout
-
-
 def install_peer() -> str:
     installed = PEER_FOLDER / "node_modules" / "@playwright" / "cli" / "package.json"
     if not installed.exists() or json.loads(installed.read_text())["version"] != PEER_VERSION:
         PEER_FOLDER.mkdir(parents=True, exist_ok=True)
-        run("npm", "install", "--no-audit", "--prefix", str(PEER_FOLDER), f"@playwright/cli@{PEER_VERSION}")
+        output_of(["npm", "install", "--no-audit", "--prefix", str(PEER_FOLDER), f"@playwright/cli@{PEER_VERSION}"])
     return str(PEER_FOLDER / "node_modules" / ".bin" / "playwright-cli")
 
 
@@ -68,8 +65,8 @@ def our_words(verb: str, url: str) -> list[str]:
 
 def ours(verb: str, url: str) -> str | bytes:
     if verb != "take_screenshot":
-        return run(CO, *our_words(verb, url))
-    run(CO, *our_words(verb, url), "ours.png")
+        return output_of([CO, *our_words(verb, url)])
+    output_of([CO, *our_words(verb, url), "ours.png"])
     return take(Path("ours.png"))
 
 
@@ -90,7 +87,7 @@ def peer_driver(program: str) -> Driver:
             "take_screenshot": ["screenshot", "--filename=peer.png"],
             "close": ["close"],
         }
-        output = run(program, *words[verb])
+        output = output_of([program, *words[verb]])
         return take(Path("peer.png")) if verb == "take_screenshot" else output
 
     return drive
@@ -109,7 +106,7 @@ def decoded(verb: str, output: str) -> str | bytes:
 
 @contextmanager
 def through_a_host() -> Iterator[Driver]:
-    run(CO, "init")
+    output_of([CO, "init"])
     where = address.load_or_create(".co")["address"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([CO, "host", "--port", "0", "--bind", "127.0.0.1"], **quiet) as host:
@@ -182,6 +179,8 @@ def main() -> None:
         for name in [name for name in os.environ if name.startswith(("CO_", "XDG_")) and name != "CO_BROWSER_PATH"]:
             del os.environ[name]
         os.environ["HOME"] = folder
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+        os.environ["PYTHONPYCACHEPREFIX"] = f"{folder}/bytecode"
         os.mkdir(f"{folder}/project")
         os.chdir(f"{folder}/project")
         peer = peer_driver(program)
@@ -189,9 +188,8 @@ def main() -> None:
             "co browser": lambda verb, url: ours("go_to" if verb == "start" else verb, url),
             "@playwright/cli": peer,
         }
-        print(
-            f"{run(find_program(), '--version').strip()}; @playwright/cli {PEER_VERSION}; load {os.getloadavg()[0]:.1f}"
-        )
+        chromium = output_of([find_program(), "--version"]).strip()
+        print(f"{chromium}; @playwright/cli {PEER_VERSION}; load {os.getloadavg()[0]:.1f}")
         try:
             timings = measure(processes, ("start",), site, COLD_ROUNDS) | measure(
                 processes, VERBS, site, PROCESS_ROUNDS
@@ -202,7 +200,7 @@ def main() -> None:
                 warm = {"warm call()": called, "in process": direct}
                 report(measure(warm, VERBS, site, WARM_ROUNDS), *warm, "added", lambda far, near: f"{far - near:+.0f}")
         finally:
-            run(CO, "browser", "close")
+            output_of([CO, "browser", "close"])
             peer("close", site)
 
 

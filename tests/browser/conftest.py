@@ -3,10 +3,12 @@ import pytest
 from browser.browsing import Browser, Site
 
 
-@pytest.fixture(autouse=True, scope="session")
-def no_display():
+@pytest.fixture(autouse=True, scope="module")
+def headless_and_quick(tmp_path_factory):
+    """Hundreds of `co` processes run here, so they keep their bytecode."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER_PROXY"):
+        patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
+        for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER_PROXY", "PYTHONDONTWRITEBYTECODE"):
             patch.delenv(name, raising=False)
         yield
 
@@ -21,7 +23,7 @@ def site():
 def daemon(tmp_path_factory):
     """One browser for all the tests that do not end it."""
     with Browser(tmp_path_factory.mktemp("browser")) as browser:
-        browser("open_browser")
+        browser("--headless", "open_browser")
         yield browser
 
 

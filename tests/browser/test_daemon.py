@@ -76,6 +76,12 @@ def test_it_recovers_from_being_killed_frozen_or_losing_chromium(fresh):
     wait_until_dead(pids)
 
 
+def test_a_proxy_gets_the_pages_requests_and_no_others(private_home, site):
+    with Browser(private_home, env={"BROWSER_PROXY": site.url}) as browser:
+        assert "Cookies" in browser("batch", "go_to localhost:9999/me", "wait_for_idle", "get_text")
+    assert {hit.partition("/")[0] for hit in site.hits} == {"localhost:9999"}
+
+
 def test_it_ends_when_idle_even_under_a_long_home(tmp_path):
     home = tmp_path / ("long" * 30)
     home.mkdir()

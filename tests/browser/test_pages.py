@@ -151,6 +151,17 @@ def test_selectors_and_the_mouse(tab, show):
     tab.fails(2, "count_elements_by_selector", "li[")
 
 
+def test_fields_named_like_dom_properties_and_lists_that_the_page_draws(tab, show):
+    show("""<form><input name=id><input name=children><input name=labels><input type=submit></form><a href=#>Link</a>
+        <button role=combobox aria-label=Colour onclick='list.hidden = false' id=b></button>
+        <ul id=list role=listbox hidden><li role=option onclick='b.textContent = "red!"'>Red</ul>""")
+    assert tab("snapshot").count("textbox") == 3
+    assert tab("count_elements_by_selector", tab("find_element_by_description", "Submit")).startswith("1 ")
+    assert "not a field" in tab.fails(1, "fill", "Link", "x")
+    tab("select_option", "Colour", "Red")
+    assert tab("get_text", "Colour") == "red!"
+
+
 def test_dialogs_never_hang_a_tab(tab, show):
     show(f"""{SAYS}<button onclick="alert('hi'); say(confirm('Sure?'))">Ask</button>
         <button onclick="say(prompt('Name?'))">Name</button>

@@ -57,7 +57,7 @@ class Daemon:
                 return "it was closed, or Chromium ended"
             if not os.path.exists(self._path):
                 return "its socket was removed"
-            if service.chromium and service.profile and service.profile.chromium_is_gone():
+            if service.chromium and service.chromium.has_ended:
                 return "Chromium ended"
             if self._connections or any(slot.holder for slot in service.board.slots.values()):
                 self._last_use = time.monotonic()

@@ -42,7 +42,7 @@ class Embedded:
 
     @property
     def has_ended(self) -> bool:
-        return self._profile.chromium_is_gone()
+        return self._chromium.has_ended
 
     def run(self, key: str | None, command: Command, limits: Limits | None) -> Outcome:
         """An action's text is followed by its notes. Data is left as it is."""

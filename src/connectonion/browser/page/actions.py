@@ -37,9 +37,10 @@ _KEY_NAMES = {
     "return": "Enter",
     "del": "Delete",
 }
-_OPTIONS = "select => (select.control ?? select).options && [...(select.control ?? select).options]" + (
-    ".map(option => [option.label, option.value, option.matches(':disabled')])"
-)
+_OPTIONS = """element => {
+    const options = (element.control ?? element).options;
+    return options && [...options].map(option => [option.label, option.value, option.matches(':disabled')]);
+}"""
 _CARET_TO_END = """element => {
     element.focus();
     if (element.isContentEditable) getSelection().selectAllChildren(element), getSelection().collapseToEnd();
@@ -76,6 +77,8 @@ async def _attempt(turn: Turn, handle: ElementHandle, label: str, action: Action
         except Error as error:
             if "not attached" in error.message:
                 return False
+            if "Element is not an <input>" in error.message:
+                raise UserError(f"{label} is not a field. See the fields with: co browser snapshot -i") from None
             if not window.page.is_closed():  # else the input worked, and closed its popup
                 raise
         finally:

@@ -30,6 +30,7 @@ const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` :
 const parentOf = (node) => node.assignedSlot ?? node.parentElement ?? node.parentNode?.host ?? null;
 const isInline = (element) => element.localName !== "br" && /^(inline|contents)$/.test(styleOf(element).display);
 const styleOf = (element) => getComputedStyle(element);
+const showsText = (element) => styleOf(element).visibility === "visible";
 
 // The children as they are drawn: through open shadow roots and slots.
 function childrenOf(element) {
@@ -62,8 +63,9 @@ const isRendered = (element) => !UNRENDERED.has(element.localName) && styleOf(el
 
 function isVisible(element) {
   if (styleOf(element).display === "contents") {
-    const isShown = (child) => (child instanceof Element ? isVisible(child) : child instanceof Text && tidy(child.data));
-    return isVisible(parentOf(element)) && childrenOf(element).some(isShown);
+    const contents = document.createRange(); // it has no box of its own
+    contents.selectNodeContents(element);
+    return showsText(element) && contents.getClientRects().length > 0;
   }
   const box = element.getBoundingClientRect();
   return box.width > 0 && box.height > 0 && element.checkVisibility({ visibilityProperty: true });
@@ -94,7 +96,17 @@ function nameOf(element, role = roleOf(element)) {
   );
 }
 
-const labelsOf = (element) => [...(element.labels ?? [])].map((label) => tidy(spokenText(label))).filter(Boolean);
+let labelsByControl = null; // for one question: `element.labels` searches the whole document each time
+
+function labelElementsOf(element) {
+  labelsByControl ??= Map.groupBy(
+    [...rootsUnder(document)].flatMap((root) => [...root.querySelectorAll("label")]),
+    (label) => label.control,
+  );
+  return labelsByControl.get(element) ?? [];
+}
+
+const labelsOf = (element) => labelElementsOf(element).map((label) => tidy(spokenText(label))).filter(Boolean);
 
 function nativeName(element) {
   if (element.localName === "input" && /^(button|submit|reset)$/.test(element.type)) {
@@ -118,7 +130,7 @@ function visibleText(element) {
   const isPlain = [...rootsUnder(element)].length === 1 && !element.matches("slot, :has(slot)");
   if (isPlain && element instanceof HTMLElement) return element.innerText;
   const drawn = (child) => {
-    if (child instanceof Text) return styleOf(element).visibility === "visible" ? child.data.replace(/\s+/g, " ") : "";
+    if (child instanceof Text) return showsText(element) ? child.data.replace(/\s+/g, " ") : "";
     if (!(child instanceof Element) || !isRendered(child)) return "";
     return isInline(child) ? visibleText(child) : `\n${visibleText(child)}\n`;
   };
@@ -128,14 +140,17 @@ function visibleText(element) {
 // A page's "show password" button changes the type, so `autocomplete` counts too.
 const isPassword = (element) => element.type === "password" || /password/i.test(element.autocomplete ?? "");
 
+const hasValue = (element) =>
+  element.matches("input, textarea, select") && !/^(button|checkbox|radio|switch)$/.test(roleOf(element));
+
 function valueOf(element) {
   if (element.localName === "select") return [...element.selectedOptions].map((option) => option.label).join(", ");
-  if (!element.matches("input, textarea") || /^(button|checkbox|radio)$/.test(roleOf(element))) return "";
+  if (!hasValue(element)) return "";
   return element.value && isPassword(element) ? MASK : element.value;
 }
 
 function isEditable(element) {
-  const isField = element.matches("input, textarea") && !/^(button|checkbox|radio|slider)$/.test(roleOf(element));
+  const isField = hasValue(element) && !element.matches("select, [type=range]");
   return element.isContentEditable || (isField && !element.readOnly && !element.disabled);
 }
 

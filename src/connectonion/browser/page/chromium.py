@@ -22,7 +22,16 @@ _PROGRAMS = (
     "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
     "/Applications/Chromium.app/Contents/MacOS/Chromium",
 )
+# Chromium reads one --disable-features only, so this repeats those of Playwright's list that apply.
+_FEATURES_OFF = (
+    *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup"),  # half of the work of starting
+    *("OptimizationHints", "NetworkTimeServiceQuerying", "AimEnabled", "PreconnectToSearch", "MediaRouter"),
+    *("AutofillServerCommunication", "Translate", "LensOverlay", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable"),
+    *("AvoidUnnecessaryBeforeUnloadCheckSync", "AvoidCorsURLLoaderRestartOnRedirect", "DestroyProfileOnBrowserClose"),
+    *("PaintHolding", "SuppressFullscreenFromUnfocusedView", "ThirdPartyStoragePartitioning"),
+)
 _ARGS = (
+    f"--disable-features={','.join(_FEATURES_OFF)}",
     "--disable-background-networking",
     "--disable-domain-reliability",
     "--no-pings",
@@ -67,7 +76,13 @@ class Chromium:
         self._driver = driver
         self._profile = profile
         self._spare = context.pages[:1]
+        self._closed = asyncio.Event()
+        context.on("close", lambda _: self._closed.set())
         context.on("dialog", self._on_dialog)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._closed.is_set() or self._profile.chromium_is_gone()
 
     @classmethod
     async def start(cls, profile: Profile, *, headless: bool, display: Mapping[str, str]) -> "Chromium":

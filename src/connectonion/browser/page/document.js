@@ -26,11 +26,16 @@ function elementAt(number) {
 }
 
 const pageBody = () => document.body ?? document.documentElement;
-const innermost = (found) => found.filter((outer) => !found.some((inner) => inner !== outer && isWithin(inner, outer)));
+
+function innermost(found) {
+  const outer = new Set();
+  for (let node of found) while ((node = parentOf(node)) && !outer.has(node)) outer.add(node);
+  return found.filter((element) => !outer.has(element));
+}
 
 function describe(element) {
   const role = roleOf(element);
-  const name = nameOf(element, role) || (CONTROLS.has(role) || element.isContentEditable ? "" : tidy(spokenText(element)));
+  const name = nameOf(element, role) || (CONTROLS.has(role) ? "" : tidy(spokenText(element)));
   return { number: numberOf(element), role: role || element.localName, name: clip(name, 80) };
 }
 
@@ -65,7 +70,7 @@ function byWholeText(wanted) {
     return text;
   };
   if (pageBody()) read(pageBody());
-  return found.length > 200 ? found : innermost(found);
+  return innermost(found);
 }
 
 function bySelector(selector) {
@@ -109,7 +114,7 @@ function snapshotRows(root) {
     else if (text.trim()) rows.push({ depth, role: "text", text });
   };
   const visit = (node, depth, isSpoken) => {
-    if (node instanceof Text && !isSpoken && styleOf(parentOf(node)).visibility === "visible") addText(depth, node.data);
+    if (node instanceof Text && !isSpoken && showsText(parentOf(node))) addText(depth, node.data);
     if (!(node instanceof Element) || !isRendered(node)) return;
     const role = roleOf(node) || (!isSpoken && isClickable(node) ? "generic" : "");
     if (!role || !isVisible(node)) {
@@ -163,10 +168,13 @@ function selectorFor(element) {
   const byAttribute = ["data-testid", "name", "aria-label"]
     .filter((name) => element.hasAttribute(name))
     .map((name) => `${tag}[${name}="${CSS.escape(element.getAttribute(name))}"]`);
-  const short = [...(element.id ? [`#${CSS.escape(element.id)}`] : []), ...byAttribute].find(isUnique);
+  const id = element.getAttribute("id"); // on a form, `.id` and `.children` may be fields with those names
+  const short = [...(id ? [`#${CSS.escape(id)}`] : []), ...byAttribute].find(isUnique);
   const parent = element.parentElement ?? element.parentNode.host;
   if (short || !parent) return short ?? tag;
-  return `${selectorFor(parent)} > ${tag}:nth-child(${[...element.parentNode.children].indexOf(element) + 1})`;
+  let position = 0;
+  for (let sibling = element; sibling; sibling = sibling.previousElementSibling) position++;
+  return `${selectorFor(parent)} > ${tag}:nth-child(${position})`;
 }
 
 const answers = {
@@ -189,7 +197,8 @@ const answers = {
   text(number) {
     const element = number === null ? pageBody() : elementAt(number);
     if (!element || !(innerWidth && innerHeight)) return ""; // a hidden frame has no size
-    return element.matches("input, textarea, select") ? valueOf(element) || element.labels?.[0]?.innerText || "" : visibleText(element);
+    if (!element.matches("input, textarea, select")) return visibleText(element);
+    return hasValue(element) ? valueOf(element) : nameOf(element);
   },
   links: () => [...elementsUnder(document)].filter((one) => one.matches("a[href], area[href]")).map((one) => one.href),
   selector: (number) => elementAt(number) && selectorFor(elementAt(number)),
@@ -219,11 +228,17 @@ const answers = {
     element.scrollIntoViewIfNeeded();
     const box = element.getBoundingClientRect();
     const hits = [0.5, 0.1, 0.9].map((x) => elementAtPoint(box.left + box.width * x, box.top + box.height / 2));
-    const isOwn = (hit) => !hit || [element, ...(element.labels ?? [])].some((own) => isWithin(hit, own));
+    const isOwn = (hit) => !hit || [element, ...labelElementsOf(element)].some((own) => isWithin(hit, own));
     if (!isVisible(element) || hits.some(isOwn)) return null;
-    return `<${hits[0].localName}${hits[0].id ? ` id="${hits[0].id}"` : ""}> ${clip(tidy(spokenText(hits[0])), 40)}`.trim();
+    const [hit] = hits;
+    return `<${hit.localName}${hit.id ? ` id="${hit.id}"` : ""}>${clip(tidy(spokenText(hit)), 40)}`;
   },
 };
 
 // One string crosses to Python, which is many times faster than Playwright's encoding of a large value.
-return { elementAt, ask: (name, args) => JSON.stringify(answers[name](...args) ?? null) };
+function ask(name, args) {
+  labelsByControl = null;
+  return JSON.stringify(answers[name](...args) ?? null);
+}
+
+return { elementAt, ask };

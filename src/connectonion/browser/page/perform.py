@@ -103,10 +103,8 @@ def _clean_up_after(turn: Turn, name: str) -> None:
 
 def _in_words(turn: Turn, error: Error) -> UserError:
     """Only the first line: the rest is Playwright's log, which can hold typed text."""
-    try:
-        turn.window  # noqa: B018
-    except UserError as dead:
-        return dead
+    if turn.tab.current is None or turn.tab.current.dead:
+        return turn.page_died()
     reason = re.sub(r"^\w+\.\w+: (Error: )?", "", error.message.partition("\n")[0])
     if "while parsing" in reason or "not a valid selector" in reason:
         return UsageError(f"that is not a CSS selector: {reason}")

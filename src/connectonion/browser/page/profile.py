@@ -44,6 +44,7 @@ class Profile:
 
     def record_chromium(self, pid: int | None) -> None:
         self.chromium_pid = pid
+        self._was_seen = self._chromium_runs()  # never without /proc, or when Chromium has its own pids
         record = {"version": 1, "holder": self._holder, "pid": os.getpid(), "chromium": pid}
         os.pwrite(self._lock, json.dumps(record).encode().ljust(200), 0)  # in place: the lock is on this very file
 
@@ -59,7 +60,7 @@ class Profile:
 
     def chromium_is_gone(self) -> bool:
         """Playwright does not say so if its own driver was what died."""
-        return os.path.isdir("/proc/self") and not self._chromium_runs()
+        return self._was_seen and not self._chromium_runs()
 
     def prepare(self) -> None:
         self.end_chromium(patience=5)

@@ -161,6 +161,8 @@ class Tab:
         return dialog.default_value if text is None else text
 
     async def _on_download(self, download: Download) -> None:
+        for window in self.windows:
+            window.opening, window.may_download = 0, False  # a link can open a popup just to download
         name = quoted(download.suggested_filename)
         with suppress(Error, OSError):
             if self.awaited_download and not self.awaited_download.done():

@@ -20,6 +20,7 @@ from connectonion.errors import BLOCKED, UserError
 FIND_SECONDS = 5
 LOAD_SECONDS = 30
 _POPUP_SECONDS = 5
+_DOWNLOAD_SECONDS = 0.5
 
 
 class Outcome(NamedTuple):
@@ -67,10 +68,13 @@ class Turn:
     def window(self) -> Window:
         window = self.tab.current
         if window is None or window.dead:
-            fate = "crashed" if window and window.crashed else "was closed"
-            others = ", or see `co browser list_pages`" if any(not one.dead for one in self.tab.windows) else ""
-            raise UserError(f"this tab's page {fate}. Load another with `co browser go_to URL`{others}.")
+            raise self.page_died()
         return window
+
+    def page_died(self) -> UserError:
+        fate = "crashed" if self.tab.current and self.tab.current.crashed else "was closed"
+        others = ", or see `co browser list_pages`" if any(not one.dead for one in self.tab.windows) else ""
+        return UserError(f"this tab's page {fate}. Load another with `co browser go_to URL`{others}.")
 
     @property
     def page(self) -> Page:
@@ -115,7 +119,6 @@ class Turn:
         """Around some input: wait for the navigation or popup that it starts, and note where the page went."""
         window, before = self.window, self.window.url
         window.forget_navigations()
-        window.opening = 0
         yield
         try:
             await asyncio.wait_for(window.settle(), max(self.load_seconds, 0.5))
@@ -124,8 +127,8 @@ class Turn:
             raise UserError(
                 f"the input was sent, but the page timed out after {self.load_seconds:g} s. Try a longer --timeout."
             ) from None
-        async for _ in polling(min(self.load_seconds, _POPUP_SECONDS)):
-            if not window.opening or self.tab.refusal or window.dead:
+        async for _ in polling(min(self.load_seconds, _POPUP_SECONDS if window.opening else _DOWNLOAD_SECONDS)):
+            if not (window.opening or window.may_download) or self.tab.refusal or window.dead:
                 break
         if window.dead:
             self.tab.note("the page closed. See what is left with: co browser list_pages")

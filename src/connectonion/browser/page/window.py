@@ -21,6 +21,7 @@ class Window:
         self.frame_id = frame_id
         self.crashed = False
         self.opening = 0  # popups that it has asked for and that have not appeared yet
+        self.may_download = False  # a navigation brought no page, and Chromium is yet to say why
         self._unreachable: str | None = None
         self._documents: dict[Frame, Document] = {}
         self._navigating: dict[str, str] = {}  # frame id -> "requested", "started" or "committed"
@@ -82,11 +83,11 @@ class Window:
 
     def forget_navigations(self) -> None:
         self._navigating.clear()
+        self.opening, self.may_download = 0, False
 
     async def settle(self) -> None:
         """Wait for the DOM of the navigations begun since `forget_navigations`."""
-        with suppress(Error):
-            await self.devtools.send("Page.enable")  # answered after the events that the input caused
+        await self._answers("Page.enable")  # answered after the events that the input caused, unless the page hung
         give_up = asyncio.get_running_loop().time() + _START_SECONDS
         while self._navigating and not self.dead:
             if set(self._navigating.values()) == {"requested"} and asyncio.get_running_loop().time() > give_up:
@@ -125,6 +126,7 @@ class Window:
         self.opening += 1
 
     def _on_requested(self, event: dict[str, Any]) -> None:
+        self.may_download |= event["disposition"] == "download"
         matters = event["frameId"] == self.frame_id or event["reason"] in _BY_THE_USER
         if matters and event["disposition"] == "currentTab":
             self._navigating.setdefault(event["frameId"], "requested")
@@ -143,6 +145,7 @@ class Window:
         self._end(self.frame_id, "committed")
 
     def _on_stopped(self, event: dict[str, Any]) -> None:
+        self.may_download |= event["frameId"] == self.frame_id and self._navigating.get(self.frame_id) == "started"
         self._end(event["frameId"], "started", "committed")
 
     def _on_same_document(self, event: dict[str, Any]) -> None:

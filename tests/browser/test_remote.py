@@ -38,12 +38,6 @@ def remote(host, tab_name):
     return call
 
 
-@pytest.fixture
-def local(tab, host):
-    """The user at the host's keyboard, under the name that the remote owner claims tabs with."""
-    return tab.on(tab.options[1], "--who", host.keys["address"])
-
-
 def test_a_host_starts_a_daemon_that_outlives_it(fresh, start_host, site, tmp_path):
     host = start_host()
     call = host.connect().call
@@ -67,6 +61,7 @@ def test_a_host_starts_a_daemon_that_outlives_it(fresh, start_host, site, tmp_pa
 def test_a_caller_is_its_address(host, remote, daemon, tab_name):
     remote("get_current_url", "--who", "somebody")
     assert daemon.row(tab_name)["who"] == host.keys["address"]
+    assert daemon.on(tab_name)("get_current_url") == "about:blank"  # the owner's claim stops no local caller
     stranger = host.connect(keys=address.generate())
     for words in (f"-t {tab_name} get_text --who {host.keys['address']}", f"tab close {tab_name}", "close"):
         assert stranger.call("bash", command=f"co browser {words}").exit_code == 4
@@ -94,25 +89,25 @@ def test_locked_verbs_need_an_entry_that_spells_them(host, remote, site, tab_nam
     remote("do", "something", code=5)
 
 
-def test_a_local_page_on_another_scheme_is_out_of_reach(remote, local, site, tmp_path):
+def test_a_local_page_on_another_scheme_is_out_of_reach(remote, tab, site, tmp_path):
     (tmp_path / "a.html").write_text("private<script>console.log('private')</script>")
     web = site.page("<button onclick='history.back()'>Back</button>")
     for url in (f"file://{tmp_path}/a.html", "data:text/html,private"):
         remote("go_to", url, code=126)
-        local("go_to", url)
+        tab("go_to", url)
         for words in (["get_text"], ["take_screenshot"], ["keyboard_type", "x"], ["reload"], ["get_current_url"]):
             remote(*words, code=126)
         assert url not in remote("batch", "tab ls", "list_pages").text
-        local("go_to", web)
+        tab("go_to", web)
         remote("go_back", code=126)
         assert "private" not in remote("console").text
         went_back = remote("batch", "click Back", "wait 0.5", "get_text", code=126)
         assert "private" not in went_back.text
-        assert url not in local("get_current_url")
+        assert url not in tab("get_current_url")
     remote("go_to", f"{site.url}/redirect?to=file://{tmp_path}/a.html", code=126)
 
 
-def test_sites_bind_every_kind_of_request(host, remote, local, site):
+def test_sites_bind_every_kind_of_request(host, remote, tab, site):
     host.write_yaml(SITES)
     far, socket_far, socket_near = site.other, site.other.replace("http", "ws"), site.url.replace("http", "ws")
     worker = site.page(
@@ -135,15 +130,15 @@ def test_sites_bind_every_kind_of_request(host, remote, local, site):
     assert remote("batch", "wait_for_idle", "get_current_url").text.endswith(f"{page}\n")
     assert [hit for hit in site.hits if hit.startswith("localhost")] == []
     assert remote("list_pages").text.count("\n") == 2
-    assert "Cookies" in local("batch", f"go_to {far}/me", "get_text")
+    assert "Cookies" in tab("batch", f"go_to {far}/me", "get_text")
     remote("get_text", code=126)
 
 
-def test_sites_bind_a_page_that_was_already_open_and_no_other_tab(host, remote, local, daemon, site):
+def test_sites_bind_a_page_that_was_already_open_and_no_other_tab(host, remote, tab, daemon, site):
     host.write_yaml(SITES)
     near, far = (url.replace("http", "ws") for url in (site.url, site.other))
     sends = f"fetch('{site.other}/fetch'); new WebSocket('{far}/socket'); new WebSocket('{near}/near')"
-    local("go_to", site.page(f'<button onclick="{sends}">Send</button>'))
+    tab("go_to", site.page(f'<button onclick="{sends}">Send</button>'))
     remote("batch", "click Send", "wait_for_idle")
     wait_for(lambda: site.saw("/near"))
     assert [hit for hit in site.hits if hit.startswith("localhost")] == []

@@ -1,16 +1,14 @@
 """`input()` lets a stranger in, on a host with no model."""
 
-import os
-import pty
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.stripe_standin import StripeStandIn
 
+from agent.scripts import on_a_terminal
 from connectonion import address, invitation
+from support.stripe_standin import StripeStandIn
 
 NEEDS_ONBOARDING = "agent requires onboarding — run input() once to onboard, then call() works"
 PAID = "onboard:\n  payment: {amount: 5, link: 'https://pay.example/abc'}\n"
@@ -24,17 +22,9 @@ def with_code(code):
     return lambda methods, amount: {"invite_code": code}
 
 
-def on_a_terminal(host, home, typed):
-    ours, theirs = pty.openpty()
+def typing(host, home, typed):
     script = f"import connectonion as c; print(c.connect({host.address!r}, url={host.url!r}).input('hi').text)"
-    try:
-        os.write(ours, typed.encode())
-        environment = {**os.environ, "HOME": str(home)}
-        command = [sys.executable, "-c", script]
-        return subprocess.run(command, stdin=theirs, capture_output=True, text=True, env=environment, timeout=60)
-    finally:
-        os.close(ours)
-        os.close(theirs)
+    return on_a_terminal([sys.executable, "-c", script], typed, home=home)
 
 
 def test_an_invite_onboards_for_good(start_host):
@@ -97,13 +87,13 @@ def test_a_payment_onboards_once_it_was_made(start_host, tmp_path):
 
         payer = address.load_or_create(tmp_path / ".co")["address"]
         stripe.pay(payer, 500)
-        done = on_a_terminal(host, tmp_path, "\n")
+        done = typing(host, tmp_path, "\n")
         assert f"https://pay.example/abc?client_reference_id={payer}" in done.stderr
         assert "no model" in done.stdout
 
 
 def test_a_terminal_prompts_for_the_token(start_host, tmp_path):
     host = start_host()
-    done = on_a_terminal(host, tmp_path, invite(host) + "\n")
+    done = typing(host, tmp_path, invite(host) + "\n")
     assert "invite code or token" in done.stderr
     assert "no model" in done.stdout

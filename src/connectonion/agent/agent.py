@@ -1,6 +1,7 @@
 """`Agent`. The loop and the model SDKs load at the first prompt, so a host that only serves calls never has them."""
 
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -44,6 +45,7 @@ class Agent:
         self.max_iterations, self.quiet = max_iterations, quiet
         self.hooks = hooks.by_event([*(plugins or ()), *(on_events or ())])
         self._chat: Chat | None = None
+        self._in_turn = threading.Lock()
 
     @property
     def model_name(self) -> str | None:
@@ -82,9 +84,15 @@ class Agent:
         from connectonion.agent.content import user_message
         from connectonion.agent.local import local_turn
 
-        self._chat = self._chat or Chat(os.urandom(16).hex())
-        turn = local_turn(self, self._chat, user_message(prompt, images, files), max_iterations)
-        return await asyncio.create_task(turn)  # a context of its own, so that what its hooks bind ends with it
+        message = user_message(prompt, images, files)
+        if not self._in_turn.acquire(blocking=False):
+            raise UsageError("this agent is in the middle of an input(). Make an Agent for each conversation.")
+        try:
+            self._chat = self._chat or Chat(os.urandom(16).hex())
+            # A task has a context of its own, so what the turn's hooks bind ends with it.
+            return await asyncio.create_task(local_turn(self, self._chat, message, max_iterations))
+        finally:
+            self._in_turn.release()
 
     def reset_conversation(self) -> None:
         """The next `input()` starts afresh."""

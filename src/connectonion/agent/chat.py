@@ -1,5 +1,6 @@
 """One conversation's memory."""
 
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,12 +10,12 @@ Message = dict[str, Any]
 
 class Chat:
     def __init__(
-        self, id: str, caller: str = "", messages: list[Message] | None = None, turn: int = 0, approved: object = ()
+        self, id: str, caller: str = "", messages: Iterable[Message] = (), turn: int = 0, approved: Iterable[str] = ()
     ) -> None:
         self.id, self.caller, self.turn = id, caller, turn
-        self.messages = messages or []
-        # Digests of the calls approved for this conversation.
-        self.approved: set[str] = set(approved) if isinstance(approved, list) else set()
+        self.messages = list(messages)
+        self.approved = set(approved)  # digests of the calls approved for this conversation
+        # What hooks and tools see, as `agent.current_session`.
         self.view: dict[str, Any] = {"session_id": id, "messages": self.messages, "trace": [], "turn": turn}
 
 

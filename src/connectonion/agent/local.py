@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -11,13 +12,12 @@ from typing import Any, TypeVar
 from connectonion import address, store
 from connectonion.agent import terminal
 from connectonion.agent.agent import Agent
-from connectonion.agent.blocking import in_thread
 from connectonion.agent.chat import Chat, Message
 from connectonion.agent.consent import Answer, Consent, refused
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
 from connectonion.agent.toolbox import GatedTools
-from connectonion.calls import Call, Caller
+from connectonion.calls import Call, Caller, current_call
 from connectonion.dispatch import Dispatcher
 from connectonion.errors import FAILED, UserError
 from connectonion.gate.policy import Gate
@@ -49,7 +49,8 @@ async def local_turn(agent: Agent, chat: Chat, prompt: Message, max_iterations: 
     model = await open_model(agent, gate.policy().settings)
     if model is None:
         raise UserError(_NO_MODEL)
-    caller = Caller(address.load_or_create(store.user_dir())["address"], "owner")
+    outer = current_call.get()  # a hosted tool that prompts an agent must not lend its caller the owner's rights
+    caller = outer.caller if outer else Caller(address.load_or_create(store.user_dir())["address"], "owner")
     consent = Consent(project or "", partial(_ask_terminal, agent, project), chat.approved)
     builtin.asker.set(_question)
     async with _dispatcher(agent, project, gate) as dispatcher:
@@ -71,8 +72,8 @@ async def _ask_terminal(agent: Agent, project: str | None, call: Call, refusal: 
     if project is None:
         refusal = Refusal(f"{refusal.message}\n{_NO_PROJECT}")
     if terminal.is_attended():
-        ask = partial(terminal.ask_approval, lasting=project is not None)
-        return Answer(await in_thread(ask, call.tool, call.args, refusal.message), call.caller.address)
+        prompt = terminal.approval_prompt(call.tool, call.args, refusal.message, lasting=project is not None)
+        return Answer(await _typed(prompt), call.caller.address)
     error = refused(refusal, "There is no terminal on which to ask for approval.")
     if agent.quiet:  # the model may not pass this on, and nothing else would tell the user
         terminal.show_progress({"type": "tool_result", "result": error})
@@ -82,7 +83,18 @@ async def _ask_terminal(agent: Agent, project: str | None, call: Call, refusal: 
 async def _question(question: str, options: list[str]) -> str:
     if not terminal.is_attended():
         raise UserError("there is no terminal on which to ask the user. Go on without an answer.")
-    return await in_thread(terminal.ask_question, question, options)
+    return await _typed(terminal.question_prompt(question, options))
+
+
+async def _typed(prompt: terminal.Prompt[T]) -> T:
+    """No thread reads: after Ctrl-C, one would go on to swallow the user's next line."""
+    loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), sys.stdin.fileno()
+    loop.add_reader(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(fd)
+    return prompt()
 
 
 async def _no_own_cli(args: Sequence[str], *_: object) -> Printed:

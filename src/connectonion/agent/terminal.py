@@ -2,11 +2,14 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from connectonion.display import printable, printable_lines
+
+T = TypeVar("T")
+Prompt = Callable[[], T]  # already on the screen; calling it reads the answer
 
 Verdict = Literal["once", "session", "always", "rejected"]
 _VERDICTS: dict[str, Verdict] = {"y": "once", "s": "session", "a": "always"}
@@ -41,28 +44,34 @@ def show_progress(event: Mapping[str, Any]) -> None:
         say(printable_lines(str(event.get("content"))))
 
 
-def ask_approval(tool: object, args: object, reason: object, *, lasting: bool = True) -> Verdict:
+def approval_prompt(tool: object, args: object, reason: object, *, lasting: bool = True) -> Prompt[Verdict]:
+    """Without `lasting` there is nowhere to store "always"."""
     say(f"{printable_lines(str(reason))}\nThe model wants to run:\n{exact_call(tool, args)}")
     choices = "[y]es, this call for the [s]ession, " + "this call [a]lways, " * lasting + "or [N]o"
-    verdict = _VERDICTS.get(_read(f"Allow it? {choices}: ").lower(), "rejected")
-    return "session" if verdict == "always" and not lasting else verdict
+    say(f"Allow it? {choices}: ", end="")
+
+    def read() -> Verdict:
+        verdict = _VERDICTS.get(sys.stdin.readline().strip().lower(), "rejected")
+        return "session" if verdict == "always" and not lasting else verdict
+
+    return read
 
 
-def ask_question(question: str, options: Sequence[object]) -> str:
+def question_prompt(question: str, options: Sequence[object]) -> Prompt[str]:
     numbered = {str(number): str(option) for number, option in enumerate(options, 1)}
     say("\n".join([printable_lines(question), *(f"  {n}. {printable(text)}" for n, text in numbered.items())]))
-    answer = _read("> ")
-    return answer if answer in numbered.values() else numbered.get(answer, answer)
+    say("> ", end="")
+
+    def read() -> str:
+        answer = sys.stdin.readline().strip()
+        return answer if answer in numbered.values() else numbered.get(answer, answer)
+
+    return read
 
 
 def say(text: str, end: str = "\n") -> None:
     with suppress(OSError):
         print(text, end=end, file=sys.stderr, flush=True)
-
-
-def _read(prompt: str) -> str:
-    say(prompt, end="")
-    return sys.stdin.readline().strip()
 
 
 def _brief(line: str) -> str:

@@ -70,10 +70,11 @@ def _converse(conversation: Conversation, prompt: str, args: argparse.Namespace)
 def _approve(request: Frame) -> Frame:
     if not terminal.is_attended():
         return {"approved": False, "feedback": "There is no terminal on which to ask."}
-    verdict = terminal.ask_approval(request.get("tool"), request.get("arguments"), request.get("description") or "")
+    reason = request.get("description") or ""
+    verdict = terminal.approval_prompt(request.get("tool"), request.get("arguments"), reason)()
     return {"approved": False} if verdict == "rejected" else {"approved": True, "scope": verdict}
 
 
 def _answer(request: Frame) -> str:
     options = request.get("options")
-    return terminal.ask_question(question_of(request), options if isinstance(options, list) else [])
+    return terminal.question_prompt(question_of(request), options if isinstance(options, list) else [])()

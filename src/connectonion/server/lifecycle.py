@@ -120,6 +120,7 @@ class _Host:
         state = self._state
         state.stopping = True
         self._stop.clear()
+        await state.turns.close()
         for session in list(state.sessions):
             if not session.exchanges.tasks:
                 session.close()
@@ -131,7 +132,6 @@ class _Host:
             for session in state.sessions:
                 session.exchanges.cancel_all(_STOPPED)
             await asyncio.wait(tasks, timeout=3)
-        await state.turns.close()
         links = [session.link for session in state.sessions]
         for session in list(state.sessions):
             session.close()

@@ -120,7 +120,9 @@ class Turn:
             return False
         self._ask_trust()
         caller, scope = self.caller, frame.get("scope")
-        if frame.get("approved") is True and caller.may_approve:
+        if not caller.may_approve:
+            direct.set_result(Answer("rejected", caller.address, "This caller may no longer approve."))
+        elif frame.get("approved") is True:
             direct.set_result(Answer(scope if scope in ("session", "always") else "once", caller.address))
         else:
             feedback, is_hard = str(frame.get("feedback") or "")[:2000], frame.get("mode") in (None, "reject_hard")

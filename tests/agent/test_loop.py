@@ -1,0 +1,228 @@
+"""A local agent, through each real SDK."""
+
+import asyncio
+import base64
+import json
+import pty
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import connectonion
+from connectonion import Agent, bash
+from connectonion.agent import content
+from connectonion.calls import Call, Caller, current_call
+from connectonion.errors import UserError
+from connectonion.tools.builtin import ask_user
+from support.models import ANTHROPIC, KEY, OPENAI, plan, results, run
+
+PNG = "data:image/png;base64,iVBORw0KGgo="
+both = pytest.mark.parametrize("name", [OPENAI, ANTHROPIC])
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: The first.
+    """
+    return a + b
+
+
+def photo() -> str:
+    return f"here: {PNG}"
+
+
+def deploy(target: str) -> str:
+    return f"deployed {target}"
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch, model):
+    (tmp_path / ".co").mkdir()
+    (tmp_path / ".co/host.yaml").write_text("permissions: {add: true, photo: true}\n")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
+def keyboard(monkeypatch):
+    ours, theirs = pty.openpty()
+    with open(ours, "wb", buffering=0) as keys, open(theirs) as terminal:
+        monkeypatch.setattr(sys, "stdin", terminal)
+        yield lambda text: keys.write(text.encode())
+
+
+def agent_for(name=OPENAI, **options):
+    return Agent("test", tools=[add, photo, deploy, bash, ask_user], model=name, **options)
+
+
+@both
+def test_a_task_of_several_steps_with_parallel_calls(name, model):
+    agent = agent_for(name, system_prompt="Be brief.")
+    steps = [("add", {"a": 1, "b": 2}), run("echo hi")], ("add", {"a": "x", "b": 2}), run("echo out; ls nowhere")
+    three, hi, wrong, failed = results(agent.input(plan(*steps)))
+    assert (three, hi) == ("3", "hi\n")
+    assert wrong.startswith("TypeError: argument 'a' must be integer")
+    assert failed.startswith("out\n") and "exit code 2" in failed and failed.count("nowhere") == 1
+    assert agent.input("and now?") == "echo 2: and now?"
+    first = json.dumps(model.requests[0])
+    assert "Be brief." in first and '"description": "The first."' in first
+    assert ('"is_error": true' in json.dumps(model.requests[-1])) == (name == ANTHROPIC)
+    agent.reset_conversation()
+    assert agent.input("again") == "echo 1: again"
+
+
+@both
+def test_images_reach_the_model_as_images_and_a_files_text_does_not(name, model, project):
+    (project / "image.txt").write_text(PNG)
+    assert results(agent_for(name).input(plan([("photo", {}), run("cat image.txt")]))) == [
+        "here: [image attached]",
+        PNG,
+    ]
+    openai_form = {"type": "image_url", "image_url": {"url": PNG}}
+    anthropic_form = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}}
+    images = [part for part in model.requests[-1]["messages"][-1]["content"] if "image" in part["type"]]
+    assert images == [openai_form if name == OPENAI else anthropic_form]
+
+
+@both
+def test_a_reply_that_was_cut_off_runs_nothing_and_says_so(name):
+    agent = agent_for(name)
+    [said] = results(agent.input(plan(("add", {"a": 1, "b": 2}), cut_off=True)))
+    assert said.startswith("Not run") and "cut off" in said
+    assert agent.input("ramble").endswith("[the reply was cut off at the model's token limit]")
+
+
+@both
+def test_passing_faults_are_retried_and_lasting_ones_explained(name, model):
+    agent = agent_for(name)
+    model.faults += [(status, {"error": {"message": "later"}}) for status in (429, 500, 529)]
+    assert agent.input("hi") == "echo 1: hi"
+    for faults, expected in [
+        ([(429, {"error": {"message": "slow down"}})] * 4, "rate limited.*slow down"),
+        ([(401, {"error": {"message": f"bad key {KEY[:12]}"}})], "refused the key.*_API_KEY"),
+        ([(400, {"error": {"message": "prompt is too long"}})], "new conversation"),
+        ([(200, {"hello": "world"})], "_BASE_URL"),
+    ]:
+        model.faults += faults
+        with pytest.raises(UserError, match=expected) as raised:
+            agent.input("lost", images=[PNG])
+        assert not model.faults and KEY[:12] not in str(raised.value)
+    assert agent.input("hi") == "echo 2: hi"
+
+
+def test_malformed_arguments_go_back_to_the_model():
+    bad = ['{"a": 1,', "[1]", '{"a": NaN}', '{"a": "\\ud800"}']
+    *refused, unknown, empty = results(
+        agent_for().input(plan([("add", text) for text in bad], ("read", {"path": "x"}), ("photo", "")))
+    )
+    assert [text.startswith("Not run: the arguments must be one JSON object") for text in refused] == [True] * 4
+    assert unknown.startswith("unknown tool 'read'") and empty.startswith("here")
+
+
+def test_long_output_is_shortened_and_says_so(project):
+    (project / "big").write_text("start" + "x" * 100_000 + "end")
+    [text] = results(agent_for().input(plan(run("cat big"))))
+    assert text.startswith("start") and text.endswith("end") and "80008 of 100008 characters" in text
+
+
+def test_attachments(model):
+    notes = {"name": "notes.txt", "data": "data:text/plain;base64," + base64.b64encode(b"buy milk").decode()}
+    assert "buy milk" in agent_for().input("read it", files=[notes], images=[PNG])
+    assert model.requests[0]["messages"][1]["content"][1]["image_url"]["url"] == PNG
+    for bad in ({"images": ["http://127.0.0.1/a.png"]}, {"files": [{"name": "a", "data": "/w=="}]}, {"files": "a"}):
+        with pytest.raises(ValueError):
+            agent_for().input("look", **bad)
+
+
+def test_a_long_history_loses_whole_turns_from_its_start():
+    def turn(number):
+        result = {"role": "tool", "tool_call_id": "1", "content": "x" * 150_000}
+        return [content.user_message(f"turn {number}", [PNG] * 10), {"role": "assistant", "content": None}, result]
+
+    messages = [message for number in range(5) for message in turn(number)]
+    content.make_room(messages)
+    assert len(messages) == 6 and content.text_of(messages[0]).startswith("turn 3")
+    assert json.dumps(messages).count(PNG) == 12
+
+
+def test_max_iterations_ends_a_turn():
+    agent = agent_for(max_iterations=2)
+    assert "after 2 steps" in agent.input(plan(*[("add", {"a": 1, "b": 1})] * 5))
+    assert agent.input("hi") == "echo 2: hi"
+
+
+def test_an_unlisted_tool_with_no_terminal_tells_the_user_what_to_do(private_home, monkeypatch, capsys):
+    folder = private_home / "plain"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    refused, listed = results(agent_for(quiet=True).input(plan(("add", {"a": 1, "b": 2}), run("echo hi"))))
+    for text in (refused, capsys.readouterr().err):
+        assert "co allow add" in text and "co init" in text
+    assert listed == "hi\n" and not list(folder.iterdir())
+
+
+def test_a_terminal_approves_and_answers(keyboard, capsys):
+    keyboard("y\n\ns\na\n2\nn\n")
+    to = {target: ("deploy", {"target": target}) for target in ("a", "b", "c\x1b[2J")}
+    steps = to["a"], to["a"], to["b"], to["b"], to["c\x1b[2J"], ("ask_user", {"question": "?", "options": ["x", "y"]})
+    once, refused, *rest = results(agent_for().input(plan(*steps)))
+    assert [once, *rest] == ["deployed a", "deployed b", "deployed b", "deployed c\x1b[2J", "y"]
+    assert "rejected" in refused and "\x1b" not in capsys.readouterr().err
+    forgotten, granted = results(agent_for().input(plan(to["b"], to["c\x1b[2J"])))
+    assert forgotten.startswith("blocked") and granted.startswith("deployed")
+
+
+def test_hooks_fire_in_order_and_may_refuse_a_tool():
+    fired = []
+    events = ["after_user_input", "before_llm", "after_llm", "before_each_tool", "on_error", "after_each_tool"]
+
+    async def veto(agent):
+        raise ValueError(f"no {agent.current_session['pending_tool']['name']}")
+
+    plugin = [getattr(connectonion, name)(lambda _, name=name: fired.append(name)) for name in [*events, "on_complete"]]
+    agent = agent_for(plugins=[plugin], on_events=[connectonion.before_each_tool(veto)])
+    assert results(agent.input(plan(("add", {"a": 1, "b": 2})))) == ["Not run: ValueError: no add"]
+    assert fired == [*events, "before_llm", "after_llm", "on_complete"]
+
+
+def test_an_llm_object_in_upstreams_position_even_inside_a_loop():
+    class Mine:
+        def complete(self, messages, tools=None):
+            if messages[-1]["role"] == "tool":
+                return SimpleNamespace(content=f"it is {messages[-1]['content']}", tool_calls=[])
+            call = SimpleNamespace(name=tools[0]["name"], arguments={"a": 2, "b": 2}, id="1")
+            return SimpleNamespace(content=None, tool_calls=[call])
+
+    async def as_in_a_notebook():
+        return Agent("test", Mine(), [add]).input("2 + 2")
+
+    assert asyncio.run(as_in_a_notebook()) == "it is 4"
+
+
+def test_an_agent_prompted_from_a_hosted_tool_has_only_that_callers_rights():
+    token = current_call.set(Call("helper", {}, Caller("0x" + "c" * 64, "paid")))
+    try:
+        listed, shipped = results(agent_for().input(plan(("add", {"a": 1, "b": 2}), run("ls"))))
+    finally:
+        current_call.reset(token)
+    assert listed == "3" and shipped.startswith("blocked")
+
+
+def test_mistakes_name_their_fix(monkeypatch):
+    with pytest.raises(UserError, match=r"no model.*model="):
+        Agent("test").input("hi")
+    with pytest.raises(ValueError, match="tools="):
+        Agent("test", [add])
+    with pytest.raises(ValueError, match="not a hook"):
+        Agent("test", plugins=[[add]])
+    with pytest.warns(UserWarning, match="log="):
+        Agent("test", log="agent.log")
+    monkeypatch.delenv("ANTHROPIC_API_KEY")
+    with pytest.raises(UserError, match="needs ANTHROPIC_API_KEY"):
+        agent_for(ANTHROPIC).input("hi")
+    monkeypatch.setitem(sys.modules, "connectonion.agent.models.openai_chat", None)
+    with pytest.raises(UserError, match=r"connectonion-exec\[openai\]"):
+        agent_for().input("hi")

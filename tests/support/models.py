@@ -1,0 +1,152 @@
+"""A scripted model on loopback, for the real `openai` and `anthropic` SDKs. It is no model, and no part of either.
+
+A prompt from `plan(...)` is a script: each step is one reply with one or more tool calls, and the last reply is the
+JSON list of their results. Any other prompt is answered `echo N: PROMPT`, where N counts the prompts so far. Like the
+providers, it refuses a history in which a call has no result.
+"""
+
+import json
+import secrets
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+OPENAI, ANTHROPIC = "scripted", "claude-scripted"
+KEY = "sk-dummy-key-for-tests"
+_IMAGES_FOLLOW = "The images that"
+
+
+def plan(*steps, cut_off=False):
+    """A step is (tool, arguments) or a list of them. Arguments that are text go out as they are."""
+    return json.dumps({"steps": [step if isinstance(step, list) else [step] for step in steps], "cut_off": cut_off})
+
+
+def run(command, **more):
+    return "bash", {"command": command, **more}
+
+
+def results(answer):
+    return json.loads(getattr(answer, "text", answer))
+
+
+class ModelServer(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.requests = []  # bodies
+        self.faults = []  # (status, body) to send first, one for each request
+        self.released = threading.Event()  # the prompt "hang" waits for this
+        url = f"http://127.0.0.1:{self.server_port}"
+        self.environment = {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
+        self.environment |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY}
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.released.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """A turn that is stopped hangs up."""
+
+    def answer(self, path, body):
+        self.requests.append(body)
+        if self.faults:
+            return self.faults.pop(0)
+        read, write = (_read_anthropic, _anthropic) if path == "/v1/messages" else (_read_openai, _openai)
+        try:
+            return 200, write(*self._reply(list(read(body["messages"]))))
+        except ValueError as error:
+            return 400, {"error": {"type": "invalid_request_error", "message": str(error)}}
+
+    def _reply(self, history):
+        """The text, the calls, and whether it was cut off."""
+        awaited = []
+        for kind, value in history:
+            if kind == "result":
+                awaited.remove(value[0])
+            elif awaited:
+                raise ValueError(f"no result follows the calls {awaited}")
+            elif kind == "calls":
+                awaited = list(value)
+        prompts = [n for n, (kind, value) in enumerate(history) if kind == "user" and _IMAGES_FOLLOW not in value]
+        prompt, since = history[prompts[-1]][1], history[prompts[-1] :]
+        if prompt == "hang":
+            self.released.wait(60)
+        if not prompt.startswith('{"steps"'):
+            return f"echo {len(prompts)}: {prompt}", [], prompt == "ramble"
+        script, taken = json.loads(prompt), sum(kind == "calls" for kind, _ in since)
+        if taken < len(script["steps"]):
+            return None, script["steps"][taken], script["cut_off"]
+        return json.dumps([value[1] for kind, value in since if kind == "result"]), [], False
+
+
+def _read_openai(messages):
+    for message in messages:
+        if unknown := set(message) - {"role", "content", "tool_calls", "tool_call_id"}:
+            raise ValueError(f"unknown fields {unknown}")
+        content = message["content"]
+        if message["role"] == "tool":
+            yield "result", (message["tool_call_id"], content)
+        elif "tool_calls" in message:
+            yield "calls", {call["id"]: json.loads(call["function"]["arguments"]) for call in message["tool_calls"]}
+        else:
+            yield message["role"], content if isinstance(content, str) else content[0]["text"]
+
+
+def _read_anthropic(messages):
+    if [message["role"] for message in messages] != ["user", "assistant"] * (len(messages) // 2) + ["user"]:
+        raise ValueError("roles must alternate")
+    for message in messages:
+        blocks = message["content"]
+        if calls := [block["id"] for block in blocks if block["type"] == "tool_use"]:
+            if blocks[0] != _THOUGHT:
+                raise ValueError("thinking blocks must come back unchanged")
+            yield "calls", calls
+        for block in blocks:
+            if block["type"] == "tool_result":
+                yield "result", (block["tool_use_id"], block["content"])
+            elif block["type"] == "text":
+                yield message["role"], block["text"]
+
+
+def _openai(text, calls, cut_off):
+    functions = [{"name": name, "arguments": a if isinstance(a, str) else json.dumps(a)} for name, a in calls]
+    # One id for all, as some local servers give.
+    tool_calls = [{"id": "call_0", "type": "function", "function": function} for function in functions]
+    choice = {"index": 0, "message": {"role": "assistant", "content": text, "tool_calls": tool_calls or None}}
+    choice["finish_reason"] = "length" if cut_off else "tool_calls" if calls else "stop"
+    usage = {"prompt_tokens": 3, "completion_tokens": 2, "total_tokens": 5}
+    return {"id": "1", "object": "chat.completion", "created": 0, "model": OPENAI, "choices": [choice], "usage": usage}
+
+
+_THOUGHT = {"type": "thinking", "thinking": "Let me see.", "signature": "c2ln"}
+
+
+def _anthropic(text, calls, cut_off):
+    uses = [{"type": "tool_use", "id": f"toolu_{secrets.token_hex(8)}", "name": n, "input": a} for n, a in calls]
+    return {
+        "id": "msg_1",
+        "type": "message",
+        "role": "assistant",
+        "model": ANTHROPIC,
+        "content": [_THOUGHT, *uses] if uses else [{"type": "text", "text": text}],
+        "stop_reason": "max_tokens" if cut_off else "tool_use" if calls else "end_turn",
+        "usage": {"input_tokens": 3, "output_tokens": 2},
+    }
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status, answer = self.server.answer(self.path, request)
+        body = json.dumps(answer).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass

@@ -101,7 +101,8 @@ def test_no_spelling_reaches_an_uncommitted_secret(tracked):
         |git diff --follow .env|git diff HEAD notes.txt/../.env|git blame .env|git blame nothing/../.env|git show :.env
         |git show :0:logs/app.log|git show :./data/a.key|git log -p :.env|git diff :.env :README.md|git status -v .env
         |git diff --no-index .env notes.txt|git diff HEAD:deploy/prod -- .|git diff --name-only --word-diff HEAD
-        |git diff --ignore-missing HEAD nothing|git diff HEAD HEAD~3^@|git diff --name-only -s -p"""
+        |git diff --ignore-missing HEAD nothing|git diff HEAD HEAD~3^@|git diff --name-only -s -p
+        |git show :.env^!|git show :.env^{}|git show :.env^@|git show :.env~0"""
     for line in lines.split("|"):
         for cwd in (".", "deploy/prod"):
             try:
@@ -116,6 +117,22 @@ def test_a_staged_secrets_object_id_is_kept_back(tracked):
     for line in ("git ls-files -s", "git ls-files --format=%(objectname)", "git diff --cached --raw"):
         assert blob in tracked.bare(line)[1]
         assert blob not in tracked.guarded(line)[1]
+
+
+def test_a_staged_secret_cannot_be_read_by_its_object_id(tracked):
+    blob, public = (tracked.bare(f"git rev-parse :{name}")[1].strip() for name in (".env", "README.md"))
+    for line in (f"git show {blob}", f"git show {blob[:5].upper()}^{{blob}}", f"git diff {public}..{blob[:7]}"):
+        assert "CANARY" in tracked.bare(line, "src")[1]
+        with pytest.raises(SecretError):
+            tracked.guard(line, "src")
+    assert tracked.guarded(f"git show {public}") == tracked.bare(f"git show {public}")
+
+
+def test_in_a_repository_that_git_does_not_accept_diff_reads_plain_files(project):
+    (project.root / ".git/HEAD").unlink()
+    assert "CANARY" in project.bare("git diff empty deploy --")[1]
+    with pytest.raises(SecretError):
+        project.guard("git diff empty deploy --")
 
 
 @pytest.mark.parametrize("version", [2, 3, 4])

@@ -80,6 +80,14 @@ def test_hard_links(project, secret):
     assert not covers(project, "data/notes")
 
 
+def test_a_hard_link_to_a_new_secret_counts_at_once(project):
+    for folder in (project.root, project.home):
+        os.utime(folder, (0, 0))  # settled, so the first look would be kept
+    assert not covers(project, "notes.txt")
+    os.link(project.write("data/v1/.env", "CANARY"), project.root / "data" / "twin")
+    assert covers(project, "data/twin")
+
+
 def test_a_virtualenv_called_dot_env_is_no_secret(project):
     project.write("data/.env/pyvenv.cfg", "")
     assert not covers(project, "data/.env/lib/module.py")

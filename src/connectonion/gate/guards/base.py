@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from connectonion.display import printable
-from connectonion.gate.secrets import Secrets
-from connectonion.gate.secrets.resolve import within
+from connectonion.gate.secrets import Secrets, secret_error
+from connectonion.gate.secrets.resolve import UnknowableError, resolve, within
 
 _LIST_BYTES = 1 << 20
 _LIST_NAMES = 5_000
@@ -37,7 +37,12 @@ class Request:
     secrets: Secrets
 
     def path(self, name: str) -> str:
-        return os.path.join(self.cwd, name)
+        """Where the host finds what the command calls `name`: through /proc/self, the two see different files."""
+        folder, last = os.path.split(name)
+        try:
+            return os.path.join(resolve(folder, self.cwd).path, last)
+        except UnknowableError:
+            raise secret_error(name) from None
 
     def reads(self, *names: str) -> None:
         """The program will read these files; `-` is its stdin."""

@@ -40,11 +40,12 @@ def _diff(request: Request, arguments: Arguments) -> list[str] | None:
         if not folders_compared(request, *pair):
             continue
         for root, other in (pair, pair[::-1]):
+            folder = request.path(f"{other}/")
 
-            def is_compared(path: str, other: str = other) -> bool:
+            def is_compared(path: str, folder: str = folder) -> bool:
                 if os.path.basename(path) in excluded:
                     return False
-                return reads_unpaired or os.path.lexists(request.path(f"{other}/{path}"))
+                return reads_unpaired or os.path.lexists(os.path.join(folder, path))
 
             follow = not arguments.has("--no-dereference")
             for path, secret in walk.entries(root, follow=follow, enter=lambda p: recursive and is_compared(p)):

@@ -9,6 +9,7 @@ from connectonion.gate.secrets.resolve import within
 
 _PIP_ENV = {"PYTHONDONTWRITEBYTECODE": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
 _PIP_GENERAL = """-h|--help --debug --isolated --require-venv|--require-virtualenv -v|--verbose -V|--version -q|--quiet
+    --resume-retries=N --no-proxy-env
     --no-input --retries=N --default-timeout|--timeout=SECONDS --no-cache-dir --disable-pip-version-check --no-color
     --no-python-version-warning --exists-action=ACTION --use-feature=NAME --use-deprecated=NAME"""
 _PIP_REFUSED = {

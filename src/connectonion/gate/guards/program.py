@@ -23,9 +23,13 @@ class Program:
         """`name_length` is the number of words in the name: 2 for `git log`."""
         name, words = request.argv[:name_length], request.argv[name_length:]
         arguments = self.syntax.read(words) if self.syntax else Arguments(operands=list(words))
-        request.reads(*arguments.files())
+        self.check_files(request, arguments.files())
         rewritten = self.rule(request, arguments) if self.rule else None
         return Guarded(request.argv if rewritten is None else (*name, *rewritten), self.env, self.sandboxed)
+
+    def check_files(self, request: Request, names: Sequence[str]) -> None:
+        """Those that its options name."""
+        request.reads(*names)
 
 
 def reads_operands(request: Request, arguments: Arguments) -> None:

@@ -70,6 +70,7 @@ PROGRAMS = {
             --log-format=FORMAT --log-date-format=FORMAT --log-cli-level=LEVEL --log-cli-format=FORMAT
             --log-cli-date-format=FORMAT --log-auto-indent=N --log-disable=LOGGER --junitprefix|--junit-prefix=TEXT
             -n|--numprocesses=N --maxprocesses=N --max-worker-restart=N --dist=MODE --timeout=SECONDS
+            --maxschedchunk=N --[no-]loadscope-reorder --timeout-disable-debugger-detection
             --timeout-method=METHOD --session-timeout=SECONDS --asyncio-mode=MODE --anyio-mode=MODE --no-cov --reruns=N
             --reruns-delay=SECONDS --randomly-seed=N --hypothesis-seed=N --hypothesis-profile=NAME --hypothesis-explain
             --hypothesis-verbosity=LEVEL --hypothesis-show-statistics""",

@@ -40,9 +40,10 @@ class Secrets:
     def rules(self) -> Rules:
         return Rules(self._real_project, self._real_home, self._extra)
 
-    def _survey(self) -> Survey:
+    def _survey(self, hard_link: os.stat_result | None = None) -> Survey:
+        """A survey never changes once made, so threads that race here only repeat work."""
         survey = self._last_survey
-        if survey is None or not survey.is_current():
+        if survey is None or not survey.is_current() or (hard_link and survey.predates(hard_link)):
             survey = self._last_survey = Survey(self.rules, self._real_project, self._real_home)
         return survey
 
@@ -68,8 +69,9 @@ class Secrets:
         path, links, status = resolved
         if status and (stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode)):
             return path not in known.HARMLESS_DEVICES and not resolved.is_own
-        survey = self._survey()
-        if status and status.st_nlink > 1 and (status.st_dev, status.st_ino) in survey.files:
+        hard_link = status if status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode) else None
+        survey = self._survey(hard_link)
+        if hard_link and (hard_link.st_dev, hard_link.st_ino) in survey.files:
             return True
         if path == survey.host_yaml:
             return False

@@ -25,7 +25,8 @@ class Survey:
         self._rules = rules
         self._roots = (project, home)
         self._stamps = self._read_stamps()
-        settled = all(abs(time.time_ns() - stamp) > _CLOCK_TICK_NS for stamp in self._stamps)
+        self._began = time.time_ns()
+        settled = all(abs(self._began - stamp) > _CLOCK_TICK_NS for stamp in self._stamps)
         self._expires = time.monotonic() + (_LIFETIME if settled else 0)
         self.places: set[str] = set()  # real paths, existing or not
         self.files: dict[tuple[int, int], str] = {}  # by device and inode
@@ -39,6 +40,10 @@ class Survey:
 
     def is_current(self) -> bool:
         return time.monotonic() < self._expires and self._read_stamps() == self._stamps
+
+    def predates(self, status: os.stat_result) -> bool:
+        """Whether a file may have gained a name since this look."""
+        return self._began - _CLOCK_TICK_NS < status.st_ctime_ns <= time.time_ns()
 
     def holds(self, path: str) -> bool:
         return not self._folded.isdisjoint(prefixes(fold(path)))

@@ -1,12 +1,14 @@
 """git's reading commands. They run with every program that git's settings could name switched off."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from connectonion.gate.guards.base import Guarded, Request, unsafe
 from connectonion.gate.guards.git import tables
 from connectonion.gate.guards.git.settings import masking_logins, overrides, read_settings
 from connectonion.gate.guards.git.uncommitted import (
+    at_top,
     check_none_tracked,
     check_staged,
     diff_words,
@@ -30,11 +32,17 @@ _LISTS_BRANCHES = ("--list", "--contains", "--no-contains", "--merged", "--no-me
 
 @dataclass(frozen=True)
 class _Git(Program):
+    def check_files(self, request: Request, names: Sequence[str]) -> None:
+        """git moves to the top of the working tree, and opens some options' files from there."""
+        if names:
+            request.reads(*names)
+            at_top(request).reads(*names)
+
     def guard(self, request: Request, name_length: int) -> Guarded:
         settings = read_settings(real_cwd(request), request.secrets.home)
         git, *words = super().guard(request, name_length).argv
         masks = masking_logins(settings) if words[0] == "remote" else {}
-        return Guarded((git, *overrides(settings), *words), _ENV | masks)
+        return Guarded((git, *overrides(settings, words[0]), *words), _ENV | masks)
 
 
 def _check_history(request: Request, arguments: Arguments) -> None:
@@ -56,8 +64,10 @@ def _diff(request: Request, arguments: Arguments) -> list[str]:
 
 
 def _blame(request: Request, arguments: Arguments) -> list[str]:
+    top = at_top(request)
     for operand in arguments.operands:
-        request.reads(operand, os.path.normpath(os.path.join(real_cwd(request), operand)))
+        request.reads(operand)
+        top.reads(os.path.normpath(os.path.join(real_cwd(request), operand)))
     return ["--no-textconv", *arguments.words()]
 
 
@@ -102,12 +112,20 @@ def _stash(request: Request, arguments: Arguments) -> None:
         raise unsafe(" ".join(request.argv), "is not read-only; only `git stash list` is")
 
 
-def _config(request: Request, arguments: Arguments) -> None:
+def _config(request: Request, arguments: Arguments) -> list[str] | None:
     if request.argv[2:3] not in (("--get",), ("--list",)):
         raise unsafe("git config", "changes settings unless --get or --list comes first")
     check_staged(request, arguments.values("--blob"))
-    if arguments.has("--name-only"):
-        return
+    if not arguments.has("--name-only"):
+        _check_logins(request, arguments)
+    if not arguments.has("--file"):
+        return None
+    if arguments.has("--includes"):
+        raise unsafe("--includes", "would follow that file to others, which cannot be checked for secrets")
+    return [request.argv[2], "--no-includes", *request.argv[3:]]  # the default for any file but stdin
+
+
+def _check_logins(request: Request, arguments: Arguments) -> None:
     wanted = [key.lower() for key in arguments.operands[:1]]
     for setting in read_settings(real_cwd(request), request.secrets.home):
         if setting.holds_login and (arguments.has("--list") or setting.name.lower() in wanted):
@@ -236,17 +254,16 @@ PROGRAMS = {
         refuses=["git rev-parse :.env", "git rev-parse --help"],
     ),
     "git stash": _Git(rule=_stash, allows=["git stash list"], refuses=["git stash"]),
-    # No setting is overridden here, or it would be printed as the user's.
-    "git config": Program(
+    "git config": _Git(
         tables.CONFIG,
         _config,
-        _ENV,
         allows=["git config --get user.name", "git config --get --default none no.such", "git config --list"],
         refuses=[
             "git config user.name marker",
             "git config --get --no-get user.name marker",
             "git config --get -f .home/.aws/fixture_profile default.token",
             "git config --get --blob :.env a.b",
+            "git config --get --includes -f /dev/stdin a.b",
         ],
     ),
 }

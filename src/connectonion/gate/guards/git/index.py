@@ -1,8 +1,9 @@
-"""List the paths in git's index (see gitformat-index), for the one diff that pathspecs cannot narrow."""
+"""List the files in git's index (see gitformat-index), for what pathspecs cannot narrow."""
 
 import os
 import struct
 from collections.abc import Iterator
+from functools import lru_cache
 
 from connectonion.gate.secrets.rules import entries
 
@@ -12,21 +13,26 @@ _STAT_BYTES = 40
 _HAS_MORE_FLAGS = 0x40
 
 
-def tracked_paths(git_folder: str, id_bytes: int) -> list[str] | None:
-    """None if the index is too large, split or damaged."""
+def tracked_files(git_folder: str, id_bytes: int) -> tuple[tuple[str, str], ...] | None:
+    """Each path with its object id. None if the index is too large, split or damaged."""
     try:
         with open(f"{git_folder}/index", "rb") as file:
             data = file.read(_MAX_BYTES + 1)
         if len(data) > _MAX_BYTES or any(entry.name.startswith("sharedindex.") for entry in entries(git_folder)):
             return None
-        return list(_paths(data, id_bytes))
+        return _parse(data, id_bytes)
     except FileNotFoundError:
-        return []
+        return ()
     except (OSError, ValueError, IndexError, struct.error):
         return None
 
 
-def _paths(data: bytes, id_bytes: int) -> Iterator[str]:
+@lru_cache(maxsize=1)
+def _parse(data: bytes, id_bytes: int) -> tuple[tuple[str, str], ...]:
+    return tuple(_files(data, id_bytes))
+
+
+def _files(data: bytes, id_bytes: int) -> Iterator[tuple[str, str]]:
     signature, version, count = _HEADER.unpack_from(data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError("not an index")
@@ -41,7 +47,7 @@ def _paths(data: bytes, id_bytes: int) -> Iterator[str]:
         end = data.index(0, start)
         path = shared + data[start:end]
         position = end + 1 if version == 4 else position + (end - position + 8) // 8 * 8
-        yield os.fsdecode(path)
+        yield os.fsdecode(path), data[flags - id_bytes : flags].hex()
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:

@@ -23,6 +23,8 @@ _ALWAYS = {
     "log.showSignature": "false",
     **{f"gpg.{kind}program": "false" for kind in ("", "openpgp.", "x509.", "ssh.")},
 }
+# These would print an override as the user's own setting. All that they can start is the index's monitor.
+_PRINTS_SETTINGS = {"config": [], "rev-parse": ["-c", "core.fsmonitor="]}
 # What takes the place of a driver's settings, by the section and the key that name a program.
 _NO_FILTER = {"clean": "", "smudge": "", "process": "", "required": "false"}
 _DRIVERS = {
@@ -77,8 +79,10 @@ def read_settings(real_cwd: str, home: str) -> list[Setting]:
     return settings
 
 
-def overrides(settings: list[Setting]) -> list[str]:
+def overrides(settings: list[Setting], command: str) -> list[str]:
     """`-c` options under which git starts no program that a setting names. They reach submodules too."""
+    if command in _PRINTS_SETTINGS:
+        return _PRINTS_SETTINGS[command]
     changed = dict(_ALWAYS)
     for section, driver, key, value in settings:
         if driver and (replacements := _DRIVERS.get((section, key))):

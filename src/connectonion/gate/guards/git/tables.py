@@ -34,8 +34,8 @@ _REVISIONS = """
     --no-commit-id --always --count
 """
 _LOG = """
-    --[no-]decorate[=HOW] --decorate-refs=GLOB --decorate-refs-exclude=GLOB --clear-decorations --source --[no-]mailmap
-    --[no-]use-mailmap --full-diff --log-size -L=RANGE -q
+    --[no-]decorate[=HOW] --decorate-refs=GLOB --decorate-refs-exclude=GLOB --clear-decorations --[no-]source
+    --[no-]mailmap --[no-]use-mailmap --full-diff --log-size -L=RANGE -q --end-of-options
 """
 _MAN = {"--help": "starts a manual viewer; use -h"}
 _REFUSED = {
@@ -62,9 +62,9 @@ BLAME = _history(
     --[no-]ignore-revs-file=FILE --[no-]color-lines --[no-]color-by-age -S=FILE --contents=FILE -L=RANGE"""
 )
 STATUS = Syntax(
-    """-v|--[no-]verbose -s|--[no-]short -b|--[no-]branch --[no-]show-stash --[no-]ahead-behind --porcelain[=VERSION]
-    --long -z|--null -u|--[no-]untracked-files[=MODE] --[no-]ignored[=MODE] --ignore-submodules[=WHEN]
-    --[no-]column[=STYLE] --[no-]renames -M|--find-renames[=N] -h""",
+    """-v|--[no-]verbose -s|--[no-]short -b|--[no-]branch --[no-]show-stash --[no-]ahead-behind --[no-]long
+    --[no-]porcelain[=VERSION] -z|--[no-]null -u|--[no-]untracked-files[=MODE] --[no-]ignored[=MODE]
+    --[no-]ignore-submodules[=WHEN] --[no-]column[=STYLE] --[no-]renames -M|--find-renames[=N] -h""",
     _MAN,
 )
 BRANCH = Syntax(

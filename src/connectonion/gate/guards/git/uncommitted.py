@@ -2,12 +2,13 @@
 
 import os
 import re
+from dataclasses import replace
 from functools import cache
 
 from connectonion.display import printable
 from connectonion.gate.guards.base import Request, unsafe
 from connectonion.gate.guards.diff import folders_compared
-from connectonion.gate.guards.git.index import tracked_paths
+from connectonion.gate.guards.git.index import tracked_files
 from connectonion.gate.guards.git.settings import git_folder, read_settings, work_tree
 from connectonion.gate.guards.options import Arguments
 from connectonion.gate.guards.walk import Walk
@@ -16,6 +17,7 @@ from connectonion.gate.secrets.known import all_but
 from connectonion.gate.secrets.resolve import within
 
 _STAGED = re.compile(r"\^?:(?:[0-3]:)?([^/(].*)", re.DOTALL)
+_OBJECT_ID = re.compile(r"(?:^|\^|\.\.|-g)([0-9a-f]{4,64})(?![\w/-])")  # alone, in a range, or as git describe ends
 _NOT_LITERAL = re.compile(r"^:|[*?\[\\]")
 _NAMES_ONLY = frozenset({"--name-only", "--name-status", "--quiet"})
 _KEEP_TO_NAMES = _NAMES_ONLY | {"--cached", "--diff-filter", "--exit-code", "--no-renames", "--relative", "-z"}
@@ -25,29 +27,51 @@ def real_cwd(request: Request) -> str:
     return request.secrets.require_public(".", request.cwd).path
 
 
+def at_top(request: Request) -> Request:
+    """The request in the folder that git moves to."""
+    cwd = real_cwd(request)
+    return replace(request, cwd=work_tree(cwd) or cwd)
+
+
+def _seen_from(request: Request, path: str) -> Request:
+    """git keeps the meaning of a relative path when it moves, but /proc/self/cwd moves with it."""
+    return at_top(request) if os.path.isabs(path) else request
+
+
+def _exists(request: Request, path: str) -> bool:
+    return os.path.lexists(_seen_from(request, path).path(path))
+
+
 def check_staged(request: Request, words: list[str]) -> None:
-    """`:PATH` and `:2:PATH` name a file's staged contents, alone or at either end of a range."""
+    """`:PATH`, `:2:PATH` and an object id name a file's staged contents, alone or at either end of a range."""
+    ids = tuple(found for word in words for found in _OBJECT_ID.findall(word.lower()))
+    if ids and (top := work_tree(real_cwd(request))):
+        for path, object_id in _tracked(request, top) or ():
+            if object_id.startswith(ids) and request.secrets.covers(path, top):
+                raise secret_error(path)
     for word in (word for word in words if ":" in word):
         ends = [end for dots in ("..", "...") for end in word.partition(dots)[::2]]
         for staged in filter(None, map(_STAGED.fullmatch, (word, *ends))):
-            cwd = real_cwd(request)
-            folder = cwd if staged[1].startswith(("./", "../")) else work_tree(cwd) or cwd
+            folder = real_cwd(request) if staged[1].startswith(("./", "../")) else at_top(request).cwd
             if request.secrets.covers(os.path.normpath(f"{folder}/{staged[1]}")):
                 raise secret_error(word)
 
 
+def _tracked(request: Request, top: str) -> tuple[tuple[str, str], ...] | None:
+    formats = [s.value for s in read_settings(top, request.secrets.home) if s.name == "extensions.objectformat"]
+    return tracked_files(git_folder(top), 32 if "sha256" in formats else 20)
+
+
 def check_none_tracked(request: Request) -> None:
     """For `git status -v`, which prints the whole staged diff whatever the pathspecs say."""
-    secrets, cwd = request.secrets, real_cwd(request)
-    top = work_tree(cwd)
+    secrets, top = request.secrets, work_tree(real_cwd(request))
     if top is None:
         return
-    formats = [s.value for s in read_settings(cwd, secrets.home) if s.name == "extensions.objectformat"]
-    paths = tracked_paths(git_folder(top), 32 if "sha256" in formats else 20)
-    if paths is None:
+    files = _tracked(request, top)
+    if files is None:
         raise unsafe("--verbose", "prints a diff that cannot be checked for secrets here; use git diff --cached")
     suspects = cache(lambda folder: (lambda _: True) if secrets.covers(folder) else secrets.suspects_in(folder))
-    for path in paths:
+    for path, _ in files:
         folder, name = os.path.split(f"{top}/{path}")
         if suspects(folder)(name) and secrets.covers(f"{folder}/{name}"):
             raise SecretError(f"git tracks the secret `{printable(path)}`, which -v could print; use git diff --cached")
@@ -57,8 +81,7 @@ def without_secrets(request: Request, arguments: Arguments) -> list[str]:
     """The caller's words, and pathspecs that leave out every secret."""
     if arguments.incomplete:
         raise unsafe(arguments.options[-1].spelling, "lacks its value")
-    secrets, cwd = request.secrets, real_cwd(request)
-    top = work_tree(cwd) or cwd
+    secrets, top = request.secrets, at_top(request).cwd
     globs = [f"**/{name}" for name in secrets.rules.names if name != ".co"]
     for glob in secrets.rules.globs:
         if within(glob.folder, top):
@@ -88,6 +111,8 @@ def diff_words(request: Request, arguments: Arguments) -> list[str]:
         return ["--no-index", *arguments.words(without="--no-index")]
     revisions, paths = _split_operands(request, arguments)
     if _compares_commits(revisions):
+        if _are_two_files(request, operands):  # where git does not accept the repository, it compares those
+            _check_files(request, operands)
         return _as_revisions(arguments, revisions, paths)
     if arguments.has(*_NAMES_ONLY) and all(given.option.name in _KEEP_TO_NAMES for given in arguments.options):
         return arguments.words()
@@ -111,31 +136,43 @@ def _as_revisions(arguments: Arguments, revisions: list[str], paths: list[str]) 
 def _is_public_file(request: Request, path: str) -> bool:
     if _NOT_LITERAL.search(path) or ".." in path.split("/"):  # git drops `..` before it follows links
         return False
-    return os.path.isfile(request.path(path)) and not request.secrets.covers(path, request.cwd)
+    seen_from = _seen_from(request, path)
+    return os.path.isfile(seen_from.path(path)) and not request.secrets.covers(path, seen_from.cwd)
 
 
 def _split_operands(request: Request, arguments: Arguments) -> tuple[list[str], list[str]]:
     """Revisions and paths. Without `--`, git wants each path to exist or to be a pattern."""
     operands, count = arguments.operands, arguments.separator
     if count is None:
-        is_path = [bool(re.search(r"^:[(/!^]|[*?\[]", w)) or os.path.lexists(request.path(w)) for w in operands]
+        is_path = [bool(re.search(r"^:[(/!^]|[*?\[]", w)) or _exists(request, w) for w in operands]
         count = is_path.index(True) if any(is_path) else len(operands)
     return operands[:count], operands[count:]
 
 
+def _are_two_files(request: Request, operands: list[str]) -> bool:
+    return len(operands) == 2 and all(name == "-" or _exists(request, name) for name in operands)
+
+
 def _names_files_outside(request: Request, operands: list[str]) -> bool:
     """git takes two paths as `--no-index` does if either lies outside the working tree."""
-    if len(operands) != 2 or not all(name == "-" or os.path.lexists(request.path(name)) for name in operands):
+    if not _are_two_files(request, operands):
         return False
     cwd = real_cwd(request)
     top = work_tree(cwd)
     if top is None:
         return True
     paths = [os.path.normpath(os.path.join(cwd, name)) for name in operands]
-    return not all(within(path, top) or within(os.path.realpath(path), top) for path in paths)
+    return not all(within(path, top) or within(os.path.realpath(at_top(request).path(path)), top) for path in paths)
 
 
 def _check_files(request: Request, operands: list[str]) -> None:
+    _check_pair(request, operands)
+    cwd, top = real_cwd(request), at_top(request)
+    if top.cwd != cwd:  # git moves there first, unless it does not accept the repository
+        _check_pair(top, [name if name == "-" else os.path.join(cwd, name) for name in operands])
+
+
+def _check_pair(request: Request, operands: list[str]) -> None:
     request.reads(*operands)
     if len(operands) < 2:
         return

@@ -56,6 +56,7 @@ def meaning(text):
     [
         *[CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\r"), f"---\n{CLEAN}...\n"],
         *[("\ufeff" + CLEAN).encode(encoding) for encoding in ("utf-16-le", "utf-16-be", "utf-32-le")],
+        *[CLEAN.encode(encoding) for encoding in ("utf-16-le", "utf-16-be")],
         *[CLEAN.replace("true", word) for word in ("yes", "True", '"true"', "'Yes'", "on", "TRUE  # note")],
         *[CLEAN.replace("Bash(seq *)", p) for p in ("bash(seq *)", "BASH(seq:*)", " Bash ( seq   * ) ", "seq *")],
         *['permissions:\n  "Bash(seq *)": true', "permissions:\n- Bash(seq *)", 'permissions: ["Bash(seq:*)"]'],
@@ -155,6 +156,9 @@ def test_expiry(expires):
         ("permissions:\n  Bash(rm*): false", 2, "can never match"),
         ('permissions:\n  "Bash(ls): true\nport: 1', 2, "quotes"),
         ("permissions:\n  read: {allowed: true\n", 2, "brackets"),
+        ('permissions:\n  "Bash(ls *)":false', 2, "space after"),
+        ("permissions:\n  read: {allowed:false}", 2, "space after"),
+        ("permissions:\n  \u201cBash(ls *)\u201d: false", 2, "curly quotes"),
         ("- Bash(ls *)", 1, "under `permissions:`"),
         ("trust: careful.", 1, "open, careful, strict"),
         ("# note\nname:\xa0box\nport: 1", 2, "no-break space"),

@@ -1,4 +1,5 @@
 import pytest
+
 from support.gates import Project
 
 

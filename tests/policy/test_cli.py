@@ -7,7 +7,6 @@ import subprocess
 import time
 
 import pytest
-from support.gates import ALICE, BOB, PAYER
 
 from connectonion import address
 from connectonion.calls import Call
@@ -15,6 +14,7 @@ from connectonion.cli.main import main
 from connectonion.errors import UserError
 from connectonion.gate.grants import grant
 from connectonion.trust import ledger
+from support.gates import ALICE, BOB, PAYER
 
 PREFIX = "blocked: command not in the permission whitelist. "
 
@@ -63,6 +63,10 @@ def test_switching_commands_back_on_is_not_offered_as_a_real_shell(project):
     assert "co allow" not in project.check("ls").message
 
 
+def test_the_line_that_would_permit_a_secret_comes_with_a_caution(project):
+    assert "hand the secret to every caller" in project.check("cat .env").message
+
+
 def test_check(project, capsys):
     assert main(["check", "ls | wc -l"]) == 0
     assert capsys.readouterr().out == "allowed by Bash(ls *), Bash(wc *)\n"
@@ -88,6 +92,13 @@ def test_allow_and_deny_undo_each_other(project):
         main([verb, "seq *"])
         assert project.allows("seq 1") == (verb == "allow")
     assert project.yaml.read_text() == 'permissions:\n  "Bash(seq *)": {allowed: true}\n'
+
+
+def test_allow_undoes_a_denial_for_one_caller(project):
+    main(["deny", "ls *", "--for", "alice"])
+    assert not project.allows("ls")
+    main(["allow", "ls *", "--for", "alice"])
+    assert project.allows("ls") and project.allows("ls", BOB)
 
 
 def test_each_caller_has_its_own_expiry(project, monkeypatch):
@@ -117,6 +128,8 @@ def test_a_partial_allow_does_not_erase_a_denial(project, scope):
     ("pattern", "warning"),
     [
         *[(p, "hands over a shell") for p in ("python3 *", "sh -c *", "xargs *", "find . *", "/bin/su *", "Bash(*)")],
+        *[(p, "hands over a shell") for p in ("timeout 5 *", "python3 -u *", "tee *", "cp -r *")],
+        ("cat .env", "`.env` is a secret"),
         *[("bash", "real shell"), ("env *", "keeps its guard"), ("seq", "Bash(seq *)"), ("rm x", "is denied")],
         *[(p, "") for p in ("kubectl get *", "python3 report.py *", "git fetch", "extract_data")],
     ],

@@ -1,12 +1,12 @@
 """Which entry decides."""
 
 import pytest
-from support.gates import ALICE, BOB, PAYER
 
 from connectonion.calls import Call, Caller
 from connectonion.errors import UserError
 from connectonion.gate.check import check
 from connectonion.gate.grants import grant, revoke
+from support.gates import ALICE, BOB, PAYER
 
 ANY_ARGS = {"allowed": True, "any_args": True}
 
@@ -106,6 +106,13 @@ def test_a_real_shell_is_warned_about(project):
     project.configure({"bash": True})
     assert "real shell" in project.gate.policy().warnings[0]
     assert project.launch("echo $(id) > x").argv == ("bash", "-c", "echo $(id) > x")
+
+
+@pytest.mark.parametrize(("name", "fix"), [("ls", "`Bash(ls *)`"), ("Read", "lower case")])
+def test_a_deny_entry_that_misses_its_mark_is_warned_about(project, name, fix):
+    project.configure({name: False, "grep": False, "extract_data": False})
+    [warning] = project.gate.policy().warnings
+    assert fix in warning
 
 
 def test_a_broken_file_never_falls_back(project):

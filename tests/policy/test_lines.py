@@ -2,14 +2,15 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import lines
-from support.gates import ALICE, Project
 
 from connectonion.calls import Call
 from connectonion.gate.check import check
 from connectonion.gate.permit import Redirect, Refusal
+from support import lines
+from support.gates import ALICE, Project
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,18 @@ def test_a_program_that_comes_or_goes_is_seen_at_once(project, monkeypatch):
 )
 def test_a_prefix_is_no_way_to_read_a_file(project, prefix, allowed):
     assert project.allows(f"{prefix} date") == allowed
+
+
+def test_threads_decide_alike_while_the_project_changes(project):
+    expected = {"cat env-link": False, "grep -r x . | sort": True, "cd docs && wc *.txt": True, "sort *.txt": False}
+
+    def decide(numbered):
+        number, command = numbered
+        (project.root / f"new{number}").touch()  # so that the secrets are surveyed again
+        return project.allows(command)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(decide, enumerate([*expected] * 25))) == [*expected.values()] * 25
 
 
 def test_limits_are_named(project):

@@ -5,7 +5,6 @@ import random
 import subprocess
 
 import pytest
-from support import lines
 
 from connectonion.shell.budget import Budget
 from connectonion.shell.cd import change_dir
@@ -14,6 +13,7 @@ from connectonion.shell.expand import Expander
 from connectonion.shell.parse import parse
 from connectonion.shell.quote import join
 from connectonion.shell.tree import Unsupported
+from support import lines
 
 SCALE = int(os.environ.get("FUZZ_SCALE", 1))
 SHOW = "show() { for word; do printf '%s\\0' \"$word\"; done; printf 'END-OF-ONE\\0'; }\n"

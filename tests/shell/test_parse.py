@@ -46,7 +46,7 @@ REFUSED = {
     "parameter expansion": ["a ${V:-x}", "a ${#V}", "a ${V", "a ${1}"],
     "$?": ["a $?", 'a "$?"'],
     "special parameter": ["a $$", "a $1", 'a "$@"', "a $#"],
-    "shell variable": ["a $RANDOM", "a ${UID}", "a $BASH_VERSION", "a$IFS"],
+    "shell variable": ["a $RANDOM", "a ${PPID}", "a $BASH_VERSION", "a$IFS"],
     "lone `$`": ["a $V$"],
     "process substitution": ["a <(b)", "a >(b)", "a < <(b)"],
     "here-document": ["a <<EOF\nx\nEOF", "a <<-'EOF'"],

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 _DATA = Path(__file__).parents[1] / "data" / "gate"
-CASES = [json.loads(line) for line in (_DATA / "cases.jsonl").read_text().splitlines()]
+CASES = [json.loads(line) for path in sorted(_DATA.glob("*.jsonl")) for line in path.read_bytes().splitlines()]
 
 
 def build_fixture(folder):

@@ -35,7 +35,8 @@ def shown(text: str) -> str:
 
 def encoding_of(data: bytes) -> str:
     """These codecs leave a byte order mark in the text, so an edit writes back the same one."""
-    return next((name for bom, name in _BOMS.items() if data.startswith(bom)), "utf-8")
+    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")  # as YAML tells them apart
+    return next((name for bom, name in _BOMS.items() if data.startswith(bom)), unmarked)
 
 
 def decode(data: bytes) -> str:
@@ -73,6 +74,8 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> Mistake:
         return Mistake(error.problem_mark.line + 1, "YAML does not allow a tab here. Use spaces")
     if odd := re.search(r"(?m)(^ *|:)\xa0", text):
         return Mistake(text.count("\n", 0, odd.start()) + 1, "YAML takes a no-break space for text. Type a plain space")
+    if any(re.match(r"""\s*(".*"|'.*'):\S""", typed) for typed in text.splitlines()[line - 1 : line]):
+        return Mistake(line, "YAML needs a space after each colon. Add one")
     problem = " ".join(filter(None, [error.context, error.problem]))[:200]
     return Mistake(line, f"not valid YAML ({problem}). Check its indentation, quotes and brackets")
 
@@ -110,6 +113,7 @@ def fields(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
         if key.value not in known:
             guess = nearest(key.value, known)
             fix = f"Did you mean `{guess}`?" if guess else f"It takes: {', '.join(sorted(known))}"
+            fix = "Put a space after the colon" if ":" in key.value else fix
             raise Mistake(key, f"{what} has no key {shown(key.value)}. {fix}")
         found[key.value] = value
     return found

@@ -9,6 +9,7 @@ _WRAPPED = re.compile(r"([\w.-]+)\s*\((.*)\)", re.DOTALL)
 _TOOL = re.compile(r"[\w.-]+")
 _PIECE = re.compile(r"""(\s+)|'([^']*)'|"((?:[^"\\]|\\.)*+)"|\\(.)|([^\s'"\\]+)|.""", re.DOTALL)
 _PREFIX = re.compile(r"[A-Za-z_]\w*=")
+_CURLY_QUOTES = ("\u201c", "\u2018")
 _SHELL_SYNTAX = re.compile(r"[|&;<>()`]|\$[\w{]")
 
 
@@ -44,6 +45,8 @@ def parse_pattern(text: str) -> Pattern:
     text = text.strip()
     if _TOOL.fullmatch(text):
         return SHELL if text.lower() == "bash" else Pattern(text)
+    if text.startswith(_CURLY_QUOTES):
+        raise NeverMatches('it is in curly quotes, which are only text. Type straight ones: "')
     wrapped = _WRAPPED.fullmatch(text)
     if wrapped and wrapped[1].lower() != "bash":
         raise NeverMatches(f"only Bash takes words in parentheses. For a tool, write `{wrapped[1]}` with `when:`")

@@ -1,5 +1,6 @@
 """What `co allow` and `co deny` do to the entries that a pattern already has."""
 
+import os
 from dataclasses import replace
 
 from connectonion.config.edit import edit_entries
@@ -9,6 +10,7 @@ from connectonion.config.settings import Entry, Settings
 from connectonion.errors import UserError
 from connectonion.gate.hazards import hazard
 from connectonion.gate.rules import Rules, is_shipped, to_rule
+from connectonion.gate.secrets import Secrets
 
 
 def amend(project: str, entry: Entry) -> bool:
@@ -26,7 +28,13 @@ def cautions(project: str, entry: Entry) -> list[str]:
         found.append(f"`{pattern}` keeps its guard, and covers read-only uses. --any-args lifts that")
     elif reason := hazard(pattern):
         found.append(f"`{pattern}` {reason}")
-    rules = Rules(load_settings(project).permissions, defaults=False)
+    elif entry.any_args and pattern.more:
+        found.append(f"`{pattern}` has no guard now, so callers can point it at secrets")
+    settings = load_settings(project)
+    secrets = Secrets(project, os.path.expanduser("~"), settings.secrets)
+    if named := [word for word in pattern.words[1:] if secrets.covers(word, project)]:
+        found.append(f"`{named[0]}` is a secret, and callers get whatever this command prints of it")
+    rules = Rules(settings.permissions, defaults=False)
     for other in [*rules.for_argv(pattern.words), *rules.for_tool(pattern.tool)]:
         binds = pattern.is_command or (pattern != SHELL and other.pattern == pattern)
         if binds and not other.entry.allowed and other.entry.expires_at is None:
@@ -40,7 +48,11 @@ def _merged(pattern: Pattern, new: Entry, old: list[Entry], settings: Settings) 
         _refuse_if_denied(new, old)
         if settings.defaults and is_shipped(pattern) and not any(entry.allowed for entry in old):
             # An entry overrides the shipped one, and `co allow` must take nothing away from the others.
-            return [Entry(new.pattern), *old, new]
+            return [Entry(new.pattern), *_with(new, old)]
+    return _with(new, old)
+
+
+def _with(new: Entry, old: list[Entry]) -> list[Entry]:
     merged = list(old)
     for index, entry in enumerate(old):
         if _replaces(new, entry):

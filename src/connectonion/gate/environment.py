@@ -1,6 +1,7 @@
 """What a command inherits: a minimal environment, and programs from fixed places."""
 
 import os
+import pwd
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ class Environment:
         self._found: dict[str, tuple[str, float]] = {}
         self.home = home
         self.minimal: Mapping[str, str] = {**inherited, "PATH": ":".join(folders), "HOME": home}
+        self.variables: Mapping[str, str] = {**_set_by_bash(), **self.minimal}  # what `$NAME` can be in a line
         self.for_owner: Mapping[str, str] = {**{name: host[name] for name in pass_env if name in host}, **self.minimal}
 
     def find_program(self, name: str, cwd: str) -> str | None:
@@ -35,6 +37,14 @@ class Environment:
                 self._found[name] = (folder + name, now)
                 return folder + name
         return None
+
+
+def _set_by_bash() -> dict[str, str]:
+    try:
+        shell = pwd.getpwuid(os.getuid()).pw_shell
+    except KeyError:
+        shell = "/bin/sh"
+    return {"SHELL": shell, "HOSTNAME": os.uname().nodename, "UID": str(os.getuid()), "EUID": str(os.geteuid())}
 
 
 def names_no_file(name: str, value: str) -> bool:

@@ -17,6 +17,8 @@ _LAUNCHERS = re.compile(
 _OPENINGS = frozenset({"-c", "-lc", "-e", "-m", "--", "run", "exec", "install", "config"})
 # For these, no leading words close the door: later arguments can still start a program.
 _ANYWHERE = ("find", "tar", "rsync", "sed", "make")
+_WRITERS = ("tee", "cp", "mv", "ln", "dd", "install", "curl", "wget")
+_OPTION_OR_NUMBER = re.compile(r"-|\d")
 
 
 def hazard(pattern: Pattern) -> str | None:
@@ -29,6 +31,9 @@ def hazard(pattern: Pattern) -> str | None:
         return "lets callers run any program, which hands over a shell. List the programs that they need"
     program, last = os.path.basename(pattern.words[0]), pattern.words[-1]
     is_open = last in _OPENINGS or _LAUNCHERS.fullmatch(os.path.basename(last)) or program in _ANYWHERE
-    if is_open and _LAUNCHERS.fullmatch(program):
+    names_nothing = all(map(_OPTION_OR_NUMBER.match, pattern.words[1:]))  # as in `timeout 5 *`
+    if names_nothing and program in _WRITERS:
+        return f"hands over a shell, since `{program}` can overwrite host.yaml. Allow a fuller command or a script"
+    if (is_open or names_nothing) and _LAUNCHERS.fullmatch(program):
         return f"hands over a shell, since `{program}` can start any program. Allow a fuller command or a script"
     return None

@@ -17,6 +17,7 @@ from connectonion.shell.expand import Expander
 from connectonion.shell.tree import Command
 
 _LISTING = ("echo", "*")
+_SOCKETS = ("/dev/tcp/", "/dev/udp/")  # to bash
 _BUILTINS: dict[str, LaunchKind] = {"cd": "cd", "echo": "echo", "pwd": "pwd"}
 
 
@@ -41,7 +42,7 @@ class Judge:
 
     def command(self, command: Command, cwd: str, budget: Budget) -> Allowed | Refusal:
         """Raises TooBig."""
-        expander = Expander(self.policy.environment.minimal, cwd, budget)
+        expander = Expander(self.policy.environment.variables, cwd, budget)
         verdict = self._expanded(command, cwd, expander)
         if isinstance(verdict, Refusal) and expander.has_looked and not self._may_see_names():
             # Or `x ~/*` would list a folder for a caller who may run nothing.
@@ -184,6 +185,8 @@ class Judge:
                 if len(paths) != 1:
                     return refusals.failed(f"ambiguous redirect: the word after `<` names {len(paths)} files, not one")
                 target = paths[0]
+                if target.startswith(_SOCKETS):
+                    return refusals.unsupported("a redirect from /dev/tcp or /dev/udp is not supported.")
                 expander.budget.spend(20 + target.count(os.sep))
                 if self.policy.secrets.covers(target, cwd):
                     return refusals.blocked(f"{refusals.shown([target])} after `<` is a secret, and stays on the host.")

@@ -1,6 +1,7 @@
 """The whitelist as it stands now: shipped entries, then the project's, then interactive grants."""
 
 import os
+import threading
 from collections.abc import Iterable
 
 from connectonion import store
@@ -10,6 +11,7 @@ from connectonion.config.settings import Settings
 from connectonion.display import printable
 from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
+from connectonion.gate.guards import SHIPPED_PATTERNS, SHIPPED_TOOLS
 from connectonion.gate.hazards import hazard
 from connectonion.gate.rules import Rule, Rules
 from connectonion.gate.secrets import Secrets
@@ -29,7 +31,7 @@ class Policy:
         self.warnings = settings.warnings + tuple(
             printable(f"host.yaml, line {rule.entry.line}: `{rule.entry.pattern}` {reason}.")
             for rule in self.rules.all
-            if rule.entry.allowed and not rule.guarded and (reason := hazard(rule.pattern))
+            if (reason := _surprise(rule))
         )
         self._grants: dict[str, dict[str, Grant]] = {}
         for grant in grants:
@@ -77,6 +79,20 @@ class Policy:
         return not _refuses_outright(wider, caller)
 
 
+def _surprise(rule: Rule) -> str | None:
+    """Where an entry allows more, or refuses less, than it seems to."""
+    if rule.entry.allowed:
+        return None if rule.guarded else hazard(rule.pattern)
+    name = rule.pattern.tool
+    if name in SHIPPED_TOOLS:
+        return None
+    if name.lower() in SHIPPED_TOOLS:
+        return f"does not switch off the tool `{name.lower()}`. Write its name in lower case"
+    if any(pattern.split()[0] == name for pattern in SHIPPED_PATTERNS):
+        return f"names a tool, so the program still runs. To refuse that, write `Bash({name} *)`"
+    return None
+
+
 def _refuses_outright(rules: Iterable[Rule], caller: Caller) -> bool:
     return any(not rule.entry.allowed and not rule.entry.when and rule.covers_caller(caller) for rule in rules)
 
@@ -88,6 +104,7 @@ class Gate:
         self._project = os.path.realpath(project)
         self._home = os.path.abspath(os.path.expanduser("~"))
         self._host_env = dict(os.environ)
+        self._lock = threading.Lock()
         self._live = LiveSettings(self._project)
         self._watched_grants = store.Watched([grants_path(self._project)], lambda: read_grants(self._project))
         settings = self._live.get()
@@ -96,12 +113,13 @@ class Gate:
 
     def policy(self) -> Policy:
         """Raises UserError while host.yaml or the grants are broken: there is no falling back."""
-        settings, grants, old = self._live.get(), self._watched_grants.get(), self._policy
-        if settings is not old.settings or grants is not self._grants:
-            same = settings.secrets == old.settings.secrets
-            secrets = old.secrets if same else Secrets(self._project, self._home, settings.secrets)
-            self._policy, self._grants = self._build(settings, grants, secrets), grants
-        return self._policy
+        with self._lock:  # or a slow thread could put an older policy over a newer one
+            settings, grants, old = self._live.get(), self._watched_grants.get(), self._policy
+            if settings is not old.settings or grants is not self._grants:
+                same = settings.secrets == old.settings.secrets
+                secrets = old.secrets if same else Secrets(self._project, self._home, settings.secrets)
+                self._policy, self._grants = self._build(settings, grants, secrets), grants
+            return self._policy
 
     def _build(self, settings: Settings, grants: list[Grant], secrets: Secrets) -> Policy:
         environment = Environment(self._host_env, self._home, settings.pass_env)

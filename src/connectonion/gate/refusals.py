@@ -74,7 +74,8 @@ def unsafe(argv: tuple[str, ...], rule: Rule, reason: str) -> Refusal:
 
 
 def secret(argv: tuple[str, ...], reason: str) -> Refusal:
-    return blocked(f"{shown(argv)}: {reason.rstrip('.')}.", _permit_with(_narrowest(argv)))
+    caution = "That would hand the secret to every caller, and with a key, all that the key opens."
+    return blocked(f"{shown(argv)}: {reason.rstrip('.')}.", _permit_with(_narrowest(argv)), caution)
 
 
 def denied(part: str, rule: Rule) -> Refusal:

@@ -14,6 +14,7 @@ from connectonion.gate.guards import GUARDED_PATTERNS, SHIPPED_PATTERNS, SHIPPED
 from connectonion.gate.own_cli import respell
 
 _UPSTREAM_TOOLS = ("get_file_info", "task", "load_guide", "task_output", "enter_plan_mode")
+_GIT_OPTIONS_WITH_A_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source")
 _ANY_COMMAND = Pattern("bash", more=True)
 
 
@@ -87,6 +88,12 @@ class Rules:
 
     def for_argv(self, argv: Sequence[str]) -> list[Rule]:
         """The rules whose words match, most specific first, whoever they are for."""
+        found = self._matching(argv)
+        if plain := _without_git_options(argv):  # `git -C . push` is a push to whoever refuses `git push *`
+            return found + [rule for rule in self._matching(plain) if not rule.entry.allowed and rule not in found]
+        return found
+
+    def _matching(self, argv: Sequence[str]) -> list[Rule]:
         node = self._root
         found = node.with_more
         for word in argv:
@@ -95,6 +102,16 @@ class Rules:
             node = node.next[word]
             found = node.with_more + found
         return node.exact + found
+
+
+def _without_git_options(argv: Sequence[str]) -> tuple[str, ...] | None:
+    """None unless it is git with options before its subcommand."""
+    if not argv or argv[0] != "git":
+        return None
+    start = 1
+    while start < len(argv) and argv[start].startswith("-"):
+        start += 2 if argv[start] in _GIT_OPTIONS_WITH_A_VALUE else 1
+    return ("git", *argv[start:]) if 1 < start < len(argv) else None
 
 
 def to_rule(entry: Entry) -> Rule:

@@ -1,4 +1,4 @@
-"""A bound on the work of checking one line, which is done on the host's event loop."""
+"""A bound on the work of checking one line."""
 
 from connectonion.shell.tree import TooBig
 

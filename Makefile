@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 PEERS := .peers/upstream-1.9.2/.ready .peers/upstream-1.3.0/.ready
 
+# Tests start thousands of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint fuzz stress bench test-versions lock setup
 
 demo: .venv/.core

@@ -62,9 +62,10 @@ def plot(figures: Sequence[Figure]) -> str:
         longest = max(figure.median for figure in group)
         for figure in sorted(group, key=lambda figure: figure.median, reverse=is_rate):
             y, width, is_ours = y + 21, max(2, 440 * figure.median / longest), figure.contender == "ours"
+            label, colour = ("connectonion-exec", "#0969da") if is_ours else (figure.contender, "#afb8c1")
             shapes += [
-                f'<text x="150" y="{y}" text-anchor="end">{"connectonion-exec" if is_ours else figure.contender}</text>',
-                f'<rect x="160" y="{y - 12}" width="{width:.0f}" height="15" fill="{"#0969da" if is_ours else "#afb8c1"}"/>',
+                f'<text x="150" y="{y}" text-anchor="end">{label}</text>',
+                f'<rect x="160" y="{y - 12}" width="{width:.0f}" height="15" fill="{colour}"/>',
                 f'<text x="{166 + width:.0f}" y="{y}">{number(figure.median)} {figure.unit}</text>',
             ]
         y += 12

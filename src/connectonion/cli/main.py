@@ -1,5 +1,6 @@
 """Pick the verb and import only its module, since imports are most of the time that a command takes."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -24,7 +25,11 @@ def main(argv: list[str]) -> int:
 
         guess = "".join(f" Did you mean `co {near}`?" for near in get_close_matches(verb, VERBS, 1))
         raise UserError(f"unknown command {verb!r}.{guess} `co --help` lists them all.", USAGE)
-    code: int = import_module(f"connectonion.cli.{verb}").main(argv[1:])
+    gc.disable()  # what imports make lives for good, so collecting it, now or at exit, only costs time
+    module = import_module(f"connectonion.cli.{verb}")
+    gc.freeze()
+    gc.enable()
+    code: int = module.main(argv[1:])
     return code
 
 

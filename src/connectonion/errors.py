@@ -26,4 +26,20 @@ class UsageError(UserError, ValueError):
 
 
 def missing_extra(extra: str, purpose: str) -> UserError:
-    return UserError(f"{purpose} needs the '{extra}' extra. Install it with: pip install 'connectonion-exec[{extra}]'")
+    return UserError(f"{purpose} needs the extra connectonion-exec[{extra}]. Install it with: {_install_line(extra)}")
+
+
+def _install_line(extra: str) -> str:
+    """Names the extra's packages and not ours, which came from a clone or a URL: no index can be trusted to hold it."""
+    import shlex
+    import sys
+    from importlib import metadata, util
+
+    try:
+        declared = [line.partition(";") for line in metadata.requires("connectonion-exec") or ()]
+    except metadata.PackageNotFoundError:  # run straight from a clone
+        declared = []
+    packages = [package.strip() for package, _, marker in declared if extra in shlex.split(marker)] or [f".[{extra}]"]
+    if util.find_spec("pip"):
+        return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+    return shlex.join(["uv", "pip", "install", "--python", sys.executable, *packages])  # uv's venvs have no pip

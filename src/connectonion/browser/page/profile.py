@@ -25,6 +25,7 @@ class Profile:
         given = os.environ.get("CO_BROWSER_PROFILE_DIR")
         self.folder = os.path.abspath(given or os.path.join(store.user_dir(), "browser_profile"))
         self._holder = holder
+        store.read_json(self._cookie_file)  # logins that cannot be read would be overwritten at the end
         try:
             store.make_private_dir(self.folder)
             os.chmod(self.folder, 0o700)

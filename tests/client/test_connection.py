@@ -137,3 +137,51 @@ def test_remotes_leave_no_socket_or_thread(box, closing):
         remote.close() if closing else None
     del remote
     wait_for(lambda: all(now <= then for now, then in zip(usage(), before, strict=True)))
+
+
+def test_a_caller_with_no_descriptor_left_gets_an_error_result(box):
+    script = """
+import resource
+usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+resource.setrlimit(resource.RLIMIT_NOFILE, (3, usual[1]))
+result = remote.call("add", a=1)
+resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+print(result.error_kind, "open files" in result.error, remote.call("add", a=1).text)
+"""
+    assert run_script(box, script) == (0, "transport True 2\n", "")
+
+
+@pytest.mark.parametrize("stdin", ["sys.stdin", "sys.stdin.buffer"])
+def test_a_stdin_that_stays_open_is_streamed_and_does_not_spoil_the_exit(box, stdin):
+    script = f"""
+import sys
+source, sink = os.pipe()
+os.dup2(source, 0)
+os.write(sink, b"first\\nsecond\\n")
+{stdin}.readline()
+print(remote.call("bash", command="head -1", stdin={stdin}, timeout=10).text, end="")
+"""
+    assert run_script(box, script) == (0, "second\n", "")
+
+
+def test_an_async_stdin_is_let_go_when_its_call_ends(remote):
+    async def endless():
+        yield b"line\n"
+        await asyncio.Event().wait()
+
+    async def main():
+        assert (await remote.call_async("bash", command="head -1", stdin=endless())).text == "line\n"
+        await asyncio.to_thread(wait_for, lambda: len(asyncio.all_tasks(loop)) == 1, "its task to end", 10)
+
+    with asyncio.Runner() as runner:
+        loop = runner.get_loop()
+        runner.run(main())
+
+
+def test_a_connection_that_swallowed_a_call_is_not_used_again(box):
+    with Proxy(box.port) as proxy:
+        remote = box.connect(url=proxy.url)
+        assert remote.call("add", a=1).ok
+        proxy.tamper = lambda data, _: b"" if proxy.connections == 1 else data  # as when a NAT forgets it
+        assert remote.call("add", a=1, timeout=0.1).error_kind == "timeout"
+        assert remote.call("add", a=1, timeout=10).ok

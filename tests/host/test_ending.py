@@ -187,3 +187,23 @@ def test_500_calls_ended_at_random_moments_leave_nothing(start_host):
     wait_for(lambda: host.descriptors() == before, "the descriptors to close")
     time.sleep(0.2)
     assert not host.commands()
+
+
+def test_ctrl_c_works_while_nobody_reads_the_output(box):
+    with co_call(box, box.address, "sh", "-c", "echo $$; exec yes") as client:
+        pid = int(client.stdout.readline())
+        client.send_signal(signal.SIGSTOP)
+        assert box.call("pwd").returncode == 0
+        client.send_signal(signal.SIGCONT)
+        time.sleep(0.3)
+        client.send_signal(signal.SIGINT)
+        assert (client.wait(30), is_alive(pid)) == (130, False)
+
+
+def test_a_result_that_came_while_co_call_was_suspended_is_not_a_timeout(box):
+    with co_call(box, "--timeout", "2", box.address, "sh", "-c", "echo; sleep 0.5; echo done") as client:
+        client.stdout.readline()
+        client.send_signal(signal.SIGSTOP)
+        time.sleep(5)
+        client.send_signal(signal.SIGCONT)
+        assert (client.wait(30), client.stdout.read()) == (0, b"done\n")

@@ -27,6 +27,10 @@ class CallTable:
         self._is_admitted = self._has_ended = False
         self._request_bytes: float | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._calls
+
     def start(self, route: Route, encode: Callable[[Frame], bytes], *, early: bool) -> None:
         if route.channel.extended:
             # Enough to fill the link, and no more: whatever is on its way delays the small calls behind it.
@@ -106,18 +110,20 @@ class CallTable:
             else:
                 self._drop(call, *why)
 
-    def give_up(self, call: PendingCall) -> None:
-        """Its patience has run out."""
+    def give_up(self, call: PendingCall) -> bool:
+        """Its patience has run out. True if the host owed an answer by now."""
         with self._lock:
-            if call.finished or call.patience():
-                return
+            if call.finished or call.patience() or call.overslept():
+                return False
             late = f"exec timed out after {call.request.timeout:g}s"
             if not call.sent:
                 self._drop(call, "transport", f"{late}: the host could not be reached in that time, and nothing ran")
-                return
+                return False
             self.cancel(call, ("timeout", f"{late}. This host cannot be told to stop, so it may still be running"))
-            if not call.finished:
-                self._drop(call, "timeout", f"{late}, and the host has not confirmed that it ended the call")
+            if call.finished:
+                return False
+            self._drop(call, "timeout", f"{late}, and the host has not confirmed that it ended the call")
+            return True
 
     def fail_all(self, failure: NoConnection) -> None:
         self._has_ended = True

@@ -14,6 +14,7 @@ from typing import Protocol
 
 from connectonion.client.calls import CallTable
 from connectonion.client.discovery import Destination
+from connectonion.client.pending import PendingCall
 from connectonion.client.route import STEP_SECONDS, NoConnection, Route
 from connectonion.net.dial import describe
 from connectonion.wire import frames, handshake, signing
@@ -42,8 +43,6 @@ class Connection:
         self._destination, self.listener, self._credentials = destination, listener, credentials
         self._lock = threading.RLock()
         self._route: Route | None = None
-        self._alarm, self._ring = socket.socketpair()
-        self._ring.setblocking(False)
         self.closed_by_caller = False
         self._max_silence: float = _ONBOARDING_SECONDS if credentials else STEP_SECONDS
         self._last_error: Frame | None = None
@@ -52,7 +51,12 @@ class Connection:
         self.failure: NoConnection | None = None
         self.offer: Frame | None = None  # ONBOARD_REQUIRED, if that is why it ended
         self.welcome: Frame = {}  # CONNECTED
-        threading.Thread(target=self._run, name="co-connection", daemon=True).start()
+        try:
+            self._alarm, self._ring = socket.socketpair()
+            self._ring.setblocking(False)
+            threading.Thread(target=self._run, name="co-connection", daemon=True).start()
+        except (OSError, RuntimeError) as error:
+            raise ConnectionError(f"this process cannot open a connection: {describe(error)}") from None
 
     @property
     def route(self) -> Route | None:
@@ -78,6 +82,12 @@ class Connection:
                     raise
                 if self._route.socket.backlogged:
                     self._wake()
+
+    def give_up(self, call: PendingCall) -> None:
+        """A connection that swallowed a call may be dead, so the next call gets a new one if nothing else needs it."""
+        with self._lock:
+            if self.calls.give_up(call) and self.calls.is_empty and not self.listener:
+                self.close()
 
     def close(self) -> None:
         with self._lock:

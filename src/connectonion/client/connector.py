@@ -36,6 +36,7 @@ class Connector:
         return connection
 
     def submit(self, call: PendingCall) -> Connection:
+        """Raises ConnectionError if this process has no descriptor or thread to spare."""
         connection = self.connection()
         if not connection.calls.submit(call):  # it ended in this very instant
             connection = self.connection()

@@ -12,6 +12,7 @@ from connectonion.wire.frames import IMAGE, NOTE, STDERR, STDIN_WINDOW, Exec, Fr
 
 # The host enforces the deadline and ends the processes first, so its verdict is worth a short wait.
 VERDICT_SECONDS = 2.5
+_OVERSLEPT_SECONDS = 0.2
 _ERROR_KINDS = get_args(ErrorKind)
 _UPSTREAM_KINDS: dict[str, ErrorKind] = {"blocked": "blocked", "forbidden": "auth", "TimeoutExpired": "timeout"}
 _FILE_TOOLS = ("read", "read_file", "glob", "grep", "search", "list_files")
@@ -40,6 +41,7 @@ class PendingCall:
         self.stdin_ready = threading.Event() if request.stdin else None
         self.override: tuple[ErrorKind, str] | None = None  # why we cancelled it, where the host cannot know
         self._deliver = deliver
+        self._has_overslept = False
         self._stdout: list[bytes] = []
         self._stderr: list[bytes] = []
 
@@ -48,6 +50,16 @@ class PendingCall:
         if self.deadline is None:
             return None
         return max(0.0, self.deadline + (VERDICT_SECONDS if self.window else 0) - time.monotonic())
+
+    def overslept(self) -> bool:
+        """If this process was suspended past the deadline, the result may lie unread: wait a moment more, once."""
+        if self.deadline is None or not self.window or self._has_overslept:
+            return False
+        late = time.monotonic() - self.deadline - VERDICT_SECONDS
+        if late > _OVERSLEPT_SECONDS:
+            self._has_overslept = True
+            self.deadline += late + VERDICT_SECONDS
+        return self._has_overslept
 
     def output(self, stream: int, data: bytes) -> None:
         if self.streamed:

@@ -11,6 +11,7 @@ from connectonion.client import waiting
 from connectonion.client.connector import Connector
 from connectonion.client.discovery import Destination
 from connectonion.client.pending import Chunk
+from connectonion.client.stdin import Stdin
 from connectonion.errors import UsageError
 from connectonion.result import ExecResult
 from connectonion.wire.frames import Exec
@@ -226,7 +227,7 @@ class RemoteAgent:
 
     def _request(
         self, tool: str, timeout: float | None, tool_args: Mapping[str, Any] | None, args: dict[str, Any]
-    ) -> tuple[Exec, waiting.Stdin | None]:
+    ) -> tuple[Exec, Stdin | None]:
         stdin = args.pop("stdin", None) if tool == "bash" else None
         args = {**tool_args, **args} if tool_args else args
         return new_request(tool, args, timeout, stdin=stdin is not None, ask=self._ask), stdin

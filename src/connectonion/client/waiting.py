@@ -1,21 +1,18 @@
 """The two thin drivers of a call: one blocks a thread, the other suspends a task. Leaving either cancels the call."""
 
 import queue
-import threading
-from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Generator
 from contextlib import suppress
-from typing import IO, TYPE_CHECKING
+from typing import TYPE_CHECKING
 
-from connectonion.client.calls import CallTable
 from connectonion.client.connector import Connector
 from connectonion.client.pending import VERDICT_SECONDS, Chunk, Event, PendingCall
+from connectonion.client.stdin import Stdin, pieces_of, start_feeding
 from connectonion.result import ExecResult
-from connectonion.wire.frames import CHUNK_BYTES, Exec
+from connectonion.wire.frames import Exec
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
-
-Stdin = bytes | str | IO[bytes] | IO[str] | Iterable[bytes] | AsyncIterable[bytes]
 
 
 def events(connector: Connector, request: Exec, stdin: Stdin | None, *, streamed: bool) -> Generator[Event, None, None]:
@@ -27,7 +24,7 @@ def events(connector: Connector, request: Exec, stdin: Stdin | None, *, streamed
             try:
                 event = inbox.get(timeout=call.patience())
             except queue.Empty:
-                reader.table.give_up(call)
+                reader.give_up()
                 continue
             yield event
             if isinstance(event, ExecResult):
@@ -35,7 +32,7 @@ def events(connector: Connector, request: Exec, stdin: Stdin | None, *, streamed
             reader.took(event)
     finally:
         if not call.finished:
-            reader.table.cancel(call)
+            reader.cancel()
             with suppress(queue.Empty):  # so that whoever was interrupted knows that the processes are gone
                 while not isinstance(inbox.get(timeout=VERDICT_SECONDS), ExecResult):
                     pass
@@ -61,59 +58,42 @@ async def events_async(
                 async with asyncio.timeout(call.patience() if inbox.empty() else None):
                     event = await inbox.get()
             except TimeoutError:
-                reader.table.give_up(call)
+                reader.give_up()
                 continue
             yield event
             if isinstance(event, ExecResult):
                 return
             reader.took(event)
     finally:
-        reader.table.cancel(call)
+        reader.cancel()
 
 
 class _Reader:
-    """What both drivers do besides waiting: start the call and its stdin, and return credit for output."""
+    """What both drivers do besides waiting: start the call and its stdin, return credit for output, and end it."""
 
     def __init__(
         self, connector: Connector, call: PendingCall, stdin: Stdin | None, loop: "AbstractEventLoop | None"
     ) -> None:
-        pieces = None if stdin is None else _pieces(stdin, loop)
-        self.table, self._call, self._taken = connector.submit(call).calls, call, 0
+        self._call, self._taken = call, 0
+        pieces = None if stdin is None else pieces_of(stdin, call, loop)
+        try:
+            self._connection = connector.submit(call)
+        except ConnectionError as error:
+            call.finish("transport", str(error))
+            return
         if pieces is not None:
-            threading.Thread(target=_feed, args=(self.table, call, pieces), name="co-stdin", daemon=True).start()
+            start_feeding(self._connection.calls, call, pieces)
 
     def took(self, chunk: Chunk) -> None:
         self._taken += len(chunk.data)
         if self._call.window and self._taken >= self._call.window // 4:
-            self.table.acknowledge(self._call, self._taken)
+            self._connection.calls.acknowledge(self._call, self._taken)
             self._taken = 0
 
+    def give_up(self) -> None:
+        if not self._call.finished:
+            self._connection.give_up(self._call)
 
-def _pieces(stdin: Stdin, loop: "AbstractEventLoop | None") -> Iterator[bytes | str]:
-    if isinstance(stdin, bytes | bytearray | str):
-        return iter([stdin])
-    if read := getattr(stdin, "read1", None) or (None if hasattr(stdin, "__aiter__") else getattr(stdin, "read", None)):
-        return iter(lambda: read(CHUNK_BYTES) or b"", b"")
-    if not isinstance(stdin, AsyncIterable):
-        return iter(stdin)
-    if loop is None:
-        raise TypeError("an async iterable as stdin needs call_async or stream_async")
-    import asyncio
-
-    source = aiter(stdin)
-
-    async def following() -> bytes | None:
-        return await anext(source, None)
-
-    return iter(lambda: asyncio.run_coroutine_threadsafe(following(), loop).result(), None)
-
-
-def _feed(table: CallTable, call: PendingCall, pieces: Iterator[bytes | str]) -> None:
-    try:
-        for piece in pieces:
-            if piece and not table.send_stdin(call, piece.encode() if isinstance(piece, str) else piece):
-                return
-    except Exception as error:  # an end of file here would pass a part off as the whole
-        table.cancel(call, ("failed", f"cancelled, because stdin could not be read: {error!r}"))
-    else:
-        table.send_stdin(call, b"")
+    def cancel(self) -> None:
+        if not self._call.finished:
+            self._connection.calls.cancel(self._call)

@@ -15,7 +15,7 @@ from connectonion.audit import AuditLog
 from connectonion.calls import Call, Caller
 from connectonion.dispatch.checks import Checks
 from connectonion.dispatch.slots import Slots
-from connectonion.errors import UserError
+from connectonion.errors import BLOCKED, UserError
 from connectonion.gate.check import check
 from connectonion.gate.permit import LinePermit, Permit, Refusal, ToolPermit
 from connectonion.gate.policy import Gate, Policy
@@ -110,6 +110,7 @@ class Dispatcher:
         stdin: Input | None = None,
         timeout: float | None = None,
         approve: Approve | None = None,
+        request_bytes: int = 0,
     ) -> Outcome:
         """Every failure is an outcome. Cancelling it ends the call's processes first."""
         progress = _Progress()
@@ -117,6 +118,8 @@ class Dispatcher:
         seconds = timeout or self._policy.settings.limits.call_seconds
         try:
             async with asyncio.timeout(seconds):
+                await self._slots.take(call.caller.address, self._policy.settings.limits, request_bytes)
+                progress.has_slot = True
                 outcome = await self._decide_and_run(call, output, stdin, approve, progress)
         except TimeoutError:
             outcome = Outcome("timeout", _timeout_message(seconds, timeout is None, progress))
@@ -131,8 +134,6 @@ class Dispatcher:
     async def _decide_and_run(
         self, call: Call, output: Output, stdin: Input | None, approve: Approve | None, progress: _Progress
     ) -> Outcome:
-        await self._slots.take(call.caller.address, self._policy.settings.limits)
-        progress.has_slot = True
         permit, approver = await self._decide(call, approve)
         try:
             reason = approver and f"approved by {approver}"
@@ -162,6 +163,8 @@ class Dispatcher:
         code = await line.run(stdin)
         if not code:
             return Outcome(exit_code=0)
+        if code == BLOCKED and line.refusal:
+            return _refused(line.refusal, code)
         said = line.stderr_tail.decode(errors="replace").strip()
         return Outcome("failed", f"exit code {code}: {said}" if said else f"exit code {code}", code)
 
@@ -220,9 +223,14 @@ class Dispatcher:
         return policy
 
 
+def _refused(reason: str, exit_code: int | None = None) -> Outcome:
+    """For what was stopped as it ran, such as a page that redirects off limits."""
+    return Outcome("blocked", f"{BLOCKED_PREFIX} {reason.replace(f'{BLOCKED_PREFIX} ', '')}", exit_code)
+
+
 def _tool_failure(error: BaseException) -> Outcome:
-    if isinstance(error, SecretError):
-        return Outcome("blocked", f"{BLOCKED_PREFIX} {error}")
+    if isinstance(error, SecretError) or (isinstance(error, UserError) and error.exit_code == BLOCKED):
+        return _refused(str(error))
     return Outcome("failed", str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
 
 

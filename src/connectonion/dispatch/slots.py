@@ -1,18 +1,21 @@
 """Each caller's share of the host, so that a noisy one slows only itself."""
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 
 from connectonion.config.settings import Limits
 from connectonion.output import CallError
+
+_LARGEST_WAITING = 16  # the requests that wait may hold as much as this many of the largest
 
 
 class Slots:
     def __init__(self) -> None:
         self._running: dict[str, int] = {}
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        self._waiting_bytes: Counter[str] = Counter()
 
-    async def take(self, caller: str, limits: Limits) -> None:
+    async def take(self, caller: str, limits: Limits, size: int) -> None:
         running = self._running.get(caller, 0)
         if running < limits.running_calls:
             self._running[caller] = running + 1
@@ -24,8 +27,15 @@ class Slots:
                 f"limit: you have {running} calls running (running_calls) and {len(queue)} waiting (waiting_calls). "
                 "This one did not run; send fewer at once.",
             )
+        if self._waiting_bytes[caller] + size > _LARGEST_WAITING * limits.request_bytes:
+            raise CallError(
+                "limit",
+                f"limit: your waiting calls hold {self._waiting_bytes[caller]} bytes, and may hold "
+                f"{_LARGEST_WAITING} times request_bytes. This one did not run; send fewer at once.",
+            )
         turn = asyncio.get_running_loop().create_future()
         queue.append(turn)
+        self._waiting_bytes[caller] += size
         try:
             await turn
         except asyncio.CancelledError:
@@ -34,6 +44,10 @@ class Slots:
             elif turn in queue:
                 queue.remove(turn)
             raise
+        finally:
+            self._waiting_bytes[caller] -= size
+            if not self._waiting_bytes[caller]:
+                del self._waiting_bytes[caller]
 
     def give_back(self, caller: str) -> None:
         queue = self._waiting.get(caller)

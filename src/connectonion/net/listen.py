@@ -2,8 +2,12 @@
 
 import asyncio
 import errno
+import os
+import resource
 import socket
 from collections.abc import Callable, Hashable
+from contextlib import suppress
+from typing import Any
 
 from connectonion.errors import UsageError, UserError
 from connectonion.net.descriptors import raise_descriptor_limit
@@ -16,16 +20,48 @@ def listen(bind: str | None, port: int) -> socket.socket:
         raise UsageError(f"{port} is not a port: choose one from 0 to 65535")
     raise_descriptor_limit()
     keep_chunks_on_the_heap()
+    dual = bind is None and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual or ":" in (bind or "") else socket.AF_INET
     try:
-        if bind is None and socket.has_dualstack_ipv6():
-            return socket.create_server(("", port), family=socket.AF_INET6, backlog=4096, dualstack_ipv6=True)
-        family = socket.AF_INET6 if ":" in (bind or "") else socket.AF_INET
-        return socket.create_server((bind or "", port), family=family, backlog=4096)
+        return _Listener(socket.create_server((bind or "", port), family=family, backlog=4096, dualstack_ipv6=dual))
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UserError(f"port {port} is already in use. Stop what holds it, or choose another: --port N") from None
         cause = str(error.strerror).partition(" (while")[0]
         raise UserError(f"cannot listen on {bind or 'port'}:{port}: {cause}. Check --bind and --port.") from None
+
+
+class _Listener(socket.socket):
+    """Out of descriptors, it hangs up on a newcomer. asyncio would leave it waiting, and flood the log."""
+
+    def __init__(self, bound: socket.socket) -> None:
+        super().__init__(fileno=bound.detach())
+        self._spare: list[int] = []  # the descriptor that it hangs up with
+        self._reserve()
+
+    def accept(self) -> tuple[socket.socket, Any]:
+        try:
+            return super().accept()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+        self._release()
+        with suppress(OSError):
+            super().accept()[0].close()
+        self._reserve()
+        raise ConnectionAbortedError
+
+    def close(self) -> None:
+        self._release()
+        super().close()
+
+    def _reserve(self) -> None:
+        with suppress(OSError):
+            self._spare.append(os.open(os.devnull, os.O_RDONLY))
+
+    def _release(self) -> None:
+        if self._spare:
+            os.close(self._spare.pop())
 
 
 class Lobby:
@@ -36,6 +72,9 @@ class Lobby:
 
     def enter(self, guest: Hashable, drop: Callable[[str], object], *, seconds: float, capacity: int) -> None:
         self.leave(guest)
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        if descriptors != resource.RLIM_INFINITY:
+            capacity = min(capacity, descriptors // 2)  # the rest are for those who are known
         while self._waiting and len(self._waiting) >= capacity:
             self._drop(next(iter(self._waiting)), f"limit: over {capacity} unauthenticated_connections")
         late = f"limit: not authenticated within {seconds:g} s (handshake_seconds)"

@@ -26,6 +26,7 @@ from connectonion.wire.frames import Message
 _CONGESTED_BYTES = 256 << 10
 _CLOSE_SECONDS = 5
 _UNACKNOWLEDGED_MS = 90_000
+_MAX_UNREAD_PONGS = 1000
 
 _quiet = logging.Logger("websockets", logging.CRITICAL)  # strangers' malformed requests are not the owner's news
 
@@ -46,6 +47,7 @@ class WebSocket(asyncio.Protocol):
         self._flush_due = False
         self._fragments = bytearray()
         self._is_text = False
+        self._unread_pongs = 0
         self._abort_timer: asyncio.TimerHandle | None = None
         self.handler: Handler | None = None
         self.heard_at = self._loop.time()
@@ -136,13 +138,20 @@ class WebSocket(asyncio.Protocol):
         self.writable.clear()
 
     def resume_writing(self) -> None:
+        self._unread_pongs = 0
         self.writable.set()
 
     def _http_received(self, event: Request | Response) -> None:
         raise NotImplementedError
 
     def _frame_received(self, frame: Frame) -> None:
-        if frame.opcode > Opcode.BINARY or self.handler is None or self._abort_timer or self._transport.is_closing():
+        if frame.opcode > Opcode.BINARY:
+            if not self.writable.is_set():  # the core answers each ping, whether or not the peer reads
+                self._unread_pongs += 1
+                if self._unread_pongs > _MAX_UNREAD_PONGS:
+                    self.abort()
+            return
+        if self.handler is None or self._abort_timer or self._transport.is_closing():
             return
         if frame.opcode is not Opcode.CONT:
             self._is_text = frame.opcode is Opcode.TEXT

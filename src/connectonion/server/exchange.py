@@ -94,7 +94,7 @@ class Exchanges:
         if session.channel.extended:
             exchange.output = StreamedOutput(session, exec_id, request.window, limits.output_bytes)
             exchange.stdin = StreamedInput(session, exec_id) if request.stdin else None
-        work = self._execute(exchange, caller) if frame["type"] == "EXEC" else self._list_tools(exchange, caller)
+        work = self._execute(exchange, caller, size) if request.tool else self._list_tools(exchange, caller)
         exchange.task = asyncio.create_task(self._answer(exchange, work))
 
     def _read_request(self, frame: Frame, size: int) -> Exec:
@@ -110,7 +110,7 @@ class Exchanges:
         except ProtocolError as error:
             raise CallError("failed", str(error)) from None
 
-    async def _execute(self, exchange: _Exchange, caller: Caller) -> Outcome:
+    async def _execute(self, exchange: _Exchange, caller: Caller, size: int) -> Outcome:
         request, dispatcher = exchange.request, self._host.dispatcher
         args = request.args
         if request.as_typed and (tool := dispatcher.tools.get(request.tool)):
@@ -118,7 +118,9 @@ class Exchanges:
         call = Call(request.tool, args, caller, request.exec_id)
         output, stdin = exchange.output, exchange.stdin
         approve = self._host.approvals.for_direct_call(output, has_stdin=request.stdin) if request.ask else None
-        return await dispatcher.execute(call, output, stdin=stdin, timeout=request.timeout, approve=approve)
+        return await dispatcher.execute(
+            call, output, stdin=stdin, timeout=request.timeout, approve=approve, request_bytes=size
+        )
 
     async def _list_tools(self, exchange: _Exchange, caller: Caller) -> Outcome:
         await write_paced(exchange.output, STDOUT, json.dumps(self._host.dispatcher.listing(caller)).encode())

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import signal
 import socket
 import sys
 from contextlib import suppress
@@ -25,6 +24,7 @@ from connectonion.server.front import Front
 from connectonion.server.options import HostOptions
 from connectonion.server.own_cli import OwnCli
 from connectonion.server.session import Session
+from connectonion.server.signals import on_stop_signal
 from connectonion.server.state import HostState
 from connectonion.server.turns import Turns
 from connectonion.server.uplink import Uplink
@@ -81,9 +81,7 @@ class _Host:
 
     async def _serve(self, listener: socket.socket, record: running.RunningHost) -> None:
         loop, state = asyncio.get_running_loop(), self._state
-        for number in (signal.SIGTERM, signal.SIGINT):
-            with suppress(RuntimeError, ValueError):  # only the main thread gets signals
-                loop.add_signal_handler(number, self._stop.set)
+        on_stop_signal(self._stop.set)
         tray.clear(state.project)
         front = Front(state, direct=not self._options.relay_only)
         server = await loop.create_server(front.accept, sock=listener, backlog=4096)

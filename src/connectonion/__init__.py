@@ -10,12 +10,9 @@ if TYPE_CHECKING:
     from connectonion import address as address
     from connectonion.agent import Agent as Agent
     from connectonion.agent.hooks import after_each_tool as after_each_tool
-    from connectonion.agent.hooks import after_llm as after_llm
     from connectonion.agent.hooks import after_user_input as after_user_input
     from connectonion.agent.hooks import before_each_tool as before_each_tool
-    from connectonion.agent.hooks import before_llm as before_llm
     from connectonion.agent.hooks import on_complete as on_complete
-    from connectonion.agent.hooks import on_error as on_error
     from connectonion.client.conversation import ApprovalPendingError as ApprovalPendingError
     from connectonion.client.conversation import Response as Response
     from connectonion.client.pending import Chunk as Chunk
@@ -38,16 +35,13 @@ _HOMES = {
     "RemoteGroup": "fleet.group",
     "Response": "client.conversation",
     "after_each_tool": "agent.hooks",
-    "after_llm": "agent.hooks",
     "after_user_input": "agent.hooks",
     "bash": "tools.builtin",
     "before_each_tool": "agent.hooks",
-    "before_llm": "agent.hooks",
     "connect": "client.remote",
     "connect_group": "fleet.group",
     "host": "server.app",
     "on_complete": "agent.hooks",
-    "on_error": "agent.hooks",
 }
 __all__ = [
     "Agent",
@@ -59,16 +53,13 @@ __all__ = [
     "Response",
     "address",
     "after_each_tool",
-    "after_llm",
     "after_user_input",
     "bash",
     "before_each_tool",
-    "before_llm",
     "connect",
     "connect_group",
     "host",
     "on_complete",
-    "on_error",
 ]
 
 

@@ -83,8 +83,66 @@ def test_images_reach_the_model_as_images_and_a_files_text_does_not(name, model,
     ]
     openai_form = {"type": "image_url", "image_url": {"url": PNG}}
     anthropic_form = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}}
-    images = [part for part in model.requests[-1]["messages"][-1]["content"] if "image" in part["type"]]
-    assert images == [openai_form if name == OPENAI else anthropic_form]
+    last = model.requests[-1]["messages"][-1]["content"]
+    if name == OPENAI:
+        assert last[1:] == [openai_form]
+    else:
+        assert [result["content"] for result in last] == [
+            [{"type": "text", "text": "here: [image attached]"}, anthropic_form],
+            PNG,
+        ]
+
+
+@both
+def test_a_task_goes_on_without_an_image_that_the_provider_refuses(name, model):
+    model.faults += [None, (400, {"error": {"message": "image dimensions exceed 8000 pixels"}})]
+    assert results(agent_for(name).input(plan(("photo", {})))) == ["here: [image attached]"]
+    sent = json.dumps(model.requests[-1])
+    assert "8000 pixels" in sent and "iVBOR" not in sent
+
+
+@both
+def test_names_that_providers_refuse_spoil_no_request(name, model, project):
+    def größe() -> int:
+        return 7
+
+    (project / ".co/host.yaml").write_text("permissions: {größe: true}\n")
+    agent = Agent("test", tools=[größe], model=name)
+    agent.input("hello")
+    [tool] = model.requests[-1]["tools"]
+    seven, unknown = results(agent.input(plan([(tool.get("function", tool)["name"], {}), ("made.up", {})])))
+    assert seven == "7" and unknown.startswith("unknown tool 'made.up'")
+
+
+def test_thinking_goes_back_only_while_all_before_it_is_unchanged(model, project):
+    def thoughts():
+        return json.dumps(model.requests[-1]).count('"signature"')
+
+    agent, task = agent_for(ANTHROPIC), plan(("add", {"a": 1, "b": 2}), ("photo", {}))
+    agent.input(task)
+    assert thoughts() == 2
+    (project / ".co/host.yaml").write_text('permissions: {add: true, photo: true, "Bash(sleep *)": true}\n')
+    assert agent.input("after a change of tools").startswith("echo 2") and thoughts() == 0
+    agent.input(task)
+    assert agent.input("after none").startswith("echo 4") and thoughts() == 2
+
+
+def test_a_servers_reasoning_goes_back_with_its_calls_to_that_model_alone(model):
+    signed = {"extra_content": {"google": {"thought_signature": "c2ln"}}}
+    call = {"id": "a", "type": "function", "function": {"name": "add", "arguments": '{"a": 1, "b": 2}'}}
+    message = {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": [call | signed]}
+    model.faults.append((200, {"choices": [{"message": message, "finish_reason": "tool_calls"}]}))
+    agent = agent_for()
+    agent.input("add them")
+    assert model.requests[-1]["messages"][2] == message
+    agent.model = "another"
+    agent.input("and now?")
+    assert model.requests[-1]["messages"][2] == {"role": "assistant", "content": None, "tool_calls": [call]}
+
+
+def test_a_flood_of_calls_leaves_a_history_that_openai_takes():
+    answers = results(agent_for(quiet=True).input(plan([("add", {"a": 1, "b": 2})] * 200)))
+    assert len(answers) == 128 and answers.count("3") == 64
 
 
 @both
@@ -177,15 +235,15 @@ def test_a_terminal_approves_and_answers(keyboard, capsys):
 
 def test_hooks_fire_in_order_and_may_refuse_a_tool():
     fired = []
-    events = ["after_user_input", "before_llm", "after_llm", "before_each_tool", "on_error", "after_each_tool"]
+    events = ["after_user_input", "before_each_tool", "after_each_tool", "on_complete"]
 
     async def veto(agent):
         raise ValueError(f"no {agent.current_session['pending_tool']['name']}")
 
-    plugin = [getattr(connectonion, name)(lambda _, name=name: fired.append(name)) for name in [*events, "on_complete"]]
+    plugin = [getattr(connectonion, name)(lambda _, name=name: fired.append(name)) for name in events]
     agent = agent_for(plugins=[plugin], on_events=[connectonion.before_each_tool(veto)])
     assert results(agent.input(plan(("add", {"a": 1, "b": 2})))) == ["Not run: ValueError: no add"]
-    assert fired == [*events, "before_llm", "after_llm", "on_complete"]
+    assert fired == events
 
 
 def test_an_llm_object_in_upstreams_position_even_inside_a_loop():

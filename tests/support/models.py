@@ -2,16 +2,19 @@
 
 A prompt from `plan(...)` is a script: each step is one reply with one or more tool calls, and the last reply is the
 JSON list of their results. Any other prompt is answered `echo N: PROMPT`, where N counts the prompts so far. Like the
-providers, it refuses a history in which a call has no result.
+providers, it refuses a call with no result, an ill-formed name, and a thinking block whose prefix has changed.
 """
 
+import hashlib
 import json
+import re
 import secrets
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 OPENAI, ANTHROPIC = "scripted", "claude-scripted"
 KEY = "sk-dummy-key-for-tests"
+_NAME = r"[a-zA-Z0-9_-]{1,64}"
 _IMAGES_FOLLOW = "The images that"
 
 
@@ -34,7 +37,7 @@ class ModelServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.requests = []  # bodies
-        self.faults = []  # (status, body) to send first, one for each request
+        self.faults = []  # (status, body) to send first, one for each request; None lets one pass
         self.released = threading.Event()  # the prompt "hang" waits for this
         url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
@@ -51,11 +54,13 @@ class ModelServer(ThreadingHTTPServer):
 
     def answer(self, path, body):
         self.requests.append(body)
-        if self.faults:
-            return self.faults.pop(0)
+        if self.faults and (fault := self.faults.pop(0)):
+            return fault
         read, write = (_read_anthropic, _anthropic) if path == "/v1/messages" else (_read_openai, _openai)
         try:
-            return 200, write(*self._reply(list(read(body["messages"]))))
+            if bad := [n for n in re.findall(r'"name": "(.*?)"', json.dumps(body)) if not re.fullmatch(_NAME, n)]:
+                raise ValueError(f"ill-formed names {bad}")
+            return 200, write(body, *self._reply(list(read(body))))
         except ValueError as error:
             return 400, {"error": {"type": "invalid_request_error", "message": str(error)}}
 
@@ -81,9 +86,9 @@ class ModelServer(ThreadingHTTPServer):
         return json.dumps([value[1] for kind, value in since if kind == "result"]), [], False
 
 
-def _read_openai(messages):
-    for message in messages:
-        if unknown := set(message) - {"role", "content", "tool_calls", "tool_call_id"}:
+def _read_openai(body):
+    for message in body["messages"]:
+        if unknown := set(message) - {"role", "content", "tool_calls", "tool_call_id", "reasoning_content"}:
             raise ValueError(f"unknown fields {unknown}")
         content = message["content"]
         if message["role"] == "tool":
@@ -94,23 +99,25 @@ def _read_openai(messages):
             yield message["role"], content if isinstance(content, str) else content[0]["text"]
 
 
-def _read_anthropic(messages):
+def _read_anthropic(body):
+    messages = body["messages"]
     if [message["role"] for message in messages] != ["user", "assistant"] * (len(messages) // 2) + ["user"]:
         raise ValueError("roles must alternate")
-    for message in messages:
+    for index, message in enumerate(messages):
         blocks = message["content"]
+        if any(block["type"] == "thinking" and block != _thought(body, index) for block in blocks):
+            raise ValueError("Invalid `signature` in `thinking` block. The block is bound to a different conversation.")
         if calls := [block["id"] for block in blocks if block["type"] == "tool_use"]:
-            if blocks[0] != _THOUGHT:
-                raise ValueError("thinking blocks must come back unchanged")
             yield "calls", calls
         for block in blocks:
             if block["type"] == "tool_result":
-                yield "result", (block["tool_use_id"], block["content"])
+                content = block["content"]
+                yield "result", (block["tool_use_id"], content if isinstance(content, str) else content[0]["text"])
             elif block["type"] == "text":
                 yield message["role"], block["text"]
 
 
-def _openai(text, calls, cut_off):
+def _openai(_request, text, calls, cut_off):
     functions = [{"name": name, "arguments": a if isinstance(a, str) else json.dumps(a)} for name, a in calls]
     # One id for all, as some local servers give.
     tool_calls = [{"id": "call_0", "type": "function", "function": function} for function in functions]
@@ -120,17 +127,19 @@ def _openai(text, calls, cut_off):
     return {"id": "1", "object": "chat.completion", "created": 0, "model": OPENAI, "choices": [choice], "usage": usage}
 
 
-_THOUGHT = {"type": "thinking", "thinking": "Let me see.", "signature": "c2ln"}
+def _thought(request, index=None):
+    prefix = json.dumps([request["system"], request.get("tools"), request["messages"][:index]], sort_keys=True)
+    return {"type": "thinking", "thinking": "Let me see.", "signature": hashlib.sha256(prefix.encode()).hexdigest()}
 
 
-def _anthropic(text, calls, cut_off):
+def _anthropic(request, text, calls, cut_off):
     uses = [{"type": "tool_use", "id": f"toolu_{secrets.token_hex(8)}", "name": n, "input": a} for n, a in calls]
     return {
         "id": "msg_1",
         "type": "message",
         "role": "assistant",
         "model": ANTHROPIC,
-        "content": [_THOUGHT, *uses] if uses else [{"type": "text", "text": text}],
+        "content": [_thought(request), *uses] if uses else [{"type": "text", "text": text}],
         "stop_reason": "max_tokens" if cut_off else "tool_use" if calls else "end_turn",
         "usage": {"input_tokens": 3, "output_tokens": 2},
     }

@@ -89,7 +89,7 @@ def make_room(messages: list[Message]) -> None:
             message["content"] = _FORGOTTEN
 
 
-def forget_images(messages: Sequence[Message], *, keep: int = 0) -> None:
+def forget_images(messages: Sequence[Message], *, keep: int = 0, why: str = _FORGOTTEN) -> None:
     room = _HISTORY_IMAGE_CHARS
     for message in reversed(messages):
         parts = message["content"] if isinstance(message.get("content"), list) else []
@@ -97,7 +97,7 @@ def forget_images(messages: Sequence[Message], *, keep: int = 0) -> None:
             if part["type"] == "image_url":
                 keep, room = keep - 1, room - len(part["image_url"]["url"])
                 if keep < 0 or room < 0:
-                    parts[index] = {"type": "text", "text": f"[an image] {_FORGOTTEN}"}
+                    parts[index] = {"type": "text", "text": f"[an image] {why}"}
 
 
 def _is_viewable(url: str) -> bool:

@@ -22,11 +22,8 @@ def _event(name: str, when: str) -> Callable[..., Hook]:
 
 
 after_user_input = _event("after_user_input", "when a turn starts")
-before_llm = _event("before_llm", "before each request to the model")
-after_llm = _event("after_llm", "after each reply of the model")
 before_each_tool = _event("before_each_tool", "before each tool call, which it refuses by raising")
-after_each_tool = _event("after_each_tool", "after each tool call")
-on_error = _event("on_error", "after a tool call that failed or was refused")
+after_each_tool = _event("after_each_tool", "after each tool call, whether or not it succeeded")
 on_complete = _event("on_complete", "when a turn has its answer")
 
 
@@ -35,6 +32,6 @@ def by_event(hooks: Iterable[object]) -> dict[str, list[Handler]]:
     for entry in hooks:
         for hook in entry if isinstance(entry, list | tuple) and not isinstance(entry, Hook) else [entry]:
             if not isinstance(hook, Hook):
-                raise UsageError(f"{hook!r} is not a hook. Wrap it in its event, as in: after_llm(my_function)")
+                raise UsageError(f"{hook!r} is not a hook. Wrap it in its event, as in: on_complete(my_function)")
             table.setdefault(hook.event, []).extend(hook.handlers)
     return table

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from connectonion.agent import content
 from connectonion.agent.agent import Agent
 from connectonion.agent.blocking import in_thread
 from connectonion.agent.chat import Chat, Message, current_chat
-from connectonion.agent.models import Model, ModelError, Reply, ToolCall
+from connectonion.agent.models import Model, ModelError, Reply, ToolCall, callable_name
 from connectonion.agent.toolbox import Result, Toolbox
 
 Emit = Callable[[dict[str, Any]], object]
@@ -22,12 +23,14 @@ _SYSTEM_PROMPT = (
 )
 _EVENT_CHARS = 2000
 _MOST_CALLS = 64  # in one reply
+_ABOUT_IMAGES = re.compile("image|vision|multimodal", re.IGNORECASE)
 _UNFINISHED = "The turn was stopped before this call had a result. It may or may not have run."
 
 
 class Loop:
     def __init__(self, agent: Agent, model: Model, toolbox: Toolbox, chat: Chat, emit: Emit) -> None:
         self._agent, self._model, self._toolbox, self._chat, self._emit = agent, model, toolbox, chat, emit
+        self._tool_names: dict[str, str] = {}  # by the name that the model knows
 
     async def run(self, prompt: Message, max_iterations: int | None = None) -> str:
         """However it ends, the history is left in a state that a model will take."""
@@ -56,18 +59,15 @@ class Loop:
             self._chat.view["iteration"] = step
             reply = await self._think(step)
             if not reply.calls:
-                await self._fire("after_llm")
                 return f"{reply.text}\n\n[{reply.cut_short}]".strip() if reply.cut_short else reply.text
             await self._act(reply)
         return f"Stopped after {steps} steps (max_iterations), before the task was done. Ask again to go on."
 
     async def _think(self, step: int) -> Reply:
-        await self._fire("before_llm")
         messages, started = self._chat.messages, time.monotonic()
         content.make_room(messages)
         self._report("llm_call", model=self._model.name, iteration=step, status="running")
-        system = self._agent.system_prompt or _SYSTEM_PROMPT
-        reply = await self._model.complete(system, messages, self._toolbox.offered())
+        reply = await self._ask_model()
         messages.append(reply.as_message())
         counts = {"duration_ms": _since(started), "tool_calls_count": len(reply.calls), "usage": reply.usage}
         self._report("llm_result", status="success", **counts)
@@ -75,26 +75,39 @@ class Loop:
             self._report("assistant", content=content.shortened(reply.text, _EVENT_CHARS))
         return reply
 
+    async def _ask_model(self) -> Reply:
+        system, messages = self._agent.system_prompt or _SYSTEM_PROMPT, self._chat.messages
+        tools = self._toolbox.offered()
+        self._tool_names = {callable_name(tool["name"]): tool["name"] for tool in tools}
+        tools = [{**tool, "name": callable_name(tool["name"])} for tool in tools]
+        try:
+            return await self._model.complete(system, messages, tools)
+        except ModelError as error:
+            # Too many pixels, or a model with no eyes. The tools have run, so the task goes on without the images.
+            if not ("_from_calls" in messages[-1] and _ABOUT_IMAGES.search(str(error))):
+                raise
+            content.forget_images(messages[-1:], why=f"[not shown: {error}]")
+        return await self._model.complete(system, messages, tools)
+
     async def _act(self, reply: Reply) -> None:
         """In order, since a later call may need what an earlier one did. Every call gets a result."""
-        messages, images = self._chat.messages, list[str]()
+        messages, images = self._chat.messages, list[tuple[str, str]]()
         results = [_tool_message(call, Result(_UNFINISHED, failed=True)) for call in reply.calls]
         messages += results
-        await self._fire("after_llm")
         for number, (call, message) in enumerate(zip(reply.calls, results, strict=True)):
             if number >= _MOST_CALLS:
                 message["content"] = f"Not run: one reply may make at most {_MOST_CALLS} calls."
                 continue
             result = await self._call(call, reply.cut_short)
             message.update(_tool_message(call, result))
-            images += result.images
-            if result.failed:
-                await self._fire("on_error")
+            images += [(call.id, url) for url in result.images]
             await self._fire("after_each_tool")
         if images:  # Chat Completions takes no image in a tool's own message
-            messages.append(content.with_images("The images that those tools returned:", images))
+            shown = content.with_images("The images that those tools returned:", [url for _, url in images])
+            messages.append(shown | {"_from_calls": [call_id for call_id, _ in images]})
 
     async def _call(self, call: ToolCall, cut_short: str | None) -> Result:
+        call = call._replace(name=self._tool_names.get(call.name, call.name))
         # One value as both ids, because upstream's old client pairs by `id` and its new one by `tool_id`.
         about = {"id": call.id, "tool_id": call.id, "name": call.name[:200], "args": _preview(call.args or {})}
         started = time.monotonic()

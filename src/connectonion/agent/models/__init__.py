@@ -2,12 +2,12 @@
 
 from connectonion.agent.agent import Agent
 from connectonion.agent.blocking import in_thread
-from connectonion.agent.models.base import Model, ModelError, Reply, ToolCall
+from connectonion.agent.models.base import Model, ModelError, Reply, ToolCall, callable_name
 from connectonion.agent.models.custom import CustomModel
 from connectonion.config.settings import Settings
 from connectonion.errors import missing_extra
 
-__all__ = ["Model", "ModelError", "Reply", "ToolCall", "open_model"]
+__all__ = ["Model", "ModelError", "Reply", "ToolCall", "callable_name", "open_model"]
 
 
 async def open_model(agent: Agent, settings: Settings) -> Model | None:

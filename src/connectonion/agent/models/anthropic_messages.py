@@ -1,5 +1,6 @@
 """Anthropic's Messages API, for `claude-*` names."""
 
+import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -37,15 +38,13 @@ class AnthropicModel:
             {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
             for tool in tools
         ]
+        system = "\n\n".join([system, *(text_of(m) for m in messages if m["role"] == "system")])
+        turns, prefix = _turns([system, offered], messages)
         try:
             message = await self._messages.create(
-                model=self.name,
-                max_tokens=_MAX_TOKENS,
-                system="\n\n".join([system, *(text_of(m) for m in messages if m["role"] == "system")]),
-                messages=_turns(messages),
-                tools=offered or anthropic.omit,
+                model=self.name, max_tokens=_MAX_TOKENS, system=system, messages=turns, tools=offered or anthropic.omit
             )
-            return _reply(message, messages)
+            return _reply(message, messages, prefix)
         except (anthropic.AnthropicError, ValueError) as error:
             raise base.request_failed(self.name, error, self._key, "ANTHROPIC_API_KEY") from None
         except (AttributeError, LookupError, TypeError):
@@ -55,42 +54,70 @@ class AnthropicModel:
         await self._client.close()
 
 
-def _turns(messages: Sequence[Message]) -> list[Any]:
-    """Neighbours of one role are joined, since the results of parallel calls must share one user turn."""
+def _turns(opening: object, messages: Sequence[Message]) -> tuple[list[Any], str]:
+    """The turns to send, and a digest of all that precedes the reply.
+
+    A thinking block is signed for exactly what came before it, and the API refuses it after any change there, such as
+    a trimmed history or an edited whitelist. So a reply goes back verbatim while its digest holds, and else without.
+    """
     turns: list[dict[str, Any]] = []
-    for message in (message for message in messages if message["role"] != "system"):
+    prefix = hashlib.sha256(json.dumps(opening).encode())
+    for message in _with_images_in_results(messages):
+        verbatim = message.get("_verbatim", {})
+        blocks = verbatim["blocks"] if verbatim.get("prefix") == prefix.hexdigest() else _blocks(message)
         role = "assistant" if message["role"] == "assistant" else "user"
-        if not turns or turns[-1]["role"] != role:
+        if not turns or turns[-1]["role"] != role:  # the results of parallel calls must share one user turn
             turns.append({"role": role, "content": []})
-        turns[-1]["content"] += _blocks(message)
-    return turns
+        turns[-1]["content"] += blocks
+        prefix.update(json.dumps([role, blocks]).encode())
+    return turns, prefix.hexdigest()
+
+
+def _with_images_in_results(messages: Sequence[Message]) -> list[Message]:
+    """Text that follows a tool's result teaches Claude to end its turn, so an image goes inside its result."""
+    kept = [dict(message) for message in messages if message["role"] != "system" and "_from_calls" not in message]
+    results = {message["tool_call_id"]: message for message in kept if message["role"] == "tool"}
+    for shown in (message for message in messages if "_from_calls" in message):
+        for call_id, part in zip(shown["_from_calls"], shown["content"][1:], strict=True):
+            results[call_id]["content"] = [*_parts(results[call_id]["content"]), part]
+    return kept
+
+
+def _parts(content: Any) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
 def _blocks(message: Message) -> list[Any]:
     content = message.get("content") or ""
+    blocks = [_block(part) for part in _parts(content) if part.get("text", "-").strip()]  # empty text is an error
     if message["role"] == "tool":
-        result = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content}
-        return [result | {"is_error": bool(message.get("_failed"))}]
-    parts: list[Any] = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    blocks = [*message.get("_thinking", ())]
-    for part in parts:
-        if part["type"] == "image_url":
-            kind, _, data = part["image_url"]["url"].removeprefix("data:").partition(";base64,")
-            blocks.append({"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}})
-        elif part["text"].strip():  # an empty block is an error
-            blocks.append(part)
+        result = {"tool_use_id": message["tool_call_id"], "content": content if isinstance(content, str) else blocks}
+        return [{"type": "tool_result", **result, "is_error": bool(message.get("_failed"))}]
     for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
         blocks.append({"type": "tool_use", "id": call["id"], "name": name, "input": arguments})
     return blocks
 
 
-def _reply(message: Any, history: Sequence[Message]) -> Reply:
+def _block(part: dict[str, Any]) -> dict[str, Any]:
+    if part["type"] != "image_url":
+        return part
+    kind, _, data = part["image_url"]["url"].removeprefix("data:").partition(";base64,")
+    return {"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}}
+
+
+def _reply(message: Any, history: Sequence[Message], prefix: str) -> Reply:
     blocks, usage = message.content, message.usage
+    uses = [(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
+    text = "".join(block.text for block in blocks if block.type == "text").strip()
+    calls, cut_short = base.tool_calls(uses, history), _CUT_SHORT.get(message.stop_reason)
+    thought = any(block.type in ("thinking", "redacted_thinking") for block in blocks)
+    # One that had to be mended, or that ends in mid-thought, cannot go back as it came.
+    is_sound = (text or calls) and uses == [(call.id, base.callable_name(call.name), call.args) for call in calls]
     return Reply(
-        "".join(block.text for block in blocks if block.type == "text").strip(),
-        base.tool_calls([(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"], history),
-        _CUT_SHORT.get(message.stop_reason),
+        text,
+        calls,
+        cut_short,
         {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens} if usage else None,
-        [block.to_dict() for block in blocks if block.type in ("thinking", "redacted_thinking")],
+        {"prefix": prefix, "blocks": [block.to_dict() for block in blocks]} if thought and is_sound else None,
     )

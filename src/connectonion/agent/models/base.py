@@ -1,9 +1,11 @@
 """What the loop needs from a model, whoever serves it."""
 
+import hashlib
 import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from connectonion.agent.chat import Message
@@ -11,6 +13,7 @@ from connectonion.agent.content import encodable
 from connectonion.errors import UserError
 
 RETRIES = 3  # by the SDKs, which back off and follow Retry-After: on 408, 409, 429, 5xx and lost connections
+_MOST_KEPT_CALLS = 128  # OpenAI refuses a history with more in one message
 CUT_OFF = "the reply was cut off at the model's token limit"
 WITHHELD = "the provider withheld the rest of the reply"
 
@@ -31,14 +34,20 @@ class Reply(NamedTuple):
     calls: Sequence[ToolCall] = ()
     cut_short: str | None = None  # why, if it was
     usage: Mapping[str, int] | None = None
-    thinking: Sequence[Mapping[str, Any]] = ()  # signed blocks, which Anthropic wants back as they were
+    verbatim: Mapping[str, Any] | None = None  # reasoning that the provider wants back; only its adapter reads it
 
     def as_message(self) -> Message:
         # Malformed arguments go back as {}, since some servers refuse a history that holds them.
-        functions = [(call.id, {"name": call.name, "arguments": json.dumps(call.args or {})}) for call in self.calls]
-        calls = [{"id": call_id, "type": "function", "function": function} for call_id, function in functions]
+        calls = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": callable_name(call.name), "arguments": json.dumps(call.args or {})},
+            }
+            for call in self.calls
+        ]
         text = encodable(self.text) or (None if calls else "(no reply)")
-        extras = {"tool_calls": calls, "_thinking": list(self.thinking)}
+        extras = {"tool_calls": calls, "_verbatim": self.verbatim}
         return {"role": "assistant", "content": text} | {name: value for name, value in extras.items() if value}
 
 
@@ -50,6 +59,14 @@ class Model(Protocol):
     async def close(self) -> None: ...
 
 
+def callable_name(name: str) -> str:
+    """Providers refuse a whole request for one name outside this pattern, be it a tool's or one in the history."""
+    if re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
+        return name
+    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
+    return re.sub(r"[^\w-]", "_", name[:55], flags=re.ASCII) + f"_{digest}"
+
+
 def chat_messages(system: str, messages: Sequence[Message]) -> list[Any]:
     public = ({name: value for name, value in message.items() if name[0] != "_"} for message in messages)
     return [{"role": "system", "content": system}, *public]
@@ -59,7 +76,7 @@ def tool_calls(raw: Iterable[tuple[object, object, object]], history: Sequence[M
     """From (id, name, arguments). Local servers leave ids out or use them twice, and results are paired by id."""
     used = {message.get("tool_call_id") for message in history}
     calls = []
-    for given, name, arguments in raw:
+    for given, name, arguments in islice(raw, _MOST_KEPT_CALLS):
         usable = isinstance(given, str) and re.fullmatch(r"[\w-]{1,64}", given, re.ASCII) and given not in used
         call_id = str(given) if usable else f"call_{os.urandom(8).hex()}"
         used.add(call_id)

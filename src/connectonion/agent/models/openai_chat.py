@@ -11,6 +11,7 @@ from connectonion.agent.models import base
 from connectonion.agent.models.base import ModelError, Reply
 
 _CUT_SHORT = {"length": base.CUT_OFF, "content_filter": base.WITHHELD}
+_REASONING = ("reasoning_content", "reasoning_details")
 
 
 class OpenAIModel:
@@ -26,9 +27,9 @@ class OpenAIModel:
         functions: list[Any] = [{"type": "function", "function": tool} for tool in tools]
         try:
             completion = await self._completions.create(
-                model=self.name, messages=base.chat_messages(system, messages), tools=functions or openai.omit
+                model=self.name, messages=_sent(self.name, system, messages), tools=functions or openai.omit
             )
-            return _reply(completion, messages)
+            return _reply(self.name, completion, messages)
         except (openai.OpenAIError, ValueError) as error:
             raise base.request_failed(self.name, error, self._key, "OPENAI_API_KEY") from None
         except (AttributeError, LookupError, TypeError):
@@ -38,7 +39,26 @@ class OpenAIModel:
         await self._client.close()
 
 
-def _reply(completion: Any, history: Sequence[Message]) -> Reply:
+def _sent(model: str, system: str, messages: Sequence[Message]) -> list[Any]:
+    """A reasoning model's server wants its own fields back beside the calls, and any other server may refuse them."""
+    sent = base.chat_messages(system, messages)
+    for message, public in zip(messages, sent[1:], strict=True):
+        verbatim = message.get("_verbatim", {})
+        if verbatim.get("model") == model and "tool_calls" in public:
+            calls = [call | more for call, more in zip(public["tool_calls"], verbatim["calls"], strict=False)]
+            public.update(verbatim["fields"], tool_calls=calls)
+    return sent
+
+
+def _verbatim(model: str, message: Any) -> dict[str, Any] | None:
+    def extras(holder: Any, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(holder, name, None)) is not None}
+
+    fields, calls = extras(message, *_REASONING), [extras(call, "extra_content") for call in message.tool_calls or ()]
+    return {"model": model, "fields": fields, "calls": calls} if calls and (fields or any(calls)) else None
+
+
+def _reply(model: str, completion: Any, history: Sequence[Message]) -> Reply:
     choice, usage = completion.choices[0], completion.usage
     raw = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
     return Reply(
@@ -46,4 +66,5 @@ def _reply(completion: Any, history: Sequence[Message]) -> Reply:
         base.tool_calls(raw, history),
         _CUT_SHORT.get(choice.finish_reason),
         {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens} if usage else None,
+        _verbatim(model, choice.message),
     )

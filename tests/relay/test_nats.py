@@ -177,3 +177,11 @@ def test_without_nats_a_node_serves_its_own_and_then_rejoins(cluster, echo_host,
     across(cluster, wires, host)
     assert cluster.a.log.count("lost NATS") == 1
     assert cluster.a.metric("co_relay_nats_connected") == 1
+
+
+def test_a_nats_user_without_the_permissions_is_told(tmp_path, start_relay):
+    user = '{user: relay, password: dummy, permissions: {subscribe: "other.>"}}'
+    (tmp_path / "nats.conf").write_text(f"authorization {{users: [{user}]}}")
+    with NatsProcess("-c", tmp_path / "nats.conf") as bus:
+        relay = start_relay("--nats", bus.url.replace("//", "//relay:dummy@"))
+        wait_for(lambda: "subscribe to co.>" in relay.log, "the advice")

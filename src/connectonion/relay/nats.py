@@ -42,7 +42,7 @@ class Cluster:
         self._urls = list(urls)
         self._routes = routes
         self._log = log
-        self._node = _Node(routes)
+        self._node = _Node(routes, log)
 
     async def start(self) -> None:
         try:
@@ -60,7 +60,7 @@ class Cluster:
             self._log("connected to NATS again")
 
     async def _rejoin(self) -> bool:
-        self._node = _Node(self._routes)
+        self._node = _Node(self._routes, self._log)
         with suppress(UserError):
             await self.start()
             return True
@@ -73,8 +73,9 @@ class _Node:
     The client's own reconnection is off: it would send what it buffered meanwhile, and some errors end it for good.
     """
 
-    def __init__(self, routes: Routes) -> None:
-        self._routes = routes
+    def __init__(self, routes: Routes, log: Callable[[str], None]) -> None:
+        self._routes, self._log = routes, log
+        self._was_denied = False
         self._client = Client()
         self._id = os.urandom(8).hex()
         self._jobs: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()  # one writer keeps the order
@@ -231,6 +232,9 @@ class _Node:
 
     async def _note_error(self, error: Exception) -> None:
         self.last_error = error
+        if "permissions violation" in str(error).lower() and not self._was_denied:  # NATS keeps the connection open
+            self._was_denied = True
+            self._log(f"{printable(str(error))}. Let this NATS user publish and subscribe to co.> and _INBOX.>")
 
     async def _wake(self) -> None:
         self._jobs.put_nowait(self._client.flush)

@@ -145,16 +145,35 @@ def _start(program: str, argv: list[str], env: dict[str, str], cwd: str, fds: li
     if len(fds) != 3:
         raise OSError(errno.EMFILE, "descriptors were lost on the way")
     os.chdir(cwd)
-    actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
     try:
-        # A session of its own has no terminal to prompt on, and marks all that the command starts.
-        return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS)
+        return _spawn(program, argv, env, fds)
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
         return _start("/bin/sh", ["sh", program, *argv[1:]], env, cwd, fds)  # a script with no #! line, as in bash
     finally:
         os.chdir("/")
+
+
+def _spawn(program: str, argv: list[str], env: dict[str, str], fds: list[int]) -> int:
+    actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
+    try:
+        # A session of its own has no terminal to prompt on, and marks all that the command starts.
+        return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS)
+    except NotImplementedError:
+        return _spawn_portably(program, argv, env, fds)
+
+
+def _spawn_portably(program: str, argv: list[str], env: dict[str, str], fds: list[int]) -> int:
+    """For a Python that was built against an old C library, as conda's are: its `posix_spawn` has no `setsid`."""
+    import subprocess
+
+    for number in _RESET_SIGNALS:
+        if _signal.getsignal(number) == _signal.SIG_IGN:
+            _signal.signal(number, lambda *_: None)  # exec resets a handler, but would keep a signal ignored
+    child = subprocess.Popen(argv, 0, program, fds[0], fds[1], fds[2], env=env, close_fds=False, start_new_session=True)
+    child.returncode = 0  # or it would be reaped behind our back
+    return child.pid
 
 
 def _exists(pid: int) -> bool:

@@ -74,6 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(f"<h1>Cookies: {self.headers.get('Cookie', 'none')}</h1>")
         if url.path == "/redirect":
             return self.answer(status=302, Location=query["to"])
+        if url.path == "/empty":
+            return self.answer(status=int(query["status"]), WWW_Authenticate="Basic realm=x")
         if url.path == "/file":
             return self.answer("a,b\n", kind="text/csv", Content_Disposition='attachment; filename="report.csv"')
         return self.answer("<h1>Not here</h1>", int(query.get("status", 404)))

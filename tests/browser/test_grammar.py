@@ -182,3 +182,9 @@ def test_the_client_imports_nothing_slow():
     loaded = set(ours.stdout.split()) - set(bare.stdout.split())
     assert "connectonion.browser.client" in loaded
     assert not loaded & {"asyncio", "dataclasses", "pathlib", "playwright", "typing", "argparse", "subprocess"}
+
+
+def test_the_gate_can_hold_a_url_to_the_owners_sites():
+    assert gate_steps(["go_to", "shop.example"], ["shop.example"])
+    with pytest.raises(Refused, match="not among the sites"):
+        gate_steps(["batch", "get_text", "newtab other.example"], ["shop.example"])

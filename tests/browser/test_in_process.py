@@ -64,6 +64,8 @@ def test_a_shared_tab_sessions_and_remote_calls(fresh, site, tmp_path, monkeypat
             with pytest.raises(UserError) as raised:
                 within(call, lambda url=url: browser.go_to(url))
             assert raised.value.exit_code == 126
+        with pytest.raises(UserError, match="does not open `network har start`"):
+            within(call, lambda: browser.network("har start"))
         within(call, lambda: browser.take_screenshot(str(tmp_path / "shot.png")))
         assert not (tmp_path / "shot.png").exists()
 

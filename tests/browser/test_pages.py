@@ -34,6 +34,28 @@ def test_loading_and_history(tab, site):
     assert tab("go_to", onward) == f"Navigated to {first}"
 
 
+def test_an_http_error_with_no_page_is_still_a_note(tab, site):
+    for status in (404, 500, 401):
+        url = f"{site.url}/empty?status={status}"
+        done = tab.run("batch", f"go_to {url}", "reload", "get_current_url")
+        assert done.out == f"Navigated to {url}\n" * 2 + f"{url}\n", done.err
+        assert done.err.count(f"HTTP {status}") == 2
+
+
+def test_a_page_may_reuse_the_names_of_built_ins(tab, show):
+    show("""<script>function Map() {}; var Text, Element = Text = 1; Array.prototype.toJSON = () => 'odd'</script>
+        <img name=body><label>Name <input></label><button>Größe</button><button>Log in</button>""")
+    done = tab("batch", "fill Name ada", "click GRÖSSE", "click login", "get_text", "snapshot")
+    assert 'Clicked button "Größe"\nClicked button "Log in"\nName' in done and done.count(": ada") == 1
+
+
+def test_what_a_hidden_frame_holds_is_hidden(tab, show):
+    nested = "<iframe srcdoc='<button>Go</button>unseen'></iframe>"
+    show(f"""<iframe style='visibility: hidden' srcdoc="<button>Go</button>unseen{nested}"></iframe>
+        <iframe hidden srcdoc=unseen></iframe><iframe srcdoc="<button>Go</button>"></iframe>""")
+    assert tab("batch", "wait_for_idle", "click Go", "get_text").endswith('Clicked button "Go"\nGo')
+
+
 def test_words_name_an_element_step_by_step(tab, show):
     show(f"""{SAYS}<h1>Save</h1><button onclick="say('save')">Save</button><button hidden>Save</button>
         <button onclick="say('draft')">Save a draft</button>
@@ -214,6 +236,7 @@ def test_waiting(tab, show):
     tab("batch", "wait_for_text ready", "wait_for_element Loading --gone", "wait_for_url '**/done?a=*'", "wait 0.01")
     assert "timed out" in tab.fails(1, "wait_for_text", "Never", "0.2")
     assert "timed out" in tab.fails(1, "wait", "30", "--timeout", "0.2")
+    assert "needs a --timeout" in tab.fails(1, "wait", "500")
 
 
 def test_console_and_network(tab, show, tmp_path):
@@ -242,6 +265,14 @@ def test_console_and_network(tab, show, tmp_path):
     assert tab("batch", "network clear", "network requests").count("\n") == 1
 
 
+def test_requests_outlive_their_page(tab, site, tmp_path):
+    popup = site.page("<button onclick='window.close()'>Close</button>")
+    steps = [f"go_to {site.page(f'<a target=_blank href={popup}>Open</a>')}", "click Open", "switch_page 1", "reload"]
+    tab("batch", "network har start", *steps, "click Close", "switch_page 0", "network har stop a.har", cwd=tmp_path)
+    last = json.loads((tmp_path / "a.har").read_text())["log"]["entries"][-1]
+    assert (last["request"]["url"], last["response"]["status"]) == (popup, 200)
+
+
 def test_cookies(tab, site, tmp_path):
     tab("batch", f"go_to {site.other}/me", "cookies set far away", f"go_to {site.url}/me", "cookies set near s3cret")
     assert "near" in (listed := tab("cookies")) and "s3cret" not in listed and "far" not in listed
@@ -262,6 +293,7 @@ def test_scripts_and_files(tab, show, tmp_path):
     here = {"cwd": tmp_path}
     assert tab("run_page_script", "s.js", '{"n": 1}', **here) == '["", 2, null]'
     assert tab("run_frame_script", "s.js", '{"n": 2}', "--frame-name", "side", **here) == '["Side", 3, null]'
+    assert tab("eval", "[new Date(0), new URL('http://a/?b')]") == '["1970-01-01T00:00:00.000Z", "http://a/?b"]'
     assert "nope" in tab.fails(1, "eval", "throw Error('nope')")
     assert json.loads(tab("upload_file_by_selector", "#f", "s.js", **here))["file"] == str(tmp_path / "s.js")
     assert json.loads(tab("upload_file_after_click_by_selector", "button", "b.txt", **here))["ok"]

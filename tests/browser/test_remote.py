@@ -7,6 +7,7 @@ import pytest
 
 from browser.browsing import first_pixel, png_size
 from connectonion import address
+from connectonion.result import BLOCKED_PREFIX
 from support.hosts import Host, is_alive, wait_for
 
 SITES = "browser: {sites: [127.0.0.1]}\n"
@@ -32,7 +33,10 @@ def remote(host, tab_name):
 
     def call(*words, code=0, **options):
         result = connection.call("bash", command=shlex.join(["co", "browser", "-t", tab_name, *words]), **options)
-        assert result.exit_code == code or (code == 126 and result.error_kind == "blocked"), result
+        if code == 126:
+            assert result.error_kind == "blocked" and result.error.startswith(BLOCKED_PREFIX), result
+        else:
+            assert result.exit_code == code, result
         return result
 
     return call
@@ -78,7 +82,10 @@ def test_locked_verbs_need_an_entry_that_spells_them(host, remote, site, tab_nam
     remote("go_to", site.page("<a href=/file>Report</a><button onclick='this.remove()'>Go</button>"))
     assert "co allow" in remote("eval", "1", code=126).error
     piped = f"echo -e 'click Go\\ncookies' | co browser -t {tab_name} batch"
-    assert host.connect().call("bash", command=piped).exit_code == 126
+    refused = host.connect().call("bash", command=piped)
+    assert (refused.error_kind, refused.error.count(BLOCKED_PREFIX)) == ("blocked", 1)
+    assert host.call(piped).returncode == 126
+    assert host.connect().call("bash", command=f"{piped} || ls nothing").error_kind == "failed"
     assert "Go" in remote("get_text").text
     assert b"writes no file" in remote("take_screenshot", "shot.png").stderr
     assert not list(host.project.glob("*.png")) and not (host.project / ".tmp").exists()
@@ -105,6 +112,16 @@ def test_a_local_page_on_another_scheme_is_out_of_reach(remote, tab, site, tmp_p
         assert "private" not in went_back.text
         assert url not in tab("get_current_url")
     remote("go_to", f"{site.url}/redirect?to=file://{tmp_path}/a.html", code=126)
+
+
+def test_a_script_cannot_lead_a_page_or_a_popup_to_another_scheme(remote, site):
+    blob = "window.URL.createObjectURL(new Blob(['made up'], {type: 'text/html'}))"
+    page = site.page(
+        f'<button onclick="window.open({blob})">Open</button><button onclick="location = {blob}">Go</button>'
+    )
+    for button in ("Open", "Go"):
+        done = remote("batch", f"go_to {page}", f"click {button}", "wait_for_text 'made up'", code=126)
+        assert "blob:" in done.error
 
 
 def test_sites_bind_every_kind_of_request(host, remote, tab, site):

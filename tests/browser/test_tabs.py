@@ -8,6 +8,9 @@ import pytest
 from connectonion.browser.board import Board, User
 from connectonion.browser.grammar import parse
 from connectonion.browser.limits import Limits
+from connectonion.browser.page import perform
+from connectonion.browser.page.tab import Tab
+from connectonion.browser.page.turn import Turn
 from connectonion.errors import UserError
 from support.hosts import wait_for
 
@@ -68,6 +71,13 @@ def test_commands_queue_and_a_client_that_leaves_cancels_its_own(daemon, tab, ta
     first.communicate()
     assert second.communicate()[0] == "false\n"
     assert tab("batch", "wait 0.7", "get_text").endswith("Go")
+
+
+def test_time_in_the_queue_counts_against_the_longest_a_command_takes(monkeypatch):
+    monkeypatch.setattr(perform, "_GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(perform, "_within_limits", lambda *_: asyncio.sleep(30))
+    with pytest.raises(UserError, match="timed out"):
+        asyncio.run(perform.perform(Turn(Tab(None), "/"), parse(["wait", "30"]), waited=perform.LONGEST_SECONDS))
 
 
 def test_a_hung_tab_blocks_no_other_and_recovers(daemon, tab, tab_name, site, show):

@@ -94,7 +94,9 @@ class Slot:
         last_line = None
         if command:
             args = {name: shown(value) if name == "url" else value for name, value in command.args.items()}
-            words = ["***" if name in _TYPED else str(args[name]) for name in command.verb.positional if name in args]
+            words = [
+                "***" if name in _TYPED else _spelt(args[name]) for name in command.verb.positional if name in args
+            ]
             last_line = " ".join([command.verb.name, *map(shlex.quote, words if shown(url) == url else [])])[:200]
         return {
             "tab": self.name,
@@ -109,6 +111,10 @@ class Slot:
 
     def _seconds_left(self) -> int:
         return max(math.ceil(self._until - time.time()), CLAIM_SECONDS if self.active else 0)
+
+
+def _spelt(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 class Board:

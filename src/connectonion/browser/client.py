@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+CLOSED = "Browser closed."
 START_SECONDS = 30
 _CLOSE_GREETING_SECONDS = 3
 _CLOSE_SECONDS = 6.5
@@ -74,7 +75,7 @@ def show_help(command: Command) -> str:
 
 def without_daemon(command: Command) -> Reply:
     if ends_daemon(command):
-        return closed(command)
+        return announce(command, CLOSED)
     if command.verb.name == "status":
         state = "Browser: not running. Start it with: co browser go_to URL"
         return Reply.of_text(json.dumps({"running": False, "tabs": []}) if command.json else state)
@@ -85,8 +86,8 @@ def without_daemon(command: Command) -> Reply:
     raise UserError("no browser is open. Start one with: co browser go_to URL", NO_TAB)
 
 
-def closed(command: Command) -> Reply:
-    return Reply.of_text(json.dumps({"ok": True, "message": "Browser closed."}) if command.json else "Browser closed.")
+def announce(command: Command, message: str) -> Reply:
+    return Reply.of_text(json.dumps({"ok": True, "message": message}) if command.json else message)
 
 
 def _exchange(path: str, request: "dict[str, Any]", for_greeting: float, for_reply: float) -> Reply | None:
@@ -117,12 +118,12 @@ def _close(command: Command, request: "dict[str, Any]", path: str) -> Reply:
     from connectonion.browser import lifecycle
 
     if not os.path.exists(f"{path}.lock"):
-        return closed(command)
+        return announce(command, CLOSED)
     signals = [signal.SIGKILL]
     try:
         _exchange(path, request, _CLOSE_GREETING_SECONDS, _CLOSE_SECONDS)
         if lifecycle.wait_until_gone(path, 3):
-            return closed(command)
+            return announce(command, CLOSED)
     except UserError:
         signals.insert(0, signal.SIGTERM)
     except OSError:
@@ -130,4 +131,4 @@ def _close(command: Command, request: "dict[str, Any]", path: str) -> Reply:
     if not lifecycle.stop(path, *signals):
         raise UserError(f"the browser daemon does not end, even when killed. Its pid is in {path}.lock")
     lifecycle.end_orphan()
-    return closed(command)
+    return announce(command, CLOSED)

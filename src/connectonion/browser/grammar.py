@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from connectonion.browser import values
+from connectonion.browser.protocol import Refused as Refused
 from connectonion.browser.urls import UnknownScheme
 from connectonion.browser.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, usage
-from connectonion.errors import BLOCKED, UsageError, UserError
+from connectonion.errors import UsageError, UserError
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every command
 if TYPE_CHECKING:
@@ -31,13 +32,6 @@ SYNONYMS = {
     "n": "number",
     "for": "purpose",
 }
-
-
-class Refused(UserError):
-    """No remote caller may do this."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason, BLOCKED)
 
 
 class GateStep:
@@ -84,10 +78,10 @@ def parse(args: Sequence[str], stdin: str | None = None) -> Command:
         raise type(error)(str(error) if "\nusage: " in str(error) else f"{error}\n{usage(verb.name)}") from None
 
 
-def gate_steps(args: Sequence[str]) -> list[GateStep]:
+def gate_steps(args: Sequence[str], sites: Sequence[str] | None = None) -> list[GateStep]:
     """What the whitelist must permit for the words after `co browser`. Words that do not parse run nothing."""
     try:
-        command = parse_remote(args)
+        command = parse_remote(args, sites=sites)
     except Refused:
         raise
     except UserError:

@@ -9,7 +9,7 @@ import os
 import stat
 
 from connectonion import __version__
-from connectonion.errors import UserError
+from connectonion.errors import BLOCKED, UserError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -21,6 +21,13 @@ NO_MODEL = 5
 MAX_REQUEST_BYTES = 64 << 20
 _MAX_SOCKET_PATH = 100
 _DISPLAY = ("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "SSH_CONNECTION")
+
+
+class Refused(UserError):
+    """A remote caller may not do this."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, BLOCKED)
 
 
 class Reply:

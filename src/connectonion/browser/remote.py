@@ -8,8 +8,8 @@ from typing import Any
 
 from connectonion.browser import client, lifecycle, protocol
 from connectonion.browser.grammar import Command, parse, parse_remote
-from connectonion.browser.protocol import NO_MODEL, Reply
-from connectonion.errors import BLOCKED, UsageError, UserError
+from connectonion.browser.protocol import NO_MODEL, Refused, Reply
+from connectonion.errors import UsageError, UserError
 
 RunStep = Callable[[Sequence[str]], Awaitable[Reply]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]
@@ -62,7 +62,7 @@ def _admit(request: dict[str, Any], authorize: Authorize | None) -> Command:
     command = parse_remote(args, stdin, remote["sites"]) if remote else parse(args, stdin)
     for step in command.steps:
         if authorize and (objection := authorize(step.words)) is not None:
-            raise UserError(objection, BLOCKED)
+            raise Refused(objection)
     return command
 
 

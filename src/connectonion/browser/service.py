@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import time
 from typing import Any
 
 from connectonion import __version__
@@ -36,6 +37,7 @@ class Job:
         self.stdout: list[str] = []
         self.stderr: list[str] = []
         self.has_image = False
+        self.arrived = time.monotonic()
 
     def user(self, step: Command) -> User:
         if remote := self.request.get("remote"):
@@ -127,7 +129,7 @@ class Service:
         at_terminal = request.get("at_terminal", False) and step is job.command
         turn = Turn(slot.tab, request["cwd"], limits, job.command.timeout, "inline_images" in request, at_terminal)
         try:
-            return await perform(turn, step)
+            return await perform(turn, step, time.monotonic() - job.arrived if step is job.command else 0)
         finally:
             if limits is None or slot.tab.limits is not None:  # else they are about a page that it may not read
                 job.stderr += slot.tab.take_notes()
@@ -146,7 +148,7 @@ class Service:
             for slot in self.board.slots.values() if user.limits is not None else ():
                 slot.check_free_for(user)
             self.closing.set()
-            return done("Browser closed.")
+            return done(client.CLOSED)
         if name == "open_browser":
             return done(f"Browser open ({_mode(await self._browser(job, step))})")
         if name == "help":

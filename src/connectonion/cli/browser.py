@@ -1,5 +1,6 @@
 """`co browser`. Its grammar is the gate's too, so argparse only describes it, for completion."""
 
+import json
 import os
 import sys
 
@@ -47,7 +48,8 @@ def main(argv: list[str]) -> int:
         command = parse(argv, request["stdin"])
     reply = _run_task(request) if command.verb.name == "do" else client.send(command, request)
     if command.verb.name == "wait_for_manual_login" and reply.code == 0:
-        reply = Reply.of_text(wait_for_enter(reply.stdout.decode().strip(), command.timeout))
+        prompt = json.loads(reply.stdout)["message"] if command.json else reply.stdout.decode().strip()
+        reply = client.announce(command, wait_for_enter(prompt, command.timeout))
     sys.stdout.buffer.write(reply.stdout)
     sys.stdout.flush()
     sys.stderr.buffer.write(reply.stderr)

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from connectonion.browser.grammar import parse, parse_remote
 from connectonion.browser.limits import Limits
+from connectonion.browser.protocol import Refused
 from connectonion.browser.terminal import wait_for_enter
+from connectonion.browser.verbs import family
 from connectonion.calls import browser_sites, current_call
 from connectonion.errors import UsageError, missing_extra
 
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from connectonion.browser.embedded import Embedded
     from connectonion.browser.page.turn import Outcome
 
-__all__ = ["BrowserAutomation", "bound_session"]
+__all__ = ["BrowserAutomation"]
 
 # While this is set, as `bind_browser_session` does around each tool, every browser uses that session's own tab.
 bound_session: ContextVar[str | None] = ContextVar("bound_session", default=None)
@@ -312,6 +314,12 @@ class BrowserAutomation:
         argv = [*(f"--{name}={value}" for name, value in args.items() if value is not None), "--", verb, *words]
         limits = None if current_call.get() is None else Limits.of(browser_sites.get())
         command = parse(argv) if limits is None else parse_remote(argv, sites=limits.sites)
+        if limits is not None and command.verb.locked and not all(one.locked for one in family(verb)):
+            name = command.verb.name
+            raise Refused(
+                f"listing the tool `{verb}` does not open `{name}`. The host's owner can permit "
+                f"`co browser {name}` with: co allow 'Bash(co browser {name} *)'"
+            )
         return self._running().run(bound_session.get(), command, limits)
 
     def _running(self) -> "Embedded":

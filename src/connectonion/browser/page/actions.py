@@ -1,42 +1,16 @@
-"""The verbs that send input."""
+"""The verbs that point, fill and scroll."""
 
 import asyncio
-import re
-import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import Any
 
-from playwright.async_api import ElementHandle, Error, Locator
-from playwright.async_api import TimeoutError as ActionTimeout
+from playwright.async_api import ElementHandle
 
 from connectonion.browser.page import targets
+from connectonion.browser.page.acting import Action, act_on, act_on_match, clicking, filling, uncovered
 from connectonion.browser.page.document import Element, quoted
-from connectonion.browser.page.reading import focused
 from connectonion.browser.page.turn import Outcome, Turn, done, polling, verb
-from connectonion.errors import UsageError, UserError
+from connectonion.errors import UserError
 
-Action = Callable[[ElementHandle, float], Awaitable[object]]  # given the element, and the milliseconds left
-
-_LEAST_SECONDS = 1  # to see that an element is still takes a few frames, however short the timeout
-_OBSTACLES = {
-    "element is not enabled": "it is disabled",
-    "element is not editable": "it is read-only",
-    "element is not visible": "it is not visible",
-    "element is not stable": "it keeps moving",
-    "element is outside of the viewport": "it is outside the viewport",
-}
-_MODIFIERS = ("Control", "Meta", "Alt", "Shift")
-_KEY_NAMES = {
-    **{name.lower(): name for name in (*_MODIFIERS, "Enter", "Tab", "Escape", "Backspace", "Delete", "Space", "End")},
-    **{name.lower(): name for name in ("Home", "PageUp", "PageDown", "ControlOrMeta")},
-    **{prefix + way.lower(): f"Arrow{way}" for way in ("Up", "Down", "Left", "Right") for prefix in ("", "arrow")},
-    "ctrl": "Control",
-    "cmd": "Meta",
-    "esc": "Escape",
-    "return": "Enter",
-    "del": "Delete",
-}
 _OPTIONS = """element => {
     const options = (element.control ?? element).options;
     return options && [...options].map(option => [option.label, option.value, option.matches(':disabled')]);
@@ -46,85 +20,6 @@ _CARET_TO_END = """element => {
     if (element.isContentEditable) getSelection().selectAllChildren(element), getSelection().collapseToEnd();
     else element.select?.(), getSelection().modify('move', 'forward', 'documentboundary');
 }"""
-
-
-async def act_on(turn: Turn, target: str, index: int | None, action: Action) -> Element:
-    """A page that draws itself anew replaces the element, so it is looked for again until the time is up."""
-    async for left in polling(turn.find_seconds):
-        started = time.monotonic()
-        element = await targets.find(turn, target, index, left)
-        handle = await element.document.handle(element.number)
-        if handle and await _attempt(turn, handle, str(element), action, left - (time.monotonic() - started)):
-            return element
-    raise UserError(f"the page keeps replacing {quoted(target)}. Try again after: co browser wait_for_idle")
-
-
-async def act_on_match(turn: Turn, match: Locator, label: str, action: Action) -> None:
-    async for left in polling(turn.find_seconds):
-        for handle in await match.element_handles():
-            if await _attempt(turn, handle, label, action, left):
-                return
-    raise UserError(f"the page keeps replacing {label}")
-
-
-async def _attempt(turn: Turn, handle: ElementHandle, label: str, action: Action, seconds: float) -> bool:
-    window = turn.window
-    async with turn.acting():
-        try:
-            await action(handle, max(seconds, _LEAST_SECONDS) * 1000)
-        except ActionTimeout as error:
-            raise UserError(f"timed out waiting for {label}: {_obstacle(error.message)}") from None
-        except Error as error:
-            if "not attached" in error.message:
-                return False
-            if "Element is not an <input>" in error.message:
-                raise UserError(f"{label} is not a field. See the fields with: co browser snapshot -i") from None
-            if not window.page.is_closed():  # else the input worked, and closed its popup
-                raise
-        finally:
-            turn.tab.start_chore(_dispose(handle))
-    return True
-
-
-async def _dispose(handle: ElementHandle) -> None:
-    with suppress(Error):
-        await handle.dispose()
-
-
-def _obstacle(call_log: str) -> str:
-    """Only known lines are taken from Playwright's log, which also holds the typed text."""
-    for line in reversed(call_log.splitlines()):
-        if cover := re.search(r"- (<.*?)(?: from <.*)? intercepts pointer events$", line):
-            return _covered_by(re.sub(r' value="[^"]*"', "", cover[1]))
-        for words, obstacle in _OBSTACLES.items():
-            if line.endswith(words):
-                return obstacle
-    return "the page did not respond"
-
-
-def _covered_by(cover: str) -> str:
-    return f"it is covered by {cover}. Close that first; `co browser snapshot -i` shows how."
-
-
-def clicking(**options: Any) -> Action:
-    return lambda handle, left: handle.click(timeout=left, no_wait_after=True, **options)
-
-
-async def _uncovered(turn: Turn, handle: ElementHandle, left: float) -> None:
-    frame = await handle.owner_frame() or turn.page.main_frame
-    async for _ in polling(left / 1000):
-        _, cover = await turn.window.ask(frame, "cover", handle)
-        if cover is None:
-            return
-    raise UserError(f"timed out waiting for the field: {_covered_by(cover)}")
-
-
-def _filling(turn: Turn, text: str) -> Action:
-    async def fill_it(handle: ElementHandle, left: float) -> None:
-        await _uncovered(turn, handle, left)
-        await handle.fill(text, timeout=left)
-
-    return fill_it
 
 
 async def _on_target(turn: Turn, past: str, target: str, index: int | None, action: Action) -> Outcome:
@@ -164,7 +59,7 @@ async def mouse_click(turn: Turn, x: float, y: float) -> Outcome:
 
 @verb
 async def fill(turn: Turn, target: str, text: str, index: int | None = None) -> Outcome:
-    return await _on_target(turn, "Filled", target, index, _filling(turn, text))
+    return await _on_target(turn, "Filled", target, index, filling(turn, text))
 
 
 @verb
@@ -180,7 +75,7 @@ async def select_option(turn: Turn, target: str, option: str, index: int | None 
             await clicking()(handle, left)
             await act_on(turn, f"{option} option", None, clicking())
         else:
-            await _uncovered(turn, handle, left)
+            await uncovered(turn, handle, left)
             await handle.select_option(index=await _option_index(handle, option, left), timeout=left)
 
     return await _on_target(turn, f"Selected {quoted(option)} in", target, index, choose)
@@ -196,33 +91,6 @@ async def _option_index(select: ElementHandle, wanted: str, left: float) -> int:
                 raise UserError(f"the option {quoted(wanted)} is disabled")
             return position
     raise UserError(f"no option is {quoted(wanted)}. There are: {', '.join(quoted(one[0]) for one in options[:30])}")
-
-
-@verb
-async def keyboard_type(turn: Turn, text: str) -> Outcome:
-    async with turn.acting():
-        await turn.page.keyboard.type(text)
-    return done(f"Typed {len(text)} character{'s' * (len(text) != 1)}")
-
-
-@verb
-async def keyboard_press(turn: Turn, key: str, allow_non_editable: bool = False) -> Outcome:
-    *held, last = [_KEY_NAMES.get(part.lower(), part) for part in re.split(r"(?<=[^+])\+", key)]
-    selects_all = last in ("a", "A", "KeyA") and any(name.startswith(("Control", "Meta")) for name in held)
-    destroys = selects_all or last in ("Backspace", "Delete")
-    if destroys and not allow_non_editable and not (await focused(turn))["is_editable"]:
-        raise UserError(f"{key} was not pressed: no field has the focus. Click one, or add --allow-non-editable.")
-    page = turn.page
-    async with turn.acting():
-        try:
-            await page.keyboard.press("+".join([*held, last]))
-        except Error as error:
-            if "Unknown key" not in error.message:
-                raise
-            for name in _MODIFIERS:
-                await page.keyboard.up(name)
-            raise UsageError(f"{quoted(key)} is not a key such as Enter, ArrowDown or Control+a") from None
-    return done(f"Pressed {key}" if held or len(last) > 1 else "Pressed a key")
 
 
 @verb
@@ -260,7 +128,7 @@ async def click_element_by_selector(turn: Turn, selector: str, **which: Any) -> 
 @verb
 async def fill_text_by_selector(turn: Turn, selector: str, text: str, index: int = 0) -> Outcome:
     match, label = await targets.select(turn, selector, index)
-    await act_on_match(turn, match, label, _filling(turn, text))
+    await act_on_match(turn, match, label, filling(turn, text))
     return done(f"Filled {label}")
 
 
@@ -269,7 +137,7 @@ async def type_text_by_selector(turn: Turn, selector: str, text: str, index: int
     async def append(handle: ElementHandle, left: float) -> None:
         await handle.wait_for_element_state("visible", timeout=left)
         await handle.wait_for_element_state("editable", timeout=left)
-        await _uncovered(turn, handle, left)
+        await uncovered(turn, handle, left)
         await handle.evaluate(_CARET_TO_END)
         await turn.page.keyboard.type(text)
 

@@ -25,8 +25,10 @@ const UNRENDERED = new Set(["script", "style", "noscript", "template", "head"]);
 const MASK = "********";
 
 const tidy = (text) => (text ?? "").replace(/[\u200b\u00ad]/g, "").replace(/\s+/g, " ").trim();
-const fold = (text) => tidy(text).normalize("NFC").toLowerCase();
+const fold = (text) => tidy(text).normalize("NFC").toUpperCase().toLowerCase(); // so that ß is ss
 const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
+const isText = (node) => node.nodeType === 3; // not `instanceof`: a page may have its own `Text` or `Element`
+const isElement = (node) => node.nodeType === 1;
 const parentOf = (node) => node.assignedSlot ?? node.parentElement ?? node.parentNode?.host ?? null;
 const isInline = (element) => element.localName !== "br" && /^(inline|contents)$/.test(styleOf(element).display);
 const styleOf = (element) => getComputedStyle(element);
@@ -99,10 +101,12 @@ function nameOf(element, role = roleOf(element)) {
 let labelsByControl = null; // for one question: `element.labels` searches the whole document each time
 
 function labelElementsOf(element) {
-  labelsByControl ??= Map.groupBy(
-    [...rootsUnder(document)].flatMap((root) => [...root.querySelectorAll("label")]),
-    (label) => label.control,
-  );
+  if (!labelsByControl) {
+    labelsByControl = new WeakMap();
+    for (const label of [...rootsUnder(document)].flatMap((root) => [...root.querySelectorAll("label")])) {
+      if (label.control) labelsByControl.set(label.control, [...labelElementsOf(label.control), label]);
+    }
+  }
   return labelsByControl.get(element) ?? [];
 }
 
@@ -117,8 +121,8 @@ function nativeName(element) {
 
 function spokenText(element) {
   const spoken = (child) => {
-    if (child instanceof Text) return child.data;
-    if (!(child instanceof Element) || !isRendered(child) || child.getAttribute("aria-hidden") === "true") return "";
+    if (isText(child)) return child.data;
+    if (!isElement(child) || !isRendered(child) || child.getAttribute("aria-hidden") === "true") return "";
     const text = child.getAttribute("aria-label") || child.getAttribute("alt") || spokenText(child);
     return isInline(child) ? text : ` ${text} `;
   };
@@ -128,10 +132,10 @@ function spokenText(element) {
 // `innerText`, which by itself stops at a shadow root.
 function visibleText(element) {
   const isPlain = [...rootsUnder(element)].length === 1 && !element.matches("slot, :has(slot)");
-  if (isPlain && element instanceof HTMLElement) return element.innerText;
+  if (isPlain && element.innerText !== undefined) return element.innerText;
   const drawn = (child) => {
-    if (child instanceof Text) return showsText(element) ? child.data.replace(/\s+/g, " ") : "";
-    if (!(child instanceof Element) || !isRendered(child)) return "";
+    if (isText(child)) return showsText(element) ? child.data.replace(/\s+/g, " ") : "";
+    if (!isElement(child) || !isRendered(child)) return "";
     return isInline(child) ? visibleText(child) : `\n${visibleText(child)}\n`;
   };
   return childrenOf(element).map(drawn).join("").replace(/ *\n\s*/g, "\n");

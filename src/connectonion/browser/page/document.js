@@ -25,7 +25,8 @@ function elementAt(number) {
   return element?.isConnected ? element : null;
 }
 
-const pageBody = () => document.body ?? document.documentElement;
+// `document.body` may be an image, a form or a frame with that name.
+const pageBody = () => document.querySelector("body, frameset") ?? document.documentElement;
 
 function innermost(found) {
   const outer = new Set();
@@ -61,8 +62,8 @@ function byWholeText(wanted) {
   const found = [];
   const read = (element) => {
     const part = (child) => {
-      if (child instanceof Text) return child.data;
-      if (!(child instanceof Element) || !isRendered(child)) return "";
+      if (isText(child)) return child.data;
+      if (!isElement(child) || !isRendered(child)) return "";
       return isInline(child) ? read(child) : ` ${read(child)} `;
     };
     const text = childrenOf(element).map(part).join("").replace(/\s+/g, " ");
@@ -103,6 +104,7 @@ function stepsFor(words) {
     () => byWholeText(wanted),
     () => (isSelector(words) ? bySelector(words) : []),
     () => named((name) => name.includes(wanted)),
+    () => innermost(named((name) => name.replaceAll(" ", "") === wanted.replaceAll(" ", ""))), // "Login" for "Log in"
   ];
 }
 
@@ -114,8 +116,8 @@ function snapshotRows(root) {
     else if (text.trim()) rows.push({ depth, role: "text", text });
   };
   const visit = (node, depth, isSpoken) => {
-    if (node instanceof Text && !isSpoken && showsText(parentOf(node))) addText(depth, node.data);
-    if (!(node instanceof Element) || !isRendered(node)) return;
+    if (isText(node) && !isSpoken && showsText(parentOf(node))) addText(depth, node.data);
+    if (!isElement(node) || !isRendered(node)) return;
     const role = roleOf(node) || (!isSpoken && isClickable(node) ? "generic" : "");
     if (!role || !isVisible(node)) {
       const gap = isInline(node) ? "" : " ";
@@ -187,6 +189,7 @@ const answers = {
     }
     return {};
   },
+  isVisible,
   describe: (number) => elementAt(number) && { ...describe(elementAt(number)), visible: isVisible(elementAt(number)) },
   nearby: (number) => (elementAt(number) ? nearbyText(elementAt(number)) : ""),
   controls: () => withRoles((role) => CONTROLS.has(role)).map(describe),
@@ -196,7 +199,7 @@ const answers = {
   },
   text(number) {
     const element = number === null ? pageBody() : elementAt(number);
-    if (!element || !(innerWidth && innerHeight)) return ""; // a hidden frame has no size
+    if (!element) return "";
     if (!element.matches("input, textarea, select")) return visibleText(element);
     return hasValue(element) ? valueOf(element) : nameOf(element);
   },
@@ -238,7 +241,9 @@ const answers = {
 // One string crosses to Python, which is many times faster than Playwright's encoding of a large value.
 function ask(name, args) {
   labelsByControl = null;
-  return JSON.stringify(answers[name](...args) ?? null);
+  return JSON.stringify(answers[name](...args) ?? null, function (key) {
+    return this[key]; // as it was before any `toJSON` that the page gave to all arrays
+  });
 }
 
 return { elementAt, ask };

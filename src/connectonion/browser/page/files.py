@@ -1,56 +1,17 @@
-"""The verbs that run the caller's scripts, or move files in and out of a page."""
+"""The verbs that move files in and out of a page."""
 
 import asyncio
-import json
 import os
 from contextlib import suppress
 from typing import Any
 
-from playwright.async_api import ElementHandle, Error, Frame
+from playwright.async_api import ElementHandle, Error
 
 from connectonion.browser.page import targets
-from connectonion.browser.page.actions import act_on, act_on_match, clicking
+from connectonion.browser.page.acting import act_on, act_on_match, clicking
 from connectonion.browser.page.tab import file_name
 from connectonion.browser.page.turn import Outcome, Turn, as_json, polling, stamp, verb
 from connectonion.errors import UserError
-
-
-@verb
-async def eval_(turn: Turn, js: str) -> Outcome:
-    return await _evaluate(turn, turn.page.main_frame, js, None)
-
-
-@verb
-async def run_page_script(turn: Turn, file: str, args_json: str = "{}") -> Outcome:
-    return await run_frame_script(turn, file, args_json)
-
-
-@verb
-async def run_frame_script(
-    turn: Turn, file: str, args_json: str = "{}", frame_url_contains: str | None = None, frame_name: str | None = None
-) -> Outcome:
-    with open(turn.existing_file(file), encoding="utf-8", errors="replace") as source:
-        script = source.read()
-    async for _ in polling(turn.find_seconds):
-        for frame in targets.frames_like(turn, frame_url_contains, frame_name):
-            return await _evaluate(turn, frame, script, json.loads(args_json))
-    raise targets.no_frame(turn)
-
-
-async def _evaluate(turn: Turn, frame: Frame, script: str, argument: object) -> Outcome:
-    window = turn.window
-    async with turn.acting():
-        try:
-            result = await frame.evaluate(script, argument)
-        except Error as error:
-            if window.dead:
-                raise
-            thrown = error.message.partition(": ")[2].partition("\n    at ")[0]
-            raise UserError(f"the script failed: {thrown}") from None
-    try:
-        return as_json(result)
-    except (ValueError, RecursionError):
-        raise UserError("the script's result refers to itself, so it has no JSON. Return a plain value.") from None
 
 
 @verb

@@ -33,6 +33,7 @@ class Exchange:
         self.response: Response | None = None
         self._body: bytes | None = None
         self._size: int | None = None
+        self._headers: tuple[dict[str, str], dict[str, str]] | None = None
 
     @property
     def status(self) -> str:
@@ -46,6 +47,14 @@ class Exchange:
             with suppress(Error, TimeoutError):
                 self._body = await asyncio.wait_for(self.response.body(), 5)
         return self._body
+
+    async def headers(self) -> tuple[dict[str, str], dict[str, str]]:
+        """Those sent and those received. The full sets, with the cookies, last only as long as their page."""
+        if self._headers is None and self.response:
+            with suppress(Error, TimeoutError):
+                async with asyncio.timeout(2):
+                    self._headers = await self.request.all_headers(), await self.response.all_headers()
+        return self._headers or (self.request.headers, self.response.headers if self.response else {})
 
     async def size(self) -> int | None:
         if self._size is None and self.response and self.seconds is not None:
@@ -93,8 +102,7 @@ class Journal:
         self.messages.append(Message(level, text[:_MESSAGE_CHARS], window.url))
 
     def _on_request(self, request: Request, window: Window) -> None:
-        is_page = request.is_navigation_request() and request.frame is window.page.main_frame
-        exchange = Exchange(next(self._numbers), request, request.url if is_page else window.url)
+        exchange = Exchange(next(self._numbers), request, request.url if window.is_own_page(request) else window.url)
         self.exchanges.append(exchange)
         if self.recording is not None:
             self.recording.append(exchange)
@@ -105,7 +113,7 @@ class Journal:
         if request in self._open:
             exchange, window = self._open[request]
             exchange.response = response
-            if request.is_navigation_request() and request.frame is window.page.main_frame:
+            if window.is_own_page(request):
                 self._drop(window, but=request)  # nothing reports the end of what the old page was loading
 
     async def _on_end(self, request: Request) -> None:
@@ -114,7 +122,7 @@ class Journal:
             exchange.seconds = time.time() - exchange.started
             self._last_activity = time.monotonic()
             if self.recording is not None:
-                await exchange.body()
+                await asyncio.gather(exchange.body(), exchange.headers())
 
     def _drop(self, window: Window, but: Request | None = None) -> None:
         for request, (exchange, source) in list(self._open.items()):

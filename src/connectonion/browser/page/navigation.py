@@ -9,8 +9,12 @@ from playwright.async_api import Error, Response
 from playwright.async_api import TimeoutError as LoadTimeout
 
 from connectonion.browser.limits import HIDDEN
-from connectonion.browser.page.turn import Outcome, Turn, done, polling, refused, verb
+from connectonion.browser.page.turn import Outcome, Turn, done, polling, verb
+from connectonion.browser.protocol import Refused
 from connectonion.errors import UserError
+
+# The server did answer, with an error that has no body or that asks for a password, and Chromium shows its own page.
+_HTTP_ERRORS = ("ERR_HTTP_RESPONSE_CODE_FAILURE", "ERR_INVALID_AUTH_CREDENTIALS")
 
 
 @verb
@@ -70,7 +74,7 @@ async def switch_page(turn: Turn, index: int) -> Outcome:
         if index < len(turn.tab.windows):
             window = turn.tab.windows[index]
             if turn.limits and (reason := turn.limits.hides(window.url)):
-                raise refused(reason)
+                raise Refused(reason)
             turn.tab.current = window
             await window.page.bring_to_front()
             with suppress(LoadTimeout):
@@ -81,7 +85,7 @@ async def switch_page(turn: Turn, index: int) -> Outcome:
 
 async def _check(turn: Turn, url: str) -> None:
     if turn.limits and (reason := await turn.tab.chromium.fence.objection(turn.limits, url)):
-        raise refused(reason)
+        raise Refused(reason)
 
 
 async def _check_history(turn: Turn, step: int, direction: str) -> None:
@@ -90,25 +94,26 @@ async def _check_history(turn: Turn, step: int, direction: str) -> None:
     if not 0 <= position < len(history["entries"]):
         raise UserError(f"the history has no {direction} page. Load one with: co browser go_to URL")
     if turn.limits and (reason := turn.limits.hides(history["entries"][position]["url"])):
-        raise refused(reason)
+        raise Refused(reason)
 
 
 async def _load(turn: Turn, navigate: Callable[..., Awaitable[Response | None]], *url: str) -> Outcome:
     window = turn.window
     what = url[0] if url else "the page"
+    window.response = None
     try:
-        response = await navigate(*url, wait_until="domcontentloaded", timeout=max(turn.load_seconds * 1000, 1))
+        await navigate(*url, wait_until="domcontentloaded", timeout=max(turn.load_seconds * 1000, 1))
     except LoadTimeout:
         await window.stop_loading()
         raise UserError(f"timed out after {turn.load_seconds:g} s loading {what}. Try a longer --timeout.") from None
     except Error as error:
-        if "interrupted by another navigation" not in error.message:
+        if not any(words in error.message for words in ("interrupted by another navigation", *_HTTP_ERRORS)):
             with suppress(TimeoutError):
                 await asyncio.wait_for(window.settle(), 2)  # or the error page would interrupt the next load
             raise _load_failure(turn, what, error) from None
-        response = None
     with suppress(TimeoutError):
         await asyncio.wait_for(window.settle(), turn.load_seconds)  # a script may have sent it on at once
+    response = window.response
     if response and response.status >= 400:
         turn.tab.note(f"the server answered HTTP {response.status} {response.status_text}".strip())
     return done(f"Navigated to {window.url}", url=window.url, status=response.status if response else None)
@@ -119,5 +124,5 @@ def _load_failure(turn: Turn, what: str, error: Error) -> Exception:
         return UserError(f"{what} is a download, not a page")
     code = re.search(r"net::\w+", error.message)
     if code and code[0] == "net::ERR_UNSAFE_REDIRECT" and turn.limits:
-        return refused(f"{what} redirects to a page that is not http or https")
+        return Refused(f"a remote caller may load only http and https pages, and {what} redirects to another kind")
     return UserError(f"cannot load {what}: {code[0]}. Check the address, and try again.") if code else error

@@ -119,8 +119,7 @@ def _message(first_line: str, headers: list[dict[str, str]], content: dict[str, 
 
 async def _har_entry(exchange: Exchange, raw: bool) -> dict[str, Any]:
     request, response = exchange.request, exchange.response
-    sent = await request.all_headers() if response else request.headers  # the full set comes with the response
-    received = await response.all_headers() if response else {}
+    sent, received = await exchange.headers()
     common = {"httpVersion": "HTTP/1.1", "cookies": [], "headersSize": -1, "bodySize": -1}
     took = (exchange.seconds or 0) * 1000
     posted = request.post_data_buffer

@@ -7,25 +7,43 @@ from dataclasses import replace
 from playwright.async_api import Error
 
 from connectonion.browser.grammar import Command
-from connectonion.browser.page import files, logins, navigation, network, snapshot  # noqa: F401  (they register verbs)
-from connectonion.browser.page.turn import FIND_SECONDS, HANDLERS, LOAD_SECONDS, Outcome, Turn, refused
+from connectonion.browser.page import (  # noqa: F401  (they register verbs)
+    actions,
+    files,
+    keyboard,
+    logins,
+    navigation,
+    network,
+    reading,
+    screenshot,
+    scripts,
+    snapshot,
+    waiting,
+)
+from connectonion.browser.page.turn import FIND_SECONDS, HANDLERS, LOAD_SECONDS, Outcome, Turn
+from connectonion.browser.protocol import Refused
 from connectonion.browser.urls import scheme_of
 from connectonion.errors import UsageError, UserError
 
 LONGEST_SECONDS = 115
 _GRACE_SECONDS = 2  # lets the step that ran out of time say which it was
-_MAY_TAKE_LONG = ("wait", "eval", "run_page_script", "run_frame_script", "download", "keyboard_type", "scroll")
 _SCRIPTS = ("eval", "run_page_script", "run_frame_script")
+_MAY_TAKE_LONG = (*_SCRIPTS, "wait", "download", "keyboard_type", "type_text_by_selector", "scroll")
 _LEAVE_THE_PAGE = ("go_to", "newtab", "list_pages", "switch_page")
 # A local user who only looks does not lift the limits from a page that a remote caller left running.
 _LOOKING = re.compile("get_|wait|snapshot|take_|list_|console|network|extract_|count_|find_|save_")
 _FOR_THE_CLAIM = ("purpose", "hours")
 
 
-async def perform(turn: Turn, command: Command) -> Outcome:
+async def perform(turn: Turn, command: Command, waited: float = 0) -> Outcome:
+    """What it has `waited` for its turn counts against the longest that a command with no --timeout takes."""
     name = command.verb.name
     turn = replace(turn, timeout=turn.timeout if command.timeout is None else command.timeout)
     seconds = _seconds_for(name, turn.timeout)
+    if turn.timeout is None:
+        seconds = min(seconds, max(LONGEST_SECONDS - round(waited), _GRACE_SECONDS))
+        if name == "wait" and command.args["seconds"] >= LONGEST_SECONDS:
+            raise UserError(f"a wait of {LONGEST_SECONDS} s or more needs a --timeout that is longer still")
     try:
         async with asyncio.timeout(seconds):
             return await _within_limits(turn, command)
@@ -82,13 +100,13 @@ def _check_page(turn: Turn) -> None:
         subframes = [frame.url for frame in window.page.frames[1:] if scheme_of(frame.url) in ("http", "https", "file")]
         for url in (window.url, *subframes):
             if not url.startswith("chrome-error:") and (reason := turn.limits.hides(url)):
-                raise refused(f"this tab shows a page that is off limits: {reason}. Use `co browser go_to URL` first.")
+                raise Refused(f"this tab shows a page that is off limits: {reason}. Use `co browser go_to URL` first.")
 
 
 def _check_refusal(turn: Turn) -> None:
     if turn.limits is not None and turn.tab.refusal:
         reason, turn.tab.refusal = turn.tab.refusal, None
-        raise refused(reason)
+        raise Refused(reason)
 
 
 def _clean_up_after(turn: Turn, name: str) -> None:

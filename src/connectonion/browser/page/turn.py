@@ -15,7 +15,7 @@ from connectonion import store
 from connectonion.browser.limits import Limits
 from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.window import Window
-from connectonion.errors import BLOCKED, UserError
+from connectonion.errors import UserError
 
 FIND_SECONDS = 5
 LOAD_SECONDS = 30
@@ -35,13 +35,7 @@ def done(message: str, **details: object) -> Outcome:
 
 
 def as_json(value: object) -> Outcome:
-    """JavaScript has values that JSON lacks: NaN becomes null, and a date its text."""
-    plain = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
-    return Outcome(json.dumps(plain, ensure_ascii=False), plain)
-
-
-def refused(reason: str) -> UserError:
-    return UserError(f"refused: {reason}", BLOCKED)
+    return Outcome(json.dumps(value, ensure_ascii=False), value)
 
 
 Handler = Callable[..., Awaitable[Outcome]]

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from playwright.async_api import CDPSession, Error, Frame, Page
+from playwright.async_api import CDPSession, ElementHandle, Error, Frame, Page, Request, Response
 
 from connectonion.browser.page.document import Document
 
@@ -22,10 +22,13 @@ class Window:
         self.crashed = False
         self.opening = 0  # popups that it has asked for and that have not appeared yet
         self.may_download = False  # a navigation brought no page, and Chromium is yet to say why
+        self.response: Response | None = None  # to its latest navigation
         self._unreachable: str | None = None
         self._documents: dict[Frame, Document] = {}
+        self._holders: dict[Frame, ElementHandle] = {}  # each subframe's element
         self._navigating: dict[str, str] = {}  # frame id -> "requested", "started" or "committed"
         page.on("crash", self._on_crash)
+        page.on("response", self._on_response)
         page.on("framedetached", self._on_detached)
         devtools.on("Page.windowOpen", self._on_window_open)
         devtools.on("Page.frameRequestedNavigation", self._on_requested)
@@ -55,6 +58,9 @@ class Window:
     def documents(self) -> list[Document]:
         return list(self._documents.values())
 
+    def is_own_page(self, request: Request) -> bool:
+        return request.is_navigation_request() and request.frame is self.page.main_frame
+
     async def ask(self, frame: Frame, question: str, *args: object) -> tuple[Document, Any]:
         """Ask the frame's current document, even if one replaces another meanwhile."""
         while True:
@@ -72,8 +78,18 @@ class Window:
     async def ask_subframe(self, frame: Frame, question: str, *args: object) -> tuple[Document, Any] | None:
         if frame.url and not frame.url.startswith("chrome-error:"):
             with suppress(Error, TimeoutError):
-                return await asyncio.wait_for(self.ask(frame, question, *args), _FRAME_SECONDS)
+                async with asyncio.timeout(_FRAME_SECONDS):
+                    return await self.ask(frame, question, *args) if await self._is_shown(frame) else None
         return None
+
+    async def _is_shown(self, frame: Frame) -> bool:
+        """A document cannot tell that the frame around it is hidden."""
+        if frame.parent_frame is None:
+            return True
+        if frame not in self._holders:
+            self._holders[frame] = await frame.frame_element()
+        _, is_visible = await self.ask(frame.parent_frame, "isVisible", self._holders[frame])
+        return bool(is_visible) and await self._is_shown(frame.parent_frame)
 
     async def ask_all(self, question: str, *args: object) -> list[tuple[Document, Any]]:
         first = await self.ask(self.page.main_frame, question, *args)
@@ -121,6 +137,11 @@ class Window:
 
     def _on_detached(self, frame: Frame) -> None:
         self._documents.pop(frame, None)
+        self._holders.pop(frame, None)
+
+    def _on_response(self, response: Response) -> None:
+        if self.is_own_page(response.request):
+            self.response = response
 
     def _on_window_open(self, _: dict[str, Any]) -> None:
         self.opening += 1

@@ -45,6 +45,7 @@ class LineRun:
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
         self._helpers: list[asyncio.Task[object]] = []
         self._stderr: pipes.OutputPipe | None = None
+        self.refusal: str | None = None  # why `co browser` refused, if that was in the last step to run
 
     @property
     def stderr_tail(self) -> bytes:
@@ -70,6 +71,7 @@ class LineRun:
         code = 0
         for step in self._permit.line.steps:
             if step.condition == ";" or (step.condition == "&&") == (code == 0):
+                self.refusal = None
                 launches = [await self._launch(command) for command in step.pipeline]
                 if len(launches) == 1:
                     code = await self._run_command(launches[0], list(fds), [], alone=True)
@@ -149,7 +151,11 @@ class LineRun:
                 return self._cd(args, alone=alone)
             case "co":
                 limit = self._settings.limits.request_bytes
-                return await self._own_cli(args, self._permit, self._cwd, lambda: pipes.read_all(stdin, limit))
+                printed = await self._own_cli(args, self._permit, self._cwd, lambda: pipes.read_all(stdin, limit))
+                if printed.code == BLOCKED:
+                    *_, error = f"\n{printed.stderr.decode(errors='replace')}".split("\nco: ", 1)  # after its notes
+                    self.refusal = error.strip()
+                return printed
         return complaint(NOT_FOUND, name, "command not found")
 
     def _cd(self, args: Sequence[str], *, alone: bool) -> Printed:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from agent.scripts import admit, on_a_terminal, unique_name
-from connectonion import Response
+from connectonion import ApprovalPendingError, Response
 from support.hosts import CO, wait_for
 from support.models import plan, results, run
 from support.relays import RelayProcess
@@ -224,3 +224,24 @@ def test_a_direct_call_loads_no_conversation(host):
     script = f"import sys, connectonion as c; assert c.connect({host.address!r}).call('add', a=1, b=1).ok"
     loaded = subprocess.check_output([sys.executable, "-c", f"{script}; print(*sys.modules)"], env=host.env, text=True)
     assert "client.remote" in loaded and "conversation" not in loaded and "connectonion.agent" not in loaded
+
+
+def test_a_host_that_died_is_a_connection_error_however_short_the_timeout(start_host, model):
+    host = start_host(yaml="model: scripted", env=model.environment)
+    remote = host.connect()
+    with pytest.raises(ApprovalPendingError):
+        remote.input(plan(run("touch never")))
+    host.process.kill()
+    host.process.wait()
+    assert remote.call("bash", command="pwd").error_kind == "transport"
+    with pytest.raises(ConnectionError, match="refused") as unsent:
+        remote.input("anything")
+    assert "unknown" not in str(unsent.value)
+    with pytest.raises(ConnectionError, match="unknown"):
+        remote.respond_to_approval(False, timeout=1.5)
+
+
+def test_co_ask_fails_at_a_host_with_no_model(start_host):
+    host = start_host()
+    done = host.co("ask", host.address, "hello")
+    assert done.returncode == 1 and "`model:`" in done.out

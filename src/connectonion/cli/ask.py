@@ -50,7 +50,8 @@ def main(argv: list[str]) -> int:
         )
     if not response.done:
         note(printable(f"That is a question. Answer with: co ask --session {session_id} {args.address} ANSWER"))
-    return 0 if response.done else FAILED
+    had_no_turn = (conversation.state.session or {}).get("turn") == 0  # as at a host with no model
+    return 0 if response.done and not had_no_turn else FAILED
 
 
 def _converse(conversation: Conversation, prompt: str, args: argparse.Namespace) -> Response:

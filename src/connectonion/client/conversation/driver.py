@@ -16,6 +16,7 @@ from connectonion.wire import frames
 from connectonion.wire.frames import Frame
 
 _RECONNECT_PAUSES = (0, 0.2, 0.5, 1, 2, 4, 8)
+_UNKNOWN = "The outcome is unknown, so the prompt was not sent again."
 
 
 class Conversation:
@@ -34,6 +35,7 @@ class Conversation:
         if not isinstance(prompt, str) or not prompt.strip():
             raise UsageError("the prompt must be some text")
         with self._speaking(handlers):
+            self._enter(handlers)  # first, so that a host that is down is no "unknown outcome" of an earlier turn
             turn = self.state.turn
             if turn and (question := turn.request) and question["type"] == "ask_user":
                 self.state.ui.append({"type": "user", "content": prompt})
@@ -74,7 +76,9 @@ class Conversation:
         try:
             yield
         except TimeoutError as error:
-            fate = "The turn goes on: stop() or the next input() ends it" if self.state.turn else "Nothing was sent"
+            if (turn := self.state.turn) and (failure := turn.connection.failure):
+                raise ConnectionError(f"{failure}. {_UNKNOWN}") from None
+            fate = "The turn goes on: stop() or the next input() ends it" if turn else "Nothing was sent"
             raise TimeoutError(f"{error}. {fate}.") from None
         except (KeyboardInterrupt, SystemExit, InterruptedError):
             if turn := self.state.turn:
@@ -190,7 +194,7 @@ class Conversation:
             if turn.answer and turn.connection.extended:
                 turn.connection.send(turn.answer)  # it may have been lost; it names its request, so twice does no harm
         if failure := turn.connection.failure:
-            raise ConnectionError(f"{failure}. The outcome is unknown, so the prompt was not sent again.")
+            raise ConnectionError(f"{failure}. {_UNKNOWN}")
 
     def _await(self, condition: Callable[[], object], handlers: Handlers) -> None:
         with self.state.changed:

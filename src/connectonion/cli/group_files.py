@@ -11,12 +11,6 @@ from connectonion.errors import USAGE, UserError
 from connectonion.result import IMAGE_URL, ExecResult
 
 
-class _HostFile(OutFile):
-    def __init__(self, path: str) -> None:
-        super().__init__(path)
-        self._next_redraw = float("inf")  # the group's bar has the terminal's last line
-
-
 class HostFiles:
     def __init__(self, folder: str | None, names: Sequence[str]) -> None:
         """Tries every path now, so that one that cannot be written stops the call from running."""
@@ -30,11 +24,12 @@ class HostFiles:
         except OSError as error:
             raise UserError(f"cannot use {folder!r} as a folder: {error.strerror}. Nothing was run.", USAGE) from None
         for name in names:
-            _HostFile(os.path.join(folder, name)).discard()
+            OutFile(os.path.join(folder, name)).discard()
 
     def write(self, name: str, data: bytes) -> None:
         if name not in self._open:
-            self._open[name] = _HostFile(os.path.join(self.folder or "", name))
+            # The group's own bar has the terminal's last line.
+            self._open[name] = OutFile(os.path.join(self.folder or "", name), progress=False)
         self._open[name].write(data)
 
     def hold_image(self, name: str, data: bytes) -> None:

@@ -24,11 +24,10 @@ def host_unit(project: str, options: HostOptions, argv: Sequence[str]) -> str:
         raise UsageError(f"--port must be from 0 to 65535, and not {options.port}")
     environment = {name: os.environ[name] for name in _CARRIED if os.environ.get(name)}
     environment["PATH"] = os.pathsep.join(dict.fromkeys(filter(os.path.isabs, os.get_exec_path())))
-    unit = unit_text(
+    return unit_text(
         f"ConnectOnion host ({printable(settings.name or os.path.basename(project))})",
         ["host", *(word for word in argv if word != "--print-service")],
         directory=project,
         environment=environment,
+        stop_seconds=math.ceil(settings.limits.drain_seconds) + _STOP_MARGIN_SECONDS,
     )
-    patience = math.ceil(settings.limits.drain_seconds) + _STOP_MARGIN_SECONDS
-    return unit.replace("\nKillMode=", f"\nTimeoutStopSec={patience}\nKillMode=")

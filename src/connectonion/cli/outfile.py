@@ -16,12 +16,12 @@ _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
 
 
 class OutFile:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, progress: bool = True) -> None:
         self._shown, self._path = path, os.path.realpath(path)
         self._draft: str | None = None
         self._size = 0
         self._started = time.monotonic()
-        self._next_redraw = self._started + _QUIET_SECONDS if sys.stderr.isatty() else float("inf")
+        self._next_redraw = self._started + _QUIET_SECONDS if progress and sys.stderr.isatty() else float("inf")
         self._progress_shown = False
         try:
             if os.path.exists(path) and not os.path.isfile(path):

@@ -46,6 +46,7 @@ def unit_text(
     directory: str | None = None,
     environment: Mapping[str, str] | None = None,
     network_only: bool = False,
+    stop_seconds: int | None = None,
 ) -> str:
     """A system unit that runs `co ARGUMENTS...` as this user, with this Python."""
     if re.search(r"""[\x00-\x1f\x7f"'\\$]""", sys.executable):
@@ -59,6 +60,7 @@ def unit_text(
         *(f"Environment={_quoted(f'{name}={value}')}" for name, value in (environment or {}).items()),
         "Restart=on-failure",
         "RestartSec=2",
+        *([f"TimeoutStopSec={stop_seconds}"] if stop_seconds else []),
         "KillMode=mixed",
         "LimitNOFILE=131072",
     ]

@@ -4,10 +4,11 @@ import os
 import sys
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from connectonion.address import Keys
 from connectonion.client import waiting
+from connectonion.client.closable import Closable
 from connectonion.client.connector import Connector
 from connectonion.client.discovery import Destination
 from connectonion.client.pending import Chunk
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _Callback = Callable[..., object] | None
 
 
-class RemoteAgent:
+class RemoteAgent(Closable):
     """A host, as its caller sees it. Threads and tasks may share one; it connects on first use."""
 
     def __init__(
@@ -198,18 +199,6 @@ class RemoteAgent:
     def close(self) -> None:
         """Hang up, which ends the calls in flight. A later call connects again."""
         self._connector.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if hasattr(self, "_connector") and not finalizing():  # at exit its thread may be frozen, holding the lock

@@ -3,10 +3,11 @@
 import weakref
 from collections.abc import Mapping
 from contextlib import closing
-from typing import Any, Self
+from typing import Any
 
 from connectonion.address import Keys
 from connectonion.client import waiting
+from connectonion.client.closable import Closable
 from connectonion.client.connector import Connector
 from connectonion.client.remote import new_request, refuse_running_loop
 from connectonion.errors import UsageError
@@ -15,7 +16,7 @@ from connectonion.result import ExecResult
 from connectonion.wire.frames import Exec
 
 
-class RemoteGroup:
+class RemoteGroup(Closable):
     """Several hosts, with one warm connection to each. Made by `connect_group`. Threads and tasks may share one."""
 
     def __init__(self, connectors: Mapping[str, Connector], parallel: int, ask: bool) -> None:
@@ -64,18 +65,6 @@ class RemoteGroup:
         """Hang up on every host, which ends the calls in flight. A later call connects again."""
         for connector in self._connectors.values():
             connector.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"RemoteGroup({list(self._connectors)})"

@@ -51,3 +51,6 @@ def test_a_task_in_words_here_and_from_afar(start_host, model, site, private_hom
         assert "data:image/png" in json.dumps(model.requests[-1])
         *_, text, _, evaluated, _ = results(host.call("co", "browser", "--headless", "do", task).out)
         assert text == "Done\n" and "closed to remote callers" in evaluated
+        steps = [(row["args"]["command"].split()[2], row["decision"], row["exit_code"]) for row in host.audit()[1:]]
+        ran = [(verb, "allowed", 0) for verb in ("go_to", "click", "get_text", "take_screenshot")]
+        assert steps == [*ran, ("eval", "blocked", None), ("close", "blocked", None)]

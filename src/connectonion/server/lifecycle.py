@@ -50,7 +50,7 @@ class _Host:
         gate = Gate(project)
         settings = gate.policy().settings
         trust = options.make_trust(project, keys["address"], settings)
-        own_cli = OwnCli(self._status, lambda: self._state.settings, agent)
+        own_cli = OwnCli(self._status, lambda: self._state, agent)
         dispatcher = Dispatcher(project, gate, agent.tools, own_cli)
         turns, approvals = Turns(agent, project), Desk(project, dispatcher)
         self._state: HostState = HostState(

@@ -3,19 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from connectonion.agent import Agent
-from connectonion.config.settings import Settings
 from connectonion.errors import USAGE
 from connectonion.gate.permit import LinePermit
 from connectonion.runner.builtins import Printed, ReadStdin, complaint
+from connectonion.server.state import HostState
 from connectonion.status import render_status
 from connectonion.usage import VERSION, overview
 
 
 class OwnCli:
-    def __init__(
-        self, status: Callable[[], Mapping[str, object]], settings: Callable[[], Settings], agent: Agent
-    ) -> None:
-        self._status, self._settings, self._agent = status, settings, agent
+    def __init__(self, status: Callable[[], Mapping[str, object]], host: Callable[[], HostState], agent: Agent) -> None:
+        self._status, self._host, self._agent = status, host, agent
 
     async def __call__(self, args: Sequence[str], permit: LinePermit, cwd: str, read_stdin: ReadStdin) -> Printed:
         match args:
@@ -32,19 +30,18 @@ class OwnCli:
     async def _browser(self, words: Sequence[str], permit: LinePermit, cwd: str, read_stdin: ReadStdin) -> Printed:
         from connectonion.agent.browser_task import configured_runner
         from connectonion.browser.remote import run_remote
+        from connectonion.server.task_steps import TaskSteps
 
-        def authorize(argv: Sequence[str]) -> str | None:
-            refusal = permit.check_own(argv)
-            return refusal.message if refusal else None
-
+        host = self._host()
+        steps, do_task = TaskSteps(permit, host.dispatcher.audit), configured_runner(self._agent, host.settings)
         reply = await run_remote(
             words,
             caller=permit.call.caller.address,
-            sites=self._settings().browser_sites,
+            sites=host.settings.browser_sites,
             cwd=cwd,
             read_stdin=read_stdin,
-            authorize=authorize,
+            authorize=steps.authorize,
             is_owner=permit.call.caller.role == "owner",
-            do_task=configured_runner(self._agent, self._settings()),
+            do_task=do_task and steps.logged(do_task),
         )
         return Printed(reply.code, reply.stdout, reply.stderr, reply.image)

@@ -4,7 +4,7 @@ import json
 import os
 from collections import defaultdict
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from connectonion.cli.group_console import Console
 from connectonion.cli.group_files import HostFiles
@@ -12,9 +12,6 @@ from connectonion.cli.sinks import write_fully
 from connectonion.client.pending import Chunk
 from connectonion.display import printable_lines
 from connectonion.result import ExecResult, as_json
-
-if TYPE_CHECKING:
-    pass
 
 LONGEST_LINE = 1 << 20
 _SPOOL_IN_MEMORY = 256 << 10

@@ -4,15 +4,18 @@ import asyncio
 import os
 import resource
 import socket
+import threading
 import time
 from contextlib import ExitStack
 
 import pytest
 
 from connectonion import address
+from connectonion.calls import Call, Caller
+from connectonion.dispatch.checks import Checks
 from connectonion.trust import manage
 from connectonion.wire import websocket
-from support.hosts import ALLOW_SH, wait_for
+from support.hosts import ALLOW_SH, descendants, wait_for
 
 FORKING = """
 import multiprocessing, time
@@ -82,3 +85,32 @@ def test_waiting_calls_are_bounded_in_bytes_too(start_host):
         assert all(result.ok for result in await asyncio.gather(*calls))
 
     asyncio.run(main())
+
+
+def test_slow_checks_that_one_caller_abandons_leave_threads_for_others():
+    checks, ending = Checks(), threading.Event()
+
+    def run(caller, check, seconds):
+        return asyncio.wait_for(checks.run(Call("bash", {"command": caller}, Caller(caller)), check), seconds)
+
+    async def main():
+        for _ in range(8):
+            with pytest.raises(TimeoutError):
+                await run("noisy", lambda: ending.wait(30), 0.02)
+        assert await run("quiet", lambda: "checked", 10) == "checked"
+        ending.set()
+        assert await run("noisy", lambda: "checked", 10) == "checked"
+
+    asyncio.run(main())
+    checks.close()
+
+
+def test_the_sandbox_lets_go_of_a_deleted_file_with_no_further_call(start_host):
+    host = start_host()
+    (host.project / "large.log").touch()
+    remote = host.connect()
+    assert remote.call("bash", command="cat large.log").ok
+    assert len(descendants(host.process.pid)) == 2  # the plain spawner and the confined one
+    (host.project / "large.log").unlink()
+    wait_for(lambda: len(descendants(host.process.pid)) == 1, "the confined spawner to end")
+    assert remote.call("bash", command="uname").ok

@@ -30,8 +30,7 @@ class Checks:
         if line in self._quick:
             verdict, seconds = _timed(check)
         else:
-            async with self._turns.setdefault(call.caller.address, asyncio.Lock()):  # one thread for each caller
-                verdict, seconds = await asyncio.get_running_loop().run_in_executor(self._pool, _timed, check)
+            verdict, seconds = await self._on_a_thread(call.caller.address, check)
         if seconds >= _QUICK_SECONDS:
             self._quick.discard(line)
         elif line not in self._quick:
@@ -42,6 +41,19 @@ class Checks:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+    async def _on_a_thread(self, caller: str, check: Callable[[], T]) -> tuple[T, float]:
+        """One for each caller. A thread cannot be stopped, so the turn of a call that ends early outlasts it."""
+        turn = self._turns.setdefault(caller, asyncio.Lock())
+        await turn.acquire()
+        work = self._pool.submit(_timed, check)
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            if work.done():
+                turn.release()
+            else:
+                asyncio.wrap_future(work).add_done_callback(lambda _: turn.release())
 
 
 def _timed(check: Callable[[], T]) -> tuple[T, float]:

@@ -4,6 +4,7 @@ Landlock only grants paths, so a secret is hidden by granting its siblings: ever
 granted entry by entry, and the grants are worked out again when such a folder changes.
 """
 
+import errno
 import os
 from contextlib import suppress
 from functools import partial
@@ -52,7 +53,9 @@ class ReadablePaths:
         try:
             with os.scandir(folder) as entries:
                 return frozenset((entry.path, entry.inode()) for entry in entries if self._is_grantable(entry))
-        except OSError:
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+                raise  # it will pass, so it must not be remembered as an empty folder
             return frozenset()
 
     def _is_grantable(self, entry: os.DirEntry[str]) -> bool:

@@ -1,9 +1,11 @@
 """The host's two spawners, plain and confined, each replaced when it dies or goes out of date."""
 
+import asyncio
 import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import connectonion
 from connectonion import store
@@ -13,6 +15,7 @@ from connectonion.runner.channel import SpawnerChannel
 from connectonion.runner.sandbox import Grant, ReadablePaths
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from connectonion.runner.spawner import Spawner; Spawner(0).serve()"
+_REVIEW_SECONDS = 1
 
 
 class Spawners:
@@ -20,6 +23,7 @@ class Spawners:
         self._process: subprocess.Popen[bytes] | None = None
         self._plain: SpawnerChannel | None = None
         self._confined: SpawnerChannel | None = None
+        self._review: asyncio.TimerHandle | None = None
         self._readable: ReadablePaths | None = None
         self._granted: frozenset[Grant] = frozenset()
         self.scratch = os.path.join(project, ".co", "tmp")  # the one folder that a sandboxed command may write
@@ -63,15 +67,33 @@ class Spawners:
             readable = [path for path, _ in grants]
             with self._confined.far_end as far_end:
                 self.plain().tell(("confine", readable, [self.scratch, os.devnull]), [far_end.fileno()])
+            self._review_later(self._confined)
         self._granted = grants
         return self._confined
 
     def close(self) -> None:
+        if self._review:
+            self._review.cancel()
         for channel in (self._confined, self._plain):
             if channel:
                 channel.close()
         self._stop_process()
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def _review_later(self, confined: SpawnerChannel) -> None:
+        """A Landlock rule pins its file, so one that is deleted would keep its disk space until the next command."""
+
+        def review() -> None:
+            with suppress(OSError):
+                if self._readable and self._readable.current() == self._granted:
+                    self._review_later(confined)
+                    return
+            confined.retire()
+            self._confined = None
+
+        if self._review:
+            self._review.cancel()
+        self._review = asyncio.get_running_loop().call_later(_REVIEW_SECONDS, review)
 
     def _stop_process(self) -> None:
         if self._process:

@@ -140,6 +140,15 @@ def test_a_servers_reasoning_goes_back_with_its_calls_to_that_model_alone(model)
     assert model.requests[-1]["messages"][2] == {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
+def test_a_compatible_servers_parts_and_late_errors_are_read(model):
+    parts = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "hi"}]
+    model.faults += [(200, {"choices": [{"message": {"content": parts}}]}), (200, {"error": {"message": "overloaded"}})]
+    agent = agent_for()
+    assert agent.input("hello") == "hi"
+    with pytest.raises(UserError, match="overloaded"):
+        agent.input("again")
+
+
 def test_a_flood_of_calls_leaves_a_history_that_openai_takes():
     answers = results(agent_for(quiet=True).input(plan([("add", {"a": 1, "b": 2})] * 200)))
     assert len(answers) == 128 and answers.count("3") == 64

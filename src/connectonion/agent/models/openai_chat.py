@@ -7,6 +7,7 @@ from typing import Any
 import openai
 
 from connectonion.agent.chat import Message
+from connectonion.agent.content import text_of
 from connectonion.agent.models import base
 from connectonion.agent.models.base import ModelError, Reply
 
@@ -59,10 +60,12 @@ def _verbatim(model: str, message: Any) -> dict[str, Any] | None:
 
 
 def _reply(model: str, completion: Any, history: Sequence[Message]) -> Reply:
+    if problem := getattr(completion, "error", None):  # a gateway that fails after it has sent its 200
+        raise ValueError(problem.get("message", problem) if isinstance(problem, dict) else problem)
     choice, usage = completion.choices[0], completion.usage
     raw = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
     return Reply(
-        str(choice.message.content or choice.message.refusal or ""),
+        text_of({"content": choice.message.content or choice.message.refusal}),
         base.tool_calls(raw, history),
         _CUT_SHORT.get(choice.finish_reason),
         {"input_tokens": usage.prompt_tokens, "output_tokens": usage.completion_tokens} if usage else None,

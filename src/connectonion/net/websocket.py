@@ -125,6 +125,8 @@ class WebSocket(asyncio.Protocol):
             else:
                 self._http_received(event)
         self._flush()
+        if self._core.close_expected():  # a server that sent its Close may never hang up
+            self._abort_later()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._abort_timer:

@@ -147,7 +147,7 @@ class Dispatcher:
     async def _decide(self, call: Call, approve: Approve | None) -> tuple[Permit, str | None]:
         verdict, approver = await self._checks.run(call, partial(check, call, self.policy())), None
         if isinstance(verdict, Refusal) and not (call.tool == "bash" or call.tool in self._tools):
-            hint = f" This host has no tool named {call.tool[:80]!r}; `co tools` lists them."
+            hint = f"\nThis host has no tool named {call.tool[:80]!r}; `co tools` lists them."
             raise CallError(verdict.kind, verdict.message + hint)
         if isinstance(verdict, Refusal) and verdict.approvable and approve:
             approver = await approve(call, verdict)

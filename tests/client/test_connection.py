@@ -185,3 +185,9 @@ def test_a_connection_that_swallowed_a_call_is_not_used_again(box):
         proxy.tamper = lambda data, _: b"" if proxy.connections == 1 else data  # as when a NAT forgets it
         assert remote.call("add", a=1, timeout=0.1).error_kind == "timeout"
         assert remote.call("add", a=1, timeout=10).ok
+
+
+def test_a_host_that_is_slow_to_seal_gets_no_second_connection(box):
+    with Proxy(box.port, delay=0.35) as proxy:
+        assert box.connect(url=proxy.url).call("add", a=1).ok
+        assert proxy.connections == 1

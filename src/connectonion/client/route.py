@@ -67,7 +67,7 @@ def _await_reply(socket: ClientSocket, url: Url, address: str, *, relayed: bool)
     try:
         return frames.parse(socket.receive(_RELAYED_SILENCE if relayed else _ASK_INFO_AFTER))
     except TimeoutError:
-        if relayed or _is_old_host(url, address):
+        if relayed or (not socket.is_ours and _is_old_host(url, address)):
             return None
     return frames.parse(socket.receive(STEP_SECONDS))
 

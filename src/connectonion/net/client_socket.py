@@ -31,7 +31,7 @@ class ClientSocket:
             upgrade = websocket.Upgrade(url.authority, url.path or "/")
             self._sock.sendall(upgrade.request)
             head, rest = read_head(self._sock)
-            upgrade.check(head)
+            self.is_ours = upgrade.check(head)
         except BaseException:
             self._sock.close()
             raise

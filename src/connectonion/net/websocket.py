@@ -22,6 +22,7 @@ from websockets.uri import parse_uri
 
 from connectonion.net.dial import Url, open_tcp
 from connectonion.wire.frames import Message
+from connectonion.wire.websocket import OURS
 
 _CONGESTED_BYTES = 256 << 10
 _CLOSE_SECONDS = 5
@@ -205,7 +206,9 @@ class ServerSocket(WebSocket):
             self.respond(answer)
         elif answer is not None:
             self.handler = answer
-            self.respond(self._server.accept(event))
+            accepted = self._server.accept(event)
+            accepted.headers[OURS] = "1"
+            self.respond(accepted)
 
 
 class _OutboundSocket(WebSocket):

@@ -16,6 +16,7 @@ except ImportError:
 
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
 MAX_MESSAGE = 256 << 20
+OURS = "x-co-server"  # a header on our servers' 101: only a hint, which spares a busy one a request for /info
 _ACCEPT_SUFFIX = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _SMALL = 32 << 10
 
@@ -31,11 +32,13 @@ class Upgrade:
             f"Sec-WebSocket-Key: {key.decode()}\r\nSec-WebSocket-Version: 13\r\n\r\n"
         ).encode()
 
-    def check(self, head: bytes) -> None:
+    def check(self, head: bytes) -> bool:
+        """Whether the server says that it is one of ours."""
         status, *lines = head.decode("latin-1").split("\r\n")
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
         if status.split(" ")[1:2] != ["101"] or headers.get("sec-websocket-accept") != self._accept:
             raise ProtocolError(f"it is not a host or a relay: it answered {status[:80]!r}")
+        return OURS in headers
 
 
 def encode(opcode: int, payload: bytes) -> bytes:

@@ -4,6 +4,7 @@ import io
 import os
 import select
 import stat
+import sys
 import threading
 from collections.abc import AsyncIterable, Iterable, Iterator
 from typing import IO, TYPE_CHECKING
@@ -26,7 +27,7 @@ def pieces_of(stdin: Stdin, call: PendingCall, loop: "AbstractEventLoop | None")
     if isinstance(stdin, io.BufferedReader) and _is_live(stdin):
         return _as_it_comes(stdin, call)
     if isinstance(stdin, io.TextIOWrapper) and _is_live(stdin.buffer):
-        return _lines_as_they_come(stdin)
+        return _text_as_it_comes(stdin)
     if read := getattr(stdin, "read1", None) or (None if hasattr(stdin, "__aiter__") else getattr(stdin, "read", None)):
         return iter(lambda: read(CHUNK_BYTES) or b"", b"")
     if not isinstance(stdin, AsyncIterable):
@@ -59,9 +60,12 @@ def _give_up(table: CallTable, call: PendingCall, error: Exception) -> None:
 
 
 def _is_live(file: object) -> bool:
-    """A pipe or a terminal, whose reads may wait for ever."""
+    """A pipe, a socket or a terminal, whose reads may wait for ever."""
     raw = getattr(file, "raw", None)
-    return isinstance(raw, io.FileIO) and not raw.closed and not stat.S_ISREG(os.fstat(raw.fileno()).st_mode)
+    if not isinstance(raw, io.FileIO) or raw.closed:
+        return False
+    mode = os.fstat(raw.fileno()).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or raw.isatty()
 
 
 def _as_it_comes(file: io.BufferedReader, call: PendingCall) -> Iterator[bytes]:
@@ -82,16 +86,17 @@ def _as_it_comes(file: io.BufferedReader, call: PendingCall) -> Iterator[bytes]:
             yield piece
 
 
-def _lines_as_they_come(file: io.TextIOWrapper) -> Iterator[str]:
-    """`read` would hold text back until it had a whole chunk."""
-    poller, gathered = select.poll(), io.StringIO(newline="")
-    poller.register(file, select.POLLIN)
-    while line := file.readline(CHUNK_BYTES):
-        gathered.write(line)
-        if gathered.tell() >= CHUNK_BYTES or not poller.poll(0):
-            yield gathered.getvalue()
-            gathered = io.StringIO(newline="")
-    yield gathered.getvalue()
+def _text_as_it_comes(file: io.TextIOWrapper) -> Iterator[str]:
+    """`read` waits until it has all that it was asked for, so ask for what has surely come, or else for a line."""
+    import fcntl
+    import termios
+
+    while True:
+        unread = int.from_bytes(fcntl.ioctl(file, termios.FIONREAD, bytes(4)), sys.byteorder)
+        characters = min(unread // 4, CHUNK_BYTES)
+        if not (piece := file.read(characters) if characters else file.readline(CHUNK_BYTES)):
+            return
+        yield piece
 
 
 def _from_loop(stdin: AsyncIterable[bytes], call: PendingCall, loop: "AbstractEventLoop") -> Iterator[bytes]:

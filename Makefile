@@ -49,6 +49,8 @@ setup: .venv/.all $(PEERS)
 		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl
 
 $(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import ensurepip' 2> /dev/null || scripts/system-packages.sh ensurepip=python3-venv
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock uv
 

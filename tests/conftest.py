@@ -1,10 +1,14 @@
 import os
+import signal
 from contextlib import ExitStack
 
 import pytest
 
 from support import toolbox
 from support.hosts import Host
+
+# A run that a script starts in the background inherits an ignored Ctrl-C, and would pass that on to every `co`.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="session")

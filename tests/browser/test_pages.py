@@ -58,6 +58,7 @@ def test_what_a_hidden_frame_holds_is_hidden(tab, show):
 
 def test_words_name_an_element_step_by_step(tab, show):
     show(f"""{SAYS}<h1>Save</h1><button onclick="say('save')">Save</button><button hidden>Save</button>
+        <div aria-hidden=true><button>Save</button></div><div inert><button>Save</button></div>
         <button onclick="say('draft')">Save a draft</button>
         <a href=# onclick="say('link')">Help</a><button onclick="say('button')">Help</button>
         <div onclick="say('text')">Plain <b>old</b>  text</div><i class=icon onclick="say('css')">*</i>
@@ -156,6 +157,14 @@ two</textarea><label>Size <select name=c><option>S<option value=l>Large</select>
     tab("batch", "keyboard_press Control+a", "keyboard_press Backspace", "keyboard_type new", "keyboard_press x")
     assert tab.json("get_focused_element")["value_preview"] == "newx"
     assert "a=newx" in tab.run("click", "Name").err + tab.run("eval", "f.submit()").err
+
+
+def test_a_value_that_a_field_would_drop_is_an_error(tab, show):
+    show("<label>When <input type=date></label><input type=number aria-label=Count>")
+    tab("batch", "fill When 2020-02-03", "fill Count 7", "fill Count ''")
+    assert "such as 2030-12-31" in tab.fails(1, "fill", "When", "3 Feb")
+    assert "such as 12.5" in tab.fails(1, "fill_text_by_selector", "[type=number]", "seven")
+    assert tab("get_text", "When") == "2020-02-03"
 
 
 def test_selectors_and_the_mouse(tab, show):

@@ -24,6 +24,16 @@ _OBSTACLES = {
     "element is not stable": "it keeps moving",
     "element is outside of the viewport": "it is outside the viewport",
 }
+# Such a field drops a value that it cannot read, and Playwright's `fill` does not say so.
+_FORMAT_WANTED = """(element, text) => {
+    const { type } = element.control ?? element;
+    const example = {
+        date: '2030-12-31', 'datetime-local': '2030-12-31T23:59', month: '2030-12', week: '2030-W52', time: '23:59',
+        number: '12.5',
+    }[type];
+    if (!example || !text.trim()) return null;
+    return Object.assign(document.createElement('input'), { type, value: text.trim() }).value ? null : example;
+}"""
 
 
 async def act_on(turn: Turn, target: str, index: int | None, action: Action) -> Element:
@@ -100,6 +110,8 @@ async def uncovered(turn: Turn, handle: ElementHandle, left: float) -> None:
 def filling(turn: Turn, text: str) -> Action:
     async def fill_it(handle: ElementHandle, left: float) -> None:
         await uncovered(turn, handle, left)
+        if example := await handle.evaluate(_FORMAT_WANTED, text):
+            raise UserError(f"the field was left as it was: it takes a value such as {example}")
         await handle.fill(text, timeout=left)
 
     return fill_it

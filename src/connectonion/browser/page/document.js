@@ -49,8 +49,10 @@ function nearbyText(element) {
   return "";
 }
 
+// What is kept from screen readers, such as the page behind a dialog, has no role. Its text can still name it.
 function withRoles(fits) {
-  return [...elementsUnder(document)].filter((element) => fits(roleOf(element)) && isVisible(element));
+  const isExposed = (element) => isVisible(element) && !element.closest("[aria-hidden=true], [inert]");
+  return [...elementsUnder(document)].filter((element) => fits(roleOf(element)) && isExposed(element));
 }
 
 function namesOf(element) {

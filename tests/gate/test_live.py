@@ -52,3 +52,9 @@ def test_nothing_runs_if_the_log_cannot_be_written(start_host):
     log.mkdir()
     result = host.connect().call("bash", command="sh -c 'touch ran'")
     assert "audit log" in result.error and not (host.project / "ran").exists()
+
+
+def test_co_check_knows_the_browsers_listed_sites(start_host):
+    host = start_host(yaml="browser: {sites: [localhost]}\n")
+    codes = [host.co("check", f"co browser go_to http://{site}:9").returncode for site in ("localhost", "127.0.0.1")]
+    assert codes == [0, 126]

@@ -143,7 +143,7 @@ class Judge:
 
     def _browser(self, argv: tuple[str, ...]) -> Allowed | Refusal:
         try:
-            steps = own_cli.browser_steps(argv) or [(argv, False)]
+            steps = own_cli.browser_steps(argv, self.policy.settings.browser_sites) or [(argv, False)]
         except own_cli.ClosedToCallers as reason:
             return refusals.blocked(f"{refusals.shown(argv)}: {reason}.")
         entries: list[str] = []

@@ -22,12 +22,12 @@ def runs_in_host(argv: tuple[str, ...]) -> bool:
     return argv[0] == "co" and (argv[1:] in _ABOUT or is_status(argv) or argv[:2] == BROWSER)
 
 
-def browser_steps(argv: Sequence[str]) -> list[tuple[tuple[str, ...], bool]]:
+def browser_steps(argv: Sequence[str], sites: Sequence[str] | None = None) -> list[tuple[tuple[str, ...], bool]]:
     """Each step's canonical words, and whether its verb is locked."""
     from connectonion.browser import grammar
 
     try:
-        return [(step.words, step.locked) for step in grammar.gate_steps(argv[2:])]
+        return [(step.words, step.locked) for step in grammar.gate_steps(argv[2:], sites)]
     except grammar.Refused as refused:
         raise ClosedToCallers(str(refused)) from None
 

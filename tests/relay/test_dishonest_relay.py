@@ -116,7 +116,7 @@ MEDDLING_AFTER_THE_CALL = {
 
 @pytest.mark.parametrize("meddling", MEDDLING_AFTER_THE_CALL)
 def test_later_meddling_is_an_error_and_runs_nothing_twice(scene, meddling):
-    wait = 100 if meddling == "replay-call" else 0  # so that the copy arrives before the call ends
+    wait = 100 if meddling.startswith("replay-") else 0.5  # so that the result follows the copy, in its own message
     command = f"sh -c 'echo {meddling} >> marks; echo output; exec sleep {wait}'"
     with Tap(scene.relay_url, **MEDDLING_AFTER_THE_CALL[meddling]()) as tap:
         result = scene.connect(relay_url=tap.url).call("bash", command=command)

@@ -1,6 +1,7 @@
 """`co call @GROUP`: one call on every host of a group."""
 
 import argparse
+import os
 import sys
 from contextlib import closing
 
@@ -30,7 +31,8 @@ def call_group(group: str, request: Exec, args: argparse.Namespace) -> int:
     view = _view(console, {name: connector.destination.address for name, connector in connectors.items()}, args)
     events = fan_out(connectors, request, stdin, parallel=parallel, streamed=True)
     status = 0
-    with console, closing(view), quit_when_stdout_closes(), closing(events):
+    # One descriptor is kept for the exit: glibc opens a library to end a thread, and aborts if it cannot.
+    with open(os.devnull), console, closing(view), quit_when_stdout_closes(), closing(events):
         for name, event in events:
             if isinstance(event, ExecResult):
                 connectors[name].close()

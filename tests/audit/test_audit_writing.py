@@ -8,10 +8,10 @@ import sys
 from contextlib import closing, contextmanager
 
 import pytest
-from audit.sample_calls import ALICE, commands, finish, run, start
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from audit.sample_calls import ALICE, commands, finish, run, start
 from connectonion.audit import AuditLog
 from connectonion.audit.bounds import bounded
 from connectonion.calls import Call

@@ -6,8 +6,8 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from audit.sample_calls import ALICE, commands, finish, run, start
 
+from audit.sample_calls import ALICE, commands, finish, run, start
 from connectonion.audit import AuditLog
 from connectonion.audit.joining import Joiner
 from connectonion.audit.reader import LogReader

@@ -1,7 +1,14 @@
 """The whitelist and the audit log under a running host."""
 
 import shlex
+import time
+from unittest import mock
 
+import pytest
+
+from connectonion.config.live import LiveSettings
+from connectonion.config.template import init_project
+from connectonion.errors import UserError
 from support.hosts import ALLOW_SH
 
 
@@ -58,3 +65,13 @@ def test_co_check_knows_the_browsers_listed_sites(start_host):
     host = start_host(yaml="browser: {sites: [localhost]}\n")
     codes = [host.co("check", f"co browser go_to http://{site}:9").returncode for site in ("localhost", "127.0.0.1")]
     assert codes == [0, 126]
+
+
+def test_a_read_that_failed_for_a_passing_reason_is_tried_again(tmp_path):
+    init_project(str(tmp_path))
+    live = LiveSettings(str(tmp_path))
+    (tmp_path / ".co" / "host.yaml").write_text("port: 1\n")
+    time.sleep(0.1)  # past the moment in which nothing is cached anyway
+    with mock.patch("os.open", side_effect=OSError(24, "Too many open files")), pytest.raises(UserError):
+        live.get()
+    assert live.get().port == 1

@@ -47,13 +47,14 @@ class Proxy:
                 self.requests.append(caller.recv(4096).decode())
                 caller.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             host = socket.create_connection(("127.0.0.1", self._target))
+            for end in (caller, host):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         except OSError:
             _shut(caller)
             return
         self._sockets += [caller, host]
         opens_at = time.monotonic() + 2 * self._delay  # loopback hides the round trip of TCP's own handshake
         for source, sink in ((caller, host), (host, caller)):
-            source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             in_transit = queue.Queue(4096)
             _start(self._read, source, in_transit, source is caller, opens_at)
             _start(self._write, source, sink, in_transit)

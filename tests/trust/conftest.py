@@ -1,7 +1,7 @@
 import pytest
-from trust.people import HOST, OWNER
 
 from connectonion.trust import Trust
+from trust.people import HOST, OWNER
 
 
 @pytest.fixture

@@ -2,11 +2,11 @@ import os
 import time
 
 import pytest
-from trust.people import ALICE, BOB, HOST, OWNER
 
 from connectonion.calls import Caller
 from connectonion.errors import UserError
 from connectonion.trust import Offer, OnboardingRefused, manage
+from trust.people import ALICE, BOB, HOST, OWNER
 
 LEVELS = ["open", "careful", "strict"]
 

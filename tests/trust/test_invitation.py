@@ -8,10 +8,10 @@ import zlib
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from trust.people import HOST
 
 from connectonion.errors import UserError
 from connectonion.invitation import Invitation, decode
+from trust.people import HOST
 
 SAMPLE = Invitation(HOST, "0123456789abcdef" * 2, ("ws://[::1]:8000/ws",), "wss://relay.example", "büro box")
 fuzz = settings(derandomize=True, deadline=None, database=None, max_examples=100 * int(os.environ.get("FUZZ_SCALE", 1)))

@@ -2,13 +2,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from trust.people import ALICE, BOB, HOST, OWNER, stranger
 
 from connectonion import store
 from connectonion.calls import Caller
 from connectonion.errors import UserError
 from connectonion.invitation import Invitation
 from connectonion.trust import Offer, OnboardingRefused, manage, throttle
+from trust.people import ALICE, BOB, HOST, OWNER, stranger
 
 
 @pytest.fixture

@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
-from support.stripe_standin import StripeStandIn
-from trust.people import ALICE, BOB, HOST, stranger
 
 from connectonion.calls import Caller
 from connectonion.config.settings import Payment
 from connectonion.errors import UserError
 from connectonion.trust import Offer, OnboardingRefused, manage, throttle
+from support.stripe_standin import StripeStandIn
+from trust.people import ALICE, BOB, HOST, stranger
 
 PRICE = Payment(Decimal("19.99"), link="https://pay.example/abc?locale=en")
 

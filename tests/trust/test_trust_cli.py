@@ -1,13 +1,13 @@
 import json
 
 import pytest
-from trust.people import ALICE, BOB
 
 from connectonion import address, invitation, running
 from connectonion.calls import Caller
 from connectonion.cli.main import main
 from connectonion.errors import UserError
 from connectonion.trust import OnboardingRefused
+from trust.people import ALICE, BOB
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
     failure = connector.admitted({"invite_code": invite.code}).failure
     connector.close()
     if failure:
-        hint = "" if failure.kind == "transport" else ". An invite works once and expires: ask the owner for a new one."
+        hint = ". An invite works once and expires: ask the owner for a new one." * ("Invalid invite" in str(failure))
         raise UserError(printable(str(failure)) + hint, UNREACHABLE)
     remotes.save(remotes.SavedRemote(name, invite.address, urls, relay, groups + (known.groups if known else ())))
     print(name)

@@ -4,7 +4,7 @@ from connectonion import store
 from connectonion.config.document import encoding_of
 from connectonion.config.load import parse_settings, settings_path
 from connectonion.config.settings import Settings
-from connectonion.config.snapshot import BeingWritten, read_whole
+from connectonion.config.snapshot import Unreadable, read_whole
 from connectonion.errors import UserError
 
 # These two waits stall the host's loop, so they are short, and happen only just after the file has changed.
@@ -39,7 +39,7 @@ class LiveSettings:
             if data != self._data:
                 self._check_whole(data)
                 self._settings, self._data = parse_settings(data or b"", self._path), data
-        except BeingWritten:
+        except Unreadable:
             raise
         except UserError as error:
             return str(error)

@@ -14,9 +14,11 @@ _QUIET_SECONDS = 0.05
 _POLL_SECONDS = 0.005
 
 
-class BeingWritten(UserError):
-    """Passes once the writer is done, which leaves no mark on the file's times."""
+class Unreadable(UserError):
+    """May pass with no mark on the file's times, as when the host was out of descriptors."""
 
+
+class BeingWritten(Unreadable):
     def __init__(self, path: str) -> None:
         super().__init__(f"{path} is still being written. Finish saving it, then try again.")
 
@@ -32,7 +34,7 @@ def read_whole(path: str, *, patience: float = 0, quiet: float = 0) -> bytes | N
                 raise UserError(f"{path} is a link to nothing. Restore its target, or remove the link.") from None
             return None
         except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}") from None
+            raise Unreadable(f"cannot read {path}: {error.strerror}") from None
         if data is not None:
             return data
         if time.monotonic() >= deadline:

@@ -15,11 +15,13 @@ from support.hosts import Host, descendants
 
 _IN_FLIGHT = 64
 _UNAME_PATH = shutil.which("uname")
+# As a host gives its commands. Loading the locale is a good part of what `uname` costs, so the floor must do it too.
+_LOCALE = {name: value for name, value in os.environ.items() if name == "LANG" or name.startswith("LC_")}
 
 
 def local_spawn() -> str:
     source, sink = os.pipe()
-    pid = os.posix_spawn(_UNAME_PATH, ["uname"], {}, file_actions=[(os.POSIX_SPAWN_DUP2, sink, 1)])
+    pid = os.posix_spawn(_UNAME_PATH, ["uname"], _LOCALE, file_actions=[(os.POSIX_SPAWN_DUP2, sink, 1)])
     os.close(sink)
     output = os.read(source, 100)
     os.close(source)
@@ -112,7 +114,7 @@ def _local_burst(calls: int) -> set[str]:
         if number < calls:
             source, sink = os.pipe()
             actions = [(os.POSIX_SPAWN_DUP2, sink, 1)]
-            children.append((os.posix_spawn(_UNAME_PATH, ["uname"], {}, file_actions=actions), source))
+            children.append((os.posix_spawn(_UNAME_PATH, ["uname"], _LOCALE, file_actions=actions), source))
             os.close(sink)
     return outputs
 

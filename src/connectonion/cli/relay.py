@@ -9,6 +9,8 @@ import ssl
 from collections.abc import Coroutine
 from contextlib import suppress
 
+import uvloop
+
 from connectonion import address
 from connectonion.cli.common import Parser, duration, note
 from connectonion.cli.service import unit_text
@@ -74,7 +76,7 @@ def main(argv: list[str]) -> int:
         serving = relay.serve(
             listener, tls=tls, nats_urls=args.nats, ready=lambda: note(f"relay listening on {url}"), log=note
         )
-        asyncio.run(_until_signalled(serving))
+        uvloop.run(_until_signalled(serving))
     return 0
 
 

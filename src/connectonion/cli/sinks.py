@@ -1,5 +1,6 @@
 """Where `co call` puts a result: the terminal, a file, or one JSON object."""
 
+import fcntl
 import json
 import os
 import select
@@ -8,7 +9,8 @@ import stat
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import TYPE_CHECKING, Self
 
 from connectonion.client.pending import Chunk
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from connectonion.cli.outfile import OutFile
 
 _LAST_WORDS_SECONDS = 0.5
+_PIPE_BYTES = 64 << 10
 
 
 class Sink:
@@ -103,11 +106,20 @@ class JsonSink(Sink):
 
 def write_fully(fd: int, data: bytes) -> None:
     left = memoryview(data)
+    if len(data) > _PIPE_BYTES:
+        _widen(fd)
     while left:
         try:
             left = left[os.write(fd, left) :]
         except BlockingIOError:  # another program made the shared terminal or pipe non-blocking
             select.select([], [fd], [])
+
+
+@cache
+def _widen(fd: int) -> None:
+    """A pipe that holds whole chunks saves a switch to its reader for every 64 KiB."""
+    with suppress(OSError, AttributeError):  # not a pipe, or not Linux
+        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(1 << 20, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))
 
 
 @contextmanager

@@ -16,6 +16,7 @@ class Bundler:
         self._held: list[bytes] = []
         self._size = 0
         self._due: asyncio.Handle | None = None
+        self._is_urgent = False
 
     def add(self, plain: bytes, *, may_wait: bool) -> None:
         """Without `may_wait` it leaves at the end of this turn of the loop."""
@@ -27,9 +28,9 @@ class Bundler:
         self._size += len(plain)
         if may_wait:
             self._due = self._due or self._loop.call_later(_OUTPUT_WAIT_SECONDS, self.flush)
-        elif self._due is None or isinstance(self._due, asyncio.TimerHandle):
+        elif not self._is_urgent:
             self._cancel()
-            self._due = self._loop.call_soon(self.flush)
+            self._due, self._is_urgent = self._loop.call_soon(self.flush), True
 
     def flush(self) -> None:
         self._cancel()
@@ -40,4 +41,4 @@ class Bundler:
     def _cancel(self) -> None:
         if self._due:
             self._due.cancel()
-            self._due = None
+            self._due, self._is_urgent = None, False

@@ -8,6 +8,8 @@ import sys
 from contextlib import suppress
 from functools import partial
 
+import uvloop
+
 from connectonion import address, running
 from connectonion.agent import Agent
 from connectonion.config.template import init_project
@@ -35,7 +37,7 @@ _STOPPED = Outcome("transport", "the host stopped, and ended the call before it 
 
 
 def serve(agent: Agent, project: str, options: HostOptions) -> None:
-    asyncio.run(_Host(agent, project, options).run())
+    uvloop.run(_Host(agent, project, options).run())
 
 
 def _say(message: str) -> None:

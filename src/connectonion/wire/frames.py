@@ -113,7 +113,9 @@ class Exec(NamedTuple):
     def to_frame(self, *, extended: bool) -> Frame:
         frame: Frame = {"type": "EXEC", "exec_id": self.exec_id, "tool": self.tool, "args": self.args}
         if extended:
-            frame.update((name, value) for name, value in zip(self._fields[3:], self[3:], strict=True) if value)
+            for name in self._fields[3:]:
+                if value := getattr(self, name):
+                    frame[name] = value
         return frame
 
     @classmethod

@@ -53,6 +53,7 @@ def warm(host: Host, upstream: Upstream, master: list[str], peers: AsyncPeers) -
     yield from compare("Warm `uname`", "ms", interleave(uname, 20), targets, {"local spawn": 2.2})
     noop = {
         "ours": timed(lambda: remote.call("noop").text, "ok", 50),
+        "ours, async tool": timed(lambda: remote.call("async_noop").text, "ok", 50),
         "upstream": upstream.timed("noop", {}, "ok", 6),
         "MCP SDK": peers.timed(lambda: peers.mcp("noop"), "ok", 50),
         "asyncssh": peers.timed(lambda: peers.asyncssh("noop"), "ok", 50),

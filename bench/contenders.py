@@ -34,13 +34,16 @@ from connectonion import Agent, host
 def noop() -> str:
     return "ok"
 
-host(Agent("bench", tools=[noop]), port=PORT, bind="127.0.0.1")
+async def async_noop() -> str:
+    return "ok"
+
+host(Agent("bench", tools=[noop, async_noop]), port=PORT, bind="127.0.0.1")
 """
 
 
 def our_host(folder: Path, name: str, extra_entries: Sequence[str] = ()) -> Host:
     """On its defaults: gate, sandbox, encryption and audit log."""
-    entries = "".join(f'  "{entry}": true\n' for entry in ["noop", *extra_entries])
+    entries = "".join(f'  "{entry}": true\n' for entry in ["noop", "async_noop", *extra_entries])
     return Host(folder / name, folder / "home", yaml=f"permissions:\n{entries}", script=_OUR_HOST)
 
 

@@ -55,7 +55,9 @@ def publish(figures: Sequence[Figure], appendices: dict[str, str]) -> None:
 def plot(figures: Sequence[Figure]) -> str:
     shapes, y = [], 8
     for work in _PLOTTED:
-        group = [figure for figure in figures if figure.work == work and not figure.contender.startswith("local")]
+        group = [
+            figure for figure in figures if figure.work == work and not figure.contender.startswith(("local", "ours,"))
+        ]
         is_rate = group[0].unit.endswith("/s")
         title = f"{work.replace('`', '')} ({'longer' if is_rate else 'shorter'} is better)"
         shapes.append(f'<text x="12" y="{(y := y + 22)}" font-weight="bold">{escape(title)}</text>')

@@ -87,6 +87,8 @@ def test_no_tcp_and_no_signal_to_the_host(host, run):
 
 
 def test_new_files_are_readable_at_once_and_new_secrets_never(host, run):
+    run("uname")
+    descriptors = host.descriptors()
     for n in range(10):
         for folder in (host.project, host.home, host.project / "docs", host.project.parent):
             (folder / f"new{n}").write_text("new")
@@ -97,7 +99,7 @@ def test_new_files_are_readable_at_once_and_new_secrets_never(host, run):
     assert run("cat .env.renamed ~/.kube/config").text == ""
     host.write_yaml("secrets: [docs/new1]\n")
     assert run("cat docs/new1 .co/host.yaml").text == "secrets: [docs/new1]\n"
-    wait_for(lambda: len(os.listdir(f"/proc/{host.process.pid}/fd")) < 20, "old spawners to be let go")
+    wait_for(lambda: host.descriptors() <= descriptors, "old spawners to be let go")
 
 
 def test_the_owners_entries_run_outside_it(start_host):

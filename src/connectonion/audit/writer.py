@@ -63,16 +63,11 @@ class AuditLog:
 
     def outcome(self, id: str, *, exit_code: int | None, error_kind: str | None, duration_ms: int) -> None:
         """Record how a call ended. It has run already, so a failure is left for the next decision to meet."""
-        record = {
-            "version": files.VERSION,
-            "kind": "outcome",
-            "id": id,
-            "exit_code": exit_code,
-            "error_kind": error_kind,
-            "duration_ms": duration_ms,
-        }
+        # Spelt out, because no field is a caller's text and the encoder would cost more than the write.
+        code, kind = "null" if exit_code is None else exit_code, f'"{error_kind}"' if error_kind else "null"
+        fields = f'"id":"{id}","exit_code":{code},"error_kind":{kind},"duration_ms":{duration_ms}'
         with suppress(UserError):
-            self._append(_encode(record))
+            self._append(f'{{"version":{files.VERSION},"kind":"outcome",{fields}}}')
 
     def event(self, kind: str, caller: str, /, **fields: object) -> None:
         """Record something other than a call, such as an onboarding. Never raises."""

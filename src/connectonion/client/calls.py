@@ -11,7 +11,7 @@ from connectonion.wire import frames
 from connectonion.wire.frames import CHUNK_BYTES, MAX_WINDOW, STDIN, Chunk, Frame, ProtocolError
 
 _EARLY_CALLS, _EARLY_BYTES = 32, 4 << 10  # what may go before CONNECTED, well inside a host's limits for strangers
-_MIN_WINDOW = 1 << 20
+_MIN_WINDOW = 4 << 20
 _TARGET_BYTES_PER_SECOND = 200e6
 _OVERSHOOT = 4 << 20  # a host finishes its chunk and empties its pipes, whatever the window says
 _UNKNOWN = "The outcome is unknown: the host may have run the call, so it was not sent again"

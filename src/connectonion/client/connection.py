@@ -155,8 +155,9 @@ class Connection:
                 elif events != select.POLLOUT:
                     heard_at = time.monotonic()
                     self._read(route)
-            with self._lock:
-                route.socket.flush()
+            if route.socket.backlogged:
+                with self._lock:
+                    route.socket.flush()
 
     def _read(self, route: Route) -> None:
         with self._lock:

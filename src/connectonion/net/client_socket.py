@@ -43,7 +43,7 @@ class ClientSocket:
 
     @property
     def backlogged(self) -> bool:
-        return bool(self._outbox)
+        return bool(self._outbox or self._decoder.pings)
 
     def send(self, message: Message) -> None:
         self._outbox.append(memoryview(websocket.encode_message(message)))

@@ -22,6 +22,8 @@ from connectonion.shell.echo import echo
 from connectonion.shell.tree import Command
 from connectonion.wire.frames import CHUNK_BYTES, IMAGE, STDERR, STDOUT
 
+_QUICK_SECONDS = 0.003  # a command that ends sooner has its pipes read once, and its output travels with its result
+
 RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]
 
 
@@ -39,7 +41,8 @@ class LineRun:
         self._permit, self._settings, self._own_cli, self._output = permit, settings, own_cli, output
         self._processes = Processes(spawners, permit.secrets, settings.sandbox)
         self._cwd = permit.cwd
-        self._task = asyncio.current_task()
+        self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
+        self._watch_timer: asyncio.TimerHandle | None = None
         self._error: CallError | None = None
         self._fds: set[int] = set()
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
@@ -101,8 +104,7 @@ class LineRun:
         printed = self._redirect(launch, fds, owned)
         if printed is None and launch.kind == "program" and launch.program:
             exited = self._processes.start(launch, self._cwd, fds)
-            for pipe in self._pipes.values():
-                pipe.watch()
+            self._watch_timer = self._watch_timer or self._loop.call_later(_QUICK_SECONDS, self._watch)
             self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
             try:
                 printed = Printed(await exited)
@@ -206,6 +208,10 @@ class LineRun:
                 self._fds.remove(fd)
                 os.close(fd)
 
+    def _watch(self) -> None:
+        for pipe in self._pipes.values():
+            pipe.watch()
+
     def _drain(self) -> None:
         for pipe in self._pipes.values():
             pipe.drain()
@@ -226,6 +232,8 @@ class LineRun:
 
     def _release(self) -> None:
         self._processes.release()
+        if self._watch_timer:
+            self._watch_timer.cancel()
         for pipe in self._pipes.values():
             pipe.close()
         if unfinished := [helper for helper in self._helpers if helper.cancel()]:

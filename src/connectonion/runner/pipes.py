@@ -22,7 +22,6 @@ class OutputPipe:
         self._output, self._stream, self._fail = output, stream, fail
         self._loop = asyncio.get_running_loop()
         self._source, self.fd = os.pipe()
-        os.set_blocking(self._source, False)
         self._read_bytes = _DEFAULT_PIPE_BYTES
         self._watching = False
         self._resuming: asyncio.Task[None] | None = None
@@ -31,6 +30,7 @@ class OutputPipe:
     def watch(self) -> None:
         if not self._watching and not self._resuming:
             self._watching = True
+            os.set_blocking(self._source, False)
             self._loop.add_reader(self._source, self._readable)
 
     def drain(self) -> None:

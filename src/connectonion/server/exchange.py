@@ -90,10 +90,12 @@ class Exchanges:
         except CallError as error:
             session.send(self._result_frame(exec_id, None, Outcome(error.kind, str(error))))
             return
-        exchange = self._open[exec_id] = _Exchange(request, HeldOutput(limits.output_bytes))
         if session.channel.extended:
-            exchange.output = StreamedOutput(session, exec_id, request.window, limits.output_bytes)
-            exchange.stdin = StreamedInput(session, exec_id) if request.stdin else None
+            output = StreamedOutput(session, exec_id, request.window, limits.output_bytes)
+            exchange = _Exchange(request, output, StreamedInput(session, exec_id) if request.stdin else None)
+        else:
+            exchange = _Exchange(request, HeldOutput(limits.output_bytes))
+        self._open[exec_id] = exchange
         work = self._execute(exchange, caller, size) if request.tool else self._list_tools(exchange, caller)
         exchange.task = asyncio.create_task(self._answer(exchange, work))
 

@@ -35,7 +35,7 @@ class Session:
         if self.is_closed:
             return
         if self.channel.extended:
-            self._bundler.add(frames.encode(frame), may_wait=isinstance(frame, Chunk))
+            self._bundler.add(frames.encode(frame))
         else:
             self._transmit(frames.encode(frame))
 

@@ -91,6 +91,8 @@ def compare(
         advantage = (ours / statistics.median(taken)) ** (1 if unit.endswith("/s") else -1)
         if at_most and name in at_most:
             figures.append(Figure(work, name, taken, unit, 1 / advantage, "ours costs {}x", at_most[name], True))
+        elif name.startswith("ours,"):
+            figures.append(Figure(work, name, taken, unit))
         elif name != "ours":
             figures.append(Figure(work, name, taken, unit, advantage, "{}x", at_least.get(name)))
     return figures

@@ -20,6 +20,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
+from bench.measure import megabytes
 from connectonion import address, connect
 from connectonion.net.dial import Url, get_json
 from connectonion.server.uplink import Uplink
@@ -52,11 +53,6 @@ def _serving(folder: Path, arguments: list[str], ready: str) -> Iterator[tuple[i
                 yield process.pid, found
             finally:
                 process.terminate()
-
-
-def _megabytes(pid: int, field: str) -> float:
-    status = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return int(status[field].split()[0]) * 1024 / 1e6
 
 
 def measure_calls(home: Path, relay_url: str, samples: int) -> dict[str, dict[str, float]]:
@@ -133,14 +129,14 @@ def main() -> None:
         relay = ["-m", "connectonion", "relay", "--bind", "127.0.0.1", "--port", "0"]
         with _serving(home / "relay", relay, r"listening on (\S+)\n") as (pid, listening):
             calls = measure_calls(home, listening[1], args.calls)
-            hosts = asyncio.run(measure_hosts(listening[1], args.hosts, lambda field: _megabytes(pid, field)))
+            hosts = asyncio.run(measure_hosts(listening[1], args.hosts, lambda field: megabytes([pid], field)))
 
     if args.json:
         print(json.dumps({"calls_ms": calls, "relay": hosts}))
         return
-    print(f"{'warm call':<12}{'direct ms':>11}{'relayed ms':>12}{'ratio':>8}")
+    print("| Warm call, median | Direct | Relayed | Ratio |\n|---|--:|--:|--:|")
     for name, ms in calls.items():
-        print(f"{name:<12}{ms['direct']:>11.3f}{ms['relayed']:>12.3f}{ms['relayed'] / ms['direct']:>7.2f}x")
+        print(f"| {name} | {ms['direct']:.2f} ms | {ms['relayed']:.2f} ms | {ms['relayed'] / ms['direct']:.2f}x |")
     print(
         f"\n{hosts['hosts']:,} hosts announced in {hosts['seconds']:.1f} s; the relay went from "
         f"{hosts['idle_mb']:.0f} MB to a peak of {hosts['peak_mb']:.0f} MB"

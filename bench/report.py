@@ -45,7 +45,7 @@ def publish(figures: Sequence[Figure], appendices: dict[str, str]) -> None:
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = f"{os.cpu_count()} cores ({processor[1] if processor else platform.machine()})"
     parts = [f"Measured on {machine}, Linux, Python {platform.python_version()}.", "\n".join([HEADER, *rows])]
-    parts += [f"### {title}\n\n```text\n{text.strip()}\n```" for title, text in appendices.items()]
+    parts += [f"### {title}\n\n{text.strip()}" for title, text in appendices.items()]
     page = DOCS / "performance.md"
     before, start, rest = page.read_text().partition("<!-- make bench -->\n")
     page.write_text(before + start + "\n\n".join(parts) + "\n" + "".join(rest.partition("<!-- end -->")[1:]))

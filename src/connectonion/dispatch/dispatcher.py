@@ -29,7 +29,7 @@ from connectonion.tools import builtin
 from connectonion.tools.files import FileTools
 from connectonion.tools.registry import Tool, collect, render
 from connectonion.tools.threads import Job, Threads
-from connectonion.wire.frames import IMAGE, STDOUT
+from connectonion.wire.frames import IMAGE, STDOUT, too_large
 
 # Asks a human about a call that is not listed. Returns who approved it, or None; may raise CallError to say why not.
 Approve = Callable[[Call, Refusal], Awaitable[str | None]]
@@ -115,12 +115,16 @@ class Dispatcher:
         """Every failure is an outcome. Cancelling it ends the call's processes first."""
         progress = _Progress()
         outcome = Outcome("failed", "cancelled")
-        seconds = timeout or self._policy.settings.limits.call_seconds
         try:
-            async with asyncio.timeout(seconds):
-                await self._slots.take(call.caller.address, self._policy.settings.limits, request_bytes)
+            policy = self.policy()
+            limits = policy.settings.limits
+            if request_bytes > limits.request_bytes:
+                raise CallError("limit", too_large(request_bytes, limits.request_bytes))
+            async with asyncio.timeout(seconds := timeout or limits.call_seconds):
+                waited = await self._slots.take(call.caller.address, limits, request_bytes)
                 progress.has_slot = True
-                outcome = await self._decide_and_run(call, output, stdin, approve, progress)
+                permit, approver = await self._decide(call, self.policy() if waited else policy, approve)
+                outcome = await self._run(permit, approver, output, stdin, progress)
         except TimeoutError:
             outcome = Outcome("timeout", _timeout_message(seconds, timeout is None, progress))
         except CallError as error:
@@ -131,21 +135,20 @@ class Dispatcher:
             outcome = self._finish(call, outcome, progress)
         return outcome
 
-    async def _decide_and_run(
-        self, call: Call, output: Output, stdin: Input | None, approve: Approve | None, progress: _Progress
+    async def _run(
+        self, permit: Permit, approver: str | None, output: Output, stdin: Input | None, progress: _Progress
     ) -> Outcome:
-        permit, approver = await self._decide(call, approve)
         try:
             reason = approver and f"approved by {approver}"
-            progress.audit_id = self.audit.decision(call, allowed=True, entry=permit.entry, reason=reason)
+            progress.audit_id = self.audit.decision(permit.call, allowed=True, entry=permit.entry, reason=reason)
         except UserError as error:
             raise CallError("blocked", f"{BLOCKED_PREFIX} Nothing runs unlogged: {error}") from None
         if isinstance(permit, ToolPermit):
             return await self._run_tool(permit, output, progress)
         return await self._run_line(permit, output, stdin, progress)
 
-    async def _decide(self, call: Call, approve: Approve | None) -> tuple[Permit, str | None]:
-        verdict, approver = await self._checks.run(call, partial(check, call, self.policy())), None
+    async def _decide(self, call: Call, policy: Policy, approve: Approve | None) -> tuple[Permit, str | None]:
+        verdict, approver = await self._checks.run(call, partial(check, call, policy)), None
         if isinstance(verdict, Refusal) and not (call.tool == "bash" or call.tool in self._tools):
             hint = f"\nThis host has no tool named {call.tool[:80]!r}; `co tools` lists them."
             raise CallError(verdict.kind, verdict.message + hint)

@@ -15,11 +15,12 @@ class Slots:
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         self._waiting_bytes: Counter[str] = Counter()
 
-    async def take(self, caller: str, limits: Limits, size: int) -> None:
+    async def take(self, caller: str, limits: Limits, size: int) -> bool:
+        """Says whether it had to wait."""
         running = self._running.get(caller, 0)
         if running < limits.running_calls:
             self._running[caller] = running + 1
-            return
+            return False
         queue = self._waiting.setdefault(caller, deque())
         if len(queue) >= limits.waiting_calls:
             raise CallError(
@@ -48,6 +49,7 @@ class Slots:
             self._waiting_bytes[caller] -= size
             if not self._waiting_bytes[caller]:
                 del self._waiting_bytes[caller]
+        return True
 
     def give_back(self, caller: str) -> None:
         queue = self._waiting.get(caller)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.01
 _RESET_SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP, _signal.SIGTERM)
+_CLOSE_ON_EXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
 _FD_SPACE = _socket.CMSG_SPACE(3 * 4)
 
 
@@ -59,9 +60,9 @@ class Spawner:
             self._end_everything()
 
     def _receive(self) -> tuple["Any", list[int]]:
-        head, control, _, _ = self._host.recvmsg(4, _FD_SPACE)
+        head, control, _, _ = self._host.recvmsg(4, _FD_SPACE, _CLOSE_ON_EXEC)
         fds = [fd for _, _, data in control for (fd,) in struct.iter_unpack("i", data)]
-        for fd in fds:
+        for fd in () if _CLOSE_ON_EXEC else fds:
             os.set_inheritable(fd, False)
         size = int.from_bytes(head + self._read(4 - len(head)))
         return marshal.loads(self._read(size)), fds

@@ -78,7 +78,7 @@ class Exchanges:
             asyncio.get_running_loop().call_soon(exchange.task.cancel)
 
     def _begin(self, frame: Frame, size: int) -> None:
-        session, limits = self._session, self._host.dispatcher.refresh().settings.limits
+        session = self._session
         exec_id = frames.exec_id_of(frame)
         if exec_id in self._open:
             raise ProtocolError(f"exec_id {exec_id!r} is still running on this connection")
@@ -86,25 +86,22 @@ class Exchanges:
         if caller is None:
             return
         try:
-            request = self._read_request(frame, size)
+            request = self._read_request(frame)
         except CallError as error:
             session.send(self._result_frame(exec_id, None, Outcome(error.kind, str(error))))
             return
         if session.channel.extended:
-            output = StreamedOutput(session, exec_id, request.window, limits.output_bytes)
+            output = StreamedOutput(session, exec_id, request.window)
             exchange = _Exchange(request, output, StreamedInput(session, exec_id) if request.stdin else None)
         else:
-            exchange = _Exchange(request, HeldOutput(limits.output_bytes))
+            exchange = _Exchange(request, HeldOutput(self._host.dispatcher.refresh().settings.limits.output_bytes))
         self._open[exec_id] = exchange
         work = self._execute(exchange, caller, size) if request.tool else self._list_tools(exchange, caller)
         exchange.task = asyncio.create_task(self._answer(exchange, work))
 
-    def _read_request(self, frame: Frame, size: int) -> Exec:
-        limit = self._host.settings.limits.request_bytes
+    def _read_request(self, frame: Frame) -> Exec:
         if self._host.stopping:
             raise CallError("transport", "the host is stopping, so the call did not run")
-        if size > limit:
-            raise CallError("limit", frames.too_large(size, limit))
         if frame["type"] == "LIST_TOOLS":
             return Exec(frame["exec_id"], "", {})
         try:

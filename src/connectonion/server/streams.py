@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 
 
 class StreamedOutput:
-    """With no window the caller holds all the output, so `limit` applies instead."""
+    """With no window the caller holds all the output, so `output_bytes` applies instead."""
 
-    def __init__(self, session: "Session", exec_id: str, window: int | None, limit: int) -> None:
-        self._session, self._exec_id, self._limit = session, exec_id, limit
+    def __init__(self, session: "Session", exec_id: str, window: int | None) -> None:
+        self._session, self._exec_id, self._is_held = session, exec_id, window is None
         self._credit = window or math.inf
-        self._room = math.inf if window else limit
+        self._written = 0
         self._credited = asyncio.Event()
 
     @property
@@ -33,9 +33,9 @@ class StreamedOutput:
 
     def write(self, stream: int, data: bytes) -> None:
         self._credit -= len(data)
-        self._room -= len(data)
-        if self._room < 0:
-            raise too_much_output(self._limit)
+        self._written += len(data)
+        if self._is_held and self._written > (limit := self._session.host.settings.limits.output_bytes):
+            raise too_much_output(limit)
         self._session.send(Chunk(stream, self._exec_id, data))
 
     def grant(self, size: float) -> None:

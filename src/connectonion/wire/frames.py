@@ -11,7 +11,7 @@ STDIN, STDOUT, STDERR, IMAGE, NOTE = range(5)
 
 _BUNDLE = 5  # the first byte of several frames in one, which only our hosts send
 
-CHUNK_BYTES = 256 << 10
+CHUNK_BYTES = 512 << 10  # in base64 it still fits the 1 MiB of a relay that forwards only JSON
 STDIN_WINDOW = 2 << 20
 MAX_WINDOW = 16 << 20
 _MAX_ID_LENGTH = 200

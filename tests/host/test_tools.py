@@ -135,7 +135,7 @@ def test_status_inside_outside_and_from_afar(box, tmp_path):
     assert box.call("co status --json | jq -r .address").out == box.address + "\n"
 
 
-@pytest.mark.parametrize("fault", ["port", "second", "key", "yaml", "trust", "relay"])
+@pytest.mark.parametrize("fault", ["port", "second", "home", "key", "yaml", "trust", "relay"])
 def test_a_host_that_cannot_start_says_why_in_one_line(box, tmp_path, fault):
     key = tmp_path / ".co" / "keys" / "agent.key"
     key.parent.mkdir(parents=True)
@@ -145,11 +145,13 @@ def test_a_host_that_cannot_start_says_why_in_one_line(box, tmp_path, fault):
     args, words = {
         "port": (["--port", box.port], "already in use"),
         "second": ([], "already runs"),
+        "home": ([], "cannot be a project"),
         "key": ([], "corrupt"),
         "yaml": ([], "line"),
         "trust": (["--trust", "lax"], "lax"),
         "relay": (["--relay-only"], "needs a relay"),
     }[fault]
-    done = box.co("host", "--bind", "127.0.0.1", "--port", 0, *args, cwd=box.project if fault == "second" else tmp_path)
+    folder = {"second": box.project, "home": box.home}.get(fault, tmp_path)
+    done = box.co("host", "--bind", "127.0.0.1", "--port", 0, *args, cwd=folder)
     assert done.returncode in (1, 2) and words in done.err and done.err.count("\n") == 1
     assert key.read_bytes() == before

@@ -2,7 +2,7 @@
 
 import os
 
-from connectonion import address, store
+from connectonion import address
 from connectonion.cli.common import Parser, note
 from connectonion.config.template import init_project
 from connectonion.display import printable
@@ -20,10 +20,8 @@ def main(argv: list[str]) -> int:
     co_dir = os.path.join(folder, ".co")
     if not os.path.isdir(folder):
         raise UserError(f"{printable(folder)} is not a folder. Make it first.")
-    if os.path.realpath(co_dir) == os.path.realpath(store.user_dir()):
-        raise UserError("~/.co is your own folder, so your home cannot be a project. Run this in another folder.")
-    keys = address.load_or_create(co_dir)
     made = init_project(folder)
+    keys = address.load_or_create(co_dir)
     path = printable(os.path.join(co_dir, "host.yaml"))
     note(f"Made {path}. Serve it with: co host" if made else f"Kept {path} as it is.")
     print(keys["address"])

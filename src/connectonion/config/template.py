@@ -4,6 +4,7 @@ import os
 
 from connectonion import store
 from connectonion.config.load import settings_path
+from connectonion.errors import UserError
 
 TEMPLATE = """\
 # This host's settings. The whitelist applies to the next call, with no restart.
@@ -38,6 +39,8 @@ _GITIGNORE = b"# Keys, callers and logs stay on this machine.\n*\n!.gitignore\n!
 def init_project(folder: str) -> bool:
     """Make what is missing and overwrite nothing. True if host.yaml is new."""
     path = settings_path(folder)
+    if os.path.realpath(os.path.dirname(path)) == os.path.realpath(store.user_dir()):
+        raise UserError("~/.co is your own folder, so your home cannot be a project. Run this in another folder.")
     ignore = os.path.join(os.path.dirname(path), ".gitignore")
     if not os.path.lexists(ignore):
         store.write_atomic(ignore, _GITIGNORE, 0o644, replace=False)

@@ -22,6 +22,7 @@ class RunningHost(NamedTuple):
     relay: str | None
     trust: str
     sandbox: str
+    name: str | None = None
 
 
 def _path(address: str, suffix: str) -> str:
@@ -39,8 +40,8 @@ def find(address: str) -> RunningHost | None:
         return None
     try:
         record = store.read_json(_path(address, ".json"))
-        return RunningHost(*(record[name] for name in RunningHost._fields))
-    except (UserError, KeyError):
+        return RunningHost(**{field: record[field] for field in RunningHost._fields if field in record})
+    except (UserError, TypeError):
         return None
 
 

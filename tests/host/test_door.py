@@ -14,6 +14,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from connectonion import address
 from connectonion.wire import handshake, signing
 from connectonion.wire.frames import Exec
+from support import toolbox
 from support.hosts import ALLOW_SH, wait_for
 from support.raw import RawCaller, exec_frame
 
@@ -137,13 +138,13 @@ def test_losing_trust_ends_running_commands_at_once(start_host, verb):
 
 
 def test_invite_then_join_links_two_users_across_a_restart(start_host, tmp_path):
-    host, guest = start_host(), tmp_path / "guest"
+    host, guest = start_host(script=toolbox.SCRIPT), tmp_path / "guest"
     guest.mkdir()
     token = host.co("trust", "invite").out.strip()
     stranger = host.connect(keys=address.generate()).call("bash", command="pwd")
     assert stranger.error == "agent requires onboarding — run input() once to onboard, then call() works"
     assert stranger.error_kind == "onboarding"
-    assert host.co("join", token, "--name", "box", home=guest, cwd=guest).out == "box\n"
+    assert host.co("join", token, home=guest, cwd=guest).out == "box\n"
     host.stop()
     host.start()
     assert host.co("call", "box", "echo", "hi", home=guest, cwd=guest).out == "hi\n"

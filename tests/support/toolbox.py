@@ -3,7 +3,8 @@
 SCRIPT = '''
 import asyncio, dataclasses, sys, time
 from typing import Literal
-from connectonion import Agent, bash, host
+from connectonion import Agent, host
+from connectonion.useful_tools import ask_user, bash
 
 made = 0
 
@@ -70,7 +71,7 @@ def make():
     global made
     made += 1
     tools = [add, same, greet, nap, doze, fail, picture, clash, factories, whose, search, unlisted, Counter(), bash]
-    return Agent("box", tools=tools)
+    return Agent("box", tools=[*tools, ask_user])
 
 host(make, port=PORT, bind="127.0.0.1")
 '''

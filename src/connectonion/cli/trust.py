@@ -136,6 +136,8 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     invitation = inviting.invitation(
         project, address, settings, urls=urls, relay=relay, name=options.name, seconds=options.ttl
     )
+    if host and host.name:  # an agent's name is known only to its running host
+        invitation = invitation._replace(name=host.name)
     print(invitation.encode(), flush=True)
     ways = [*invitation.urls, *([f"the relay {invitation.relay}"] if invitation.relay else [])]
     note(f"\nThis token lets one caller in, within {_spelt(options.ttl)}, by {printable(', '.join(ways))}.")

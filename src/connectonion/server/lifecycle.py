@@ -76,7 +76,7 @@ class _Host:
                 urls = urls_of(listener)
                 endpoints = [] if options.relay_only else urls
                 record = running.RunningHost(
-                    os.getpid(), urls[-1], endpoints, self._relay, state.trust.level, self._sandbox()
+                    os.getpid(), urls[-1], endpoints, self._relay, state.trust.level, self._sandbox(), state.name
                 )
                 with running.registered(state.address, record):
                     await self._serve(listener, record)

@@ -3,9 +3,11 @@ import socket
 from contextlib import ExitStack
 
 import pytest
+import uvloop
 from websockets.exceptions import ConnectionClosed
 
 from connectonion import address
+from connectonion.net.listen import Acceptor, listen
 from support.hosts import ALLOW_SH, wait_for
 from support.raw import RawCaller
 
@@ -98,3 +100,25 @@ def test_a_noisy_caller_fills_only_its_own_share(limited):
         assert [result.ok for result in await asyncio.gather(*calls)] == [True] * 5
 
     asyncio.run(main())
+
+
+def test_a_crowd_that_waits_is_accepted_in_one_turn_of_the_loop():
+    made = []
+
+    class Newcomer(asyncio.Protocol):
+        def connection_made(self, transport):
+            made.append(transport)
+
+    async def main():
+        with listen("127.0.0.1", 0) as listener, ExitStack() as crowd:
+            for _ in range(100):
+                crowd.enter_context(socket.create_connection(listener.getsockname()))
+            acceptor = Acceptor(listener, Newcomer)
+            for _ in range(10):
+                await asyncio.sleep(0)
+            acceptor.close()
+            for transport in made:
+                transport.abort()
+
+    uvloop.run(main())
+    assert len(made) == 100

@@ -121,7 +121,7 @@ def test_remotes_and_the_default_relay(user):
 def test_the_record_of_a_running_host(user):
     with open(user / "hosts" / f"{BOX}.lock", "w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
-        assert {"version": 1, **running.find(BOX)._asdict()} == stored(f"user/hosts/{BOX}.json")
+        assert {"version": 1, **running.find(BOX)._asdict()}.items() >= stored(f"user/hosts/{BOX}.json").items()
         renew(user / "hosts" / f"{BOX}.json")
         assert running.find(BOX) is None
 

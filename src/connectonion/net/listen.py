@@ -23,7 +23,7 @@ def listen(bind: str | None, port: int) -> socket.socket:
     dual = bind is None and socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if dual or ":" in (bind or "") else socket.AF_INET
     try:
-        return _Listener(socket.create_server((bind or "", port), family=family, backlog=4096, dualstack_ipv6=dual))
+        return socket.create_server((bind or "", port), family=family, backlog=4096, dualstack_ipv6=dual)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UserError(f"port {port} is already in use. Stop what holds it, or choose another: --port N") from None
@@ -31,29 +31,50 @@ def listen(bind: str | None, port: int) -> socket.socket:
         raise UserError(f"cannot listen on {bind or 'port'}:{port}: {cause}. Check --bind and --port.") from None
 
 
-class _Listener(socket.socket):
-    """Out of descriptors, it hangs up on a newcomer. asyncio would leave it waiting, and flood the log."""
+class Acceptor:
+    """Takes many newcomers in a turn of the loop. uvloop's own server takes one, which starves them under load."""
 
-    def __init__(self, bound: socket.socket) -> None:
-        super().__init__(fileno=bound.detach())
-        self._spare: list[int] = []  # the descriptor that it hangs up with
+    def __init__(
+        self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], batch: int = 256, **tls: Any
+    ) -> None:
+        self._listener, self._protocol, self._batch, self._tls = listener, protocol, batch, tls
+        self._loop = asyncio.get_running_loop()
+        self._opening: set[asyncio.Task[None]] = set()
+        self._spare: list[int] = []  # out of descriptors, it hangs up on a newcomer with this one
         self._reserve()
-
-    def accept(self) -> tuple[socket.socket, Any]:
-        try:
-            return super().accept()
-        except OSError as error:
-            if error.errno not in (errno.EMFILE, errno.ENFILE):
-                raise
-        self._release()
-        with suppress(OSError):
-            super().accept()[0].close()
-        self._reserve()
-        raise ConnectionAbortedError
+        listener.setblocking(False)
+        self._loop.add_reader(listener.fileno(), self._accept)
 
     def close(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
         self._release()
-        super().close()
+
+    def _accept(self) -> None:
+        for _ in range(self._batch):
+            try:
+                sock = self._listener.accept()[0]
+            except BlockingIOError:
+                return
+            except OSError as error:
+                if error.errno in (errno.EMFILE, errno.ENFILE):
+                    self._turn_away()
+                continue
+            task = self._loop.create_task(self._open(sock))
+            self._opening.add(task)
+            task.add_done_callback(self._opening.discard)
+
+    async def _open(self, sock: socket.socket) -> None:
+        try:
+            await self._loop.connect_accepted_socket(self._protocol, sock, **self._tls)
+        except OSError:  # it has left already, or failed at TLS
+            sock.close()
+
+    def _turn_away(self) -> None:
+        self._release()
+        with suppress(OSError):
+            self._listener.accept()[0].close()
+        self._reserve()
 
     def _reserve(self) -> None:
         with suppress(OSError):

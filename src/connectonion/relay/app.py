@@ -12,6 +12,7 @@ from websockets.http11 import Request, Response
 
 from connectonion import address
 from connectonion.errors import missing_extra
+from connectonion.net.listen import Acceptor
 from connectonion.net.websocket import Handler, ServerSocket, http_response
 from connectonion.relay.clients import ClientSocket
 from connectonion.relay.hosts import HostSocket
@@ -52,10 +53,10 @@ class Relay:
             cluster = Cluster(nats_urls, self.routes, log)
             await cluster.start()
             forever = cluster.run
-        server = await asyncio.get_running_loop().create_server(
+        server = Acceptor(
+            listener,
             lambda: _Socket(self),
-            sock=listener,
-            backlog=min(1024, self.routes.limits.waiting),  # also how many are accepted before any gets a turn
+            batch=min(256, self.routes.limits.waiting),
             ssl=tls,
             ssl_handshake_timeout=self.routes.limits.handshake_seconds if tls else None,
         )

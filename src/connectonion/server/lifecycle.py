@@ -17,7 +17,7 @@ from connectonion.dispatch import Dispatcher
 from connectonion.errors import UserError
 from connectonion.gate.policy import Gate
 from connectonion.net.interfaces import urls_of
-from connectonion.net.listen import listen
+from connectonion.net.listen import Acceptor, listen
 from connectonion.output import Outcome
 from connectonion.server.approvals import tray
 from connectonion.server.approvals.desk import Desk
@@ -82,11 +82,11 @@ class _Host:
                     await self._serve(listener, record)
 
     async def _serve(self, listener: socket.socket, record: running.RunningHost) -> None:
-        loop, state = asyncio.get_running_loop(), self._state
+        state = self._state
         on_stop_signal(self._stop.set)
         tray.clear(state.project)
         front = Front(state, direct=not self._options.relay_only)
-        server = await loop.create_server(front.accept, sock=listener, backlog=4096)
+        server = Acceptor(listener, front.accept)
         _say(banner(state, record))
         background = [asyncio.create_task(self._watch_trust())]
         if self._relay:

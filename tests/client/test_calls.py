@@ -2,12 +2,15 @@ import asyncio
 import hashlib
 import io
 import os
+import signal
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
 from connectonion import Chunk, ExecResult, connect
+from support.hosts import is_alive
 
 
 def sh(remote, script, **options):
@@ -141,3 +144,13 @@ def test_a_stalled_reader_slows_only_its_own_command(remote):
 def test_what_cannot_be_an_address_is_refused_at_once(bad):
     with pytest.raises(ValueError, match="address"):
         connect(bad)
+
+
+def test_a_signal_that_does_not_interrupt_the_wait_still_ends_the_call(remote):
+    """Sent to another thread, it leaves the waiting one as unaware as a signal that lands just before the wait."""
+    events = remote.stream("bash", command="sh -c 'echo $$; sleep 100'", timeout=None)
+    pid = int(next(events).data)
+    threading.Timer(0.3, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        next(events)
+    assert not is_alive(pid)

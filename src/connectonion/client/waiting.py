@@ -1,9 +1,10 @@
 """The two thin drivers of a call: one blocks a thread, the other suspends a task. Leaving either cancels the call."""
 
 import queue
+import time
 from collections.abc import AsyncGenerator, Generator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from connectonion.client.connector import Connector
 from connectonion.client.pending import VERDICT_SECONDS, Chunk, Event, PendingCall
@@ -14,6 +15,21 @@ from connectonion.wire.frames import Exec
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+T = TypeVar("T")
+
+_SLICE_SECONDS = 0.2
+
+
+def take(inbox: queue.SimpleQueue[T], seconds: float | None) -> T:
+    """As `inbox.get`, in slices: Python overlooks a Ctrl-C that lands just before a wait until that wait has ended."""
+    deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+    while (left := deadline - time.monotonic()) > _SLICE_SECONDS:
+        try:
+            return inbox.get(timeout=_SLICE_SECONDS)
+        except queue.Empty:
+            continue
+    return inbox.get(timeout=max(0.0, left))
+
 
 def events(connector: Connector, request: Exec, stdin: Stdin | None, *, streamed: bool) -> Generator[Event, None, None]:
     inbox: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -22,7 +38,7 @@ def events(connector: Connector, request: Exec, stdin: Stdin | None, *, streamed
     try:
         while True:
             try:
-                event = inbox.get(timeout=call.patience())
+                event = take(inbox, call.patience())
             except queue.Empty:
                 reader.give_up()
                 continue

@@ -16,6 +16,7 @@ from connectonion.client.calls import CallTable
 from connectonion.client.connector import Connector
 from connectonion.client.discovery import Destination
 from connectonion.client.pending import VERDICT_SECONDS, Event, PendingCall
+from connectonion.client.waiting import take
 from connectonion.errors import UsageError
 from connectonion.result import ExecResult
 from connectonion.wire.frames import Exec
@@ -87,7 +88,7 @@ class _Flight:
             for name in (name for name, left in patience.items() if not left):
                 self._tables[name].give_up(self.calls[name])
             with suppress(queue.Empty):
-                return self._inbox.get(timeout=min(patience.values(), default=None))
+                return take(self._inbox, min(patience.values(), default=None))
 
     def took(self, name: str, event: Event) -> None:
         if isinstance(event, ExecResult):

@@ -155,3 +155,12 @@ def test_a_host_that_cannot_start_says_why_in_one_line(box, tmp_path, fault):
     done = box.co("host", "--bind", "127.0.0.1", "--port", 0, *args, cwd=folder)
     assert done.returncode in (1, 2) and words in done.err and done.err.count("\n") == 1
     assert key.read_bytes() == before
+
+
+@pytest.mark.parametrize("text", ["\ud800", "\udc7f", "\udc80", "\udfff", "\0"])
+def test_text_that_is_no_text_gets_an_answer_wherever_it_stands(remote, text):
+    calls = [(text, {}), ("bash", {"command": text}), ("bash", {"command": "ls", "cwd": text}), ("add", {text: 1})]
+    calls += [(tool, {"path": text}) for tool in ("read", "list_files", "unlisted")]
+    for tool, args in calls:
+        result = remote.call(tool, tool_args=args)
+        assert result.error_kind in ("blocked", "failed") and "the host failed" not in result.error

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from connectonion.result import ErrorKind
 
+_PIECE_BYTES = 256 << 10
+
 
 class Outcome(NamedTuple):
     error_kind: ErrorKind | None = None
@@ -66,8 +68,8 @@ def too_much_output(limit: int) -> CallError:
     )
 
 
-async def write_paced(output: Output, stream: int, data: bytes, piece: int = 256 << 10) -> None:
-    for start in range(0, len(data), piece):
+async def write_paced(output: Output, stream: int, data: bytes) -> None:
+    for start in range(0, len(data), _PIECE_BYTES):
         if not output.ready:
             await output.wait_ready()
-        output.write(stream, data[start : start + piece])
+        output.write(stream, data[start : start + _PIECE_BYTES])

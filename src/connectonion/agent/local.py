@@ -3,9 +3,8 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -59,13 +58,11 @@ async def local_turn(agent: Agent, chat: Chat, prompt: Message, max_iterations: 
         return await Loop(agent, model, toolbox, chat, emit).run(prompt, max_iterations)
 
 
-@asynccontextmanager
-async def _dispatcher(agent: Agent, project: str | None, gate: Gate) -> AsyncIterator[Dispatcher]:
+def _dispatcher(agent: Agent, project: str | None, gate: Gate) -> Dispatcher:
     """With no project, the log goes to the user's own `~/.co`."""
-    dispatcher = Dispatcher(project or os.path.dirname(store.user_dir()), gate, agent.tools, _no_own_cli)
-    dispatcher.spawners.scratch += f"-{os.urandom(4).hex()}"  # the project's host may be using the usual one
-    async with dispatcher:
-        yield dispatcher
+    folder = project or os.path.dirname(store.user_dir())
+    scratch = f"tmp-{os.urandom(4).hex()}"  # the project's host may be using the usual one
+    return Dispatcher(folder, gate, agent.tools, _no_own_cli, scratch=scratch)
 
 
 async def _ask_terminal(agent: Agent, project: str | None, call: Call, refusal: Refusal) -> Answer:

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import os
 import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
@@ -50,10 +51,12 @@ class _Progress:
 class Dispatcher:
     """Use as an async context manager: it owns the spawners."""
 
-    def __init__(self, project: str, gate: Gate, tools: Mapping[str, Tool], own_cli: OwnCli) -> None:
+    def __init__(
+        self, project: str, gate: Gate, tools: Mapping[str, Tool], own_cli: OwnCli, *, scratch: str = "tmp"
+    ) -> None:
         self.gate = gate
         self.audit = AuditLog(project)
-        self.spawners = Spawners(project)
+        self.spawners = Spawners(os.path.join(project, ".co", scratch))
         self._own_cli = own_cli
         self._own_tools = {name: tool for name, tool in tools.items() if name != "bash"}
         self._tools: dict[str, Tool] = {}

@@ -19,14 +19,14 @@ _REVIEW_SECONDS = 1
 
 
 class Spawners:
-    def __init__(self, project: str) -> None:
+    def __init__(self, scratch: str) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._plain: SpawnerChannel | None = None
         self._confined: SpawnerChannel | None = None
         self._review: asyncio.TimerHandle | None = None
         self._readable: ReadablePaths | None = None
         self._granted: frozenset[Grant] = frozenset()
-        self.scratch = os.path.join(project, ".co", "tmp")  # the one folder that a sandboxed command may write
+        self.scratch = scratch  # the one folder that a sandboxed command may write
         self.landlock = 0
 
     async def start(self) -> None:

@@ -20,7 +20,7 @@ def banner(host: HostState, record: RunningHost) -> str:
         "trust": f"{record.trust}: {_WHO_GETS_IN[record.trust]}",
         "sandbox": record.sandbox,
     }
-    warnings = [*policy.settings.warnings, *policy.warnings, *host.trust.warnings]
+    warnings = [*policy.warnings, *host.trust.warnings]
     if host.allow_unsealed or policy.settings.allow_unsealed:
         warnings.append("allow_unsealed is on: old clients' calls travel in clear, and can be altered on the way")
     lines = [

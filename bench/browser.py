@@ -21,8 +21,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from bench.measure import output_of
-from connectonion import address, connect, running
+from connectonion import address, connect
 from connectonion.browser.page.chromium import find_program
+from connectonion.state import running
 from connectonion.useful_tools.browser_tools import BrowserAutomation
 
 PEER_VERSION = "0.1.22"

@@ -16,7 +16,8 @@ from pathlib import Path
 from bench.calls import random_file
 from bench.contenders import CO, UNAME, OpenSsh, our_host, running
 from bench.measure import Figure, check, compare, interleave, megabytes, output_of, timed
-from connectonion import ExecResult, remotes
+from connectonion import ExecResult
+from connectonion.state import remotes
 from support.hosts import Host
 
 _IDLERS = """

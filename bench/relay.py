@@ -23,7 +23,7 @@ from typing import NoReturn
 from bench.measure import megabytes
 from connectonion import address, connect
 from connectonion.net.dial import Url, get_json
-from connectonion.server.uplink import Uplink
+from connectonion.server.relay_client import RelayClient
 
 _HOST = """
 import sys
@@ -88,7 +88,7 @@ async def measure_hosts(relay_url: str, count: int, memory: Callable[[str], floa
     idle, started = memory("VmRSS"), time.monotonic()
     identities = [address.from_seed(os.urandom(32)) for _ in range(count)]
     uplinks = [
-        Uplink(keys, relay_url, _no_session, endpoints=lambda: endpoints, name="bench", log=lambda _: None)
+        RelayClient(keys, relay_url, _no_session, endpoints=lambda: endpoints, name="bench", log=lambda _: None)
         for keys in identities
     ]
     tasks = []

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
     from connectonion.agent.hooks import after_user_input as after_user_input
     from connectonion.agent.hooks import before_each_tool as before_each_tool
     from connectonion.agent.hooks import on_complete as on_complete
-    from connectonion.client.conversation import ApprovalPendingError as ApprovalPendingError
     from connectonion.client.conversation import Response as Response
+    from connectonion.client.group import RemoteGroup as RemoteGroup
+    from connectonion.client.group import connect_group as connect_group
     from connectonion.client.pending import Chunk as Chunk
     from connectonion.client.remote import RemoteAgent as RemoteAgent
     from connectonion.client.remote import connect as connect
-    from connectonion.fleet.group import RemoteGroup as RemoteGroup
-    from connectonion.fleet.group import connect_group as connect_group
-    from connectonion.result import ExecResult as ExecResult
+    from connectonion.core.errors import ApprovalPendingError as ApprovalPendingError
+    from connectonion.core.result import ExecResult as ExecResult
     from connectonion.server.app import host as host
     from connectonion.tools.builtin import bash as bash
 
@@ -28,18 +28,18 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Agent": "agent",
-    "ApprovalPendingError": "client.conversation",
+    "ApprovalPendingError": "core.errors",
     "Chunk": "client.pending",
-    "ExecResult": "result",
+    "ExecResult": "core.result",
     "RemoteAgent": "client.remote",
-    "RemoteGroup": "fleet.group",
+    "RemoteGroup": "client.group",
     "Response": "client.conversation",
     "after_each_tool": "agent.hooks",
     "after_user_input": "agent.hooks",
     "bash": "tools.builtin",
     "before_each_tool": "agent.hooks",
     "connect": "client.remote",
-    "connect_group": "fleet.group",
+    "connect_group": "client.group",
     "host": "server.app",
     "on_complete": "agent.hooks",
 }

@@ -8,7 +8,7 @@ import pytest
 
 from agent.scripts import YAML, admit, unique_name
 from connectonion import ApprovalPendingError
-from connectonion.server.approvals import tray
+from connectonion.state import approval_store
 from support.hosts import CO, wait_for
 from support.models import plan, results, run
 
@@ -29,8 +29,8 @@ def deploy(target):
 
 
 def waiting(host, count=1):
-    wait_for(lambda: len(tray.waiting(str(host.project))) == count, f"{count} requests")
-    return tray.waiting(str(host.project))
+    wait_for(lambda: len(approval_store.waiting(str(host.project))) == count, f"{count} requests")
+    return approval_store.waiting(str(host.project))
 
 
 @pytest.fixture

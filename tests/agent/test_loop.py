@@ -12,8 +12,8 @@ import pytest
 import connectonion
 from connectonion import Agent, bash
 from connectonion.agent import content
-from connectonion.calls import Call, Caller, current_call
-from connectonion.errors import UserError
+from connectonion.core.calls import Call, Caller, current_call
+from connectonion.core.errors import UserError
 from connectonion.tools.builtin import ask_user
 from support.models import ANTHROPIC, KEY, OPENAI, plan, results, run
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agent.scripts import on_a_terminal
-from connectonion import address, invitation
+from connectonion import address
+from connectonion.protocol import invitation
 from support.stripe_standin import StripeStandIn
 
 NEEDS_ONBOARDING = "agent requires onboarding — run input() once to onboard, then call() works"

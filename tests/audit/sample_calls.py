@@ -1,4 +1,4 @@
-from connectonion.calls import Call, Caller
+from connectonion.core.calls import Call, Caller
 
 ALICE = Caller("0x" + "a" * 64, name="alice")
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from audit.sample_calls import ALICE, commands, finish, run, start
 from connectonion.audit import AuditLog
 from connectonion.audit.bounds import bounded
-from connectonion.calls import Call
-from connectonion.errors import UserError
+from connectonion.core.calls import Call
+from connectonion.core.errors import UserError
 
 
 def test_the_log_is_private_versioned_and_out_of_git(log, log_path):
@@ -27,7 +27,7 @@ def test_the_log_is_private_versioned_and_out_of_git(log, log_path):
 
 def test_a_decision_survives_kill_9(rows, tmp_path):
     script = (
-        "import os; from connectonion.audit import AuditLog; from connectonion.calls import Call, Caller;"
+        "import os; from connectonion.audit import AuditLog; from connectonion.core.calls import Call, Caller;"
         "AuditLog('.').decision(Call('bash', {'command': 'doomed'}, Caller('0x')), allowed=True);"
         "os.kill(os.getpid(), 9)"
     )

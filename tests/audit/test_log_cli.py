@@ -11,9 +11,9 @@ from audit.sample_calls import ALICE, commands, finish, run, start
 from connectonion.audit import AuditLog
 from connectonion.audit.joining import Joiner
 from connectonion.audit.reader import LogReader
-from connectonion.calls import Call
 from connectonion.cli.main import main
-from connectonion.errors import UserError
+from connectonion.core.calls import Call
+from connectonion.core.errors import UserError
 
 
 def test_one_row_a_call_in_the_order_of_deciding(log, rows):

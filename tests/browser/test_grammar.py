@@ -12,7 +12,7 @@ from connectonion.browser.limits import Limits, is_link_local
 from connectonion.browser.page.perform import HANDLERS
 from connectonion.browser.urls import normalize
 from connectonion.browser.verbs import VERBS
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 
 def steps(line):

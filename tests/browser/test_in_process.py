@@ -9,8 +9,8 @@ import pytest
 from connectonion.browser import limits, remote
 from connectonion.browser.page.fence import Fence
 from connectonion.browser.verbs import VERBS
-from connectonion.calls import Call, Caller, browser_sites, current_call
-from connectonion.errors import UserError
+from connectonion.core.calls import Call, Caller, browser_sites, current_call
+from connectonion.core.errors import UserError
 from connectonion.useful_tools.browser_tools import BrowserAutomation, bound_session
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from browser.browsing import first_pixel, png_size
 from connectonion import address
-from connectonion.result import BLOCKED_PREFIX
+from connectonion.core.result import BLOCKED_PREFIX
 from support.hosts import Host, is_alive, wait_for
 
 SITES = "browser: {sites: [127.0.0.1]}\n"

@@ -11,7 +11,7 @@ from connectonion.browser.limits import Limits
 from connectonion.browser.page import perform
 from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.turn import Turn
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 from support.hosts import wait_for
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from connectonion import address
-from connectonion.usage import VERBS
+from connectonion.core.about import VERBS
 from support.hosts import CO, co
 
 PNG = b"\x89PNG\r\n\x1a\n"

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from connectonion import address, connect, remotes
+from connectonion import address, connect
+from connectonion.state import remotes
 from support.hosts import ALLOW_SH, wait_for
 from support.proxy import Proxy
 

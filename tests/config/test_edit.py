@@ -9,7 +9,7 @@ from connectonion.config.load import load_settings
 from connectonion.config.pattern import Pattern, parse_pattern
 from connectonion.config.settings import Entry
 from connectonion.config.template import TEMPLATE
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 
 @pytest.fixture

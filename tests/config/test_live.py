@@ -6,7 +6,7 @@ import time
 import pytest
 
 from connectonion.config.live import LiveSettings
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 HEAD = "# note\npermissions:\n  Bash(git *): true\n"
 WHOLE = HEAD + "  Bash(git push *): false\ndefaults: false\n"

@@ -10,7 +10,7 @@ from connectonion.config.load import load_settings, parse_settings
 from connectonion.config.pattern import parse_pattern
 from connectonion.config.settings import Limits, Payment, Settings
 from connectonion.config.template import TEMPLATE, init_project
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 CLEAN = 'permissions:\n  "Bash(seq *)":\n    allowed: true\n'
 # The shape of the file that upstream's `co init` writes.

@@ -8,7 +8,7 @@ import pytest
 
 from connectonion.config.live import LiveSettings
 from connectonion.config.template import init_project
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 from support.hosts import ALLOW_SH
 
 

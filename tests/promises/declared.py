@@ -6,13 +6,15 @@ import inspect
 from importlib import import_module
 from typing import get_args
 
-from connectonion import errors
 from connectonion.browser import grammar, protocol, verbs
+from connectonion.cli.main import parser_of
 from connectonion.config import load
 from connectonion.config.settings import Limits, Settings, TrustLevel
-from connectonion.result import ErrorKind, ExecResult, exit_status
-from connectonion.usage import VERBS
-from connectonion.wire import announce, frames, handshake, packets
+from connectonion.core import errors
+from connectonion.core.about import VERBS
+from connectonion.core.errors import ErrorKind
+from connectonion.core.result import ExecResult, exit_status
+from connectonion.protocol import announce, frames, handshake, packets
 
 MODULES = ("", ".address", ".useful_plugins", ".useful_tools.browser_tools")
 PROTOCOLS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
@@ -23,7 +25,7 @@ def facts():
         for name in module.__all__:
             yield from of_object(f"python {module.__name__}.{name}", getattr(module, name))
     for verb in VERBS:
-        yield from of_parser(import_module(f"connectonion.cli.{verb}").parser())
+        yield from of_parser(parser_of(verb))
     yield from _browser()
     yield from _codes()
     yield from _settings()

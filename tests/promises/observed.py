@@ -12,7 +12,7 @@ import pytest
 
 from connectonion import address
 from connectonion.client.listing import list_tools
-from connectonion.wire import announce, frames, signing
+from connectonion.protocol import announce, frames, signing
 from support.hosts import CO, wait_for
 from support.raw import RawCaller, exec_frame
 from support.relays import RelayProcess, Wires

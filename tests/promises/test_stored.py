@@ -12,9 +12,11 @@ from pathlib import Path
 import pytest
 
 from browser.browsing import Browser, Site
-from connectonion import address, invitation, running
+from connectonion import address
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Payment
+from connectonion.protocol import invitation
+from connectonion.state import running
 from connectonion.trust import ledger
 from support.hosts import co
 

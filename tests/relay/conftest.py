@@ -10,7 +10,7 @@ from connectonion.relay.admission import AllowList
 from connectonion.relay.app import Relay
 from connectonion.relay.limits import Limits
 from connectonion.relay.routes import Routes
-from connectonion.server.uplink import Uplink
+from connectonion.server.relay_client import RelayClient
 from support.hosts import wait_for
 from support.relays import new_keys, relay, start_relay, wires  # noqa: F401
 
@@ -69,12 +69,12 @@ class Background:
 
 
 class EchoHost(Background):
-    """A real Uplink, whose sessions echo."""
+    """A real RelayClient, whose sessions echo."""
 
     def __init__(self, relay_url, endpoints=()):
         keys = new_keys()
         self.address, self.sessions, self.said = keys["address"], [], []
-        self.uplink = Uplink(
+        self.uplink = RelayClient(
             keys, relay_url, self._open, endpoints=lambda: [*endpoints], name="echo", log=self.said.append
         )
         super().__init__(self.uplink.run())

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from connectonion import address
-from connectonion.wire import announce
-from connectonion.wire.frames import ProtocolError
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol import announce
 from support.relays import new_keys, plain_announce
 
 VECTORS = json.loads((Path(__file__).parents[1] / "data" / "vectors.json").read_text())

@@ -12,9 +12,9 @@ from websockets.exceptions import InvalidStatus
 
 from connectonion.cli import relay as command
 from connectonion.cli.service import unit_text
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.protocol import websocket
 from connectonion.relay import hosts
-from connectonion.wire import websocket
 from support.hosts import wait_for
 from support.relays import PATIENCE, free_port, new_keys, plain_announce
 

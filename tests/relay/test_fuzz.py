@@ -8,8 +8,8 @@ from contextlib import suppress
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from connectonion.server import uplink
-from connectonion.wire import announce, packets
+from connectonion.protocol import announce, packets
+from connectonion.server import relay_client
 from support.hosts import wait_for
 from support.relays import Wires, new_keys, plain_announce
 from support.standin_relays import PlainRelay
@@ -62,7 +62,7 @@ def test_the_relay_survives(start_relay, wires):
 
 
 def test_the_uplink_survives(wires, echo_host, monkeypatch):
-    monkeypatch.setattr(uplink, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(relay_client, "QUIET_SECONDS", 0.05)
     rng, failures = random.Random(2), []
     with PlainRelay() as relay:
         host = echo_host(relay.url)

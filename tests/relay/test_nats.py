@@ -11,11 +11,11 @@ from types import SimpleNamespace
 import nats
 import pytest
 
+from connectonion.core.errors import ProtocolError
 from connectonion.relay.admission import AllowList
 from connectonion.relay.limits import Limits
 from connectonion.relay.routes import Routes
-from connectonion.relay.trunk import Trunk
-from connectonion.wire.frames import ProtocolError
+from connectonion.relay.trunk import NodeLink
 from support.hosts import wait_for
 from support.relays import NatsProcess, RelayProcess, new_keys, plain_announce
 
@@ -150,7 +150,7 @@ def test_a_chunk_out_of_sequence_ends_the_session(cluster, echo_host, wires):
 def test_nothing_behind_a_lost_chunk_is_delivered():
     async def run():
         routes, chunks = Routes(Limits(), AllowList([], None, print), []), []
-        sender, receiver = Trunk(chunks.append, 1024, routes), Trunk(lambda chunk: None, 1024, routes)
+        sender, receiver = NodeLink(chunks.append, 1024, routes), NodeLink(lambda chunk: None, 1024, routes)
         sender.line.open(new_keys()["address"]).deliver(bytes(3000))
         await asyncio.sleep(0)
         assert max(map(len, chunks)) == 1024

@@ -2,7 +2,7 @@
 
 import json
 
-from connectonion.calls import Call, Caller
+from connectonion.core.calls import Call, Caller
 from connectonion.gate.check import check
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate

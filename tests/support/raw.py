@@ -4,7 +4,7 @@ import json
 
 from websockets.sync.client import connect
 
-from connectonion.wire import frames, handshake
+from connectonion.protocol import frames, handshake
 
 
 class RawCaller:

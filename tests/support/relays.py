@@ -20,7 +20,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from connectonion import address
-from connectonion.wire import announce
+from connectonion.protocol import announce
 from support.hosts import wait_for
 
 PATIENCE = 30

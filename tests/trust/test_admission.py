@@ -3,8 +3,8 @@ import time
 
 import pytest
 
-from connectonion.calls import Caller
-from connectonion.errors import UserError
+from connectonion.core.calls import Caller
+from connectonion.core.errors import UserError
 from connectonion.trust import Offer, OnboardingRefused, manage
 from trust.people import ALICE, BOB, HOST, OWNER
 

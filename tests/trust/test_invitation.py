@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from connectonion.errors import UserError
-from connectonion.invitation import Invitation, decode
+from connectonion.core.errors import UserError
+from connectonion.protocol.invitation import Invitation, decode
 from trust.people import HOST
 
 SAMPLE = Invitation(HOST, "0123456789abcdef" * 2, ("ws://[::1]:8000/ws",), "wss://relay.example", "büro box")

@@ -6,9 +6,9 @@ from decimal import Decimal
 
 import pytest
 
-from connectonion.calls import Caller
 from connectonion.config.settings import Payment
-from connectonion.errors import UserError
+from connectonion.core.calls import Caller
+from connectonion.core.errors import UserError
 from connectonion.trust import Offer, OnboardingRefused, manage, throttle
 from support.stripe_standin import StripeStandIn
 from trust.people import ALICE, BOB, HOST, stranger

@@ -2,10 +2,12 @@ import json
 
 import pytest
 
-from connectonion import address, invitation, running
-from connectonion.calls import Caller
+from connectonion import address
 from connectonion.cli.main import main
-from connectonion.errors import UserError
+from connectonion.core.calls import Caller
+from connectonion.core.errors import UserError
+from connectonion.protocol import invitation
+from connectonion.state import running
 from connectonion.trust import OnboardingRefused
 from trust.people import ALICE, BOB
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from connectonion.agent import hooks
 from connectonion.agent.chat import Chat, current_chat
-from connectonion.errors import UsageError
-from connectonion.store import StrPath
+from connectonion.core.errors import UsageError
+from connectonion.state.store import StrPath
 from connectonion.tools.registry import collect
 
 

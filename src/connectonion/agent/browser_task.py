@@ -4,10 +4,9 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from connectonion import store
 from connectonion.agent.agent import Agent
 from connectonion.agent.chat import Chat
-from connectonion.agent.content import RESULT_CHARS, shortened, split_images, user_message
+from connectonion.agent.content import RESULT_CHARS, split_images, user_message
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
 from connectonion.agent.toolbox import Result
@@ -16,7 +15,9 @@ from connectonion.browser.remote import DoTask, RunStep
 from connectonion.browser.verbs import VERBS
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.core.text import shortened
+from connectonion.state import store
 
 _MOST_STEPS = 40
 _SYSTEM_PROMPT = (

@@ -5,11 +5,10 @@ import hashlib
 from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
 
-from connectonion.calls import Call
-from connectonion.errors import UserError
+from connectonion.core.calls import Call
+from connectonion.core.errors import CallError, UserError
 from connectonion.gate import grants
 from connectonion.gate.verdict import Refusal
-from connectonion.output import CallError
 
 
 class Answer(NamedTuple):
@@ -19,7 +18,7 @@ class Answer(NamedTuple):
     ends_turn: bool = False
 
 
-class Consent:
+class Approver:
     """The dispatcher's `approve`. Whatever its scope, an answer covers only that exact call by that caller."""
 
     def __init__(

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from connectonion.agent.chat import Message
-from connectonion.errors import UsageError
-from connectonion.result import IMAGE_URL
+from connectonion.core.errors import UsageError
+from connectonion.core.result import IMAGE_URL
+from connectonion.core.text import shortened
 
 RESULT_CHARS = 20_000
 _FILE_CHARS = 100_000
@@ -18,14 +19,6 @@ _HISTORY_IMAGE_CHARS = 20 << 20
 _HISTORY_IMAGES = 12
 _VIEWABLE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 _FORGOTTEN = "[removed to make room]"
-
-
-def shortened(text: str, limit: int) -> str:
-    """Its start and its end, where commands put their verdict."""
-    if len(text) <= limit:
-        return text
-    note = f"\n[... shortened: {len(text) - limit} of {len(text)} characters are left out here ...]\n"
-    return text[: limit // 2] + note + text[-(limit - limit // 2) :]
 
 
 def encodable(text: str) -> str:

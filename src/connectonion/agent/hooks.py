@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from connectonion.errors import UsageError
+from connectonion.core.errors import UsageError
 
 Handler = Callable[[Any], object]
 

@@ -8,20 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-from connectonion import address, store
+from connectonion import address
 from connectonion.agent import terminal
 from connectonion.agent.agent import Agent
 from connectonion.agent.chat import Chat, Message
-from connectonion.agent.consent import Answer, Consent, refused
+from connectonion.agent.consent import Answer, Approver, refused
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
 from connectonion.agent.toolbox import GatedTools
-from connectonion.calls import Call, Caller, current_call
+from connectonion.core.calls import Call, Caller, current_call
+from connectonion.core.errors import FAILED, UserError
 from connectonion.dispatch import Dispatcher
-from connectonion.errors import FAILED, UserError
 from connectonion.gate.policy import Gate
 from connectonion.gate.verdict import Refusal
-from connectonion.runner.builtins import Printed, complaint
+from connectonion.runner.builtins import CommandResult, complaint
+from connectonion.state import store
 from connectonion.tools import builtin
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ async def local_turn(agent: Agent, chat: Chat, prompt: Message, max_iterations: 
         raise UserError(_NO_MODEL)
     outer = current_call.get()  # a hosted tool that prompts an agent must not lend its caller the owner's rights
     caller = outer.caller if outer else Caller(address.load_or_create(store.user_dir())["address"], "owner")
-    consent = Consent(project or "", partial(_ask_terminal, agent, project), chat.approved)
+    consent = Approver(project or "", partial(_ask_terminal, agent, project), chat.approved)
     builtin.asker.set(_question)
     async with _dispatcher(agent, project, gate) as dispatcher:
         toolbox = GatedTools(dispatcher, lambda: caller, consent, only=agent.tools)
@@ -94,5 +95,5 @@ async def _typed(prompt: terminal.Prompt[T]) -> T:
     return prompt()
 
 
-async def _no_own_cli(args: Sequence[str], *_: object) -> Printed:
+async def _no_own_cli(args: Sequence[str], *_: object) -> CommandResult:
     return complaint(FAILED, "co", "only a host runs `co` for its model. For a browser, use the BrowserAutomation tool")

@@ -13,6 +13,7 @@ from connectonion.agent.blocking import in_thread
 from connectonion.agent.chat import Chat, Message, current_chat
 from connectonion.agent.models import Model, ModelError, Reply, ToolCall, callable_name
 from connectonion.agent.toolbox import Result, Toolbox
+from connectonion.core.text import shortened
 
 Emit = Callable[[dict[str, Any]], object]
 
@@ -40,7 +41,7 @@ class Loop:
         chat.view.update(turn=chat.turn, trace=[], user_prompt=content.text_of(prompt), iteration=0)
         token = current_chat.set(chat)
         try:
-            self._report("user_input", content=content.shortened(content.text_of(prompt), _EVENT_CHARS), turn=chat.turn)
+            self._report("user_input", content=shortened(content.text_of(prompt), _EVENT_CHARS), turn=chat.turn)
             await self._fire("after_user_input")
             answer = chat.view["result"] = await self._work(max_iterations or self._agent.max_iterations)
             await self._fire("on_complete")
@@ -72,7 +73,7 @@ class Loop:
         counts = {"duration_ms": _since(started), "tool_calls_count": len(reply.calls), "usage": reply.usage}
         self._report("llm_result", status="success", **counts)
         if reply.text and reply.calls:
-            self._report("assistant", content=content.shortened(reply.text, _EVENT_CHARS))
+            self._report("assistant", content=shortened(reply.text, _EVENT_CHARS))
         return reply
 
     async def _ask_model(self) -> Reply:
@@ -119,7 +120,7 @@ class Loop:
             result = Result(f"Not run: the arguments must be one JSON object, and were {sent}", failed=True)
         else:
             result = await self._run(call, call.args)
-        status, shown = "error" if result.failed else "success", content.shortened(result.text, _EVENT_CHARS)
+        status, shown = "error" if result.failed else "success", shortened(result.text, _EVENT_CHARS)
         self._report("tool_result", **about, status=status, result=shown, timing_ms=_since(started))
         return result
 
@@ -155,7 +156,7 @@ def _tool_message(call: ToolCall, result: Result) -> Message:
 def _preview(args: Mapping[str, Any]) -> Mapping[str, Any]:
     """Events are kept for replay, so each stays small."""
     text = json.dumps(args, ensure_ascii=False)
-    return args if len(text) <= 4 * _EVENT_CHARS else {"shortened": content.shortened(text, _EVENT_CHARS)}
+    return args if len(text) <= 4 * _EVENT_CHARS else {"shortened": shortened(text, _EVENT_CHARS)}
 
 
 def _since(started: float) -> int:

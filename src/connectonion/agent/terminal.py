@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
-from connectonion.display import printable, printable_lines
+from connectonion.core.text import printable, printable_lines
 
 T = TypeVar("T")
 Prompt = Callable[[], T]  # already on the screen; calling it reads the answer

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from connectonion.agent.content import RESULT_CHARS, shortened, split_images
-from connectonion.calls import Call, Caller
+from connectonion.agent.content import RESULT_CHARS, split_images
+from connectonion.core.calls import Call, Caller
+from connectonion.core.output import HeldOutput
+from connectonion.core.text import shortened
 from connectonion.dispatch import Approve, Dispatcher
-from connectonion.output import HeldOutput
-from connectonion.wire.frames import IMAGE, STDERR, STDOUT
+from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 
 _TOOL_SECONDS = 600  # a model sets no deadline, and `tail -f` must not hold its turn for a day
 

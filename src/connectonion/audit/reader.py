@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, BinaryIO
 
 from connectonion.audit import files
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 Record = dict[str, Any]
 

@@ -10,11 +10,11 @@ import time
 from contextlib import suppress
 from functools import lru_cache
 
-from connectonion import store
 from connectonion.audit import files
 from connectonion.audit.bounds import bounded
-from connectonion.calls import Call
-from connectonion.errors import UserError
+from connectonion.core.calls import Call
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 _LABEL_CHARS = 1024
 # Escapes all but printable ASCII, so no text can end its line or reach a terminal as a control character.

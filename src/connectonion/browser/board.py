@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from connectonion.browser.grammar import Command
 from connectonion.browser.limits import HIDDEN, Limits
 from connectonion.browser.protocol import BUSY, NO_TAB
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 if TYPE_CHECKING:
     from connectonion.browser.page.tab import Tab

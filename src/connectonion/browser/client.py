@@ -8,7 +8,7 @@ from connectonion.browser import protocol
 from connectonion.browser.grammar import Command, unknown_verb
 from connectonion.browser.protocol import NO_TAB, Reply
 from connectonion.browser.verbs import family, help_text
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

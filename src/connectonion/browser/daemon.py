@@ -13,7 +13,7 @@ from contextlib import suppress
 from connectonion.browser import protocol, values
 from connectonion.browser.protocol import Reply
 from connectonion.browser.service import Service
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 log = logging.getLogger(__name__)
 _IDLE_SECONDS = 3600

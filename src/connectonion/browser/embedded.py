@@ -17,7 +17,7 @@ from connectonion.browser.page.perform import perform
 from connectonion.browser.page.profile import Profile
 from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.turn import Outcome, Turn
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 T = TypeVar("T")
 _MAX_TABS = 50  # a conversation that just stops never closes its tab

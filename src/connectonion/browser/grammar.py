@@ -6,7 +6,7 @@ from connectonion.browser import values
 from connectonion.browser.protocol import Refused as Refused
 from connectonion.browser.urls import UnknownScheme
 from connectonion.browser.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, usage
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every command
 if TYPE_CHECKING:

@@ -15,10 +15,10 @@ import time
 from contextlib import suppress
 from importlib.util import find_spec
 
-from connectonion import store
 from connectonion.browser import protocol
 from connectonion.browser.page.profile import Profile
-from connectonion.errors import UserError, missing_extra
+from connectonion.core.errors import UserError, missing_extra
+from connectonion.state import store
 
 _PATH_SETTINGS = ("CO_BROWSER_PROFILE_DIR", "CO_BROWSER_PATH")
 _SECRET_ENDINGS = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")

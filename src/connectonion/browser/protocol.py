@@ -9,7 +9,7 @@ import os
 import stat
 
 from connectonion import __version__
-from connectonion.errors import BLOCKED, UserError
+from connectonion.core.errors import BLOCKED, UserError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,11 +33,14 @@ class Refused(UserError):
 class Reply:
     """What `co browser` prints, and its exit code. `image` says that stdout holds a screenshot's data URL."""
 
-    def __init__(self, code: int = 0, stdout: bytes = b"", stderr: bytes = b"", image: bool = False) -> None:
+    def __init__(
+        self, code: int = 0, stdout: bytes = b"", stderr: bytes = b"", image: bool = False, refusal: str | None = None
+    ) -> None:
         self.code = code
         self.stdout = stdout
         self.stderr = stderr
         self.image = image
+        self.refusal = refusal
 
     def __repr__(self) -> str:
         return f"Reply({self.code}, {self.stdout[:200]!r}, {self.stderr!r})"
@@ -48,11 +51,12 @@ class Reply:
 
     @classmethod
     def of_error(cls, error: UserError) -> "Reply":
-        return cls(error.exit_code, stderr=f"co: {error}\n".encode(errors="replace"))
+        refusal = str(error) if error.exit_code == BLOCKED else None
+        return cls(error.exit_code, stderr=f"co: {error}\n".encode(errors="replace"), refusal=refusal)
 
     def encode(self) -> bytes:
         head = {"code": self.code, "stdout": len(self.stdout), "stderr": len(self.stderr), "image": self.image}
-        return line(head) + self.stdout + self.stderr
+        return line(head | {"refusal": self.refusal}) + self.stdout + self.stderr
 
     @classmethod
     def decode(cls, data: bytes) -> "Reply":
@@ -60,7 +64,7 @@ class Reply:
         head = json.loads(first) if b"\n" in data else None
         if head is None or len(rest) != head["stdout"] + head["stderr"]:
             raise UserError(f"the browser daemon ended before it answered. Its log is {log_path()}")
-        return cls(head["code"], rest[: head["stdout"]], rest[head["stdout"] :], head["image"])
+        return cls(head["code"], rest[: head["stdout"]], rest[head["stdout"] :], head["image"], head.get("refusal"))
 
 
 def line(message: "dict[str, Any]") -> bytes:

@@ -9,7 +9,7 @@ from typing import Any
 from connectonion.browser import client, lifecycle, protocol
 from connectonion.browser.grammar import Command, parse, parse_remote
 from connectonion.browser.protocol import NO_MODEL, Refused, Reply
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 
 RunStep = Callable[[Sequence[str]], Awaitable[Reply]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]

@@ -20,8 +20,8 @@ from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.turn import Outcome, Turn, done
 from connectonion.browser.protocol import Reply
 from connectonion.browser.verbs import usage
-from connectonion.display import printable
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import BLOCKED, UsageError, UserError
+from connectonion.core.text import printable
 
 log = logging.getLogger(__name__)
 _TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -55,7 +55,8 @@ class Job:
         errors = [*self.stderr, *([f"co: {error}"] if error else [])]
         stdout, stderr = ("".join(f"{line}\n" for line in lines) for lines in (self.stdout, map(_defused, errors)))
         code = error.exit_code if error else 0
-        return Reply(code, stdout.encode(errors="replace"), stderr.encode(errors="replace"), self.has_image)
+        refusal = _defused(str(error)) if code == BLOCKED else None
+        return Reply(code, stdout.encode(errors="replace"), stderr.encode(errors="replace"), self.has_image, refusal)
 
 
 def _defused(text: str) -> str:

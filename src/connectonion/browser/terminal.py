@@ -3,7 +3,7 @@
 import select
 import sys
 
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 _SECONDS = 115
 

@@ -2,7 +2,7 @@
 
 import re
 
-from connectonion.errors import UsageError
+from connectonion.core.errors import UsageError
 
 SCHEMES = ("http", "https", "file", "data", "about", "chrome")
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 
 from connectonion.browser import urls
-from connectonion.errors import UsageError
+from connectonion.core.errors import UsageError
 
 _YEAR = 365 * 86400
 LEVELS = ("debug", "log", "info", "warning", "error")

@@ -1,1 +1,1 @@
-"""The `co` command: one module for each verb."""
+"""The `co` command."""

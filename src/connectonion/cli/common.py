@@ -2,13 +2,12 @@
 
 import argparse
 import json
-import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from connectonion.display import printable
-from connectonion.errors import UsageError
+from connectonion.core.errors import UsageError
+from connectonion.core.text import parse_duration, printable
 
 
 class _Layout(argparse.RawDescriptionHelpFormatter):
@@ -53,8 +52,12 @@ def _cell(value: object) -> str:
 
 
 def duration(text: str) -> float:
-    """Seconds in `90`, `30s`, `10m`, `1h` or `7d`; an argparse type."""
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([smhd]?)", text.strip().lower())
-    if not match or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 30s, 10m, 1h or 7d")
-    return float(match[1]) * {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}[match[2]]
+    """A time above zero, in seconds; an argparse type."""
+    if seconds := parse_duration(text):
+        return seconds
+    raise argparse.ArgumentTypeError(f"{text!r} is not a duration such as 90, 30s, 10m, 1h or 7d")
+
+
+def timeout(text: str) -> float:
+    """As `duration`, where 0 means no limit."""
+    return 0.0 if parse_duration(text) == 0 else duration(text)

@@ -4,9 +4,13 @@ import gc
 import os
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from connectonion.errors import CLOSED_PIPE, FAILED, INTERRUPTED, USAGE, UserError
-from connectonion.usage import VERBS, VERSION, overview
+from connectonion.core.about import VERBS, VERSION, overview
+from connectonion.core.errors import CLOSED_PIPE, FAILED, INTERRUPTED, USAGE, ConnectOnionError, UserError
+
+if TYPE_CHECKING:
+    from argparse import ArgumentParser
 
 
 def main(argv: list[str]) -> int:
@@ -26,11 +30,20 @@ def main(argv: list[str]) -> int:
         guess = "".join(f" Did you mean `co {near}`?" for near in get_close_matches(verb, VERBS, 1))
         raise UserError(f"unknown command {verb!r}.{guess} `co --help` lists them all.", USAGE)
     gc.disable()  # what imports make lives for good, so collecting it, now or at exit, only costs time
-    module = import_module(f"connectonion.cli.{verb}")
+    module = _module_of(verb)
     gc.freeze()
     gc.enable()
-    code: int = module.main(argv[1:])
+    code: int = getattr(module, f"run_{verb}")(argv[1:])
     return code
+
+
+def parser_of(verb: str) -> "ArgumentParser":
+    parser: ArgumentParser = getattr(_module_of(verb), f"{verb}_parser")()
+    return parser
+
+
+def _module_of(verb: str) -> object:
+    return import_module(f"connectonion.cli.commands.{VERBS[verb][0]}")
 
 
 def run() -> int:
@@ -38,7 +51,7 @@ def run() -> int:
     try:
         code = main(sys.argv[1:])
         sys.stdout.flush()
-    except UserError as error:
+    except ConnectOnionError as error:
         print(f"co: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:

@@ -2,11 +2,12 @@
 
 import argparse
 import shlex
-from importlib import import_module
 from typing import get_args
 
-from connectonion import address, remotes
-from connectonion.usage import VERBS
+from connectonion import address
+from connectonion.cli.main import parser_of
+from connectonion.core.about import VERBS
+from connectonion.state import remotes
 
 Suggestions = dict[str, str] | None  # each word with its meaning; None where a file's name belongs
 
@@ -23,9 +24,9 @@ def suggest(line: str) -> Suggestions:
     current = current[:-1]
     found: Suggestions = {}
     if not earlier:
-        found = _OWN_OPTIONS if current.startswith("-") else VERBS
+        found = _OWN_OPTIONS if current.startswith("-") else {verb: job for verb, (_, job) in VERBS.items()}
     elif earlier[0] in VERBS:
-        found = _within(import_module(f"connectonion.cli.{earlier[0]}").parser(), earlier[1:], current)
+        found = _within(parser_of(earlier[0]), earlier[1:], current)
     return found and {word: meaning for word, meaning in found.items() if word.startswith(current)}
 
 

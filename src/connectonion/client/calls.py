@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from connectonion.client.pending import PendingCall
 from connectonion.client.route import NoConnection, Route
-from connectonion.result import ErrorKind
-from connectonion.wire import frames
-from connectonion.wire.frames import CHUNK_BYTES, MAX_WINDOW, STDIN, Chunk, Frame, ProtocolError
+from connectonion.core.errors import ErrorKind, ProtocolError
+from connectonion.protocol import frames
+from connectonion.protocol.frames import CHUNK_BYTES, MAX_WINDOW, STDIN, Chunk, Frame
 
 _EARLY_CALLS, _EARLY_BYTES = 32, 4 << 10  # what may go before CONNECTED, well inside a host's limits for strangers
 _MIN_WINDOW = 4 << 20

@@ -16,9 +16,10 @@ from connectonion.client.calls import CallTable
 from connectonion.client.discovery import Destination
 from connectonion.client.pending import PendingCall
 from connectonion.client.route import STEP_SECONDS, NoConnection, Route
+from connectonion.core.errors import ProtocolError
 from connectonion.net.dial import describe
-from connectonion.wire import frames, handshake, signing
-from connectonion.wire.frames import Chunk, Frame, ProtocolError
+from connectonion.protocol import frames, handshake, signing
+from connectonion.protocol.frames import Chunk, Frame
 
 NEEDS_ONBOARDING = "agent requires onboarding — run input() once to onboard, then call() works"
 _UPSTREAM_KEEPALIVE = 30

@@ -7,7 +7,7 @@ import weakref
 from connectonion.client.connection import Connection, Listener
 from connectonion.client.discovery import Destination
 from connectonion.client.pending import PendingCall
-from connectonion.wire.frames import Frame
+from connectonion.protocol.frames import Frame
 
 _connectors: "weakref.WeakSet[Connector]" = weakref.WeakSet()
 

@@ -10,9 +10,9 @@ from connectonion.client.connector import Connector
 from connectonion.client.discovery import Destination
 from connectonion.client.listing import list_tools
 from connectonion.client.route import NoConnection, Route
-from connectonion.errors import BLOCKED, UserError
+from connectonion.core.errors import BLOCKED, UserError
 from connectonion.net.dial import Url
-from connectonion.wire.signing import CLOCK_WINDOW
+from connectonion.protocol.signing import CLOCK_WINDOW
 
 STEPS = ("discovery", "connection", "clock", "identity", "trust")
 

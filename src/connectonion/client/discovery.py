@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from connectonion import address as addresses
-from connectonion import remotes, running, store
 from connectonion.client.route import NoConnection, Route, open_route
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 from connectonion.net.dial import Url, get_json
+from connectonion.state import remotes, running, store
 
 _HEAD_START_SECONDS = 0.3
 _MAX_ENDPOINTS = 16

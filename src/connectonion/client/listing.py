@@ -6,9 +6,9 @@ from typing import Any
 
 from connectonion.client import waiting
 from connectonion.client.connector import Connector
-from connectonion.errors import UserError
-from connectonion.result import ExecResult, exit_status
-from connectonion.wire.frames import Exec
+from connectonion.core.errors import UserError
+from connectonion.core.result import ExecResult, exit_status
+from connectonion.protocol.frames import Exec
 
 
 def list_tools(connector: Connector, timeout: float = 30) -> dict[str, Any]:

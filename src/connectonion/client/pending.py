@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Literal, NamedTuple, get_args
 
-from connectonion.result import IMAGE_URL, ErrorKind, ExecResult
-from connectonion.wire import frames
-from connectonion.wire.frames import IMAGE, NOTE, STDERR, STDIN_WINDOW, Exec, Frame
+from connectonion.core.errors import ErrorKind
+from connectonion.core.result import IMAGE_URL, ExecResult
+from connectonion.protocol import frames
+from connectonion.protocol.frames import IMAGE, NOTE, STDERR, STDIN_WINDOW, Exec, Frame
 
 # The host enforces the deadline and ends the processes first, so its verdict is worth a short wait.
 VERDICT_SECONDS = 2.5

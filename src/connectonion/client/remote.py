@@ -13,9 +13,9 @@ from connectonion.client.connector import Connector
 from connectonion.client.discovery import Destination
 from connectonion.client.pending import Chunk
 from connectonion.client.stdin import Stdin
-from connectonion.errors import UsageError
-from connectonion.result import ExecResult
-from connectonion.wire.frames import Exec
+from connectonion.core.errors import UsageError
+from connectonion.core.result import ExecResult
+from connectonion.protocol.frames import Exec
 
 if TYPE_CHECKING:
     from connectonion.client.conversation import Conversation, Response

@@ -4,12 +4,12 @@ import time
 from typing import NamedTuple
 
 from connectonion.address import Keys
+from connectonion.core.errors import ConnectOnionError, ErrorKind, ProtocolError
 from connectonion.net.client_socket import ClientSocket
 from connectonion.net.dial import Url, describe, get_json
-from connectonion.result import ErrorKind
-from connectonion.wire import frames
-from connectonion.wire.frames import Frame, ProtocolError
-from connectonion.wire.handshake import UNSEALED, Channel, SealOffer
+from connectonion.protocol import frames
+from connectonion.protocol.frames import Frame
+from connectonion.protocol.handshake import UNSEALED, Channel, SealOffer
 
 STEP_SECONDS = 8
 _ASK_INFO_AFTER = 0.5  # upstream 1.3 answers SEAL with silence, so a slow answer prompts a look at its /info
@@ -20,7 +20,7 @@ _CANNOT_SEAL = (
 )
 
 
-class NoConnection(Exception):
+class NoConnection(ConnectOnionError):
     def __init__(self, kind: ErrorKind, message: str) -> None:
         super().__init__(message)
         self.kind = kind

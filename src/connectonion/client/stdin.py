@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING
 
 from connectonion.client.calls import CallTable
 from connectonion.client.pending import PendingCall
-from connectonion.wire.frames import CHUNK_BYTES
+from connectonion.protocol.frames import CHUNK_BYTES
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 from connectonion.client.connector import Connector
 from connectonion.client.pending import VERDICT_SECONDS, Chunk, Event, PendingCall
 from connectonion.client.stdin import Stdin, pieces_of, start_feeding
-from connectonion.result import ExecResult
-from connectonion.wire.frames import Exec
+from connectonion.core.result import ExecResult
+from connectonion.protocol.frames import Exec
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

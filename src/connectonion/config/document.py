@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 import yaml
 from yaml import MappingNode, Node, ScalarNode
 
-from connectonion.display import printable
+from connectonion.core.errors import ConnectOnionError
+from connectonion.core.text import printable
 
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -17,7 +18,7 @@ _BOMS = {
 }
 
 
-class Mistake(Exception):
+class ConfigError(ConnectOnionError):
     """Something wrong on one line. The message has the cause and the fix."""
 
     def __init__(self, where: Node | int, message: str) -> None:
@@ -45,7 +46,7 @@ def decode(data: bytes) -> str:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise Mistake(line, f"this is not {encoding.upper()} text. Save the file as UTF-8") from None
+        raise ConfigError(line, f"this is not {encoding.upper()} text. Save the file as UTF-8") from None
 
 
 def compose(text: str) -> MappingNode | None:
@@ -56,28 +57,30 @@ def compose(text: str) -> MappingNode | None:
         raise _explain(error, text) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise Mistake(line, f"{text[error.position]!a} cannot be in YAML. Remove it, or save as UTF-8") from None
+        raise ConfigError(line, f"{text[error.position]!a} cannot be in YAML. Remove it, or save as UTF-8") from None
     except (RecursionError, ValueError, OverflowError):
-        raise Mistake(1, "the file is nested too deeply, or has an impossible escape. Simplify it") from None
+        raise ConfigError(1, "the file is nested too deeply, or has an impossible escape. Simplify it") from None
     if root is None or is_null(root):
         return None
     if not isinstance(root, MappingNode):
-        raise Mistake(root, "expected settings as `name: value`. Patterns go under `permissions:`")
+        raise ConfigError(root, "expected settings as `name: value`. Patterns go under `permissions:`")
     return root
 
 
-def _explain(error: yaml.MarkedYAMLError, text: str) -> Mistake:
+def _explain(error: yaml.MarkedYAMLError, text: str) -> ConfigError:
     opened_earlier = (error.context or "").startswith(("while scanning", "while parsing a flow"))
     mark = (opened_earlier and error.context_mark) or error.problem_mark or error.context_mark
     line = mark.line + 1 if mark else 1
     if error.problem_mark and text.startswith("\t", error.problem_mark.index):
-        return Mistake(error.problem_mark.line + 1, "YAML does not allow a tab here. Use spaces")
+        return ConfigError(error.problem_mark.line + 1, "YAML does not allow a tab here. Use spaces")
     if odd := re.search(r"(?m)(^ *|:)\xa0", text):
-        return Mistake(text.count("\n", 0, odd.start()) + 1, "YAML takes a no-break space for text. Type a plain space")
+        return ConfigError(
+            text.count("\n", 0, odd.start()) + 1, "YAML takes a no-break space for text. Type a plain space"
+        )
     if any(re.match(r"""\s*(".*"|'.*'):\S""", typed) for typed in text.splitlines()[line - 1 : line]):
-        return Mistake(line, "YAML needs a space after each colon. Add one")
+        return ConfigError(line, "YAML needs a space after each colon. Add one")
     problem = " ".join(filter(None, [error.context, error.problem]))[:200]
-    return Mistake(line, f"not valid YAML ({problem}). Check its indentation, quotes and brackets")
+    return ConfigError(line, f"not valid YAML ({problem}). Check its indentation, quotes and brackets")
 
 
 def is_null(node: Node) -> bool:
@@ -89,11 +92,11 @@ def pairs(node: Node, what: str) -> Iterator[tuple[ScalarNode, Node]]:
     if is_null(node):
         return
     if not isinstance(node, MappingNode):
-        raise Mistake(node, f"{what} takes `name: value` pairs. Indent them on the lines below it")
+        raise ConfigError(node, f"{what} takes `name: value` pairs. Indent them on the lines below it")
     seen: dict[str, Node] = {}
     for key, value in node.value:
         if not isinstance(key, ScalarNode):
-            raise Mistake(key, "a key must be plain text. Put it in double quotes")
+            raise ConfigError(key, "a key must be plain text. Put it in double quotes")
         if key.value in seen:
             raise duplicate(key, seen[key.value])
         seen[key.value] = key
@@ -102,7 +105,7 @@ def pairs(node: Node, what: str) -> Iterator[tuple[ScalarNode, Node]]:
     for key, value in node.value:
         if key.value == "<<":
             if not isinstance(value, MappingNode) or any(inner.value == "<<" for inner, _ in value.value):
-                raise Mistake(key, "`<<` takes one mapping, with no `<<` of its own. Write the values out")
+                raise ConfigError(key, "`<<` takes one mapping, with no `<<` of its own. Write the values out")
             yield from (pair for pair in pairs(value, what) if pair[0].value not in seen)
 
 
@@ -114,7 +117,7 @@ def fields(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
             guess = nearest(key.value, known)
             fix = f"Did you mean `{guess}`?" if guess else f"It takes: {', '.join(sorted(known))}"
             fix = "Put a space after the colon" if ":" in key.value else fix
-            raise Mistake(key, f"{what} has no key {shown(key.value)}. {fix}")
+            raise ConfigError(key, f"{what} has no key {shown(key.value)}. {fix}")
         found[key.value] = value
     return found
 
@@ -125,5 +128,5 @@ def nearest(name: str, known: Collection[str], cutoff: float = 0.6) -> str | Non
     return next(iter(get_close_matches(name[:80].lower(), known, 1, cutoff)), None)
 
 
-def duplicate(key: Node, first: Node) -> Mistake:
-    return Mistake(key, f"{shown(key.value)} is a duplicate of line {line_of(first)}. Keep one of the two")
+def duplicate(key: Node, first: Node) -> ConfigError:
+    return ConfigError(key, f"{shown(key.value)} is a duplicate of line {line_of(first)}. Keep one of the two")

@@ -11,7 +11,6 @@ from datetime import UTC, datetime
 import yaml
 from yaml import CollectionNode, MappingNode, Node, ScalarNode, SequenceNode
 
-from connectonion import store
 from connectonion.config.document import compose, decode, encoding_of, pairs
 from connectonion.config.entries import items
 from connectonion.config.load import parse_settings, settings_path
@@ -19,7 +18,8 @@ from connectonion.config.pattern import NeverMatches, Pattern, parse_pattern
 from connectonion.config.settings import Entry, Settings
 from connectonion.config.snapshot import read_whole
 from connectonion.config.template import TEMPLATE
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 Change = Callable[[list[Entry], Settings], list[Entry]]
 

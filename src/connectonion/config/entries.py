@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from connectonion.config import values
-from connectonion.config.document import Mistake, duplicate, fields, is_null, line_of, pairs, shown
+from connectonion.config.document import ConfigError, duplicate, fields, is_null, line_of, pairs, shown
 from connectonion.config.pattern import NeverMatches, Pattern, parse_pattern
 from connectonion.config.settings import Entry
 
@@ -29,7 +29,7 @@ def items(permissions: Node) -> Iterator[tuple[ScalarNode, Node | None]]:
             yield item, None
 
 
-def read_entries(permissions: Node, notes: list[Mistake]) -> tuple[Entry, ...]:
+def read_entries(permissions: Node, notes: list[ConfigError]) -> tuple[Entry, ...]:
     entries: list[Entry] = []
     seen: dict[Pattern, Node] = {}
     for key, value in items(permissions):
@@ -37,7 +37,7 @@ def read_entries(permissions: Node, notes: list[Mistake]) -> tuple[Entry, ...]:
         try:
             pattern = parse_pattern(key.value)
         except NeverMatches as flaw:
-            mistake = Mistake(key, f"{shown(key.value)} can never match: {flaw}")
+            mistake = ConfigError(key, f"{shown(key.value)} can never match: {flaw}")
             if not all(entry.allowed for entry in variants):
                 raise mistake from None  # the owner believes that something is refused
             if not key.value.startswith(_UPSTREAM_CHAINS):
@@ -48,7 +48,7 @@ def read_entries(permissions: Node, notes: list[Mistake]) -> tuple[Entry, ...]:
         seen[pattern] = key
         if any(entry.input_only for entry in variants):
             reason = "expires with a session or turn, so it covers input() but no direct call"
-            notes.append(Mistake(key, f"{shown(key.value)} {reason}. Remove `expires` to cover both"))
+            notes.append(ConfigError(key, f"{shown(key.value)} {reason}. Remove `expires` to cover both"))
         entries += variants
     return tuple(entries)
 
@@ -59,7 +59,9 @@ def _variants(key: ScalarNode, value: Node | None) -> list[Entry]:
         return [Entry(key.value.strip(), line=line_of(key))]
     nodes = value.value if isinstance(value, SequenceNode) else [value]
     if not 0 < len(nodes) <= 1024:
-        raise Mistake(key, f"{shown(key.value)} needs from 1 to 1024 entries. Write true, false or {{allowed: true}}")
+        raise ConfigError(
+            key, f"{shown(key.value)} needs from 1 to 1024 entries. Write true, false or {{allowed: true}}"
+        )
     return [read_entry(key, node) for node in nodes]
 
 
@@ -69,9 +71,9 @@ def read_entry(key: ScalarNode, node: Node) -> Entry:
         return Entry(pattern, values.boolean(node, pattern[:80]), line=line_of(key))
     found = fields(node, "an entry", _FIELDS)
     if "allowed" not in found:
-        raise Mistake(key, f"{shown(pattern)} does not say whether it is allowed. Add `allowed: true` or `false`")
+        raise ConfigError(key, f"{shown(pattern)} does not say whether it is allowed. Add `allowed: true` or `false`")
     if "when" in found and "match" in found:
-        raise Mistake(found["match"], "`match` is another name for `when`. Keep one of the two")
+        raise ConfigError(found["match"], "`match` is another name for `when`. Keep one of the two")
     allowed = values.boolean(found["allowed"], "allowed")
     when = found.get("when") or found.get("match")
     expiry = _expiry(found["expires"]) if "expires" in found else "never"
@@ -91,12 +93,12 @@ def read_entry(key: ScalarNode, node: Node) -> Entry:
 def _callers(node: Node) -> tuple[str, ...]:
     callers = values.texts(node, "callers")
     if not callers:
-        raise Mistake(node, "`callers` names nobody. List names or addresses, or remove it to mean everyone")
+        raise ConfigError(node, "`callers` names nobody. List names or addresses, or remove it to mean everyone")
     for caller in callers:
         if caller.lower().startswith("0x") and not re.fullmatch("0x[0-9a-f]{64}", caller.lower()):
-            raise Mistake(node, f"{shown(caller)} is not a whole address. Write 0x and all 64 hex digits")
+            raise ConfigError(node, f"{shown(caller)} is not a whole address. Write 0x and all 64 hex digits")
         if "," in caller:
-            raise Mistake(node, f"{shown(caller)} is read as one name. Write a list: [{caller[:80]}]")
+            raise ConfigError(node, f"{shown(caller)} is read as one name. Write a list: [{caller[:80]}]")
     return tuple(caller.lower() if caller.lower().startswith("0x") else caller for caller in callers)
 
 

@@ -1,11 +1,11 @@
 """host.yaml under a running host: an edit applies to the next call, and half an edit applies to none."""
 
-from connectonion import store
 from connectonion.config.document import encoding_of
 from connectonion.config.load import parse_settings, settings_path
 from connectonion.config.settings import Settings
 from connectonion.config.snapshot import Unreadable, read_whole
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 # These two waits stall the host's loop, so they are short, and happen only just after the file has changed.
 _SAVE_SECONDS = 0.1

@@ -4,16 +4,18 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from typing import Any
 
 from yaml import MappingNode, Node
 
 from connectonion.config import values
-from connectonion.config.document import Mistake, compose, decode, fields, is_null, nearest, pairs, shown
+from connectonion.config.document import ConfigError, compose, decode, fields, is_null, nearest, pairs, shown
 from connectonion.config.entries import read_entries
 from connectonion.config.settings import Limits, Payment, Settings
 from connectonion.config.snapshot import read_whole
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.core.text import parse_quantity
 
 _VERSION = 1
 _LEVELS = ("open", "careful", "strict")
@@ -35,30 +37,30 @@ def load_settings(project: str) -> Settings:
 
 
 def parse_settings(data: bytes, path: str) -> Settings:
-    notes: list[Mistake] = []
+    notes: list[ConfigError] = []
     try:
         root = compose(decode(data))
         found = _read_root(root, notes) if root else {}
-    except Mistake as mistake:
+    except ConfigError as mistake:
         raise UserError(describe(mistake, path)) from None
     return Settings(**found, warnings=tuple(describe(note, path) for note in notes))
 
 
-def describe(mistake: Mistake, path: str) -> str:
+def describe(mistake: ConfigError, path: str) -> str:
     return f"{path}, line {mistake.line}: {mistake}" + ("" if str(mistake).endswith("?") else ".")
 
 
-def _read_root(root: MappingNode, notes: list[Mistake]) -> dict[str, Any]:
+def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, node in sorted(pairs(root, "the file"), key=lambda pair: pair[0].value != "version"):
         name: str = key.value
         if name == "version":
             if values.whole_number(node, name) > _VERSION:
-                raise Mistake(node, f"format {node.value} is from a newer release. Upgrade connectonion-exec")
+                raise ConfigError(node, f"format {node.value} is from a newer release. Upgrade connectonion-exec")
         elif name == "permissions":
             found[name] = read_entries(node, notes)
         elif name == "relay_url" and _UPSTREAM_RELAY.fullmatch(values.text(node, name)):
-            notes.append(Mistake(node, "upstream's default public relay is ignored. Name a relay with --relay"))
+            notes.append(ConfigError(node, "upstream's default public relay is ignored. Name a relay with --relay"))
         elif name in _READERS:
             if not is_null(node) or name == "defaults":
                 found[_FIELD_NAMES.get(name, name)] = _READERS[name](node, name)
@@ -67,16 +69,16 @@ def _read_root(root: MappingNode, notes: list[Mistake]) -> dict[str, Any]:
     return found
 
 
-def _unknown(key: Node, value: Node) -> Mistake:
+def _unknown(key: Node, value: Node) -> ConfigError:
     """A note about a key that some other tool may have put there. Raises if it looks like a rule gone astray."""
     name = key.value
     if guess := nearest(name, [*_READERS, "permissions", "version"], cutoff=0.75):
-        raise Mistake(key, f"there is no setting {shown(name)}. Did you mean `{guess}`?")
+        raise ConfigError(key, f"there is no setting {shown(name)}. Did you mean `{guess}`?")
     inner = [inner_key.value for inner_key, _ in value.value] if isinstance(value, MappingNode) else []
     is_entry = re.search(r"(?i)^bash\b|[ (]", name) or "allowed" in inner or values.as_boolean(value) is False
     if is_entry or name in ("allow", "allowed", "deny", "callers", "expires", "when"):
-        raise Mistake(key, f"there is no setting {shown(name)}. Remove it, or indent it under `permissions:`")
-    return Mistake(key, f"there is no setting {shown(name)}, so it is ignored. Remove it")
+        raise ConfigError(key, f"there is no setting {shown(name)}. Remove it, or indent it under `permissions:`")
+    return ConfigError(key, f"there is no setting {shown(name)}, so it is ignored. Remove it")
 
 
 def _optional_text(node: Node, name: str) -> str | None:
@@ -102,7 +104,9 @@ def _sandbox(node: Node, name: str) -> str:
 def _variable_names(node: Node, name: str) -> tuple[str, ...]:
     names = values.texts(node, name)
     if not all(re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", variable) for variable in names):
-        raise Mistake(node, f"`{name}` takes only the names of variables. Write a list such as [KUBECONFIG, GH_TOKEN]")
+        raise ConfigError(
+            node, f"`{name}` takes only the names of variables. Write a list such as [KUBECONFIG, GH_TOKEN]"
+        )
     return names
 
 
@@ -127,13 +131,17 @@ def _payment(node: Node, name: str) -> Payment | None:
     is_mapping = isinstance(payment, MappingNode)
     found = fields(payment, "`payment`", ("amount", "currency", "link")) if is_mapping else {}
     price, expected = found.get("amount", payment), "an amount above zero, such as 10 or 2.50"
-    amount = values.quantity(price, "payment", {"": 1}, expected)
+    amount = parse_quantity(values.typed(price), {"": 1})
     if not amount:
         raise values.wrong(price, "payment", expected)
     currency = values.text(found["currency"], "currency").lower() if "currency" in found else "usd"
     if not re.fullmatch("[a-z]{3}", currency):
         raise values.wrong(found["currency"], "currency", "a three-letter code such as usd")
-    return Payment(amount, currency, _optional_text(found["link"], "link") if "link" in found else None)
+    return Payment(
+        Decimal(str(amount).removesuffix(".0")),
+        currency,
+        _optional_text(found["link"], "link") if "link" in found else None,
+    )
 
 
 _READERS: dict[str, Callable[[Node, str], object]] = {

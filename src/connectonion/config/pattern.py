@@ -5,6 +5,8 @@ import re
 import shlex
 from typing import NamedTuple
 
+from connectonion.core.errors import ConnectOnionError
+
 _WRAPPED = re.compile(r"([\w.-]+)\s*\((.*)\)", re.DOTALL)
 _TOOL = re.compile(r"[\w.-]+")
 _PIECE = re.compile(r"""(\s+)|'([^']*)'|"((?:[^"\\]|\\.)*+)"|\\(.)|([^\s'"\\]+)|.""", re.DOTALL)
@@ -13,7 +15,7 @@ _CURLY_QUOTES = ("\u201c", "\u2018")
 _SHELL_SYNTAX = re.compile(r"[|&;<>()`]|\$[\w{]")
 
 
-class NeverMatches(ValueError):
+class NeverMatches(ConnectOnionError, ValueError):
     """A pattern that no call could match. The message has the reason and the fix."""
 
 

@@ -7,7 +7,7 @@ import stat
 import sys
 import time
 
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 _MAX_BYTES = 16 << 20
 _QUIET_SECONDS = 0.05

@@ -2,9 +2,9 @@
 
 import os
 
-from connectonion import store
 from connectonion.config.load import settings_path
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 TEMPLATE = """\
 # This host's settings. The whitelist applies to the next call, with no restart.

@@ -1,27 +1,18 @@
 """Single values, read from the text that was typed: YAML's own types would make `"false"` true."""
 
-import re
-from collections.abc import Mapping
 from datetime import datetime
-from decimal import Decimal
 
 from yaml import Node, ScalarNode, SequenceNode
 
-from connectonion.config.document import Mistake, is_null, shown
+from connectonion.config.document import ConfigError, is_null, shown
+from connectonion.core.text import parse_duration, parse_quantity, parse_size
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_QUANTITY = re.compile(r"((?:[0-9]{1,3}(?:,[0-9]{3}){1,4}|[0-9_]{0,15}[0-9])(?:\.[0-9]{1,9})?)\s*([a-z]*)")
-_BYTES = {"": 1, "b": 1} | {
-    letter + suffix: base**power
-    for power, letter in enumerate("kmgt", 1)
-    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
-}
-_SECONDS: dict[str, int | Decimal] = {"": 1, "ms": Decimal("0.001"), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
-def wrong(node: Node, name: str, expected: str) -> Mistake:
+def wrong(node: Node, name: str, expected: str) -> ConfigError:
     found = "a list or mapping" if not isinstance(node, ScalarNode) else shown(node.value) if node.value else "empty"
-    return Mistake(node, f"`{name}` is {found}. Write {expected}")
+    return ConfigError(node, f"`{name}` is {found}. Write {expected}")
 
 
 def text(node: Node, name: str) -> str:
@@ -47,33 +38,27 @@ def boolean(node: Node, name: str) -> bool:
     return value
 
 
-def quantity(node: Node, name: str, units: Mapping[str, int | Decimal], expected: str) -> Decimal:
-    match = _QUANTITY.fullmatch(node.value.strip().lower()) if isinstance(node, ScalarNode) else None
-    if match is None or match[2] not in units:
-        raise wrong(node, name, expected)
-    return Decimal(re.sub("[,_]", "", match[1])) * units[match[2]]
+def typed(node: Node) -> str:
+    return str(node.value) if isinstance(node, ScalarNode) else ""
 
 
 def whole_number(node: Node, name: str, low: int = 1, high: int = 1 << 31) -> int:
-    expected = f"a whole number from {low} to {high}"
-    value = quantity(node, name, {"": 1}, expected)
-    if not low <= value <= high or value % 1:
-        raise wrong(node, name, expected)
+    value = parse_quantity(typed(node), {"": 1})
+    if value is None or not low <= value <= high or value % 1:
+        raise wrong(node, name, f"a whole number from {low} to {high}")
     return int(value)
 
 
 def size(node: Node, name: str) -> int:
-    expected = "a size above zero, such as 4096, 64KiB or 16MiB"
-    if value := int(quantity(node, name, _BYTES, expected)):
+    if value := parse_size(typed(node)):
         return value
-    raise wrong(node, name, expected)
+    raise wrong(node, name, "a size above zero, such as 4096, 64KiB or 16MiB")
 
 
 def seconds(node: Node, name: str) -> float:
-    expected = "a time above zero, such as 10s, 5m or 24h"
-    if value := float(quantity(node, name, _SECONDS, expected)):
+    if value := parse_duration(typed(node)):
         return value
-    raise wrong(node, name, expected)
+    raise wrong(node, name, "a time above zero, such as 10s, 5m or 24h")
 
 
 def timestamp(node: Node, name: str) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from connectonion.calls import Call
+from connectonion.core.calls import Call
 
 T = TypeVar("T")
 

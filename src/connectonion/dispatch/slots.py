@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter, deque
 
 from connectonion.config.settings import Limits
-from connectonion.output import CallError
+from connectonion.core.errors import CallError
 
 _LARGEST_WAITING = 16  # the requests that wait may hold as much as this many of the largest
 

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping
 
-from connectonion.calls import Call
+from connectonion.core.calls import Call
 from connectonion.gate import refusals
-from connectonion.gate.judge import Judge
+from connectonion.gate.judge import CommandChecker
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.walk import Walk
@@ -29,7 +29,7 @@ def check(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit |
     entry = next((rule.entry.pattern for rule in rules if rule.entry.allowed and rule.is_for(call.caller)), None)
     if call.tool == "bash":
         try:
-            return _check_line(Judge(call, policy, approval, granted=grant is not None), shell_entry=entry)
+            return _check_line(CommandChecker(call, policy, approval, granted=grant is not None), shell_entry=entry)
         except Unsupported as syntax:
             return refusals.unsupported(str(syntax))
         except TooBig as limit:
@@ -39,7 +39,7 @@ def check(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit |
     return refusals.unlisted_tool(call.tool, refusals.NOT_BOUGHT if rules else "matches no entry")
 
 
-def _check_line(judge: Judge, shell_entry: str | None) -> LinePermit | Refusal:
+def _check_line(judge: CommandChecker, shell_entry: str | None) -> LinePermit | Refusal:
     call, policy = judge.call, judge.policy
     if wrong := _wrong_arguments(call.args):
         return refusals.failed(f"wrong arguments for bash(command, cwd=None, description=None): {wrong}")
@@ -66,7 +66,7 @@ def _wrong_arguments(args: Mapping[str, object]) -> str | None:
     return None if isinstance(args.get("cwd"), str | None) else "`cwd` must be a string"
 
 
-def _starting_folder(judge: Judge, *, unbound: bool) -> str | Refusal:
+def _starting_folder(judge: CommandChecker, *, unbound: bool) -> str | Refusal:
     """The `cwd` argument acts as a leading `cd`."""
     project, home = judge.policy.project, judge.policy.environment.home
     folder = judge.call.args.get("cwd")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from connectonion.calls import Call
+from connectonion.core.calls import Call
 from connectonion.gate.check import check
 from connectonion.gate.policy import Policy
 from connectonion.gate.verdict import Refusal

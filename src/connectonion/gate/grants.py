@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from connectonion import store
-from connectonion.calls import Call
-from connectonion.errors import UserError
+from connectonion.core.calls import Call
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,10 +1,10 @@
-"""Judge one command of a call: expand it, find its entry, and apply that entry's guard."""
+"""CommandChecker one command of a call: expand it, find its entry, and apply that entry's guard."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from connectonion.calls import Call
+from connectonion.core.calls import Call
 from connectonion.gate import own_cli, refusals
 from connectonion.gate.environment import names_no_file
 from connectonion.gate.guards import Unsafe, guard
@@ -30,7 +30,7 @@ class Allowed(NamedTuple):
     redirects: tuple[Redirect, ...] = ()
 
 
-class Judge:
+class CommandChecker:
     """`approval` names a human's yes, if there was one. A stored grant also outranks deny entries."""
 
     def __init__(self, call: Call, policy: Policy, approval: str | None = None, *, granted: bool = False) -> None:
@@ -83,7 +83,7 @@ class Judge:
         """A `co` command that may not have been in the line, where an approver would have seen it."""
         if argv in self._approved_steps:
             return None
-        verdict = Judge(self.call, self.policy).argv(argv, self.policy.project)
+        verdict = CommandChecker(self.call, self.policy).argv(argv, self.policy.project)
         return verdict if isinstance(verdict, Refusal) else None
 
     def _may_see_names(self) -> bool:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from connectonion.config.pattern import Pattern
+from connectonion.core.errors import ConnectOnionError
 
 BROWSER = ("co", "browser")
 _ABOUT = ((), ("--version",), ("-V",), ("--help",), ("-h",), ("help",))
 
 
-class ClosedToCallers(Exception):
+class ClosedToCallers(ConnectOnionError):
     """No entry can permit this browser command."""
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from connectonion.calls import Call
+from connectonion.core.calls import Call
 from connectonion.gate import refusals
-from connectonion.gate.judge import Judge
+from connectonion.gate.judge import CommandChecker
 from connectonion.gate.secrets import Secrets
 from connectonion.gate.verdict import Launch, Redirect, Refusal
 from connectonion.shell.budget import Budget
@@ -28,7 +28,7 @@ class LinePermit:
     line: Line
     cwd: str
     secrets: Secrets
-    judge: Judge
+    judge: CommandChecker
     real_shell: bool = False
 
     def launch(self, command: Command, cwd: str) -> Launch | Refusal:

@@ -4,17 +4,17 @@ import os
 import threading
 from collections.abc import Iterable
 
-from connectonion import store
-from connectonion.calls import Call, Caller
 from connectonion.config.live import LiveSettings
 from connectonion.config.settings import Settings
-from connectonion.display import printable
+from connectonion.core.calls import Call, Caller
+from connectonion.core.text import printable
 from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
 from connectonion.gate.guards import SHIPPED_PATTERNS, SHIPPED_TOOLS
-from connectonion.gate.hazards import hazard
+from connectonion.gate.lint import hazard
 from connectonion.gate.rules import Rule, Rules
 from connectonion.gate.secrets import Secrets
+from connectonion.state import store
 
 
 class Policy:

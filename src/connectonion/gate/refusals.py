@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from connectonion.config.pattern import SHELL, Pattern
-from connectonion.display import printable
+from connectonion.core.text import printable
 from connectonion.gate import own_cli
 from connectonion.gate.rules import Rule, is_guarded
 from connectonion.gate.verdict import Refusal

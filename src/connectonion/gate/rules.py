@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cache
 
-from connectonion.calls import Call, Caller
 from connectonion.config.pattern import SHELL, NeverMatches, Pattern, parse_command, parse_pattern
 from connectonion.config.settings import Entry
+from connectonion.core.calls import Call, Caller
 from connectonion.gate.guards import GUARDED_PATTERNS, SHIPPED_PATTERNS, SHIPPED_TOOLS
 from connectonion.gate.own_cli import respell
 

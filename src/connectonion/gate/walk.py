@@ -3,7 +3,7 @@
 import os
 
 from connectonion.gate import refusals
-from connectonion.gate.judge import Allowed, Judge
+from connectonion.gate.judge import Allowed, CommandChecker
 from connectonion.gate.verdict import Refusal
 from connectonion.shell.budget import Budget
 from connectonion.shell.cd import change_dir
@@ -15,7 +15,7 @@ _State = tuple[str, bool]  # a working folder, and whether the last step succeed
 
 
 class Walk:
-    def __init__(self, judge: Judge) -> None:
+    def __init__(self, judge: CommandChecker) -> None:
         self._judge = judge
         self._budget = Budget()
         self._entries: dict[str, None] = {}

@@ -15,10 +15,10 @@ from connectonion import __version__
 from connectonion.client import waiting
 from connectonion.client.connector import Connector
 from connectonion.client.remote import new_request
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.core.result import ExecResult
 from connectonion.mcp.catalogue import Catalogue
 from connectonion.mcp.transcript import Transcript
-from connectonion.result import ExecResult
 from mcp import MCPError, types
 
 _PROGRESS_GAP_SECONDS, _HEARTBEAT_SECONDS = 0.25, 5.0

@@ -6,7 +6,7 @@ from typing import Any
 
 from connectonion.client.connector import Connector
 from connectonion.client.listing import list_tools
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 from connectonion.tools import builtin
 from connectonion.tools.registry import collect
 from mcp import types

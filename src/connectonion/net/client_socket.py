@@ -7,8 +7,8 @@ from contextlib import suppress
 
 from connectonion.net.dial import Url, open_socket, read_head
 from connectonion.net.heap import keep_chunks_on_the_heap
-from connectonion.wire import websocket
-from connectonion.wire.frames import Message
+from connectonion.protocol import websocket
+from connectonion.protocol.frames import Message
 
 _READ_BYTES = 1 << 20
 

@@ -5,7 +5,7 @@ import re
 import socket
 from typing import Any, NamedTuple
 
-from connectonion.errors import UsageError
+from connectonion.core.errors import UsageError
 
 _URL = r"(?i)(?:(wss?|https?)://)?(\[[0-9a-f:.]+\]|[^\s/:@?#\[\]]+)(?::(\d{1,5}))?(/[!-~]*)?"
 _MAX_HEAD = 32 << 10

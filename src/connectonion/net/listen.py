@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 from connectonion.net.descriptors import raise_descriptor_limit
 from connectonion.net.heap import keep_chunks_on_the_heap
 
@@ -85,7 +85,7 @@ class Acceptor:
             os.close(self._spare.pop())
 
 
-class Lobby:
+class UnauthenticatedConnections:
     """Connections that have not authenticated. Each has a deadline, and a crowd pushes out the oldest."""
 
     def __init__(self) -> None:

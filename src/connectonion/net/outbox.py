@@ -4,13 +4,13 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-from connectonion.wire.frames import Message
-from connectonion.wire.packets import cost
+from connectonion.protocol.frames import Message
+from connectonion.protocol.packets import cost
 
 _CLOSE_SECONDS = 5
 
 
-class Outbox:
+class SendQueue:
     """Sends at once while the link has room and the window has credit. Otherwise it queues and takes turns."""
 
     def __init__(self, room: asyncio.Event, send: Callable[[Message], None], window: float) -> None:

@@ -21,8 +21,8 @@ from websockets.server import ServerProtocol
 from websockets.uri import parse_uri
 
 from connectonion.net.dial import Url, open_tcp
-from connectonion.wire.frames import Message
-from connectonion.wire.websocket import OURS
+from connectonion.protocol.frames import Message
+from connectonion.protocol.websocket import OURS
 
 _CONGESTED_BYTES = 256 << 10
 _CLOSE_SECONDS = 5

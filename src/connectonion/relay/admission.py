@@ -8,12 +8,13 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 
-from connectonion import address, store
-from connectonion.errors import UsageError, UserError
+from connectonion import address
+from connectonion.core.errors import UsageError, UserError
 from connectonion.net.dial import Url
+from connectonion.protocol.announce import Announcement
+from connectonion.protocol.signing import CLOCK_WINDOW
 from connectonion.relay.refusal import Refused
-from connectonion.wire.announce import Announcement
-from connectonion.wire.signing import CLOCK_WINDOW
+from connectonion.state import store
 
 
 class AllowList:
@@ -68,7 +69,7 @@ def check_relay_named(announcement: Announcement, names: Collection[tuple[str, i
     )
 
 
-class Ledger:
+class TrustStore:
     """The newest unchallenged ANNOUNCE of each address, for as long as its timestamp could pass."""
 
     _CAPACITY = 500_000

@@ -11,7 +11,7 @@ from websockets.exceptions import PayloadTooBig
 from websockets.http11 import Request, Response
 
 from connectonion import address
-from connectonion.errors import missing_extra
+from connectonion.core.errors import missing_extra
 from connectonion.net.listen import Acceptor
 from connectonion.net.websocket import Handler, ServerSocket, http_response
 from connectonion.relay.clients import ClientSocket

@@ -4,12 +4,13 @@ import asyncio
 import math
 
 from connectonion import address
+from connectonion.core.errors import ProtocolError
 from connectonion.net.websocket import WebSocket
+from connectonion.protocol import frames, packets
+from connectonion.protocol.frames import Message
 from connectonion.relay.ends import End, error_frame, offline
 from connectonion.relay.refusal import Refused
 from connectonion.relay.routes import Route, Routes
-from connectonion.wire import frames, packets
-from connectonion.wire.frames import Message, ProtocolError
 
 PING_SECONDS = 30
 

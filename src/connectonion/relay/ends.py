@@ -5,11 +5,11 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from connectonion.net.outbox import Outbox
+from connectonion.net.outbox import SendQueue
+from connectonion.protocol import frames, packets
+from connectonion.protocol.frames import Message
 from connectonion.relay.budget import Budget
 from connectonion.relay.refusal import Reason
-from connectonion.wire import frames, packets
-from connectonion.wire.frames import Message
 
 
 def error_frame(message: str) -> str:
@@ -29,9 +29,9 @@ class End(ABC):
     """What comes in from this end's side goes to `forward`; what its peer delivers goes out through `_send`."""
 
     def __init__(self, room: asyncio.Event, window: float, budget: Budget) -> None:
-        self._outbox = Outbox(room, self._pass_on, window)
+        self._outbox = SendQueue(room, self._pass_on, window)
         self._budget = budget
-        self._receipts = packets.Receipts()
+        self._receipts = packets.ReceiveWindow()
         self._peer: End | None = None
         self._in_flight = 0  # forwarded, and not yet sent on by the peer
         self._ended = False

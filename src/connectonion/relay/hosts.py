@@ -3,15 +3,16 @@
 import asyncio
 import time
 
+from connectonion.core.errors import ProtocolError
 from connectonion.net.websocket import WebSocket
+from connectonion.protocol import announce, frames, packets, signing
+from connectonion.protocol.announce import Announcement
+from connectonion.protocol.frames import Frame, Message
 from connectonion.relay.admission import check_relay_named
 from connectonion.relay.ends import PacketLine, error_frame
 from connectonion.relay.plain import PlainLine
 from connectonion.relay.refusal import Refused
 from connectonion.relay.routes import Route, Routes
-from connectonion.wire import announce, frames, packets, signing
-from connectonion.wire.announce import Announcement
-from connectonion.wire.frames import Frame, Message, ProtocolError
 
 PING_SECONDS = 20
 DEAD_SECONDS = 70

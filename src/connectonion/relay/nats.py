@@ -17,15 +17,15 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from connectonion.display import printable
-from connectonion.errors import UserError
+from connectonion.core.errors import ProtocolError, UserError
+from connectonion.core.text import printable
+from connectonion.protocol import frames
+from connectonion.protocol.announce import Announcement
+from connectonion.protocol.frames import Frame
 from connectonion.relay.ends import End
 from connectonion.relay.refusal import Reason
 from connectonion.relay.routes import Route, Routes
-from connectonion.relay.trunk import Trunk
-from connectonion.wire import frames
-from connectonion.wire.announce import Announcement
-from connectonion.wire.frames import Frame, ProtocolError
+from connectonion.relay.trunk import NodeLink
 
 BEAT_SECONDS = 1
 DEAD_SECONDS = 10
@@ -80,8 +80,8 @@ class _Node:
         self._id = os.urandom(8).hex()
         self._jobs: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()  # one writer keeps the order
         self._subscriptions: dict[str, Subscription] = {}
-        self._trunks: dict[tuple[str, str], Trunk] = {}  # by the other node, and the trunk's id
-        self._opened: dict[str, Trunk] = {}  # those that we opened, by the other node
+        self._trunks: dict[tuple[str, str], NodeLink] = {}  # by the other node, and the trunk's id
+        self._opened: dict[str, NodeLink] = {}  # those that we opened, by the other node
         self.last_error: Exception | None = None
 
     async def connect(self, urls: list[str]) -> None:
@@ -151,8 +151,8 @@ class _Node:
             self._opened[node] = self._add_trunk(node, os.urandom(8).hex())
         return self._opened[node].line.open(host)
 
-    def _add_trunk(self, node: str, name: str) -> Trunk:
-        trunk = Trunk(partial(self._publish_chunk, node, name), self._client.max_payload, self._routes)
+    def _add_trunk(self, node: str, name: str) -> NodeLink:
+        trunk = NodeLink(partial(self._publish_chunk, node, name), self._client.max_payload, self._routes)
         self._trunks[node, name] = trunk
         return trunk
 

@@ -4,12 +4,13 @@ import asyncio
 import math
 import uuid
 
+from connectonion.core.errors import ProtocolError
 from connectonion.net.websocket import WebSocket
+from connectonion.protocol import frames
+from connectonion.protocol.announce import PLAIN_MESSAGE_BYTES
+from connectonion.protocol.frames import Frame, Message
 from connectonion.relay.budget import Budget
 from connectonion.relay.ends import End, offline, too_large
-from connectonion.wire import frames
-from connectonion.wire.announce import PLAIN_MESSAGE_BYTES
-from connectonion.wire.frames import Frame, Message, ProtocolError
 
 _RELAYS_OWN = ("close", "ERROR", "ANNOUNCE_OK")  # a host would take these for the relay's words
 _REUSE_SECONDS = 0.2  # a host can lose a CONNECT that comes right behind the close of the same session

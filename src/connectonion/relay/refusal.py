@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from connectonion.core.errors import ConnectOnionError
+
 Reason = Literal[
     "bad_announce",
     "bad_frame",
@@ -24,7 +26,7 @@ Reason = Literal[
 ]
 
 
-class Refused(Exception):
+class Refused(ConnectOnionError):
     """Ends a connection: the reason is counted, and the message goes to the peer."""
 
     def __init__(self, reason: Reason, message: str) -> None:

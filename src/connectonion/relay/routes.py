@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
 from connectonion.net.dial import Url
-from connectonion.net.listen import Lobby
-from connectonion.relay.admission import AllowList, Ledger
+from connectonion.net.listen import UnauthenticatedConnections
+from connectonion.protocol.announce import Announcement
+from connectonion.relay.admission import AllowList, TrustStore
 from connectonion.relay.budget import Budget
 from connectonion.relay.ends import End
 from connectonion.relay.limits import Limits
 from connectonion.relay.metrics import Metrics
 from connectonion.relay.refusal import Refused
-from connectonion.wire.announce import Announcement
 
 
 class Route(NamedTuple):
@@ -53,8 +53,8 @@ class Routes:
         self.names = {(url.host, url.port) for url in public_urls}
         self.metrics = Metrics()
         self.budget = Budget(limits, self.metrics)
-        self.ledger = Ledger()
-        self.lobby = Lobby()
+        self.ledger = TrustStore()
+        self.lobby = UnauthenticatedConnections()
         self.hosts: dict[str, LocalHost] = {}
         self.clients: set[End] = set()
         self.directory: Directory | None = None

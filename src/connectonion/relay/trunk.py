@@ -10,10 +10,10 @@ import struct
 import time
 from collections.abc import Callable
 
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol import packets
 from connectonion.relay.ends import PacketLine, offline
 from connectonion.relay.routes import Routes
-from connectonion.wire import packets
-from connectonion.wire.frames import ProtocolError
 
 WINDOW = 4 << 20
 _CHUNK_BYTES = 256 << 10
@@ -21,7 +21,7 @@ _HEAD = struct.Struct("!QQ")  # this chunk's number, and how many bytes its send
 _LENGTH = struct.Struct("!I")
 
 
-class Trunk:
+class NodeLink:
     """The node that holds the clients opens it; the other one holds the hosts."""
 
     def __init__(self, publish: Callable[[bytes], None], max_payload: int, routes: Routes) -> None:

@@ -7,20 +7,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from connectonion.calls import Call
 from connectonion.config.settings import Settings
-from connectonion.errors import BLOCKED, CLOSED_PIPE, NOT_FOUND
+from connectonion.core.calls import Call
+from connectonion.core.errors import BLOCKED, CLOSED_PIPE, NOT_FOUND, CallError
+from connectonion.core.output import Input, Output
 from connectonion.gate.permit import Launch, LinePermit, Refusal
 from connectonion.gate.secrets import SecretError
-from connectonion.output import CallError, Input, Output
+from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
-from connectonion.runner.builtins import OwnCli, Printed, complaint, pwd
+from connectonion.runner.builtins import CommandResult, OwnCli, complaint, pwd
 from connectonion.runner.processes import Processes
 from connectonion.runner.spawners import Spawners
 from connectonion.shell.cd import change_dir
 from connectonion.shell.echo import echo
 from connectonion.shell.tree import Command
-from connectonion.wire.frames import CHUNK_BYTES, IMAGE, STDERR, STDOUT
 
 _QUICK_SECONDS = 0.003  # a command that ends sooner has its pipes read once, and its output travels with its result
 
@@ -107,7 +107,7 @@ class LineRun:
             self._watch_timer = self._watch_timer or self._loop.call_later(_QUICK_SECONDS, self._watch)
             self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
             try:
-                printed = Printed(await exited)
+                printed = CommandResult(await exited)
             except OSError as error:
                 printed = complaint(
                     NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror
@@ -123,7 +123,7 @@ class LineRun:
             self._close(owned)
         return printed.code
 
-    def _redirect(self, launch: Launch, fds: list[int], owned: list[int]) -> Printed | None:
+    def _redirect(self, launch: Launch, fds: list[int], owned: list[int]) -> CommandResult | None:
         for redirect in launch.redirects:
             target = redirect.target
             if isinstance(target, int):
@@ -140,13 +140,13 @@ class LineRun:
             fds[redirect.fd] = fd
         return None
 
-    async def _run_builtin(self, launch: Launch, stdin: int, *, alone: bool) -> Printed:
+    async def _run_builtin(self, launch: Launch, stdin: int, *, alone: bool) -> CommandResult:
         if not launch.argv:
-            return Printed()
+            return CommandResult()
         name, *args = launch.argv
         match launch.kind:
             case "echo":
-                return Printed(stdout=echo(args))
+                return CommandResult(stdout=echo(args))
             case "pwd":
                 return pwd(args, self._cwd)
             case "cd":
@@ -154,20 +154,18 @@ class LineRun:
             case "co":
                 limit = self._settings.limits.request_bytes
                 printed = await self._own_cli(args, self._permit, self._cwd, lambda: pipes.read_all(stdin, limit))
-                if printed.code == BLOCKED:
-                    *_, error = f"\n{printed.stderr.decode(errors='replace')}".split("\nco: ", 1)  # after its notes
-                    self.refusal = error.strip()
+                self.refusal = printed.refusal or self.refusal
                 return printed
         return complaint(NOT_FOUND, name, "command not found")
 
-    def _cd(self, args: Sequence[str], *, alone: bool) -> Printed:
+    def _cd(self, args: Sequence[str], *, alone: bool) -> CommandResult:
         try:
             cwd = change_dir(args, self._cwd, self._permit.secrets.home)
         except OSError as error:
             return complaint(1, "cd" if error.filename is None else f"cd: {error.filename}", error.strerror)
         if alone:  # in a pipeline, bash's `cd` moves only its own subshell
             self._cwd = cwd
-        return Printed()
+        return CommandResult()
 
     async def _print(self, fd: int, data: bytes, *, image: bool = False) -> None:
         pipe = self._pipes.get(fd)

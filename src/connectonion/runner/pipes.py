@@ -8,8 +8,9 @@ import termios
 from collections.abc import Callable
 from contextlib import suppress
 
-from connectonion.output import CallError, Input, Output
-from connectonion.wire.frames import CHUNK_BYTES
+from connectonion.core.errors import CallError
+from connectonion.core.output import Input, Output
+from connectonion.protocol.frames import CHUNK_BYTES
 
 _DEFAULT_PIPE_BYTES = 64 << 10
 _TAIL_BYTES = 1000

@@ -4,9 +4,9 @@ import asyncio
 import os
 from collections.abc import Awaitable
 
+from connectonion.core.errors import CallError
 from connectonion.gate.permit import Launch
 from connectonion.gate.secrets import Secrets
-from connectonion.output import CallError
 from connectonion.runner.channel import NOT_STARTED, SPAWNER_LOST, Reply, SpawnerChannel
 from connectonion.runner.spawners import Spawners
 

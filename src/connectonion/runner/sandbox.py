@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from connectonion.gate.secrets import Secrets
-from connectonion.store import Watched
+from connectonion.state.store import Watched
 
 Grant = tuple[str, int]  # a path, and its inode, since a rule follows the file and not its name
 

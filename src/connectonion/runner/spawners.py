@@ -8,11 +8,11 @@ import sys
 from contextlib import suppress
 
 import connectonion
-from connectonion import store
+from connectonion.core.errors import CallError
 from connectonion.gate.secrets import Secrets
-from connectonion.output import CallError
 from connectonion.runner.channel import SpawnerChannel
 from connectonion.runner.sandbox import Grant, ReadablePaths
+from connectonion.state import store
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from connectonion.runner.spawner import Spawner; Spawner(0).serve()"
 _REVIEW_SECONDS = 1

@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Callable
 
 from connectonion.agent import Agent
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import AddressSource, HostOptions, project_for
-from connectonion.store import StrPath
+from connectonion.state.store import StrPath
 from connectonion.trust import PaymentVerifier
 
 

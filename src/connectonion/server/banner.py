@@ -1,8 +1,8 @@
 """What a host says when it starts."""
 
-from connectonion.display import printable
-from connectonion.running import RunningHost
+from connectonion.core.text import printable
 from connectonion.server.state import HostState
+from connectonion.state.running import RunningHost
 
 _WHO_GETS_IN = {
     "open": "anyone who can reach this host gets in",

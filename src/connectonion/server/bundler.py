@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from connectonion.wire import frames
+from connectonion.protocol import frames
 
 _SMALL_BYTES = 16 << 10
 

@@ -7,11 +7,12 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from connectonion.calls import Call, Caller
-from connectonion.output import CallError, HeldOutput, Outcome, write_paced
+from connectonion.core.calls import Call, Caller
+from connectonion.core.errors import CallError, ProtocolError
+from connectonion.core.output import HeldOutput, Outcome, write_paced
+from connectonion.protocol import frames
+from connectonion.protocol.frames import IMAGE, STDERR, STDOUT, Chunk, Exec, Frame
 from connectonion.server.streams import StreamedInput, StreamedOutput
-from connectonion.wire import frames
-from connectonion.wire.frames import IMAGE, STDERR, STDOUT, Chunk, Exec, Frame, ProtocolError
 
 if TYPE_CHECKING:
     from connectonion.server.session import Session

@@ -8,10 +8,10 @@ from websockets.http11 import Request, Response
 
 from connectonion import __version__
 from connectonion.net.websocket import Handler, ServerSocket, http_response
+from connectonion.protocol.frames import Message
+from connectonion.protocol.handshake import EXTENSIONS
 from connectonion.server.session import Session
 from connectonion.server.state import HostState
-from connectonion.wire.frames import Message
-from connectonion.wire.handshake import EXTENSIONS
 
 _PROTOCOL = {"name": "oip", "version": "0.1", "min_version": "0.1", "max_version": "0.1", "websocket_path": "/ws"}
 _MAX_UNSENT_BYTES = 48 << 20

@@ -3,9 +3,10 @@
 import asyncio
 from typing import TYPE_CHECKING
 
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol import frames, handshake, signing
+from connectonion.protocol.frames import Chunk, Frame
 from connectonion.trust import Offer, OnboardingRefused
-from connectonion.wire import frames, handshake, signing
-from connectonion.wire.frames import Chunk, Frame, ProtocolError
 
 if TYPE_CHECKING:
     from connectonion.server.session import Session

@@ -10,27 +10,27 @@ from functools import partial
 
 import uvloop
 
-from connectonion import address, running
+from connectonion import address
 from connectonion.agent import Agent
 from connectonion.config.template import init_project
+from connectonion.core.about import describe_sandbox
+from connectonion.core.errors import UserError
+from connectonion.core.output import Outcome
 from connectonion.dispatch import Dispatcher
-from connectonion.errors import UserError
 from connectonion.gate.policy import Gate
 from connectonion.net.interfaces import urls_of
 from connectonion.net.listen import Acceptor, listen
-from connectonion.output import Outcome
-from connectonion.server.approvals import tray
-from connectonion.server.approvals.desk import Desk
+from connectonion.server.approvals import ApprovalManager
 from connectonion.server.banner import banner
 from connectonion.server.front import Front
 from connectonion.server.options import HostOptions
 from connectonion.server.own_cli import OwnCli
+from connectonion.server.relay_client import RelayClient
 from connectonion.server.session import Session
 from connectonion.server.signals import on_stop_signal
 from connectonion.server.state import HostState
 from connectonion.server.turns import Turns
-from connectonion.server.uplink import Uplink
-from connectonion.status import describe_sandbox
+from connectonion.state import approval_store, running
 
 _TRUST_POLL_SECONDS = 0.1
 _STOPPED = Outcome("transport", "the host stopped, and ended the call before it finished")
@@ -54,7 +54,7 @@ class _Host:
         trust = options.make_trust(project, keys["address"], settings)
         own_cli = OwnCli(self._status, lambda: self._state, agent)
         dispatcher = Dispatcher(project, gate, agent.tools, own_cli)
-        turns, approvals = Turns(agent, project), Desk(project, dispatcher)
+        turns, approvals = Turns(agent, project), ApprovalManager(project, dispatcher)
         self._state: HostState = HostState(
             agent.name, project, keys, trust, dispatcher, turns, approvals, options.allow_unsealed
         )
@@ -84,14 +84,14 @@ class _Host:
     async def _serve(self, listener: socket.socket, record: running.RunningHost) -> None:
         state = self._state
         on_stop_signal(self._stop.set)
-        tray.clear(state.project)
+        approval_store.clear(state.project)
         front = Front(state, direct=not self._options.relay_only)
         server = Acceptor(listener, front.accept)
         _say(banner(state, record))
         background = [asyncio.create_task(self._watch_trust())]
         if self._relay:
             routes = [url for base in record.endpoints for url in (f"http{base[2:]}", f"{base}/ws")]
-            uplink = Uplink(
+            uplink = RelayClient(
                 state.keys, self._relay, partial(Session, state), endpoints=lambda: routes, name=state.name, log=_say
             )
             background.append(asyncio.create_task(uplink.run()))

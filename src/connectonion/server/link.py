@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from connectonion.net.websocket import Handler
-from connectonion.wire.frames import Message
+from connectonion.protocol.frames import Message
 
 
 class Link(Protocol):

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from connectonion import address, remotes, store
+from connectonion import address
 from connectonion.config.settings import Settings
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 from connectonion.net.dial import Url
+from connectonion.state import remotes, store
 from connectonion.trust import PaymentVerifier, Trust
 
 AddressSource = Iterable[str] | store.StrPath | None

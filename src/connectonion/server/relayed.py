@@ -5,12 +5,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from connectonion.net.outbox import Outbox
+from connectonion.net.outbox import SendQueue
 from connectonion.net.websocket import Handler, WebSocket
+from connectonion.protocol import frames, packets
+from connectonion.protocol.announce import PLAIN_MESSAGE_BYTES
+from connectonion.protocol.frames import Frame, Message
 from connectonion.server.link import OpenSession
-from connectonion.wire import frames, packets
-from connectonion.wire.announce import PLAIN_MESSAGE_BYTES
-from connectonion.wire.frames import Frame, Message
 
 _MAX_QUEUED = 256 << 20  # output waits for `writable`, so only a caller who asks without ever reading gets here
 _STAMP_BYTES = 4096
@@ -22,7 +22,7 @@ class RelayedLink(ABC):
 
     def __init__(self, socket: WebSocket, max_message_bytes: int, window: float, forget: Callable[[], object]) -> None:
         self._socket = socket
-        self._outbox = Outbox(socket.writable, self._transmit, window)
+        self._outbox = SendQueue(socket.writable, self._transmit, window)
         self._forget = forget
         self._session: Handler | None = None
         self._limit = math.inf
@@ -101,7 +101,7 @@ class PacketLink(RelayedLink):
     def __init__(self, socket: WebSocket, connection: int, max_bytes: int, forget: Callable[[], object]) -> None:
         super().__init__(socket, max_bytes, packets.WINDOW, forget)
         self._connection = connection
-        self._receipts = packets.Receipts()
+        self._receipts = packets.ReceiveWindow()
 
     def receive_packet(self, packet: packets.Packet) -> None:
         if packet.kind == packets.CLOSE:

@@ -3,15 +3,16 @@
 import asyncio
 import logging
 
-from connectonion.calls import Caller
+from connectonion.core.calls import Caller
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol import frames, signing
+from connectonion.protocol.frames import Chunk, Frame, Message
+from connectonion.protocol.handshake import UNSEALED
 from connectonion.server.bundler import Bundler
 from connectonion.server.exchange import Exchanges
 from connectonion.server.greeting import Greeting
 from connectonion.server.link import Link
 from connectonion.server.state import HostState
-from connectonion.wire import frames, signing
-from connectonion.wire.frames import Chunk, Frame, Message, ProtocolError
-from connectonion.wire.handshake import UNSEALED
 
 _log = logging.getLogger("connectonion")
 _NEVER_SIGNED = ("PING", "PONG", "CONNECT", "SESSION_STATUS", "ONBOARD_SUBMIT")

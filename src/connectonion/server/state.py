@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 from connectonion.address import Keys
 from connectonion.config.settings import Settings
 from connectonion.dispatch import Dispatcher
-from connectonion.net.listen import Lobby
-from connectonion.server.approvals.desk import Desk
+from connectonion.net.listen import UnauthenticatedConnections
+from connectonion.protocol.signing import ReplayCache
+from connectonion.server.approvals import ApprovalManager
 from connectonion.trust import Trust
-from connectonion.wire.signing import ReplayCache
 
 if TYPE_CHECKING:
     from connectonion.server.session import Session
@@ -24,10 +24,10 @@ class HostState:
     trust: Trust
     dispatcher: Dispatcher
     turns: "Turns"
-    approvals: Desk
+    approvals: ApprovalManager
     allow_unsealed: bool  # as asked for at start; host.yaml can also say so
     sessions: "set[Session]" = field(default_factory=set)
-    lobby: Lobby = field(default_factory=Lobby)
+    lobby: UnauthenticatedConnections = field(default_factory=UnauthenticatedConnections)
     replays: ReplayCache = field(default_factory=ReplayCache)
     stopping: bool = False
 

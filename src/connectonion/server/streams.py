@@ -5,8 +5,9 @@ import math
 from collections import deque
 from typing import TYPE_CHECKING
 
-from connectonion.output import too_much_output
-from connectonion.wire.frames import STDIN_WINDOW, Chunk, ProtocolError
+from connectonion.core.errors import ProtocolError
+from connectonion.core.output import too_much_output
+from connectonion.protocol.frames import STDIN_WINDOW, Chunk
 
 if TYPE_CHECKING:
     from connectonion.server.session import Session

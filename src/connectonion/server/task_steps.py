@@ -9,7 +9,7 @@ from functools import partial
 from connectonion.audit import AuditLog
 from connectonion.browser.protocol import Reply
 from connectonion.browser.remote import DoTask, RunStep
-from connectonion.errors import BLOCKED
+from connectonion.core.errors import BLOCKED
 from connectonion.gate.permit import LinePermit
 
 _REASON = "a step of `co browser do`"

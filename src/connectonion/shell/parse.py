@@ -4,7 +4,7 @@ import os
 import re
 from functools import lru_cache
 
-from connectonion.display import printable
+from connectonion.core.text import printable
 from connectonion.shell import refusals
 from connectonion.shell.tree import Command, Condition, Line, Part, Redirection, Step, Text, TooBig, Word
 from connectonion.shell.words import NAME, finish_word, read_word

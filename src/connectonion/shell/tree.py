@@ -3,14 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from connectonion.core.errors import ConnectOnionError
+
 Condition = Literal[";", "&&", "||"]
 
 
-class Unsupported(Exception):
+class Unsupported(ConnectOnionError):
     """Text outside the subset. The message names the construct and what to use instead."""
 
 
-class TooBig(Exception):
+class TooBig(ConnectOnionError):
     """A line that would take too long to check. The message names the limit."""
 
 

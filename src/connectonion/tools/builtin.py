@@ -4,7 +4,7 @@ import subprocess
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 # Set for the length of an `input()` turn: puts a question, with its options, to whoever started it.
 asker: ContextVar[Callable[[str, list[str]], Awaitable[str]] | None] = ContextVar("asker", default=None)

@@ -11,8 +11,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from connectonion.display import printable
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.core.text import printable
 from connectonion.gate.secrets import SecretError, Secrets
 from connectonion.gate.secrets.rules import PathGlob, entries
 from connectonion.tools import matcher

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from connectonion.errors import UsageError
+from connectonion.core.errors import UsageError
 from connectonion.tools import schema
 
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from connectonion import address as addresses
-from connectonion.calls import Caller
 from connectonion.config.settings import Payment
-from connectonion.errors import UserError
-from connectonion.store import StrPath
+from connectonion.core.calls import Caller
+from connectonion.core.errors import UserError
+from connectonion.state.store import StrPath
 from connectonion.trust import lists, policy
-from connectonion.trust.onboarding import BLOCKED, Codes, OnboardingRefused, Till
+from connectonion.trust.onboarding import BLOCKED, Codes, OnboardingRefused, PaymentRedeemer
 from connectonion.trust.payment import PaymentVerifier, from_environment
-from connectonion.trust.roster import LiveRoster, Roster
+from connectonion.trust.roster import LiveRoster, TrustSnapshot
 
 _log = logging.getLogger("connectonion")
 _DAMAGED = "forbidden: the host cannot read its lists of callers. Its owner can see why with: co trust list"
@@ -60,11 +60,11 @@ class Trust:
             and (listed.exact or listed.patterns)
         ]
         self._codes = Codes(project, host_address, self._policy.codes)
-        self._till: Till | None = None
+        self._till: PaymentRedeemer | None = None
         price = payment or (Payment(self._policy.price) if self._policy.price else None)
         if price and self.level == "careful":
             if verifier := verifier or from_environment(host_address):
-                self._till = Till(project, price, verifier)
+                self._till = PaymentRedeemer(project, price, verifier)
             else:
                 self.warnings.append("payment is not offered, since none could be checked: set STRIPE_API_KEY")
 
@@ -136,7 +136,7 @@ class Trust:
             raise OnboardingRefused(self.refusal(address))
         return caller
 
-    def _is_listed(self, address: str, roster: Roster) -> bool:
+    def _is_listed(self, address: str, roster: TrustSnapshot) -> bool:
         by_address_only = self.level == "strict"
         return any(
             address in listed.exact if by_address_only else listed.holds(address)

@@ -4,10 +4,10 @@ import os
 import socket
 from collections.abc import Sequence
 
-from connectonion import remotes
 from connectonion.config.settings import Settings
-from connectonion.invitation import Invitation
-from connectonion.running import RunningHost
+from connectonion.protocol.invitation import Invitation
+from connectonion.state import remotes
+from connectonion.state.running import RunningHost
 from connectonion.trust import manage
 
 _NAME_CHARS = 64

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from connectonion import address as addresses
-from connectonion import store
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 Standing = Literal["approver", "trusted", "paid", "blocked"]
 Route = Literal["owner", "invite", "code", "payment"]
@@ -29,7 +29,7 @@ class Invite(NamedTuple):
 
 
 @dataclass
-class Ledger:
+class TrustStore:
     callers: dict[str, Member]
     invites: dict[str, Invite]  # by the digest of the code
     payments: dict[str, str]  # the provider's id of a payment -> whom it admitted
@@ -56,12 +56,12 @@ def path(project: str) -> str:
     return os.path.join(project, ".co", "trust.json")
 
 
-def read(project: str) -> Ledger:
+def read(project: str) -> TrustStore:
     return _parse(store.read_json(path(project)), project)
 
 
 @contextmanager
-def edit(project: str) -> Iterator[Ledger]:
+def edit(project: str) -> Iterator[TrustStore]:
     with store.edit_json(path(project)) as stored:
         ledger = _parse(stored, project)
         yield ledger
@@ -70,12 +70,12 @@ def edit(project: str) -> Iterator[Ledger]:
         stored["payments"] = ledger.payments
 
 
-def _parse(stored: Mapping[str, Any], project: str) -> Ledger:
+def _parse(stored: Mapping[str, Any], project: str) -> TrustStore:
     callers, invites, payments = (stored.get(part, {}) for part in ("callers", "invites", "payments"))
     try:
         if not all(isinstance(part, dict) for part in (callers, invites, payments)):
             raise ValueError("callers, invites and payments must be objects")
-        return Ledger(
+        return TrustStore(
             {addresses.parse(address): _member(record) for address, record in callers.items()},
             {key: _invite(record) for key, record in invites.items()},
             payments,

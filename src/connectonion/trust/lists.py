@@ -8,8 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from connectonion import address as addresses
-from connectonion import store
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
+from connectonion.state import store
 
 Kind = Literal["admin", "whitelisted", "contact", "blocked"]
 _FILES: dict[Kind, str] = {

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from connectonion import address as addresses
-from connectonion.errors import UsageError, UserError
-from connectonion.remotes import parse_name
+from connectonion.core.errors import UsageError, UserError
+from connectonion.state.remotes import parse_name
 from connectonion.trust import ledger
-from connectonion.trust.ledger import Invite, Ledger
+from connectonion.trust.ledger import Invite, TrustStore
 from connectonion.trust.lists import AddressList, ListFile, is_shared
 
 _INVITE_ID_CHARS = 8
@@ -94,7 +94,7 @@ def standings(project: str, listed: Sequence[AddressList]) -> Iterator[Standing]
             yield Standing(None, invite.name, "invited", "invite", None, _utc(invite.expires), key[:_INVITE_ID_CHARS])
 
 
-def _check_name(book: Ledger, name: str | None, address: str | None) -> None:
+def _check_name(book: TrustStore, name: str | None, address: str | None) -> None:
     """Grants are bound to names, so two callers never share one."""
     if name is not None and book.named(parse_name(name)) not in (None, address):
         raise UserError(f"{name} already names {book.named(name)}. Pick another, or run: co trust remove {name}")

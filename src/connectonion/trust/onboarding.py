@@ -5,11 +5,11 @@ import logging
 from collections.abc import Iterable
 from contextlib import suppress
 
-from connectonion import invitation
 from connectonion.config.settings import Payment
-from connectonion.errors import UserError
+from connectonion.core.errors import ConnectOnionError, UserError
+from connectonion.protocol import invitation
 from connectonion.trust import ledger
-from connectonion.trust.ledger import Ledger
+from connectonion.trust.ledger import TrustStore
 from connectonion.trust.payment import PaymentVerifier
 from connectonion.trust.throttle import WINDOW_SECONDS, Throttle
 
@@ -19,7 +19,7 @@ _TOO_MANY = f"Too many attempts: rate limit reached. Try again in {WINDOW_SECOND
 BLOCKED = "forbidden: this address is blocked"
 
 
-class OnboardingRefused(Exception):
+class OnboardingRefused(ConnectOnionError):
     """Its message is fit to send to the stranger."""
 
 
@@ -30,7 +30,7 @@ class Codes:
         self.standing = [ledger.digest(code) for code in standing]
         self._guesses = Throttle()
 
-    def redeem(self, address: str, submitted: object, source: str, known: Ledger) -> None:
+    def redeem(self, address: str, submitted: object, source: str, known: TrustStore) -> None:
         """An invite is too long to guess, so other people's guesses never hold it up. A standing code may be short."""
         if self._guesses.has_used_up(address):
             raise OnboardingRefused(_TOO_MANY)
@@ -63,14 +63,14 @@ class Codes:
             _enter(book, address, "invite", None if invite.name and book.named(invite.name) else invite.name)
 
 
-class Till:
+class PaymentRedeemer:
     def __init__(self, project: str, price: Payment, verifier: PaymentVerifier) -> None:
         self._project = project
         self.price = price
         self._verifier = verifier
         self._lookups = Throttle()  # each one spends the owner's quota at the provider
 
-    def redeem(self, address: str, submitted: object, source: str, known: Ledger) -> None:
+    def redeem(self, address: str, submitted: object, source: str, known: TrustStore) -> None:
         """`submitted` is a receipt, or the amount that the caller claims to have paid, which counts for nothing."""
         if not self._lookups.take(address, source):
             raise OnboardingRefused(_TOO_MANY)
@@ -82,7 +82,7 @@ class Till:
             _enter(book, address, "payment")
         self._lookups.refund(address)
 
-    def _unspent_payment(self, address: str, receipt: str | None, known: Ledger) -> str:
+    def _unspent_payment(self, address: str, receipt: str | None, known: TrustStore) -> str:
         try:
             for payment_id in self._verifier.payments(address, self.price, receipt):
                 if payment_id not in known.payments:
@@ -104,7 +104,7 @@ def _receipt_in(submitted: object) -> str | None:
     return None
 
 
-def _enter(book: Ledger, address: str, via: ledger.Route, name: str | None = None) -> None:
+def _enter(book: TrustStore, address: str, via: ledger.Route, name: str | None = None) -> None:
     """What the owner decided while the stranger was being checked stands."""
     member = book.callers.get(address)
     if member and member.role == "blocked":

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, Protocol
 
 from connectonion.config.settings import Payment
-from connectonion.errors import UserError, missing_extra
+from connectonion.core.errors import UserError, missing_extra
 
 _SEARCH_SECONDS = 30 * 86400
 _SEARCH_SESSIONS = 1000

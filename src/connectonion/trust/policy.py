@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from connectonion.config.settings import TrustLevel
-from connectonion.errors import UsageError
-from connectonion.store import StrPath
+from connectonion.core.errors import UsageError
+from connectonion.state.store import StrPath
 from connectonion.trust.lists import read_text
 
 _LISTS = frozenset({"admin", "whitelisted", "contact"})

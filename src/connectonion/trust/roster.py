@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from connectonion import store
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 from connectonion.trust import ledger, lists
-from connectonion.trust.ledger import Ledger
+from connectonion.trust.ledger import TrustStore
 from connectonion.trust.lists import AddressList, ListFile
 
 
-class Roster(NamedTuple):
-    ledger: Ledger
+class TrustSnapshot(NamedTuple):
+    ledger: TrustStore
     lists: Sequence[AddressList]
 
     def blocks(self, address: str) -> bool:
@@ -30,9 +30,9 @@ class LiveRoster:
         self._given = [source for source in extra if isinstance(source, AddressList)]
         named = [source for source in extra if isinstance(source, ListFile)]
         self._files = store.Watched(lists.folders(project), lambda: lists.present(project) + named)
-        self._watching: tuple[list[ListFile], store.Watched[Roster]] | None = None
+        self._watching: tuple[list[ListFile], store.Watched[TrustSnapshot]] | None = None
 
-    def get(self) -> Roster | UserError:
+    def get(self) -> TrustSnapshot | UserError:
         """The roster, or what is wrong with its files."""
         files, watching = self._files.get(), self._watching
         if watching is None or watching[0] != files:
@@ -43,5 +43,5 @@ class LiveRoster:
         except UserError as error:  # not kept, since the cause may pass with no file changing
             return error
 
-    def _load(self, files: list[ListFile]) -> Roster:
-        return Roster(ledger.read(self._project), [*(file.read() for file in files), *self._given])
+    def _load(self, files: list[ListFile]) -> TrustSnapshot:
+        return TrustSnapshot(ledger.read(self._project), [*(file.read() for file in files), *self._given])

@@ -11,8 +11,8 @@ from connectonion.browser.limits import Limits
 from connectonion.browser.protocol import Refused
 from connectonion.browser.terminal import wait_for_enter
 from connectonion.browser.verbs import family
-from connectonion.calls import browser_sites, current_call
-from connectonion.errors import UsageError, missing_extra
+from connectonion.core.calls import browser_sites, current_call
+from connectonion.core.errors import UsageError, missing_extra
 
 if TYPE_CHECKING:
     from connectonion.browser.embedded import Embedded

@@ -5,7 +5,7 @@ from connectonion.agent.blocking import in_thread
 from connectonion.agent.models.base import Model, ModelError, Reply, ToolCall, callable_name
 from connectonion.agent.models.custom import CustomModel
 from connectonion.config.settings import Settings
-from connectonion.errors import missing_extra
+from connectonion.core.errors import missing_extra
 
 __all__ = ["Model", "ModelError", "Reply", "ToolCall", "callable_name", "open_model"]
 

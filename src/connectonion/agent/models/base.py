@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from connectonion.agent.chat import Message
 from connectonion.agent.content import encodable
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 RETRIES = 3  # by the SDKs, which back off and follow Retry-After: on 408, 409, 429, 5xx and lost connections
 _MOST_KEPT_CALLS = 128  # OpenAI refuses a history with more in one message

@@ -12,7 +12,7 @@ from playwright.async_api import TimeoutError as ActionTimeout
 from connectonion.browser.page import targets
 from connectonion.browser.page.document import Element, quoted
 from connectonion.browser.page.turn import Turn, polling
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 Action = Callable[[ElementHandle, float], Awaitable[object]]  # given the element, and the milliseconds left
 

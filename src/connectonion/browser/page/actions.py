@@ -9,7 +9,7 @@ from connectonion.browser.page import targets
 from connectonion.browser.page.acting import Action, act_on, act_on_match, clicking, filling, uncovered
 from connectonion.browser.page.document import Element, quoted
 from connectonion.browser.page.turn import Outcome, Turn, done, polling, verb
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 _OPTIONS = """element => {
     const options = (element.control ?? element).options;

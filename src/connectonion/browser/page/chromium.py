@@ -12,7 +12,7 @@ from playwright.async_api import BrowserContext, Dialog, Error, Page, Playwright
 
 from connectonion.browser.page.fence import Fence
 from connectonion.browser.page.profile import Profile
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 _PROGRAMS = (
     "google-chrome-stable",

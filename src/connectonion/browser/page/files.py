@@ -11,7 +11,7 @@ from connectonion.browser.page import targets
 from connectonion.browser.page.acting import act_on, act_on_match, clicking
 from connectonion.browser.page.tab import file_name
 from connectonion.browser.page.turn import Outcome, Turn, as_json, polling, stamp, verb
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 
 @verb

@@ -7,7 +7,7 @@ from playwright.async_api import Error
 from connectonion.browser.page.document import quoted
 from connectonion.browser.page.reading import focused
 from connectonion.browser.page.turn import Outcome, Turn, done, verb
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 
 _MODIFIERS = ("Control", "Meta", "Alt", "Shift")
 _KEY_NAMES = {

@@ -5,11 +5,11 @@ from typing import Any
 
 from playwright.async_api import BrowserContext, Cookie, Route
 
-from connectonion import store
 from connectonion.browser.page.network import MASK
 from connectonion.browser.page.turn import Outcome, Turn, done, verb
 from connectonion.browser.urls import host_of, scheme_of
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 _SET_STORAGE = "items => items.forEach(({name, value}) => localStorage.setItem(name, value))"
 

@@ -11,7 +11,7 @@ from playwright.async_api import TimeoutError as LoadTimeout
 from connectonion.browser.limits import HIDDEN
 from connectonion.browser.page.turn import Outcome, Turn, done, polling, verb
 from connectonion.browser.protocol import Refused
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 # The server did answer, with an error that has no body or that asks for a password, and Chromium shows its own page.
 _HTTP_ERRORS = ("ERR_HTTP_RESPONSE_CODE_FAILURE", "ERR_INVALID_AUTH_CREDENTIALS")

@@ -8,12 +8,13 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from connectonion import __version__, store
+from connectonion import __version__
 from connectonion.browser.page.journal import Exchange
 from connectonion.browser.page.turn import Outcome, Turn, done, stamp, verb
 from connectonion.browser.values import LEVELS
-from connectonion.display import printable
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.core.text import printable
+from connectonion.state import store
 
 MASK = "********"
 _SECRET_HEADER = re.compile("auth(?!ority)|cookie|token|secret|passw|session|[cx]srf|key|signature|credential", re.I)

@@ -23,7 +23,7 @@ from connectonion.browser.page import (  # noqa: F401  (they register verbs)
 from connectonion.browser.page.turn import FIND_SECONDS, HANDLERS, LOAD_SECONDS, Outcome, Turn
 from connectonion.browser.protocol import Refused
 from connectonion.browser.urls import scheme_of
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 
 LONGEST_SECONDS = 115
 _GRACE_SECONDS = 2  # lets the step that ran out of time say which it was

@@ -9,7 +9,7 @@ from playwright.async_api import Error, Frame
 
 from connectonion.browser.page import targets
 from connectonion.browser.page.turn import Outcome, Turn, as_json, polling, verb
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 
 @verb

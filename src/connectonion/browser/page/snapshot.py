@@ -4,11 +4,11 @@ import os
 import re
 from typing import Any, NamedTuple
 
-from connectonion import store
 from connectonion.browser.page import targets
 from connectonion.browser.page.document import Document, quoted
 from connectonion.browser.page.turn import Outcome, Turn, stamp, verb
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 
 class Line(NamedTuple):

@@ -10,7 +10,6 @@ from typing import Any
 
 from playwright.async_api import Dialog, Download, Error, Page, Response
 
-from connectonion import store
 from connectonion.browser import limits as rules
 from connectonion.browser.limits import Limits
 from connectonion.browser.page.chromium import Chromium
@@ -18,6 +17,7 @@ from connectonion.browser.page.document import quoted
 from connectonion.browser.page.fence import restrict_sockets
 from connectonion.browser.page.journal import Journal
 from connectonion.browser.page.window import Window
+from connectonion.state import store
 
 
 class Tab:

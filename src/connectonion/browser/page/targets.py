@@ -8,7 +8,7 @@ from playwright.async_api import Error, Frame, Locator
 
 from connectonion.browser.page.document import Element, quoted
 from connectonion.browser.page.turn import Turn, polling
-from connectonion.errors import UsageError, UserError
+from connectonion.core.errors import UsageError, UserError
 
 _REF = re.compile(r"@?((?:f\d+)?e\d+)")
 _LISTED = 10

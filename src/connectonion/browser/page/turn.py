@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from playwright.async_api import Page
 
-from connectonion import store
 from connectonion.browser.limits import Limits
 from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.window import Window
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 FIND_SECONDS = 5
 LOAD_SECONDS = 30

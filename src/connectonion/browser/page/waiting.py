@@ -9,7 +9,7 @@ from connectonion.browser.page import targets
 from connectonion.browser.page.document import quoted
 from connectonion.browser.page.reading import page_text
 from connectonion.browser.page.turn import Outcome, Turn, done, polling, verb
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
 
 _IDLE_SECONDS = 0.5
 

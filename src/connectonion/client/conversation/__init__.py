@@ -2,6 +2,6 @@
 
 from connectonion.client.conversation.driver import Conversation
 from connectonion.client.conversation.handlers import Handlers
-from connectonion.client.conversation.replies import ApprovalPendingError, Response
+from connectonion.client.conversation.replies import Response
 
-__all__ = ["ApprovalPendingError", "Conversation", "Handlers", "Response"]
+__all__ = ["Conversation", "Handlers", "Response"]

@@ -9,11 +9,11 @@ from connectonion.client.connection import Connection
 from connectonion.client.connector import Connector
 from connectonion.client.conversation import onboarding, replies
 from connectonion.client.conversation.handlers import Handlers
-from connectonion.client.conversation.replies import ApprovalPendingError, Response, TurnFailed
+from connectonion.client.conversation.replies import Response
 from connectonion.client.conversation.state import State, Turn
-from connectonion.errors import UsageError
-from connectonion.wire import frames
-from connectonion.wire.frames import Frame
+from connectonion.core.errors import ApprovalPendingError, TurnError, UsageError
+from connectonion.protocol import frames
+from connectonion.protocol.frames import Frame
 
 _RECONNECT_PAUSES = (0, 0.2, 0.5, 1, 2, 4, 8)
 _UNKNOWN = "The outcome is unknown, so the prompt was not sent again."
@@ -102,7 +102,7 @@ class Conversation:
         frame = {"type": "INPUT", "input_id": turn.input_id, **fields}
         size, limit = len(frames.encode(frame)), frames.positive(connection.welcome.get("request_bytes"))
         if limit and size > limit:
-            raise TurnFailed(f"Agent error: limit: the prompt is {size} bytes, over {limit} (request_bytes)")
+            raise TurnError(f"Agent error: limit: the prompt is {size} bytes, over {limit} (request_bytes)")
         self.state.session = {**(self.state.session or {}), "session_id": session_id}
         self.state.ui.append({"type": "user", "content": fields["prompt"]})
         self.state.turn = turn
@@ -137,7 +137,7 @@ class Conversation:
                     handlers.on_event(event)
             if ending:
                 if ending["type"] == "ERROR":
-                    raise TurnFailed(f"Agent error: {frames.error_text(ending)}")
+                    raise TurnError(f"Agent error: {frames.error_text(ending)}")
                 return Response(str(ending.get("result") or ""), True)
             if request is None:
                 self._reconnect(turn, handlers)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from connectonion.client.conversation.onboarding import OnOnboard
-from connectonion.errors import UsageError
-from connectonion.wire.frames import Frame
+from connectonion.core.errors import UsageError
+from connectonion.protocol.frames import Frame
 
 TICK_SECONDS = 0.1  # how soon a waiting caller sees that it was cancelled
 

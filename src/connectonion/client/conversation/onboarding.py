@@ -4,10 +4,10 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 
-from connectonion import invitation
-from connectonion.display import printable
-from connectonion.errors import UsageError
-from connectonion.wire.frames import Frame
+from connectonion.core.errors import UsageError
+from connectonion.core.text import printable
+from connectonion.protocol import invitation
+from connectonion.protocol.frames import Frame
 
 OnOnboard = Callable[[list[str], float | None], object]
 

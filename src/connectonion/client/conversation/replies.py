@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from connectonion.errors import UsageError
-from connectonion.wire.frames import Frame
+from connectonion.core.errors import UsageError
+from connectonion.protocol.frames import Frame
 
 _SCOPES = ("once", "session", "always")
 
@@ -15,21 +15,6 @@ class Response:
 
     text: str
     done: bool
-
-
-class ApprovalPendingError(RuntimeError):
-    """The turn waits for an approval, and no `on_approval` was given. `event` is the request."""
-
-    def __init__(self, event: Frame) -> None:
-        super().__init__(
-            f"the host waits for approval to run {event.get('tool')!r} with {event.get('arguments')!r}. "
-            "Answer with remote.respond_to_approval(True or False), or pass on_approval= to input()."
-        )
-        self.event = event
-
-
-class TurnFailed(ConnectionError):
-    """The host was reached, and said why there is no answer."""
 
 
 def approval_frame(request: Frame, verdict: object) -> Frame:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from connectonion.client.connection import Connection
 from connectonion.client.conversation.replies import question_of
-from connectonion.wire import frames
-from connectonion.wire.frames import Frame
+from connectonion.protocol import frames
+from connectonion.protocol.frames import Frame
 
 _REQUESTS = ("ask_user", "approval_needed")
 _PROGRESS = ("user_input", "llm_call", "llm_result", "thinking", "assistant", "tool_call", "tool_result")

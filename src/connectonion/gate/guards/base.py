@@ -5,7 +5,8 @@ import stat
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from connectonion.display import printable
+from connectonion.core.errors import ConnectOnionError
+from connectonion.core.text import printable
 from connectonion.gate.secrets import Secrets, secret_error
 from connectonion.gate.secrets.resolve import UnknowableError, resolve, within
 
@@ -13,7 +14,7 @@ _LIST_BYTES = 1 << 20
 _LIST_NAMES = 5_000
 
 
-class Unsafe(Exception):
+class Unsafe(ConnectOnionError):
     """Names an option or operand, and what it would do."""
 
 

@@ -6,18 +6,19 @@ import stat
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from connectonion.display import printable
+from connectonion.core.errors import ConnectOnionError
+from connectonion.core.text import printable
 from connectonion.gate.secrets import known
 from connectonion.gate.secrets.resolve import Resolved, UnknowableError, lstat, resolve, within
 from connectonion.gate.secrets.rules import NAMES_IN_HOME, Rules, fold
-from connectonion.gate.secrets.survey import Survey
+from connectonion.gate.secrets.survey import SecretIndex
 
 __all__ = ["SecretError", "Secrets"]
 
 _SAME_FOR_EVERY_PROCESS = ("/proc/self/mounts", "/proc/self/net")  # where /proc/mounts and /proc/net lead
 
 
-class SecretError(Exception):
+class SecretError(ConnectOnionError):
     """The reason for a refusal, fit for a caller."""
 
 
@@ -34,17 +35,17 @@ class Secrets:
         self._extra = tuple(extra)
         self._real_project = os.path.realpath(project)
         self._real_home = os.path.realpath(home)
-        self._last_survey: Survey | None = None
+        self._last_survey: SecretIndex | None = None
 
     @cached_property
     def rules(self) -> Rules:
         return Rules(self._real_project, self._real_home, self._extra)
 
-    def _survey(self, hard_link: os.stat_result | None = None) -> Survey:
+    def _survey(self, hard_link: os.stat_result | None = None) -> SecretIndex:
         """A survey never changes once made, so threads that race here only repeat work."""
         survey = self._last_survey
         if survey is None or not survey.is_current() or (hard_link and survey.predates(hard_link)):
-            survey = self._last_survey = Survey(self.rules, self._real_project, self._real_home)
+            survey = self._last_survey = SecretIndex(self.rules, self._real_project, self._real_home)
         return survey
 
     def covers(self, path: str, cwd: str = "/") -> bool:

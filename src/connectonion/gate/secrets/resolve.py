@@ -8,13 +8,15 @@ import re
 import stat
 from typing import NamedTuple
 
+from connectonion.core.errors import ConnectOnionError
+
 _MAX_LINKS = 64  # more than any kernel follows
 _OWN = "/proc/self"
 _MAGIC_LINK = re.compile(r"/proc/(self|\d+)(?:/task/[^/]+)?/(cwd|root|fd/[^/]+|map_files/[^/]+)\Z")
 _OWN_STREAMS = frozenset({"fd/0", "fd/1", "fd/2"})
 
 
-class UnknowableError(Exception):
+class UnknowableError(ConnectOnionError):
     """The path goes through another process's files, so where it ends cannot be told from here."""
 
 

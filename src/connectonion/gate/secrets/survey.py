@@ -18,7 +18,7 @@ _ENTRIES_IN_A_SECRET = 200
 _NOT_THE_PROJECTS_OWN = frozenset({".git", "node_modules", ".venv", "venv", "__pycache__", "site-packages"})
 
 
-class Survey:
+class SecretIndex:
     """One bounded look at the project, the home folder and the known places."""
 
     def __init__(self, rules: Rules, project: str, home: str) -> None:

@@ -5,8 +5,8 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING
 
-from connectonion.agent.content import shortened
-from connectonion.wire.frames import Frame
+from connectonion.core.text import shortened
+from connectonion.protocol.frames import Frame
 
 if TYPE_CHECKING:
     from connectonion.server.session import Session

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from connectonion import store
 from connectonion.agent.chat import Chat
-from connectonion.errors import UserError
+from connectonion.core.errors import UserError
+from connectonion.state import store
 
 _VERSION = 1
 _KEPT_PER_CALLER = 200

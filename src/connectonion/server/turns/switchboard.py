@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from connectonion.agent import Agent
 from connectonion.agent.chat import Message
 from connectonion.agent.content import text_of, user_message
-from connectonion.calls import Caller
-from connectonion.errors import UserError
+from connectonion.core.calls import Caller
+from connectonion.core.errors import UserError
+from connectonion.protocol import frames
+from connectonion.protocol.frames import Frame
 from connectonion.server.turns.feed import Feed, output
-from connectonion.wire import frames
-from connectonion.wire.frames import Frame
 
 if TYPE_CHECKING:
     from connectonion.config.settings import Settings

@@ -10,19 +10,20 @@ from typing import TYPE_CHECKING, Any
 from connectonion.agent.agent import Agent
 from connectonion.agent.blocking import in_thread
 from connectonion.agent.chat import Chat, Message
-from connectonion.agent.consent import Answer, Consent
-from connectonion.agent.content import encodable, shortened
+from connectonion.agent.consent import Answer, Approver
+from connectonion.agent.content import encodable
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
 from connectonion.agent.toolbox import GatedTools
-from connectonion.calls import Call, Caller
-from connectonion.errors import UserError
+from connectonion.core.calls import Call, Caller
+from connectonion.core.errors import UserError
+from connectonion.core.text import shortened
 from connectonion.gate.verdict import Refusal
+from connectonion.protocol import frames
+from connectonion.protocol.frames import Frame
 from connectonion.server.turns import history
 from connectonion.server.turns.feed import Feed, output
 from connectonion.tools import builtin
-from connectonion.wire import frames
-from connectonion.wire.frames import Frame
 
 if TYPE_CHECKING:
     from connectonion.server.state import HostState
@@ -82,7 +83,7 @@ class Turn:
             raise UserError("the host's model was taken out of host.yaml just now")
         self._chat = chat
         builtin.asker.set(self._ask_user)
-        consent = Consent(host.project, self._ask_approval, chat.approved)
+        consent = Approver(host.project, self._ask_approval, chat.approved)
         toolbox = GatedTools(host.dispatcher, self._current_caller, consent)
         return await Loop(self._agent, model, toolbox, chat, self.feed.emit).run(prompt)
 

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from functools import cache
 
-from connectonion.display import printable
+from connectonion.core.text import printable
 from connectonion.gate.guards.base import Request, unsafe
 from connectonion.gate.guards.diff import folders_compared
 from connectonion.gate.guards.git.index import tracked_files

@@ -1,0 +1,123 @@
+"""`co call`: run a command or a tool on a remote. Keep its imports few: they are most of its running time."""
+
+import argparse
+import json
+import os
+import signal
+from contextlib import closing
+
+from connectonion.cli.common import Parser, note, timeout
+from connectonion.cli.output.sinks import JsonSink, Sink, StreamSink, quit_when_stdout_closes
+from connectonion.cli.reach import add_route_options, connector_for
+from connectonion.client import waiting
+from connectonion.client.remote import new_request
+from connectonion.core.errors import UsageError
+from connectonion.core.result import ExecResult, exit_status
+from connectonion.core.text import printable_lines
+from connectonion.protocol.frames import CHUNK_BYTES, Exec
+
+_TIMEOUT = 60
+_TIME_TO_APPROVE = 600
+
+
+def call_parser() -> Parser:
+    parser = Parser(
+        "co call",
+        "Run a command on a remote host. Options come before the address; everything after it belongs to the remote.\n"
+        "One word is a whole command line; several words arrive as exactly those arguments.\n\n"
+        "Exits with the remote's own code, or 124 (timed out), 126 (blocked), 130 (interrupted), 255 (not reached).",
+        "co call box git status\nco call box 'ps aux | head'\nco call -i box wc -l < notes.txt\n"
+        "co call --tool extract_data box page=2\nco call --out shot.png box co browser take_screenshot\n"
+        "co call --fold @web uname -r",
+        usage="co call [options] ADDRESS COMMAND...",
+    )
+    parser.add_argument("--out", metavar="FILE", help="save the output here; an image goes to screenshot.png otherwise")
+    parser.add_argument("--timeout", type=timeout, metavar="SECONDS", help=f"default {_TIMEOUT}; 0 for none")
+    parser.add_argument("--json", action="store_true", help="print the whole result as one JSON object")
+    parser.add_argument("-i", dest="stdin", action="store_true", help="forward stdin, which is otherwise left unread")
+    parser.add_argument("--tool", metavar="NAME", help="call this tool, with key=value arguments")
+    parser.add_argument("--ask", action="store_true", help="if it is not listed, wait for the owner to approve it")
+    add_route_options(parser)
+    group = parser.add_argument_group("with @GROUP for the address, where --out names a folder").add_argument
+    group("--parallel", type=int, metavar="N", help="how many hosts run at once; default 64")
+    group("--fold", action="store_true", help="print identical output once, under the names of its hosts")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="ADDRESS COMMAND...", help="an address, or a name")
+    return parser
+
+
+def run_call(argv: list[str]) -> int:
+    args = call_parser().parse_args(argv)
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not words:
+        raise UsageError("name a host and a command, as in: co call ADDRESS uname -a")
+    request = _request(args, words[1:])
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it stays ignored
+            signal.signal(number, _leave)
+    if words[0].startswith("@"):
+        from connectonion.cli.commands.call_group import call_group
+
+        return call_group(words[0], request, args)
+    if args.fold or args.parallel is not None:
+        raise UsageError("--fold and --parallel are for a group, as in: co call --fold @web uname -r")
+    connector = connector_for(words[0], args)
+    sink: Sink = JsonSink(args.out) if args.json else StreamSink(args.out)
+    stdin = iter(lambda: os.read(0, CHUNK_BYTES), b"") if args.stdin else None
+    with sink, quit_when_stdout_closes(), closing(waiting.events(connector, request, stdin, streamed=True)) as events:
+        for event in events:
+            if isinstance(event, ExecResult):
+                result = event
+            else:
+                sink.write(event)
+        sink.finish(result)
+    if not result.ok and result.exit_code is None and not args.json:  # a command that ran has had its say
+        note(printable_lines(str(result.error)))
+    return exit_status(result)
+
+
+def timeout_for(args: argparse.Namespace) -> float:
+    return float(_TIMEOUT + _TIME_TO_APPROVE * args.ask if args.timeout is None else args.timeout)
+
+
+def _request(args: argparse.Namespace, words: list[str]) -> Exec:
+    seconds = timeout_for(args)
+    if args.tool:
+        if args.stdin and args.tool != "bash":
+            raise UsageError("-i is for commands: a Python tool has no stdin")
+        typed = _keyword_arguments(words)
+        values = {name: _guess(text) for name, text in typed.items()}
+        return new_request(args.tool, values, seconds, stdin=args.stdin, ask=args.ask, as_typed=typed)
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise UsageError("name a command after the address, as in: co call ADDRESS uname -a")
+    command = words[0] if len(words) == 1 else _join(words)
+    return new_request("bash", {"command": command}, seconds, stdin=args.stdin, ask=args.ask)
+
+
+def _join(words: list[str]) -> str:
+    import shlex
+
+    program = shlex.quote(words[0])
+    return " ".join([f"'{program}'" if program == words[0] and "=" in program else program, shlex.join(words[1:])])
+
+
+def _keyword_arguments(words: list[str]) -> dict[str, str]:
+    typed = {}
+    for word in words:
+        name, equals, text = word.partition("=")
+        if not name or not equals or name in typed:
+            raise UsageError(f"with --tool, each argument is given once as key=value, and {word!r} is not")
+        typed[name] = text
+    return typed
+
+
+def _guess(text: str) -> object:
+    """JSON if it reads as JSON. A host that knows the parameter takes text puts the text back."""
+    try:
+        return json.loads(text, parse_constant=str)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _leave(number: int, _frame: object) -> None:
+    raise SystemExit(128 + number)  # unwinds, so the call is cancelled and no partial file is left

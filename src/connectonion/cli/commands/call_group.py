@@ -1,0 +1,57 @@
+"""`co call @GROUP`: one call on every host of a group."""
+
+import argparse
+import os
+import sys
+from contextlib import closing
+
+from connectonion.cli.output.group_console import Console
+from connectonion.cli.output.group_views import FoldedView, JsonView, LineView, View
+from connectonion.cli.output.sinks import quit_when_stdout_closes
+from connectonion.client.fanout import checked_parallel, connectors_for, fan_out
+from connectonion.core.errors import UsageError
+from connectonion.core.result import ExecResult, exit_status
+from connectonion.net.descriptors import raise_descriptor_limit
+from connectonion.protocol.frames import Exec
+
+_MAX_STDIN = 64 << 20
+
+
+def call_group(group: str, request: Exec, args: argparse.Namespace) -> int:
+    """The highest of the hosts' exit codes, so 0 only if every one succeeded."""
+    if args.url:
+        raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
+    if args.fold and (args.json or args.out is not None):
+        raise UsageError("--fold is a way to print the output, so it cannot go with --json or --out")
+    parallel = checked_parallel(args.parallel)
+    connectors = connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
+    stdin = _whole_stdin() if args.stdin else None
+    raise_descriptor_limit()
+    console = Console(list(connectors))
+    view = _view(console, {name: connector.destination.address for name, connector in connectors.items()}, args)
+    events = fan_out(connectors, request, stdin, parallel=parallel, streamed=True)
+    status = 0
+    # One descriptor is kept for the exit: glibc opens a library to end a thread, and aborts if it cannot.
+    with open(os.devnull), console, closing(view), quit_when_stdout_closes(), closing(events):
+        for name, event in events:
+            if isinstance(event, ExecResult):
+                connectors[name].close()
+                status = max(status, exit_status(event) or int(not event.ok))
+                view.finish(name, event)
+                console.count(name, event)
+            else:
+                view.write(name, event)
+    return status
+
+
+def _view(console: Console, addresses: dict[str, str], args: argparse.Namespace) -> View:
+    kind = FoldedView if args.fold else JsonView if args.json else LineView
+    return kind(console, addresses, args.out)
+
+
+def _whole_stdin() -> bytes:
+    """Hosts start at different times, and each must get all of it."""
+    data = sys.stdin.buffer.read(_MAX_STDIN + 1) if sys.stdin else b""
+    if len(data) > _MAX_STDIN:
+        raise UsageError(f"a group takes up to {_MAX_STDIN >> 20} MiB of stdin, so nothing ran. Call the hosts singly.")
+    return data

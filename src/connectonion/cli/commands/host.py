@@ -1,0 +1,99 @@
+"""`co init`, `co host` and `co status`: make a project, serve it, and see whether it runs."""
+
+import os
+import sys
+
+from connectonion import address
+from connectonion.agent import Agent
+from connectonion.cli.common import Parser, note
+from connectonion.cli.service import host_unit
+from connectonion.config.load import load_settings
+from connectonion.config.template import init_project
+from connectonion.core.about import describe_sandbox, render_status
+from connectonion.core.errors import UserError
+from connectonion.core.text import printable
+from connectonion.runner import landlock
+from connectonion.server.lifecycle import serve
+from connectonion.server.options import HostOptions, project_for
+from connectonion.state import running, store
+
+
+def host_parser() -> Parser:
+    parser = Parser(
+        "co host",
+        "Serve this project; does `co init` first if there is none. Options override .co/host.yaml.",
+        "co host --port 8000\nco host --relay wss://relay.example.com --relay-only",
+    )
+    parser.add_argument("--port", type=int, metavar="N", help="default 8000; 0 picks a free one")
+    parser.add_argument("--bind", metavar="IP", help="default: every interface, or loopback when trust is open")
+    parser.add_argument("--relay", metavar="URL", help="dial out to this relay")
+    parser.add_argument("--relay-only", action="store_true", help="listen on loopback, and give out no direct route")
+    parser.add_argument("--trust", metavar="LEVEL", help="open, careful (the default) or strict")
+    parser.add_argument("--allow-unsealed", action="store_true", help="let in old clients that cannot encrypt")
+    parser.add_argument("--print-service", action="store_true", help="print a systemd unit for this command, and exit")
+    return parser
+
+
+def run_host(argv: list[str]) -> int:
+    args = host_parser().parse_args(argv)
+    project = project_for(None)
+    options = HostOptions(args.port, args.bind, args.trust, args.relay, args.relay_only, args.allow_unsealed)
+    if args.print_service:
+        print(host_unit(project, options, argv), end="")
+        return 0
+    serve(Agent(load_settings(project).name or os.path.basename(project) or "host"), project, options)
+    return 0
+
+
+def init_parser() -> Parser:
+    parser = Parser("co init", "Make .co/ here: a key and a commented host.yaml. Never overwrites.", "co init\nco host")
+    parser.add_argument("folder", nargs="?", default=".", help="the project's folder (default: this one)")
+    return parser
+
+
+def run_init(argv: list[str]) -> int:
+    folder = os.path.realpath(init_parser().parse_args(argv).folder)
+    co_dir = os.path.join(folder, ".co")
+    if not os.path.isdir(folder):
+        raise UserError(f"{printable(folder)} is not a folder. Make it first.")
+    made = init_project(folder)
+    keys = address.load_or_create(co_dir)
+    path = printable(os.path.join(co_dir, "host.yaml"))
+    note(f"Made {path}. Serve it with: co host" if made else f"Kept {path} as it is.")
+    print(keys["address"])
+    return 0
+
+
+def status_parser() -> Parser:
+    parser = Parser(
+        "co status",
+        "Show this project's address, its trust level and whether its host runs; outside a project, your address.",
+        "co status --json",
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def run_status(argv: list[str]) -> int:
+    args = status_parser().parse_args(argv)
+    project = store.find_project()
+    status = _of_project(project) if project else {"address": address.load_or_create(store.user_dir())["address"]}
+    sys.stdout.write(render_status(status, as_json=args.json))
+    return 0
+
+
+def _of_project(project: str) -> dict[str, object]:
+    own = address.load_or_create(os.path.join(project, ".co"))["address"]
+    status: dict[str, object] = {"address": own, "project": project}
+    host = running.find(own)
+    try:
+        settings = load_settings(project)
+    except UserError as error:
+        if host is None:
+            raise
+        note(f"co: the host refuses every call until this is mended: {error}")
+    if host:
+        details = {"url": host.url, "relay": host.relay, "pid": host.pid, "sandbox": host.sandbox}
+        return {**status, "trust": host.trust, "running": True, **details}
+    sandbox = describe_sandbox(settings.sandbox, landlock.version())
+    return {**status, "trust": settings.trust, "running": False, "sandbox": sandbox}

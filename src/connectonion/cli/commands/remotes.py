@@ -1,0 +1,125 @@
+"""`co remote` and `co join`: name hosts, group them, and onboard at one with its invite token."""
+
+import argparse
+import os
+import sys
+
+from connectonion import address
+from connectonion.cli.common import Parser, note, print_listing
+from connectonion.client.connector import Connector
+from connectonion.client.discovery import Destination
+from connectonion.core.errors import UNREACHABLE, UserError
+from connectonion.core.text import printable
+from connectonion.protocol import invitation
+from connectonion.state import remotes
+from connectonion.state.remotes import SavedRemote
+
+
+def remote_parser() -> Parser:
+    parser = Parser(
+        "co remote",
+        "Name remote hosts. A name works wherever an address does, and @GROUP names every host of a group.",
+        "co remote add box 0x3d40... --url ws://10.0.0.5:8000 --group web\nco call box uptime",
+    )
+    parser.set_defaults(run=_list, json=False)
+    actions = parser.add_subparsers(metavar="ACTION")
+
+    about = "Name a host, or give a named one new routes or more groups"
+    add = actions.add_parser("add", help=about, description=about, example="co remote add box 0x3d40... --group web")
+    add.add_argument("name", metavar="NAME")
+    add.add_argument("address", metavar="ADDRESS")
+    add.add_argument("--url", action="append", default=[], help="where the host listens; may be repeated")
+    add.add_argument("--relay", metavar="URL", help="the relay that the host uses")
+    add.add_argument("--group", action="append", default=[], metavar="G", help="put it in a group; may be repeated")
+    add.set_defaults(run=_add)
+
+    about = "List the named hosts"
+    listing = actions.add_parser("list", help=about, description=about, example="co remote list --json")
+    listing.add_argument("--json", action="store_true", help="print a JSON array")
+
+    about = "Forget a name"
+    remove = actions.add_parser("remove", help=about, description=about, example="co remote remove box")
+    remove.add_argument("name", metavar="NAME")
+    remove.set_defaults(run=_remove)
+
+    about = "Show or set your default relay"
+    relay = actions.add_parser("relay", help=about, description=about, example="co remote relay wss://relay.example")
+    choice = relay.add_mutually_exclusive_group()
+    choice.add_argument("url", nargs="?", metavar="URL")
+    choice.add_argument("--unset", action="store_true", help="use no relay by default")
+    relay.set_defaults(run=_relay)
+    return parser
+
+
+def run_remote(argv: list[str]) -> int:
+    options = remote_parser().parse_args(argv)
+    options.run(options)
+    return 0
+
+
+def _add(options: argparse.Namespace) -> None:
+    name, host = remotes.parse_name(options.name), address.parse(options.address)
+    earlier = remotes.find(name) or SavedRemote(name, host)
+    relay = earlier.relay if options.relay is None else options.relay
+    remotes.save(SavedRemote(name, host, tuple(options.url or earlier.urls), relay, (*earlier.groups, *options.group)))
+    note(f"Saved {name}. Try: co call {name} uname -a")
+
+
+def _list(options: argparse.Namespace) -> None:
+    rows = [remote._asdict() for remote in remotes.saved()]
+    empty = "No remotes yet. Add one with `co join TOKEN` or `co remote add NAME ADDRESS`."
+    print_listing(rows, SavedRemote._fields, as_json=options.json, empty=empty)
+
+
+def _remove(options: argparse.Namespace) -> None:
+    remotes.remove(options.name)
+    note(f"Removed {printable(options.name)}.")
+
+
+def _relay(options: argparse.Namespace) -> None:
+    if options.url is not None or options.unset:
+        remotes.set_default_relay(options.url)
+        note("No relay is your default now." if options.unset else "Saved your default relay.")
+        if os.environ.get("CO_RELAY"):
+            note("CO_RELAY is set, and wins while it is.")
+    elif relay := remotes.default_relay():
+        print(printable(relay))
+    else:
+        note("No default relay. Set one with: co remote relay URL")
+
+
+def join_parser() -> Parser:
+    parser = Parser(
+        "co join",
+        "Link this machine to a host: onboard with a token from its `co trust invite`, and save it under a name.",
+        "co join co1_Zm9v... --name box",
+    )
+    parser.add_argument("token", metavar="TOKEN", help="the token, or - to read it from stdin")
+    parser.add_argument("--name", help="what to call the host; by default, what it calls itself")
+    parser.add_argument("--url", metavar="URL", help="reach the host here, in place of the token's routes")
+    parser.add_argument("--relay", metavar="URL", help="reach the host through this relay, in place of the token's")
+    parser.add_argument("--group", action="append", default=[], metavar="G", help="put it in this group")
+    return parser
+
+
+def run_join(argv: list[str]) -> int:
+    args = join_parser().parse_args(argv)
+    invite = invitation.decode(sys.stdin.read() if args.token == "-" else args.token)
+    # Every mistake is found before the invite is spent.
+    name = remotes.parse_name(args.name) if args.name else remotes.free_name(invite.name, invite.address)
+    groups = tuple(remotes.parse_name(group.removeprefix("@")) for group in args.group)
+    known = remotes.find(name)
+    if known and known.address != invite.address:
+        raise UserError(f"{name} already names another host. Choose another with --name.")
+    urls, relay = (args.url,) if args.url else invite.urls, args.relay or invite.relay
+
+    connector = Connector(Destination(invite.address, urls=urls, relay_url=relay))
+    failure = connector.admitted({"invite_code": invite.code}).failure
+    connector.close()
+    if failure:
+        hint = ". An invite works once and expires: ask the owner for a new one." * ("Invalid invite" in str(failure))
+        raise UserError(printable(str(failure)) + hint, UNREACHABLE)
+    remotes.save(remotes.SavedRemote(name, invite.address, urls, relay, groups + (known.groups if known else ())))
+    print(name)
+    note(f"Joined {invite.address} as {name}. Try: co call {name} uname -a")
+    return 0

@@ -1,0 +1,33 @@
+"""`co tools`: what this caller may run on a host."""
+
+import json
+
+from connectonion.cli.common import Parser
+from connectonion.cli.reach import add_route_options, connector_for
+from connectonion.client.listing import list_tools
+from connectonion.core.text import printable
+from connectonion.tools.schema import usage
+
+
+def tools_parser() -> Parser:
+    parser = Parser("co tools", "List what you may run on a host, with each tool's arguments.", "co tools box")
+    parser.add_argument("address", metavar="ADDRESS", help="an address, or a name")
+    parser.add_argument("--json", action="store_true", help="print the tools' JSON Schemas and the patterns")
+    add_route_options(parser)
+    return parser
+
+
+def run_tools(argv: list[str]) -> int:
+    args = tools_parser().parse_args(argv)
+    listing = list_tools(connector_for(args.address, args))
+    if args.json:
+        print(json.dumps(listing))
+        return 0
+    print("Tools:" if listing["tools"] else "You may run nothing on this host.")
+    for tool in listing["tools"]:
+        print(f"  {printable(usage(tool['name'], tool['parameters']))}")
+        if summary := tool["description"].partition("\n")[0]:
+            print(f"      {printable(summary)}")
+    if listing["patterns"]:
+        print("Commands:", *(printable(pattern) for pattern in listing["patterns"]), sep="\n  ")
+    return 0

@@ -1,0 +1,1 @@
+"""How `co` shows results: on the terminal, in files, or as JSON."""

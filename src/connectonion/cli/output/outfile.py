@@ -1,0 +1,104 @@
+"""`--out`: a file that appears only when it is whole, and images saved from a result."""
+
+import binascii
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+
+from connectonion.cli.common import note
+from connectonion.core.errors import USAGE, UserError
+from connectonion.core.result import IMAGE_URL
+from connectonion.state import store
+
+_QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
+
+
+class OutFile:
+    def __init__(self, path: str, *, progress: bool = True) -> None:
+        self._shown, self._path = path, os.path.realpath(path)
+        self._draft: str | None = None
+        self._size = 0
+        self._started = time.monotonic()
+        self._next_redraw = self._started + _QUIET_SECONDS if progress and sys.stderr.isatty() else float("inf")
+        self._progress_shown = False
+        try:
+            if os.path.exists(path) and not os.path.isfile(path):
+                self._file = open(path, "wb")  # noqa: SIM115  # a device or a pipe cannot be replaced, only written to
+                return
+            folder, name = os.path.split(self._path)
+            self._draft = os.path.join(folder, f".{name[:200]}.{os.urandom(4).hex()}.part")
+            self._file = open(self._draft, "xb")  # noqa: SIM115
+            with suppress(FileNotFoundError):
+                os.chmod(self._draft, os.stat(self._path).st_mode & 0o777)
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}. Nothing was run.", USAGE) from None
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._file.write(data)
+        except OSError as error:
+            raise UserError(f"cannot write {self._shown}: {error.strerror}. It was left as it was.") from None
+        self._size += len(data)
+        if (now := time.monotonic()) >= self._next_redraw:
+            self._next_redraw, self._progress_shown = now + _REDRAW_SECONDS, True
+            megabytes = self._size / 1e6
+            sys.stderr.write(
+                f"\r{self._shown}: {megabytes:,.1f} MB, {megabytes / (now - self._started):,.1f} MB/s\x1b[K"
+            )
+            sys.stderr.flush()
+
+    def take_back(self) -> bytes:
+        """What was written so far, for when an image turns out to need the file."""
+        self._file.flush()
+        if self._draft is None:
+            return b""
+        with open(self._draft, "rb") as draft:
+            return draft.read()
+
+    def finish(self, *, succeeded: bool) -> None:
+        """A failed call's output may be only a part, so it never takes the file's name."""
+        self._clear_progress()
+        self._file.flush()
+        if self._draft and (succeeded or self._size):
+            os.fsync(self._file.fileno())
+            os.replace(self._draft, self._path if succeeded else f"{self._path}.partial")
+            if not succeeded:
+                note(f"co: the call failed, so {self._shown} was left as it was. Its output is in {self._path}.partial")
+
+    def discard(self) -> None:
+        self._clear_progress()
+        with suppress(OSError):
+            self._file.close()
+        if self._draft:
+            with suppress(FileNotFoundError):
+                os.unlink(self._draft)
+
+    def _clear_progress(self) -> None:
+        if self._progress_shown:
+            self._progress_shown = False
+            sys.stderr.write("\r\x1b[K")
+            sys.stderr.flush()
+
+
+def save_images(text: bytes, out: str | None, saved: int) -> tuple[bytes, int]:
+    """Save each image, and return the text with paths in their place, and the count. Later ones get -2, -3, ..."""
+    stem, suffix = os.path.splitext(out or "screenshot.png")
+
+    def save(match: re.Match[bytes]) -> bytes:
+        nonlocal saved
+        try:
+            image = binascii.a2b_base64(match[0].partition(b",")[2] + b"==")
+        except binascii.Error:
+            return match[0]
+        saved += 1
+        path = f"{stem}{suffix}" if saved == 1 else f"{stem}-{saved}{suffix}"
+        if os.path.exists(path) and not os.path.isfile(path):
+            with open(path, "wb") as device:
+                device.write(image)
+        else:
+            store.write_atomic(path, image, 0o666)
+        return os.fsencode(path)
+
+    return re.sub(IMAGE_URL.encode(), save, text), saved

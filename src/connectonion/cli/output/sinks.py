@@ -1,0 +1,155 @@
+"""Where `co call` puts a result: the terminal, a file, or one JSON object."""
+
+import fcntl
+import json
+import os
+import select
+import signal
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import TYPE_CHECKING, Self
+
+from connectonion.client.pending import Chunk
+from connectonion.core.result import ExecResult, as_json
+
+if TYPE_CHECKING:
+    from connectonion.cli.output.outfile import OutFile
+
+_LAST_WORDS_SECONDS = 0.5
+_PIPE_BYTES = 64 << 10
+
+
+class Sink:
+    """Takes stdout to the `--out` file, if there is one, and images to files."""
+
+    def __init__(self, out: str | None) -> None:
+        self._out = out
+        self._file: OutFile | None = None
+        self._image_text = bytearray()
+        self._images_saved = 0
+        if out is not None:
+            from connectonion.cli.output import outfile
+
+            self._file = outfile.OutFile(out)  # now, so that a path that cannot be written stops the call from running
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file:
+            self._file.discard()
+
+    def write(self, chunk: Chunk) -> None:
+        raise NotImplementedError
+
+    def finish(self, result: ExecResult) -> None:
+        raise NotImplementedError
+
+
+class StreamSink(Sink):
+    def write(self, chunk: Chunk) -> None:
+        if chunk.image:
+            self._image_text += chunk.data
+        elif chunk.stream == "stderr":
+            write_fully(2, chunk.data)
+        elif self._file:
+            self._file.write(chunk.data)
+        else:
+            self._save_images()
+            write_fully(1, chunk.data)
+
+    def finish(self, result: ExecResult) -> None:
+        if self._file and self._image_text:
+            write_fully(1, self._file.take_back())  # the image takes the file, so the text beside it is printed
+        elif self._file:
+            self._file.finish(succeeded=result.ok)
+        if result.ok or result.exit_code is not None:  # otherwise an image may be incomplete
+            self._save_images()
+
+    def _save_images(self) -> None:
+        if self._image_text:
+            from connectonion.cli.output.outfile import save_images
+
+            text, self._images_saved = save_images(bytes(self._image_text), self._out, self._images_saved)
+            self._image_text.clear()
+            write_fully(1, text if text.endswith(b"\n") else text + b"\n")
+
+
+class JsonSink(Sink):
+    def __init__(self, out: str | None) -> None:
+        super().__init__(out)
+        self._streams = {"stdout": bytearray(), "stderr": bytearray()}
+
+    def write(self, chunk: Chunk) -> None:
+        if chunk.image:
+            self._image_text += chunk.data
+        if self._file and chunk.stream == "stdout" and not chunk.image:
+            self._file.write(chunk.data)
+        else:
+            self._streams[chunk.stream] += chunk.data
+
+    def finish(self, result: ExecResult) -> None:
+        if self._file and self._image_text and result.ok:
+            from connectonion.cli.output.outfile import save_images
+
+            self._streams["stdout"][:0] = self._file.take_back()
+            save_images(bytes(self._image_text), self._out, 0)
+        elif self._file:
+            self._file.finish(succeeded=result.ok)
+        result.stdout, result.stderr = bytes(self._streams["stdout"]), bytes(self._streams["stderr"])
+        write_fully(1, json.dumps(as_json(result)).encode() + b"\n")
+
+
+def write_fully(fd: int, data: bytes) -> None:
+    left = memoryview(data)
+    if len(data) > _PIPE_BYTES:
+        _widen(fd)
+    while left:
+        try:
+            left = left[os.write(fd, left) :]
+        except BlockingIOError:  # another program made the shared terminal or pipe non-blocking
+            select.select([], [fd], [])
+
+
+@cache
+def _widen(fd: int) -> None:
+    """A pipe that holds whole chunks saves a switch to its reader for every 64 KiB."""
+    with suppress(OSError, AttributeError):  # not a pipe, or not Linux
+        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(1 << 20, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))
+
+
+@contextmanager
+def quit_when_stdout_closes() -> Iterator[None]:
+    """`co call box tail -f log | head -1` must end without waiting for the next line to fail on."""
+    active = True
+
+    def watch() -> None:
+        poller = select.poll()
+        poller.register(1, 0)
+        poller.poll()
+        time.sleep(_LAST_WORDS_SECONDS)  # a command that is all but done keeps its own exit code
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGPIPE)
+
+    def interrupt(*_: object) -> None:
+        nonlocal active
+        if active and _is_closed(1):
+            active = False
+            raise BrokenPipeError
+
+    if stat.S_ISFIFO(os.fstat(1).st_mode):
+        signal.signal(signal.SIGPIPE, interrupt)
+        threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        active = False
+
+
+def _is_closed(fd: int) -> bool:
+    poller = select.poll()
+    poller.register(fd, 0)
+    return bool(poller.poll(0))

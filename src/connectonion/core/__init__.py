@@ -1,0 +1,1 @@
+"""Values that every layer shares: errors, calls and their results, text and URLs."""

@@ -1,0 +1,60 @@
+"""What `co --help`, `co --version` and `co status` print, both here and when a remote caller asks."""
+
+import json
+from collections.abc import Mapping
+
+from connectonion import __version__
+from connectonion.core.text import printable
+
+# Each verb's module in `cli.commands`, and its job.
+VERBS = {
+    "call": ("call", "Run a command or a tool on a remote host, or on a group of them"),
+    "ask": ("ask", "Hand a task to a remote host's LLM"),
+    "tools": ("tools", "List what you may run on a remote host"),
+    "join": ("remotes", "Link this machine to a host, with a token from `co trust invite`"),
+    "remote": ("remotes", "Name remote hosts and put them in groups"),
+    "doctor": ("doctor", "Find out why a host cannot be reached"),
+    "mcp": ("mcp", "Offer a remote host's tools to an MCP client"),
+    "init": ("host", "Make a project here: a key and a host.yaml"),
+    "host": ("host", "Serve this project"),
+    "status": ("host", "Show the address, and whether the host runs"),
+    "check": ("policy", "Say whether the whitelist would allow a command"),
+    "allow": ("policy", "Add a pattern to the whitelist"),
+    "deny": ("policy", "Refuse a pattern"),
+    "grants": ("approvals", "List and revoke what was granted interactively"),
+    "approvals": ("approvals", "List the requests that wait for the owner"),
+    "approve": ("approvals", "Let a waiting request run"),
+    "reject": ("approvals", "Refuse a waiting request"),
+    "log": ("log", "Show who ran what"),
+    "trust": ("trust", "Manage callers and invites"),
+    "relay": ("relay", "Run a relay for hosts behind NAT"),
+    "browser": ("browser", "Drive a persistent browser"),
+    "completion": ("completion", "Print a shell completion script"),
+}
+VERSION = f"co {__version__} (connectonion-exec)\n"
+
+
+def overview() -> str:
+    verbs = "".join(f"  {verb:<11} {job}\n" for verb, (_, job) in VERBS.items())
+    return (
+        f"usage: co COMMAND [ARGS...]\n\nRun tools on other machines, behind a whitelist.\n\n{verbs}\n"
+        "example:\n  co host                    # on one machine\n  co call ADDRESS uname -a   # on another\n\n"
+        "`co COMMAND --help` says more.\n"
+    )
+
+
+def render_status(status: Mapping[str, object], *, as_json: bool) -> str:
+    if as_json:
+        return json.dumps(status) + "\n"
+    shown = {name: value for name, value in status.items() if value is not None and name != "running"}
+    if "running" in status:
+        shown["host"] = "running" if status["running"] else "not running (start it with: co host)"
+    return "".join(f"{name:<8} {printable(str(value))}\n" for name, value in shown.items())
+
+
+def describe_sandbox(mode: str, landlock_version: int) -> str:
+    if mode == "off":
+        return "off (set in host.yaml)"
+    if not landlock_version:
+        return "unavailable (this system has no Landlock), so the guards stand alone"
+    return "landlock" if landlock_version >= 4 else "landlock (files only: this kernel cannot stop TCP)"

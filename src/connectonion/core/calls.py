@@ -1,0 +1,47 @@
+"""A tool call and who makes it: the values that trust, the gate, the runner and the audit log share."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Literal
+
+SHELL_TOOL = "bash"  # the tool whose argument is a command line
+
+# The roles that trust itself gives, which host.yaml cannot define. `owner` is the host's key or its user's, `admin`
+# may administer from afar, `approver` may approve unlisted calls, and `paid` came in by payment.
+RESERVED_ROLES = ("owner", "admin", "approver", "trusted", "paid")
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    """Who makes a call, as trust knows them."""
+
+    address: str
+    role: str = "trusted"  # a reserved role, or one that host.yaml or the release defines
+    name: str | None = None
+    expires: float | None = None  # when its access ends, in seconds since the epoch
+    is_stranger: bool = False  # let in only because trust is `open`
+
+    @property
+    def has_named_role(self) -> bool:
+        return self.role not in RESERVED_ROLES
+
+    @property
+    def may_approve(self) -> bool:
+        return self.role in ("owner", "admin", "approver")
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One request to run a tool, from a caller or from the host's model on that caller's behalf."""
+
+    tool: str
+    args: Mapping[str, Any]
+    caller: Caller
+    exec_id: str = ""
+    via: Literal["call", "input"] = "call"
+
+
+# Set around each Python tool that a host runs, so that a tool can hold a remote caller to a remote caller's limits.
+current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+browser_sites: ContextVar[tuple[str, ...] | None] = ContextVar("browser_sites", default=None)

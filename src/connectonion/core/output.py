@@ -1,0 +1,67 @@
+"""Where a call's bytes go and come from, and how it ended: what the runner, the tools and the sessions share."""
+
+from typing import NamedTuple, Protocol
+
+from connectonion.core.errors import CallError, ErrorKind
+
+_PIECE_BYTES = 256 << 10
+
+
+class Outcome(NamedTuple):
+    error_kind: ErrorKind | None = None
+    error: str | None = None
+    exit_code: int | None = None
+    duration_ms: int | None = None  # None if nothing ran
+
+
+class Output(Protocol):
+    @property
+    def ready(self) -> bool:
+        """False while the reader is behind, and the producer should wait."""
+
+    async def wait_ready(self) -> None: ...
+
+    def write(self, stream: int, data: bytes) -> None:
+        """Never waits. Raises CallError past a limit."""
+
+
+class Input(Protocol):
+    async def read(self) -> bytes:
+        """The caller's next piece of stdin; empty at its end."""
+
+
+class HeldOutput:
+    """Keeps all the output, for a reader that takes it in one piece."""
+
+    ready = True
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._room = limit
+        self._pieces: list[tuple[int, bytes]] = []
+
+    async def wait_ready(self) -> None:
+        pass
+
+    def write(self, stream: int, data: bytes) -> None:
+        self._room -= len(data)
+        if self._room < 0:
+            raise too_much_output(self._limit)
+        self._pieces.append((stream, data))
+
+    def text(self, *streams: int) -> str:
+        return b"".join(data for stream, data in self._pieces if stream in streams).decode(errors="replace")
+
+
+def too_much_output(limit: int) -> CallError:
+    return CallError(
+        "limit",
+        f"limit: the output is over {limit} bytes (output_bytes), so the call was ended. "
+        "Stream it with `co call` or remote.stream(), which have no limit.",
+    )
+
+
+async def write_paced(output: Output, stream: int, data: bytes) -> None:
+    for start in range(0, len(data), _PIECE_BYTES):
+        if not output.ready:
+            await output.wait_ready()
+        output.write(stream, data[start : start + _PIECE_BYTES])

@@ -1,1 +1,0 @@
-"""One call on every host of a group."""

@@ -1,0 +1,137 @@
+"""SEAL, SEALED_OK and CONNECT, for both sides, and the extensions that they negotiate.
+
+Upstream signs exactly five fields of SEAL and SEALED_OK, so `ext` rides outside those signatures. The client
+repeats what it offered and what it was told in its signed CONNECT, and the host refuses any difference.
+"""
+
+import os
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from nacl import bindings as sodium
+from nacl.exceptions import CryptoError
+
+from connectonion import address
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol import signing
+from connectonion.protocol.frames import Frame
+from connectonion.protocol.seal import BinarySeal, BoxSeal, NoSeal, Seal
+
+BINARY = "binary/1"  # binary messages under AEGIS-256
+STREAM = "stream/1"  # chunks, exit codes, stdin, deadlines, cancellation, flow control
+EXTENSIONS = (BINARY, STREAM)
+
+_HELLO_FIELDS = ("type", "to", "from", "ephemeral", "timestamp")
+_REPLY_FIELDS = ("type", "to", "from", "ephemeral", "client_ephemeral")
+
+
+class Channel(NamedTuple):
+    """What the two ends agreed on."""
+
+    seal: Seal
+    peer: str | None = None  # the address that the other end proved; None without a seal
+    offered: tuple[str, ...] = ()
+    accepted: tuple[str, ...] = ()
+
+    @property
+    def extended(self) -> bool:
+        return STREAM in self.accepted
+
+    @property
+    def terms(self) -> list[list[str]]:
+        return [list(self.offered), list(self.accepted)]
+
+
+UNSEALED = Channel(NoSeal())
+
+
+class SealOffer:
+    """The client's side: send `hello`, then pass the answer to `finish`."""
+
+    def __init__(self, keys: address.Keys, host: str, secret: bytes | None = None) -> None:
+        self._secret = secret or os.urandom(32)
+        hello = {"type": "SEAL", "to": host, "from": keys["address"], "ephemeral": _public(self._secret)}
+        self.hello: Frame = _signed(keys, {**hello, "timestamp": int(time.time())}) | {"ext": list(EXTENSIONS)}
+
+    def finish(self, reply: Frame) -> Channel:
+        host = self.hello["to"]
+        expected = ("SEALED_OK", host, self.hello["from"], self.hello["ephemeral"])
+        found = tuple(reply.get(name) for name in ("type", "from", "to", "client_ephemeral"))
+        if found != expected or not _is_signed(reply, _REPLY_FIELDS):
+            raise ProtocolError(f"the other end did not prove that it holds the key of {address.short(host)}")
+        accepted = tuple(name for name in _extensions(reply) if name in EXTENSIONS)
+        seal = _make_seal(self._secret, reply["ephemeral"], accepted, is_host=False)
+        return Channel(seal, host, EXTENSIONS, accepted)
+
+
+def accept_seal(
+    keys: address.Keys, hello: Frame, supported: Collection[str] = EXTENSIONS, secret: bytes | None = None
+) -> tuple[Frame, Channel]:
+    """The host's side: the SEALED_OK to send in clear, and the channel for everything after it."""
+    signing.check_recipient(hello, keys["address"])
+    if not _is_signed(hello, _HELLO_FIELDS):
+        raise ProtocolError("invalid signature")
+    signing.check_clock(hello["timestamp"])
+    secret = secret or os.urandom(32)
+    offered = _extensions(hello)
+    accepted = tuple(name for name in EXTENSIONS if name in offered and name in supported)
+    seal = _make_seal(secret, hello["ephemeral"], accepted, is_host=True)
+    fields = ("SEALED_OK", hello["from"], keys["address"], _public(secret), hello["ephemeral"])
+    reply = _signed(keys, dict(zip(_REPLY_FIELDS, fields, strict=True)))
+    if accepted:
+        reply["ext"] = list(accepted)
+    return reply, Channel(seal, address.parse(hello["from"]), offered, accepted)
+
+
+def connect_frame(keys: address.Keys, host: str, channel: Channel, invite_code: object = None) -> Frame:
+    payload: Frame = {"to": host, "timestamp": int(time.time()), "nonce": signing.nonce()}
+    if invite_code:
+        payload["invite_code"] = invite_code
+    if channel.peer:
+        payload["ext"] = channel.terms
+    if not channel.extended:
+        payload["signed_commands"] = 1  # between our own ends the seal already proves who speaks
+    return {"type": "CONNECT", "to": host, "timestamp": payload["timestamp"], **signing.envelope(keys, payload)}
+
+
+def accept_connect(frame: Frame, host: str, channel: Channel) -> tuple[str, Frame]:
+    """The caller's address and its signed payload."""
+    caller, payload = signing.open_envelope(frame)
+    signing.check_recipient(payload, host)
+    if channel.peer not in (None, caller):
+        raise ProtocolError("CONNECT is not signed by the sealed peer")
+    if payload.get("ext", [[], []]) != channel.terms:
+        raise ProtocolError("the handshake was altered on the way")
+    return caller, payload
+
+
+def _public(secret: bytes) -> str:
+    return sodium.crypto_scalarmult_base(secret).hex()
+
+
+def _signed(keys: address.Keys, frame: Frame) -> Frame:
+    return {**frame, "signature": signing.signature(keys, frame)}
+
+
+def _is_signed(frame: Frame, fields: tuple[str, ...]) -> bool:
+    if not all(isinstance(frame.get(name), str | int | float) for name in fields):
+        return False
+    text = signing.canonical({name: frame[name] for name in fields})
+    return signing.is_signed_by(frame["from"], text, frame.get("signature"))
+
+
+def _extensions(frame: Frame) -> tuple[str, ...]:
+    names = frame.get("ext")
+    return tuple(name for name in names if isinstance(name, str)) if isinstance(names, list) else ()
+
+
+def _make_seal(secret: bytes, peer_ephemeral: str, accepted: tuple[str, ...], *, is_host: bool) -> Seal:
+    try:
+        key = sodium.crypto_box_beforenm(bytes.fromhex(peer_ephemeral), secret)
+    except (CryptoError, TypeError, ValueError):
+        raise ProtocolError("invalid ephemeral key") from None
+    if BINARY not in accepted:
+        return BoxSeal(key, is_host=is_host)
+    # A key of its own, so that no key ever serves two ciphers.
+    return BinarySeal(sodium.crypto_generichash_blake2b_salt_personal(BINARY.encode(), key=key), is_host=is_host)

@@ -1,0 +1,87 @@
+"""How a frame becomes a WebSocket message: upstream's Box in JSON, our binary cipher, or (by opt-in) clear text."""
+
+import binascii
+from typing import Protocol
+
+from nacl import bindings as sodium
+from nacl.exceptions import CryptoError
+
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol.frames import Message, error_text, parse, to_text
+
+TO_HOST, TO_CLIENT = b"c2h", b"h2c"
+_ALTERED = "sealed frame rejected: it was altered, replayed or reordered on the way"
+
+
+class Seal(Protocol):
+    def wrap(self, plain: bytes) -> Message: ...
+
+    def unwrap(self, message: Message) -> bytes | None:
+        """The frame inside, or None for a relay's clear PING. After a ProtocolError the connection must end."""
+
+
+class NoSeal:
+    def wrap(self, plain: bytes) -> Message:
+        return plain.decode()
+
+    def unwrap(self, message: Message) -> bytes | None:
+        return message.encode() if isinstance(message, str) else message
+
+
+class _Counted:
+    """Nonces count up by exactly one, so that a lost frame can never pass for a shorter output."""
+
+    def __init__(self, key: bytes, *, is_host: bool) -> None:
+        self._key = key
+        self._outward, self._inward = (TO_CLIENT, TO_HOST) if is_host else (TO_HOST, TO_CLIENT)
+        self._sent = self._received = 0
+
+    def _next_outward(self, size: int) -> bytes:
+        self._sent += 1
+        return self._outward + self._sent.to_bytes(size - 3)
+
+    def _next_inward(self, size: int) -> bytes:
+        self._received += 1
+        return self._inward + self._received.to_bytes(size - 3)
+
+
+class BoxSeal(_Counted):
+    def wrap(self, plain: bytes) -> Message:
+        sealed = sodium.crypto_box_afternm(plain, self._next_outward(24), self._key)
+        return to_text({"type": "SEALED", "n": self._sent, "c": binascii.b2a_base64(sealed, newline=False).decode()})
+
+    def unwrap(self, message: Message) -> bytes | None:
+        frame = parse(message)
+        if frame["type"] != "SEALED":
+            return _clear_frame(message)
+        nonce = self._next_inward(24)
+        try:
+            if frame["n"] == self._received:
+                return sodium.crypto_box_open_afternm(binascii.a2b_base64(frame["c"]), nonce, self._key)
+        except (CryptoError, KeyError, TypeError, ValueError):
+            pass
+        raise ProtocolError(_ALTERED)
+
+
+class BinarySeal(_Counted):
+    """AEGIS-256 in binary messages: many times faster than base64 Box, and already in libsodium."""
+
+    def wrap(self, plain: bytes) -> Message:
+        return sodium.crypto_aead_aegis256_encrypt(plain, None, self._next_outward(32), self._key)
+
+    def unwrap(self, message: Message) -> bytes | None:
+        if isinstance(message, str):
+            return _clear_frame(message)
+        try:
+            return sodium.crypto_aead_aegis256_decrypt(message, None, self._next_inward(32), self._key)
+        except (CryptoError, OverflowError, ValueError):
+            raise ProtocolError(_ALTERED) from None
+
+
+def _clear_frame(message: Message) -> bytes | None:
+    frame = parse(message)
+    if frame["type"] == "PING":
+        return None
+    if frame["type"] == "ERROR":  # from a relay, so not to be trusted further than ending the connection
+        raise ProtocolError(error_text(frame)[:500])
+    raise ProtocolError("sealed frame rejected: a frame came without the seal")

@@ -1,0 +1,123 @@
+"""The client's half of RFC 6455, without I/O.
+
+Written here only because importing any WebSocket library takes longer than the rest of a cold `co call`
+(docs/performance.md has the figures). Hosts and relays use `websockets`, and the tests run this against it.
+"""
+
+import binascii
+import os
+
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol.frames import Message
+
+try:
+    from _sha1 import sha1  # type: ignore[import-not-found]  # hashlib would load OpenSSL for this one digest
+except ImportError:
+    from hashlib import sha1
+
+CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
+MAX_MESSAGE = 256 << 20
+OURS = "x-co-server"  # a header on our servers' 101: only a hint, which spares a busy one a request for /info
+_ACCEPT_SUFFIX = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+_SMALL = 32 << 10
+
+
+class Upgrade:
+    """The opening handshake: send `request`, then pass the response's head to `check`."""
+
+    def __init__(self, authority: str, path: str) -> None:
+        key = binascii.b2a_base64(os.urandom(16), newline=False)
+        self._accept = binascii.b2a_base64(sha1(key + _ACCEPT_SUFFIX).digest(), newline=False).decode()
+        self.request = (
+            f"GET {path} HTTP/1.1\r\nHost: {authority}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+            f"Sec-WebSocket-Key: {key.decode()}\r\nSec-WebSocket-Version: 13\r\n\r\n"
+        ).encode()
+
+    def check(self, head: bytes) -> bool:
+        """Whether the server says that it is one of ours."""
+        status, *lines = head.decode("latin-1").split("\r\n")
+        headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+        if status.split(" ")[1:2] != ["101"] or headers.get("sec-websocket-accept") != self._accept:
+            raise ProtocolError(f"it is not a host or a relay: it answered {status[:80]!r}")
+        return OURS in headers
+
+
+def encode(opcode: int, payload: bytes) -> bytes:
+    size, mask = len(payload), os.urandom(4)
+    if size < 126:
+        head = bytes((0x80 | opcode, 0x80 | size))
+    elif size < 1 << 16:
+        head = bytes((0x80 | opcode, 0x80 | 126)) + size.to_bytes(2)
+    else:
+        head = bytes((0x80 | opcode, 0x80 | 127)) + size.to_bytes(8)
+    return b"".join((head, mask, _masked(payload, mask)))
+
+
+def encode_message(message: Message) -> bytes:
+    return encode(TEXT, message.encode()) if isinstance(message, str) else encode(BINARY, message)
+
+
+def _masked(payload: bytes, mask: bytes) -> bytes:
+    size = len(payload)
+    if size <= _SMALL:
+        return (int.from_bytes(payload) ^ int.from_bytes((mask * (size // 4 + 1))[:size])).to_bytes(size)
+    from websockets.frames import apply_mask  # type: ignore[attr-defined]  # in C, and worth its import for bulk
+
+    return apply_mask(payload, mask)
+
+
+class Decoder:
+    """Bytes from a server in; whole messages out."""
+
+    def __init__(self) -> None:
+        self._buffer = bytearray()
+        self._fragments = bytearray()
+        self._fragmented: int | None = None
+        self.pings: list[bytes] = []  # each wants a PONG
+        self.closed: str | None = None  # the reason, once the server has said goodbye
+
+    def feed(self, data: bytes | memoryview) -> None:
+        self._buffer += data
+
+    def next_message(self) -> Message | None:
+        while self.closed is None and (frame := self._next_frame()):
+            final, opcode, payload = frame
+            if opcode == PING:
+                self.pings.append(payload)
+            elif opcode == CLOSE:
+                self.closed = payload[2:].decode(errors="replace")
+            elif opcode != PONG and (message := self._assemble(final, opcode, payload)) is not None:
+                return message
+        return None
+
+    def _assemble(self, final: bool, opcode: int, payload: bytes) -> Message | None:
+        if opcode > BINARY or (opcode == CONTINUATION) != (self._fragmented is not None):
+            raise ProtocolError("the other end broke the WebSocket protocol")
+        opcode = self._fragmented or opcode
+        if not final:
+            self._fragmented = opcode
+            self._fragments += payload
+            return None
+        if self._fragmented:
+            payload, self._fragments, self._fragmented = bytes(self._fragments + payload), bytearray(), None
+        return payload if opcode == BINARY else payload.decode(errors="replace")
+
+    def _next_frame(self) -> tuple[bool, int, bytes] | None:
+        buffer = self._buffer
+        if len(buffer) < 2:
+            return None
+        first, size, start = buffer[0], buffer[1], 2
+        if first & 0x70 or size & 0x80:
+            raise ProtocolError("the other end broke the WebSocket protocol")
+        if size >= 126:
+            start = 4 if size == 126 else 10
+            if len(buffer) < start:
+                return None
+            size = int.from_bytes(buffer[2:start])
+        if size + len(self._fragments) > MAX_MESSAGE:
+            raise ProtocolError(f"the other end sent a message of more than {MAX_MESSAGE} bytes")
+        if len(buffer) < start + size:
+            return None
+        payload = bytes(memoryview(buffer)[start : start + size])
+        del buffer[: start + size]
+        return bool(first & 0x80), first & 0x0F, payload

@@ -1,0 +1,106 @@
+"""The one place where a call waits for a human, whether `co call --ask` or the model made it."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from connectonion.agent.consent import Answer, Approver, refused
+from connectonion.core.calls import Call
+from connectonion.core.errors import CallError
+from connectonion.core.output import Output
+from connectonion.dispatch import Approve, Dispatcher
+from connectonion.gate.verdict import Refusal
+from connectonion.protocol.frames import NOTE
+from connectonion.state import approval_store
+
+_POLL_SECONDS = 0.1
+_MOST_WAITING = 256  # from all callers together; each holds a descriptor
+
+# Told the request's id, and given the future that takes an answer which comes by another way than the tray.
+Announce = Callable[[str, asyncio.Future[Answer]], None]
+
+
+class ApprovalManager:
+    def __init__(self, project: str, dispatcher: Dispatcher) -> None:
+        self._project, self._dispatcher = project, dispatcher
+        self._waiting: Counter[str] = Counter()
+
+    def for_direct_call(self, output: Output, *, has_stdin: bool) -> Approve:
+        """Only the tray answers these: no frame does."""
+
+        def announce(request_id: str, _: object) -> None:
+            note = f"waiting for approval. On the host: co approvals, then co approve {request_id}\n"
+            output.write(NOTE, note.encode())
+
+        async def ask(call: Call, refusal: Refusal) -> Answer:
+            if has_stdin:
+                raise refused(refusal, "A call with stdin cannot be approved, as the owner would not see its input.")
+            return await self.ask(call, refusal, announce)
+
+        return Approver(self._project, ask)
+
+    async def ask(self, call: Call, refusal: Refusal, announce: Announce) -> Answer:
+        """Raises CallError if no answer comes."""
+        address, audit = call.caller.address, self._dispatcher.audit
+        seconds = self._check_room(address)
+        request_id, ending = os.urandom(4).hex(), {"answer": "withdrawn"}
+        posted = approval_store.PendingRequest(self._project, _request(request_id, call, refusal, seconds))
+        self._waiting[address] += 1
+        audit.event("approval_requested", address, id=request_id, tool=call.tool, args=call.args, via=call.via)
+        try:
+            answer = await _wait(posted, lambda direct: announce(request_id, direct), seconds)
+            ending = {"answer": answer.verdict, "by": answer.by} if answer else {"answer": "expired"}
+        finally:
+            self._waiting -= Counter([address])
+            audit.event("approval_ended", address, id=request_id, **ending)
+        if answer is None:
+            raise refused(refusal, f"Nobody answered in {seconds:g} s (approval_seconds), so the request expired.")
+        return answer
+
+    def _check_room(self, address: str) -> float:
+        limits = self._dispatcher.last_policy.settings.limits
+        if (count := self._waiting[address]) >= limits.approvals_per_caller:
+            raise CallError("limit", f"limit: you have {count} requests waiting for approval (approvals_per_caller)")
+        if self._waiting.total() >= _MOST_WAITING:
+            raise CallError("limit", f"limit: the host has {_MOST_WAITING} requests waiting for approval")
+        return limits.approval_seconds
+
+
+async def _wait(
+    posted: approval_store.PendingRequest, announce: Callable[[asyncio.Future[Answer]], None], seconds: float
+) -> Answer | None:
+    direct: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+    deadline = time.monotonic() + seconds
+    try:
+        announce(direct)
+        while posted.is_open and not direct.done() and time.monotonic() < deadline:
+            await asyncio.wait([direct], timeout=_POLL_SECONDS)
+    finally:
+        verdict = posted.withdraw()
+        direct.cancel()
+    if verdict:
+        return Answer(verdict, "the owner, on the host")
+    return None if direct.cancelled() else direct.result()
+
+
+def _request(request_id: str, call: Call, refusal: Refusal, seconds: float) -> approval_store.Request:
+    now = time.time()
+    return {
+        "id": request_id,
+        "time": _timestamp(now),
+        "expires": _timestamp(now + min(seconds, 1e9)),
+        "caller": call.caller.address,
+        "name": call.caller.name,
+        "role": call.caller.role,
+        "via": call.via,
+        "tool": call.tool,
+        "args": dict(call.args),
+        "reason": refusal.message,
+    }
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

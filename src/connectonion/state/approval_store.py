@@ -1,0 +1,117 @@
+"""Waiting requests, one file each in `.co/approvals/`.
+
+The host holds a lock on each, so a file left by `kill -9` is known to be stale. An answer renames the file and a
+withdrawal deletes it, so of two that race exactly one happens. The file is only for display: the host runs the call
+that it holds in memory.
+"""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Literal, get_args
+
+from connectonion.core.errors import UserError
+from connectonion.state import store
+
+Verdict = Literal["once", "always", "rejected"]
+Request = dict[str, Any]
+
+_ID = r"[0-9a-f]{8}"
+_SPAWNER = b"from connectonion.runner.spawner import"  # in the command line of every command's ancestor
+
+
+def _folder(project: str) -> str:
+    return os.path.join(project, ".co", "approvals")
+
+
+def clear(project: str) -> None:
+    shutil.rmtree(_folder(project), ignore_errors=True)
+
+
+class PendingRequest:
+    """The host's hold on one request."""
+
+    def __init__(self, project: str, request: Mapping[str, Any]) -> None:
+        store.make_private_dir(_folder(project))
+        self._stem = os.path.join(_folder(project), request["id"])
+        self._fd = os.open(f"{self._stem}.draft", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            fcntl.flock(self._fd, fcntl.LOCK_EX)
+            with open(self._fd, "w", closefd=False) as file:
+                json.dump({"version": 1, **request}, file)
+            os.rename(f"{self._stem}.draft", f"{self._stem}.json")
+        except BaseException:
+            self.withdraw()
+            raise
+
+    @property
+    def is_open(self) -> bool:
+        return os.path.exists(f"{self._stem}.json")
+
+    def withdraw(self) -> Verdict | None:
+        """The answer, if one came first."""
+        verdicts: dict[str, Verdict | None] = {"draft": None, "json": None} | {v: v for v in get_args(Verdict)}
+        found = None
+        for suffix, verdict in verdicts.items():
+            with suppress(OSError):
+                os.unlink(f"{self._stem}.{suffix}")
+                found = verdict
+        os.close(self._fd)
+        return found
+
+
+def waiting(project: str) -> list[Request]:
+    """Oldest first."""
+    try:
+        names = os.listdir(_folder(project))
+    except FileNotFoundError:
+        return []
+    requests = (_read(project, name.removesuffix(".json")) for name in names if name.endswith(".json"))
+    return sorted(filter(None, requests), key=lambda request: request["time"])
+
+
+def answer(project: str, request_id: str, verdict: Verdict) -> Request:
+    gone = UserError(f"no request {request_id[:80]!r} is waiting: it expired, or was withdrawn. See: co approvals")
+    request = _read(project, request_id)
+    if request is None:
+        raise gone
+    if _is_a_callers_command():
+        raise UserError("a command that a host runs for a caller cannot answer requests. Answer in your own shell.")
+    stem = os.path.join(_folder(project), request_id)
+    try:
+        os.rename(f"{stem}.json", f"{stem}.{verdict}")
+    except FileNotFoundError:
+        raise gone from None
+    return request
+
+
+def _read(project: str, request_id: str) -> Request | None:
+    if not re.fullmatch(_ID, request_id):
+        return None
+    path = os.path.join(_folder(project), f"{request_id}.json")
+    try:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:  # its host is alive
+        request = store.read_json(path)
+        return request if "id" in request else None
+    except FileNotFoundError:
+        pass
+    return None
+
+
+def _is_a_callers_command() -> bool:
+    """So that not even an owner's entry for `co approve` lets a caller answer itself. False without /proc."""
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid > 0:
+            with open(f"/proc/{pid}/cmdline", "rb") as file:
+                if _SPAWNER in file.read():
+                    return True
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                pid = int(file.read().rpartition(b")")[2].split()[1])
+    return False

@@ -1,0 +1,143 @@
+"""Names for hosts, their groups, and the user's default relay. Imports little: a cold `co call` passes here."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from connectonion import address as addresses
+from connectonion.core.errors import UsageError, UserError
+from connectonion.state import store
+
+
+class SavedRemote(NamedTuple):
+    name: str
+    address: str
+    urls: tuple[str, ...] = ()
+    relay: str | None = None
+    groups: tuple[str, ...] = ()
+
+
+def saved() -> list[SavedRemote]:
+    """Every remote, in order of name."""
+    return _remotes_in(store.read_json(_remotes_path()))
+
+
+def find(name_or_address: str) -> SavedRemote | None:
+    """Of several names for one address, one that knows a route is preferred."""
+    wanted = name_or_address.strip()
+    matches = [remote for remote in saved() if remote.name == wanted or remote.address == wanted.lower()]
+    return max(matches, key=lambda remote: (bool(remote.urls), bool(remote.relay)), default=None)
+
+
+def group(name: str) -> list[SavedRemote]:
+    """The hosts of a group, each once however many names it has, so that a call to the group runs once on each."""
+    name = name.removeprefix("@")
+    members: dict[str, SavedRemote] = {}
+    for remote in saved():
+        if name in remote.groups:
+            members.setdefault(remote.address, remote)
+    if not members:
+        raise UsageError(f"no remote is in the group {name!r}. Add one with: co remote add NAME ADDRESS --group GROUP")
+    return list(members.values())
+
+
+def save(remote: SavedRemote) -> None:
+    """Add a remote, or replace what is saved under its name. A name never moves to another host unasked."""
+    name, address = parse_name(remote.name), addresses.parse(remote.address)
+    record = {
+        "address": address,
+        "urls": list(dict.fromkeys(map(parse_url, remote.urls))),
+        "relay": None if remote.relay is None else parse_url(remote.relay),
+        "groups": sorted({parse_name(group.removeprefix("@")) for group in remote.groups}),
+    }
+    with store.edit_json(_remotes_path()) as stored:
+        for other in _remotes_in(stored):
+            if other.name == name and other.address != address:
+                raise UserError(f"{name} already names {other.address}. Free it first with: co remote remove {name}")
+        stored.setdefault("remotes", {})[name] = record
+
+
+def remove(name: str) -> None:
+    with store.edit_json(_remotes_path()) as stored:
+        if all(remote.name != name for remote in _remotes_in(stored)):
+            raise UserError(f"no remote is named {name!r}. See them with: co remote list")
+        del stored["remotes"][name]
+
+
+def free_name(wanted: str | None, address: str) -> str:
+    """A valid name close to the one that a host suggests, which no other host has."""
+    stem = re.sub(r"[^\w.-]+", "-", wanted or "").lstrip("_.-")[:40].rstrip(".-")
+    if not _is_name(stem):
+        stem = f"host-{address[2:8]}"
+    taken = {remote.name for remote in saved() if remote.address != address}
+    name, count = stem, 1
+    while name in taken:
+        count += 1
+        name = f"{stem}-{count}"
+    return name
+
+
+def default_relay() -> str | None:
+    """`CO_RELAY`, else what `co remote relay` saved."""
+    relay = os.environ.get("CO_RELAY", "").strip() or store.read_json(_config_path()).get("relay")
+    if not isinstance(relay, str | None):
+        raise UserError(f"the relay in {_config_path()} is not a URL. Set it again with: co remote relay URL")
+    return relay or None
+
+
+def set_default_relay(url: str | None) -> None:
+    with store.edit_json(_config_path()) as config:
+        config["relay"] = None if url is None else parse_url(url)
+
+
+def parse_name(text: str) -> str:
+    """A name for a host, a group or a caller: one shell word that cannot pass for an address or an option."""
+    if not _is_name(text):
+        raise UsageError(
+            f"{text[:80]!r} cannot be a name: use up to 64 letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit but not with 0x"
+        )
+    return text
+
+
+def parse_url(text: str) -> str:
+    """A host's or relay's URL. A bare HOST:PORT means ws://HOST:PORT."""
+    from urllib.parse import urlsplit
+
+    url = text.strip() if "://" in text else f"ws://{text.strip()}"
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("ws", "wss", "http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not re.fullmatch(r"(?=[!-~]+$)\w+://[^/@?#]+(/.*)?", url):
+        raise UsageError(f"{text[:80]!r} is not a URL such as ws://HOST:PORT or wss://HOST")
+    return parts.scheme + url[len(parts.scheme) :]
+
+
+def _is_name(text: str) -> bool:
+    return re.fullmatch(r"(?!0[xX])[^\W_][\w.-]{0,63}", text) is not None
+
+
+def _remotes_in(stored: Mapping[str, Any]) -> list[SavedRemote]:
+    records = stored.get("remotes", {})
+    if not isinstance(records, dict):
+        raise UserError(f"{_remotes_path()} is damaged. Mend it, or move it away to start afresh.")
+    return [_remote(name, records[name]) for name in sorted(records)]
+
+
+def _remote(name: str, record: object) -> SavedRemote:
+    match record:
+        case {"address": str(address), "urls": list(urls), "relay": str() | None as relay, "groups": list(groups)}:
+            if addresses.is_address(address) and all(isinstance(text, str) for text in urls + groups):
+                return SavedRemote(name, addresses.parse(address), tuple(urls), relay, tuple(groups))
+    raise UserError(f"{_remotes_path()} is damaged at {name!r}. Mend it, or move it away to start afresh.")
+
+
+def _remotes_path() -> str:
+    return os.path.join(store.user_dir(), "remotes.json")
+
+
+def _config_path() -> str:
+    return os.path.join(store.user_dir(), "config.json")

@@ -1,0 +1,74 @@
+"""The hosts that run for this user on this machine, one record each in `~/.co/hosts/`.
+
+A host holds a lock for as long as it lives, so a record left by `kill -9` is known to be stale.
+"""
+
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from connectonion.core.errors import UserError
+from connectonion.state import store
+
+
+class RunningHost(NamedTuple):
+    pid: int
+    url: str  # for this machine
+    endpoints: list[str]  # for other machines
+    relay: str | None
+    trust: str
+    sandbox: str
+    name: str | None = None
+
+
+def _path(address: str, suffix: str) -> str:
+    return os.path.join(store.user_dir(), "hosts", address + suffix)
+
+
+def find(address: str) -> RunningHost | None:
+    try:
+        with open(_path(address, ".lock"), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        return None
+    except BlockingIOError:
+        pass  # its host is alive
+    except OSError:
+        return None
+    try:
+        record = store.read_json(_path(address, ".json"))
+        return RunningHost(**{field: record[field] for field in RunningHost._fields if field in record})
+    except (UserError, TypeError):
+        return None
+
+
+def refuse_second(address: str) -> None:
+    if other := find(address):
+        raise UserError(f"this project's host already runs (pid {other.pid}, {other.url}). Stop it first.")
+
+
+@contextmanager
+def registered(address: str, host: RunningHost) -> Iterator[None]:
+    store.make_private_dir(os.path.dirname(_path(address, ".lock")))
+    with open(_path(address, ".lock"), "wb") as lock:
+        if not _take(lock.fileno()):
+            refuse_second(address)
+            raise UserError("this project's host is already starting. Stop it first.")
+        store.write_atomic(_path(address, ".json"), json.dumps({"version": 1, **host._asdict()}).encode())
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                os.unlink(_path(address, ".json"))
+
+
+def _take(lock: int) -> bool:
+    for _ in range(20):  # `find` holds the lock for an instant
+        with suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.01)
+    return False

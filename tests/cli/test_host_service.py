@@ -1,0 +1,66 @@
+import os
+import shlex
+import subprocess
+
+import pytest
+
+from connectonion import address, connect
+from connectonion.state import running
+from support.hosts import co, wait_for
+
+
+def settings_of(unit):
+    return [tuple(line.split("=", 1)) for line in unit.splitlines() if "=" in line]
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "my project 100%"
+    (folder / ".co").mkdir(parents=True)
+    (folder / "inner").mkdir()
+    (folder / ".co" / "host.yaml").write_text("limits:\n  drain_seconds: 120\n")
+    return folder
+
+
+def test_the_unit_passes_systemd_analyze_and_holds_no_secret(project, tmp_path):
+    words = ["--port", "8123", "--trust", "strict"]
+    environment = {"OPENAI_API_KEY": "hunter2", "CO_RELAY": "ws://127.0.0.1:1", "PATH": "/opt/my tools:.:/usr/bin"}
+    unit = co("host", "--print-service", *words, cwd=project / "inner", env=environment).out
+    (tmp_path / "co-host.service").write_text(unit)
+    check = subprocess.run(["systemd-analyze", "verify", tmp_path / "co-host.service"], capture_output=True, text=True)
+    assert (check.returncode, check.stdout, check.stderr) == (0, "", "")
+    assert dict(settings_of(unit))["ExecStart"].endswith("connectonion host --port 8123 --trust strict")
+    assert set(settings_of(unit)) >= {
+        ("WorkingDirectory", str(project).replace("%", "%%")),
+        ("Environment", '"PATH=/opt/my tools:/usr/bin"'),
+        ("Environment", "CO_RELAY=ws://127.0.0.1:1"),
+        ("KillMode", "mixed"),
+        ("TimeoutStopSec", "135"),
+        ("NoNewPrivileges", "yes"),
+    }
+    assert "hunter2" not in unit
+    assert os.listdir(project / ".co") == ["host.yaml"]
+
+
+def test_the_units_command_serves_with_only_the_units_environment_and_drains_on_stop(project):
+    (project / ".co" / "host.yaml").write_text('permissions:\n  "Bash(sh *)": true\n')
+    who = address.load_or_create(project / ".co")["address"]
+    settings = settings_of(co("host", "--port", 0, "--bind", "127.0.0.1", "--print-service", cwd=project).out)
+    environment = dict(shlex.split(value)[0].split("=", 1) for name, value in settings if name == "Environment")
+    with subprocess.Popen(shlex.split(dict(settings)["ExecStart"]), cwd=project, env=environment) as service:
+        try:
+            wait_for(lambda: running.find(who), "the host to start")
+            with connect(who) as remote:
+                events = remote.stream("bash", command="sh -c 'echo started; sleep 0.5; echo finished'")
+                assert next(events).data == b"started\n"
+                service.terminate()
+                chunk, result = events
+            assert (chunk.data, result.ok, service.wait(30)) == (b"finished\n", True, 0)
+        finally:
+            service.kill()
+
+
+@pytest.mark.parametrize("words", [["--trust", "carefull"], ["--relay-only"], ["--port", "70000"]])
+def test_options_that_could_never_start_print_no_unit(project, words):
+    done = co("host", "--print-service", *words, cwd=project)
+    assert (done.returncode, done.out) == (2, "")

@@ -1,0 +1,107 @@
+"""What a newcomer gets from the wheel alone."""
+
+import json
+import os
+import shlex
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+import connectonion
+from connectonion.core.errors import missing_extra
+from support.hosts import wait_for
+
+pytestmark = pytest.mark.xdist_group("install")
+
+HOST = """
+from connectonion import Agent, host
+
+def extract_data(page: int) -> dict:
+    return {"page": page}
+
+host(Agent("box", tools=[extract_data]), port=0, trust="careful", relay_url=None, bind="127.0.0.1")
+"""
+CALLER = """
+import asyncio, sys
+import connectonion
+
+assert connectonion.__file__.startswith(sys.prefix)
+remote = connectonion.connect(sys.argv[1], keys=None, relay_url=None, url=None)
+print(remote.call("bash", command="echo pear | wc -c", timeout=60).text, end="")
+print(asyncio.run(remote.call_async("extract_data", page=2, timeout=30)).text)
+"""
+ASK = "from connectonion import Agent; Agent('a', model='{}', api_key='dummy').input('hi')"
+SELL = "from connectonion import Agent, host; host(Agent('a'), port=0, bind='127.0.0.1')"
+NEEDS = [
+    ("anthropic", "anthropic", ["python", "-c", ASK.format("claude-x")]),
+    ("openai", "openai", ["python", "-c", ASK.format("x")]),
+    ("browser", "playwright", ["co", "browser", "open_browser"]),
+    ("mcp", "mcp", ["co", "mcp", "0x" + "ab" * 32]),
+    ("stripe", "stripe", ["env", "CO_PAYMENT=10", "STRIPE_API_KEY=dummy", "python", "-c", SELL]),
+    ("nats", "nats-py", ["co", "relay", "--port", "0", "--bind", "127.0.0.1", "--nats", "nats://127.0.0.1:1"]),
+]
+
+
+@pytest.fixture(autouse=True)
+def outside_the_checkout(venv, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def output(*command):
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=60).stdout
+
+
+def site_packages(venv):
+    return next(venv.glob("lib/*/site-packages"))
+
+
+def test_the_core_install_is_small(venv):
+    assert 1 < len(list(site_packages(venv).glob("*.dist-info"))) <= 12
+    assert sum(file.stat().st_size for file in site_packages(venv).rglob("*")) <= 40_000_000
+
+
+def test_every_file_of_the_package_is_shipped(venv):
+    def files(folder):
+        return {str(file.relative_to(folder)) for file in folder.rglob("*.*") if file.suffix != ".pyc"}
+
+    shipped = files(site_packages(venv) / "connectonion")
+    assert shipped == files(Path(connectonion.__file__).parent)
+    assert {"py.typed", "browser/page/aria.js", "browser/page/document.js"} <= shipped
+
+
+def test_the_main_job_runs():
+    output("co", "init")
+    output("co", "allow", "extract_data")
+    with subprocess.Popen(["python", "-c", HOST]) as host:
+        try:
+            wait_for(lambda: json.loads(output("co", "status", "--json"))["running"], "the host")
+            address = json.loads(output("co", "status", "--json"))["address"]
+            assert output("python", "-W", "error", "-c", CALLER, address) == '5\n{"page": 2}\n'
+            assert output("co", "call", address, "uname", "-s") == f"{os.uname().sysname}\n"
+        finally:
+            host.terminate()
+
+
+@pytest.mark.parametrize(("extra", "package", "command"), NEEDS, ids=[need[0] for need in NEEDS])
+def test_a_missing_extra_gives_the_line_that_installs_it(venv, extra, package, command):
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
+    assert done.returncode != 0
+    assert f"connectonion-exec[{extra}]" in done.stderr
+    *installer, python, requirement = line = shlex.split(done.stderr.rpartition("Install it with: ")[2])
+    assert installer == ["uv", "pip", "install", "--python"]
+    assert (Path(python).parent, Requirement(requirement).name) == (venv / "bin", package)
+    if extra == "nats":  # the one that is small enough to repack
+        output(*line)
+        output("python", "-c", "import connectonion.relay.nats")
+
+
+def test_every_extra_is_tried():
+    offered = metadata.metadata("connectonion-exec").get_all("Provides-Extra")
+    assert set(offered) == {"all", *(extra for extra, _, _ in NEEDS)}
+
+
+def test_where_there_is_pip_the_line_uses_it():
+    assert " -m pip install 'mcp" in str(missing_extra("mcp", "co mcp"))

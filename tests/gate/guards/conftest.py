@@ -1,0 +1,71 @@
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from connectonion.gate.guards import guard
+from connectonion.gate.secrets import Secrets
+
+FIXTURE = Path(__file__).parents[2] / "data" / "gate" / "fixture.sh"
+
+
+class Project:
+    """A copy of the fixture, in which commands run with no sandbox: the guards must hold alone."""
+
+    def __init__(self, root):
+        self.root = root
+        self.home = root / ".home"
+        self.env = {
+            "HOME": str(self.home),
+            "TMPDIR": str(self.home / "tmp"),
+            "PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}:/usr/sbin",
+            "LC_ALL": "C.UTF-8",
+            "TZ": "UTC",
+        }
+        self.list_secrets()
+
+    def list_secrets(self, *extra):
+        self.secrets = Secrets(str(self.root), str(self.home), extra)
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def guard(self, line, cwd="."):
+        return guard(shlex.split(line), os.path.normpath(self.root / cwd), self.secrets)
+
+    def guarded(self, line, cwd="."):
+        guarded = self.guard(line, cwd)
+        return self.run(guarded.argv, cwd, guarded.env)
+
+    def bare(self, line, cwd="."):
+        return self.run(shlex.split(line), cwd, {})
+
+    def run(self, argv, cwd, env):
+        done = subprocess.run(argv, cwd=self.root / cwd, env=self.env | env, input=b"", capture_output=True)
+        return done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
+
+    def snapshot(self):
+        """Every file but temporary ones, caches, and the index, whose record of file times `git diff` renews."""
+        files = (path for path in self.root.rglob("*") if path.is_file())
+        passing = {"tmp", "__pycache__", "index"}
+        return {path: path.read_bytes() for path in files if passing.isdisjoint(path.relative_to(self.root).parts)}
+
+
+@pytest.fixture(scope="session")
+def pristine(tmp_path_factory):
+    """Shared, so only for tests that run nothing."""
+    root = tmp_path_factory.mktemp("fixture").resolve() / "project"
+    subprocess.run(["bash", FIXTURE, root], check=True, capture_output=True)
+    return Project(root)
+
+
+@pytest.fixture
+def project(pristine, tmp_path):
+    return Project(shutil.copytree(pristine.root, tmp_path.resolve() / "project", symlinks=True))

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from connectonion import address
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol import frames, handshake, signing
+
+HOST, CLIENT, OTHER = (address.from_seed(bytes([n]) * 32) for n in (1, 2, 3))
+
+
+def shake(supported=handshake.EXTENSIONS, alter_hello=dict, alter_reply=dict):
+    offer = handshake.SealOffer(CLIENT, HOST["address"])
+    reply, host = handshake.accept_seal(HOST, alter_hello(offer.hello), supported)
+    return offer.finish(alter_reply(reply)), host
+
+
+@pytest.fixture(params=[handshake.EXTENSIONS, ()], ids=["binary", "box"])
+def seals(request):
+    return [channel.seal for channel in shake(request.param)]
+
+
+def test_a_replayed_frame_is_refused(seals):
+    client, host = seals
+    message = client.wrap(b"once")
+    assert host.unwrap(message) == b"once"
+    with pytest.raises(ProtocolError):
+        host.unwrap(message)
+
+
+def test_a_gap_is_refused(seals):
+    client, host = seals
+    client.wrap(b"lost")
+    with pytest.raises(ProtocolError):
+        host.unwrap(client.wrap(b"next"))
+
+
+def test_a_reflected_frame_is_refused(seals):
+    client, _ = seals
+    with pytest.raises(ProtocolError):
+        client.unwrap(client.wrap(b"mine"))
+
+
+def test_an_altered_frame_is_refused(seals):
+    client, host = seals
+    message = client.wrap(b"x" * 40)
+    with pytest.raises(ProtocolError):
+        host.unwrap(message[:-12] + message[-8:-4] + message[-12:-8] + message[-4:])
+
+
+@pytest.mark.parametrize("message", [b"", b"short", "[]", '{"type":"EXEC"}', '{"type":"SEALED","n":1,"c":5}'])
+def test_junk_is_refused(seals, message):
+    with pytest.raises(ProtocolError):
+        seals[1].unwrap(message)
+
+
+def test_another_key_cannot_answer_for_the_host():
+    offer = handshake.SealOffer(CLIENT, HOST["address"])
+    reply, _ = handshake.accept_seal(OTHER, handshake.SealOffer(CLIENT, OTHER["address"]).hello)
+    for forged in (reply, reply | {"from": HOST["address"], "client_ephemeral": offer.hello["ephemeral"]}):
+        with pytest.raises(ProtocolError, match="did not prove"):
+            offer.finish(forged)
+
+
+def without_binary(frame):
+    return frame | {"ext": [handshake.STREAM]}
+
+
+@pytest.mark.parametrize("change", [{"alter_hello": without_binary}, {"alter_reply": without_binary}])
+def test_extensions_cannot_be_stripped_unnoticed(change):
+    client, host = shake(**change)
+    with pytest.raises(ProtocolError, match="altered"):
+        handshake.accept_connect(handshake.connect_frame(CLIENT, HOST["address"], client), HOST["address"], host)
+
+
+def test_connect_must_come_from_the_sealed_peer():
+    client, host = shake()
+    with pytest.raises(ProtocolError, match="sealed peer"):
+        handshake.accept_connect(handshake.connect_frame(OTHER, HOST["address"], client), HOST["address"], host)
+
+
+def test_a_signature_is_used_once_in_any_spelling():
+    cache = signing.ReplayCache()
+    assert [cache.is_replay(text) for text in ("ab" * 64, "0x" + "AB" * 64, "ab " * 64)] == [False, True, True]
+
+
+def test_chunks_and_frames_are_told_apart():
+    for frame in (frames.Chunk(frames.STDERR, "id", b"{\xff"), frames.Chunk(frames.STDIN, "", b""), {"type": "PING"}):
+        assert frames.decode(frames.encode(frame)) == frame
+    assert frames.decode(b"\n " + json.dumps({"type": "PING"}).encode()) == {"type": "PING"}

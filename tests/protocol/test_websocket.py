@@ -1,0 +1,76 @@
+"""Our client's framing against the `websockets` library."""
+
+import os
+import random
+import threading
+
+import pytest
+from websockets.sync.server import serve
+
+from connectonion.core.errors import ProtocolError
+from connectonion.net.client_socket import ClientSocket
+from connectonion.net.dial import Url
+from connectonion.protocol import websocket
+
+
+@pytest.fixture(scope="module")
+def echo():
+    def handle(connection):
+        for message in connection:
+            if message == "in pieces":
+                connection.ping()
+                connection.send(["é" * 200, "", "z"])
+            elif message == "goodbye":
+                connection.close(1001, "going away")
+            else:
+                connection.send(message)
+
+    with serve(handle, "127.0.0.1", 0, max_size=None) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield Url.parse(f"127.0.0.1:{server.socket.getsockname()[1]}")
+
+
+@pytest.fixture
+def socket(echo):
+    socket = ClientSocket(echo, 30)
+    yield socket
+    socket.close()
+
+
+@pytest.mark.parametrize("size", [0, 1, 125, 126, 127, 32768, 32769, 65535, 65536, 5_000_001])
+def test_every_length_encoding(socket, size):
+    for message in (os.urandom(size), "x" * size):
+        socket.send(message)
+        assert socket.receive(30) == message
+
+
+def test_fragments_and_pings(socket):
+    socket.send("in pieces")
+    assert socket.receive(30) == "é" * 200 + "z"
+
+
+def test_a_close_frame_gives_its_reason(socket):
+    socket.send("goodbye")
+    with pytest.raises(ConnectionError, match="going away"):
+        socket.receive(30)
+
+
+def test_a_huge_length_is_refused_before_it_is_buffered():
+    decoder = websocket.Decoder()
+    decoder.feed(b"\x82\x7f" + (1 << 40).to_bytes(8))
+    with pytest.raises(ProtocolError, match="more than"):
+        decoder.next_message()
+
+
+@pytest.mark.fuzz
+def test_any_bytes_give_messages_or_a_protocol_error():
+    rng, outcomes = random.Random(1), set()
+    for _ in range(2000 * int(os.environ.get("FUZZ_SCALE", 1))):
+        decoder = websocket.Decoder()
+        decoder.feed(bytes(rng.choice([0, 1, 2, 3, 126, 127, 0x80, 0x81, 0x82, 0x88, 0x89]) for _ in range(20)))
+        try:
+            while (message := decoder.next_message()) is not None:
+                outcomes.add(type(message))
+        except ProtocolError:
+            outcomes.add(ProtocolError)
+    assert outcomes == {str, bytes, ProtocolError}

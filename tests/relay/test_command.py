@@ -10,7 +10,7 @@ import sys
 import pytest
 from websockets.exceptions import InvalidStatus
 
-from connectonion.cli import relay as command
+from connectonion.cli.commands import relay as command
 from connectonion.cli.service import unit_text
 from connectonion.core.errors import UserError
 from connectonion.protocol import websocket

@@ -122,7 +122,7 @@ def test_the_default_relay(monkeypatch, capsys):
 
 def test_finding_a_remote_imports_nothing_slow():
     script = (
-        "import sys; before = set(sys.modules); from connectonion import remotes; remotes.find('web');"
+        "import sys; before = set(sys.modules); from connectonion.state import remotes; remotes.find('web');"
         "print(*set(sys.modules) - before)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())

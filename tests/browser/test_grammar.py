@@ -7,16 +7,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from connectonion.browser.grammar import Refused, gate_steps, parse
-from connectonion.browser.limits import Limits, is_link_local
 from connectonion.browser.page.perform import HANDLERS
-from connectonion.browser.urls import normalize
-from connectonion.browser.verbs import VERBS
+from connectonion.browser_grammar.parser import parse
+from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, is_link_local
+from connectonion.browser_grammar.urls import normalize
+from connectonion.browser_grammar.verbs import VERBS
 from connectonion.core.errors import UserError
+from connectonion.gate.own_cli import browser_steps
+
+
+def gate_steps(args, sites=None):
+    return browser_steps(["co", "browser", *args], sites)
 
 
 def steps(line):
-    return [(" ".join(step.words[2:]), step.locked) for step in gate_steps(shlex.split(line))]
+    return [(" ".join(words[2:]), locked) for words, locked in gate_steps(shlex.split(line))]
 
 
 @pytest.mark.parametrize(
@@ -48,7 +53,7 @@ def test_the_gate_sees_each_verb_however_it_is_spelt(line, expected):
 @pytest.mark.parametrize("verb", ["go_to", "newtab"])
 def test_the_gate_refuses_other_schemes(verb, url):
     for args in ([verb, url], ["batch", "get_text", shlex.join([verb, url])]):
-        with pytest.raises(Refused):
+        with pytest.raises(BrowserRefusal):
             gate_steps(args)
 
 
@@ -124,7 +129,7 @@ def test_a_bare_host_gets_a_scheme(typed, url):
 )
 def test_link_local_addresses_are_known_in_every_spelling(authority):
     for url in (f"http://{authority}/x", f"HTTPS:{authority}"):
-        assert "link-local" in Limits().objection(url)
+        assert "link-local" in UrlPolicy().objection(url)
 
 
 @pytest.mark.parametrize("host", ["169.255.0.1", "127.0.0.1", "::1", "fec0::1", "169.254.example.com", "1.2.3.4.5", ""])
@@ -148,9 +153,9 @@ def test_other_hosts_are_not_link_local(host):
     ],
 )
 def test_sites_match_whole_hosts(url, allowed):
-    limits = Limits(("example.com", "*.wide.test", "localhost:81", "::1"))
+    limits = UrlPolicy(("example.com", "*.wide.test", "localhost:81", "::1"))
     assert (limits.objection(url) is None) == allowed
-    assert Limits(()).objection(url)
+    assert UrlPolicy(()).objection(url)
 
 
 def test_every_page_verb_has_a_handler():
@@ -170,9 +175,9 @@ def test_what_the_gate_checks_is_what_runs(args):
         with pytest.raises(UserError):
             parse(args)
         return
-    for seen, step in zip(checked, parse(args).steps, strict=True):
-        again = parse(seen.words[2:])
-        assert (again.verb, again.args, seen.locked) == (step.verb, step.args, step.verb.locked)
+    for (words, locked), step in zip(checked, parse(args).steps, strict=True):
+        again = parse(words[2:])
+        assert (again.verb, again.args, locked) == (step.verb, step.args, step.verb.locked)
 
 
 def test_the_client_imports_nothing_slow():
@@ -186,5 +191,5 @@ def test_the_client_imports_nothing_slow():
 
 def test_the_gate_can_hold_a_url_to_the_owners_sites():
     assert gate_steps(["go_to", "shop.example"], ["shop.example"])
-    with pytest.raises(Refused, match="not among the sites"):
+    with pytest.raises(BrowserRefusal, match="not among the sites"):
         gate_steps(["batch", "get_text", "newtab other.example"], ["shop.example"])

@@ -6,9 +6,10 @@ from contextvars import copy_context
 
 import pytest
 
-from connectonion.browser import limits, remote
+from connectonion.browser import remote
 from connectonion.browser.page.fence import Fence
-from connectonion.browser.verbs import VERBS
+from connectonion.browser_grammar import url_policy
+from connectonion.browser_grammar.verbs import VERBS
 from connectonion.core.calls import Call, Caller, browser_sites, current_call
 from connectonion.core.errors import UserError
 from connectonion.useful_tools.browser_tools import BrowserAutomation, bound_session
@@ -70,7 +71,7 @@ def test_a_shared_tab_sessions_and_remote_calls(fresh, site, tmp_path, monkeypat
         assert not (tmp_path / "shot.png").exists()
 
         # Loopback stands in for a link-local address, to show that the addresses behind a name are checked.
-        monkeypatch.setattr(limits, "is_link_local", lambda host: host == "127.0.0.1")
+        monkeypatch.setattr(url_policy, "is_link_local", lambda host: host == "127.0.0.1")
         anywhere = {**call, browser_sites: None}
         with pytest.raises(UserError, match="resolves to a link-local"):
             within(anywhere, lambda: browser.go_to(f"{site.other}/me"))

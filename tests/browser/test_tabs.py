@@ -6,11 +6,11 @@ import time
 import pytest
 
 from connectonion.browser.board import Board, User
-from connectonion.browser.grammar import parse
-from connectonion.browser.limits import Limits
 from connectonion.browser.page import perform
 from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.turn import Turn
+from connectonion.browser_grammar.parser import parse
+from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.core.errors import UserError
 from support.hosts import wait_for
 
@@ -49,12 +49,12 @@ def test_claims_expire_and_spare_the_owner_at_the_keyboard(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: now)
     slot = Board().find("main")
     asyncio.run(_use(slot, User(None)))
-    asyncio.run(_use(slot, User("0xowner", Limits(), is_owner=True)))
+    asyncio.run(_use(slot, User("0xowner", UrlPolicy(), is_owner=True)))
     with pytest.raises(UserError, match="120 s left"):
-        asyncio.run(_use(slot, User("0xother", Limits())))
+        asyncio.run(_use(slot, User("0xother", UrlPolicy())))
     asyncio.run(_use(slot, User(None)))
     now += 121
-    asyncio.run(_use(slot, User("0xother", Limits()), "go_to", "a", "--hours", "1"))
+    asyncio.run(_use(slot, User("0xother", UrlPolicy()), "go_to", "a", "--hours", "1"))
     now += 3599
     assert slot.stops(User(None))
     now += 2

@@ -6,7 +6,9 @@ import inspect
 from importlib import import_module
 from typing import get_args
 
-from connectonion.browser import grammar, protocol, verbs
+from connectonion.browser import protocol
+from connectonion.browser_grammar import verbs
+from connectonion.browser_grammar.parser import SYNONYMS
 from connectonion.cli.main import parser_of
 from connectonion.config import load
 from connectonion.config.settings import Limits, Settings, TrustLevel
@@ -90,7 +92,7 @@ def _browser():
         yield from (f"browser {name} argument {place}: {word}" for place, word in enumerate(verb.positional))
         yield from (f"browser {name} --{word}" + " VALUE" * (word not in verb.flags) for word in verb.parameters)
     yield from (f"browser {alias} means {name}" for alias, name in verbs.ALIASES.items())
-    yield from (f"browser --{synonym} means --{name}" for synonym, name in grammar.SYNONYMS.items())
+    yield from (f"browser --{synonym} means --{name}" for synonym, name in SYNONYMS.items())
 
 
 def _codes():

@@ -12,7 +12,7 @@ from connectonion.agent.models import open_model
 from connectonion.agent.toolbox import Result
 from connectonion.browser.protocol import NO_MODEL
 from connectonion.browser.remote import DoTask, RunStep
-from connectonion.browser.verbs import VERBS
+from connectonion.browser_grammar.verbs import VERBS
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
 from connectonion.core.errors import UserError
@@ -53,7 +53,7 @@ class _Verbs:
         self._run_step = run_step
 
     def offered(self) -> list[dict[str, Any]]:
-        verbs = "\n".join(f"{v.signature}: {v.job}" for v in VERBS.values() if v.on_tab and not v.locked)
+        verbs = "\n".join(f"{v.signature}: {v.summary}" for v in VERBS.values() if v.on_tab and not v.locked)
         command = {"type": "string", "description": "A verb and its arguments, quoted as in a shell: click 'Sign in'"}
         return [
             {

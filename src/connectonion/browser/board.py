@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from connectonion.browser.grammar import Command
-from connectonion.browser.limits import HIDDEN, Limits
 from connectonion.browser.protocol import BUSY, NO_TAB
+from connectonion.browser_grammar.parser import BrowserCommand
+from connectonion.browser_grammar.url_policy import HIDDEN, UrlPolicy
 from connectonion.core.errors import UserError
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _TYPED = ("text", "js", "value", "key", "args_json", "option")
 
 class User(NamedTuple):
     who: str | None  # None is anonymous
-    limits: Limits | None = None  # None is local
+    limits: UrlPolicy | None = None  # None is local
     is_owner: bool = False  # remote, with the address of the host's owner
 
 
@@ -40,7 +40,7 @@ class Slot:
         self.purpose: str | None = None
         self._holder: User | None = None
         self._until = 0.0
-        self._last: tuple[Command, str] | None = None
+        self._last: tuple[BrowserCommand, str] | None = None
 
     @property
     def holder(self) -> User | None:
@@ -71,7 +71,7 @@ class Slot:
         self.purpose = purpose or self.purpose
 
     @contextmanager
-    def used_by(self, user: User, command: Command) -> Iterator[None]:
+    def used_by(self, user: User, command: BrowserCommand) -> Iterator[None]:
         for step in command.steps:
             self.claim(user, step.args.get("purpose"), step.args.get("hours", 0) * 3600)
         task = asyncio.current_task()

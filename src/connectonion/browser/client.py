@@ -5,9 +5,9 @@ import socket
 import time
 
 from connectonion.browser import protocol
-from connectonion.browser.grammar import Command, unknown_verb
 from connectonion.browser.protocol import NO_TAB, Reply
-from connectonion.browser.verbs import family, help_text
+from connectonion.browser_grammar.parser import BrowserCommand, unknown_verb
+from connectonion.browser_grammar.verbs import family, help_text
 from connectonion.core.errors import UserError
 
 TYPE_CHECKING = False
@@ -20,7 +20,7 @@ _CLOSE_GREETING_SECONDS = 3
 _CLOSE_SECONDS = 6.5
 
 
-def send(command: Command, request: "dict[str, Any]") -> Reply:
+def send(command: BrowserCommand, request: "dict[str, Any]") -> Reply:
     path = protocol.socket_path()
     if ends_daemon(command):
         return _close(command, request, path)
@@ -41,20 +41,20 @@ def send(command: Command, request: "dict[str, Any]") -> Reply:
     raise cannot_start()
 
 
-def ends_daemon(command: Command) -> bool:
+def ends_daemon(command: BrowserCommand) -> bool:
     return command.verb.name == "close" and command.tab in (None, "main")
 
 
-def starts_daemon(command: Command) -> bool:
+def starts_daemon(command: BrowserCommand) -> bool:
     """A new daemon has no tab but `main`, so a command for another would fail anyway."""
     return any(step.verb.starts and (command.tab in (None, "main") or not step.verb.on_tab) for step in command.steps)
 
 
-def greeting_seconds(command: Command) -> float:
+def greeting_seconds(command: BrowserCommand) -> float:
     return START_SECONDS if starts_daemon(command) else 8
 
 
-def reply_seconds(command: Command) -> float:
+def reply_seconds(command: BrowserCommand) -> float:
     """The daemon keeps each command to its time. This is for a daemon that froze meanwhile."""
     return sum(2 * max(step.timeout or 0, command.timeout or 0) + 119 for step in command.steps)
 
@@ -63,17 +63,19 @@ def cannot_start() -> UserError:
     return UserError(f"the browser daemon did not start. Its log is {protocol.log_path()}")
 
 
-def show_help(command: Command) -> str:
+def show_help(command: BrowserCommand) -> str:
     name = command.args.get("verb")
     if name and not family(name):
         raise unknown_verb(name)
     if command.json:
         verbs = family(name or "")
-        return json.dumps([{"verb": v.name, "usage": v.signature, "does": v.job, "locked": v.locked} for v in verbs])
+        return json.dumps(
+            [{"verb": v.name, "usage": v.signature, "does": v.summary, "locked": v.locked} for v in verbs]
+        )
     return help_text(name)
 
 
-def without_daemon(command: Command) -> Reply:
+def without_daemon(command: BrowserCommand) -> Reply:
     if ends_daemon(command):
         return announce(command, CLOSED)
     if command.verb.name == "status":
@@ -86,7 +88,7 @@ def without_daemon(command: Command) -> Reply:
     raise UserError("no browser is open. Start one with: co browser go_to URL", NO_TAB)
 
 
-def announce(command: Command, message: str) -> Reply:
+def announce(command: BrowserCommand, message: str) -> Reply:
     return Reply.of_text(json.dumps({"ok": True, "message": message}) if command.json else message)
 
 
@@ -110,7 +112,7 @@ def _exchange(path: str, request: "dict[str, Any]", for_greeting: float, for_rep
             return Reply.decode(b"")
 
 
-def _close(command: Command, request: "dict[str, Any]", path: str) -> Reply:
+def _close(command: BrowserCommand, request: "dict[str, Any]", path: str) -> Reply:
     """Ask first. A daemon that is frozen, or of another version, gets signals."""
     import os
     import signal

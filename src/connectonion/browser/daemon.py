@@ -10,10 +10,11 @@ import sys
 import time
 from contextlib import suppress
 
-from connectonion.browser import protocol, values
+from connectonion.browser import protocol
 from connectonion.browser.protocol import Reply
 from connectonion.browser.service import Service
 from connectonion.core.errors import UserError
+from connectonion.core.text import parse_duration
 
 log = logging.getLogger(__name__)
 _IDLE_SECONDS = 3600
@@ -112,13 +113,10 @@ async def _until_closed(reader: asyncio.StreamReader) -> None:
 
 def _idle_seconds() -> float:
     given = os.environ.get("CO_BROWSER_IDLE", "").strip()
-    if not given or not given.strip("0."):
-        return 0 if given else _IDLE_SECONDS
-    try:
-        return values.duration(given)
-    except ValueError:
+    seconds = parse_duration(given)
+    if given and seconds is None:
         log.warning("CO_BROWSER_IDLE=%r is not a duration, so it is ignored", given)
-        return _IDLE_SECONDS
+    return _IDLE_SECONDS if seconds is None else seconds
 
 
 def main() -> None:

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 from playwright.async_api import Error
 
 from connectonion.browser import protocol
-from connectonion.browser.grammar import Command
-from connectonion.browser.limits import Limits
 from connectonion.browser.page import logins
 from connectonion.browser.page.chromium import Chromium, has_display
 from connectonion.browser.page.perform import perform
 from connectonion.browser.page.profile import Profile
 from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.turn import Outcome, Turn
+from connectonion.browser_grammar.parser import BrowserCommand
+from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.core.errors import UserError
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class Embedded:
     def has_ended(self) -> bool:
         return self._chromium.has_ended
 
-    def run(self, key: str | None, command: Command, limits: Limits | None) -> Outcome:
+    def run(self, key: str | None, command: BrowserCommand, limits: UrlPolicy | None) -> Outcome:
         """An action's text is followed by its notes. Data is left as it is."""
         return self._wait(self._run(key, command, limits, os.getcwd()))
 
@@ -80,7 +80,7 @@ class Embedded:
             raise UserError(f"seed_state cannot be loaded: {error.message.splitlines()[0]}") from None
         return chromium
 
-    async def _run(self, key: str | None, command: Command, limits: Limits | None, cwd: str) -> Outcome:
+    async def _run(self, key: str | None, command: BrowserCommand, limits: UrlPolicy | None, cwd: str) -> Outcome:
         used = self._tabs.pop(key) if key in self._tabs else (Tab(self._chromium), asyncio.Lock())
         tab, queue = self._tabs[key] = used  # last in the dict, as the most recently used
         task = asyncio.current_task()

@@ -23,13 +23,6 @@ _MAX_SOCKET_PATH = 100
 _DISPLAY = ("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "SSH_CONNECTION")
 
 
-class Refused(UserError):
-    """A remote caller may not do this."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason, BLOCKED)
-
-
 class Reply:
     """What `co browser` prints, and its exit code. `image` says that stdout holds a screenshot's data URL."""
 

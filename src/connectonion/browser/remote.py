@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from connectonion.browser import client, lifecycle, protocol
-from connectonion.browser.grammar import Command, parse, parse_remote
-from connectonion.browser.protocol import NO_MODEL, Refused, Reply
+from connectonion.browser.protocol import NO_MODEL, Reply
+from connectonion.browser_grammar.parser import BrowserCommand, parse
+from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
 from connectonion.core.errors import UsageError, UserError
 
 RunStep = Callable[[Sequence[str]], Awaitable[Reply]]
@@ -57,16 +58,16 @@ async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoT
     return Reply.of_text(json.dumps({"ok": True, "answer": answer}) if command.json else answer)
 
 
-def _admit(request: dict[str, Any], authorize: Authorize | None) -> Command:
+def _admit(request: dict[str, Any], authorize: Authorize | None) -> BrowserCommand:
     args, stdin, remote = request["args"], request.get("stdin"), request.get("remote")
     command = parse_remote(args, stdin, remote["sites"]) if remote else parse(args, stdin)
     for step in command.steps:
         if authorize and (objection := authorize(step.words)) is not None:
-            raise Refused(objection)
+            raise BrowserRefusal(objection)
     return command
 
 
-def _step_runner(task: Command, request: dict[str, Any], authorize: Authorize | None) -> RunStep:
+def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Authorize | None) -> RunStep:
     options = [f"--tab={task.tab or 'main'}", *(["--headless"] if task.headless else [])]
     options += [f"--who={task.who}"] if task.who else []
 
@@ -87,7 +88,7 @@ def _failure(error: UserError | OSError) -> Reply:
     return Reply.of_error(error if isinstance(error, UserError) else UserError(f"cannot reach the browser: {error}"))
 
 
-async def _send(command: Command, request: dict[str, Any]) -> Reply:
+async def _send(command: BrowserCommand, request: dict[str, Any]) -> Reply:
     path = protocol.socket_path()
     give_up = time.monotonic() + client.START_SECONDS
     while time.monotonic() < give_up:
@@ -104,7 +105,7 @@ async def _send(command: Command, request: dict[str, Any]) -> Reply:
     raise client.cannot_start()
 
 
-async def _exchange(path: str, command: Command, request: dict[str, Any]) -> Reply | None:
+async def _exchange(path: str, command: BrowserCommand, request: dict[str, Any]) -> Reply | None:
     try:
         reader, writer = await asyncio.open_unix_connection(path, limit=1 << 20)
     except (FileNotFoundError, ConnectionError):

@@ -9,17 +9,17 @@ import time
 from typing import Any
 
 from connectonion import __version__
-from connectonion.browser import client, values
+from connectonion.browser import client
 from connectonion.browser.board import Board, Slot, User
-from connectonion.browser.grammar import Command, parse
-from connectonion.browser.limits import Limits
 from connectonion.browser.page.chromium import Chromium, find_program, has_display, sandbox_state
 from connectonion.browser.page.perform import LONGEST_SECONDS, perform
 from connectonion.browser.page.profile import Profile
 from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.turn import Outcome, Turn, done
 from connectonion.browser.protocol import Reply
-from connectonion.browser.verbs import usage
+from connectonion.browser_grammar.parser import BrowserCommand, convert, parse
+from connectonion.browser_grammar.url_policy import UrlPolicy
+from connectonion.browser_grammar.verbs import usage
 from connectonion.core.errors import BLOCKED, UsageError, UserError
 from connectonion.core.text import printable
 
@@ -39,13 +39,13 @@ class Job:
         self.has_image = False
         self.arrived = time.monotonic()
 
-    def user(self, step: Command) -> User:
+    def user(self, step: BrowserCommand) -> User:
         if remote := self.request.get("remote"):
-            return User(remote["caller"], Limits.of(remote["sites"]), remote["is_owner"])
+            return User(remote["caller"], UrlPolicy.of(remote["sites"]), remote["is_owner"])
         who = self.command.who or step.who or self.request.get("who")
-        return User(str(values.convert("who", who)) if who else None)
+        return User(str(convert("who", who)) if who else None)
 
-    def add(self, step: Command, outcome: Outcome) -> None:
+    def add(self, step: BrowserCommand, outcome: Outcome) -> None:
         text = json.dumps(outcome.data) if step.json or self.command.json else outcome.text
         if text:
             self.stdout.append(text if outcome.is_image else _defused(text))
@@ -122,7 +122,7 @@ class Service:
                 signature = f"\n{usage(step.verb.name)}" if isinstance(error, UsageError) else ""
                 raise UserError(f"{place}{error}{signature}", error.exit_code) from None
 
-    async def _on_page(self, job: Job, step: Command, slot: Slot) -> Outcome:
+    async def _on_page(self, job: Job, step: BrowserCommand, slot: Slot) -> Outcome:
         chromium = await self._browser(job, step)
         self.board.find(slot.name)  # an earlier step may have closed it
         slot.tab = slot.tab or Tab(chromium)
@@ -135,7 +135,7 @@ class Service:
             if limits is None or slot.tab.limits is not None:  # else they are about a page that it may not read
                 job.stderr += slot.tab.take_notes()
 
-    async def _on_board(self, job: Job, step: Command) -> Outcome:
+    async def _on_board(self, job: Job, step: BrowserCommand) -> Outcome:
         user, name, args = job.user(step), step.verb.name, step.args
         tab = args.get("name") or job.command.tab
         if name == "tab open":
@@ -182,7 +182,7 @@ class Service:
         self.profile = self.profile or Profile("daemon")
         return self.profile
 
-    async def _browser(self, job: Job, step: Command) -> Chromium:
+    async def _browser(self, job: Job, step: BrowserCommand) -> Chromium:
         """The first page decides whether there is a window."""
         asked = job.command.headless
         headless = bool(asked or step.headless) or not has_display(job.display)

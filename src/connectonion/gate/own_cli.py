@@ -1,17 +1,16 @@
-"""How the gate reads `co ...`. The browser's grammar is imported only once a line or an entry names it."""
+"""How the gate reads `co ...`, which a host runs itself."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 
+from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
+from connectonion.browser_grammar.verbs import ALIASES, VERBS
 from connectonion.config.pattern import Pattern
-from connectonion.core.errors import ConnectOnionError
+from connectonion.core.errors import UserError
 
+ClosedToCallers = BrowserRefusal
 BROWSER = ("co", "browser")
 _ABOUT = ((), ("--version",), ("-V",), ("--help",), ("-h",), ("help",))
-
-
-class ClosedToCallers(ConnectOnionError):
-    """No entry can permit this browser command."""
 
 
 def is_status(argv: tuple[str, ...]) -> bool:
@@ -24,33 +23,30 @@ def runs_in_host(argv: tuple[str, ...]) -> bool:
 
 
 def browser_steps(argv: Sequence[str], sites: Sequence[str] | None = None) -> list[tuple[tuple[str, ...], bool]]:
-    """Each step's canonical words, and whether its verb is locked."""
-    from connectonion.browser import grammar
+    """Each step's canonical words, and whether it is locked. Words that do not parse run nothing, so have no steps.
 
+    Raises `BrowserRefusal` for a command that no entry can permit.
+    """
     try:
-        return [(step.words, step.locked) for step in grammar.gate_steps(argv[2:], sites)]
-    except grammar.Refused as refused:
-        raise ClosedToCallers(str(refused)) from None
+        return [(step.words, step.verb.locked) for step in parse_remote(argv[2:], sites=sites).steps]
+    except BrowserRefusal:
+        raise
+    except UserError:
+        return []
 
 
 def unlocks(pattern: Pattern) -> bool:
     """Whether a pattern spells out a locked verb, as opposed to sweeping it in with open ones."""
-    from connectonion.browser.verbs import VERBS
-
     spelt = list(pattern.words[2:])
     return not any(not verb.locked and name.split()[: len(spelt)] == spelt for name, verb in VERBS.items())
 
 
 def browser_verb(words: Sequence[str]) -> tuple[str, ...]:
     """The leading words of a canonical step that name its verb."""
-    from connectonion.browser.verbs import VERBS
-
     return next((tuple(words[:end]) for end in (5, 4) if " ".join(words[2:end]) in VERBS), tuple(words[:3]))
 
 
 def is_browser_tool(name: str) -> bool:
-    from connectonion.browser.verbs import VERBS
-
     return name in VERBS
 
 
@@ -58,10 +54,8 @@ def respell(pattern: Pattern) -> Pattern:
     """Steps are matched in their canonical spelling, so an entry that uses an alias must be too."""
     if pattern.words[:2] != BROWSER or len(pattern.words) == 2:
         return pattern
-    from connectonion.browser.verbs import ALIASES
-
     if not pattern.more:
-        with suppress(ClosedToCallers, ValueError):
+        with suppress(BrowserRefusal, ValueError):
             [(words, _)] = browser_steps(pattern.words)
             return pattern._replace(words=words)
     for end in (5, 4, 3):

@@ -6,11 +6,10 @@ from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
-from connectonion.browser.grammar import parse, parse_remote
-from connectonion.browser.limits import Limits
-from connectonion.browser.protocol import Refused
 from connectonion.browser.terminal import wait_for_enter
-from connectonion.browser.verbs import family
+from connectonion.browser_grammar.parser import parse
+from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, parse_remote
+from connectonion.browser_grammar.verbs import family
 from connectonion.core.calls import browser_sites, current_call
 from connectonion.core.errors import UsageError, missing_extra
 
@@ -312,11 +311,11 @@ class BrowserAutomation:
     def _run(self, verb: str, *words: str, **args: object) -> "Outcome":
         """Through the command line's parser, so that both check arguments alike."""
         argv = [*(f"--{name}={value}" for name, value in args.items() if value is not None), "--", verb, *words]
-        limits = None if current_call.get() is None else Limits.of(browser_sites.get())
+        limits = None if current_call.get() is None else UrlPolicy.of(browser_sites.get())
         command = parse(argv) if limits is None else parse_remote(argv, sites=limits.sites)
         if limits is not None and command.verb.locked and not all(one.locked for one in family(verb)):
             name = command.verb.name
-            raise Refused(
+            raise BrowserRefusal(
                 f"listing the tool `{verb}` does not open `{name}`. The host's owner can permit "
                 f"`co browser {name}` with: co allow 'Bash(co browser {name} *)'"
             )

@@ -1,4 +1,4 @@
-"""Hold the pages that a remote caller drives to its `Limits`.
+"""Hold the pages that a remote caller drives to its `UrlPolicy`.
 
 Requests are stopped in the browser process itself. Playwright's routing would miss redirects, workers and the first
 request of a popup.
@@ -14,15 +14,15 @@ from urllib.parse import urlsplit
 
 from playwright.async_api import CDPSession, Error
 
-from connectonion.browser import limits as rules
-from connectonion.browser.limits import Limits
-from connectonion.browser.urls import host_of
+from connectonion.browser_grammar import url_policy as rules
+from connectonion.browser_grammar.url_policy import UrlPolicy
+from connectonion.browser_grammar.urls import host_of
 
 _LOOKUP_SECONDS = 10
 
 
 class Owner(Protocol):
-    limits: Limits | None
+    limits: UrlPolicy | None
 
     def on_blocked(self, reason: str, frame_id: str, *, is_page: bool) -> None: ...
 
@@ -67,7 +67,7 @@ class Fence:
             with suppress(Error):
                 await self._devtools.send("Target.closeTarget", {"targetId": frame_id})
 
-    async def objection(self, limits: Limits, url: str) -> str | None:
+    async def objection(self, limits: UrlPolicy, url: str) -> str | None:
         reason = limits.objection(url)
         if reason is None and any(map(rules.is_link_local, await self._addresses(host_of(url)))):
             return f"a remote caller may not load {host_of(url)}, which resolves to a link-local address"
@@ -86,7 +86,7 @@ class Fence:
             self._pages.remove(event["targetId"])
             self._owners.pop(event["targetId"], None)
 
-    def _limits_on(self, frame_id: str) -> set[Limits]:
+    def _limits_on(self, frame_id: str) -> set[UrlPolicy]:
         """What no tab can be blamed for, such as a service worker's request, has to suit every remote caller."""
         owners = [self._owners[frame_id]] if frame_id in self._owners else self._owners.values()
         return {owner.limits for owner in owners if owner.limits is not None}
@@ -158,7 +158,7 @@ class Fence:
         return self._resolved[host][1]
 
 
-async def restrict_sockets(devtools: CDPSession, limits: Limits | None) -> None:
+async def restrict_sockets(devtools: CDPSession, limits: UrlPolicy | None) -> None:
     """Take forbidden WebSockets offline in a page, one that has already loaded too. The first rule that fits wins."""
     hosts: list[tuple[str, bool]] = []
     if limits is not None:

@@ -7,7 +7,7 @@ from playwright.async_api import BrowserContext, Cookie, Route
 
 from connectonion.browser.page.network import MASK
 from connectonion.browser.page.turn import Outcome, Turn, done, verb
-from connectonion.browser.urls import host_of, scheme_of
+from connectonion.browser_grammar.urls import host_of, scheme_of
 from connectonion.core.errors import UserError
 from connectonion.state import store
 

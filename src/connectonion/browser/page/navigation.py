@@ -8,9 +8,8 @@ from contextlib import suppress
 from playwright.async_api import Error, Response
 from playwright.async_api import TimeoutError as LoadTimeout
 
-from connectonion.browser.limits import HIDDEN
 from connectonion.browser.page.turn import Outcome, Turn, done, polling, verb
-from connectonion.browser.protocol import Refused
+from connectonion.browser_grammar.url_policy import HIDDEN, BrowserRefusal
 from connectonion.core.errors import UserError
 
 # The server did answer, with an error that has no body or that asks for a password, and Chromium shows its own page.
@@ -74,7 +73,7 @@ async def switch_page(turn: Turn, index: int) -> Outcome:
         if index < len(turn.tab.windows):
             window = turn.tab.windows[index]
             if turn.limits and (reason := turn.limits.hides(window.url)):
-                raise Refused(reason)
+                raise BrowserRefusal(reason)
             turn.tab.current = window
             await window.page.bring_to_front()
             with suppress(LoadTimeout):
@@ -85,7 +84,7 @@ async def switch_page(turn: Turn, index: int) -> Outcome:
 
 async def _check(turn: Turn, url: str) -> None:
     if turn.limits and (reason := await turn.tab.chromium.fence.objection(turn.limits, url)):
-        raise Refused(reason)
+        raise BrowserRefusal(reason)
 
 
 async def _check_history(turn: Turn, step: int, direction: str) -> None:
@@ -94,7 +93,7 @@ async def _check_history(turn: Turn, step: int, direction: str) -> None:
     if not 0 <= position < len(history["entries"]):
         raise UserError(f"the history has no {direction} page. Load one with: co browser go_to URL")
     if turn.limits and (reason := turn.limits.hides(history["entries"][position]["url"])):
-        raise Refused(reason)
+        raise BrowserRefusal(reason)
 
 
 async def _load(turn: Turn, navigate: Callable[..., Awaitable[Response | None]], *url: str) -> Outcome:
@@ -124,5 +123,7 @@ def _load_failure(turn: Turn, what: str, error: Error) -> Exception:
         return UserError(f"{what} is a download, not a page")
     code = re.search(r"net::\w+", error.message)
     if code and code[0] == "net::ERR_UNSAFE_REDIRECT" and turn.limits:
-        return Refused(f"a remote caller may load only http and https pages, and {what} redirects to another kind")
+        return BrowserRefusal(
+            f"a remote caller may load only http and https pages, and {what} redirects to another kind",
+        )
     return UserError(f"cannot load {what}: {code[0]}. Check the address, and try again.") if code else error

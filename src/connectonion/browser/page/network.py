@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 from connectonion import __version__
 from connectonion.browser.page.journal import Exchange
 from connectonion.browser.page.turn import Outcome, Turn, done, stamp, verb
-from connectonion.browser.values import LEVELS
+from connectonion.browser_grammar.parser import LEVELS
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.state import store

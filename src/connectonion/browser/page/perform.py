@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from playwright.async_api import Error
 
-from connectonion.browser.grammar import Command
 from connectonion.browser.page import (  # noqa: F401  (they register verbs)
     actions,
     files,
@@ -21,8 +20,9 @@ from connectonion.browser.page import (  # noqa: F401  (they register verbs)
     waiting,
 )
 from connectonion.browser.page.turn import FIND_SECONDS, HANDLERS, LOAD_SECONDS, Outcome, Turn
-from connectonion.browser.protocol import Refused
-from connectonion.browser.urls import scheme_of
+from connectonion.browser_grammar.parser import BrowserCommand
+from connectonion.browser_grammar.url_policy import BrowserRefusal
+from connectonion.browser_grammar.urls import scheme_of
 from connectonion.core.errors import UsageError, UserError
 
 LONGEST_SECONDS = 115
@@ -35,7 +35,7 @@ _LOOKING = re.compile("get_|wait|snapshot|take_|list_|console|network|extract_|c
 _FOR_THE_CLAIM = ("purpose", "hours")
 
 
-async def perform(turn: Turn, command: Command, waited: float = 0) -> Outcome:
+async def perform(turn: Turn, command: BrowserCommand, waited: float = 0) -> Outcome:
     """What it has `waited` for its turn counts against the longest that a command with no --timeout takes."""
     name = command.verb.name
     turn = replace(turn, timeout=turn.timeout if command.timeout is None else command.timeout)
@@ -69,7 +69,7 @@ def _seconds_for(name: str, timeout: float | None) -> float:
     return timeout + _GRACE_SECONDS * (4 if name in ("go_to", "reload") else 1)  # these first revive a hung page
 
 
-async def _within_limits(turn: Turn, command: Command) -> Outcome:
+async def _within_limits(turn: Turn, command: BrowserCommand) -> Outcome:
     name, tab = command.verb.name, turn.tab
     if tab.current is None and name not in ("go_to", "newtab"):
         await tab.open_window()
@@ -100,13 +100,15 @@ def _check_page(turn: Turn) -> None:
         subframes = [frame.url for frame in window.page.frames[1:] if scheme_of(frame.url) in ("http", "https", "file")]
         for url in (window.url, *subframes):
             if not url.startswith("chrome-error:") and (reason := turn.limits.hides(url)):
-                raise Refused(f"this tab shows a page that is off limits: {reason}. Use `co browser go_to URL` first.")
+                raise BrowserRefusal(
+                    f"this tab shows a page that is off limits: {reason}. Use `co browser go_to URL` first.",
+                )
 
 
 def _check_refusal(turn: Turn) -> None:
     if turn.limits is not None and turn.tab.refusal:
         reason, turn.tab.refusal = turn.tab.refusal, None
-        raise Refused(reason)
+        raise BrowserRefusal(reason)
 
 
 def _clean_up_after(turn: Turn, name: str) -> None:

@@ -10,13 +10,13 @@ from typing import Any
 
 from playwright.async_api import Dialog, Download, Error, Page, Response
 
-from connectonion.browser import limits as rules
-from connectonion.browser.limits import Limits
 from connectonion.browser.page.chromium import Chromium
 from connectonion.browser.page.document import quoted
 from connectonion.browser.page.fence import restrict_sockets
 from connectonion.browser.page.journal import Journal
 from connectonion.browser.page.window import Window
+from connectonion.browser_grammar import url_policy as rules
+from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.state import store
 
 
@@ -26,7 +26,7 @@ class Tab:
         self.windows: list[Window] = []
         self.current: Window | None = None  # until the first command
         self.journal = Journal()
-        self.limits: Limits | None = None  # they outlast a remote caller's command, as the page's scripts do
+        self.limits: UrlPolicy | None = None  # they outlast a remote caller's command, as the page's scripts do
         self.refusal: str | None = None  # why a navigation was stopped
         self.notes: deque[str] = deque(maxlen=20)  # for the next reply
         self.next_dialog: tuple[bool, str | None] | None = None  # whether to accept it, and with what text
@@ -64,7 +64,7 @@ class Tab:
             self.start_chore(self.chromium.close_page(old.page))
         return window
 
-    async def set_limits(self, limits: Limits | None) -> None:
+    async def set_limits(self, limits: UrlPolicy | None) -> None:
         if limits != self.limits:
             if limits is not None:
                 self.notes.clear()  # they may quote a page that this caller may not read

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from playwright.async_api import Page
 
-from connectonion.browser.limits import Limits
 from connectonion.browser.page.tab import Tab
 from connectonion.browser.page.window import Window
+from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.core.errors import UserError
 from connectonion.state import store
 
@@ -53,7 +53,7 @@ def verb(handler: H) -> H:
 class Turn:
     tab: Tab
     cwd: str
-    limits: Limits | None = None  # None for a local caller
+    limits: UrlPolicy | None = None  # None for a local caller
     timeout: float | None = None
     inline_images: bool = False  # a screenshot is given back, and saved only if it has a PATH
     at_terminal: bool = False

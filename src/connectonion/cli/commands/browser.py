@@ -5,10 +5,10 @@ import os
 import sys
 
 from connectonion.browser import client, protocol
-from connectonion.browser.grammar import parse
 from connectonion.browser.protocol import Reply
 from connectonion.browser.terminal import wait_for_enter
-from connectonion.browser.verbs import ALIASES, VERBS
+from connectonion.browser_grammar.parser import parse
+from connectonion.browser_grammar.verbs import ALIASES, VERBS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -1,23 +1,25 @@
 """The one parser of `co browser` arguments. The gate, the client and the daemon all use it, so they cannot disagree."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Callable, Sequence
 
-from connectonion.browser import values
-from connectonion.browser.protocol import Refused as Refused
-from connectonion.browser.urls import UnknownScheme
-from connectonion.browser.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, usage
+from connectonion.browser_grammar import urls
+from connectonion.browser_grammar.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, usage
 from connectonion.core.errors import UsageError, UserError
+from connectonion.core.text import parse_duration
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every command
 if TYPE_CHECKING:
     from typing import Any
 
+LEVELS = ("debug", "log", "info", "warning", "error")
 _SHORT = {"-t": "--tab", "-i": "--interactive", "-h": "--help"}
 _COMMON_FLAGS = ("headless", "no_headless", "json", "stdin", "help")
 _COMMON_VALUES = ("tab", "timeout", "who", "engine")
 _FLAGS = {*_COMMON_FLAGS, "checked", *(flag for verb in VERBS.values() for flag in verb.flags)}
 _NOT_FOR_THE_GATE = ("tab", "headless", "no_headless", "engine")
-# Other names for an argument: the contract's short ones, and the long ones that scripts for upstream use.
+# Other names for an argument: short ones, and the long ones that scripts for upstream use.
 SYNONYMS = {
     "description": "target",
     "field_description": "target",
@@ -34,21 +36,7 @@ SYNONYMS = {
 }
 
 
-class GateStep:
-    """One verb as the whitelist sees it."""
-
-    def __init__(self, words: tuple[str, ...], locked: bool) -> None:
-        self.words = words
-        self.locked = locked
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, GateStep) and vars(self) == vars(other)
-
-    def __repr__(self) -> str:
-        return f"GateStep({self.words!r}, locked={self.locked})"
-
-
-class Command:
+class BrowserCommand:
     """A verb with checked arguments. `words` is its canonical spelling, which parses to the same command."""
 
     def __init__(self, verb: Verb, args: "dict[str, Any]", options: "dict[str, Any]", words: Sequence[str]) -> None:
@@ -64,7 +52,7 @@ class Command:
         self.steps = [self]  # a batch has its own
 
 
-def parse(args: Sequence[str], stdin: str | None = None) -> Command:
+def parse(args: Sequence[str], stdin: str | None = None) -> BrowserCommand:
     """Without `stdin`, a command that needs it comes back incomplete and says `wants_stdin`: parse it again."""
     plain, named = _split(args)
     if not plain or any(name == "help" for name, _, _ in named):
@@ -76,31 +64,6 @@ def parse(args: Sequence[str], stdin: str | None = None) -> Command:
         return _bind(verb, [" ".join(plain)] if plain and verb.name in ("do", "help") else plain, named, stdin)
     except UsageError as error:
         raise type(error)(str(error) if "\nusage: " in str(error) else f"{error}\n{usage(verb.name)}") from None
-
-
-def gate_steps(args: Sequence[str], sites: Sequence[str] | None = None) -> list[GateStep]:
-    """What the whitelist must permit for the words after `co browser`. Words that do not parse run nothing."""
-    try:
-        command = parse_remote(args, sites=sites)
-    except Refused:
-        raise
-    except UserError:
-        return []
-    return [GateStep(step.words, step.verb.locked) for step in command.steps]
-
-
-def parse_remote(args: Sequence[str], stdin: str | None = None, sites: Sequence[str] | None = None) -> Command:
-    """As `parse`, but raises `Refused` for a URL that a remote caller may not load."""
-    from connectonion.browser.limits import Limits
-
-    try:
-        command = parse(args, stdin)
-    except UnknownScheme:
-        raise Refused("a remote caller may load only http and https pages") from None
-    for step in command.steps:
-        if "url" in step.args and (objection := Limits.of(sites).objection(step.args["url"])):
-            raise Refused(objection)
-    return command
 
 
 _Named = list[tuple[str, str, list[str]]]  # each option's name, its value, and its words as typed
@@ -154,7 +117,7 @@ def unknown_verb(name: str) -> UserError:
     return UserError(f"unknown verb {name!r}.{guess} `co browser help` lists them all.")
 
 
-def _bind(verb: Verb, plain: list[str], named: _Named, stdin: str | None) -> Command:
+def _bind(verb: Verb, plain: list[str], named: _Named, stdin: str | None) -> BrowserCommand:
     parameters = [SYNONYMS.get(name, name) for name in verb.parameters]
     given: dict[str, str] = {}
     for name, value, typed in named:
@@ -174,14 +137,14 @@ def _bind(verb: Verb, plain: list[str], named: _Named, stdin: str | None) -> Com
         given[piped] = stdin.removesuffix("\n")
     options = {name: _read(name, text) for name, text in given.items()}
     args = {name: options[name] for name in parameters if name in options and name not in _COMMON_VALUES}
-    return Command(verb, args, options, words)
+    return BrowserCommand(verb, args, options, words)
 
 
 def _read(name: str, text: str) -> object:
     if name not in _FLAGS:
-        return values.convert(name, text)
+        return convert(name, text)
     try:
-        return values.boolean(text)
+        return _boolean(text)
     except ValueError as error:
         raise UsageError(f"--{name.replace('_', '-')} must be {error}") from None
 
@@ -202,7 +165,7 @@ def _spell(verb: Verb, given: dict[str, str], by_position: list[str], named: _Na
     return [*verb.name.split(), *plain, *options]
 
 
-def _batch(lines: list[str], named: _Named, stdin: str | None) -> Command:
+def _batch(lines: list[str], named: _Named, stdin: str | None) -> BrowserCommand:
     import shlex
 
     batch = _bind(VERBS["batch"], [], [option for option in named if option[0] != "stdin"], None)
@@ -228,3 +191,90 @@ def _batch(lines: list[str], named: _Named, stdin: str | None) -> Command:
     if not batch.steps:
         raise UsageError("batch has no steps")
     return batch
+
+
+def convert(name: str, text: str) -> object:
+    """An argument's value. An argument of one name is read in the same way by every verb."""
+    try:
+        return _READERS.get(name, str)(text)
+    except UsageError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{name.upper()} must be {error}, not {text!r}") from None
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not re.fullmatch("[0-9]{1,12}", text) or not least <= int(text) <= most:
+            raise ValueError(f"a whole number from {least} to {most}")
+        return int(text)
+
+    return read
+
+
+def _number(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,7}(\.[0-9]*)?|\.[0-9]+", text):
+        raise ValueError("a number, 0 or more")
+    return float(text)
+
+
+def _duration(text: str) -> float:
+    seconds = parse_duration(text)
+    if not seconds:
+        raise ValueError("a duration such as 30s, 10m or 2h")
+    return seconds
+
+
+def _matching(pattern: str, meaning: str) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.IGNORECASE | re.DOTALL):
+            raise ValueError(meaning)
+        return text
+
+    return read
+
+
+def _json(text: str) -> str:
+    try:
+        json.loads(text)
+    except ValueError:
+        raise ValueError("JSON") from None
+    return text
+
+
+def _label(text: str) -> str:
+    if not text.strip() or not text.isprintable() or len(text) > 200:
+        raise ValueError("printable text of up to 200 characters")
+    return text
+
+
+def _level(text: str) -> str:
+    level = "warning" if text.lower() == "warn" else text.lower()
+    if level not in LEVELS:
+        raise ValueError(f"one of {', '.join(LEVELS)}")
+    return level
+
+
+_READERS: dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(("index", "number", "max_chars"), _whole(0, 10**9)),
+    **dict.fromkeys(("width", "height"), _whole(1, 16384)),
+    **dict.fromkeys(("timeout", "seconds", "hours", "x", "y"), _number),
+    **dict.fromkeys(("target", "element", "selector", "task", "js", "glob"), _matching(r".*\S.*", "some text")),
+    **dict.fromkeys(("path", "file"), _matching("[^\0]+", "the name of a file")),
+    **dict.fromkeys(("tab", "who", "name"), _label),
+    "times": _whole(0, 1000),
+    "needs": _duration,
+    "checked": _boolean,
+    "url": urls.normalize,
+    "args_json": _json,
+    "level": _level,
+    "key": _matching(".+", "a key such as Enter or Control+a"),
+    "status": _matching(r"([1-5][0-9x]{2}(-[1-5][0-9]{2})?,?)+|failed", "like 404, 4xx, 400-499 or failed"),
+    "engine": _matching("system|auto", "system or auto (the paid engine is left out of this implementation)"),
+}

@@ -5,11 +5,13 @@ In a signature, `NAME` is required, `[NAME]` is optional, `[--name]` is a flag a
 
 
 class Verb:
-    def __init__(self, signature: str, job: str, *traits: str) -> None:
+    """One verb of `co browser`, read from its signature."""
+
+    def __init__(self, signature: str, summary: str, *traits: str) -> None:
         words = signature.split()
         self.name = " ".join(word for word in words if word[0].islower())
         self.signature = signature.replace("=", " ")
-        self.job = job
+        self.summary = summary
         self.required = [word.lower() for word in words if word[0].isupper()]
         optional = [word.strip("[].") for word in words if word[0] == "["]
         self.positional = self.required + [word.lower() for word in optional if word[0] != "-"]
@@ -18,7 +20,7 @@ class Verb:
         self.parameters = self.positional + [word.partition("=")[0] for word in named]
         self.locked = "locked" in traits  # closed to remote callers by default
         self.starts = "starts" in traits  # starts the daemon if none runs
-        self.on_tab = "board" not in traits  # takes a turn on a tab, and needs its claim
+        self.on_tab = "manages" not in traits  # queues on a tab and needs its claim; the rest manage the browser
 
 
 _INDEX = "[--index=N]"
@@ -94,14 +96,16 @@ _TABLE = (
     Verb("save_page_context [NAME]", "Save the HTML and a snapshot under ~/.co", "locked"),
     Verb("wait_for_manual_login [SITE]", "Wait for Enter while you sign in by hand", "locked"),
     Verb("do TASK", "Let the configured LLM drive the tab", "locked"),
-    Verb("batch [STEP...]", "Run several verbs, each quoted or on a line of stdin, in one turn on the tab"),
-    Verb("tab open [NAME] [--who=W] [--for=PURPOSE] [--needs=10m]", "Open a tab and print its name", "starts", "board"),
-    Verb("tab close [NAME]", "Free a tab and close its pages", "board"),
-    Verb("tab ls", "List the tabs and who holds them", "board"),
-    Verb("status", "Show the mode, the pid and the tabs", "board"),
-    Verb("help [VERB]", "Show the verbs, or one of them", "board"),
-    Verb("open_browser", "Start the browser", "starts", "board"),
-    Verb("close", "End the browser and the daemon", "board"),
+    Verb("batch [STEP...]", "Run several verbs, each quoted or on a line of stdin, with nothing in between"),
+    Verb(
+        "tab open [NAME] [--who=W] [--for=PURPOSE] [--needs=10m]", "Open a tab and print its name", "starts", "manages"
+    ),
+    Verb("tab close [NAME]", "Free a tab and close its pages", "manages"),
+    Verb("tab ls", "List the tabs and who holds them", "manages"),
+    Verb("status", "Show the mode, the pid and the tabs", "manages"),
+    Verb("help [VERB]", "Show the verbs, or one of them", "manages"),
+    Verb("open_browser", "Start the browser", "starts", "manages"),
+    Verb("close", "End the browser and the daemon", "manages"),
 )
 VERBS = {verb.name: verb for verb in _TABLE}
 
@@ -134,8 +138,8 @@ def usage(name: str) -> str:
 
 def help_text(name: str | None = None) -> str:
     if name:
-        return "\n".join(f"usage: co browser {verb.signature}\n  {_job(verb)}" for verb in family(name))
-    verbs = "\n".join(f"  {verb.signature}\n      {_job(verb)}" for verb in _TABLE)
+        return "\n".join(f"usage: co browser {verb.signature}\n  {_summary(verb)}" for verb in family(name))
+    verbs = "\n".join(f"  {verb.signature}\n      {_summary(verb)}" for verb in _TABLE)
     return f"""usage: co browser [--headless] [-t TAB] VERB [ARGS]
 
 Drive one Chromium that a daemon keeps alive.
@@ -152,5 +156,5 @@ example:
   co browser take_screenshot page.png"""
 
 
-def _job(verb: Verb) -> str:
-    return f"{verb.job}." + (" Closed to remote callers by default." if verb.locked else "")
+def _summary(verb: Verb) -> str:
+    return f"{verb.summary}." + (" Closed to remote callers by default." if verb.locked else "")

@@ -1,4 +1,4 @@
-"""Where a remote caller's pages may go. Only rules: `fence` holds a running browser to them."""
+"""Which URLs a remote caller may load. Only the rules are here; the browser holds running pages to them."""
 
 import re
 import unicodedata
@@ -8,7 +8,9 @@ from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from connectonion.browser.urls import host_of, port_of, scheme_of
+from connectonion.browser_grammar.parser import BrowserCommand, parse
+from connectonion.browser_grammar.urls import UnknownScheme, host_of, port_of, scheme_of
+from connectonion.core.errors import BLOCKED, UserError
 
 HIDDEN = "(not shown to a remote caller)"
 # The last is not link-local by name, but is where AWS serves the same credentials over IPv6.
@@ -17,13 +19,20 @@ LINK_LOCAL_PATTERNS = ("169.254.*", "[fe8*]", "[fe9*]", "[fea*]", "[feb*]", "[fd
 _WRAPS_IPV4 = tuple(map(ip_network, ("::/96", "::ffff:0:0/96", "64:ff9b::/96")))
 
 
-class Limits(NamedTuple):
-    """What binds one remote caller. `sites` of None means every site."""
+class BrowserRefusal(UserError):
+    """The browser does not do this for a remote caller."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, BLOCKED)
+
+
+class UrlPolicy(NamedTuple):
+    """The URLs that are open to one remote caller. `sites` of None means every site."""
 
     sites: tuple[str, ...] | None = None
 
     @classmethod
-    def of(cls, sites: Sequence[str] | None) -> "Limits":
+    def of(cls, sites: Sequence[str] | None) -> "UrlPolicy":
         return cls(None if sites is None else tuple(sites))
 
     def objection(self, url: str) -> str | None:
@@ -41,6 +50,18 @@ class Limits(NamedTuple):
     def hides(self, url: str) -> str | None:
         """Why a page that is already at the URL may not be read, if it may not."""
         return None if url.partition("#")[0] in ("", "about:blank") else self.objection(url)
+
+
+def parse_remote(args: Sequence[str], stdin: str | None = None, sites: Sequence[str] | None = None) -> BrowserCommand:
+    """As `parse`, but raises `BrowserRefusal` for a URL that a remote caller may not load."""
+    try:
+        command = parse(args, stdin)
+    except UnknownScheme:
+        raise BrowserRefusal("a remote caller may load only http and https pages") from None
+    for step in command.steps:
+        if "url" in step.args and (objection := UrlPolicy.of(sites).objection(step.args["url"])):
+            raise BrowserRefusal(objection)
+    return command
 
 
 def canonical_host(host: str) -> str:

@@ -14,7 +14,7 @@ from connectonion import Agent, host
 from connectonion.gate import judge, refusals
 
 def allow(self, argv, cwd):
-    return judge.Allowed(("anything",), argv, self.policy.environment.minimal, sandboxed=True)
+    return judge.Allowed(("anything",), argv, self.policy.environment.minimal, "wall")
 
 judge.CommandChecker.argv = allow
 host(Agent("box"), port=PORT, bind="127.0.0.1")

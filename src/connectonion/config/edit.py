@@ -93,6 +93,10 @@ def _fields(entry: Entry) -> Iterator[str]:
     yield f"allowed: {str(entry.allowed).lower()}"
     if entry.any_args:
         yield "any_args: true"
+    if entry.sandbox:
+        yield "sandbox: true"
+    if entry.tty:
+        yield "tty: true"
     if entry.callers:
         yield f"callers: [{', '.join(map(_quoted, entry.callers))}]"
     if entry.when:

@@ -11,7 +11,7 @@ from connectonion.config.pattern import NeverMatches, Pattern, parse_pattern
 from connectonion.config.settings import Entry
 
 # `source` is only a label, and `match` is what upstream's own template calls `when`.
-_FIELDS = ("allowed", "reason", "source", "any_args", "when", "match", "callers", "expires")
+_FIELDS = ("allowed", "reason", "source", "any_args", "when", "match", "callers", "expires", "sandbox", "tty")
 _WITH_THE_CONVERSATION = ("session_end", "turn_end")
 # Upstream's `co init` writes three whole chains. They match nothing there either, and the owner did not write them.
 _UPSTREAM_CHAINS = ("Bash(pwd && ls -F)", 'Bash(uname -a; lscpu | grep "Model name";', "Bash(sw_vers; sysctl -n ")
@@ -87,6 +87,8 @@ def read_entry(key: ScalarNode, node: Node) -> Entry:
         expires_at=expiry if isinstance(expiry, float) else None,
         input_only=allowed and expiry in _WITH_THE_CONVERSATION,
         line=line_of(key),
+        sandbox="sandbox" in found and values.boolean(found["sandbox"], "sandbox"),
+        tty="tty" in found and values.boolean(found["tty"], "tty"),
     )
 
 

@@ -12,7 +12,7 @@ from yaml import MappingNode, Node
 from connectonion.config import values
 from connectonion.config.document import ConfigError, compose, decode, fields, is_null, nearest, pairs, shown
 from connectonion.config.entries import read_entries
-from connectonion.config.settings import Limits, Payment, Settings
+from connectonion.config.settings import Limits, Payment, ScopeSettings, Settings
 from connectonion.config.snapshot import read_whole
 from connectonion.core.errors import UserError
 from connectonion.core.text import parse_quantity
@@ -66,7 +66,8 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
                 found[_FIELD_NAMES.get(name, name)] = _READERS[name](node, name)
         elif name not in _IGNORED:
             notes.append(_unknown(key, node))
-    return found
+    scope = {name: found.pop(name) for name in ("read", "write", "network") if name in found}
+    return found | {"scope": ScopeSettings(**scope)}
 
 
 def _unknown(key: Node, value: Node) -> ConfigError:
@@ -108,6 +109,16 @@ def _variable_names(node: Node, name: str) -> tuple[str, ...]:
             node, f"`{name}` takes only the names of variables. Write a list such as [KUBECONFIG, GH_TOKEN]"
         )
     return names
+
+
+def _network(node: Node, name: str) -> bool | tuple[str, ...]:
+    if (switch := values.as_boolean(node)) is not None:
+        return switch
+    hosts = tuple(host.lower() for host in values.texts(node, name))
+    for host in hosts:
+        if not re.fullmatch(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?", host):
+            raise ConfigError(node, f'{shown(host)} is not a host. Write a list such as [a.example, "*.b.example:443"]')
+    return hosts or False
 
 
 def _limits(node: Node, name: str) -> Limits:
@@ -157,6 +168,9 @@ _READERS: dict[str, Callable[[Node, str], object]] = {
     "onboard": _payment,
     "model": _optional_text,
     "defaults": values.boolean,
+    "read": values.texts,
+    "write": values.texts,
+    "network": _network,
     "secrets": values.texts,
     "pass_env": _variable_names,
     "sandbox": _sandbox,

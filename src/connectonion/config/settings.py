@@ -1,11 +1,13 @@
 """The settings of `.co/host.yaml`, as typed values with their defaults."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Literal
 
 TrustLevel = Literal["open", "careful", "strict"]
+SHIPPED_ROLES = ("reader", "coder", "operator")
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,12 @@ class Limits:
     drain_seconds: float = 3
     approval_seconds: float = 600
     approvals_per_caller: int = 16
+    jobs_per_caller: int = 64
+    job_keep_seconds: float = 7 * 86400
+    job_output_bytes: int = 1 << 30
+    sandbox_processes: int = 1024
+    sandbox_memory_bytes: int = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    sandbox_tmp_bytes: int = 4 << 30
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +58,17 @@ class Entry:
     expires_at: float | None = None
     line: int | None = None
     input_only: bool = False  # it expires with the session or the turn, and a direct call has neither
+    sandbox: bool = False  # it runs in the caller's sandbox, with no guard
+    tty: bool = False  # it may have a terminal
+
+
+@dataclass(frozen=True, slots=True)
+class ScopeSettings:
+    """`read`, `write` and `network`, with paths as they were typed."""
+
+    read: tuple[str, ...] | None = None
+    write: tuple[str, ...] = ()
+    network: bool | tuple[str, ...] = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,9 +86,15 @@ class Settings:
     model: str | None = None
     defaults: bool = True
     permissions: tuple[Entry, ...] = ()
+    scope: ScopeSettings = ScopeSettings()  # of callers who have no role
     secrets: tuple[str, ...] = ()
     pass_env: tuple[str, ...] = ()
     sandbox: Literal["auto", "required", "off"] = "auto"
     browser_sites: tuple[str, ...] | None = None  # None means every site
     limits: Limits = field(default_factory=Limits)
     warnings: tuple[str, ...] = ()  # what is odd about the file but does not stop a host
+
+    @property
+    def role_names(self) -> tuple[str, ...]:
+        """The roles that a caller can be given."""
+        return SHIPPED_ROLES

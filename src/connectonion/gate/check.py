@@ -35,7 +35,7 @@ def check(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit |
         except TooBig as limit:
             return refusals.over_limit(str(limit))
     if entry := entry or approval:
-        return ToolPermit(call, entry, policy.secrets)
+        return ToolPermit(call, entry, policy.secrets, policy.scope(call.caller))
     return refusals.unlisted_tool(call.tool, refusals.NOT_BOUGHT if rules else "matches no entry")
 
 
@@ -52,7 +52,8 @@ def _check_line(judge: CommandChecker, shell_entry: str | None) -> LinePermit | 
     if isinstance(cwd, Refusal):
         return cwd
     if shell_entry:
-        return LinePermit(call, shell_entry, _WHOLE_LINE, cwd, policy.secrets, judge, real_shell=True)
+        sandboxed = any(rule.entry.sandbox and rule.covers(call) for rule in policy.rules.for_tool(call.tool))
+        return LinePermit(call, shell_entry, _WHOLE_LINE, cwd, policy.secrets, judge, True, sandboxed)
     line = parse(command, limits.subcommands)
     entries = Walk(judge).line(line, cwd)
     return entries if isinstance(entries, Refusal) else LinePermit(call, entries, line, cwd, policy.secrets, judge)

@@ -11,7 +11,7 @@ from connectonion.gate.guards import Unsafe, guard
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import Rule
 from connectonion.gate.secrets import SecretError
-from connectonion.gate.verdict import Launch, LaunchKind, Redirect, Refusal
+from connectonion.gate.verdict import Confinement, Launch, LaunchKind, Redirect, Refusal
 from connectonion.shell.budget import Budget
 from connectonion.shell.expand import Expander
 from connectonion.shell.tree import Command
@@ -25,7 +25,7 @@ class Allowed(NamedTuple):
     entries: tuple[str, ...]
     argv: tuple[str, ...]
     env: Mapping[str, str]
-    sandboxed: bool = False
+    confinement: Confinement = "none"
     owners: bool = False  # no guard vouches for it, so it may change files
     redirects: tuple[Redirect, ...] = ()
 
@@ -55,7 +55,10 @@ class CommandChecker:
         if argv:
             kind = "co" if own_cli.runs_in_host(argv) else _BUILTINS.get(argv[0], "program")
         program = self.policy.environment.find_program(argv[0], cwd) if argv and kind == "program" else None
-        return Launch(argv, kind, program, allowed.env, allowed.sandboxed, allowed.redirects)
+        scope = self.policy.scope(self.call.caller)
+        if allowed.confinement == "sandbox":
+            scope = scope.for_sandbox()
+        return Launch(argv, kind, program, allowed.env, allowed.confinement, scope, allowed.redirects)
 
     def argv(self, argv: tuple[str, ...], cwd: str) -> Allowed | Refusal:
         rules = self._matching(argv)
@@ -68,6 +71,8 @@ class CommandChecker:
         rule = self._choose(rules, argv)
         if isinstance(rule, Refusal):
             return self._unless_approved(rule, argv)
+        if rule.entry.sandbox and not own_cli.runs_in_host(argv):
+            return Allowed((rule.entry.pattern,), argv, self.policy.environment.minimal, "sandbox", owners=True)
         if not rule.guarded or argv[0] == "co":
             return self._as_owners(rule.entry.pattern, argv)
         try:
@@ -77,7 +82,8 @@ class CommandChecker:
         except Unsafe as reason:
             return self._unless_approved(refusals.unsafe(argv, rule, str(reason)), argv)
         env = self.policy.environment.minimal
-        return Allowed((rule.entry.pattern,), guarded.argv, {**env, **guarded.env}, guarded.sandboxed)
+        confinement: Confinement = "wall" if guarded.sandboxed else "none"
+        return Allowed((rule.entry.pattern,), guarded.argv, {**env, **guarded.env}, confinement)
 
     def late_step(self, argv: tuple[str, ...]) -> Refusal | None:
         """A `co` command that may not have been in the line, where an approver would have seen it."""

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from connectonion.core.calls import Call
 from connectonion.gate import refusals
 from connectonion.gate.judge import CommandChecker
+from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import Secrets
-from connectonion.gate.verdict import Launch, Redirect, Refusal
+from connectonion.gate.verdict import Confinement, Launch, Redirect, Refusal
 from connectonion.shell.budget import Budget
 from connectonion.shell.tree import Command, Line, TooBig
 
-__all__ = ["Launch", "LinePermit", "Permit", "Redirect", "Refusal", "ToolPermit"]
+__all__ = ["Confinement", "Launch", "LinePermit", "Permit", "Redirect", "Refusal", "ToolPermit"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,7 @@ class ToolPermit:
     call: Call
     entry: str  # the pattern that matched, for the audit log
     secrets: Secrets
+    scope: Scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,7 @@ class LinePermit:
     secrets: Secrets
     judge: CommandChecker
     real_shell: bool = False
+    sandboxed_shell: bool = False
 
     def launch(self, command: Command, cwd: str) -> Launch | Refusal:
         """Expand and check again, since earlier commands may have changed files or failed to `cd`."""
@@ -37,7 +40,10 @@ class LinePermit:
         if self.real_shell:
             argv = ("bash", "-c", self.call.args["command"])
             program = environment.find_program("bash", cwd)
-            return Launch(argv, "program", program, environment.for_owner, sandboxed=False, redirects=())
+            scope = self.judge.policy.scope(self.call.caller)
+            if self.sandboxed_shell:
+                return Launch(argv, "program", program, environment.minimal, "sandbox", scope.for_sandbox(), ())
+            return Launch(argv, "program", program, environment.for_owner, "none", scope, ())
         try:
             verdict = self.judge.command(command, cwd, Budget())
         except TooBig as limit:

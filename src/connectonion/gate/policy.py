@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 
 from connectonion.config.live import LiveSettings
 from connectonion.config.settings import Settings
@@ -13,6 +14,7 @@ from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grant
 from connectonion.gate.guards import SHIPPED_PATTERNS, SHIPPED_TOOLS
 from connectonion.gate.lint import hazard
 from connectonion.gate.rules import Rule, Rules
+from connectonion.gate.scope import Scope, build_scope, host_code
 from connectonion.gate.secrets import Secrets
 from connectonion.state import store
 
@@ -33,9 +35,19 @@ class Policy:
             for rule in self.rules.all
             if (reason := _surprise(rule))
         )
+        protected = host_code(environment.minimal["PATH"].split(":")) if settings.scope.write else ()
+        self._scope = build_scope(settings.scope, secrets, protected)
         self._grants: dict[str, dict[str, Grant]] = {}
         for grant in grants:
             self._grants.setdefault(grant.caller, {})[fingerprint(grant.tool, grant.args)] = grant
+
+    def scope(self, caller: Caller) -> Scope:
+        """What this caller may read, write and reach."""
+        if caller.has_named_role:
+            return Scope(self.secrets, read=())
+        if caller.role == "paid" or caller.is_stranger:
+            return replace(self._scope, write=(), protected=())
+        return self._scope
 
     def grant_for(self, call: Call) -> Grant | None:
         grants = self._grants.get(call.caller.address)

@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from connectonion.gate.scope import Scope
+
 LaunchKind = Literal["program", "cd", "echo", "pwd", "co"]
+# What the kernel holds a command to: nothing, the read-only wall behind the shipped entries, or the caller's sandbox.
+Confinement = Literal["none", "wall", "sandbox"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,5 +30,6 @@ class Launch:
     kind: LaunchKind  # all but "program" run inside the host
     program: str | None  # None: not on PATH
     env: Mapping[str, str]
-    sandboxed: bool
+    confinement: Confinement
+    scope: Scope  # in a sandbox, its `read` is never None
     redirects: tuple[Redirect, ...]  # the host itself opens a file among them, so always through `Secrets.open`

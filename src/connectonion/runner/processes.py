@@ -20,7 +20,9 @@ class Processes:
     def start(self, launch: Launch, cwd: str, fds: list[int]) -> Awaitable[int]:
         """Starts at once. Awaiting gives the exit code, or raises OSError if the program could not start."""
         env = dict(launch.env)
-        if launch.sandboxed:
+        if launch.confinement == "sandbox":
+            raise CallError("blocked", "this host cannot build a sandbox, so its sandboxed entries do not run")
+        if launch.confinement == "wall":
             spawner = self._spawners.confined(self._secrets, self._sandbox)
             env["TMPDIR"] = self._spawners.scratch
         else:

@@ -163,8 +163,8 @@ def test_approval_lifts_only_what_it_may(project, command, approvable):
 
 
 def test_approval_leaves_the_listed_parts_guarded(project):
-    assert project.launch("rm x; cat notes.txt", approved=True).sandboxed
-    assert not project.launch("sort -o x", approved=True).sandboxed
+    assert project.launch("rm x; cat notes.txt", approved=True).confinement == "wall"
+    assert project.launch("sort -o x", approved=True).confinement == "none"
 
 
 @pytest.mark.parametrize(

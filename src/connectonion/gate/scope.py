@@ -1,0 +1,134 @@
+"""Scopes: what a caller may read, write and reach, and the paths that nobody may write."""
+
+import os
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from connectonion.config.settings import ScopeSettings
+from connectonion.gate.secrets import Secrets
+from connectonion.gate.secrets.resolve import resolve, within
+
+# The system's own files, which a `read` scope does not hide if every user of the machine may read them.
+SYSTEM_PATHS = (
+    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/private/etc", "/nix/store"),
+    *("/proc/cpuinfo", "/proc/meminfo", "/proc/loadavg", "/proc/uptime", "/proc/version"),
+    *("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"),
+)
+_STDIN = ("/proc/self/fd/0", "/dev/fd/0")
+
+
+class Protected(NamedTuple):
+    """A real, existing file or folder that callers may not write, because it leads to code that runs as the owner."""
+
+    path: str
+    reason: str  # completes "PATH is read-only, because ..."
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """One caller's bounds, as real absolute paths. Callers with equal scopes see the same files.
+
+    Where a `write` path and a protected path both hold a file, the longer one decides, and a tie is read-only.
+    Secrets are hidden and each `.git` is read-only at any depth, so neither is listed in `protected`.
+    """
+
+    secrets: Secrets
+    read: tuple[str, ...] | None = None  # includes `write`; None has no bound
+    write: tuple[str, ...] = ()
+    network: bool | tuple[str, ...] = False  # none, the host's, or these: `host`, `*.domain`, either with `:port`
+    protected: tuple[Protected, ...] = ()  # only those inside a `write` path
+
+    @property
+    def project(self) -> str:
+        return self.secrets.project
+
+    def for_sandbox(self) -> "Scope":
+        """The scope of a sandboxed command, which reads the project where `read` sets no bound."""
+        return self if self.read is not None else replace(self, read=_distinct([self.project, *self.write]))
+
+    def reads_all_of(self, path: str) -> bool:
+        """Whether a real path is in bounds with everything below it, which a system folder is not."""
+        return self.read is None or _innermost(path, self.read) is not None
+
+    def why_unreadable(self, path: str) -> str | None:
+        """Why a real path's contents or listing are out of bounds, or None. Secrets are `secrets`' question."""
+        if self.reads_all_of(path) or self._is_system(path):
+            return None
+        return f"is outside what this caller may read ({', '.join(self.read or ()) or 'nothing'})"
+
+    def why_unwritable(self, path: str) -> str | None:
+        """Why a real path, which need not exist, may not be written, or None."""
+        root = _innermost(path, self.write)
+        if root is None:
+            return f"is outside what this caller may write ({', '.join(self.write) or 'nothing'})"
+        if ".co" in path.split("/") or self.secrets.covers(path):
+            return "is a secret or a host's own file, which no caller may write"
+        if ".git" in path[len(root) :].lower().split("/"):
+            return "is git's own, and read-only unless `write` names that .git"
+        for held in self.protected:
+            if within(path, held.path) and within(held.path, root):
+                return f"is read-only, because {held.reason}"
+        return None
+
+    def _is_system(self, path: str) -> bool:
+        if path in _STDIN:
+            return True
+        root = _innermost(path, SYSTEM_PATHS)
+        if root is None or any(within(path, own) and within(own, root) for own in (self.project, self.secrets.home)):
+            return False  # a container's project is often /usr/src/app
+        while within(path, root):
+            if os.path.exists(path) and not os.stat(path).st_mode & stat.S_IROTH:
+                return False
+            path = os.path.dirname(path)
+        return True
+
+
+def build_scope(written: ScopeSettings, secrets: Secrets, protected: Iterable[Protected]) -> Scope:
+    """The scope that host.yaml describes, with its paths made real."""
+
+    def real(paths: Iterable[str]) -> tuple[str, ...]:
+        return _distinct(os.path.realpath(os.path.join(secrets.project, os.path.expanduser(path))) for path in paths)
+
+    write = real(written.write)
+    read = None if written.read is None else _distinct([*real(written.read), *write])
+    inside = tuple(held for held in protected if _innermost(held.path, write))
+    return Scope(secrets, read, write, written.network, inside)
+
+
+def host_code(search_path: Iterable[str]) -> tuple[Protected, ...]:
+    """Where this process finds the code that it runs: its script, its imports and the programs on its PATH."""
+    imports = "the host imports from {}. Start it with `python -P`, or with a `co` from outside the project's venv"
+    found: list[Protected] = []
+    if script := getattr(sys.modules.get("__main__"), "__file__", None):
+        found += protect(script, "{} is the host's own script")
+    for folder in (*sys.path, sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(__file__))):
+        found += protect(folder, imports)
+    for folder in search_path:
+        # A venv's programs run whatever its site-packages hold.
+        is_venv = os.path.isfile(os.path.join(folder, os.pardir, "pyvenv.cfg"))
+        found += protect(os.path.dirname(folder.rstrip("/")) if is_venv else folder, "{} is on the host's PATH")
+    return tuple(dict.fromkeys(found))
+
+
+def protect(path: str, reason: str) -> Iterator[Protected]:
+    """What must be read-only for a path to keep its meaning.
+
+    A mount can hold neither a link nor a missing file in place, so the folder around one is protected instead.
+    """
+    path = os.path.abspath(path)
+    real, links, _ = resolve(path, "/")
+    while not os.path.exists(real):
+        real = os.path.dirname(real)
+    for held in (real, *map(os.path.dirname, links)):
+        yield Protected(held, reason.format(path))
+
+
+def _innermost(path: str, roots: Iterable[str]) -> str | None:
+    return max((root for root in roots if within(path, root)), key=len, default=None)
+
+
+def _distinct(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(paths))

@@ -22,7 +22,8 @@ from typing import NoReturn
 
 from bench.measure import megabytes
 from connectonion import address, connect
-from connectonion.net.dial import Url, get_json
+from connectonion.core.url import Url
+from connectonion.net.dial import get_json
 from connectonion.server.relay_client import RelayClient
 
 _HOST = """

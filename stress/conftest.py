@@ -1,7 +1,7 @@
 import pytest
 
 from conftest import private_environment, private_home, start_host  # noqa: F401
-from connectonion.net.descriptors import raise_descriptor_limit
+from connectonion.net.dial import raise_descriptor_limit
 
 
 @pytest.fixture(autouse=True, scope="session")

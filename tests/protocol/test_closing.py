@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from websockets.server import ServerProtocol
 
+from connectonion.core.url import Url
 from connectonion.net import websocket
-from connectonion.net.dial import Url
 
 
 def test_a_server_that_says_close_and_never_hangs_up_is_dropped(monkeypatch):

@@ -8,8 +8,8 @@ import pytest
 from websockets.sync.server import serve
 
 from connectonion.core.errors import ProtocolError
+from connectonion.core.url import Url
 from connectonion.net.client_socket import ClientSocket
-from connectonion.net.dial import Url
 from connectonion.protocol import websocket
 
 

@@ -127,4 +127,4 @@ def test_finding_a_remote_imports_nothing_slow():
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
     assert "connectonion.state.remotes" in loaded
-    assert not loaded & {"dataclasses", "pathlib", "yaml", "urllib.parse"}
+    assert not loaded & {"dataclasses", "pathlib", "yaml"}

@@ -11,7 +11,7 @@ from connectonion.client.discovery import Destination
 from connectonion.client.listing import list_tools
 from connectonion.client.route import NoConnection, Route
 from connectonion.core.errors import BLOCKED, UserError
-from connectonion.net.dial import Url
+from connectonion.core.url import Url
 from connectonion.protocol.signing import CLOCK_WINDOW
 
 STEPS = ("discovery", "connection", "clock", "identity", "trust")

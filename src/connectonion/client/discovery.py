@@ -8,7 +8,8 @@ from functools import partial
 from connectonion import address as addresses
 from connectonion.client.route import NoConnection, Route, open_route
 from connectonion.core.errors import UsageError, UserError
-from connectonion.net.dial import Url, get_json
+from connectonion.core.url import Url
+from connectonion.net.dial import get_json
 from connectonion.state import remotes, running, store
 
 _HEAD_START_SECONDS = 0.3

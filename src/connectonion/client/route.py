@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from connectonion.address import Keys
 from connectonion.core.errors import ConnectOnionError, ErrorKind, ProtocolError
+from connectonion.core.url import Url
 from connectonion.net.client_socket import ClientSocket
-from connectonion.net.dial import Url, describe, get_json
+from connectonion.net.dial import describe, get_json
 from connectonion.protocol import frames
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.handshake import UNSEALED, Channel, SealOffer

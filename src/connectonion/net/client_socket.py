@@ -5,8 +5,8 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from connectonion.net.dial import Url, open_socket, read_head
-from connectonion.net.heap import keep_chunks_on_the_heap
+from connectonion.core.url import Url
+from connectonion.net.dial import keep_chunks_on_the_heap, open_socket, read_head
 from connectonion.protocol import websocket
 from connectonion.protocol.frames import Message
 

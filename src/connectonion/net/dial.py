@@ -1,51 +1,15 @@
 """Open a TCP or TLS connection to a URL, through the proxy that the environment names."""
 
 import os
-import re
+import resource
 import socket
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
-from connectonion.core.errors import UsageError
+from connectonion.core.url import Url
 
-_URL = r"(?i)(?:(wss?|https?)://)?(\[[0-9a-f:.]+\]|[^\s/:@?#\[\]]+)(?::(\d{1,5}))?(/[!-~]*)?"
 _MAX_HEAD = 32 << 10
 _MAX_BODY = 1 << 20
-
-
-class Url(NamedTuple):
-    tls: bool
-    host: str
-    port: int
-    path: str  # no trailing slash
-
-    @classmethod
-    def parse(cls, text: str) -> "Url":
-        """`ws`, `wss`, `http` and `https` are all accepted, and a bare `host:port` means `ws`."""
-        match = re.fullmatch(_URL, text.strip())
-        try:
-            if not match or int(match[3] or 1) not in range(1, 65536):
-                raise ValueError
-            host = match[2] if match[2].isascii() else match[2].encode("idna").decode()
-        except ValueError:
-            raise UsageError(f"{text!r} is not a URL such as ws://HOST:PORT or wss://HOST") from None
-        tls = (match[1] or "").lower() in ("wss", "https")
-        return cls(tls, host.strip("[]").lower(), int(match[3] or (443 if tls else 80)), (match[4] or "").rstrip("/"))
-
-    @property
-    def authority(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @property
-    def is_loopback(self) -> bool:
-        numeric = self.host.replace(".", "").isdigit()
-        return self.host in ("localhost", "::1") or (numeric and self.host.startswith("127."))
-
-    def at(self, path: str) -> "Url":
-        """A route of the same server, which may sit under a prefix behind a proxy."""
-        return self._replace(path=self.path.removesuffix("/ws") + path)
-
-    def __str__(self) -> str:
-        return f"{'wss' if self.tls else 'ws'}://{self.authority}{self.path}"
 
 
 def open_tcp(url: Url, timeout: float) -> socket.socket:
@@ -148,3 +112,16 @@ def _tunnel(proxy: str, url: Url, timeout: float) -> socket.socket:
             sock.close()
         raise OSError(f"the proxy {host}:{port} failed: {describe(error)}") from None
     return sock
+
+
+def raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 17 if hard == resource.RLIM_INFINITY else min(hard, 1 << 17)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def keep_chunks_on_the_heap() -> None:
+    """glibc maps each block over 128 KiB afresh and trims its heap eagerly, so a stream of large chunks spends most
+    of its time in page faults. Freeing one larger block, never touched, raises both thresholds (see mallopt(3))."""
+    bytes(8 << 20)

@@ -2,16 +2,18 @@
 
 import asyncio
 import errno
+import fcntl
 import os
 import resource
 import socket
+import sys
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
 
 from connectonion.core.errors import UsageError, UserError
-from connectonion.net.descriptors import raise_descriptor_limit
-from connectonion.net.heap import keep_chunks_on_the_heap
+from connectonion.core.url import Url
+from connectonion.net.dial import keep_chunks_on_the_heap, raise_descriptor_limit
 
 
 def listen(bind: str | None, port: int) -> socket.socket:
@@ -109,3 +111,27 @@ class UnauthenticatedConnections:
         _, drop = self._waiting[guest]
         self.leave(guest)
         drop(reason)
+
+
+_GET_INTERFACE_ADDRESS = 0x8915 if sys.platform == "linux" else 0xC0206921
+
+
+def urls_of(listener: socket.socket) -> list[str]:
+    """Other machines' routes come first, and this machine's own is last."""
+    ip, port = listener.getsockname()[:2]
+    ips = [*_interface_addresses(), "127.0.0.1"] if ip in ("0.0.0.0", "::") else [ip]
+    if ip == "::" and listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
+        ips = ["::1"]
+    return [str(Url(False, ip, port, "")) for ip in ips]
+
+
+def _interface_addresses() -> list[str]:
+    found = []
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        for _, name in socket.if_nameindex():
+            try:
+                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, name.encode().ljust(64, b"\0"))
+            except OSError:
+                continue  # it has no IPv4 address
+            found.append(socket.inet_ntoa(answer[20:24]))
+    return [ip for ip in found if not ip.startswith(("127.", "169.254."))]

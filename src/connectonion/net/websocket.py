@@ -20,7 +20,8 @@ from websockets.protocol import State
 from websockets.server import ServerProtocol
 from websockets.uri import parse_uri
 
-from connectonion.net.dial import Url, open_tcp
+from connectonion.core.url import Url
+from connectonion.net.dial import open_tcp
 from connectonion.protocol.frames import Message
 from connectonion.protocol.websocket import OURS
 

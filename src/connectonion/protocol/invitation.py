@@ -7,6 +7,7 @@ import zlib
 from typing import NamedTuple
 
 from connectonion.core.errors import UsageError
+from connectonion.core.url import checked_url
 
 _PREFIX = "co1_"
 _LONGEST = 16 << 10
@@ -56,4 +57,7 @@ def _unpack(packed: str) -> Invitation | None:
 
 
 def _is_url(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch(r"(wss?|https?)://[!-~]+", value) is not None
+    try:
+        return isinstance(value, str) and checked_url(value) == value
+    except UsageError:
+        return False

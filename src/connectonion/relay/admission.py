@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 
 from connectonion import address
 from connectonion.core.errors import UsageError, UserError
-from connectonion.net.dial import Url
+from connectonion.core.url import Url
 from connectonion.protocol.announce import Announcement
 from connectonion.protocol.signing import CLOCK_WINDOW
 from connectonion.relay.refusal import Refused

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
-from connectonion.net.dial import Url
+from connectonion.core.url import Url
 from connectonion.net.listen import UnauthenticatedConnections
 from connectonion.protocol.announce import Announcement
 from connectonion.relay.admission import AllowList, TrustStore

@@ -18,8 +18,7 @@ from connectonion.core.errors import UserError
 from connectonion.core.output import Outcome
 from connectonion.dispatch import Dispatcher
 from connectonion.gate.policy import Gate
-from connectonion.net.interfaces import urls_of
-from connectonion.net.listen import Acceptor, listen
+from connectonion.net.listen import Acceptor, listen, urls_of
 from connectonion.server.approvals import ApprovalManager
 from connectonion.server.banner import banner
 from connectonion.server.front import Front

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from connectonion import address
 from connectonion.config.settings import Settings
 from connectonion.core.errors import UsageError, UserError
-from connectonion.net.dial import Url
+from connectonion.core.url import Url
 from connectonion.state import remotes, store
 from connectonion.trust import PaymentVerifier, Trust
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from connectonion.address import Keys
 from connectonion.core.errors import ProtocolError
 from connectonion.core.text import printable
-from connectonion.net.dial import Url, describe
+from connectonion.core.url import Url
+from connectonion.net.dial import describe
 from connectonion.net.websocket import WebSocket, dial
 from connectonion.protocol import announce, frames, packets
 from connectonion.protocol.frames import Frame, Message

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from connectonion import address as addresses
 from connectonion.core.errors import UsageError, UserError
+from connectonion.core.url import checked_url
 from connectonion.state import store
 
 
@@ -47,8 +48,8 @@ def save(remote: SavedRemote) -> None:
     name, address = parse_name(remote.name), addresses.parse(remote.address)
     record = {
         "address": address,
-        "urls": list(dict.fromkeys(map(parse_url, remote.urls))),
-        "relay": None if remote.relay is None else parse_url(remote.relay),
+        "urls": list(dict.fromkeys(map(checked_url, remote.urls))),
+        "relay": None if remote.relay is None else checked_url(remote.relay),
         "groups": sorted({parse_name(group.removeprefix("@")) for group in remote.groups}),
     }
     with store.edit_json(_remotes_path()) as stored:
@@ -88,7 +89,7 @@ def default_relay() -> str | None:
 
 def set_default_relay(url: str | None) -> None:
     with store.edit_json(_config_path()) as config:
-        config["relay"] = None if url is None else parse_url(url)
+        config["relay"] = None if url is None else checked_url(url)
 
 
 def parse_name(text: str) -> str:
@@ -99,21 +100,6 @@ def parse_name(text: str) -> str:
             "starting with a letter or digit but not with 0x"
         )
     return text
-
-
-def parse_url(text: str) -> str:
-    """A host's or relay's URL. A bare HOST:PORT means ws://HOST:PORT."""
-    from urllib.parse import urlsplit
-
-    url = text.strip() if "://" in text else f"ws://{text.strip()}"
-    try:
-        parts = urlsplit(url)
-        usable = parts.scheme in ("ws", "wss", "http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or not re.fullmatch(r"(?=[!-~]+$)\w+://[^/@?#]+(/.*)?", url):
-        raise UsageError(f"{text[:80]!r} is not a URL such as ws://HOST:PORT or wss://HOST")
-    return parts.scheme + url[len(parts.scheme) :]
 
 
 def _is_name(text: str) -> bool:

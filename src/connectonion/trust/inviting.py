@@ -5,6 +5,7 @@ import socket
 from collections.abc import Sequence
 
 from connectonion.config.settings import Settings
+from connectonion.core.url import checked_url
 from connectonion.protocol.invitation import Invitation
 from connectonion.state import remotes
 from connectonion.state.running import RunningHost
@@ -36,7 +37,7 @@ def invitation(
     seconds: float,
 ) -> Invitation:
     """Routes are checked first, so that a mistake in one leaves no invite open."""
-    urls = tuple(map(remotes.parse_url, urls))
-    relay = None if relay is None else remotes.parse_url(relay)
+    urls = tuple(map(checked_url, urls))
+    relay = None if relay is None else checked_url(relay)
     code = manage.invite(project, name=name, seconds=seconds)
     return Invitation(address, code, urls, relay, (settings.name or os.path.basename(project))[:_NAME_CHARS])

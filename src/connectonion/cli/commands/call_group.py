@@ -11,7 +11,7 @@ from connectonion.cli.output.sinks import quit_when_stdout_closes
 from connectonion.client.fanout import checked_parallel, connectors_for, fan_out
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult, exit_status
-from connectonion.net.descriptors import raise_descriptor_limit
+from connectonion.net.dial import raise_descriptor_limit
 from connectonion.protocol.frames import Exec
 
 _MAX_STDIN = 64 << 20

@@ -7,7 +7,7 @@ from connectonion.cli.reach import add_route_options
 from connectonion.client.diagnosis import diagnose
 from connectonion.core.errors import UNREACHABLE
 from connectonion.core.text import printable
-from connectonion.net.dial import Url
+from connectonion.core.url import Url
 
 
 def doctor_parser() -> Parser:

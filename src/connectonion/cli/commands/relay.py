@@ -15,7 +15,7 @@ from connectonion import address
 from connectonion.cli.common import Parser, duration, note
 from connectonion.cli.service import unit_text
 from connectonion.core.errors import UsageError, UserError
-from connectonion.net.dial import Url
+from connectonion.core.url import Url
 from connectonion.net.listen import listen
 from connectonion.protocol.packets import WINDOW
 from connectonion.protocol.websocket import MAX_MESSAGE

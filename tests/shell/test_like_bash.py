@@ -6,10 +6,8 @@ import subprocess
 
 import pytest
 
-from connectonion.shell.budget import Budget
-from connectonion.shell.cd import change_dir
-from connectonion.shell.echo import echo
-from connectonion.shell.expand import Expander
+from connectonion.shell.builtins import change_dir, echo
+from connectonion.shell.expand import Budget, Expander
 from connectonion.shell.parse import parse
 from connectonion.shell.quote import join
 from connectonion.shell.tree import Unsupported

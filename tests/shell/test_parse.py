@@ -4,8 +4,7 @@ import sys
 
 import pytest
 
-from connectonion.shell.budget import Budget
-from connectonion.shell.expand import Expander
+from connectonion.shell.expand import Budget, Expander
 from connectonion.shell.parse import parse
 from connectonion.shell.tree import Command, Line, Redirection, Step, TooBig, Unsupported
 

@@ -9,7 +9,7 @@ from connectonion.gate.judge import CommandChecker
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.walk import Walk
-from connectonion.shell.cd import change_dir
+from connectonion.shell.builtins import change_dir
 from connectonion.shell.parse import check_text, parse
 from connectonion.shell.tree import Command, Line, Step, TooBig, Unsupported
 

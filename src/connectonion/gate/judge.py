@@ -7,13 +7,13 @@ from typing import NamedTuple
 from connectonion.core.calls import Call
 from connectonion.gate import own_cli, refusals
 from connectonion.gate.environment import names_no_file
-from connectonion.gate.guards import Unsafe, guard
+from connectonion.gate.guards.request import Unsafe
+from connectonion.gate.guards.shipped import guard
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import Rule
 from connectonion.gate.secrets import SecretError
 from connectonion.gate.verdict import Confinement, Launch, LaunchKind, Redirect, Refusal
-from connectonion.shell.budget import Budget
-from connectonion.shell.expand import Expander
+from connectonion.shell.expand import Budget, Expander
 from connectonion.shell.tree import Command
 
 _LISTING = ("echo", "*")

@@ -9,7 +9,7 @@ from connectonion.gate.judge import CommandChecker
 from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import Secrets
 from connectonion.gate.verdict import Confinement, Launch, Redirect, Refusal
-from connectonion.shell.budget import Budget
+from connectonion.shell.expand import Budget
 from connectonion.shell.tree import Command, Line, TooBig
 
 __all__ = ["Confinement", "Launch", "LinePermit", "Permit", "Redirect", "Refusal", "ToolPermit"]

@@ -11,7 +11,7 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.text import printable
 from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
-from connectonion.gate.guards import SHIPPED_PATTERNS, SHIPPED_TOOLS
+from connectonion.gate.guards.shipped import SHIPPED_PATTERNS, SHIPPED_TOOLS
 from connectonion.gate.lint import hazard
 from connectonion.gate.rules import Rule, Rules
 from connectonion.gate.scope import Scope, build_scope, host_code

@@ -10,7 +10,7 @@ from functools import cache
 from connectonion.config.pattern import SHELL, NeverMatches, Pattern, parse_command, parse_pattern
 from connectonion.config.settings import Entry
 from connectonion.core.calls import Call, Caller
-from connectonion.gate.guards import GUARDED_PATTERNS, SHIPPED_PATTERNS, SHIPPED_TOOLS
+from connectonion.gate.guards.shipped import GUARDED_PATTERNS, SHIPPED_PATTERNS, SHIPPED_TOOLS
 from connectonion.gate.own_cli import respell
 
 _UPSTREAM_TOOLS = ("get_file_info", "task", "load_guide", "task_output", "enter_plan_mode")

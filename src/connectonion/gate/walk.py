@@ -5,8 +5,8 @@ import os
 from connectonion.gate import refusals
 from connectonion.gate.judge import Allowed, CommandChecker
 from connectonion.gate.verdict import Refusal
-from connectonion.shell.budget import Budget
-from connectonion.shell.cd import change_dir
+from connectonion.shell.builtins import change_dir
+from connectonion.shell.expand import Budget
 from connectonion.shell.tree import Command, Line, Step, TooBig
 
 _MOST_FOLDERS = 16

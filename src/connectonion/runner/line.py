@@ -18,8 +18,7 @@ from connectonion.runner import pipes
 from connectonion.runner.builtins import CommandResult, OwnCli, complaint, pwd
 from connectonion.runner.processes import Processes
 from connectonion.runner.spawners import Spawners
-from connectonion.shell.cd import change_dir
-from connectonion.shell.echo import echo
+from connectonion.shell.builtins import change_dir, echo
 from connectonion.shell.tree import Command
 
 _QUICK_SECONDS = 0.003  # a command that ends sooner has its pipes read once, and its output travels with its result

@@ -18,12 +18,16 @@ class TooBig(ConnectOnionError):
 
 @dataclass(frozen=True, slots=True)
 class Text:
+    """Literal text in a word."""
+
     value: str
     quoted: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Variable:
+    """A `$NAME` in a word."""
+
     name: str
     quoted: bool
 
@@ -35,12 +39,16 @@ Word = str | tuple[Part, ...]
 
 @dataclass(frozen=True, slots=True)
 class Redirection:
+    """A redirect of one descriptor, such as `2>&1` or `< FILE`."""
+
     fd: int
     target: int | Word | None  # another descriptor, a file to read, or /dev/null
 
 
 @dataclass(frozen=True, slots=True)
 class Command:
+    """One program with its words, its `NAME=value` prefixes and its redirects."""
+
     words: tuple[Word, ...]
     prefixes: tuple[tuple[str, Word], ...] = ()
     redirections: tuple[Redirection, ...] = ()
@@ -48,10 +56,14 @@ class Command:
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    condition: Condition  # what joins it to the step before
+    """A pipeline, and the operator that decides whether it runs."""
+
+    condition: Condition
     pipeline: tuple[Command, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Line:
+    """A whole command line."""
+
     steps: tuple[Step, ...]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from connectonion.gate.guards import guard
+from connectonion.gate.guards.shipped import guard
 from connectonion.gate.secrets import Secrets
 
 FIXTURE = Path(__file__).parents[2] / "data" / "gate" / "fixture.sh"

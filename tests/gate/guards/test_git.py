@@ -1,6 +1,6 @@
 import pytest
 
-from connectonion.gate.guards import Unsafe
+from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.secrets import SecretError
 
 READS = [

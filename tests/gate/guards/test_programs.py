@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from connectonion.gate.guards import FAMILIES, Unsafe, guard, programs
+from connectonion.gate.guards.request import Unsafe
+from connectonion.gate.guards.shipped import FAMILIES, guard, programs
 from connectonion.gate.secrets import SecretError
 
 
@@ -52,9 +53,7 @@ def test_a_refusal_names_the_option_and_the_reason(pristine, line, reason):
 
 
 def test_tables_load_only_when_their_program_is_called():
-    code = (
-        "import connectonion.gate.guards as guards; print([name for name in guards.FAMILIES if name in vars(guards)])"
-    )
+    code = "from connectonion.gate import guards, policy; print([*guards.shipped.FAMILIES & vars(guards).keys()])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 
 

@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from connectonion.gate.guards import Unsafe, walk
+from connectonion.gate.guards import request
+from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.secrets import SecretError
 
 SEARCHES = [
@@ -73,7 +74,7 @@ def test_grep_survives_a_loop_of_links(project):
 def test_only_a_search_that_follows_links_needs_a_walk(project, monkeypatch):
     for number in range(300):
         project.write(f"big/{number}", "x")
-    monkeypatch.setattr(walk, "MAX_ENTRIES", 200)
+    monkeypatch.setattr(request, "MAX_ENTRIES", 200)
     assert project.guarded("grep -rq x .")[0] == 0
     with pytest.raises(Unsafe, match="too many files"):
         project.guard("grep -R x big")

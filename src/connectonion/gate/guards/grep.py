@@ -9,10 +9,8 @@ import os
 import re
 from collections.abc import Iterator
 
-from connectonion.gate.guards.base import Request, unsafe
-from connectonion.gate.guards.options import Arguments, Syntax
-from connectonion.gate.guards.program import Program
-from connectonion.gate.guards.walk import Walk
+from connectonion.gate.guards.program import Arguments, Program, Syntax
+from connectonion.gate.guards.request import FolderWalk, GuardRequest, unsafe
 from connectonion.gate.secrets import secret_error
 from connectonion.gate.secrets.rules import prefixes
 
@@ -20,7 +18,7 @@ _MAX_OPERANDS = 10_000
 _RECURSIVE = ("--recursive", "--dereference-recursive")
 
 
-def _grep(request: Request, arguments: Arguments) -> list[str] | None:
+def _grep(request: GuardRequest, arguments: Arguments) -> list[str] | None:
     patterns = 0 if arguments.has("--regexp", "--file") else 1
     paths = arguments.operands[patterns:]
     if not _recurses(arguments) or arguments.incomplete or len(arguments.operands) < patterns:
@@ -57,10 +55,10 @@ def _matches(name: str, glob: str) -> bool:
 
 
 class _Search:
-    def __init__(self, request: Request, arguments: Arguments) -> None:
+    def __init__(self, request: GuardRequest, arguments: Arguments) -> None:
         self._request = request
         self._arguments = arguments
-        self._walk = Walk(request)
+        self._walk = FolderWalk(request)
         self._follows = arguments.has("--dereference-recursive")
         self._reads_devices = any("read".startswith(action) for action in arguments.values("--devices"))
         self._skipped_folders = [glob.rstrip("/") for glob in arguments.values("--exclude-dir")]
@@ -152,7 +150,7 @@ PROGRAMS = {
             --exclude-dir=GLOB -L|--files-without-match -l|--files-with-matches -c|--count -T|--initial-tab -Z|--null
             -B|--before-context=N -A|--after-context=N -C|--context=N --group-separator=TEXT --no-group-separator
             --colour|--color[=WHEN] -U|--binary -u|--unix-byte-offsets -0 -1 -2 -3 -4 -5 -6 -7 -8 -9""",
-            whole=r"-\d+",
+            flag_words=r"-\d+",
         ),
         _grep,
         allows=[

@@ -1,20 +1,22 @@
-"""Programs that print or reshape the text of files."""
+"""Programs that print, reshape or checksum the text of files."""
 
-from connectonion.gate.guards.base import Request, unsafe
-from connectonion.gate.guards.options import Arguments, Syntax
-from connectonion.gate.guards.program import Program, reads_operands
+import re
+from collections.abc import Iterator
+
+from connectonion.gate.guards.program import Arguments, Program, Syntax, reads_operands
+from connectonion.gate.guards.request import GuardRequest, unsafe
 
 _DIGITS = "-0 -1 -2 -3 -4 -5 -6 -7 -8 -9"
 _ENDS = "-c|--bytes=N -n|--lines=N -q|--silent|--quiet -v|--verbose -z|--zero-terminated"
 
 
-def _wc(request: Request, arguments: Arguments) -> None:
+def _wc(request: GuardRequest, arguments: Arguments) -> None:
     request.reads(*arguments.operands)
     for name in arguments.values("--files0-from"):  # a list on stdin passes: only counts come out
         request.reads_listed((request.contents(name) or "").split("\0"))
 
 
-def _sort(request: Request, arguments: Arguments) -> list[str] | None:
+def _sort(request: GuardRequest, arguments: Arguments) -> list[str] | None:
     request.reads(*arguments.operands)
     for name in arguments.values("--files0-from"):
         listed = request.contents(name)
@@ -26,11 +28,70 @@ def _sort(request: Request, arguments: Arguments) -> list[str] | None:
     return None
 
 
-def _uniq(request: Request, arguments: Arguments) -> None:
+def _uniq(request: GuardRequest, arguments: Arguments) -> None:
     for output in arguments.operands[1:]:
         if output != "-":
             raise unsafe(output, "is a second file, which uniq would write")
     request.reads(*arguments.operands)
+
+
+_SUMS = "-b|--binary -c|--check --tag -t|--text --ignore-missing --strict -w|--warn"
+_GNU_SUMS = f"{_SUMS} -z|--zero --quiet --status --help --version"
+_ESCAPES = {"n": "\n", "r": "\r"}
+
+
+def _named_in(listing: str) -> Iterator[str]:
+    """The file that each line names, as `SUM  NAME`, `SUM *NAME`, `SUM NAME` or `ALGORITHM (NAME) = SUM`."""
+    for line in listing.split("\n"):
+        line = line.removesuffix("\r").lstrip(" \t")
+        if line.startswith("\\"):
+            line = re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), line[1:])
+        if tagged := re.match(r"[\w/-]+ ?\((.*)\)", line, re.DOTALL):
+            yield tagged[1]
+        elif plain := re.match(r"\S+[ \t][ *?^U]?(.+)", line, re.DOTALL):
+            yield plain[1]
+
+
+def _checksum(request: GuardRequest, arguments: Arguments) -> None:
+    """A secret's checksum is refused too, since a short secret can be found from it."""
+    request.reads(*arguments.operands)
+    if arguments.has("--check"):
+        for name in arguments.operands:  # a list on stdin passes: only OK or FAILED comes out
+            request.reads_listed(_named_in(request.contents(name) or ""))
+
+
+# Directives come first in a filter. Versions disagree on where a comment ends, so after one the whole text is searched.
+_MAY_HAVE_DIRECTIVES = re.compile(r"\s*(?:#|(?:module|import|include)\b)")
+_DIRECTIVE = re.compile(r"""(?<![\w.$"])(import|include)\s*["#@]""")
+_READS_A_MODULE = re.compile(r"""(?<![\w$"])(?<!(?<![\d.])\.)(modulemeta)\b""")
+
+
+def _jq(request: GuardRequest, arguments: Arguments) -> None:
+    """A filter can read files through its modules, so filters that load one are refused."""
+    if not arguments.operands:
+        return
+    text: str | None = arguments.operands[0]
+    if arguments.has("--from-file"):
+        text = request.contents(arguments.operands[0])
+    if text is None:
+        raise unsafe(arguments.operands[0], "is a stream, so the filter cannot be checked for imports")
+    if loads := (_MAY_HAVE_DIRECTIVES.match(text) and _DIRECTIVE.search(text)) or _READS_A_MODULE.search(text):
+        raise unsafe(loads[1], "loads a file that cannot be checked for secrets; use --slurpfile or --rawfile")
+    request.reads(*_jq_inputs(arguments))
+
+
+def _jq_inputs(arguments: Arguments) -> list[str]:
+    """The operands after the filter, but for those that --args makes strings."""
+    operands: list[tuple[str, bool]] = []
+    are_files, separated = True, False
+    for item in arguments.in_order:
+        if not isinstance(item, str):
+            are_files = are_files and item.option.name not in ("--args", "--jsonargs")
+        elif item == "--" and not separated:
+            are_files = separated = True  # in some versions
+        else:
+            operands.append((item, are_files))
+    return [name for name, is_file in operands[1:] if is_file]
 
 
 PROGRAMS = {
@@ -41,7 +102,7 @@ PROGRAMS = {
         refuses=["cat .env", "cat -n -- second-link", "cat /proc/self/cwd/.env", "cat deploy/.env.example"],
     ),
     "head": Program(
-        Syntax(_ENDS, whole=r"-\d\w*", harmless=True),
+        Syntax(_ENDS, flag_words=r"-\d\w*", harmless=True),
         reads_operands,
         allows=["head -2 README.md", "head -n -1 README.md", "head --li 1 README.md", "head -5c README.md"],
         refuses=["head -5c .env", "head -n1 .env", "head README.md --lines 1 env-link"],
@@ -49,7 +110,7 @@ PROGRAMS = {
     "tail": Program(
         Syntax(
             f"{_ENDS} -f -F --follow[=HOW] --max-unchanged-stats=N --pid=PID --retry -s|--sleep-interval=N --debug",
-            whole=r"-\d\w*",
+            flag_words=r"-\d\w*",
             harmless=True,
         ),
         reads_operands,
@@ -133,5 +194,58 @@ PROGRAMS = {
         _uniq,
         allows=["uniq -f 1 -w 4 logs/app.log", "uniq --skip-f 1 logs/app.log", "uniq notes.txt -"],
         refuses=["uniq notes.txt marker", "uniq - marker", "uniq --group notes.txt marker", "uniq -- notes.txt -c"],
+    ),
+    "md5sum": Program(Syntax(_GNU_SUMS), _checksum, allows=["md5sum --tag README.md"], refuses=["md5sum -b .env"]),
+    "sha256sum": Program(
+        Syntax(_GNU_SUMS),
+        _checksum,
+        allows=["sha256sum -c SHA256SUMS", "sha256sum --quiet --check SHA256SUMS"],
+        refuses=["sha256sum env-link", "sha256sum -cw .env"],
+    ),
+    "shasum": Program(
+        Syntax(f"{_SUMS} -a|--algorithm=BITS -U|--UNIVERSAL -0|--01 -q|--quiet -s|--status -h|--help -v|--version"),
+        _checksum,
+        allows=["shasum -a 256 README.md", "shasum -a256 -c SHA256SUMS"],
+        refuses=["shasum -a 1 .env"],
+    ),
+    "cksum": Program(
+        Syntax(f"{_GNU_SUMS} -a|--algorithm=TYPE -l|--length=BITS --untagged --base64 --raw --debug"),
+        _checksum,
+        allows=["cksum README.md"],
+        refuses=["cksum .env"],
+    ),
+    "jq": Program(
+        Syntax(
+            """-n|--null-input -R|--raw-input -s|--slurp -c|--compact-output -r|--raw-output --raw-output0 -0
+            -j|--join-output -a|--ascii-output -S|--sort-keys -C|--color-output -M|--monochrome-output --tab --indent=N
+            --unbuffered --stream --stream-errors --seq -f|--from-file -L|--library-path=DIR -e|--exit-status
+            --arg=NAME,VALUE --argjson=NAME,JSON --slurpfile=NAME,FILE --rawfile=NAME,FILE --argfile=NAME,FILE --args
+            --jsonargs -b|--binary -V|--version --build-configuration -h|--help --debug-dump-disasm --debug-trace""",
+            {"--run-tests": "runs filters that cannot be checked", "--in-place": "writes a file"},
+            abbreviations=False,
+            operand_words=r"-[^-A-Za-z0].*",
+        ),
+        _jq,
+        allows=[
+            "jq .env data/config.json",
+            "jq -n --arg f .env $f",
+            "jq -nc '$ARGS' --args .env",
+            "jq -n --rawfile text README.md '$text | length'",
+            'jq -n \'{include: 1, text: "import \\"x\\""} | .include\'',
+            "jq -n '-1'",
+        ],
+        refuses=[
+            "jq -r .token .env.json",
+            "jq -nf .env.local",
+            "jq .env.local -n -f",
+            "jq -n --rawfile s .env $s",
+            "jq -n --slurpfile s .env.json $s",
+            "jq . .env.json --args",
+            'jq -n \'import ".env" as $e {search: "./"}; $e\'',
+            "jq -n -L . '# note\nimport \".env\" as $e; $e'",
+            "jq -n -f /dev/stdin",
+            "jq --run-tests .env",
+            "jq -nL .env.json -R . .env",
+        ],
     ),
 }

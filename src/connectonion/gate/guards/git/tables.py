@@ -1,6 +1,6 @@
 """The read-only options of git's commands, in the order of their man pages."""
 
-from connectonion.gate.guards.options import Syntax
+from connectonion.gate.guards.program import Syntax
 
 _DIFF = """
     -p|-u|--patch -s|--no-patch -U|--unified[=N] --output-indicator-new=CHAR --output-indicator-old=CHAR
@@ -48,7 +48,7 @@ _REFUSED = {
 
 
 def _history(options: str) -> Syntax:
-    return Syntax(options, _REFUSED, abbreviations=False, whole=r"-\d+")
+    return Syntax(options, _REFUSED, abbreviations=False, flag_words=r"-\d+")
 
 
 LOG = _history(f"{_DIFF} {_REVISIONS} {_LOG}")

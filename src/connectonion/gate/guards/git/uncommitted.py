@@ -6,12 +6,10 @@ from dataclasses import replace
 from functools import cache
 
 from connectonion.core.text import printable
-from connectonion.gate.guards.base import Request, unsafe
-from connectonion.gate.guards.diff import folders_compared
-from connectonion.gate.guards.git.index import tracked_files
-from connectonion.gate.guards.git.settings import git_folder, read_settings, work_tree
-from connectonion.gate.guards.options import Arguments
-from connectonion.gate.guards.walk import Walk
+from connectonion.gate.guards.files import folders_compared
+from connectonion.gate.guards.git.repository import git_folder, read_settings, tracked_files, work_tree
+from connectonion.gate.guards.program import Arguments
+from connectonion.gate.guards.request import FolderWalk, GuardRequest, unsafe
 from connectonion.gate.secrets import SecretError, secret_error
 from connectonion.gate.secrets.known import all_but
 from connectonion.gate.secrets.resolve import within
@@ -23,26 +21,26 @@ _NAMES_ONLY = frozenset({"--name-only", "--name-status", "--quiet"})
 _KEEP_TO_NAMES = _NAMES_ONLY | {"--cached", "--diff-filter", "--exit-code", "--no-renames", "--relative", "-z"}
 
 
-def real_cwd(request: Request) -> str:
+def real_cwd(request: GuardRequest) -> str:
     return request.secrets.require_public(".", request.cwd).path
 
 
-def at_top(request: Request) -> Request:
+def at_top(request: GuardRequest) -> GuardRequest:
     """The request in the folder that git moves to."""
     cwd = real_cwd(request)
     return replace(request, cwd=work_tree(cwd) or cwd)
 
 
-def _seen_from(request: Request, path: str) -> Request:
+def _seen_from(request: GuardRequest, path: str) -> GuardRequest:
     """git keeps the meaning of a relative path when it moves, but /proc/self/cwd moves with it."""
     return at_top(request) if os.path.isabs(path) else request
 
 
-def _exists(request: Request, path: str) -> bool:
+def _exists(request: GuardRequest, path: str) -> bool:
     return os.path.lexists(_seen_from(request, path).path(path))
 
 
-def check_staged(request: Request, words: list[str]) -> None:
+def check_staged(request: GuardRequest, words: list[str]) -> None:
     """`:PATH`, `:2:PATH` and an object id name a file's staged contents, alone or at either end of a range."""
     ids = tuple(found for word in words for found in _OBJECT_ID.findall(word.lower()))
     if ids and (top := work_tree(real_cwd(request))):
@@ -57,12 +55,12 @@ def check_staged(request: Request, words: list[str]) -> None:
                 raise secret_error(word)
 
 
-def _tracked(request: Request, top: str) -> tuple[tuple[str, str], ...] | None:
+def _tracked(request: GuardRequest, top: str) -> tuple[tuple[str, str], ...] | None:
     formats = [s.value for s in read_settings(top, request.secrets.home) if s.name == "extensions.objectformat"]
     return tracked_files(git_folder(top), 32 if "sha256" in formats else 20)
 
 
-def check_none_tracked(request: Request) -> None:
+def check_none_tracked(request: GuardRequest) -> None:
     """For `git status -v`, which prints the whole staged diff whatever the pathspecs say."""
     secrets, top = request.secrets, work_tree(real_cwd(request))
     if top is None:
@@ -77,7 +75,7 @@ def check_none_tracked(request: Request) -> None:
             raise SecretError(f"git tracks the secret `{printable(path)}`, which -v could print; use git diff --cached")
 
 
-def without_secrets(request: Request, arguments: Arguments) -> list[str]:
+def without_secrets(request: GuardRequest, arguments: Arguments) -> list[str]:
     """The caller's words, and pathspecs that leave out every secret."""
     if arguments.incomplete:
         raise unsafe(arguments.options[-1].spelling, "lacks its value")
@@ -102,7 +100,7 @@ def _all_but_host_yaml() -> list[str]:
     return [f"**/.co/{glob}" for glob in (*all_but("host.yaml"), "*/**") if glob]
 
 
-def diff_words(request: Request, arguments: Arguments) -> list[str]:
+def diff_words(request: GuardRequest, arguments: Arguments) -> list[str]:
     operands = arguments.operands
     if arguments.has("--ignore-missing"):
         raise unsafe("--ignore-missing", "would also ignore the pathspecs that leave out secrets")
@@ -133,14 +131,14 @@ def _as_revisions(arguments: Arguments, revisions: list[str], paths: list[str]) 
     return [*(word for given in arguments.options for word in given.words()), *revisions, "--", *paths]
 
 
-def _is_public_file(request: Request, path: str) -> bool:
+def _is_public_file(request: GuardRequest, path: str) -> bool:
     if _NOT_LITERAL.search(path) or ".." in path.split("/"):  # git drops `..` before it follows links
         return False
     seen_from = _seen_from(request, path)
     return os.path.isfile(seen_from.path(path)) and not request.secrets.covers(path, seen_from.cwd)
 
 
-def _split_operands(request: Request, arguments: Arguments) -> tuple[list[str], list[str]]:
+def _split_operands(request: GuardRequest, arguments: Arguments) -> tuple[list[str], list[str]]:
     """Revisions and paths. Without `--`, git wants each path to exist or to be a pattern."""
     operands, count = arguments.operands, arguments.separator
     if count is None:
@@ -149,11 +147,11 @@ def _split_operands(request: Request, arguments: Arguments) -> tuple[list[str], 
     return operands[:count], operands[count:]
 
 
-def _are_two_files(request: Request, operands: list[str]) -> bool:
+def _are_two_files(request: GuardRequest, operands: list[str]) -> bool:
     return len(operands) == 2 and all(name == "-" or _exists(request, name) for name in operands)
 
 
-def _names_files_outside(request: Request, operands: list[str]) -> bool:
+def _names_files_outside(request: GuardRequest, operands: list[str]) -> bool:
     """git takes two paths as `--no-index` does if either lies outside the working tree."""
     if not _are_two_files(request, operands):
         return False
@@ -165,19 +163,19 @@ def _names_files_outside(request: Request, operands: list[str]) -> bool:
     return not all(within(path, top) or within(os.path.realpath(at_top(request).path(path)), top) for path in paths)
 
 
-def _check_files(request: Request, operands: list[str]) -> None:
+def _check_files(request: GuardRequest, operands: list[str]) -> None:
     _check_pair(request, operands)
     cwd, top = real_cwd(request), at_top(request)
     if top.cwd != cwd:  # git moves there first, unless it does not accept the repository
         _check_pair(top, [name if name == "-" else os.path.join(cwd, name) for name in operands])
 
 
-def _check_pair(request: Request, operands: list[str]) -> None:
+def _check_pair(request: GuardRequest, operands: list[str]) -> None:
     request.reads(*operands)
     if len(operands) < 2:
         return
     folders_compared(request, operands[0], operands[1])
-    walk = Walk(request)
+    walk = FolderWalk(request)
     for folder in operands[:2]:
         for path in walk.secrets(folder, follow=False):  # git has no option that would leave it out
             raise secret_error(f"{folder}/{path}")

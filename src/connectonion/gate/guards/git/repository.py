@@ -1,13 +1,17 @@
-"""Read git's settings far enough to switch off the programs that they name, and to hide the passwords in them."""
+"""Read a repository's settings and index without running git.
+
+The settings say which programs to switch off and which passwords to hide. The index says which files are staged.
+"""
 
 import itertools
 import os
 import re
+import struct
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from connectonion.gate.guards.base import Unsafe
+from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.secrets.rules import entries, prefixes
 
 _SYSTEM_FILES = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
@@ -37,6 +41,8 @@ _DRIVERS = {
 
 
 class Setting(NamedTuple):
+    """One assignment in a git config file."""
+
     section: str
     subsection: str
     key: str
@@ -142,11 +148,11 @@ def _text(path: str) -> str:
 
 
 def _read(path: str) -> tuple[Setting, ...]:
-    return _parse(_text(path))
+    return _parse_settings(_text(path))
 
 
 @lru_cache(maxsize=64)
-def _parse(text: str) -> tuple[Setting, ...]:
+def _parse_settings(text: str) -> tuple[Setting, ...]:
     settings = []
     section = subsection = ""
     for line in text.removeprefix("\ufeff").split("\n"):
@@ -157,3 +163,54 @@ def _parse(text: str) -> tuple[Setting, ...]:
         if assignment := _ASSIGNMENT.match(line):
             settings.append(Setting(section, subsection, assignment[1].lower(), assignment[2].strip().replace('"', "")))
     return tuple(settings)
+
+
+_MAX_INDEX_BYTES = 4 << 20
+_HEADER = struct.Struct(">4sII")
+_STAT_BYTES = 40
+_HAS_MORE_FLAGS = 0x40
+
+
+def tracked_files(git_folder: str, id_bytes: int) -> tuple[tuple[str, str], ...] | None:
+    """Each path in the index (see gitformat-index) with its object id. None if it is too large, split or damaged."""
+    try:
+        with open(f"{git_folder}/index", "rb") as file:
+            data = file.read(_MAX_INDEX_BYTES + 1)
+        if len(data) > _MAX_INDEX_BYTES or any(entry.name.startswith("sharedindex.") for entry in entries(git_folder)):
+            return None
+        return _parse_index(data, id_bytes)
+    except FileNotFoundError:
+        return ()
+    except (OSError, ValueError, IndexError, struct.error):
+        return None
+
+
+@lru_cache(maxsize=1)
+def _parse_index(data: bytes, id_bytes: int) -> tuple[tuple[str, str], ...]:
+    return tuple(_index_entries(data, id_bytes))
+
+
+def _index_entries(data: bytes, id_bytes: int) -> Iterator[tuple[str, str]]:
+    signature, version, count = _HEADER.unpack_from(data)
+    if signature != b"DIRC" or version not in (2, 3, 4):
+        raise ValueError("not an index")
+    position, path = _HEADER.size, b""
+    for _ in range(count):
+        flags = position + _STAT_BYTES + id_bytes
+        start = flags + (4 if data[flags] & _HAS_MORE_FLAGS else 2)
+        shared = b""
+        if version == 4:  # a path is given as a change to the one before
+            dropped, start = _varint(data, start)
+            shared = path[: len(path) - dropped]
+        end = data.index(0, start)
+        path = shared + data[start:end]
+        position = end + 1 if version == 4 else position + (end - position + 8) // 8 * 8
+        yield os.fsdecode(path), data[flags - id_bytes : flags].hex()
+
+
+def _varint(data: bytes, position: int) -> tuple[int, int]:
+    value = data[position] & 0x7F
+    while data[position] & 0x80:
+        position += 1
+        value = (value + 1) << 7 | data[position] & 0x7F
+    return value, position + 1

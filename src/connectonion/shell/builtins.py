@@ -1,9 +1,11 @@
-"""Bash's `cd`. The gate follows it to know where each command will run, and the runner to go there."""
+"""Bash's `cd` and `echo`, which the host runs itself. The gate follows `cd` too, to know where commands will run."""
 
 import errno
 import os
 import stat
 from collections.abc import Sequence
+
+from connectonion.shell.quote import decode_echoed
 
 
 def change_dir(args: Sequence[str], cwd: str, home: str) -> str:
@@ -53,3 +55,21 @@ def _without_dots(path: str) -> str | None:
         elif name not in ("", "."):
             folder = os.path.join(folder, name)
     return folder
+
+
+def echo(args: Sequence[str]) -> bytes:
+    """What bash's `echo` prints, which differs from the program of that name."""
+    start = 0
+    while start < len(args) and _is_option(args[start]):
+        start += 1
+    options = "".join(args[:start])
+    end = b"" if "n" in options else b"\n"
+    text = os.fsencode(" ".join(args[start:]))
+    if options.rfind("e") <= options.rfind("E"):
+        return text + end
+    text, stopped = decode_echoed(text)
+    return text if stopped else text + end
+
+
+def _is_option(word: str) -> bool:
+    return len(word) > 1 and word[0] == "-" and not word[1:].strip("neE")

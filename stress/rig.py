@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from connectonion.trust import ledger
+from connectonion.trust.store import TrustStore
 
 YAML = "permissions:\n" + "".join(
     f'  "{name}": true\n' for name in ("same", "doze", "fail", "mark", "blob", "Bash(sh *)", "Bash(sleep *)")
@@ -59,9 +59,9 @@ def cpu_seconds(pid):
 
 
 def trust(project, addresses):
-    with ledger.edit(str(project)) as book:
+    with TrustStore.edit(str(project)) as book:
         for address in addresses:
-            book.enter(address, "trusted", "owner")
+            book.put(address, "trusted", "owner")
 
 
 async def counted_call(remote, label, timeout):

@@ -17,7 +17,8 @@ from contextlib import closing, contextmanager, suppress
 from browser.browsing import Browser, Site
 from connectonion import address
 from connectonion.gate.grants import read_grants
-from connectonion.trust import ledger, manage
+from connectonion.trust import manage
+from connectonion.trust.store import TrustStore
 from stress.rig import YAML, assert_at_most_once, counted_call, figure, scaled, script
 from support.hosts import co, descendants, is_alive, wait_for
 from support.models import ModelServer, plan, run
@@ -100,7 +101,7 @@ def test_killing_the_host(start_host):
             assert_state_opens(host)
             host.start()
 
-    assert joined and set(joined) <= set(ledger.read(project).callers)
+    assert joined and set(joined) <= set(TrustStore.read(project).callers)
     assert granted and set(granted) <= {grant.args["command"] for grant in read_grants(project)}
     with closing(sqlite3.connect(host.project / ".co/conversations.db")) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
@@ -132,7 +133,7 @@ def test_killing_those_who_edit_its_files(start_host):
     with repeating(call), ThreadPoolExecutor(2) as pool:
         list(pool.map(edit_until_killed, [rng.uniform(0.05, 0.4) for _ in range(kills)]))
     assert_state_opens(host)
-    text, callers = (host.project / ".co/host.yaml").read_text(), ledger.read(str(host.project)).callers
+    text, callers = (host.project / ".co/host.yaml").read_text(), TrustStore.read(str(host.project)).callers
     assert done and all(pattern in text and caller in callers for pattern, caller in done)
     figure(f"{kills} kills; {2 * len(done)} finished edits kept")
 

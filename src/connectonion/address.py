@@ -16,6 +16,8 @@ _SLIP10_PATH = (13, 2107038128, 851645955, 1509754396, 381167091)
 
 
 class Keys(TypedDict):
+    """An identity: a private key and its address."""
+
     address: str
     short_address: str
     signing_key: SigningKey

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from audit.sample_calls import ALICE, commands, finish, run, start
 from connectonion.audit import AuditLog
-from connectonion.audit.bounds import bounded
+from connectonion.audit.writer import bounded
 from connectonion.core.calls import Call
 from connectonion.core.errors import UserError
 

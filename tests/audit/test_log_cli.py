@@ -9,8 +9,7 @@ import pytest
 
 from audit.sample_calls import ALICE, commands, finish, run, start
 from connectonion.audit import AuditLog
-from connectonion.audit.joining import Joiner
-from connectonion.audit.reader import LogReader
+from connectonion.audit.reader import Joiner, LogReader
 from connectonion.cli.main import main
 from connectonion.core.calls import Call
 from connectonion.core.errors import UserError

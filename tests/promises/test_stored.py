@@ -17,7 +17,7 @@ from connectonion.config.load import load_settings
 from connectonion.config.settings import Payment
 from connectonion.protocol import invitation
 from connectonion.state import running
-from connectonion.trust import ledger
+from connectonion.trust.store import TrustStore
 from support.hosts import co
 
 SAMPLES = Path(__file__).with_name("stored") / "0.1"
@@ -88,7 +88,7 @@ def test_callers_invites_and_payments(project):
         (PAYER["address"], None, "paid"),
         (None, "carol", "invited"),
     }
-    assert ledger.read(project).payments == {"cs_sample": PAYER["address"]}
+    assert TrustStore.read(project).payments == {"cs_sample": PAYER["address"]}
 
 
 def test_grants(project):

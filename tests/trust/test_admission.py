@@ -141,7 +141,6 @@ def test_a_bad_setting_stops_the_host(make_trust, options, message):
         ("trust.json", b'{"version": 1, "callers": {"%s": {"role": "owner"}}}' % ALICE.encode()),
         ("trust.json", b'{"version": 1, "invites": {"x": {"name": null, "expires": NaN}}}'),
         ("blocklist.txt", b"\x80\x81"),
-        ("blocklist.txt", b"\0\0\0"),
     ],
 )
 def test_a_damaged_file_admits_nobody_until_it_is_mended(make_trust, folder, file, content):

@@ -7,7 +7,7 @@ from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.protocol.invitation import Invitation
 from connectonion.state import store
-from connectonion.trust import Offer, OnboardingRefused, manage, throttle
+from connectonion.trust import Offer, OnboardingRefused, manage, onboarding
 from trust.people import ALICE, BOB, HOST, OWNER, stranger
 
 
@@ -93,16 +93,16 @@ def test_an_invite_outlives_a_failure_to_record_its_use(make_trust, invite, monk
 
 def test_a_standing_code_admits_any_number(make_trust, monkeypatch):
     monkeypatch.setenv("CO_INVITE_CODE", "team")
-    trust, count = make_trust(), throttle.PER_SOURCE + 1
+    trust, count = make_trust(), onboarding.PER_SOURCE + 1
     assert [attempt(trust, stranger(n), "team") for n in range(count)] == ["trusted"] * count
 
 
 @pytest.mark.parametrize(
     ("guesser", "limit"),
     [
-        (lambda n: (ALICE, f"ip{n}"), throttle.PER_ADDRESS),
-        (lambda n: (stranger(n), "ip"), throttle.PER_SOURCE),
-        (lambda n: (stranger(n), f"ip{n}"), throttle.IN_ALL),
+        (lambda n: (ALICE, f"ip{n}"), onboarding.PER_ADDRESS),
+        (lambda n: (stranger(n), "ip"), onboarding.PER_SOURCE),
+        (lambda n: (stranger(n), f"ip{n}"), onboarding.IN_ALL),
     ],
     ids=["one address", "one source", "fresh everything"],
 )
@@ -117,7 +117,7 @@ def test_guesses_are_limited_for_a_while(make_trust, monkeypatch, guesser, limit
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(guess, range(100))).count("Invalid invite code") == limit
     assert guess(100, "team") == "Too many attempts"
-    later = time.monotonic() + throttle.WINDOW_SECONDS
+    later = time.monotonic() + onboarding.WINDOW_SECONDS
     monkeypatch.setattr(time, "monotonic", lambda: later)
     assert guess(100, "team") == "trusted"
 

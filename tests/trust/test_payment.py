@@ -9,7 +9,7 @@ import pytest
 from connectonion.config.settings import Payment
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
-from connectonion.trust import Offer, OnboardingRefused, manage, throttle
+from connectonion.trust import Offer, OnboardingRefused, manage, onboarding
 from support.stripe_standin import StripeStandIn
 from trust.people import ALICE, BOB, HOST, stranger
 
@@ -114,9 +114,9 @@ def test_a_wrong_key_is_shown_to_nobody(make_trust, stripe, monkeypatch, caplog)
 
 
 def test_strangers_cannot_drain_the_quota_at_the_provider(trust, stripe):
-    messages = [refusal(trust, 19.99, stranger(number)) for number in range(throttle.PER_SOURCE + 5)]
+    messages = [refusal(trust, 19.99, stranger(number)) for number in range(onboarding.PER_SOURCE + 5)]
     assert "Too many attempts" in messages[-1]
-    assert len(stripe.requests) == throttle.PER_SOURCE
+    assert len(stripe.requests) == onboarding.PER_SOURCE
 
 
 def test_an_invite_raises_a_payer_to_trusted(trust, stripe, folder):

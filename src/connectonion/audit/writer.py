@@ -1,30 +1,46 @@
-"""Append to the log: one `stat` and one `write` a record, which survives `kill -9` without an `fsync`."""
+"""Append to the log. A record costs one `stat` and one `write`, and survives `kill -9` without an `fsync`.
+
+`audit.jsonl` is the file being written. `audit.N.jsonl` are full ones, and the highest N is the newest.
+"""
 
 import errno
 import itertools
 import json
+import math
 import os
+import re
 import stat
 import threading
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
-from connectonion.audit import files
-from connectonion.audit.bounds import bounded
 from connectonion.core.calls import Call
 from connectonion.core.errors import UserError
 from connectonion.state import store
 
+VERSION = 1
+
+# How much of a call is kept, so that any record can be read back.
+_COMMAND_CHARS = 128 << 10
+_OTHER_CHARS = 128 << 10  # shared by the other arguments
 _LABEL_CHARS = 1024
+_ARGUMENTS = 256
+_DEPTH = 16
+_ITEM_COST = 16  # charged for each value, so that a million empty strings count too
+
 # Escapes all but printable ASCII, so no text can end its line or reach a terminal as a control character.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class AuditLog:
+    """A project's log, which any thread may write to. It rotates at `file_bytes`, and keeps `archives` full files."""
+
     def __init__(self, project: str, *, file_bytes: int = 32 << 20, archives: int = 9) -> None:
         self._project = project
-        self._path = files.current_path(project)
+        self._path = current_path(project)
         self._file_bytes = file_bytes
         self._archives = archives
         self._run = os.urandom(4).hex()  # lets a reader see that the calls of an earlier host will never end
@@ -43,7 +59,7 @@ class AuditLog:
         call_id = f"{self._run}-{next(self._numbers)}"
         args, truncated = bounded(call.args)
         record = {
-            "version": files.VERSION,
+            "version": VERSION,
             "kind": "decision",
             "id": call_id,
             "time": _now(),
@@ -62,12 +78,12 @@ class AuditLog:
         return call_id
 
     def outcome(self, id: str, *, exit_code: int | None, error_kind: str | None, duration_ms: int) -> None:
-        """Record how a call ended. It has run already, so a failure is left for the next decision to meet."""
-        # Spelt out, because no field is a caller's text and the encoder would cost more than the write.
+        """Record how a call ended. Never raises: the call has run, and the next decision will report the fault."""
+        # Formatted by hand, because no field is a caller's text and the encoder would cost more than the write.
         code, kind = "null" if exit_code is None else exit_code, f'"{error_kind}"' if error_kind else "null"
         fields = f'"id":"{id}","exit_code":{code},"error_kind":{kind},"duration_ms":{duration_ms}'
         with suppress(UserError):
-            self._append(f'{{"version":{files.VERSION},"kind":"outcome",{fields}}}')
+            self._append(f'{{"version":{VERSION},"kind":"outcome",{fields}}}')
 
     def event(self, kind: str, caller: str, /, **fields: object) -> None:
         """Record something other than a call, such as an onboarding. Never raises."""
@@ -87,7 +103,7 @@ class AuditLog:
                 raise self._unwritable(error) from None
 
     def _prepare(self) -> None:
-        """An open file takes writes even after it was deleted or made read-only, so look at the path each time."""
+        """Reopen or rotate the file if need be. An open file takes writes even after it was deleted, so `stat` it."""
         try:
             status = os.stat(self._path)
         except FileNotFoundError:
@@ -123,13 +139,13 @@ class AuditLog:
         self._fd, self._opened = -1, ()
 
     def _rotate(self) -> os.stat_result:
-        numbers = files.archive_numbers(self._project)
+        numbers = archive_numbers(self._project)
         numbers.append(max(numbers, default=0) + 1)
-        os.rename(self._path, files.archive_path(self._project, numbers[-1]))
+        os.rename(self._path, archive_path(self._project, numbers[-1]))
         self._release()
         for number in numbers[: -self._archives]:
             with suppress(OSError):
-                os.unlink(files.archive_path(self._project, number))
+                os.unlink(archive_path(self._project, number))
         return self._open()
 
     def _mend_tail(self, size: int) -> None:
@@ -148,13 +164,95 @@ class AuditLog:
         return UserError(f"cannot write the audit log {self._path}: {error.strerror}. No call runs until it is mended.")
 
 
+def current_path(project: str) -> str:
+    return os.path.join(project, ".co", "audit", "audit.jsonl")
+
+
+def archive_path(project: str, number: int) -> str:
+    return os.path.join(project, ".co", "audit", f"audit.{number}.jsonl")
+
+
+def archive_numbers(project: str) -> list[int]:
+    try:
+        names = os.listdir(os.path.dirname(current_path(project)))
+    except FileNotFoundError:
+        return []
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"audit\.([1-9][0-9]*)\.jsonl", name)))
+
+
+def bounded(args: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The arguments, and whether any was cut. Each has its own allowance, so padding one cannot hide another."""
+    kept: dict[str, Any] = {}
+    cut = len(args) > _ARGUMENTS
+    share = _OTHER_CHARS // (min(len(args), _ARGUMENTS) or 1)
+    names = list(itertools.islice(args, _ARGUMENTS))
+    if cut and "command" in args:
+        names.append("command")
+    for name in names:
+        value, room = args[name], _COMMAND_CHARS if name == "command" else share
+        if type(value) is str and len(value) <= room and len(name) <= share:
+            kept[name] = value
+        else:
+            allowance = _Allowance(room)
+            kept[name[:share]] = allowance.copy(value, _DEPTH)
+            cut = cut or allowance.exceeded or len(name) > share
+    return kept, cut
+
+
+class _Allowance:
+    """Copies a value as plain JSON, until it has used up its room in characters."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self.exceeded = False
+
+    def copy(self, value: object, depth: int) -> object:
+        self._room -= _ITEM_COST
+        if value is None or (isinstance(value, float) and math.isfinite(value)):
+            return value
+        if isinstance(value, int):
+            self._room -= value.bit_length() // 3
+            return value if value.bit_length() <= 1024 else self._cut()
+        if not isinstance(value, Mapping | list | tuple):
+            return self._text(str(value))
+        if not depth:
+            return self._cut()
+        if isinstance(value, Mapping):
+            members = {}
+            for key, member in value.items():
+                if self._spent():
+                    break
+                members[self._text(str(key))] = self.copy(member, depth - 1)
+            return members
+        items = []
+        for item in value:
+            if self._spent():
+                break
+            items.append(self.copy(item, depth - 1))
+        return items
+
+    def _text(self, text: str) -> str:
+        room = max(self._room, 0)
+        self._room -= len(text)
+        return text if len(text) <= room else text[:room] + self._cut()
+
+    def _spent(self) -> bool:
+        if self._room <= 0:
+            self.exceeded = True
+        return self._room <= 0
+
+    def _cut(self) -> str:
+        self.exceeded = True
+        return "..."
+
+
 def _identity(status: os.stat_result) -> tuple[int, ...]:
     return (status.st_dev, status.st_ino, status.st_mode, status.st_uid)
 
 
 def _event(kind: str, caller: str, fields: dict[str, object]) -> str:
     args, truncated = bounded(fields)
-    head = {"version": files.VERSION, "kind": "event", "time": _now(), "event": kind}
+    head = {"version": VERSION, "kind": "event", "time": _now(), "event": kind}
     return _encode({**head, "caller": caller[:_LABEL_CHARS], "args": args, "truncated": truncated})
 
 

@@ -11,7 +11,7 @@ from connectonion.config.load import load_settings
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
 from connectonion.server.options import HostOptions
-from connectonion.trust import policy
+from connectonion.trust import levels
 
 # Safe for a host too: its commands read the user's files and /proc, and Chromium needs namespaces and a JIT.
 _HARDENING = """\
@@ -115,7 +115,7 @@ _STOP_MARGIN_SECONDS = 15  # for ending the calls that outlast the drain
 def host_unit(project: str, options: HostOptions, argv: Sequence[str]) -> str:
     """Refuses what the host itself would refuse at start, which systemd would otherwise retry for ever."""
     settings = load_settings(project)
-    options.relay(settings, policy.load(options.trust or settings.trust, project).level)
+    options.relay(settings, levels.load(options.trust or settings.trust, project).level)
     if options.port is not None and options.port not in range(65536):
         raise UsageError(f"--port must be from 0 to 65535, and not {options.port}")
     environment = {name: os.environ[name] for name in _CARRIED if os.environ.get(name)}

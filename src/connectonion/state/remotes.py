@@ -12,6 +12,8 @@ from connectonion.state import store
 
 
 class SavedRemote(NamedTuple):
+    """A host that the user has named, and the routes to it."""
+
     name: str
     address: str
     urls: tuple[str, ...] = ()
@@ -25,7 +27,7 @@ def saved() -> list[SavedRemote]:
 
 
 def find(name_or_address: str) -> SavedRemote | None:
-    """Of several names for one address, one that knows a route is preferred."""
+    """The remote with this name or address. Of several names for one address, one that has a route wins."""
     wanted = name_or_address.strip()
     matches = [remote for remote in saved() if remote.name == wanted or remote.address == wanted.lower()]
     return max(matches, key=lambda remote: (bool(remote.urls), bool(remote.relay)), default=None)

@@ -2,32 +2,49 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from connectonion import address as addresses
 from connectonion.config.settings import Payment
 from connectonion.core.calls import Caller
-from connectonion.core.errors import UserError
-from connectonion.state.store import StrPath
-from connectonion.trust import lists, policy
-from connectonion.trust.onboarding import BLOCKED, Codes, OnboardingRefused, PaymentRedeemer
+from connectonion.core.errors import ErrorCode, UserError
+from connectonion.state.store import StrPath, Watched
+from connectonion.trust import levels, lists, store
+from connectonion.trust.lists import AddressList, ListFile
+from connectonion.trust.onboarding import BLOCKED, CodeRedeemer, OnboardingRefused, PaymentRedeemer
 from connectonion.trust.payment import PaymentVerifier, from_environment
-from connectonion.trust.roster import LiveRoster, TrustSnapshot
+from connectonion.trust.store import TrustStore
 
 _log = logging.getLogger("connectonion")
 _DAMAGED = "forbidden: the host cannot read its lists of callers. Its owner can see why with: co trust list"
 
 
 class Offer(NamedTuple):
+    """The ways in which a stranger can onboard."""
+
     methods: tuple[str, ...]
     payment_amount: float | None = None
     payment_link: str | None = None
 
 
+class TrustSnapshot(NamedTuple):
+    """The trust store and the lists, as they were at one moment."""
+
+    known: TrustStore
+    lists: Sequence[AddressList]
+
+    def blocks(self, address: str) -> bool:
+        record = self.known.callers.get(address)
+        if record and record.role == "blocked":
+            return True
+        return any(listed.kind == "blocked" and listed.holds(address) for listed in self.lists)
+
+
 class Trust:
-    """Addresses are in canonical form. Every answer follows the files as they are at that moment."""
+    """Decides who may call a host, by its files as they are at each moment. Addresses are in canonical form."""
 
     def __init__(
         self,
@@ -41,76 +58,85 @@ class Trust:
         host_address: str,
         verifier: PaymentVerifier | None = None,
     ) -> None:
-        self._policy = policy.load(level, project)
-        self.level: str = self._policy.level
+        self._rules = levels.load(level, project)
+        self.level: str = self._rules.level
         self._owners = frozenset(map(addresses.parse, [host_address, *owners]))
+        self._project = project
         extra = [
             _source(project, "whitelisted", "whitelist", whitelist),
             _source(project, "blocked", "blacklist", blacklist),
         ]
-        self._roster = LiveRoster(project, extra)
-        roster = self._roster.get()
-        if isinstance(roster, UserError):
-            raise roster
+        self._given = [source for source in extra if isinstance(source, AddressList)]
+        named = [source for source in extra if isinstance(source, ListFile)]
+        # Most of the eight usual lists never exist, so watch their two folders, and then only the files that do.
+        self._files = Watched(lists.folders(project), lambda: lists.present(project) + named)
+        self._watching: tuple[list[ListFile], Watched[TrustSnapshot]] | None = None
+        snapshot = self._snapshot()
+        if isinstance(snapshot, UserError):
+            raise snapshot
         self.warnings = [  # for the host's banner
             f"the addresses in {listed.origin} are trusted by all of your hosts. See them with: co trust list"
-            for listed in roster.lists
+            for listed in snapshot.lists
             if lists.is_shared(listed.origin)
-            and listed.kind in self._policy.admits
+            and listed.kind in self._rules.admits
             and (listed.exact or listed.patterns)
         ]
-        self._codes = Codes(project, host_address, self._policy.codes)
-        self._till: PaymentRedeemer | None = None
-        price = payment or (Payment(self._policy.price) if self._policy.price else None)
+        self._codes = CodeRedeemer(project, host_address, self._rules.codes)
+        self._payments: PaymentRedeemer | None = None
+        price = payment or (Payment(self._rules.price) if self._rules.price else None)
         if price and self.level == "careful":
             if verifier := verifier or from_environment(host_address):
-                self._till = PaymentRedeemer(project, price, verifier)
+                self._payments = PaymentRedeemer(project, price, verifier)
             else:
                 self.warnings.append("payment is not offered, since none could be checked: set STRIPE_API_KEY")
 
     def admit(self, address: str) -> Caller | None:
-        roster = self._roster.get()
-        if isinstance(roster, UserError) or roster.blocks(address):
+        """The caller that this address is, or None if it may not call."""
+        snapshot = self._snapshot()
+        if isinstance(snapshot, UserError) or snapshot.blocks(address):
             return None
-        member = roster.ledger.callers.get(address)
-        name = member.name if member else None
+        record, name = snapshot.known.callers.get(address), snapshot.known.name_of(address)
         if address in self._owners:
             return Caller(address, "owner", name)
-        if member and member.via != "owner" and self.level == "strict":
-            member = None
-        if member and member.role in ("approver", "trusted"):
-            return Caller(address, member.role, name)
-        if self.level == "open" or self._is_listed(address, roster):
+        if record and record.via != "owner" and self.level == "strict":
+            record = None
+        if record and record.role in ("approver", "trusted"):
+            return Caller(address, record.role, name)
+        if self.level == "open" or self._is_listed(address, snapshot):
             return Caller(address, "trusted", name)
-        return Caller(address, "paid", name) if member else None
+        return Caller(address, "paid", name) if record else None
 
     def revision(self) -> object:
         """The same object for as long as no list has changed, so that open connections need not each ask."""
-        return self._roster.get()
+        return self._snapshot()
 
     def offer(self, address: str | None = None) -> Offer | None:
         """What a stranger can onboard with right now."""
-        roster = self._roster.get()
-        if self.level != "careful" or isinstance(roster, UserError) or (address and roster.blocks(address)):
+        snapshot = self._snapshot()
+        if self.level != "careful" or isinstance(snapshot, UserError) or (address and snapshot.blocks(address)):
             return None
-        invited = self._codes.standing or any(map(roster.ledger.open_invite, roster.ledger.invites))
-        methods = ("invite_code",) if invited else ()
-        if self._till is None:
+        methods = ("invite_code",) if self._rules.codes or snapshot.known.open_invites() else ()
+        if self._payments is None:
             return Offer(methods) if methods else None
-        price = self._till.price
+        price = self._payments.price
         link = _link_for(price.link, address) if price.link and address else price.link
         return Offer((*methods, "payment"), float(price.amount), link)
 
     def refusal(self, address: str) -> str:
-        roster = self._roster.get()
-        if isinstance(roster, UserError):
+        """Why `admit` said no, and how to get in, in words for the caller."""
+        snapshot = self._snapshot()
+        if isinstance(snapshot, UserError):
             return _DAMAGED
         reason = "forbidden: this host does not know you"
-        if roster.blocks(address):
+        if snapshot.blocks(address):
             reason = BLOCKED
         elif self.level == "careful" and self.offer() is None:
             reason += ", and has no open invite (each works once, and expires)"
         return f"{reason}. Its owner can let you in with: co trust add {address}"
+
+    def refusal_code(self, address: str) -> ErrorCode:
+        snapshot = self._snapshot()
+        return "CALLER_BLOCKED" if isinstance(snapshot, TrustSnapshot) and snapshot.blocks(address) else "NOT_TRUSTED"
 
     def onboard(self, address: str, payload: Mapping[str, object], source: str) -> Caller:
         """Let in whoever brings a good `invite_code` or `payment`. Blocks on the disk and on the provider."""
@@ -118,14 +144,14 @@ class Trust:
         caller = self.admit(address)
         if caller and (caller.role != "paid" or not code):  # nothing to gain, so nothing is spent
             return caller
-        roster = self._roster.get()
-        if self.level != "careful" or isinstance(roster, UserError) or roster.blocks(address):
-            raise OnboardingRefused(self.refusal(address))
+        snapshot = self._snapshot()
+        if self.level != "careful" or isinstance(snapshot, UserError) or snapshot.blocks(address):
+            raise OnboardingRefused(self.refusal(address), self.refusal_code(address))
         try:
             if code or not payment:
-                self._codes.redeem(address, code, source, roster.ledger)
-            elif self._till:
-                self._till.redeem(address, payment, source, roster.ledger)
+                self._codes.redeem(address, code, source, snapshot.known)
+            elif self._payments:
+                self._payments.redeem(address, payment, source, snapshot.known)
             else:
                 raise OnboardingRefused("This host takes no payment")
         except UserError as error:
@@ -133,21 +159,35 @@ class Trust:
             raise OnboardingRefused("The host could not record you. Nothing was used up; try again later.") from None
         caller = self.admit(address)
         if caller is None:
-            raise OnboardingRefused(self.refusal(address))
+            raise OnboardingRefused(self.refusal(address), self.refusal_code(address))
         return caller
 
-    def _is_listed(self, address: str, roster: TrustSnapshot) -> bool:
+    def _snapshot(self) -> TrustSnapshot | UserError:
+        """What the files say now, or what is wrong with them. While none changes, this costs a few `stat` calls."""
+        files, watching = self._files.get(), self._watching
+        if watching is None or watching[0] != files:
+            paths = [store.path(self._project), *(file.path for file in files)]
+            watching = self._watching = (files, Watched(paths, partial(self._load, files)))
+        try:
+            return watching[1].get()
+        except UserError as error:  # not cached, since the cause may pass with no file changing
+            return error
+
+    def _load(self, files: list[ListFile]) -> TrustSnapshot:
+        return TrustSnapshot(TrustStore.read(self._project), [*(file.read() for file in files), *self._given])
+
+    def _is_listed(self, address: str, snapshot: TrustSnapshot) -> bool:
         by_address_only = self.level == "strict"
         return any(
             address in listed.exact if by_address_only else listed.holds(address)
-            for listed in roster.lists
-            if listed.kind in self._policy.admits
+            for listed in snapshot.lists
+            if listed.kind in self._rules.admits
         )
 
 
 def _source(
     project: str, kind: lists.Kind, argument: str, value: Iterable[str] | StrPath | None
-) -> lists.ListFile | lists.AddressList:
+) -> ListFile | AddressList:
     if isinstance(value, str) and addresses.is_address(value):
         value = [value]
     value = value or ()
@@ -157,7 +197,7 @@ def _source(
 
 
 def _link_for(link: str, address: str) -> str:
-    """A Stripe Payment Link copies this parameter into the session, which ties the payment to the caller."""
+    """The payment link for one caller. Stripe copies the parameter into the session, which ties the two together."""
     parts = urlsplit(link)
     query = {**dict(parse_qsl(parts.query)), "client_reference_id": address}
     return parts._replace(query=urlencode(query)).geturl()

@@ -1,6 +1,6 @@
 """Upstream's files of addresses: one a line, `#` for comments and `*` for any run of characters."""
 
-import codecs
+import json
 import os
 import stat
 from collections.abc import Iterable
@@ -21,6 +21,8 @@ _FILES: dict[Kind, str] = {
 
 
 class AddressList(NamedTuple):
+    """The addresses and patterns of one list. `origin` is its path, or the argument of `host()` that gave it."""
+
     kind: Kind
     origin: str
     exact: frozenset[str]
@@ -34,12 +36,14 @@ class AddressList(NamedTuple):
 
 
 class ListFile(NamedTuple):
+    """A list on disk."""
+
     kind: Kind
     path: str
 
     def read(self) -> AddressList:
         entries = [_entry(line) for line in read_text(self.path).splitlines()]
-        if self.kind == "blocked" and is_shared(self.path):  # there a pattern was a substring test: block as much
+        if self.kind == "blocked" and is_shared(self.path):  # upstream 1.3 matches these anywhere in the address
             entries = [f"*{entry}*" if "*" in entry else entry for entry in entries]
         return _address_list(self.kind, self.path, entries)
 
@@ -51,7 +55,7 @@ class ListFile(NamedTuple):
 
 
 def is_shared(path: str) -> bool:
-    """Upstream 1.3 kept one set of lists for all of a user's hosts."""
+    """Whether a list is in `~/.co`, where it serves all of a user's hosts."""
     return os.path.dirname(path) == store.user_dir()
 
 
@@ -60,7 +64,7 @@ def folders(project: str) -> list[str]:
 
 
 def present(project: str) -> list[ListFile]:
-    """The usual lists that exist. One that cannot be looked at counts, so that reading it fails."""
+    """The usual lists that exist. One that may exist but is out of reach is included, so that reading it fails."""
     candidates = [ListFile(kind, os.path.join(folder, _FILES[kind])) for folder in folders(project) for kind in _FILES]
     return [file for file in candidates if not _absent(file.path)]
 
@@ -83,14 +87,11 @@ def read_text(path: str) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read()
-        text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UserError(f"{path} is not text. Save it as UTF-8.")
-    return text
+        raise UserError(f"{path} is not Unicode text. Save it as UTF-8.") from None
 
 
 def _address_list(kind: Kind, origin: str, entries: list[str]) -> AddressList:
@@ -99,7 +100,7 @@ def _address_list(kind: Kind, origin: str, entries: list[str]) -> AddressList:
 
 
 def _entry(line: str) -> str:
-    """People write a note after an address, with or without the `#`."""
+    """A line's address or pattern. A note may follow an address, with or without the `#`."""
     words = line.partition("#")[0].lower().split()
     if words and addresses.is_address(words[0].rstrip(",")):
         return words[0].rstrip(",")

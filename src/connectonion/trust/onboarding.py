@@ -1,85 +1,97 @@
-"""Turn a stranger into a caller, for an invite, a standing code or a payment."""
+"""Turn a stranger into a caller, in return for an invite, a standing code or a payment."""
 
 import hmac
 import logging
+import threading
+import time
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
 from connectonion.config.settings import Payment
-from connectonion.core.errors import ConnectOnionError, UserError
+from connectonion.core.errors import ConnectOnionError, ErrorCode, UserError
 from connectonion.protocol import invitation
-from connectonion.trust import ledger
-from connectonion.trust.ledger import TrustStore
 from connectonion.trust.payment import PaymentVerifier
-from connectonion.trust.throttle import WINDOW_SECONDS, Throttle
+from connectonion.trust.store import TrustStore, Via, digest
 
-_log = logging.getLogger("connectonion")
+# How many attempts may fail within the window. A new address costs nothing, so its own count is not enough.
+WINDOW_SECONDS = 60
+PER_ADDRESS = 5
+PER_SOURCE = 15
+IN_ALL = 30
+
+BLOCKED = "forbidden: this address is blocked"
 _INVALID = "Invalid invite code"
 _TOO_MANY = f"Too many attempts: rate limit reached. Try again in {WINDOW_SECONDS} seconds."
-BLOCKED = "forbidden: this address is blocked"
+_log = logging.getLogger("connectonion")
 
 
 class OnboardingRefused(ConnectOnionError):
-    """Its message is fit to send to the stranger."""
+    """Why a stranger was not let in, in words that are fit to send to it."""
+
+    def __init__(self, message: str, code: ErrorCode = "UNAUTHORIZED") -> None:
+        super().__init__(message)
+        self.code = code
 
 
-class Codes:
-    def __init__(self, project: str, host_address: str, standing: Iterable[str]) -> None:
+class CodeRedeemer:
+    """Admits the bearer of an invite, which works once, or of a standing code, which works for any number."""
+
+    def __init__(self, project: str, host_address: str, standing_codes: Iterable[str]) -> None:
         self._project = project
         self._host_address = host_address
-        self.standing = [ledger.digest(code) for code in standing]
-        self._guesses = Throttle()
+        self._standing = [digest(code) for code in standing_codes]
+        self._guesses = _RateLimiter()
 
     def redeem(self, address: str, submitted: object, source: str, known: TrustStore) -> None:
-        """An invite is too long to guess, so other people's guesses never hold it up. A standing code may be short."""
-        if self._guesses.has_used_up(address):
-            raise OnboardingRefused(_TOO_MANY)
-        digest = ledger.digest(self._code_in(submitted))
-        if known.open_invite(digest):
-            self._spend_invite(address, digest)
+        """Other people's wrong guesses hold up a standing code, which may be short, but never an invite."""
+        self._guesses.check(address)
+        key = digest(self._code_in(submitted))
+        if key in known.open_invites():
+            self._spend_invite(address, key)
             return
-        if not self._guesses.take(address, source):
-            raise OnboardingRefused(_TOO_MANY)
-        if not any(hmac.compare_digest(digest, code) for code in self.standing):
+        self._guesses.take(address, source)
+        if not any(hmac.compare_digest(key, code) for code in self._standing):
             raise OnboardingRefused(_INVALID)
         self._guesses.refund(address)
-        with ledger.edit(self._project) as book:
-            _enter(book, address, "code")
+        with TrustStore.edit(self._project) as known:
+            _record(known, address, "code")
 
     def _code_in(self, submitted: object) -> str:
+        """The code itself, or the one inside a whole token for this host."""
         code = submitted.strip() if isinstance(submitted, str) else ""
         with suppress(UserError):
-            whole = invitation.decode(code)
-            if whole.address == self._host_address:
-                return whole.code
+            token = invitation.decode(code)
+            if token.address == self._host_address:
+                return token.code
         return code
 
-    def _spend_invite(self, address: str, digest: str) -> None:
-        with ledger.edit(self._project) as book:
-            invite = book.open_invite(digest)
-            if invite is None:  # another caller won the race
+    def _spend_invite(self, address: str, key: str) -> None:
+        with TrustStore.edit(self._project) as known:
+            if key not in known.open_invites():  # another caller won the race
                 raise OnboardingRefused(_INVALID)
-            del book.invites[digest]
-            _enter(book, address, "invite", None if invite.name and book.named(invite.name) else invite.name)
+            invite = known.invites.pop(key)
+            _record(known, address, "invite", None if invite.name and known.named(invite.name) else invite.name)
 
 
 class PaymentRedeemer:
+    """Admits a stranger for whom the provider knows of a payment that has admitted nobody yet."""
+
     def __init__(self, project: str, price: Payment, verifier: PaymentVerifier) -> None:
         self._project = project
         self.price = price
         self._verifier = verifier
-        self._lookups = Throttle()  # each one spends the owner's quota at the provider
+        self._lookups = _RateLimiter()  # each one spends the owner's quota at the provider
 
     def redeem(self, address: str, submitted: object, source: str, known: TrustStore) -> None:
         """`submitted` is a receipt, or the amount that the caller claims to have paid, which counts for nothing."""
-        if not self._lookups.take(address, source):
-            raise OnboardingRefused(_TOO_MANY)
+        self._lookups.take(address, source)
         payment_id = self._unspent_payment(address, _receipt_in(submitted), known)
-        with ledger.edit(self._project) as book:
-            if payment_id in book.payments:
+        with TrustStore.edit(self._project) as known:
+            if payment_id in known.payments:
                 raise OnboardingRefused("That payment was already used")
-            book.payments[payment_id] = address
-            _enter(book, address, "payment")
+            known.payments[payment_id] = address
+            _record(known, address, "payment")
         self._lookups.refund(address)
 
     def _unspent_payment(self, address: str, receipt: str | None, known: TrustStore) -> str:
@@ -94,6 +106,36 @@ class PaymentRedeemer:
         raise OnboardingRefused(f"No unused payment of {price} was found for {address}")
 
 
+class _RateLimiter:
+    """Remembers the attempts of the last minute: never more than `IN_ALL`, however many strangers try."""
+
+    def __init__(self) -> None:
+        self._attempts: deque[tuple[float, str, str]] = deque()  # time, address and source
+        self._lock = threading.RLock()
+
+    def check(self, address: str) -> None:
+        """Refuse an address that has used up its own attempts."""
+        with self._lock:
+            while self._attempts and self._attempts[0][0] <= time.monotonic() - WINDOW_SECONDS:
+                self._attempts.popleft()
+            if sum(who == address for _, who, _ in self._attempts) >= PER_ADDRESS:
+                raise OnboardingRefused(_TOO_MANY, "LIMIT")
+
+    def take(self, address: str, source: str) -> None:
+        """Count an attempt before it is made, so that a burst of them cannot outrun the limit."""
+        with self._lock:
+            self.check(address)
+            if len(self._attempts) >= IN_ALL or sum(where == source for _, _, where in self._attempts) >= PER_SOURCE:
+                raise OnboardingRefused(_TOO_MANY, "LIMIT")
+            self._attempts.append((time.monotonic(), address, source))
+
+    def refund(self, address: str) -> None:
+        """Forget the address's latest attempt, which succeeded."""
+        with self._lock:
+            if own := [attempt for attempt in self._attempts if attempt[1] == address]:
+                self._attempts.remove(own[-1])
+
+
 def _receipt_in(submitted: object) -> str | None:
     if not isinstance(submitted, str):
         return None
@@ -104,10 +146,10 @@ def _receipt_in(submitted: object) -> str | None:
     return None
 
 
-def _enter(book: TrustStore, address: str, via: ledger.Route, name: str | None = None) -> None:
-    """What the owner decided while the stranger was being checked stands."""
-    member = book.callers.get(address)
-    if member and member.role == "blocked":
-        raise OnboardingRefused(BLOCKED)
-    if member is None or member.role == "paid":
-        book.enter(address, "paid" if via == "payment" else "trusted", via, name)
+def _record(known: TrustStore, address: str, via: Via, name: str | None = None) -> None:
+    """Store a new caller. If the owner blocked or added it while it was being checked, that decision stands."""
+    earlier = known.callers.get(address)
+    if earlier and earlier.role == "blocked":
+        raise OnboardingRefused(BLOCKED, "CALLER_BLOCKED")
+    if earlier is None or earlier.role == "paid":
+        known.put(address, "paid" if via == "payment" else "trusted", via, name)

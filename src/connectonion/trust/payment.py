@@ -22,6 +22,8 @@ _DECIMALS = {
 
 
 class PaymentVerifier(Protocol):
+    """A payment provider, as `host(payment_verifier=)` takes it."""
+
     def payments(self, caller: str, price: Payment, receipt: str | None) -> Iterable[str]:
         """Lasting ids of settled payments of at least `price`, made for the address `caller`.
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from connectonion.cli.main import parser_of
 from connectonion.config.load import parse_settings
-from connectonion.trust import policy
+from connectonion.trust import levels
 from e2e.docs import pages
 from support.hosts import Host, wait_for
 
@@ -57,7 +57,7 @@ class Reader(ExitStack):
             case "yaml":
                 assert parse_settings(block.text.encode(), "host.yaml").warnings == ()
             case "markdown":
-                assert policy.load(block.text, str(self.folder)).level == "careful"
+                assert levels.load(block.text, str(self.folder)).level == "careful"
             case "json":
                 for server in json.loads(block.text)["mcpServers"].values():
                     parse(server["args"])

@@ -13,7 +13,7 @@ from connectonion.cli.main import main
 from connectonion.core.calls import Call
 from connectonion.core.errors import UserError
 from connectonion.gate.grants import grant
-from connectonion.trust import ledger
+from connectonion.trust.store import TrustStore
 from support.gates import ALICE, BOB, PAYER
 
 PREFIX = "blocked: command not in the permission whitelist. "
@@ -79,9 +79,9 @@ def test_check(project, capsys):
 
 
 def test_check_knows_a_callers_name_and_role(project):
-    with ledger.edit(str(project.root)) as book:
-        book.enter(ALICE.address, "trusted", "owner", "alice")
-        book.enter(PAYER.address, "paid", "payment")
+    with TrustStore.edit(str(project.root)) as book:
+        book.put(ALICE.address, "trusted", "owner", "alice")
+        book.put(PAYER.address, "paid", "payment")
     main(["allow", "seq *", "--for", "alice"])
     assert [main(["check", "--for", who, "seq 1"]) for who in ("alice", ALICE.address, "bob")] == [0, 0, 126]
     assert main(["check", "--for", PAYER.address, "ls"]) == 126

@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 from datetime import datetime
 
 from connectonion import address
-from connectonion.audit.joining import Joiner
-from connectonion.audit.reader import LogReader, Record
+from connectonion.audit.reader import Joiner, LogReader, Record
 from connectonion.cli.common import Parser, note
+from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.state import store
 
@@ -66,7 +66,7 @@ def _show(rows: Iterable[Record], *, as_json: bool) -> int:
 
 
 def _line(row: Record) -> str:
-    """The caller's own text comes after every column that the host vouches for."""
+    """A row of the table. The caller's own text comes last, so that it cannot pass for another column."""
     who = row["name"] or (address.short(row["caller"]) if row["caller"] else "-")
     if "event" in row:
         verdict, what = "event", f"{row['event']} {_arguments(row['args'])}".rstrip()
@@ -86,7 +86,7 @@ def _ending(row: Record) -> str:
 
 
 def _call(tool: str, args: Record) -> str:
-    if tool == "bash" and isinstance(args.get("command"), str):
+    if tool == SHELL_TOOL and isinstance(args.get("command"), str):
         others = _arguments({name: value for name, value in args.items() if name != "command"})
         return f"({others}) $ {args['command']}" if others else f"$ {args['command']}"
     return f"{_word(tool)}({_arguments(args)})"

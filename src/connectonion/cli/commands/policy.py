@@ -17,7 +17,7 @@ from connectonion.gate.edit import amend, cautions
 from connectonion.gate.policy import Gate
 from connectonion.shell.quote import join
 from connectonion.state import store
-from connectonion.trust import ledger
+from connectonion.trust.store import TrustStore
 
 _LONGEST_TTL = 100 * 365 * 86400
 
@@ -39,7 +39,7 @@ def write_entry(options: argparse.Namespace, *, allowed: bool, any_args: bool = 
     expires_at = round(time.time() + options.ttl, 3) if options.ttl else None
     entry = Entry(str(pattern), allowed, options.reason.strip(), any_args, callers=callers, expires_at=expires_at)
     project = store.require_project()
-    known = ledger.read(project) if callers else None
+    known = TrustStore.read(project) if callers else None
     changed = amend(project, entry)
     scope = f" for {', '.join(callers)}" if callers else ""
     scope += time.strftime(" until %Y-%m-%d %H:%M:%S %Z", time.localtime(expires_at)) if expires_at else ""
@@ -142,7 +142,7 @@ def _tool_arguments(words: list[str]) -> dict[str, str]:
 
 def _caller(project: str, typed: str | None) -> Caller:
     """Only the whitelist is asked: whether this caller would be let in at all is trust's question."""
-    known = ledger.read(project)
+    known = TrustStore.read(project)
     if typed is None:
         keys = address.load(store.user_dir())
         own = keys["address"] if keys else ""

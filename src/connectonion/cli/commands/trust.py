@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import socket
 
 from connectonion import address as addresses
 from connectonion.cli.common import Parser, duration, note, print_listing
@@ -9,8 +10,10 @@ from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable, spell_duration
-from connectonion.state import running, store
-from connectonion.trust import inviting, lists, manage, policy
+from connectonion.core.url import checked_url
+from connectonion.protocol.invitation import Invitation
+from connectonion.state import remotes, running, store
+from connectonion.trust import levels, lists, manage
 
 _WHAT_TRUST_GIVES = (
     "A trusted caller gets the whole whitelist, which by default reads your files and drives your logged-in browser."
@@ -118,7 +121,7 @@ def _say_what_still_holds(
 
 def _list(project: str, options: argparse.Namespace) -> None:
     listed = [file.read() for file in _list_files(project, load_settings(project))]
-    rows = [standing._asdict() for standing in manage.standings(project, listed)]
+    rows = [row._asdict() for row in manage.listing(project, listed)]
     columns = ["name", "address", "role", "via", "since"]
     if any(row["id"] for row in rows):
         columns += ["expires", "id"]
@@ -131,13 +134,13 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     if level == "strict":
         raise UserError("trust is strict, so no invite is accepted. Add the caller with: co trust add ADDRESS")
     host = running.find(address)
-    urls, relay = inviting.routes(host, settings, level)
-    urls, relay = options.url or urls, options.relay or relay
-    invitation = inviting.invitation(
-        project, address, settings, urls=urls, relay=relay, name=options.name, seconds=options.ttl
-    )
-    if host and host.name:  # an agent's name is known only to its running host
-        invitation = invitation._replace(name=host.name)
+    urls, relay = _routes(host, settings, level)
+    # The routes are checked first, so that a mistake in one leaves no invite open.
+    urls, relay = list(map(checked_url, options.url or urls)), options.relay or relay
+    relay = relay and checked_url(relay)
+    name = (host and host.name) or settings.name or os.path.basename(project)  # only a running host knows its agent's
+    code = manage.invite(project, name=options.name, seconds=options.ttl)
+    invitation = Invitation(address, code, tuple(urls), relay, name[:64])
     print(invitation.encode(), flush=True)
     ways = [*invitation.urls, *([f"the relay {invitation.relay}"] if invitation.relay else [])]
     note(f"\nThis token lets one caller in, within {spell_duration(options.ttl)}, by {printable(', '.join(ways))}.")
@@ -146,8 +149,20 @@ def _invite(project: str, options: argparse.Namespace) -> None:
         note("The host is not running, so those routes are a guess from host.yaml. Start it with: co host")
 
 
+def _routes(host: running.RunningHost | None, settings: Settings, level: str) -> tuple[list[str], str | None]:
+    """The URLs and the relay of the running host, else those that it will have."""
+    if host:
+        return host.endpoints or ([] if host.relay else [host.url]), host.relay
+    if level == "open":
+        bind, relay = settings.bind or "127.0.0.1", settings.relay_url
+    else:
+        bind, relay = settings.bind or "::", settings.relay_url or remotes.default_relay()
+    names = [socket.gethostname(), "127.0.0.1"] if bind in ("0.0.0.0", "::") else [bind]
+    return [f"ws://{f'[{name}]' if ':' in name else name}:{settings.port}" for name in names], relay
+
+
 def _settings_even_if_broken(project: str) -> Settings:
-    """A mistake in host.yaml must not stand in the way of shutting somebody out."""
+    """The settings, or the defaults: a mistake in host.yaml must not stand in the way of shutting somebody out."""
     try:
         return load_settings(project)
     except UserError as error:
@@ -163,7 +178,7 @@ def _list_files(project: str, settings: Settings) -> list[lists.ListFile]:
 
 def _level(project: str, settings: Settings) -> str:
     host = running.find(_host_address(project))
-    return host.trust if host else policy.load(settings.trust, project).level
+    return host.trust if host else levels.load(settings.trust, project).level
 
 
 def _host_address(project: str) -> str:

@@ -18,25 +18,27 @@ _UNSET = ("", "~", "null", "none", "false", "no", "off")
 
 
 @dataclass(frozen=True, slots=True)
-class Policy:
+class TrustRules:
+    """Who gets in, and what a stranger may bring."""
+
     level: TrustLevel
-    admits: frozenset[str]  # kinds of list
+    admits: frozenset[str]  # the kinds of list file whose addresses are trusted
     codes: tuple[str, ...] = ()  # standing invite codes, good for any number of callers
     price: Decimal | None = None
 
 
-def load(trust: StrPath, project: str) -> Policy:
+def load(trust: StrPath, project: str) -> TrustRules:
     if not isinstance(trust, str | os.PathLike):
         raise UsageError(f"trust must be open, careful, strict or a policy file, not a {type(trust).__name__}")
     text = os.fspath(trust).strip()
     match text.lower():
         case "open":
-            return Policy("open", _LISTS)
+            return TrustRules("open", _LISTS)
         case "careful":
             code = os.environ.get("CO_INVITE_CODE", "").strip()
-            return Policy("careful", _LISTS, (code,) if code else (), _price("$CO_PAYMENT", "CO_PAYMENT"))
+            return TrustRules("careful", _LISTS, (code,) if code else (), _price("$CO_PAYMENT", "CO_PAYMENT"))
         case "strict":
-            return Policy("strict", _LISTS - {"contact"})
+            return TrustRules("strict", _LISTS - {"contact"})
     if "\n" in text:
         return _from_markdown(text, "the trust policy")
     path = os.path.join(project, os.path.expanduser(text))
@@ -45,7 +47,7 @@ def load(trust: StrPath, project: str) -> Policy:
     return _from_markdown(read_text(path), path)
 
 
-def _from_markdown(text: str, origin: str) -> Policy:
+def _from_markdown(text: str, origin: str) -> TrustRules:
     rules = _front_matter(text, origin)
     allow, deny = (set(_words(rules.get(key), f"{key} in {origin}")) for key in ("allow", "deny"))
     if unknown := (allow - _LISTS) | (deny - {"blocked"}):
@@ -56,7 +58,7 @@ def _from_markdown(text: str, origin: str) -> Policy:
     if default not in ("allow", "deny", "ask"):  # no model is ever asked, so `ask` denies
         raise UsageError(f"default in {origin} must be allow, deny or ask")
     if default == "allow":
-        return Policy("open", _LISTS)
+        return TrustRules("open", _LISTS)
     onboard = rules.get("onboard") or {}
     if not isinstance(onboard, dict):
         raise UsageError(f"onboard in {origin} must look like {{invite_code: [CODE], payment: 10}}")
@@ -64,7 +66,7 @@ def _from_markdown(text: str, origin: str) -> Policy:
         allow.add("contact")
     codes = _codes(onboard.get("invite_code"), f"invite_code in {origin}")
     price = _price(str(onboard.get("payment", "")), f"payment in {origin}")
-    return Policy("careful" if "contact" in allow else "strict", frozenset(allow), codes, price)
+    return TrustRules("careful" if "contact" in allow else "strict", frozenset(allow), codes, price)
 
 
 def _front_matter(text: str, origin: str) -> dict[str, Any]:

@@ -173,6 +173,9 @@ def test_a_caller_cannot_answer_its_own_request(host, pool):
     assert host.call("co", "approve", request["id"]).returncode == 126
     host.write_yaml(YAML + f'  "Bash({CO} approve *)": true\n')
     assert "cannot answer requests" in remote.call("bash", command=f"{CO} approve {request['id']}").error
+    host.write_yaml(YAML + '  "Bash(sh *)": true\n')
+    orphan = f"sh -c 'env -i setsid -f {CO} approve {request['id']} 2>&1 | cat'"
+    assert "cannot answer requests" in remote.call("bash", command=orphan).text
     assert waiting(host) == [request]
     remote.close()
     assert not asked.result().ok

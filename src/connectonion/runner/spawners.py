@@ -12,7 +12,7 @@ from connectonion.core.errors import CallError
 from connectonion.gate.secrets import Secrets
 from connectonion.runner.channel import SpawnerChannel
 from connectonion.runner.sandbox import Grant, ReadablePaths
-from connectonion.state import store
+from connectonion.state import running, store
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from connectonion.runner.spawner import Spawner; Spawner(0).serve()"
 _REVIEW_SECONDS = 1
@@ -49,6 +49,7 @@ class Spawners:
                     env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
                     start_new_session=True,  # Ctrl-C at the host's terminal must drain the calls, not cut them off
                 )
+            running.mark_as_started_by_a_host(self._process.pid)
         return self._plain
 
     def confined(self, secrets: Secrets, mode: str) -> SpawnerChannel:

@@ -15,13 +15,12 @@ from contextlib import suppress
 from typing import Any, Literal, get_args
 
 from connectonion.core.errors import UserError
-from connectonion.state import store
+from connectonion.state import running, store
 
 Verdict = Literal["once", "always", "rejected"]
 Request = dict[str, Any]
 
 _ID = r"[0-9a-f]{8}"
-_SPAWNER = b"from connectonion.runner.spawner import"  # in the command line of every command's ancestor
 
 
 def _folder(project: str) -> str:
@@ -79,7 +78,7 @@ def answer(project: str, request_id: str, verdict: Verdict) -> Request:
     request = _read(project, request_id)
     if request is None:
         raise gone
-    if _is_a_callers_command():
+    if running.started_by_a_host():
         raise UserError("a command that a host runs for a caller cannot answer requests. Answer in your own shell.")
     stem = os.path.join(_folder(project), request_id)
     try:
@@ -102,16 +101,3 @@ def _read(project: str, request_id: str) -> Request | None:
     except FileNotFoundError:
         pass
     return None
-
-
-def _is_a_callers_command() -> bool:
-    """So that not even an owner's entry for `co approve` lets a caller answer itself. False without /proc."""
-    pid = os.getppid()
-    with suppress(OSError):
-        while pid > 0:
-            with open(f"/proc/{pid}/cmdline", "rb") as file:
-                if _SPAWNER in file.read():
-                    return True
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                pid = int(file.read().rpartition(b")")[2].split()[1])
-    return False

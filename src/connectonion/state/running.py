@@ -6,6 +6,8 @@ A host holds a lock for as long as it lives, so a record left by `kill -9` is kn
 import fcntl
 import json
 import os
+import resource
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +15,8 @@ from typing import NamedTuple
 
 from connectonion.core.errors import UserError
 from connectonion.state import store
+
+_RLIMIT_LOCKS = 10  # Linux keeps this limit for each process, and has not applied it since 2.4
 
 
 class RunningHost(NamedTuple):
@@ -72,3 +76,18 @@ def _take(lock: int) -> bool:
             return True
         time.sleep(0.01)
     return False
+
+
+def mark_as_started_by_a_host(pid: int) -> None:
+    """Mark a process, and all that it will start, for `started_by_a_host`."""
+    if sys.platform == "linux":
+        resource.prlimit(pid, _RLIMIT_LOCKS, (0, 0))
+
+
+def started_by_a_host() -> bool:
+    """Whether this process descends from a command that a host ran, and so acts for a caller. False but on Linux.
+
+    The mark is a hard limit of zero. Every child inherits it, whatever becomes of its parent, session or environment,
+    and only root can raise it.
+    """
+    return sys.platform == "linux" and resource.getrlimit(_RLIMIT_LOCKS)[1] == 0

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from bench.measure import output_of
 from connectonion import address, connect
-from connectonion.browser.page.chromium import find_program
+from connectonion.browser.chromium import find_program
 from connectonion.state import running
 from connectonion.useful_tools.browser_tools import BrowserAutomation
 

@@ -7,7 +7,7 @@ from contextvars import copy_context
 import pytest
 
 from connectonion.browser import remote
-from connectonion.browser.page.fence import Fence
+from connectonion.browser.request_filter import RequestFilter
 from connectonion.browser_grammar import url_policy
 from connectonion.browser_grammar.verbs import VERBS
 from connectonion.core.calls import Call, Caller, browser_sites, current_call
@@ -75,7 +75,9 @@ def test_a_shared_tab_sessions_and_remote_calls(fresh, site, tmp_path, monkeypat
         anywhere = {**call, browser_sites: None}
         with pytest.raises(UserError, match="resolves to a link-local"):
             within(anywhere, lambda: browser.go_to(f"{site.other}/me"))
-        monkeypatch.setattr(Fence, "_addresses", lambda *_: asyncio.sleep(0, []))  # as when a name changes its address
+        monkeypatch.setattr(
+            RequestFilter, "_addresses", lambda *_: asyncio.sleep(0, [])
+        )  # as when a name changes its address
         with pytest.raises(UserError, match="from a link-local"):
             within(anywhere, lambda: browser.go_to(f"{site.other}/me"))
     fresh("tab", "open")

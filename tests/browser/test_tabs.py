@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from connectonion.browser.board import Board, User
-from connectonion.browser.page import perform
-from connectonion.browser.page.tab import Tab
-from connectonion.browser.page.turn import Turn
+from connectonion.browser.registry import TabRegistry, TabUser
+from connectonion.browser.tab import Tab
+from connectonion.browser.verbs import perform
+from connectonion.browser.verbs.context import VerbContext
 from connectonion.browser_grammar.parser import parse
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.core.errors import UserError
@@ -39,26 +39,26 @@ def test_a_race_has_one_winner(tab):
     assert sorted((racer.communicate(), racer.returncode)[1] for racer in racers) == [0, 4, 4, 4, 4, 4]
 
 
-async def _use(slot, user, *words):
-    with slot.used_by(user, parse(words or ["get_text"])):
+async def _use(entry, user, *words):
+    with entry.used_by(user, parse(words or ["get_text"])):
         pass
 
 
 def test_claims_expire_and_spare_the_owner_at_the_keyboard(monkeypatch):
     now = time.time()
     monkeypatch.setattr(time, "time", lambda: now)
-    slot = Board().find("main")
-    asyncio.run(_use(slot, User(None)))
-    asyncio.run(_use(slot, User("0xowner", UrlPolicy(), is_owner=True)))
+    entry = TabRegistry().find("main")
+    asyncio.run(_use(entry, TabUser(None)))
+    asyncio.run(_use(entry, TabUser("0xowner", UrlPolicy(), is_owner=True)))
     with pytest.raises(UserError, match="120 s left"):
-        asyncio.run(_use(slot, User("0xother", UrlPolicy())))
-    asyncio.run(_use(slot, User(None)))
+        asyncio.run(_use(entry, TabUser("0xother", UrlPolicy())))
+    asyncio.run(_use(entry, TabUser(None)))
     now += 121
-    asyncio.run(_use(slot, User("0xother", UrlPolicy()), "go_to", "a", "--hours", "1"))
+    asyncio.run(_use(entry, TabUser("0xother", UrlPolicy()), "go_to", "a", "--hours", "1"))
     now += 3599
-    assert slot.stops(User(None))
+    assert entry.stops(TabUser(None))
     now += 2
-    assert slot.holder is None
+    assert entry.holder is None
 
 
 def test_commands_queue_and_a_client_that_leaves_cancels_its_own(daemon, tab, tab_name, show):
@@ -75,9 +75,9 @@ def test_commands_queue_and_a_client_that_leaves_cancels_its_own(daemon, tab, ta
 
 def test_time_in_the_queue_counts_against_the_longest_a_command_takes(monkeypatch):
     monkeypatch.setattr(perform, "_GRACE_SECONDS", 0.01)
-    monkeypatch.setattr(perform, "_within_limits", lambda *_: asyncio.sleep(30))
+    monkeypatch.setattr(perform, "_run_checked", lambda *_: asyncio.sleep(30))
     with pytest.raises(UserError, match="timed out"):
-        asyncio.run(perform.perform(Turn(Tab(None), "/"), parse(["wait", "30"]), waited=perform.LONGEST_SECONDS))
+        asyncio.run(perform.perform(VerbContext(Tab(None), "/"), parse(["wait", "30"]), waited=perform.LONGEST_SECONDS))
 
 
 def test_a_hung_tab_blocks_no_other_and_recovers(daemon, tab, tab_name, site, show):

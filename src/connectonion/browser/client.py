@@ -1,13 +1,16 @@
-"""Send one command to the daemon, with blocking calls and the standard library alone."""
+"""The daemon's client, for `co browser` and for a host. It blocks, so that the command need not load asyncio."""
 
 import json
+import os
+import select
 import socket
+import sys
 import time
+from contextlib import suppress
 
 from connectonion.browser import protocol
 from connectonion.browser.protocol import NO_TAB, Reply
-from connectonion.browser_grammar.parser import BrowserCommand, unknown_verb
-from connectonion.browser_grammar.verbs import family, help_text
+from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.core.errors import UserError
 
 TYPE_CHECKING = False
@@ -15,67 +18,97 @@ if TYPE_CHECKING:
     from typing import Any
 
 CLOSED = "Browser closed."
-START_SECONDS = 30
-_CLOSE_GREETING_SECONDS = 3
-_CLOSE_SECONDS = 6.5
+_START_SECONDS = 30
+_LOGIN_SECONDS = 115
 
 
-def send(command: BrowserCommand, request: "dict[str, Any]") -> Reply:
-    path = protocol.socket_path()
-    if ends_daemon(command):
-        return _close(command, request, path)
-    give_up = time.monotonic() + START_SECONDS
-    while time.monotonic() < give_up:
-        try:
-            reply = _exchange(path, request, greeting_seconds(command), reply_seconds(command))
-        except (TimeoutError, BlockingIOError):
-            raise protocol.frozen() from None
-        if reply:
-            return reply
-        if not starts_daemon(command):
-            return without_daemon(command)
+class DaemonClient:
+    """Sends one request to the daemon, which it starts if the command calls for that."""
+
+    def __init__(self, command: BrowserCommand, request: "dict[str, Any]") -> None:
+        self._command, self._request = command, request
+        self._path = protocol.socket_path()
+        self._connection: socket.socket | None = None
+        self._is_cancelled = False
+
+    def send(self) -> Reply:
+        command = self._command
+        # A new daemon has no tab but `main`, so a command for another would fail anyway.
+        starts = any(
+            one.verb.starts and (command.tab in (None, "main") or not one.verb.on_tab) for one in command.steps
+        )
+        # The daemon keeps each command to its time. This limit is for a daemon that freezes meanwhile.
+        reply_seconds = sum(2 * max(step.timeout or 0, command.timeout or 0) + 119 for step in command.steps)
+        give_up = time.monotonic() + _START_SECONDS
+        while time.monotonic() < give_up and not self._is_cancelled:
+            try:
+                reply = self._exchange(_START_SECONDS if starts else 8, reply_seconds)
+            except (TimeoutError, BlockingIOError):
+                raise UserError("the browser daemon does not answer. End it with: co browser close") from None
+            if reply or not starts:
+                return reply or _without_daemon(command)
+            from connectonion.browser import lifecycle
+
+            lifecycle.start(self._path)
+            time.sleep(0.02)
+        raise UserError(f"the browser daemon did not start. Its log is {protocol.log_path()}")
+
+    def cancel(self) -> None:
+        """Hang up, from any thread. The daemon then cancels the command."""
+        self._is_cancelled = True
+        if self._connection:
+            with suppress(OSError):
+                self._connection.shutdown(socket.SHUT_RDWR)
+
+    def end_daemon(self) -> Reply:
+        """Send a local `close`. A daemon that is frozen, or of another version, gets signals."""
+        import signal
+
         from connectonion.browser import lifecycle
 
-        lifecycle.start(path)
-        time.sleep(0.02)
-    raise cannot_start()
+        closed = announce(self._command, CLOSED)
+        if not os.path.exists(f"{self._path}.lock"):
+            return closed
+        signals = [signal.SIGKILL]
+        try:
+            self._exchange(greeting_seconds=3, reply_seconds=6.5)
+            if lifecycle.wait_until_gone(self._path, 3):
+                return closed
+        except UserError:
+            signals.insert(0, signal.SIGTERM)
+        except OSError:
+            pass
+        if not lifecycle.stop(self._path, *signals):
+            raise UserError(f"the browser daemon does not end, even when killed. Its pid is in {self._path}.lock")
+        lifecycle.end_orphan()
+        return closed
+
+    def _exchange(self, greeting_seconds: float, reply_seconds: float) -> Reply | None:
+        """None if no daemon took the request, which can therefore be sent again."""
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as incoming:
+            self._connection = connection
+            connection.settimeout(greeting_seconds)
+            try:
+                connection.connect(self._path)
+                greeting = incoming.readline()
+            except (FileNotFoundError, ConnectionError):
+                return None
+            if not greeting or self._is_cancelled:
+                return None
+            protocol.check_greeting(greeting)
+            connection.settimeout(reply_seconds)
+            try:
+                connection.sendall(protocol.line(self._request))
+                return Reply.decode(incoming.read())
+            except ConnectionError:
+                return Reply.decode(b"")
 
 
 def ends_daemon(command: BrowserCommand) -> bool:
     return command.verb.name == "close" and command.tab in (None, "main")
 
 
-def starts_daemon(command: BrowserCommand) -> bool:
-    """A new daemon has no tab but `main`, so a command for another would fail anyway."""
-    return any(step.verb.starts and (command.tab in (None, "main") or not step.verb.on_tab) for step in command.steps)
-
-
-def greeting_seconds(command: BrowserCommand) -> float:
-    return START_SECONDS if starts_daemon(command) else 8
-
-
-def reply_seconds(command: BrowserCommand) -> float:
-    """The daemon keeps each command to its time. This is for a daemon that froze meanwhile."""
-    return sum(2 * max(step.timeout or 0, command.timeout or 0) + 119 for step in command.steps)
-
-
-def cannot_start() -> UserError:
-    return UserError(f"the browser daemon did not start. Its log is {protocol.log_path()}")
-
-
-def show_help(command: BrowserCommand) -> str:
-    name = command.args.get("verb")
-    if name and not family(name):
-        raise unknown_verb(name)
-    if command.json:
-        verbs = family(name or "")
-        return json.dumps(
-            [{"verb": v.name, "usage": v.signature, "does": v.summary, "locked": v.locked} for v in verbs]
-        )
-    return help_text(name)
-
-
-def without_daemon(command: BrowserCommand) -> Reply:
+def _without_daemon(command: BrowserCommand) -> Reply:
     if ends_daemon(command):
         return announce(command, CLOSED)
     if command.verb.name == "status":
@@ -92,45 +125,10 @@ def announce(command: BrowserCommand, message: str) -> Reply:
     return Reply.of_text(json.dumps({"ok": True, "message": message}) if command.json else message)
 
 
-def _exchange(path: str, request: "dict[str, Any]", for_greeting: float, for_reply: float) -> Reply | None:
-    """None if no daemon took the request, which can therefore be sent again."""
-    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as incoming:
-        connection.settimeout(for_greeting)
-        try:
-            connection.connect(path)
-            greeting = incoming.readline()
-        except (FileNotFoundError, ConnectionError):
-            return None
-        if not greeting:
-            return None
-        protocol.check_greeting(greeting)
-        connection.settimeout(for_reply)
-        try:
-            connection.sendall(protocol.line(request))
-            return Reply.decode(incoming.read())
-        except ConnectionError:
-            return Reply.decode(b"")
-
-
-def _close(command: BrowserCommand, request: "dict[str, Any]", path: str) -> Reply:
-    """Ask first. A daemon that is frozen, or of another version, gets signals."""
-    import os
-    import signal
-
-    from connectonion.browser import lifecycle
-
-    if not os.path.exists(f"{path}.lock"):
-        return announce(command, CLOSED)
-    signals = [signal.SIGKILL]
-    try:
-        _exchange(path, request, _CLOSE_GREETING_SECONDS, _CLOSE_SECONDS)
-        if lifecycle.wait_until_gone(path, 3):
-            return announce(command, CLOSED)
-    except UserError:
-        signals.insert(0, signal.SIGTERM)
-    except OSError:
-        pass
-    if not lifecycle.stop(path, *signals):
-        raise UserError(f"the browser daemon does not end, even when killed. Its pid is in {path}.lock")
-    lifecycle.end_orphan()
-    return announce(command, CLOSED)
+def wait_for_enter(prompt: str, seconds: float | None) -> str:
+    """Wait for the person who signs in by hand."""
+    seconds = seconds or _LOGIN_SECONDS
+    print(prompt, file=sys.stderr, flush=True)
+    if not select.select([sys.stdin], [], [], seconds)[0] or not sys.stdin.readline():
+        raise UserError(f"Enter was not pressed within {seconds:g} s. --timeout SECONDS allows longer.")
+    return "Signed in; the profile keeps the login."

@@ -1,20 +1,235 @@
-"""The daemon's process: serve the socket that `lifecycle` hands over, and end at the right time."""
+"""The daemon's process: it serves the socket that `lifecycle` hands over, runs each request, and ends when idle."""
 
 import asyncio
 import json
 import logging
 import os
+import re
 import signal
 import socket
 import sys
 import time
 from contextlib import suppress
+from typing import Any
 
-from connectonion.browser import protocol
+from connectonion import __version__
+from connectonion.browser import client, protocol
+from connectonion.browser.chromium import Chromium, find_program, has_display, sandbox_state
+from connectonion.browser.profile import Profile
 from connectonion.browser.protocol import Reply
-from connectonion.browser.service import Service
-from connectonion.core.errors import UserError
-from connectonion.core.text import parse_duration
+from connectonion.browser.registry import TabEntry, TabRegistry, TabUser
+from connectonion.browser.tab import Tab
+from connectonion.browser.verbs.context import VerbContext, VerbResult, done
+from connectonion.browser.verbs.perform import LONGEST_SECONDS, perform
+from connectonion.browser_grammar.parser import BrowserCommand, convert, parse, show_help
+from connectonion.browser_grammar.url_policy import UrlPolicy
+from connectonion.browser_grammar.verbs import usage
+from connectonion.core.errors import BLOCKED, UsageError, UserError
+from connectonion.core.text import parse_duration, printable
+
+log = logging.getLogger(__name__)
+_TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class DaemonRequest:
+    """One request, and its output so far."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+        self.command = parse(fields["args"], fields.get("stdin"))
+        self.display: dict[str, str] = fields["display"]
+        self.stdout: list[str] = []
+        self.stderr: list[str] = []
+        self.has_image = False
+        self.arrived = time.monotonic()
+
+    def user(self, step: BrowserCommand) -> TabUser:
+        if remote := self.fields.get("remote"):
+            return TabUser(remote["caller"], UrlPolicy.of(remote["sites"]), remote["is_owner"])
+        who = self.command.who or step.who or self.fields.get("who")
+        return TabUser(str(convert("who", who)) if who else None)
+
+    def add(self, step: BrowserCommand, result: VerbResult) -> None:
+        text = json.dumps(result.data) if step.json or self.command.json else result.text
+        if text:
+            self.stdout.append(text if result.is_image else _escaped(text))
+        self.has_image |= result.is_image and text is result.text
+
+    def reply(self, error: UserError | None = None) -> Reply:
+        errors = [*self.stderr, *([f"co: {error}"] if error else [])]
+        stdout, stderr = ("".join(f"{line}\n" for line in lines) for lines in (self.stdout, map(_escaped, errors)))
+        code = error.exit_code if error else 0
+        refusal = _escaped(str(error)) if code == BLOCKED else None
+        return Reply(code, stdout.encode(errors="replace"), stderr.encode(errors="replace"), self.has_image, refusal)
+
+
+def _escaped(text: str) -> str:
+    """Spell out control characters, so that a page's text cannot drive the terminal that shows it."""
+    return _TERMINAL_CONTROLS.sub(lambda control: printable(control[0]), text)
+
+
+class RequestHandler:
+    """Runs requests: it starts Chromium, answers the verbs that manage tabs, and queues the rest on their tab."""
+
+    def __init__(self) -> None:
+        self.registry = TabRegistry()
+        self.chromium: Chromium | None = None
+        self.closing = asyncio.Event()
+        self.profile: Profile | None = None
+        self.in_use = False  # until then, the daemon ends with its last client
+        self._launch: asyncio.Task[Chromium] | None = None
+
+    async def answer(self, fields: dict[str, Any]) -> Reply:
+        try:
+            request = DaemonRequest(fields)
+        except UserError as error:
+            return Reply.of_error(error)
+        try:
+            await self._run(request)
+        except UserError as error:
+            return request.reply(error)
+        return request.reply()
+
+    async def close(self) -> None:
+        if self._launch:
+            await asyncio.wait([self._launch], timeout=3)
+        if self.chromium:
+            await self.chromium.close()
+        if self.profile:
+            self.profile.release()
+
+    async def _run(self, request: DaemonRequest) -> None:
+        command = request.command
+        if not any(step.verb.on_tab for step in command.steps):
+            await self._run_steps(request, None)
+            return
+        entry = self.registry.find(command.tab or "main")
+        with entry.used_by(request.user(command.steps[0]), command):
+            seconds = LONGEST_SECONDS if command.timeout is None else max(command.timeout, 1)
+            try:
+                await asyncio.wait_for(entry.queue.acquire(), seconds)
+            except TimeoutError:
+                raise UserError(
+                    f"timed out after {seconds:g} s behind earlier commands on tab {entry.name!r}. "
+                    "Use another tab: co browser tab open"
+                ) from None
+            try:
+                await self._run_steps(request, entry)
+            finally:
+                entry.queue.release()
+
+    async def _run_steps(self, request: DaemonRequest, entry: TabEntry | None) -> None:
+        for number, step in enumerate(request.command.steps, 1):
+            try:
+                work = (
+                    self._on_page(request, step, entry) if entry and step.verb.on_tab else self._manage(request, step)
+                )
+                request.add(step, await work)
+            except UserError as error:
+                place = "" if step is request.command else f"step {number} ({step.verb.name}): "
+                signature = f"\n{usage(step.verb.name)}" if isinstance(error, UsageError) else ""
+                raise UserError(f"{place}{error}{signature}", error.exit_code) from None
+
+    async def _on_page(self, request: DaemonRequest, step: BrowserCommand, entry: TabEntry) -> VerbResult:
+        chromium = await self._browser(request, step)
+        self.registry.find(entry.name)  # an earlier step may have closed it
+        entry.tab = entry.tab or Tab(chromium)
+        fields, url_policy = request.fields, request.user(step).url_policy
+        at_terminal = fields.get("at_terminal", False) and step is request.command
+        ctx = VerbContext(
+            entry.tab, fields["cwd"], url_policy, request.command.timeout, "inline_images" in fields, at_terminal
+        )
+        try:
+            return await perform(ctx, step, time.monotonic() - request.arrived if step is request.command else 0)
+        finally:
+            if (
+                url_policy is None or entry.tab.url_policy is not None
+            ):  # else they are about a page that it may not read
+                request.stderr += entry.tab.take_notes()
+
+    async def _manage(self, request: DaemonRequest, step: BrowserCommand) -> VerbResult:
+        user, name, args = request.user(step), step.verb.name, step.args
+        tab = args.get("name") or request.command.tab
+        if name == "tab open":
+            self._prepare()
+            opened = self.registry.open(tab, user, args.get("purpose"), args.get("needs", 0)).name
+            self.in_use = True
+            return VerbResult(opened, {"tab": opened})
+        if name == "tab close" or (name == "close" and tab not in (None, "main")):
+            return await self._close_tab(tab or "main", user)
+        if name == "close":
+            for entry in self.registry.entries.values() if user.url_policy is not None else ():
+                entry.check_free_for(user)
+            self.closing.set()
+            return done(client.CLOSED)
+        if name == "open_browser":
+            return done(f"Browser open ({_mode(await self._browser(request, step))})")
+        if name == "help":
+            return done(show_help(step))
+        rows = [entry.row(user) for entry in self.registry.entries.values()]
+        return VerbResult(_table(rows), rows) if name == "tab ls" else self._status(rows)
+
+    async def _close_tab(self, name: str, user: TabUser) -> VerbResult:
+        entry = self.registry.remove(name, user)
+        for task in entry.active.keys() - {asyncio.current_task()}:
+            task.cancel()
+        if entry.tab:
+            await asyncio.shield(entry.tab.close())
+        return done(f"Closed tab {name}")
+
+    def _status(self, rows: list[dict[str, Any]]) -> VerbResult:
+        facts = {
+            "mode": _mode(self.chromium) if self.chromium else "no page yet",
+            "pid": os.getpid(),
+            "sandbox": sandbox_state(),
+            "version": __version__,
+        }
+        lines = "".join(f"{name}: {value}\n" for name, value in facts.items())
+        chromium_pid = self.profile.chromium_pid if self.profile and self.chromium else None
+        data = {"running": True, **facts, "chromium_pid": chromium_pid, "tabs": rows}
+        return VerbResult(f"Browser: running\n{lines}\n{_table(rows)}", data)
+
+    def _prepare(self) -> Profile:
+        find_program()
+        self.profile = self.profile or Profile("daemon")
+        return self.profile
+
+    async def _browser(self, request: DaemonRequest, step: BrowserCommand) -> Chromium:
+        """The running Chromium, started if need be. The first request decides whether it has a window."""
+        asked = request.command.headless
+        headless = bool(asked or step.headless) or not has_display(request.display)
+        if self._launch is None:
+            self._launch = asyncio.create_task(self._start(self._prepare(), headless, request.display))
+        chromium = self.chromium or await asyncio.shield(self._launch)
+        differs = asked != chromium.headless if asked is not None else headless != chromium.headless and not headless
+        if differs and (asked is not None or step.verb.starts):
+            request.stderr.append(
+                f"note: the browser runs {_mode(chromium)}. To change that, first run: co browser close"
+            )
+        return chromium
+
+    async def _start(self, profile: Profile, headless: bool, display: dict[str, str]) -> Chromium:
+        try:
+            self.chromium = await Chromium.start(profile, headless=headless, display=display)
+        except UserError as error:
+            log.error("%s\n%s", error, error.__cause__ or "")
+            self._launch = None
+            raise
+        log.info("Chromium runs %s, pid %s", _mode(self.chromium), profile.chromium_pid)
+        self.in_use = True
+        self.chromium.context.on("close", lambda _: self.closing.set())
+        return self.chromium
+
+
+def _mode(chromium: Chromium) -> str:
+    return "headless" if chromium.headless else "headed"
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    columns = ("tab", "url", "who", "purpose", "last_line", "last_at")
+    lines = [[name.upper() for name in columns], *([printable(row[name] or "-") for name in columns] for row in rows)]
+    return "\n".join("\t".join(line) for line in lines)
+
 
 log = logging.getLogger(__name__)
 _IDLE_SECONDS = 3600
@@ -22,10 +237,12 @@ _UNUSED_SECONDS = 2  # for a daemon whose starter left before it asked for anyth
 
 
 class Daemon:
+    """Accepts connections, one request each, until there is a reason to end."""
+
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._path: str = listener.getsockname()
-        self._service = Service()
+        self._handler = RequestHandler()
         self._connections: set[asyncio.Task[None]] = set()
         self._commands: set[asyncio.Task[Reply]] = set()
         self._closed = asyncio.Event()
@@ -33,7 +250,7 @@ class Daemon:
 
     async def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._service.closing.set)
+            asyncio.get_running_loop().add_signal_handler(number, self._handler.closing.set)
         server = await asyncio.start_unix_server(
             self._serve, sock=self._listener, limit=protocol.MAX_REQUEST_BYTES, backlog=1024
         )
@@ -42,28 +259,28 @@ class Daemon:
         server.close()
         with suppress(OSError):
             os.unlink(self._path)
-        self._service.closing.set()
+        self._handler.closing.set()
         for command in self._commands:
             command.cancel()
-        await self._service.close()
+        await self._handler.close()
         self._closed.set()
         if self._connections:
             await asyncio.wait(self._connections, timeout=1)
 
     async def _reason_to_end(self) -> str:
-        service, idle_seconds = self._service, _idle_seconds()
+        handler, idle_seconds = self._handler, _idle_seconds()
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(service.closing.wait(), 0.5)
+                await asyncio.wait_for(handler.closing.wait(), 0.5)
                 return "it was closed, or Chromium ended"
             if not os.path.exists(self._path):
                 return "its socket was removed"
-            if service.chromium and service.chromium.has_ended:
+            if handler.chromium and handler.chromium.has_ended:
                 return "Chromium ended"
-            if self._connections or any(slot.holder for slot in service.board.slots.values()):
+            if self._connections or any(entry.holder for entry in handler.registry.entries.values()):
                 self._last_use = time.monotonic()
-            limit = idle_seconds if service.in_use else _UNUSED_SECONDS
-            has_window = service.chromium and not service.chromium.headless
+            limit = idle_seconds if handler.in_use else _UNUSED_SECONDS
+            has_window = handler.chromium and not handler.chromium.headless
             if limit and not has_window and time.monotonic() - self._last_use > limit:
                 return "it was idle"
 
@@ -75,9 +292,9 @@ class Daemon:
             with suppress(ConnectionError, ValueError):
                 writer.write(protocol.greeting())
                 reply = await self._answer(json.loads(await reader.readline()), reader)
-                if not self._service.in_use and not self._commands and reply.code:
-                    self._service.closing.set()  # it failed to start, and the next try may have better settings
-                if self._service.closing.is_set():
+                if not self._handler.in_use and not self._commands and reply.code:
+                    self._handler.closing.set()  # it failed to start, and the next try may have better settings
+                if self._handler.closing.is_set():
                     await self._closed.wait()
                 writer.write(reply.encode())
                 writer.close()
@@ -88,9 +305,9 @@ class Daemon:
             self._last_use = time.monotonic()
 
     async def _answer(self, request: dict[str, object], reader: asyncio.StreamReader) -> Reply:
-        if self._service.closing.is_set():
+        if self._handler.closing.is_set():
             return Reply.of_error(UserError("the browser is closing. Try again.", protocol.NO_TAB))
-        command = asyncio.create_task(self._service.answer(request))
+        command = asyncio.create_task(self._handler.answer(request))
         hang_up = asyncio.create_task(_until_closed(reader))
         hang_up.add_done_callback(lambda _: command.cancel())
         self._commands.add(command)
@@ -98,7 +315,7 @@ class Daemon:
         self._commands.discard(command)
         hang_up.cancel()
         if command.cancelled():
-            what = "the browser" if self._service.closing.is_set() else "its tab"
+            what = "the browser" if self._handler.closing.is_set() else "its tab"
             return Reply.of_error(UserError(f"the command was cancelled: {what} was closed"))
         if error := command.exception():
             log.error("a command failed", exc_info=error)

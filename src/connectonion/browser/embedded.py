@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from playwright.async_api import Error
 
 from connectonion.browser import protocol
-from connectonion.browser.page import logins
-from connectonion.browser.page.chromium import Chromium, has_display
-from connectonion.browser.page.perform import perform
-from connectonion.browser.page.profile import Profile
-from connectonion.browser.page.tab import Tab
-from connectonion.browser.page.turn import Outcome, Turn
+from connectonion.browser.chromium import Chromium, has_display
+from connectonion.browser.profile import Profile
+from connectonion.browser.tab import Tab
+from connectonion.browser.verbs import devtools
+from connectonion.browser.verbs.context import VerbContext, VerbResult
+from connectonion.browser.verbs.perform import perform
 from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.core.errors import UserError
@@ -23,11 +23,11 @@ T = TypeVar("T")
 _MAX_TABS = 50  # a conversation that just stops never closes its tab
 
 
-class Embedded:
-    """Runs from construction until `close`. A tab's key is its session, or None for the shared one."""
+class EmbeddedBrowser:
+    """A Chromium that runs from construction until `close`. A tab's key is its session, or None if shared."""
 
     def __init__(self, *, headless: bool, seed_state: str | None) -> None:
-        state = logins.read_state(seed_state) if seed_state else None
+        logins = devtools.read_state(seed_state) if seed_state else None
         self._profile = Profile("program")
         self._tabs: dict[str | None, tuple[Tab, asyncio.Lock]] = {}
         self._commands: dict[asyncio.Task[Any], Tab] = {}
@@ -35,7 +35,7 @@ class Embedded:
         self._thread = threading.Thread(target=self._loop.run_forever, name="browser", daemon=True)
         self._thread.start()
         try:
-            self._chromium = self._wait(self._start(headless or not has_display(os.environ), state))
+            self._chromium = self._wait(self._start(headless or not has_display(os.environ), logins))
         except BaseException:
             self._stop()
             raise
@@ -44,9 +44,9 @@ class Embedded:
     def has_ended(self) -> bool:
         return self._chromium.has_ended
 
-    def run(self, key: str | None, command: BrowserCommand, limits: UrlPolicy | None) -> Outcome:
+    def run(self, key: str | None, command: BrowserCommand, url_policy: UrlPolicy | None) -> VerbResult:
         """An action's text is followed by its notes. Data is left as it is."""
-        return self._wait(self._run(key, command, limits, os.getcwd()))
+        return self._wait(self._run(key, command, url_policy, os.getcwd()))
 
     def close_tab(self, key: str | None) -> None:
         self._wait(self._close_tab(key))
@@ -70,17 +70,19 @@ class Embedded:
         self._loop.close()
         self._profile.release()
 
-    async def _start(self, headless: bool, state: dict[str, Any] | None) -> Chromium:
+    async def _start(self, headless: bool, logins: dict[str, Any] | None) -> Chromium:
         chromium = await Chromium.start(self._profile, headless=headless, display=protocol.display())
         try:
-            if state:
-                await logins.seed(chromium.context, state)
+            if logins:
+                await devtools.seed(chromium.context, logins)
         except Error as error:
             await chromium.close()
             raise UserError(f"seed_state cannot be loaded: {error.message.splitlines()[0]}") from None
         return chromium
 
-    async def _run(self, key: str | None, command: BrowserCommand, limits: UrlPolicy | None, cwd: str) -> Outcome:
+    async def _run(
+        self, key: str | None, command: BrowserCommand, url_policy: UrlPolicy | None, cwd: str
+    ) -> VerbResult:
         used = self._tabs.pop(key) if key in self._tabs else (Tab(self._chromium), asyncio.Lock())
         tab, queue = self._tabs[key] = used  # last in the dict, as the most recently used
         task = asyncio.current_task()
@@ -89,11 +91,13 @@ class Embedded:
         try:
             await self._close_least_used()
             async with queue:
-                turn = Turn(tab, cwd, limits, inline_images=True, at_terminal=limits is None and os.isatty(0))
-                outcome = await perform(turn, command)
-                if not outcome.is_action:
-                    return outcome
-                return outcome._replace(text="\n".join([outcome.text, *tab.take_notes()]))
+                ctx = VerbContext(
+                    tab, cwd, url_policy, inline_images=True, at_terminal=url_policy is None and os.isatty(0)
+                )
+                result = await perform(ctx, command)
+                if not result.is_action:
+                    return result
+                return result._replace(text="\n".join([result.text, *tab.take_notes()]))
         except asyncio.CancelledError:
             raise UserError("the command was cancelled: its tab was closed") from None
         finally:

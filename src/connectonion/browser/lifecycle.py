@@ -1,4 +1,4 @@
-"""Start the daemon, and end one that will not be asked.
+"""Start the daemon, and end one that does not answer.
 
 A daemon holds the lock beside its socket for as long as it lives. Whoever takes that lock may clear what is stale,
 listen, and hand the socket and the lock to a new daemon; the rest connect at once and wait for it to greet them.
@@ -16,7 +16,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 
 from connectonion.browser import protocol
-from connectonion.browser.page.profile import Profile
+from connectonion.browser.profile import Profile
 from connectonion.core.errors import UserError, missing_extra
 from connectonion.state import store
 
@@ -58,10 +58,10 @@ def stop(path: str, *signals: signal.Signals) -> bool:
 
 
 def end_orphan() -> None:
-    """The Chromium of a killed daemon ends by itself. See that it does."""
+    """Wait for the Chromium of a killed daemon to end, and kill it if it does not."""
     with suppress(UserError):
         profile = Profile("daemon")
-        profile.end_chromium(patience=3)
+        profile.end_chromium(grace_seconds=3)
         profile.release()
 
 
@@ -97,7 +97,7 @@ def _take(lock: int) -> bool:
 
 
 def _spawn(listener: int, lock: int) -> None:
-    """Through a shell that exits at once, so that the daemon is nobody's child and in no caller's process group."""
+    """Start the daemon through a shell that exits at once, so that it outlives the caller and its process group."""
     env = {name: value for name, value in os.environ.items() if not name.endswith(_SECRET_ENDINGS)}
     for name in _PATH_SETTINGS:
         if env.get(name) and (name != "CO_BROWSER_PATH" or "/" in env[name]):

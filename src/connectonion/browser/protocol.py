@@ -77,10 +77,6 @@ def check_greeting(data: bytes) -> None:
         raise UserError(f"the browser daemon is version {version}, not {__version__}. End it with: co browser close")
 
 
-def frozen() -> UserError:
-    return UserError("the browser daemon does not answer. End it with: co browser close")
-
-
 def display() -> dict[str, str]:
     """The caller's screen, which the daemon may have been started without."""
     return {name: os.environ[name] for name in _DISPLAY if name in os.environ}
@@ -91,7 +87,7 @@ def log_path() -> str:
 
 
 def socket_path() -> str:
-    """It depends only on HOME, so ssh, cron and a desktop agree."""
+    """Where the daemon listens. By default it depends only on HOME, so ssh, cron and a desktop agree."""
     if given := os.environ.get("CO_BROWSER_SOCK"):
         path = os.path.abspath(given)
         if len(os.fsencode(path)) > _MAX_SOCKET_PATH + 7:
@@ -107,7 +103,7 @@ def socket_path() -> str:
 
 
 def _check_private(path: str, *, is_chosen: bool) -> None:
-    """Whoever could put a socket there would be sent all that is typed into the browser."""
+    """Refuse a path where another user could put a socket, which would be sent all that is typed into the browser."""
     folder = os.path.dirname(path)
     try:
         status = os.stat(folder) if is_chosen else os.lstat(folder)

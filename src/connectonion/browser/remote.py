@@ -1,20 +1,24 @@
-"""Send commands to the daemon from an event loop: a host's for its callers, or the steps of a task in words."""
+"""Run commands from an event loop: a host's for its callers, or the steps of a task in words."""
 
 import asyncio
 import json
-import time
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from connectonion.browser import client, lifecycle, protocol
+from connectonion.browser import protocol
+from connectonion.browser.client import DaemonClient
 from connectonion.browser.protocol import NO_MODEL, Reply
-from connectonion.browser_grammar.parser import BrowserCommand, parse
+from connectonion.browser_grammar.parser import BrowserCommand, parse, show_help
 from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
 from connectonion.core.errors import UsageError, UserError
 
 RunStep = Callable[[Sequence[str]], Awaitable[Reply]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]
 Authorize = Callable[[Sequence[str]], str | None]
+
+# Not asyncio's own few threads: a command holds one while it waits, and a slow tab must delay no other.
+_threads = ThreadPoolExecutor(1024, "browser")
 
 
 async def run_remote(
@@ -45,7 +49,7 @@ async def run_remote(
 async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None) -> Reply:
     command = _admit(request, authorize)
     if command.verb.name == "help":
-        return Reply.of_text(client.show_help(command))
+        return Reply.of_text(show_help(command))
     if command.verb.name != "do":
         return await _send(command, request)
     if do_task is None:
@@ -89,36 +93,8 @@ def _failure(error: UserError | OSError) -> Reply:
 
 
 async def _send(command: BrowserCommand, request: dict[str, Any]) -> Reply:
-    path = protocol.socket_path()
-    give_up = time.monotonic() + client.START_SECONDS
-    while time.monotonic() < give_up:
-        try:
-            reply = await _exchange(path, command, request)
-        except TimeoutError:
-            raise protocol.frozen() from None
-        if reply:
-            return reply
-        if not client.starts_daemon(command):
-            return client.without_daemon(command)
-        await asyncio.to_thread(lifecycle.start, path)
-        await asyncio.sleep(0.02)
-    raise client.cannot_start()
-
-
-async def _exchange(path: str, command: BrowserCommand, request: dict[str, Any]) -> Reply | None:
+    client = DaemonClient(command, request)
     try:
-        reader, writer = await asyncio.open_unix_connection(path, limit=1 << 20)
-    except (FileNotFoundError, ConnectionError):
-        return None
-    greeting = b""
-    try:
-        greeting = await asyncio.wait_for(reader.readline(), client.greeting_seconds(command))
-        if not greeting:
-            return None
-        protocol.check_greeting(greeting)
-        writer.write(protocol.line(request))
-        return Reply.decode(await asyncio.wait_for(reader.read(), client.reply_seconds(command)))
-    except ConnectionError:
-        return Reply.decode(b"") if greeting else None
+        return await asyncio.get_running_loop().run_in_executor(_threads, client.send)
     finally:
-        writer.transport.abort()
+        client.cancel()

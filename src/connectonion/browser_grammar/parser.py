@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from connectonion.browser_grammar import urls
-from connectonion.browser_grammar.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, usage
+from connectonion.browser_grammar.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, help_text, usage
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import parse_duration
 
@@ -107,14 +107,26 @@ def _find_verb(plain: list[str]) -> tuple[Verb, list[str]]:
             return verb, plain[length:]
     if family(first):
         raise UsageError(f"`{first}` needs one of its subcommands\n{usage(first)}")
-    raise unknown_verb(first)
+    raise _unknown_verb(first)
 
 
-def unknown_verb(name: str) -> UserError:
+def _unknown_verb(name: str) -> UserError:
     from difflib import get_close_matches
 
     guess = "".join(f" Did you mean `{near}`?" for near in get_close_matches(name, VERBS, 1))
     return UserError(f"unknown verb {name!r}.{guess} `co browser help` lists them all.")
+
+
+def show_help(command: BrowserCommand) -> str:
+    name = command.args.get("verb")
+    if name and not family(name):
+        raise _unknown_verb(name)
+    if command.json:
+        verbs = family(name or "")
+        return json.dumps(
+            [{"verb": v.name, "usage": v.signature, "does": v.summary, "locked": v.locked} for v in verbs]
+        )
+    return help_text(name)
 
 
 def _bind(verb: Verb, plain: list[str], named: _Named, stdin: str | None) -> BrowserCommand:

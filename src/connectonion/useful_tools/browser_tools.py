@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
-from connectonion.browser.terminal import wait_for_enter
+from connectonion.browser.client import wait_for_enter
 from connectonion.browser_grammar.parser import parse
 from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, parse_remote
 from connectonion.browser_grammar.verbs import family
@@ -14,8 +14,8 @@ from connectonion.core.calls import browser_sites, current_call
 from connectonion.core.errors import UsageError, missing_extra
 
 if TYPE_CHECKING:
-    from connectonion.browser.embedded import Embedded
-    from connectonion.browser.page.turn import Outcome
+    from connectonion.browser.embedded import EmbeddedBrowser
+    from connectonion.browser.verbs.context import VerbResult
 
 __all__ = ["BrowserAutomation"]
 
@@ -32,7 +32,7 @@ class BrowserAutomation:
     def __init__(self, headless: bool = False, seed_state: str | os.PathLike[str] | None = None) -> None:
         self._headless = headless
         self._seed_state = os.path.abspath(seed_state) if seed_state else None
-        self._browser: Embedded | None = None
+        self._browser: EmbeddedBrowser | None = None
         self._is_registered = False
         self._lock = threading.Lock()
 
@@ -308,29 +308,29 @@ class BrowserAutomation:
     def _text(self, *words: str, **args: Any) -> str:
         return self._run(*words, **args).text
 
-    def _run(self, verb: str, *words: str, **args: object) -> "Outcome":
+    def _run(self, verb: str, *words: str, **args: object) -> "VerbResult":
         """Through the command line's parser, so that both check arguments alike."""
         argv = [*(f"--{name}={value}" for name, value in args.items() if value is not None), "--", verb, *words]
-        limits = None if current_call.get() is None else UrlPolicy.of(browser_sites.get())
-        command = parse(argv) if limits is None else parse_remote(argv, sites=limits.sites)
-        if limits is not None and command.verb.locked and not all(one.locked for one in family(verb)):
+        url_policy = None if current_call.get() is None else UrlPolicy.of(browser_sites.get())
+        command = parse(argv) if url_policy is None else parse_remote(argv, sites=url_policy.sites)
+        if url_policy is not None and command.verb.locked and not all(one.locked for one in family(verb)):
             name = command.verb.name
             raise BrowserRefusal(
                 f"listing the tool `{verb}` does not open `{name}`. The host's owner can permit "
                 f"`co browser {name}` with: co allow 'Bash(co browser {name} *)'"
             )
-        return self._running().run(bound_session.get(), command, limits)
+        return self._running().run(bound_session.get(), command, url_policy)
 
-    def _running(self) -> "Embedded":
+    def _running(self) -> "EmbeddedBrowser":
         if find_spec("playwright") is None:
             raise missing_extra("browser", "BrowserAutomation")
-        from connectonion.browser.embedded import Embedded
+        from connectonion.browser.embedded import EmbeddedBrowser
 
         with self._lock:
             if self._browser and self._browser.has_ended:
                 ended, self._browser = self._browser, None
                 ended.close()
-            self._browser = self._browser or Embedded(headless=self._headless, seed_state=self._seed_state)
+            self._browser = self._browser or EmbeddedBrowser(headless=self._headless, seed_state=self._seed_state)
             return self._browser
 
     def _end(self) -> None:

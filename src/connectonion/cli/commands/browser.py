@@ -6,8 +6,7 @@ import sys
 
 from connectonion.browser import client, protocol
 from connectonion.browser.protocol import Reply
-from connectonion.browser.terminal import wait_for_enter
-from connectonion.browser_grammar.parser import parse
+from connectonion.browser_grammar.parser import parse, show_help
 from connectonion.browser_grammar.verbs import ALIASES, VERBS
 
 TYPE_CHECKING = False
@@ -34,7 +33,7 @@ def browser_parser() -> "Parser":
 def run_browser(argv: list[str]) -> int:
     command = parse(argv)
     if command.verb.name == "help":
-        print(client.show_help(command))
+        print(show_help(command))
         return 0
     request: dict[str, Any] = {
         "args": argv,
@@ -46,10 +45,14 @@ def run_browser(argv: list[str]) -> int:
     if command.wants_stdin:
         request["stdin"] = sys.stdin.buffer.read().decode(errors="replace") if sys.stdin else ""
         command = parse(argv, request["stdin"])
-    reply = _run_task(request) if command.verb.name == "do" else client.send(command, request)
+    if command.verb.name == "do":
+        reply = _run_task(request)
+    else:
+        daemon = client.DaemonClient(command, request)
+        reply = daemon.end_daemon() if client.ends_daemon(command) else daemon.send()
     if command.verb.name == "wait_for_manual_login" and reply.code == 0:
         prompt = json.loads(reply.stdout)["message"] if command.json else reply.stdout.decode().strip()
-        reply = client.announce(command, wait_for_enter(prompt, command.timeout))
+        reply = client.announce(command, client.wait_for_enter(prompt, command.timeout))
     sys.stdout.buffer.write(reply.stdout)
     sys.stdout.flush()
     sys.stderr.buffer.write(reply.stderr)

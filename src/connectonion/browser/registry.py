@@ -16,43 +16,45 @@ from connectonion.browser_grammar.url_policy import HIDDEN, UrlPolicy
 from connectonion.core.errors import UserError
 
 if TYPE_CHECKING:
-    from connectonion.browser.page.tab import Tab
+    from connectonion.browser.tab import Tab
 
 CLAIM_SECONDS = 120
 MAX_TABS = 100
 _TYPED = ("text", "js", "value", "key", "args_json", "option")
 
 
-class User(NamedTuple):
+class TabUser(NamedTuple):
+    """Who sent a command."""
+
     who: str | None  # None is anonymous
-    limits: UrlPolicy | None = None  # None is local
+    url_policy: UrlPolicy | None = None  # None is local
     is_owner: bool = False  # remote, with the address of the host's owner
 
 
-class Slot:
-    """A named tab. Its `Tab` comes with the first command."""
+class TabEntry:
+    """A tab's name, its claim and its queue of commands. The `Tab` itself comes with the first command."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.tab: Tab | None = None
         self.queue = asyncio.Lock()
-        self.active: dict[asyncio.Task[Any], tuple[User, str]] = {}  # what runs or waits here
+        self.active: dict[asyncio.Task[Any], tuple[TabUser, str]] = {}  # what runs or waits here
         self.purpose: str | None = None
-        self._holder: User | None = None
+        self._holder: TabUser | None = None
         self._until = 0.0
         self._last: tuple[BrowserCommand, str] | None = None
 
     @property
-    def holder(self) -> User | None:
-        """Whose claim lives. It does while a command of theirs runs, however long."""
+    def holder(self) -> TabUser | None:
+        """Who holds the tab, if anyone. A claim does not run out while a command of its holder runs."""
         is_running = any(user == self._holder for user, _ in self.active.values())
         return self._holder if is_running or time.time() < self._until else None
 
-    def stops(self, user: User) -> bool:
+    def stops(self, user: TabUser) -> bool:
         holder = self.holder
-        return holder is not None and holder.who != user.who and not (holder.is_owner and user.limits is None)
+        return holder is not None and holder.who != user.who and not (holder.is_owner and user.url_policy is None)
 
-    def check_free_for(self, user: User) -> None:
+    def check_free_for(self, user: TabUser) -> None:
         if self.holder and self.stops(user):
             purpose = f" for {self.purpose!r}" if self.purpose else ""
             raise UserError(
@@ -61,7 +63,7 @@ class Slot:
                 BUSY,
             )
 
-    def claim(self, user: User, purpose: str | None = None, seconds: float = 0) -> None:
+    def claim(self, user: TabUser, purpose: str | None = None, seconds: float = 0) -> None:
         self.check_free_for(user)
         if user.who:
             if self._holder and self._holder.who != user.who:
@@ -71,7 +73,7 @@ class Slot:
         self.purpose = purpose or self.purpose
 
     @contextmanager
-    def used_by(self, user: User, command: BrowserCommand) -> Iterator[None]:
+    def used_by(self, user: TabUser, command: BrowserCommand) -> Iterator[None]:
         for step in command.steps:
             self.claim(user, step.args.get("purpose"), step.args.get("hours", 0) * 3600)
         task = asyncio.current_task()
@@ -85,9 +87,9 @@ class Slot:
             if self._holder == user:
                 self._until = max(self._until, time.time() + CLAIM_SECONDS)
 
-    def row(self, viewer: User) -> dict[str, Any]:
+    def row(self, viewer: TabUser) -> dict[str, Any]:
         def shown(url: str) -> str:
-            return HIDDEN if viewer.limits and viewer.limits.hides(url) else url
+            return HIDDEN if viewer.url_policy and viewer.url_policy.hides(url) else url
 
         url = self.tab.url if self.tab else "about:blank"
         command, last_at = self._last or (None, None)
@@ -117,32 +119,34 @@ def _spelt(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-class Board:
-    def __init__(self) -> None:
-        self.slots = {"main": Slot("main")}
+class TabRegistry:
+    """The daemon's tabs, by name. `main` is always there."""
 
-    def find(self, name: str) -> Slot:
-        if name not in self.slots:
+    def __init__(self) -> None:
+        self.entries = {"main": TabEntry("main")}
+
+    def find(self, name: str) -> TabEntry:
+        if name not in self.entries:
             raise UserError(
                 f"no tab is named {name!r}. Open it with `co browser tab open {shlex.quote(name)}`; "
                 "`co browser tab ls` lists the tabs.",
                 NO_TAB,
             )
-        return self.slots[name]
+        return self.entries[name]
 
-    def open(self, name: str | None, user: User, purpose: str | None, seconds: float) -> Slot:
+    def open(self, name: str | None, user: TabUser, purpose: str | None, seconds: float) -> TabEntry:
         name = name or f"tab-{os.urandom(3).hex()}"
-        if name not in self.slots and len(self.slots) >= MAX_TABS:
+        if name not in self.entries and len(self.entries) >= MAX_TABS:
             raise UserError(f"{MAX_TABS} tabs are open, the limit. Close one with: co browser tab close NAME")
-        slot = self.slots.setdefault(name, Slot(name))
-        slot.claim(user, purpose, seconds)
-        return slot
+        entry = self.entries.setdefault(name, TabEntry(name))
+        entry.claim(user, purpose, seconds)
+        return entry
 
-    def remove(self, name: str, user: User) -> Slot:
-        slot = self.find(name)
-        slot.check_free_for(user)
+    def remove(self, name: str, user: TabUser) -> TabEntry:
+        entry = self.find(name)
+        entry.check_free_for(user)
         if name == "main":
-            self.slots[name] = Slot(name)
+            self.entries[name] = TabEntry(name)
         else:
-            del self.slots[name]
-        return slot
+            del self.entries[name]
+        return entry

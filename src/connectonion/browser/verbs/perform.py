@@ -1,4 +1,4 @@
-"""Run one verb on a tab: within its time, under the caller's limits, and with failures in words."""
+"""Run one verb on a tab, within its time and the caller's URL policy, and turn failures into messages."""
 
 import asyncio
 import re
@@ -6,20 +6,8 @@ from dataclasses import replace
 
 from playwright.async_api import Error
 
-from connectonion.browser.page import (  # noqa: F401  (they register verbs)
-    actions,
-    files,
-    keyboard,
-    logins,
-    navigation,
-    network,
-    reading,
-    screenshot,
-    scripts,
-    snapshot,
-    waiting,
-)
-from connectonion.browser.page.turn import FIND_SECONDS, HANDLERS, LOAD_SECONDS, Outcome, Turn
+from connectonion.browser.verbs import actions, devtools, navigation, reading  # noqa: F401  (they register verbs)
+from connectonion.browser.verbs.context import FIND_SECONDS, HANDLERS, LOAD_SECONDS, VerbContext, VerbResult
 from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.browser_grammar.urls import scheme_of
@@ -30,33 +18,33 @@ _GRACE_SECONDS = 2  # lets the step that ran out of time say which it was
 _SCRIPTS = ("eval", "run_page_script", "run_frame_script")
 _MAY_TAKE_LONG = (*_SCRIPTS, "wait", "download", "keyboard_type", "type_text_by_selector", "scroll")
 _LEAVE_THE_PAGE = ("go_to", "newtab", "list_pages", "switch_page")
-# A local user who only looks does not lift the limits from a page that a remote caller left running.
+# A local user who only looks does not lift the URL policy from a page that a remote caller left running.
 _LOOKING = re.compile("get_|wait|snapshot|take_|list_|console|network|extract_|count_|find_|save_")
 _FOR_THE_CLAIM = ("purpose", "hours")
 
 
-async def perform(turn: Turn, command: BrowserCommand, waited: float = 0) -> Outcome:
-    """What it has `waited` for its turn counts against the longest that a command with no --timeout takes."""
+async def perform(ctx: VerbContext, command: BrowserCommand, waited: float = 0) -> VerbResult:
+    """Run the command. Without --timeout, the seconds it `waited` in the tab's queue count against its time."""
     name = command.verb.name
-    turn = replace(turn, timeout=turn.timeout if command.timeout is None else command.timeout)
-    seconds = _seconds_for(name, turn.timeout)
-    if turn.timeout is None:
+    ctx = replace(ctx, timeout=ctx.timeout if command.timeout is None else command.timeout)
+    seconds = _seconds_for(name, ctx.timeout)
+    if ctx.timeout is None:
         seconds = min(seconds, max(LONGEST_SECONDS - round(waited), _GRACE_SECONDS))
         if name == "wait" and command.args["seconds"] >= LONGEST_SECONDS:
             raise UserError(f"a wait of {LONGEST_SECONDS} s or more needs a --timeout that is longer still")
     try:
         async with asyncio.timeout(seconds):
-            return await _within_limits(turn, command)
+            return await _run_checked(ctx, command)
     except TimeoutError:
-        _clean_up_after(turn, name)
+        _clean_up_after(ctx, name)
         hint = "" if name == "wait" else " If the page is hung, `co browser go_to URL` recovers it."
-        shown = seconds if turn.timeout is None else turn.timeout
+        shown = seconds if ctx.timeout is None else ctx.timeout
         raise UserError(f"{name} timed out after {shown:g} s. --timeout SECONDS allows longer.{hint}") from None
     except asyncio.CancelledError:
-        _clean_up_after(turn, name)
+        _clean_up_after(ctx, name)
         raise
     except Error as error:
-        raise _in_words(turn, error) from None
+        raise _as_user_error(ctx, error) from None
     except OSError as error:
         raise UserError(f"{name} failed: {error}") from None
 
@@ -69,62 +57,62 @@ def _seconds_for(name: str, timeout: float | None) -> float:
     return timeout + _GRACE_SECONDS * (4 if name in ("go_to", "reload") else 1)  # these first revive a hung page
 
 
-async def _within_limits(turn: Turn, command: BrowserCommand) -> Outcome:
-    name, tab = command.verb.name, turn.tab
+async def _run_checked(ctx: VerbContext, command: BrowserCommand) -> VerbResult:
+    name, tab = command.verb.name, ctx.tab
     if tab.current is None and name not in ("go_to", "newtab"):
-        await tab.open_window()
+        await tab.open_page()
     if name not in _LEAVE_THE_PAGE:
-        _check_page(turn)
-    elif name == "go_to" and tab.current and not turn.may_see(tab.url):
-        await tab.replace_window()  # or the old page could speak as it unloads, and stay in the history
-    if turn.limits is not None or not _LOOKING.match(name):
-        await tab.set_limits(turn.limits)
+        _check_page(ctx)
+    elif name == "go_to" and tab.current and not ctx.may_see(tab.url):
+        await tab.replace_page()  # or the old page could open a dialog as it unloads, and stay in the history
+    if ctx.url_policy is not None or not _LOOKING.match(name):
+        await tab.set_url_policy(ctx.url_policy)
     if tab.refusal:
         tab.note(f"a navigation was blocked: {tab.refusal}")
         tab.refusal = None
     args = {key: value for key, value in command.args.items() if key not in _FOR_THE_CLAIM}
     try:
-        outcome = await HANDLERS[name.replace(" ", "_")](turn, **args)
+        result = await HANDLERS[name.replace(" ", "_")](ctx, **args)
     except (Error, UserError):
-        _check_refusal(turn)
+        _check_refusal(ctx)
         raise
-    _check_refusal(turn)
+    _check_refusal(ctx)
     if name not in ("list_pages", "switch_page") and tab.current and not tab.current.dead:
-        _check_page(turn)
-    return outcome
+        _check_page(ctx)
+    return result
 
 
-def _check_page(turn: Turn) -> None:
-    window = turn.window
-    if turn.limits is not None:
-        subframes = [frame.url for frame in window.page.frames[1:] if scheme_of(frame.url) in ("http", "https", "file")]
-        for url in (window.url, *subframes):
-            if not url.startswith("chrome-error:") and (reason := turn.limits.hides(url)):
+def _check_page(ctx: VerbContext) -> None:
+    state = ctx.state
+    if ctx.url_policy is not None:
+        subframes = [frame.url for frame in state.page.frames[1:] if scheme_of(frame.url) in ("http", "https", "file")]
+        for url in (state.url, *subframes):
+            if not url.startswith("chrome-error:") and (reason := ctx.url_policy.hides(url)):
                 raise BrowserRefusal(
                     f"this tab shows a page that is off limits: {reason}. Use `co browser go_to URL` first.",
                 )
 
 
-def _check_refusal(turn: Turn) -> None:
-    if turn.limits is not None and turn.tab.refusal:
-        reason, turn.tab.refusal = turn.tab.refusal, None
+def _check_refusal(ctx: VerbContext) -> None:
+    if ctx.url_policy is not None and ctx.tab.refusal:
+        reason, ctx.tab.refusal = ctx.tab.refusal, None
         raise BrowserRefusal(reason)
 
 
-def _clean_up_after(turn: Turn, name: str) -> None:
-    """What a command that was cut short set going must not hold up the next one."""
+def _clean_up_after(ctx: VerbContext, name: str) -> None:
+    """Stop the load or script that a cancelled command started, so that it does not hold up the next one."""
 
     async def clean_up() -> None:
-        if window := turn.tab.current:
-            await (window.revive() if name in _SCRIPTS else window.stop_loading())
+        if state := ctx.tab.current:
+            await (state.revive() if name in _SCRIPTS else state.stop_loading())
 
-    turn.tab.start_chore(clean_up())
+    ctx.tab.in_background(clean_up())
 
 
-def _in_words(turn: Turn, error: Error) -> UserError:
+def _as_user_error(ctx: VerbContext, error: Error) -> UserError:
     """Only the first line: the rest is Playwright's log, which can hold typed text."""
-    if turn.tab.current is None or turn.tab.current.dead:
-        return turn.page_died()
+    if ctx.tab.current is None or ctx.tab.current.dead:
+        return ctx.page_died()
     reason = re.sub(r"^\w+\.\w+: (Error: )?", "", error.message.partition("\n")[0])
     if "while parsing" in reason or "not a valid selector" in reason:
         return UsageError(f"that is not a CSS selector: {reason}")

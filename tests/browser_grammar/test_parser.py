@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from connectonion.browser.page.perform import HANDLERS
+from connectonion.browser.verbs.perform import HANDLERS
 from connectonion.browser_grammar.parser import parse
 from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, is_link_local
 from connectonion.browser_grammar.urls import normalize
@@ -153,8 +153,8 @@ def test_other_hosts_are_not_link_local(host):
     ],
 )
 def test_sites_match_whole_hosts(url, allowed):
-    limits = UrlPolicy(("example.com", "*.wide.test", "localhost:81", "::1"))
-    assert (limits.objection(url) is None) == allowed
+    url_policy = UrlPolicy(("example.com", "*.wide.test", "localhost:81", "::1"))
+    assert (url_policy.objection(url) is None) == allowed
     assert UrlPolicy(()).objection(url)
 
 
@@ -180,7 +180,7 @@ def test_what_the_gate_checks_is_what_runs(args):
         assert (again.verb, again.args, locked) == (step.verb, step.args, step.verb.locked)
 
 
-def test_the_client_imports_nothing_slow():
+def test_the_client_imports_nothing_slow(private_home):
     script = "import sys, connectonion.cli.main as m; m.main(['browser', 'status']); print(*sys.modules)"
     bare = subprocess.run([sys.executable, "-c", "import sys; print(*sys.modules)"], capture_output=True, text=True)
     ours = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

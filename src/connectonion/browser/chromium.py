@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 
 from playwright.async_api import BrowserContext, Dialog, Error, Page, Playwright, ProxySettings, async_playwright
 
-from connectonion.browser.page.fence import Fence
-from connectonion.browser.page.profile import Profile
+from connectonion.browser.profile import Profile
+from connectonion.browser.request_filter import RequestFilter
 from connectonion.core.errors import UserError
 
 _PROGRAMS = (
@@ -68,9 +68,18 @@ def sandbox_state() -> str:
 
 
 class Chromium:
-    def __init__(self, driver: Playwright, context: BrowserContext, fence: Fence, profile: Profile, headless: bool):
+    """A running Chromium on the user's profile."""
+
+    def __init__(
+        self,
+        driver: Playwright,
+        context: BrowserContext,
+        request_filter: RequestFilter,
+        profile: Profile,
+        headless: bool,
+    ):
         self.context = context
-        self.fence = fence
+        self.request_filter = request_filter
         self.headless = headless
         self.dialog_answers: dict[Page, Callable[[Dialog], str | None]] = {}
         self._driver = driver
@@ -105,8 +114,8 @@ class Chromium:
             devtools = await context.browser.new_browser_cdp_session()
             processes = (await devtools.send("SystemInfo.getProcessInfo"))["processInfo"]
             profile.record_chromium(next(one["id"] for one in processes if one["type"] == "browser"))
-            fence = Fence(devtools)
-            await fence.start()
+            request_filter = RequestFilter(devtools)
+            await request_filter.start()
             if cookies := profile.take_session_cookies():
                 with suppress(Error):
                     await context.add_cookies(cookies)
@@ -115,7 +124,7 @@ class Chromium:
             if isinstance(error, Error):
                 raise _launch_failure(program, error) from error
             raise
-        return cls(driver, context, fence, profile, headless)
+        return cls(driver, context, request_filter, profile, headless)
 
     async def new_page(self) -> Page:
         if self._spare and not (page := self._spare.pop()).is_closed():
@@ -134,7 +143,7 @@ class Chromium:
                 cookies = await self.context.cookies()
                 self._profile.keep_session_cookies([cookie for cookie in cookies if cookie["expires"] < 0])
                 await self.context.close()
-        await asyncio.to_thread(self._profile.end_chromium, patience=2)
+        await asyncio.to_thread(self._profile.end_chromium, grace_seconds=2)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._driver.stop(), 1)
 

@@ -21,28 +21,32 @@ from connectonion.browser_grammar.urls import host_of
 _LOOKUP_SECONDS = 10
 
 
-class Owner(Protocol):
-    limits: UrlPolicy | None
+class FrameOwner(Protocol):
+    """What the filter needs of the tab that a frame belongs to."""
+
+    url_policy: UrlPolicy | None
 
     def on_blocked(self, reason: str, frame_id: str, *, is_page: bool) -> None: ...
 
 
-class Fence:
+class RequestFilter:
+    """Pauses each request that Chromium makes, and fails those that the policy of its tab forbids."""
+
     def __init__(self, devtools: CDPSession) -> None:
         self._devtools = devtools
-        self._owners: dict[str, Owner] = {}  # by frame id; a page's id is that of its main frame
+        self._owners: dict[str, FrameOwner] = {}  # by frame id; a page's id is that of its main frame
         self._pages: set[str] = set()
         self._resolved: dict[str, tuple[float, list[str]]] = {}
 
     async def start(self) -> None:
-        """Always on: a page that loaded while it was off would keep loading around it."""
+        """Intercept from now on, for local tabs too: a page that loaded before would escape the filter."""
         self._devtools.on("Target.targetCreated", self._on_target)
         self._devtools.on("Target.targetDestroyed", self._on_target_gone)
         self._devtools.on("Fetch.requestPaused", self._on_paused)
         await self._devtools.send("Target.setDiscoverTargets", {"discover": True})
         await self._devtools.send("Fetch.enable", {"patterns": [{"urlPattern": "*"}]})
 
-    def watch(self, owner: Owner, page_id: str, devtools: CDPSession) -> None:
+    def watch(self, owner: FrameOwner, page_id: str, devtools: CDPSession) -> None:
         def on_attached(event: dict[str, Any]) -> None:
             self._owners[event["frameId"]] = owner
 
@@ -54,7 +58,7 @@ class Fence:
         devtools.on("Page.frameAttached", on_attached)
         devtools.on("Page.frameDetached", on_detached)
 
-    async def release(self, owner: Owner) -> None:
+    async def release(self, owner: FrameOwner) -> None:
         """Close what is left of the owner's pages, such as a popup that never loaded, and forget its frames."""
         frames = [frame_id for frame_id, one in self._owners.items() if one is owner]
         for frame_id in frames:
@@ -67,8 +71,8 @@ class Fence:
             with suppress(Error):
                 await self._devtools.send("Target.closeTarget", {"targetId": frame_id})
 
-    async def objection(self, limits: UrlPolicy, url: str) -> str | None:
-        reason = limits.objection(url)
+    async def objection(self, url_policy: UrlPolicy, url: str) -> str | None:
+        reason = url_policy.objection(url)
         if reason is None and any(map(rules.is_link_local, await self._addresses(host_of(url)))):
             return f"a remote caller may not load {host_of(url)}, which resolves to a link-local address"
         return reason
@@ -86,10 +90,10 @@ class Fence:
             self._pages.remove(event["targetId"])
             self._owners.pop(event["targetId"], None)
 
-    def _limits_on(self, frame_id: str) -> set[UrlPolicy]:
-        """What no tab can be blamed for, such as a service worker's request, has to suit every remote caller."""
+    def _policies_on(self, frame_id: str) -> set[UrlPolicy]:
+        """The policy of the frame's tab. A request of no tab, such as a service worker's, must suit them all."""
         owners = [self._owners[frame_id]] if frame_id in self._owners else self._owners.values()
-        return {owner.limits for owner in owners if owner.limits is not None}
+        return {owner.url_policy for owner in owners if owner.url_policy is not None}
 
     async def _on_paused(self, event: dict[str, Any]) -> None:
         is_response = "responseStatusCode" in event or "responseErrorReason" in event
@@ -98,8 +102,8 @@ class Fence:
 
     async def _on_request(self, event: dict[str, Any]) -> None:
         frame_id, kind = event.get("frameId", ""), event["resourceType"]
-        limits = self._limits_on(frame_id)
-        for one in limits:
+        policies = self._policies_on(frame_id)
+        for one in policies:
             if reason := await self.objection(one, event["request"]["url"]):
                 is_page = kind == "Document" and frame_id in self._pages
                 if frame_id in self._owners:
@@ -108,19 +112,19 @@ class Fence:
                 await self._send("failRequest", event, errorReason="Aborted" if is_page else "BlockedByClient")
                 return
         may_run_scripts = kind in ("Document", "Other")  # a worker's script is "Other"
-        has_sites = any(one.sites is not None for one in limits)
+        has_sites = any(one.sites is not None for one in policies)
         await self._send("continueRequest", event, interceptResponse=has_sites and may_run_scripts)
 
     async def _on_response(self, event: dict[str, Any]) -> None:
-        """WebSockets cannot be intercepted, so each document and worker gets a policy that Chromium enforces."""
+        """Add a Content-Security-Policy to each document and worker, since WebSockets cannot be intercepted."""
         status, headers = event.get("responseStatusCode", 0), event.get("responseHeaders", [])
         known = {header["name"].lower(): header["value"].lower() for header in headers}
         if not status or (300 <= status < 400 and "location" in known):
             await self._send("continueRequest", event)
             return
-        for limits in self._limits_on(event.get("frameId", "")):
-            if limits.sites is not None:
-                headers.append({"name": "Content-Security-Policy", "value": _connect_policy(limits.sites)})
+        for url_policy in self._policies_on(event.get("frameId", "")):
+            if url_policy.sites is not None:
+                headers.append({"name": "Content-Security-Policy", "value": _connect_policy(url_policy.sites)})
         kind = known.get("content-type", "")
         is_markup = "/" not in kind or any(word in kind for word in ("html", "xml", "unknown", "*/*"))
         if event["resourceType"] == "Document" and is_markup:  # new headers count only with a new body
@@ -134,7 +138,7 @@ class Fence:
         return await self._devtools.send(f"Fetch.{method}", {"requestId": event["requestId"], **params})
 
     async def _keep_local_access(self, url: str) -> None:
-        """Chromium takes a page with a new body for a public one, which may not reach the network that it is on."""
+        """Let a local page still reach its network. Chromium treats one whose body we replaced as a public site."""
         if any(not ip_address(address).is_global for address in await self._addresses(host_of(url))):
             origin = "{0.scheme}://{0.netloc}".format(urlsplit(url))
             for name in ("loopback-network", "local-network", "local-network-access"):
@@ -158,13 +162,13 @@ class Fence:
         return self._resolved[host][1]
 
 
-async def restrict_sockets(devtools: CDPSession, limits: UrlPolicy | None) -> None:
+async def restrict_sockets(devtools: CDPSession, url_policy: UrlPolicy | None) -> None:
     """Take forbidden WebSockets offline in a page, one that has already loaded too. The first rule that fits wins."""
     hosts: list[tuple[str, bool]] = []
-    if limits is not None:
+    if url_policy is not None:
         hosts = [(f"{pattern}:*", True) for pattern in rules.LINK_LOCAL_PATTERNS]
-    if limits is not None and limits.sites is not None:
-        hosts += [*((host, False) for host in _host_patterns(limits.sites)), ("*:*", True)]
+    if url_policy is not None and url_policy.sites is not None:
+        hosts += [*((host, False) for host in _host_patterns(url_policy.sites)), ("*:*", True)]
     unthrottled = {"latency": 0, "downloadThroughput": -1, "uploadThroughput": -1}
     conditions = [
         {"urlPattern": f"ws{{s}}?://{_escape_ipv6(host)}/*", "offline": offline, **unthrottled}
@@ -180,7 +184,9 @@ def _escape_ipv6(authority: str) -> str:
 
 def _host_patterns(sites: tuple[str, ...]) -> list[str]:
     parts = map(rules.site_parts, sites)
-    return [f"{'*.' * below}{f'[{host}]' if ':' in host else host}:{port or '*'}" for below, host, port in parts]
+    return [
+        f"{'*.' if below else ''}{f'[{host}]' if ':' in host else host}:{port or '*'}" for below, host, port in parts
+    ]
 
 
 def _connect_policy(sites: tuple[str, ...]) -> str:

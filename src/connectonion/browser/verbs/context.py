@@ -1,4 +1,4 @@
-"""One command's turn on a tab: who asks, how long it may take, and what it gives back."""
+"""What a verb's handler is given, and what it gives back."""
 
 import asyncio
 import json
@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from playwright.async_api import Page
 
-from connectonion.browser.page.tab import Tab
-from connectonion.browser.page.window import Window
+from connectonion.browser.page import PageState
+from connectonion.browser.tab import Tab
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.core.errors import UserError
 from connectonion.state import store
@@ -23,22 +23,24 @@ _POPUP_SECONDS = 5
 _DOWNLOAD_SECONDS = 0.5
 
 
-class Outcome(NamedTuple):
+class VerbResult(NamedTuple):
+    """What a verb prints."""
+
     text: str
     data: Any  # what --json prints
     is_image: bool = False
-    is_action: bool = False
+    is_action: bool = False  # it says what was done, so notes may follow it
 
 
-def done(message: str, **details: object) -> Outcome:
-    return Outcome(message, {"ok": True, "message": message, **details}, is_action=True)
+def done(message: str, **details: object) -> VerbResult:
+    return VerbResult(message, {"ok": True, "message": message, **details}, is_action=True)
 
 
-def as_json(value: object) -> Outcome:
-    return Outcome(json.dumps(value, ensure_ascii=False), value)
+def as_json(value: object) -> VerbResult:
+    return VerbResult(json.dumps(value, ensure_ascii=False), value)
 
 
-Handler = Callable[..., Awaitable[Outcome]]
+Handler = Callable[..., Awaitable[VerbResult]]
 H = TypeVar("H", bound=Handler)
 HANDLERS: dict[str, Handler] = {}
 
@@ -50,29 +52,31 @@ def verb(handler: H) -> H:
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class VerbContext:
+    """The tab that a verb runs on, and its caller's folder, URL policy and timeout."""
+
     tab: Tab
     cwd: str
-    limits: UrlPolicy | None = None  # None for a local caller
+    url_policy: UrlPolicy | None = None  # None for a local caller
     timeout: float | None = None
     inline_images: bool = False  # a screenshot is given back, and saved only if it has a PATH
     at_terminal: bool = False
 
     @property
-    def window(self) -> Window:
-        window = self.tab.current
-        if window is None or window.dead:
+    def state(self) -> PageState:
+        state = self.tab.current
+        if state is None or state.dead:
             raise self.page_died()
-        return window
+        return state
 
     def page_died(self) -> UserError:
         fate = "crashed" if self.tab.current and self.tab.current.crashed else "was closed"
-        others = ", or see `co browser list_pages`" if any(not one.dead for one in self.tab.windows) else ""
+        others = ", or see `co browser list_pages`" if any(not one.dead for one in self.tab.pages) else ""
         return UserError(f"this tab's page {fate}. Load another with `co browser go_to URL`{others}.")
 
     @property
     def page(self) -> Page:
-        return self.window.page
+        return self.state.page
 
     @property
     def find_seconds(self) -> float:
@@ -83,7 +87,7 @@ class Turn:
         return LOAD_SECONDS if self.timeout is None else self.timeout
 
     def may_see(self, url: str) -> bool:
-        return self.limits is None or not self.limits.hides(url)
+        return self.url_policy is None or not self.url_policy.hides(url)
 
     def path(self, given: str) -> str:
         return os.path.normpath(os.path.join(self.cwd, os.path.expanduser(given)))
@@ -111,23 +115,23 @@ class Turn:
     @asynccontextmanager
     async def acting(self) -> AsyncIterator[None]:
         """Around some input: wait for the navigation or popup that it starts, and note where the page went."""
-        window, before = self.window, self.window.url
-        window.forget_navigations()
+        state, before = self.state, self.state.url
+        state.forget_navigations()
         yield
         try:
-            await asyncio.wait_for(window.settle(), max(self.load_seconds, 0.5))
+            await asyncio.wait_for(state.settle(), max(self.load_seconds, 0.5))
         except TimeoutError:
-            await window.stop_loading()
+            await state.stop_loading()
             raise UserError(
                 f"the input was sent, but the page timed out after {self.load_seconds:g} s. Try a longer --timeout."
             ) from None
-        async for _ in polling(min(self.load_seconds, _POPUP_SECONDS if window.opening else _DOWNLOAD_SECONDS)):
-            if not (window.opening or window.may_download) or self.tab.refusal or window.dead:
+        async for _ in polling(min(self.load_seconds, _POPUP_SECONDS if state.opening else _DOWNLOAD_SECONDS)):
+            if not (state.opening or state.may_download) or self.tab.refusal or state.dead:
                 break
-        if window.dead:
+        if state.dead:
             self.tab.note("the page closed. See what is left with: co browser list_pages")
-        elif window.url != before and self.may_see(window.url):
-            self.tab.note(f"the page is now at {window.url}")
+        elif state.url != before and self.may_see(state.url):
+            self.tab.note(f"the page is now at {state.url}")
 
 
 async def polling(seconds: float) -> AsyncIterator[float]:

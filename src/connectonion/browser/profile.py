@@ -19,7 +19,7 @@ _NO_PRELOADING = 2  # Chromium's prefetches and preconnects pass no interception
 
 
 class Profile:
-    """Holds the lock from construction until `release`."""
+    """The folder that keeps the logins. It is locked from construction until `release`."""
 
     def __init__(self, holder: str) -> None:
         given = os.environ.get("CO_BROWSER_PROFILE_DIR")
@@ -49,9 +49,9 @@ class Profile:
         record = {"version": 1, "holder": self._holder, "pid": os.getpid(), "chromium": pid}
         os.pwrite(self._lock, json.dumps(record).encode().ljust(200), 0)  # in place: the lock is on this very file
 
-    def end_chromium(self, patience: float) -> None:
+    def end_chromium(self, grace_seconds: float) -> None:
         """Give the last Chromium time to save its logins and go, then kill it."""
-        give_up = time.monotonic() + patience
+        give_up = time.monotonic() + grace_seconds
         while self._chromium_runs() and time.monotonic() < give_up:
             time.sleep(0.02)
         if self.chromium_pid and self._chromium_runs():
@@ -60,11 +60,11 @@ class Profile:
         self.record_chromium(None)
 
     def chromium_is_gone(self) -> bool:
-        """Playwright does not say so if its own driver was what died."""
+        """Whether the process has ended. Playwright does not report that if its own driver died."""
         return self._was_seen and not self._chromium_runs()
 
     def prepare(self) -> None:
-        self.end_chromium(patience=5)
+        self.end_chromium(grace_seconds=5)
         path = os.path.join(self.folder, "Default", "Preferences")
         preferences: dict[str, Any] = {}
         with suppress(OSError, ValueError), open(path, "rb") as file:
@@ -74,11 +74,11 @@ class Profile:
             store.write_atomic(path, json.dumps(preferences).encode())
 
     def keep_session_cookies(self, cookies: list[Any]) -> None:
-        """Chromium drops the cookies that have no expiry when it ends, and many logins are such."""
+        """Save the cookies that have no expiry. Chromium drops them when it ends, and many logins use them."""
         store.write_atomic(self._cookie_file, json.dumps({"version": 1, "cookies": cookies}).encode())
 
     def take_session_cookies(self) -> list[Any]:
-        """Once only, or a crash would bring back a login that has since been signed out of."""
+        """Read and delete the saved cookies. If they stayed, a crash would bring back a login that has ended."""
         with suppress(UserError, OSError):
             cookies: list[Any] = store.read_json(self._cookie_file).get("cookies", [])
             os.unlink(self._cookie_file)
@@ -99,7 +99,7 @@ class Profile:
             return {}
 
     def _chromium_runs(self) -> bool:
-        """By its command line, since the pid may be another program's by now."""
+        """Whether the pid is our Chromium, judged by its command line, since the pid may have been reused."""
         try:
             with open(f"/proc/{self.chromium_pid}/cmdline", "rb") as file:
                 return os.fsencode(f"--user-data-dir={self.folder}") in file.read()

@@ -10,28 +10,28 @@ from typing import Any
 
 from playwright.async_api import Dialog, Download, Error, Page, Response
 
-from connectonion.browser.page.chromium import Chromium
-from connectonion.browser.page.document import quoted
-from connectonion.browser.page.fence import restrict_sockets
-from connectonion.browser.page.journal import Journal
-from connectonion.browser.page.window import Window
+from connectonion.browser.chromium import Chromium
+from connectonion.browser.page import PageLog, PageState, quoted
+from connectonion.browser.request_filter import restrict_sockets
 from connectonion.browser_grammar import url_policy as rules
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.state import store
 
 
 class Tab:
+    """The pages that one user drives, and their popups, dialogs and downloads."""
+
     def __init__(self, chromium: Chromium) -> None:
         self.chromium = chromium
-        self.windows: list[Window] = []
-        self.current: Window | None = None  # until the first command
-        self.journal = Journal()
-        self.limits: UrlPolicy | None = None  # they outlast a remote caller's command, as the page's scripts do
+        self.pages: list[PageState] = []
+        self.current: PageState | None = None  # until the first command
+        self.log = PageLog()
+        self.url_policy: UrlPolicy | None = None  # outlasts a remote command, as the page's scripts do
         self.refusal: str | None = None  # why a navigation was stopped
         self.notes: deque[str] = deque(maxlen=20)  # for the next reply
         self.next_dialog: tuple[bool, str | None] | None = None  # whether to accept it, and with what text
         self.awaited_download: asyncio.Future[Download] | None = None
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
 
     @property
     def url(self) -> str:
@@ -46,84 +46,88 @@ class Tab:
         self.notes.clear()
         return notes
 
-    async def open_window(self) -> Window:
-        """Shielded, so that a cancelled command leaves no page that belongs to nobody."""
+    async def open_page(self) -> PageState:
+        """Open a page and drive it. Shielded, so that a cancelled command leaves no page that belongs to nobody."""
 
-        async def open_it() -> Window:
+        async def open_it() -> PageState:
             self.current = await self._adopt(await self.chromium.new_page())
             return self.current
 
         return await asyncio.shield(open_it())
 
-    async def replace_window(self) -> Window:
+    async def replace_page(self) -> PageState:
         old = self.current
-        window = await self.open_window()
+        state = await self.open_page()
         if old:
-            if old in self.windows:
-                self.windows[self.windows.index(old)] = self.windows.pop()
-            self.start_chore(self.chromium.close_page(old.page))
-        return window
+            if old in self.pages:
+                self.pages[self.pages.index(old)] = self.pages.pop()
+            self.in_background(self.chromium.close_page(old.page))
+        return state
 
-    async def set_limits(self, limits: UrlPolicy | None) -> None:
-        if limits != self.limits:
-            if limits is not None:
+    async def set_url_policy(self, url_policy: UrlPolicy | None) -> None:
+        if url_policy != self.url_policy:
+            if url_policy is not None:
                 self.notes.clear()  # they may quote a page that this caller may not read
-            self.limits = limits
-            for window in self.windows:
-                self.start_chore(self._restrict(window))
-            await self.finish_chores()
+            self.url_policy = url_policy
+            for state in self.pages:
+                self.in_background(self._restrict(state))
+            await self.finish_background()
 
     async def close(self) -> None:
         self.current = None
-        for window in list(self.windows):
-            await self.chromium.close_page(window.page)
-        await self.chromium.fence.release(self)
+        for state in list(self.pages):
+            await self.chromium.close_page(state.page)
+        await self.chromium.request_filter.release(self)
 
-    def start_chore(self, chore: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(chore)
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
-    async def finish_chores(self) -> None:
-        if self._chores:
-            await asyncio.wait(self._chores, timeout=5)
+    async def finish_background(self) -> None:
+        if self._background:
+            await asyncio.wait(self._background, timeout=5)
 
     def on_blocked(self, reason: str, frame_id: str, *, is_page: bool) -> None:
         if not is_page:
             self.note(f"a request was blocked: {reason}")
             return
         self.refusal = reason
-        if all(window.frame_id != frame_id for window in self.windows):
-            self.start_chore(self.chromium.fence.close_page(frame_id))
+        if all(state.frame_id != frame_id for state in self.pages):
+            self.in_background(self.chromium.request_filter.close_page(frame_id))
 
-    async def _adopt(self, page: Page) -> Window:
+    async def _adopt(self, page: Page) -> PageState:
         self.chromium.dialog_answers[page] = self._answer
         page.on("close", self._on_close)
         page.on("popup", self._on_popup)
         page.on("download", self._on_download)
-        window = await Window.of(page)
-        self.journal.follow(window)
-        self.chromium.fence.watch(self, window.frame_id, window.devtools)
+        state = await PageState.of(page)
+        self.log.follow(state)
+        self.chromium.request_filter.watch(self, state.frame_id, state.devtools)
         page.on("response", self._check_server)
-        page.on("framenavigated", lambda frame: self._check_arrival(window) if frame is page.main_frame else None)
-        self.windows.append(window)
-        if self.limits is not None:
-            self.start_chore(self._restrict(window))
-        await window.devtools.send("Page.enable")
-        return window
+        page.on("framenavigated", lambda frame: self._check_arrival(state) if frame is page.main_frame else None)
+        self.pages.append(state)
+        if self.url_policy is not None:
+            self.in_background(self._restrict(state))
+        await state.devtools.send("Page.enable")
+        return state
 
-    async def _restrict(self, window: Window) -> None:
+    async def _restrict(self, state: PageState) -> None:
         with suppress(Error):
-            await restrict_sockets(window.devtools, self.limits)
+            await restrict_sockets(state.devtools, self.url_policy)
 
-    def _check_arrival(self, window: Window) -> None:
-        """A page can reach some URLs with no request to stop, as by going back to a data: URL."""
-        if self.limits and not window.url.startswith("chrome-error:") and (reason := self.limits.hides(window.url)):
-            self._evict(window.page, reason)
+    def _check_arrival(self, state: PageState) -> None:
+        """Close a page that reached a forbidden URL with no request, as by going back to a data: URL."""
+        if (
+            self.url_policy
+            and not state.url.startswith("chrome-error:")
+            and (reason := self.url_policy.hides(state.url))
+        ):
+            self._evict(state.page, reason)
 
     async def _check_server(self, response: Response) -> None:
-        """A name can resolve to one address for the fence and to another for Chromium."""
-        if self.limits is not None and response.request.is_navigation_request():
+        """Close a page that came from a link-local address: its name may have resolved to another for the filter."""
+        if self.url_policy is not None and response.request.is_navigation_request():
             with suppress(Error):
                 server = await response.server_addr()
                 if server and rules.is_link_local(server["ipAddress"]):
@@ -131,23 +135,23 @@ class Tab:
 
     def _evict(self, page: Page, reason: str) -> None:
         self.refusal = reason
-        self.start_chore(self.chromium.close_page(page))
+        self.in_background(self.chromium.close_page(page))
         if self.current and self.current.page is page:
             self.current = None
 
     def _on_close(self, page: Page) -> None:
         self.chromium.dialog_answers.pop(page, None)
-        self.windows = [window for window in self.windows if window.page is not page]
+        self.pages = [state for state in self.pages if state.page is not page]
 
     async def _on_popup(self, page: Page) -> None:
         with suppress(Error):
             opener = await page.opener()
-            window = await self._adopt(page)
-            self._check_arrival(window)
-            if window in self.windows and not self.refusal:
-                index = self.windows.index(window)
+            state = await self._adopt(page)
+            self._check_arrival(state)
+            if state in self.pages and not self.refusal:
+                index = self.pages.index(state)
                 self.note(f"a popup opened at {page.url}. Drive it with: co browser switch_page {index}")
-            for one in self.windows:
+            for one in self.pages:
                 if one.page is opener:
                     one.opening = max(0, one.opening - 1)
 
@@ -161,13 +165,13 @@ class Tab:
         return dialog.default_value if text is None else text
 
     async def _on_download(self, download: Download) -> None:
-        for window in self.windows:
-            window.opening, window.may_download = 0, False  # a link can open a popup just to download
+        for state in self.pages:
+            state.opening, state.may_download = 0, False  # a link can open a popup just to download
         name = quoted(download.suggested_filename)
         with suppress(Error, OSError):
             if self.awaited_download and not self.awaited_download.done():
                 self.awaited_download.set_result(download)
-            elif self.limits is not None:
+            elif self.url_policy is not None:
                 self.note(f"the download of {name} was cancelled: a remote caller gets one only through `download`")
                 await download.cancel()
                 await download.delete()
@@ -180,5 +184,5 @@ class Tab:
 
 
 def file_name(download: Download) -> str:
-    """The site chooses it, so it may be neither a path nor a hidden file."""
+    """The name that the site suggests, made neither a path nor a hidden file."""
     return os.path.basename(download.suggested_filename).lstrip(".") or "download"

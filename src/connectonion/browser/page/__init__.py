@@ -1,1 +1,0 @@
-"""The page logic, which knows nothing of the daemon: `perform` runs one verb on one `Tab` of a `Chromium`."""

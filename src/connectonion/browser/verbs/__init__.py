@@ -1,0 +1,1 @@
+"""The verbs that act on a page. They know nothing of the daemon: `perform` runs one on one `Tab`."""

@@ -1,0 +1,243 @@
+"""Find the element that a TARGET or a SELECTOR names, and send it input once it is ready, or say why not."""
+
+import re
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from difflib import SequenceMatcher
+from typing import Any
+
+from playwright.async_api import ElementHandle, Error, Frame, Locator
+from playwright.async_api import TimeoutError as ActionTimeout
+
+from connectonion.browser.page import Element, quoted
+from connectonion.browser.verbs.context import VerbContext, polling
+from connectonion.core.errors import UsageError, UserError
+
+_REF = re.compile(r"@?((?:f\d+)?e\d+)")
+_LISTED = 10
+
+
+async def find(ctx: VerbContext, target: str, index: int | None = None, seconds: float | None = None) -> Element:
+    """Wait for the one element, or for the one at `index`."""
+    if ref := _REF.fullmatch(target.strip()):
+        element, _ = await _by_ref(ctx, ref[1])
+        if element is None:
+            raise UserError(f"@{ref[1]} is gone, or is not in this tab. For fresh refs run: co browser snapshot")
+        return element
+    found: list[Element] = []
+    async for _ in polling(ctx.find_seconds if seconds is None else seconds):
+        found = await visible_matches(ctx, target)
+        if index is None and len(found) > 1:
+            raise UserError(
+                f"{len(found)} elements match {quoted(target)}, so nothing was done. "
+                f"Name one by its ref, or add --index N (from 0):{await _listing(found)}"
+            )
+        if len(found) > (index or 0):
+            return found[index or 0]
+    if found:
+        raise UserError(f"--index {index} is past the last match of {quoted(target)}:{await _listing(found)}")
+    raise await no_match(ctx, target)
+
+
+async def visible_matches(ctx: VerbContext, target: str) -> list[Element]:
+    """The elements, in any frame, that the strictest way of matching finds."""
+    if ref := _REF.fullmatch(target.strip()):
+        element, visible = await _by_ref(ctx, ref[1])
+        return [element] if element and visible else []
+    answers = await ctx.state.ask_all("locate", target)
+    if answers[0][1].get("invalid"):
+        raise UsageError(f"{quoted(target.removeprefix('css='))} is not a CSS selector")
+    first = min((answer["step"] for _, answer in answers if answer), default=None)
+    return [
+        Element.of(document, described)
+        for document, answer in answers
+        if answer and answer["step"] == first
+        for described in answer["matches"]
+    ]
+
+
+async def no_match(ctx: VerbContext, target: str) -> UserError:
+    answers = await ctx.state.ask_all("controls")
+    named = [Element.of(document, one) for document, controls in answers for one in controls[:1000] if one["name"]]
+    wanted = target.lower()[:200]
+    named.sort(key=lambda element: -SequenceMatcher(None, wanted, element.name.lower()).ratio())
+    nearest = "".join(f"\n  @{element.ref} {element}" for element in named[:5])
+    return UserError(
+        f"no visible element matches {quoted(target)}. See what there is with: co browser snapshot -i"
+        + (f"\nThe nearest names:{nearest}" if nearest else "")
+    )
+
+
+async def _by_ref(ctx: VerbContext, ref: str) -> tuple[Element | None, bool]:
+    for document in ctx.state.documents:
+        if ref in document.numbers:
+            with suppress(Error):
+                if described := await document.ask("describe", document.numbers[ref]):
+                    return Element.of(document, described), described["visible"]
+    return None, False
+
+
+async def _listing(found: list[Element]) -> str:
+    lines = []
+    for element in found[:_LISTED]:
+        nearby = await element.document.ask("nearby", element.number)
+        lines.append(f"\n  @{element.ref} {element}" + (f" near {quoted(nearby)}" if nearby else ""))
+    return "".join(lines) + (f"\n  and {len(found) - _LISTED} more" if len(found) > _LISTED else "")
+
+
+def matching(frame: Frame, selector: str) -> Locator:
+    return frame.locator(f"css={selector.removeprefix('css=')}")
+
+
+def frames_like(ctx: VerbContext, url_part: str | None, name: str | None) -> list[Frame]:
+    """Subframes come first, since the page's own URL often holds the same words."""
+    main, *subframes = ctx.page.frames
+    if not url_part and not name:
+        return [main]
+    return [frame for frame in (*subframes, main) if (url_part or "") in frame.url and name in (None, "", frame.name)]
+
+
+def no_frame(ctx: VerbContext) -> UserError:
+    frames = "".join(f"\n  name={quoted(frame.name)} {frame.url}" for frame in ctx.page.frames[:_LISTED])
+    return UserError(f"no frame fits --frame-url-contains and --frame-name. The page has:{frames}")
+
+
+async def select(
+    ctx: VerbContext,
+    selector: str,
+    index: int = 0,
+    text: str | None = None,
+    frame_url_contains: str | None = None,
+    frame_name: str | None = None,
+) -> tuple[Locator, str]:
+    """Wait for the match at `index`. Also gives `element 1/2 matching selector: SEL`."""
+    count, frames = 0, []
+    async for _ in polling(ctx.find_seconds):
+        count, frames = 0, frames_like(ctx, frame_url_contains, frame_name)
+        chosen = None
+        for frame in frames:
+            matches = await _with_text(matching(frame, selector), text)
+            here = await matches.count()
+            if count <= index < count + here:
+                chosen = matches.nth(index - count)
+            count += here
+        if chosen:
+            return chosen, f"element {index + 1}/{count} matching selector: {selector}"
+    if not frames:
+        raise no_frame(ctx)
+    if count:
+        raise UserError(f"INDEX {index} is past the last of {count} (from 0) matching selector: {selector}")
+    having = f" with the text {quoted(text)}" if text else ""
+    raise UserError(f"no element{having} matches selector: {selector}\nSee what there is with: co browser snapshot")
+
+
+async def _with_text(matches: Locator, text: str | None) -> Locator:
+    """The matches whose whole text it is, or else those that contain it."""
+    if not text:
+        return matches
+    whole = matches.filter(has_text=re.compile(r"^\s*" + r"\s+".join(map(re.escape, text.split())) + r"\s*$", re.I))
+    return whole if await whole.count() else matches.filter(has_text=text)
+
+
+Action = Callable[[ElementHandle, float], Awaitable[object]]  # given the element, and the milliseconds left
+
+_LEAST_SECONDS = 1  # to see that an element is still takes a few frames, however short the timeout
+_OBSTACLES = {
+    "element is not enabled": "it is disabled",
+    "element is not editable": "it is read-only",
+    "element is not visible": "it is not visible",
+    "element is not stable": "it keeps moving",
+    "element is outside of the viewport": "it is outside the viewport",
+}
+# Such a field drops a value that it cannot read, and Playwright's `fill` does not say so.
+_FORMAT_WANTED = """(element, text) => {
+    const { type } = element.control ?? element;
+    const example = {
+        date: '2030-12-31', 'datetime-local': '2030-12-31T23:59', month: '2030-12', week: '2030-W52', time: '23:59',
+        number: '12.5',
+    }[type];
+    if (!example || !text.trim()) return null;
+    return Object.assign(document.createElement('input'), { type, value: text.trim() }).value ? null : example;
+}"""
+
+
+async def act_on(ctx: VerbContext, target: str, index: int | None, action: Action) -> Element:
+    """Find the target and act on it. If the page replaces the element meanwhile, it is looked for again."""
+    async for left in polling(ctx.find_seconds):
+        started = time.monotonic()
+        element = await find(ctx, target, index, left)
+        handle = await element.document.handle(element.number)
+        if handle and await _attempt(ctx, handle, str(element), action, left - (time.monotonic() - started)):
+            return element
+    raise UserError(f"the page keeps replacing {quoted(target)}. Try again after: co browser wait_for_idle")
+
+
+async def act_on_match(ctx: VerbContext, match: Locator, label: str, action: Action) -> None:
+    async for left in polling(ctx.find_seconds):
+        for handle in await match.element_handles():
+            if await _attempt(ctx, handle, label, action, left):
+                return
+    raise UserError(f"the page keeps replacing {label}")
+
+
+async def _attempt(ctx: VerbContext, handle: ElementHandle, label: str, action: Action, seconds: float) -> bool:
+    state = ctx.state
+    async with ctx.acting():
+        try:
+            await action(handle, max(seconds, _LEAST_SECONDS) * 1000)
+        except ActionTimeout as error:
+            raise UserError(f"timed out waiting for {label}: {_obstacle(error.message)}") from None
+        except Error as error:
+            if "not attached" in error.message:
+                return False
+            if "Element is not an <input>" in error.message:
+                raise UserError(f"{label} is not a field. See the fields with: co browser snapshot -i") from None
+            if not state.page.is_closed():  # else the input worked, and closed its popup
+                raise
+        finally:
+            ctx.tab.in_background(_dispose(handle))
+    return True
+
+
+async def _dispose(handle: ElementHandle) -> None:
+    with suppress(Error):
+        await handle.dispose()
+
+
+def _obstacle(call_log: str) -> str:
+    """Why an action timed out, from known lines of Playwright's log only: the rest can hold typed text."""
+    for line in reversed(call_log.splitlines()):
+        if cover := re.search(r"- (<.*?)(?: from <.*)? intercepts pointer events$", line):
+            return _covered_by(re.sub(r' value="[^"]*"', "", cover[1]))
+        for words, obstacle in _OBSTACLES.items():
+            if line.endswith(words):
+                return obstacle
+    return "the page did not respond"
+
+
+def _covered_by(cover: str) -> str:
+    return f"it is covered by {cover}. Close that first; `co browser snapshot -i` shows how."
+
+
+def clicking(**options: Any) -> Action:
+    return lambda handle, left: handle.click(timeout=left, no_wait_after=True, **options)
+
+
+async def uncovered(ctx: VerbContext, handle: ElementHandle, left: float) -> None:
+    frame = await handle.owner_frame() or ctx.page.main_frame
+    async for _ in polling(left / 1000):
+        _, cover = await ctx.state.ask(frame, "cover", handle)
+        if cover is None:
+            return
+    raise UserError(f"timed out waiting for the field: {_covered_by(cover)}")
+
+
+def filling(ctx: VerbContext, text: str) -> Action:
+    async def fill_it(handle: ElementHandle, left: float) -> None:
+        await uncovered(ctx, handle, left)
+        if example := await handle.evaluate(_FORMAT_WANTED, text):
+            raise UserError(f"the field was left as it was: it takes a value such as {example}")
+        await handle.fill(text, timeout=left)
+
+    return fill_it

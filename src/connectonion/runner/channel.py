@@ -15,16 +15,20 @@ NOT_STARTED, SPAWNER_LOST = -1, -2
 
 
 class Reply(NamedTuple):
+    """A spawner's answer to one request."""
+
     code: int  # an exit code, NOT_STARTED or SPAWNER_LOST
     detail: int = 0  # the pid, or the errno of NOT_STARTED
 
 
 class SpawnerChannel:
+    """The socket to one spawner. `far_end` is for the spawner to inherit."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._sock, self.far_end = socket.socketpair()
         self._sock.setblocking(False)
-        self._tickets = itertools.count()
+        self._request_ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._outbox: deque[tuple[bytes, list[int]]] = deque()
         self._received = b""
@@ -34,14 +38,14 @@ class SpawnerChannel:
         self._loop.add_reader(self._sock.fileno(), self._read)
 
     def ask(self, verb: str, *fields: object, fds: Sequence[int] = ()) -> tuple[int, asyncio.Future[Reply]]:
-        """The request's ticket and its reply. The caller may close `fds` at once."""
-        ticket, reply = next(self._tickets), self._loop.create_future()
+        """The request's id and its reply. The caller may close `fds` at once."""
+        request_id, reply = next(self._request_ids), self._loop.create_future()
         if self.closed:
             reply.set_result(Reply(SPAWNER_LOST))
         else:
-            self._waiting[ticket] = reply
-            self.tell((verb, ticket, *fields), fds)
-        return ticket, reply
+            self._waiting[request_id] = reply
+            self.tell((verb, request_id, *fields), fds)
+        return request_id, reply
 
     def tell(self, request: tuple[Any, ...], fds: Sequence[int]) -> None:
         body = marshal.dumps(request)
@@ -112,11 +116,11 @@ class SpawnerChannel:
         data = self._received + data
         whole = len(data) - len(data) % _REPLY.size
         self._received = data[whole:]
-        for ticket, code, detail in _REPLY.iter_unpack(data[:whole]):
-            self._resolve(ticket, Reply(code, detail))
+        for request_id, code, detail in _REPLY.iter_unpack(data[:whole]):
+            self._resolve(request_id, Reply(code, detail))
 
-    def _resolve(self, ticket: int, reply: Reply) -> None:
-        waiting = self._waiting.pop(ticket)
+    def _resolve(self, request_id: int, reply: Reply) -> None:
+        waiting = self._waiting.pop(request_id)
         if not waiting.done():
             waiting.set_result(reply)
 

@@ -16,8 +16,7 @@ from connectonion.gate.secrets import SecretError
 from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
 from connectonion.runner.builtins import CommandResult, OwnCli, complaint, pwd
-from connectonion.runner.processes import Processes
-from connectonion.runner.spawners import Spawners
+from connectonion.runner.spawners import Processes, Spawners
 from connectonion.shell.builtins import change_dir, echo
 from connectonion.shell.tree import Command
 
@@ -27,6 +26,8 @@ RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | R
 
 
 class LineRun:
+    """One run of a permitted line."""
+
     def __init__(
         self,
         permit: LinePermit,
@@ -40,12 +41,11 @@ class LineRun:
         self._permit, self._settings, self._own_cli, self._output = permit, settings, own_cli, output
         self._processes = Processes(spawners, permit.secrets, settings.sandbox)
         self._cwd = permit.cwd
-        self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
+        self._loop, self._tasks = asyncio.get_running_loop(), asyncio.TaskGroup()
         self._watch_timer: asyncio.TimerHandle | None = None
-        self._error: CallError | None = None
+        self._background: list[asyncio.Task[None]] = []  # they move bytes for as long as commands run
         self._fds: set[int] = set()
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
-        self._helpers: list[asyncio.Task[object]] = []
         self._stderr: pipes.OutputPipe | None = None
         self.refusal: str | None = None  # why `co browser` refused, if that was in the last step to run
 
@@ -58,16 +58,22 @@ class LineRun:
         try:
             stdout = self._output_pipe(STDOUT)
             self._stderr = self._output_pipe(STDERR)
-            code = await self._run_steps([self._input(stdin), stdout.fd, self._stderr.fd])
+            async with self._tasks:
+                code = await self._run_steps([self._input(stdin), stdout.fd, self._stderr.fd])
+                for task in self._background:
+                    task.cancel()
+                if self._watch_timer:
+                    self._watch_timer.cancel()
             self._drain()
-        except BaseException:
+            return code
+        except BaseException as error:
             await self._abort()
-            if self._error and self._task and not self._task.uncancel():
-                raise self._error from None
-            raise
+            raise error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error from None
         finally:
-            self._release()
-        return code
+            self._processes.release()
+            for pipe in self._pipes.values():
+                pipe.close()
+            self._close([*self._fds])
 
     async def _run_steps(self, fds: list[int]) -> int:
         code = 0
@@ -92,11 +98,11 @@ class LineRun:
         sources = [fds[0], *(source for source, _ in joints)]
         sinks = [*(sink for _, sink in joints), fds[1]]
         tasks = [
-            asyncio.create_task(self._run_command(launch, [*ends, fds[2]], [fd for fd in ends if fd not in fds]))
+            self._tasks.create_task(self._run_command(launch, [*ends, fds[2]], [fd for fd in ends if fd not in fds]))
             for launch, *ends in zip(launches, sources, sinks, strict=True)
         ]
-        self._helpers += tasks
-        return (await asyncio.gather(*tasks))[-1]
+        await asyncio.wait(tasks)
+        return tasks[-1].result()
 
     async def _run_command(self, launch: Launch, fds: list[int], owned: list[int], *, alone: bool = False) -> int:
         """`owned` are this command's own descriptors: its neighbours see the end of a pipe only once they close."""
@@ -177,7 +183,7 @@ class LineRun:
                 pipe.forward(data[start : start + CHUNK_BYTES], IMAGE if image and pipe is not self._stderr else None)
 
     def _output_pipe(self, stream: int) -> pipes.OutputPipe:
-        pipe = pipes.OutputPipe(self._output, stream, self._fail)
+        pipe = pipes.OutputPipe(self._output, stream)
         self._pipes[pipe.fd] = pipe
         return pipe
 
@@ -191,7 +197,7 @@ class LineRun:
             await pipes.feed(stdin, sink)
             self._close([sink])
 
-        self._helpers.append(asyncio.create_task(feed()))
+        self._background.append(self._tasks.create_task(feed()))
         return source
 
     def _pipe(self) -> tuple[int, int]:
@@ -206,35 +212,16 @@ class LineRun:
                 os.close(fd)
 
     def _watch(self) -> None:
-        for pipe in self._pipes.values():
-            pipe.watch()
+        with suppress(RuntimeError):  # the line is already being ended
+            self._background += [self._tasks.create_task(pipe.pump()) for pipe in self._pipes.values()]
 
     def _drain(self) -> None:
         for pipe in self._pipes.values():
             pipe.drain()
 
-    def _fail(self, error: CallError) -> None:
-        if self._error is None and self._task:
-            self._error = error
-            self._task.cancel()
-
     async def _abort(self) -> None:
-        self._task, task = None, self._task  # an error from here on has nothing left to interrupt
-        for helper in self._helpers:
-            helper.cancel()
-        await self._processes.end([os.fstat(fd).st_ino for fd in self._pipes])
-        self._task = task
-        with suppress(CallError):
-            self._drain()
-
-    def _release(self) -> None:
-        self._processes.release()
         if self._watch_timer:
             self._watch_timer.cancel()
-        for pipe in self._pipes.values():
-            pipe.close()
-        if unfinished := [helper for helper in self._helpers if helper.cancel()]:
-            # They may have the loop watching a descriptor, so its number must not be reused before they let go.
-            asyncio.gather(*unfinished, return_exceptions=True).add_done_callback(lambda _: self._close([*self._fds]))
-        else:
-            self._close([*self._fds])
+        await self._processes.end([os.fstat(fd).st_ino for fd in self._pipes])
+        with suppress(CallError):
+            self._drain()

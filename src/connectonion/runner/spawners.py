@@ -1,24 +1,28 @@
-"""The host's two spawners, plain and confined, each replaced when it dies or goes out of date."""
+"""Start and end a call's processes, through the spawner that confines them as the gate asked."""
 
 import asyncio
 import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Awaitable
 from contextlib import suppress
 
 import connectonion
 from connectonion.core.errors import CallError
+from connectonion.gate.permit import Launch
 from connectonion.gate.secrets import Secrets
-from connectonion.runner.channel import SpawnerChannel
-from connectonion.runner.sandbox import Grant, ReadablePaths
+from connectonion.runner.channel import NOT_STARTED, SPAWNER_LOST, Reply, SpawnerChannel
+from connectonion.runner.sandbox.grants import Grant, ReadablePaths
 from connectonion.state import running, store
 
-_BOOT = "import sys; sys.path.append(sys.argv[1]); from connectonion.runner.spawner import Spawner; Spawner(0).serve()"
+_BOOT = "import sys; sys.path.append(sys.argv[1]); import connectonion.runner.helper.spawner as s; s.Spawner(0).serve()"
 _REVIEW_SECONDS = 1
 
 
 class Spawners:
+    """The host's spawners, each replaced when it dies or goes out of date."""
+
     def __init__(self, scratch: str) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._plain: SpawnerChannel | None = None
@@ -103,3 +107,50 @@ class Spawners:
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()
+
+
+class Processes:
+    """The processes of one call, so that they can be ended together."""
+
+    def __init__(self, spawners: Spawners, secrets: Secrets, sandbox: str) -> None:
+        self._spawners, self._secrets, self._sandbox = spawners, secrets, sandbox
+        # For each spawner: the ids of its requests, and the pids of ended commands, whose children may live on.
+        self._started: dict[SpawnerChannel, tuple[list[int], list[int]]] = {}
+
+    def start(self, launch: Launch, cwd: str, fds: list[int]) -> Awaitable[int]:
+        """Starts at once. Awaiting gives the exit code, or raises OSError if the program could not start."""
+        env = dict(launch.env)
+        if launch.confinement == "sandbox":
+            raise CallError("blocked", "this host cannot build a sandbox, so its sandboxed entries do not run")
+        if launch.confinement == "wall":
+            spawner = self._spawners.confined(self._secrets, self._sandbox)
+            env["TMPDIR"] = self._spawners.scratch
+        else:
+            spawner = self._spawners.plain()
+        if spawner not in self._started:
+            spawner.hold()
+            self._started[spawner] = [], []
+        ids, ended = self._started[spawner]
+        request_id, reply = spawner.ask("start", launch.program, list(launch.argv), env, cwd, fds=fds)
+        ids.append(request_id)
+        return _exit_code(reply, ended)
+
+    async def end(self, pipes: list[int]) -> None:
+        """Returns once all are gone. The spawners finish the job even if this wait is cancelled."""
+        replies = [spawner.ask("end", ids, ended, pipes)[1] for spawner, (ids, ended) in self._started.items()]
+        for reply in replies:
+            await reply
+
+    def release(self) -> None:
+        while self._started:
+            self._started.popitem()[0].release()
+
+
+async def _exit_code(reply: asyncio.Future[Reply], ended: list[int]) -> int:
+    code, detail = await reply
+    if code == NOT_STARTED:
+        raise OSError(detail, os.strerror(detail))
+    if code == SPAWNER_LOST:
+        raise CallError("failed", "the host lost the process that starts its commands, so the outcome is unknown")
+    ended.append(detail)
+    return code

@@ -12,7 +12,7 @@ from connectonion.config.template import init_project
 from connectonion.core.about import describe_sandbox, render_status
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
-from connectonion.runner import landlock
+from connectonion.runner.helper import landlock
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import HostOptions, project_for
 from connectonion.state import running, store

@@ -21,6 +21,8 @@ class UnknowableError(ConnectOnionError):
 
 
 class Resolved(NamedTuple):
+    """Where a path leads."""
+
     path: str  # absolute, with no link in it; the command's own /proc folder stays `/proc/self`
     links: tuple[str, ...]  # where each link that was followed lies
     status: os.stat_result | None  # None: missing, or the command's own

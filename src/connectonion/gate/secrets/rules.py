@@ -75,6 +75,8 @@ class PathGlob:
 
 
 class Rules:
+    """The names, paths and globs that make a file a secret. `extra` is the owner's `secrets:` list."""
+
     def __init__(self, project: str, home: str, extra: Sequence[str]) -> None:
         self.names = list(known.NAMES)  # globs for a name in any folder
         self.paths = [f"{project}/.co", f"{project}/.env", *known.SYSTEM]

@@ -17,7 +17,7 @@ import select
 import struct
 import time
 
-from connectonion.runner import landlock, proctree
+from connectonion.runner.helper import landlock, proctree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,12 +30,14 @@ _FD_SPACE = _socket.CMSG_SPACE(3 * 4)
 
 
 class Spawner:
+    """Serves the requests that come on one socket, until it closes."""
+
     def __init__(self, fd: int) -> None:
         os.set_inheritable(fd, False)
         self._host = _socket.socket(fileno=fd)
         self._host.setblocking(True)
-        self._children: dict[int, int] = {}  # pid -> ticket
-        self._endings: dict[int, proctree.Ending] = {}  # by ticket
+        self._children: dict[int, int] = {}  # pid -> request_id
+        self._endings: dict[int, proctree.Ending] = {}  # by request_id
         self._next_scan = 0.0
         self._child_exited, self._wakeup = os.pipe()
         os.set_blocking(self._wakeup, False)
@@ -76,25 +78,25 @@ class Spawner:
             data += piece
         return data
 
-    def _reply(self, ticket: int, code: int, detail: int = 0) -> None:
-        self._host.sendall(struct.pack("qii", ticket, code, detail))
+    def _reply(self, request_id: int, code: int, detail: int = 0) -> None:
+        self._host.sendall(struct.pack("qii", request_id, code, detail))
 
     def _handle(self, request: "Any", fds: list[int]) -> None:
         match request:
-            case ("start", ticket, program, argv, env, cwd):
+            case ("start", request_id, program, argv, env, cwd):
                 try:
-                    self._children[_start(program, argv, env, cwd, fds)] = ticket
+                    self._children[_start(program, argv, env, cwd, fds)] = request_id
                 except OSError as error:
-                    self._reply(ticket, -1, error.errno or errno.EINVAL)
+                    self._reply(request_id, -1, error.errno or errno.EINVAL)
                 except ValueError:
-                    self._reply(ticket, -1, errno.EINVAL)
-            case ("end", ticket, running, leftover, pipes):
+                    self._reply(request_id, -1, errno.EINVAL)
+            case ("end", request_id, running, leftover, pipes):
                 sessions = [pid for pid, child in self._children.items() if child in running]
                 # A leader that was reaped and is back has been reused for a stranger.
                 sessions += [pid for pid in leftover if not _exists(pid)]
-                self._endings[ticket] = proctree.Ending(sessions, pipes)
-            case ("version", ticket):
-                self._reply(ticket, landlock.version())
+                self._endings[request_id] = proctree.Ending(sessions, pipes)
+            case ("version", request_id):
+                self._reply(request_id, landlock.version())
             case ("confine", readable, writable) if os.fork() == 0:
                 self._become_confined(fds[0], readable, writable)
         for fd in fds:
@@ -126,10 +128,10 @@ class Spawner:
 
     def _advance_endings(self) -> None:
         table = proctree.live_processes()
-        for ticket, ending in list(self._endings.items()):
+        for request_id, ending in list(self._endings.items()):
             if ending.advance(table):
-                del self._endings[ticket]
-                self._reply(ticket, 0)
+                del self._endings[request_id]
+                self._reply(request_id, 0)
         self._next_scan = time.monotonic() + _POLL_SECONDS / 2
 
     def _end_everything(self) -> None:

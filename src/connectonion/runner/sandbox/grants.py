@@ -16,6 +16,8 @@ Grant = tuple[str, int]  # a path, and its inode, since a rule follows the file 
 
 
 class ReadablePaths:
+    """The paths that Landlock must grant for everything but the known secrets to be readable."""
+
     def __init__(self, secrets: Secrets) -> None:
         self.secrets = secrets
         self._settings_file = os.path.join(secrets.project, ".co", "host.yaml")  # the one readable file in there

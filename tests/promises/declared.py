@@ -14,7 +14,6 @@ from connectonion.config import load
 from connectonion.config.settings import Limits, Settings, TrustLevel
 from connectonion.core import errors
 from connectonion.core.about import VERBS
-from connectonion.core.errors import ErrorKind
 from connectonion.core.result import ExecResult, exit_status
 from connectonion.protocol import announce, frames, handshake, packets
 
@@ -96,9 +95,9 @@ def _browser():
 
 
 def _codes():
-    yield from (f"exit {name} {code}" for name, code in vars(errors).items() if name.isupper())
+    yield from (f"exit {name} {code}" for name, code in vars(errors).items() if type(code) is int)
     yield from (f"exit {name} {getattr(protocol, name)}" for name in ("NO_TAB", "BUSY", "NO_MODEL"))
-    for kind in get_args(ErrorKind):
+    for kind in errors.ERROR_KINDS:
         yield f"error_kind {kind} exits {exit_status(ExecResult(status='error', error_kind=kind))}"
     yield from (f"extension {name}" for name in (*handshake.EXTENSIONS, announce.PACKETS, announce.CONN_ID))
     for name in ("STDIN", "STDOUT", "STDERR", "IMAGE", "NOTE"):

@@ -12,7 +12,7 @@ import pytest
 
 from connectonion import address
 from connectonion.core.calls import Call, Caller
-from connectonion.dispatch.checks import Checks
+from connectonion.dispatch.limits import GateExecutor
 from connectonion.protocol import websocket
 from connectonion.trust import manage
 from support.hosts import ALLOW_SH, descendants, wait_for
@@ -88,7 +88,7 @@ def test_waiting_calls_are_bounded_in_bytes_too(start_host):
 
 
 def test_slow_checks_that_one_caller_abandons_leave_threads_for_others():
-    checks, ending = Checks(), threading.Event()
+    checks, ending = GateExecutor(), threading.Event()
 
     def run(caller, check, seconds):
         return asyncio.wait_for(checks.run(Call("bash", {"command": caller}, Caller(caller)), check), seconds)

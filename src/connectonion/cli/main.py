@@ -4,11 +4,11 @@ import gc
 import os
 import sys
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from connectonion.core.about import VERBS, VERSION, overview
 from connectonion.core.errors import CLOSED_PIPE, FAILED, INTERRUPTED, USAGE, ConnectOnionError, UserError
 
+TYPE_CHECKING = False  # importing `typing` for this would slow every command
 if TYPE_CHECKING:
     from argparse import ArgumentParser
 

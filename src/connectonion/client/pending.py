@@ -4,9 +4,9 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, cast
 
-from connectonion.core.errors import ErrorKind
+from connectonion.core.errors import ERROR_KINDS, ErrorKind
 from connectonion.core.result import IMAGE_URL, ExecResult
 from connectonion.protocol import frames
 from connectonion.protocol.frames import IMAGE, NOTE, STDERR, STDIN_WINDOW, Exec, Frame
@@ -14,7 +14,6 @@ from connectonion.protocol.frames import IMAGE, NOTE, STDERR, STDIN_WINDOW, Exec
 # The host enforces the deadline and ends the processes first, so its verdict is worth a short wait.
 VERDICT_SECONDS = 2.5
 _OVERSLEPT_SECONDS = 0.2
-_ERROR_KINDS = get_args(ErrorKind)
 _UPSTREAM_KINDS: dict[str, ErrorKind] = {"blocked": "blocked", "forbidden": "auth", "TimeoutExpired": "timeout"}
 _FILE_TOOLS = ("read", "read_file", "glob", "grep", "search", "list_files")
 
@@ -84,9 +83,11 @@ class PendingCall:
             kind = None
         elif self.override:
             kind, error = self.override
-        elif kind not in _ERROR_KINDS:
+        elif kind is None or kind not in ERROR_KINDS:
             kind = "failed"
-        self.finish(kind, error, code if isinstance(code, int) else None, frames.positive(frame.get("duration_ms")))
+        self.finish(
+            cast(Any, kind), error, code if isinstance(code, int) else None, frames.positive(frame.get("duration_ms"))
+        )
 
     def finish(
         self, kind: ErrorKind | None, error: str | None, code: int | None = None, duration: float | None = None

@@ -1,6 +1,5 @@
 """What `co --help`, `co --version` and `co status` print, both here and when a remote caller asks."""
 
-import json
 from collections.abc import Mapping
 
 from connectonion import __version__
@@ -45,6 +44,8 @@ def overview() -> str:
 
 def render_status(status: Mapping[str, object], *, as_json: bool) -> str:
     if as_json:
+        import json
+
         return json.dumps(status) + "\n"
     shown = {name: value for name, value in status.items() if value is not None and name != "running"}
     if "running" in status:

@@ -40,6 +40,7 @@ class Call:
     caller: Caller
     exec_id: str = ""
     via: Literal["call", "input"] = "call"
+    kind: str | None = None  # a key of `Dispatcher.kinds`; None for a command line or a tool, which `tool` tells apart
 
 
 # Set around each Python tool that a host runs, so that a tool can hold a remote caller to a remote caller's limits.

@@ -13,8 +13,14 @@
 Packages add private leaves. Code decides by an error's class or `code`, never by its words.
 """
 
-from collections.abc import Mapping
-from typing import Any, Literal
+# `typing` is slow to import, and every `co` command loads this module.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Literal
+
+    ErrorKind = Literal["failed", "blocked", "timeout", "auth", "onboarding", "transport", "limit"]
+else:
+    ErrorKind = str
 
 FAILED = 1
 USAGE = 2
@@ -26,31 +32,23 @@ CLOSED_PIPE = 141  # what a shell reports for SIGPIPE
 UNREACHABLE = 255
 
 # Why a call failed: `ExecResult.error_kind`.
-ErrorKind = Literal["failed", "blocked", "timeout", "auth", "onboarding", "transport", "limit"]
+ERROR_KINDS: tuple[ErrorKind, ...] = ("failed", "blocked", "timeout", "auth", "onboarding", "transport", "limit")
 
-# Why a connection or a frame failed: `code`, on an exception and in an ERROR frame.
-ErrorCode = Literal[
-    "UNAUTHORIZED",  # a signature, a seal or an invite did not hold
-    "CLOCK_SKEW",  # the two machines' clocks are too far apart
-    "WRONG_HOST",  # the other end does not hold the address's key
-    "UNSEALED",  # one end cannot encrypt, and the other insists
-    "NO_KEY",  # the caller's own key cannot be read
-    "NOT_TRUSTED",  # the host does not know this caller
-    "CALLER_BLOCKED",
-    "REVOKED",  # the caller lost its access while it was connected
-    "ONBOARDING",  # the host wants an invite or a payment first
-    "LIMIT",
-    "NO_ROUTE",  # no way to the host is known
-    "HOST_OFFLINE",  # the relay has no link to that host
-    "STALE_ANSWER",  # the question or approval is no longer open
-    "RUNTIME_INPUT_REJECTED",  # a prompt came while a turn was running
-]
-
-_KINDS: dict[str | None, ErrorKind] = {
-    **dict.fromkeys(("UNAUTHORIZED", "CLOCK_SKEW", "WRONG_HOST", "UNSEALED", "NO_KEY"), "auth"),
-    **dict.fromkeys(("NOT_TRUSTED", "CALLER_BLOCKED", "REVOKED"), "auth"),
-    "ONBOARDING": "onboarding",
+# Why a connection failed: `code`, on an exception and in an ERROR frame. Each gives its calls an `error_kind`.
+CODES: dict[str | None, ErrorKind] = {
+    "UNAUTHORIZED": "auth",  # a signature, a seal or a payment did not hold
+    "CLOCK_SKEW": "auth",  # the two machines' clocks are too far apart
+    "WRONG_HOST": "auth",  # the other end does not hold the address's key
+    "UNSEALED": "auth",  # one end cannot encrypt, and the other insists
+    "NO_KEY": "auth",  # the caller's own key cannot be read
+    "NOT_TRUSTED": "auth",  # the host does not know this caller
+    "INVALID_INVITE": "auth",
+    "CALLER_BLOCKED": "auth",
+    "REVOKED": "auth",  # the caller lost its access while it was connected
+    "ONBOARDING": "onboarding",  # the host wants an invite or a payment first
     "LIMIT": "limit",
+    "NO_ROUTE": "transport",  # no way to the host is known
+    "HOST_OFFLINE": "transport",  # the relay has no link to that host
 }
 
 
@@ -88,7 +86,7 @@ class ConnectError(ConnectOnionError, ConnectionError):
     @property
     def kind(self) -> ErrorKind:
         """The `error_kind` of a call that fails for this reason."""
-        return _KINDS.get(self.code, "transport")
+        return CODES.get(self.code, "transport")
 
 
 class TurnError(ConnectOnionError, ConnectionError):
@@ -104,7 +102,7 @@ class TurnTimeoutError(ConnectOnionError, TimeoutError):
 class ApprovalPendingError(ConnectOnionError, RuntimeError):
     """The turn waits for an approval, and no `on_approval` was given. `event` is the request."""
 
-    def __init__(self, event: Mapping[str, Any]) -> None:
+    def __init__(self, event: "dict[str, Any]") -> None:
         super().__init__(
             f"the host waits for approval to run {event.get('tool')!r} with {event.get('arguments')!r}. "
             "Answer with remote.respond_to_approval(True or False), or pass on_approval= to input()."

@@ -1,20 +1,15 @@
-"""Where a call's bytes go and come from, and how it ended: what the runner, the tools and the sessions share."""
+"""Where a running call writes its output and reads its stdin: what the runner and the tools see of a caller."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
-from connectonion.core.errors import CallError, ErrorKind
+from connectonion.core.errors import CallError
 
 _PIECE_BYTES = 256 << 10
 
 
-class Outcome(NamedTuple):
-    error_kind: ErrorKind | None = None
-    error: str | None = None
-    exit_code: int | None = None
-    duration_ms: int | None = None  # None if nothing ran
-
-
 class Output(Protocol):
+    """Takes a call's output, and says when its reader is behind."""
+
     @property
     def ready(self) -> bool:
         """False while the reader is behind, and the producer should wait."""
@@ -26,6 +21,8 @@ class Output(Protocol):
 
 
 class Input(Protocol):
+    """A call's stdin."""
+
     async def read(self) -> bytes:
         """The caller's next piece of stdin; empty at its end."""
 
@@ -61,6 +58,7 @@ def too_much_output(limit: int) -> CallError:
 
 
 async def write_paced(output: Output, stream: int, data: bytes) -> None:
+    """Write a large result piece by piece, waiting whenever the reader is behind."""
     for start in range(0, len(data), _PIECE_BYTES):
         if not output.ready:
             await output.wait_ready()

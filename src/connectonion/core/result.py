@@ -2,7 +2,7 @@
 
 import binascii
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from connectonion.core import errors
 from connectonion.core.errors import ErrorKind
@@ -18,6 +18,18 @@ _EXIT_STATUS = {
     "blocked": errors.BLOCKED,
     "limit": errors.BLOCKED,
 }
+
+
+class Outcome(NamedTuple):
+    """How a call ended, without its output. With no `error_kind`, it succeeded."""
+
+    error_kind: ErrorKind | None = None
+    error: str | None = None
+    exit_code: int | None = None
+    duration_ms: int | None = None  # None if nothing ran
+
+
+CANCELLED = Outcome("failed", "cancelled")
 
 
 class ExecResult:

@@ -1,55 +1,33 @@
-"""`Dispatcher.execute`, which every tool call passes, whether a caller or the host's LLM starts it."""
+"""`Dispatcher.execute`, which every call passes, whether a caller or the host's LLM starts it."""
 
 import asyncio
-import inspect
 import os
-import re
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from connectonion.audit import AuditLog
-from connectonion.core import calls
-from connectonion.core.calls import Call, Caller
-from connectonion.core.errors import BLOCKED, CallError, UserError
-from connectonion.core.output import Input, Outcome, Output, write_paced
-from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL
-from connectonion.dispatch.checks import Checks
-from connectonion.dispatch.slots import Slots
-from connectonion.gate.check import check
-from connectonion.gate.permit import LinePermit, Permit, Refusal, ToolPermit
+from connectonion.core.calls import SHELL_TOOL, Call
+from connectonion.core.errors import CallError, UserError
+from connectonion.core.output import Input, Output
+from connectonion.core.result import BLOCKED_PREFIX, CANCELLED, Outcome
+from connectonion.dispatch.kinds import Execution, Kind, LineKind, ListingKind, ToolKind
+from connectonion.dispatch.limits import CallLimiter, GateExecutor
+from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate, Policy
-from connectonion.gate.secrets import SecretError
-from connectonion.protocol.frames import IMAGE, STDOUT, too_large
+from connectonion.protocol.frames import too_large
 from connectonion.runner.builtins import OwnCli
-from connectonion.runner.line import LineRun
 from connectonion.runner.spawners import Spawners
-from connectonion.tools import builtin
-from connectonion.tools.files import FileTools
-from connectonion.tools.registry import Tool, collect, render
-from connectonion.tools.threads import Job, Threads
+from connectonion.tools.registry import Tool
 
 # Asks a human about a call that is not listed. Returns who approved it, or None; may raise CallError to say why not.
 Approve = Callable[[Call, Refusal], Awaitable[str | None]]
 
-_IMAGE_URL = re.compile(IMAGE_URL.encode())
-
-
-@dataclass(slots=True)
-class _Progress:
-    """How far a call got, which decides what must be undone and logged on the way out."""
-
-    has_slot: bool = False
-    audit_id: str | None = None
-    started: float | None = None
-    job: Job | None = None
-
 
 class Dispatcher:
-    """Use as an async context manager: it owns the spawners."""
+    """Takes a call through limits, check, approval, audit log and run. Use it with `async with`: it owns processes."""
 
     def __init__(
         self, project: str, gate: Gate, tools: Mapping[str, Tool], own_cli: OwnCli, *, scratch: str = "tmp"
@@ -57,13 +35,16 @@ class Dispatcher:
         self.gate = gate
         self.audit = AuditLog(project)
         self.spawners = Spawners(os.path.join(project, ".co", scratch))
-        self._own_cli = own_cli
-        self._own_tools = {name: tool for name, tool in tools.items() if name != "bash"}
-        self._tools: dict[str, Tool] = {}
-        self._slots = Slots()
-        self._checks = Checks()
-        self._threads = Threads()
-        self._policy = self._adopt(gate.policy())
+        self._limiter = CallLimiter()
+        self._checks = GateExecutor()
+        self._tool_kind = ToolKind(tools)
+        self.kinds: dict[str, Kind[Any]] = {
+            "line": LineKind(self.spawners, own_cli, self._checks),
+            "tool": self._tool_kind,
+            "listing": ListingKind(self._tool_kind),
+        }
+        self._policy = gate.policy()
+        self._tool_kind.adopt(self._policy)
 
     async def __aenter__(self) -> "Dispatcher":
         await self.spawners.start()
@@ -77,11 +58,11 @@ class Dispatcher:
     @property
     def tools(self) -> Mapping[str, Tool]:
         """Every tool that the host has, permitted or not."""
-        return self._tools
+        return self._tool_kind.tools
 
     @property
     def last_policy(self) -> Policy:
-        """For settings that must have a value while host.yaml is broken. Never for a decision."""
+        """The last good policy, for settings that need a value while host.yaml is broken. Never for a decision."""
         return self._policy
 
     def refresh(self) -> Policy:
@@ -91,19 +72,15 @@ class Dispatcher:
         return self._policy
 
     def policy(self) -> Policy:
+        """The policy as the files have it now. Raises CallError while they are broken."""
         try:
             policy = self.gate.policy()
         except UserError as error:
             raise CallError("blocked", f"{BLOCKED_PREFIX} Nothing runs until the owner mends this: {error}") from None
         if policy is not self._policy:
-            self._policy = self._adopt(policy)
+            self._policy = policy
+            self._tool_kind.adopt(policy)
         return policy
-
-    def listing(self, caller: Caller) -> dict[str, Any]:
-        """What this caller may run."""
-        policy = self.policy()
-        tools = [tool.listing() for name, tool in self._tools.items() if policy.permits_tool(name, caller)]
-        return {"tools": tools, "patterns": policy.patterns(caller)}
 
     async def execute(
         self,
@@ -115,135 +92,77 @@ class Dispatcher:
         approve: Approve | None = None,
         request_bytes: int = 0,
     ) -> Outcome:
-        """Every failure is an outcome. Cancelling it ends the call's processes first."""
-        progress = _Progress()
-        outcome = Outcome("failed", "cancelled")
+        """Run a call if its kind's check allows it. Every failure is an outcome. Cancelling ends its processes."""
+        kind = self.kinds.get(call.kind or ("line" if call.tool == SHELL_TOOL else "tool"))
+        if kind is None:
+            return Outcome("failed", f"this host has no calls of the kind {str(call.kind)[:80]!r}. Upgrade it.")
+        execution, outcome = Execution(call, output, stdin, self._policy), CANCELLED
         try:
-            policy = self.policy()
-            limits = policy.settings.limits
+            limits = self._update_policy(kind, execution).settings.limits
             if request_bytes > limits.request_bytes:
                 raise CallError("limit", too_large(request_bytes, limits.request_bytes))
             async with asyncio.timeout(seconds := timeout or limits.call_seconds):
-                waited = await self._slots.take(call.caller.address, limits, request_bytes)
-                progress.has_slot = True
-                permit, approver = await self._decide(call, self.policy() if waited else policy, approve)
-                outcome = await self._run(permit, approver, output, stdin, progress)
+                if not kind.runs_nothing:
+                    waited = await self._limiter.take(call.caller.address, limits, request_bytes)
+                    execution.has_slot = True
+                    if waited:
+                        self._update_policy(kind, execution)
+                outcome = await kind.run(await self._authorize(kind, execution, approve), execution)
         except TimeoutError:
-            outcome = Outcome("timeout", _timeout_message(seconds, timeout is None, progress))
+            outcome = Outcome("timeout", _timeout_message(seconds, timeout is None, execution))
         except CallError as error:
             outcome = Outcome(error.kind, str(error))
         except OSError as error:
             outcome = Outcome("failed", f"the host could not run it: {error}")
         finally:
-            outcome = self._finish(call, outcome, progress)
+            if not kind.runs_nothing:
+                outcome = self._finish(execution, outcome)
         return outcome
 
-    async def _run(
-        self, permit: Permit, approver: str | None, output: Output, stdin: Input | None, progress: _Progress
-    ) -> Outcome:
-        try:
-            reason = approver and f"approved by {approver}"
-            progress.audit_id = self.audit.decision(permit.call, allowed=True, entry=permit.entry, reason=reason)
-        except UserError as error:
-            raise CallError("blocked", f"{BLOCKED_PREFIX} Nothing runs unlogged: {error}") from None
-        if isinstance(permit, ToolPermit):
-            return await self._run_tool(permit, output, progress)
-        return await self._run_line(permit, output, stdin, progress)
+    def _update_policy(self, kind: Kind[Any], execution: Execution) -> Policy:
+        execution.policy = self.policy() if kind.needs_policy else self.refresh()
+        return execution.policy
 
-    async def _decide(self, call: Call, policy: Policy, approve: Approve | None) -> tuple[Permit, str | None]:
-        verdict, approver = await self._checks.run(call, partial(check, call, policy)), None
-        if isinstance(verdict, Refusal) and not (call.tool == "bash" or call.tool in self._tools):
-            hint = f"\nThis host has no tool named {call.tool[:80]!r}; `co tools` lists them."
-            raise CallError(verdict.kind, verdict.message + hint)
+    async def _authorize(self, kind: Kind[Any], execution: Execution, approve: Approve | None) -> object:
+        """The call's permit, once it is in the audit log. Raises CallError for a refusal."""
+        verdict, approver = await kind.check(execution, approved=False), None
         if isinstance(verdict, Refusal) and verdict.approvable and approve:
-            approver = await approve(call, verdict)
+            approver = await approve(execution.call, verdict)
             if approver:
-                verdict = await self._checks.run(call, partial(check, call, self.policy(), approved=True))
+                self._update_policy(kind, execution)
+                verdict = await kind.check(execution, approved=True)
         if isinstance(verdict, Refusal):
             raise CallError(verdict.kind, verdict.message)
-        return verdict, approver
+        if not kind.runs_nothing:
+            call, reason = execution.call, approver and f"approved by {approver}"
+            try:
+                execution.audit_id = self.audit.decision(call, allowed=True, entry=verdict.entry, reason=reason)
+            except UserError as error:
+                raise CallError("blocked", f"{BLOCKED_PREFIX} Nothing runs unlogged: {error}") from None
+        return verdict
 
-    async def _run_line(self, permit: LinePermit, output: Output, stdin: Input | None, progress: _Progress) -> Outcome:
-        progress.started = time.monotonic()
-        line = LineRun(permit, self._policy.settings, self.spawners, self._own_cli, self._checks.run, output)
-        code = await line.run(stdin)
-        if not code:
-            return Outcome(exit_code=0)
-        if code == BLOCKED and line.refusal:
-            return _refused(line.refusal, code)
-        said = line.stderr_tail.decode(errors="replace").strip()
-        return Outcome("failed", f"exit code {code}: {said}" if said else f"exit code {code}", code)
-
-    async def _run_tool(self, permit: ToolPermit, output: Output, progress: _Progress) -> Outcome:
-        call = permit.call
-        tool = self._tools.get(call.tool)
-        if tool is None:
-            available = [listed["name"] for listed in self.listing(call.caller)["tools"]]
-            return Outcome("failed", f"unknown tool {call.tool!r} (available: {available})")
-        if problem := tool.problem_with(call.args):
-            return Outcome("failed", problem)
-        progress.started = time.monotonic()
-        tokens = calls.current_call.set(call), calls.browser_sites.set(self._policy.settings.browser_sites)
-        try:
-            data = render(await self._invoke(tool, call.args, progress))
-        except (CallError, KeyboardInterrupt):
-            raise
-        except (Exception, SystemExit) as error:
-            return _tool_failure(error)
-        finally:
-            calls.current_call.reset(tokens[0])
-            calls.browser_sites.reset(tokens[1])
-        # What a file holds is never taken for an image; what the owner's own tool returns may be one.
-        is_image = call.tool in self._own_tools and _IMAGE_URL.search(data)
-        await write_paced(output, IMAGE if is_image else STDOUT, data)
-        return Outcome()
-
-    async def _invoke(self, tool: Tool, args: Mapping[str, object], progress: _Progress) -> object:
-        if tool.is_async:
-            return await tool(args)
-        progress.job = self._threads.start(tool, args)
-        value, error = await progress.job.ended
-        if error:
-            plain = isinstance(error, Exception | SystemExit) and not isinstance(error, StopIteration)
-            raise error if plain else RuntimeError(repr(error))
-        return await value if inspect.isawaitable(value) else value
-
-    def _finish(self, call: Call, outcome: Outcome, progress: _Progress) -> Outcome:
-        if progress.started is not None:
-            outcome = outcome._replace(duration_ms=round((time.monotonic() - progress.started) * 1000))
-        if progress.job and progress.job.is_running:  # a thread cannot be stopped, so it keeps its slot
-            progress.job.on_late_return = partial(self._slots.give_back, call.caller.address)
-        elif progress.has_slot:
-            self._slots.give_back(call.caller.address)
-        if progress.audit_id is not None:
+    def _finish(self, execution: Execution, outcome: Outcome) -> Outcome:
+        """Give the slot back, and log how the call ended or why it was refused."""
+        call, thread = execution.call, execution.thread
+        if execution.started is not None:
+            outcome = outcome._replace(duration_ms=round((time.monotonic() - execution.started) * 1000))
+        if thread and thread.is_running:  # a thread cannot be stopped, so it keeps its slot
+            thread.on_late_return = partial(self._limiter.give_back, call.caller.address)
+        elif execution.has_slot:
+            self._limiter.give_back(call.caller.address)
+        if execution.audit_id is not None:
             kind, _, code, duration = outcome
-            self.audit.outcome(progress.audit_id, exit_code=code, error_kind=kind, duration_ms=duration or 0)
+            self.audit.outcome(execution.audit_id, exit_code=code, error_kind=kind, duration_ms=duration or 0)
         else:
-            with suppress(UserError):  # refused either way
+            with suppress(UserError):  # it is refused either way
                 self.audit.decision(call, allowed=False, reason=outcome.error)
         return outcome
 
-    def _adopt(self, policy: Policy) -> Policy:
-        """The file tools hold the secret rules, which an edit may have changed."""
-        self._tools = collect([builtin.bash, builtin.ask_user, FileTools(policy.secrets)]) | self._own_tools
-        return policy
 
-
-def _refused(reason: str, exit_code: int | None = None) -> Outcome:
-    """For what was stopped as it ran, such as a page that redirects off limits."""
-    return Outcome("blocked", f"{BLOCKED_PREFIX} {reason.replace(f'{BLOCKED_PREFIX} ', '')}", exit_code)
-
-
-def _tool_failure(error: BaseException) -> Outcome:
-    if isinstance(error, SecretError) or (isinstance(error, UserError) and error.exit_code == BLOCKED):
-        return _refused(str(error))
-    return Outcome("failed", str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")
-
-
-def _timeout_message(seconds: float, by_limit: bool, progress: _Progress) -> str:
+def _timeout_message(seconds: float, by_limit: bool, execution: Execution) -> str:
     message = f"exec timed out after {seconds:g}s" + (" (the host's call_seconds limit)" if by_limit else "")
-    if progress.started is None:
+    if execution.started is None:
         return f"{message}, before it started"
-    if progress.job and progress.job.is_running:
+    if execution.thread and execution.thread.is_running:
         return f"{message}. A blocking Python tool cannot be stopped, so it may still be running"
     return message

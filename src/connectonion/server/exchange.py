@@ -1,7 +1,6 @@
 """The direct calls of one session: each EXEC is a task of its own, and ends in one EXEC_RESULT."""
 
 import asyncio
-import json
 import logging
 from collections.abc import Coroutine
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, ProtocolError
-from connectonion.core.output import HeldOutput, Outcome, write_paced
+from connectonion.core.output import HeldOutput
+from connectonion.core.result import Outcome
 from connectonion.protocol import frames
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT, Chunk, Exec, Frame
 from connectonion.server.streams import StreamedInput, StreamedOutput
@@ -123,8 +123,7 @@ class Exchanges:
         )
 
     async def _list_tools(self, exchange: _Exchange, caller: Caller) -> Outcome:
-        await write_paced(exchange.output, STDOUT, json.dumps(self._host.dispatcher.listing(caller)).encode())
-        return Outcome()
+        return await self._host.dispatcher.execute(Call("", {}, caller, kind="listing"), exchange.output)
 
     async def _answer(self, exchange: _Exchange, work: Coroutine[Any, Any, Outcome]) -> None:
         try:

@@ -15,7 +15,7 @@ from connectonion.agent import Agent
 from connectonion.config.template import init_project
 from connectonion.core.about import describe_sandbox
 from connectonion.core.errors import UserError
-from connectonion.core.output import Outcome
+from connectonion.core.result import Outcome
 from connectonion.dispatch import Dispatcher
 from connectonion.gate.policy import Gate
 from connectonion.net.listen import Acceptor, listen, urls_of

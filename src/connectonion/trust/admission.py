@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 from connectonion import address as addresses
 from connectonion.config.settings import Payment
 from connectonion.core.calls import Caller
-from connectonion.core.errors import ErrorCode, UserError
+from connectonion.core.errors import UserError
 from connectonion.state.store import StrPath, Watched
 from connectonion.trust import levels, lists, store
 from connectonion.trust.lists import AddressList, ListFile
@@ -134,7 +134,7 @@ class Trust:
             reason += ", and has no open invite (each works once, and expires)"
         return f"{reason}. Its owner can let you in with: co trust add {address}"
 
-    def refusal_code(self, address: str) -> ErrorCode:
+    def refusal_code(self, address: str) -> str:
         snapshot = self._snapshot()
         return "CALLER_BLOCKED" if isinstance(snapshot, TrustSnapshot) and snapshot.blocks(address) else "NOT_TRUSTED"
 

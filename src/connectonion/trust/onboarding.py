@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from connectonion.config.settings import Payment
-from connectonion.core.errors import ConnectOnionError, ErrorCode, UserError
+from connectonion.core.errors import ConnectOnionError, UserError
 from connectonion.protocol import invitation
 from connectonion.trust.payment import PaymentVerifier
 from connectonion.trust.store import TrustStore, Via, digest
@@ -29,7 +29,7 @@ _log = logging.getLogger("connectonion")
 class OnboardingRefused(ConnectOnionError):
     """Why a stranger was not let in, in words that are fit to send to it."""
 
-    def __init__(self, message: str, code: ErrorCode = "UNAUTHORIZED") -> None:
+    def __init__(self, message: str, code: str = "UNAUTHORIZED") -> None:
         super().__init__(message)
         self.code = code
 

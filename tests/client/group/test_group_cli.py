@@ -203,6 +203,6 @@ def test_a_plain_call_loads_no_group_code_and_a_group_call_no_asyncio(group):
         return subprocess.check_output([sys.executable, "-c", script, "call", target, "pwd"], text=True).split()
 
     modules = loaded(group("a"))
-    assert "connectonion.fleet" in modules
+    assert "connectonion.cli.commands.call_group" in modules
     assert "asyncio" not in modules
-    assert not [name for name in loaded("a") if re.match(r"connectonion\.(fleet|mcp|cli\.group)", name)]
+    assert not [name for name in loaded("a") if re.match(r"connectonion\..*(group|mcp)", name)]

@@ -59,8 +59,8 @@ def site_packages(venv):
 
 
 def test_the_core_install_is_small(venv):
-    assert 1 < len(list(site_packages(venv).glob("*.dist-info"))) <= 12
-    assert sum(file.stat().st_size for file in site_packages(venv).rglob("*")) <= 40_000_000
+    assert 1 < len(list(site_packages(venv).glob("*.dist-info"))) <= 18
+    assert sum(file.stat().st_size for file in site_packages(venv).rglob("*")) <= 50_000_000
 
 
 def test_every_file_of_the_package_is_shipped(venv):

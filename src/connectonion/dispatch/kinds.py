@@ -1,0 +1,191 @@
+"""The kinds of call. Each has a check, which gives a permit or a refusal, and a run, which takes only that permit."""
+
+import inspect
+import json
+import re
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from connectonion.core import calls
+from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core.errors import BLOCKED, CallError, UserError
+from connectonion.core.output import Input, Output, write_paced
+from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, Outcome
+from connectonion.dispatch.limits import GateExecutor
+from connectonion.gate.check import check
+from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
+from connectonion.gate.policy import Policy
+from connectonion.gate.secrets import SecretError
+from connectonion.protocol.frames import IMAGE, STDOUT
+from connectonion.runner.builtins import OwnCli
+from connectonion.runner.line import LineRun
+from connectonion.runner.spawners import Spawners
+from connectonion.tools import builtin
+from connectonion.tools.files import FileTools
+from connectonion.tools.registry import Tool, collect, render
+from connectonion.tools.threads import Job, Threads
+
+_IMAGE_URL = re.compile(IMAGE_URL.encode())
+
+
+class Permit(Protocol):
+    """What a kind's check hands to its run."""
+
+    @property
+    def entry(self) -> str:
+        """What allowed the call, for the audit log."""
+
+
+class PlainPermit(NamedTuple):
+    """The permit of a kind whose run needs nothing from its check."""
+
+    entry: str
+
+
+P = TypeVar("P", bound=Permit)
+
+
+@dataclass(slots=True)
+class Execution:
+    """One call on its way through the dispatcher: its streams, and how far it has got."""
+
+    call: Call
+    output: Output
+    stdin: Input | None
+    policy: Policy  # as it stood at the latest check
+    has_slot: bool = False
+    audit_id: str | None = None
+    started: float | None = None  # None until something runs
+    thread: Job | None = None  # a blocking tool's, which may outlive the call
+
+
+class Kind(ABC, Generic[P]):
+    """One sort of call. `Dispatcher.execute` adds what they all share: limits, deadline, approval and audit log."""
+
+    runs_nothing = False  # it only answers a question, so it takes no slot and is not logged
+    needs_policy = True  # it is refused while host.yaml is broken
+
+    @abstractmethod
+    async def check(self, execution: Execution, *, approved: bool) -> P | Refusal:
+        """`approved` is true on a second check, after a human said yes to the first one's refusal."""
+
+    @abstractmethod
+    async def run(self, permit: P, execution: Execution) -> Outcome:
+        """Do the work, and set `execution.started` when it begins. Being cancelled must end whatever it started."""
+
+
+class LineKind(Kind[LinePermit]):
+    """A command line."""
+
+    def __init__(self, spawners: Spawners, own_cli: OwnCli, checks: GateExecutor) -> None:
+        self._spawners, self._own_cli, self._checks = spawners, own_cli, checks
+
+    async def check(self, execution: Execution, *, approved: bool) -> LinePermit | Refusal:
+        call = execution.call
+        verdict = await self._checks.run(call, partial(check, call, execution.policy, approved=approved))
+        assert not isinstance(verdict, ToolPermit)
+        return verdict
+
+    async def run(self, permit: LinePermit, execution: Execution) -> Outcome:
+        execution.started = time.monotonic()
+        settings, output = execution.policy.settings, execution.output
+        line = LineRun(permit, settings, self._spawners, self._own_cli, self._checks.run, output)
+        code = await line.run(execution.stdin)
+        if not code:
+            return Outcome(exit_code=0)
+        if code == BLOCKED and line.refusal:
+            return _refused(line.refusal, code)
+        said = line.stderr_tail.decode(errors="replace").strip()
+        return Outcome("failed", f"exit code {code}: {said}" if said else f"exit code {code}", code)
+
+
+class ToolKind(Kind[ToolPermit]):
+    """A Python tool: a built-in one, or the owner's own."""
+
+    def __init__(self, own_tools: Mapping[str, Tool]) -> None:
+        self._own_tools = {name: tool for name, tool in own_tools.items() if name != SHELL_TOOL}
+        self._threads = Threads()
+        self.tools: dict[str, Tool] = {}
+
+    def adopt(self, policy: Policy) -> None:
+        """Make the file tools again, since they hold the secret rules, which an edit may have changed."""
+        self.tools = collect([builtin.bash, builtin.ask_user, FileTools(policy.secrets)]) | self._own_tools
+
+    def listing(self, caller: Caller, policy: Policy) -> list[dict[str, Any]]:
+        return [tool.listing() for name, tool in self.tools.items() if policy.permits_tool(name, caller)]
+
+    async def check(self, execution: Execution, *, approved: bool) -> ToolPermit | Refusal:
+        call = execution.call
+        verdict = check(call, execution.policy, approved=approved)
+        assert not isinstance(verdict, LinePermit)
+        if isinstance(verdict, Refusal) and call.tool not in self.tools:
+            hint = f"\nThis host has no tool named {call.tool[:80]!r}; `co tools` lists them."
+            return replace(verdict, message=verdict.message + hint, approvable=False)
+        return verdict
+
+    async def run(self, permit: ToolPermit, execution: Execution) -> Outcome:
+        call = permit.call
+        tool = self.tools.get(call.tool)
+        if tool is None:
+            available = [listed["name"] for listed in self.listing(call.caller, execution.policy)]
+            return Outcome("failed", f"unknown tool {call.tool!r} (available: {available})")
+        if problem := tool.problem_with(call.args):
+            return Outcome("failed", problem)
+        execution.started = time.monotonic()
+        tokens = calls.current_call.set(call), calls.browser_sites.set(execution.policy.settings.browser_sites)
+        try:
+            data = render(await self._invoke(tool, execution))
+        except (CallError, KeyboardInterrupt):
+            raise
+        except (Exception, SystemExit) as error:
+            return _tool_failure(error)
+        finally:
+            calls.current_call.reset(tokens[0])
+            calls.browser_sites.reset(tokens[1])
+        # What a file holds is never taken for an image; what the owner's own tool returns may be one.
+        is_image = call.tool in self._own_tools and _IMAGE_URL.search(data)
+        await write_paced(execution.output, IMAGE if is_image else STDOUT, data)
+        return Outcome()
+
+    async def _invoke(self, tool: Tool, execution: Execution) -> object:
+        if tool.is_async:
+            return await tool(execution.call.args)
+        execution.thread = self._threads.start(tool, execution.call.args)
+        value, error = await execution.thread.ended
+        if error:
+            plain = isinstance(error, Exception | SystemExit) and not isinstance(error, StopIteration)
+            raise error if plain else RuntimeError(repr(error))
+        return await value if inspect.isawaitable(value) else value
+
+
+class ListingKind(Kind[PlainPermit]):
+    """What this caller may run, as JSON. Every admitted caller may ask."""
+
+    runs_nothing = True
+
+    def __init__(self, tools: ToolKind) -> None:
+        self._tools = tools
+
+    async def check(self, execution: Execution, *, approved: bool) -> PlainPermit:
+        return PlainPermit("listing")
+
+    async def run(self, permit: PlainPermit, execution: Execution) -> Outcome:
+        caller, policy = execution.call.caller, execution.policy
+        listing = {"tools": self._tools.listing(caller, policy), "patterns": policy.patterns(caller)}
+        await write_paced(execution.output, STDOUT, json.dumps(listing).encode())
+        return Outcome()
+
+
+def _refused(reason: str, exit_code: int | None = None) -> Outcome:
+    """The outcome of a call that was stopped as it ran, such as by a page that redirects off limits."""
+    return Outcome("blocked", f"{BLOCKED_PREFIX} {reason.replace(f'{BLOCKED_PREFIX} ', '')}", exit_code)
+
+
+def _tool_failure(error: BaseException) -> Outcome:
+    if isinstance(error, SecretError) or (isinstance(error, UserError) and error.exit_code == BLOCKED):
+        return _refused(str(error))
+    return Outcome("failed", str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}")

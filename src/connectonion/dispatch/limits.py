@@ -1,0 +1,125 @@
+"""Each caller's share of the host, so that a noisy caller slows only itself."""
+
+import asyncio
+import time
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from connectonion.config.settings import Limits
+from connectonion.core.calls import Call
+from connectonion.core.errors import CallError
+
+_LARGEST_WAITING = 16  # the requests that wait may hold as much as this many of the largest
+
+
+class CallLimiter:
+    """Counts each caller's running calls, and queues those past `running_calls`."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, int] = {}
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        self._waiting_bytes: Counter[str] = Counter()
+
+    async def take(self, caller: str, limits: Limits, size: int) -> bool:
+        """Take a slot for a request of `size` bytes, and say whether that meant waiting."""
+        running = self._running.get(caller, 0)
+        if running < limits.running_calls:
+            self._running[caller] = running + 1
+            return False
+        queue = self._waiting.setdefault(caller, deque())
+        if len(queue) >= limits.waiting_calls:
+            raise CallError(
+                "limit",
+                f"limit: you have {running} calls running (running_calls) and {len(queue)} waiting (waiting_calls). "
+                "This one did not run; send fewer at once.",
+            )
+        if self._waiting_bytes[caller] + size > _LARGEST_WAITING * limits.request_bytes:
+            raise CallError(
+                "limit",
+                f"limit: your waiting calls hold {self._waiting_bytes[caller]} bytes, and may hold "
+                f"{_LARGEST_WAITING} times request_bytes. This one did not run; send fewer at once.",
+            )
+        slot = asyncio.get_running_loop().create_future()
+        queue.append(slot)
+        self._waiting_bytes[caller] += size
+        try:
+            await slot
+        except asyncio.CancelledError:
+            if not slot.cancelled():
+                self.give_back(caller)  # it was handed over in the same instant
+            elif slot in queue:
+                queue.remove(slot)
+            raise
+        finally:
+            self._waiting_bytes[caller] -= size
+            if not self._waiting_bytes[caller]:
+                del self._waiting_bytes[caller]
+        return True
+
+    def give_back(self, caller: str) -> None:
+        queue = self._waiting.get(caller)
+        while queue:
+            if not (slot := queue.popleft()).done():
+                slot.set_result(None)
+                return
+        self._waiting.pop(caller, None)
+        self._running[caller] -= 1
+        if not self._running[caller]:
+            del self._running[caller]
+
+
+T = TypeVar("T")
+
+_QUICK_SECONDS = 0.002
+_REMEMBERED = 4096
+
+
+class GateExecutor:
+    """Runs the gate's checks of command lines, whose globs and walks can take seconds.
+
+    A line is checked on a thread until it has been seen to be quick, which saves later calls the hand-off.
+    Verdicts are never remembered.
+    """
+
+    def __init__(self) -> None:
+        self._pool = ThreadPoolExecutor(4, "co-gate")
+        self._quick: set[int] = set()
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def run(self, call: Call, check: Callable[[], T]) -> T:
+        line = hash((str(call.args.get("command")), str(call.args.get("cwd"))))
+        if line in self._quick:
+            verdict, seconds = _timed(check)
+        else:
+            verdict, seconds = await self._on_a_thread(call.caller.address, check)
+        if seconds >= _QUICK_SECONDS:
+            self._quick.discard(line)
+        elif line not in self._quick:
+            if len(self._quick) >= _REMEMBERED:
+                self._quick.clear()
+            self._quick.add(line)
+        return verdict
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+
+    async def _on_a_thread(self, caller: str, check: Callable[[], T]) -> tuple[T, float]:
+        """Run one check at a time for each caller. A thread cannot be stopped, so it keeps the lock to its end."""
+        lock = self._locks.setdefault(caller, asyncio.Lock())
+        await lock.acquire()
+        work = self._pool.submit(_timed, check)
+        try:
+            return await asyncio.wrap_future(work)
+        finally:
+            if work.done():
+                lock.release()
+            else:
+                asyncio.wrap_future(work).add_done_callback(lambda _: lock.release())
+
+
+def _timed(check: Callable[[], T]) -> tuple[T, float]:
+    started = time.perf_counter()
+    return check(), time.perf_counter() - started

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from connectonion.core.calls import Call
 from connectonion.gate import own_cli, refusals
 from connectonion.gate.environment import names_no_file
-from connectonion.gate.guards.request import Unsafe
+from connectonion.gate.guards.request import OutOfScope, Unsafe
 from connectonion.gate.guards.shipped import guard
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import Rule
@@ -76,7 +76,10 @@ class CommandChecker:
         if not rule.guarded or argv[0] == "co":
             return self._as_owners(rule.entry.pattern, argv)
         try:
-            guarded = guard(argv, cwd, self.policy.secrets)
+            executable = self.policy.environment.find_program(argv[0], cwd)
+            guarded = guard(argv, cwd, self.policy.scope(self.call.caller), executable)
+        except OutOfScope as reason:
+            return refusals.blocked(f"{refusals.shown(argv)}: {reason}.")
         except SecretError as reason:
             return refusals.secret(argv, str(reason))
         except Unsafe as reason:

@@ -9,6 +9,10 @@ from connectonion.shell.tree import Part, Text, TooBig, Word
 
 _BLANKS = re.compile("[ \t\n]+")
 _WILDCARD = re.compile(r"[*?[]")
+_SPECIAL = re.compile(r"[][\\*?!^:.=-]")
+_COMPONENT = re.compile(r"([^/]+)(/*)")
+_FOLDER_COST = 40
+_MATCH_COST = 12  # each match is checked against the secrets afterwards
 _Field = list[tuple[str, bool]]  # pieces of text, and whether each is quoted
 
 
@@ -32,9 +36,16 @@ class Budget:
 
 
 class Expander:
-    """Expands the words of a command in one working folder. Raises TooBig once the budget is spent."""
+    """Expands the words of a command in one working folder. Raises TooBig once the budget is spent.
 
-    def __init__(self, env: Mapping[str, str], cwd: str, budget: Budget) -> None:
+    `may_list` is asked about the real path of each folder that a glob would look into. A folder that it turns down
+    holds no match, as one that bash may not read.
+    """
+
+    def __init__(
+        self, env: Mapping[str, str], cwd: str, budget: Budget, may_list: Callable[[str], bool] | None = None
+    ) -> None:
+        self._may_list = may_list
         self._env = env
         self._cwd = cwd
         self.budget = budget
@@ -78,63 +89,63 @@ class Expander:
         if any(not quoted and _WILDCARD.search(text) for text, quoted in field):
             self.has_looked = True
             pattern = "".join(_escape(text) if quoted else text for text, quoted in field)
-            if matches := _glob_matches(pattern, self._cwd, self._env, self.budget):
+            if matches := self._paths(pattern):
                 return matches
         return [canonical("".join(text for text, _ in field))]
 
+    def _paths(self, pattern: str) -> list[str]:
+        """The sorted matches, or none if there are none or the pattern holds no wildcard."""
+        env, budget = self._env, self.budget
+        # Outside a UTF-8 locale `?` is one byte, so each byte has to be one character here.
+        encoding = "utf-8" if "utf8" in _locale(env, "LC_CTYPE").lower().replace("-", "") else "ascii"
+        pattern = os.fsencode(pattern).decode(encoding, "surrogateescape")
+        base = os.fsencode(self._cwd)
+        paths = [b"/" * (len(pattern) - len(pattern.lstrip("/")))]
+        expanded = verified = False
+        for component, slashes in _COMPONENT.findall(pattern):
+            wildcard = _Wildcard(component, budget)
+            expanded = expanded or wildcard.literal is None
+            tail = b"/" * (min(len(slashes), 1) if expanded else len(slashes))
+            if wildcard.literal is None:
+                paths = [
+                    path + name + tail
+                    for path in paths
+                    for name in self._names(os.path.join(base, path), wildcard, encoding, folders_only=bool(tail))
+                ]
+            else:
+                budget.spend(sum(1 + len(path) // 1024 for path in paths))
+                paths = [path + wildcard.literal.encode(encoding, "surrogateescape") + tail for path in paths]
+            verified = wildcard.literal is None
+        if not expanded:
+            return []
+        found = [path for path in paths if verified or self._exists(os.path.join(base, path))]
+        return _collated([os.fsdecode(path) for path in sorted(found)], _locale(env, "LC_COLLATE"))
 
-_SPECIAL = re.compile(r"[][\\*?!^:.=-]")
-_COMPONENT = re.compile(r"([^/]+)(/*)")
-_FOLDER_COST = 40
-_MATCH_COST = 12  # each match is checked against the secrets afterwards
+    def _names(self, folder: bytes, wildcard: "_Wildcard", encoding: str, folders_only: bool) -> Iterator[bytes]:
+        budget = self.budget
+        budget.spend(_FOLDER_COST)
+        if not self._is_listable(folder):
+            return
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    budget.spend(2)
+                    if wildcard.matches(entry.name.decode(encoding, "surrogateescape")):
+                        budget.spend(_MATCH_COST)
+                        if not folders_only or os.path.isdir(entry):
+                            yield entry.name
+        except OSError:
+            return  # bash passes over what it cannot list
+
+    def _exists(self, path: bytes) -> bool:
+        return os.path.lexists(path) and self._is_listable(os.path.dirname(path))
+
+    def _is_listable(self, folder: bytes) -> bool:
+        return self._may_list is None or self._may_list(os.path.realpath(os.fsdecode(folder)))
 
 
 def _escape(text: str) -> str:
     return _SPECIAL.sub(r"\\\g<0>", text)
-
-
-def _glob_matches(pattern: str, cwd: str, env: Mapping[str, str], budget: Budget) -> list[str]:
-    """The sorted matches, or none if there are none or the pattern holds no wildcard."""
-    # Outside a UTF-8 locale `?` is one byte, so each byte has to be one character here.
-    encoding = "utf-8" if "utf8" in _locale(env, "LC_CTYPE").lower().replace("-", "") else "ascii"
-    pattern = os.fsencode(pattern).decode(encoding, "surrogateescape")
-    base = os.fsencode(cwd)
-    paths = [b"/" * (len(pattern) - len(pattern.lstrip("/")))]
-    expanded = verified = False
-    for component, slashes in _COMPONENT.findall(pattern):
-        wildcard = _Wildcard(component, budget)
-        expanded = expanded or wildcard.literal is None
-        tail = b"/" * (min(len(slashes), 1) if expanded else len(slashes))
-        if wildcard.literal is None:
-            paths = [
-                path + name + tail
-                for path in paths
-                for name in _matches(os.path.join(base, path), wildcard, encoding, budget, folders_only=bool(tail))
-            ]
-        else:
-            budget.spend(sum(1 + len(path) // 1024 for path in paths))
-            paths = [path + wildcard.literal.encode(encoding, "surrogateescape") + tail for path in paths]
-        verified = wildcard.literal is None
-    if not expanded:
-        return []
-    found = [path for path in paths if verified or os.path.lexists(os.path.join(base, path))]
-    return _collated([os.fsdecode(path) for path in sorted(found)], _locale(env, "LC_COLLATE"))
-
-
-def _matches(
-    folder: bytes, wildcard: "_Wildcard", encoding: str, budget: Budget, folders_only: bool
-) -> Iterator[bytes]:
-    budget.spend(_FOLDER_COST)
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                budget.spend(2)
-                if wildcard.matches(entry.name.decode(encoding, "surrogateescape")):
-                    budget.spend(_MATCH_COST)
-                    if not folders_only or os.path.isdir(entry):
-                        yield entry.name
-    except OSError:
-        return  # bash passes over what it cannot list
 
 
 def _locale(env: Mapping[str, str], category: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from connectonion.gate.guards.shipped import guard
+from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import Secrets
 
 FIXTURE = Path(__file__).parents[2] / "data" / "gate" / "fixture.sh"
@@ -30,6 +31,7 @@ class Project:
 
     def list_secrets(self, *extra):
         self.secrets = Secrets(str(self.root), str(self.home), extra)
+        self.scope = Scope(self.secrets)
 
     def write(self, name, text):
         path = self.root / name
@@ -38,7 +40,9 @@ class Project:
         return path
 
     def guard(self, line, cwd="."):
-        return guard(shlex.split(line), os.path.normpath(self.root / cwd), self.secrets)
+        argv = shlex.split(line)
+        executable = shutil.which(argv[0], path=self.env["PATH"])
+        return guard(argv, os.path.normpath(self.root / cwd), self.scope, executable)
 
     def guarded(self, line, cwd="."):
         guarded = self.guard(line, cwd)

@@ -98,7 +98,7 @@ def test_random_arguments_never_leak_or_write(project):
     before, ran = project.snapshot(), 0
     for argv in random_lines(names, random.Random(3), 700 * int(os.environ.get("FUZZ_SCALE", 1))):
         try:
-            guarded = guard(argv, str(project.root), project.secrets)
+            guarded = guard(argv, str(project.root), project.scope, None)
         except (Unsafe, SecretError):
             continue
         _, stdout, stderr = project.run(guarded.argv, ".", guarded.env)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from connectonion.core.errors import ConnectOnionError
 from connectonion.core.text import printable
+from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import Secrets, secret_error
 from connectonion.gate.secrets.resolve import UnknowableError, resolve, within
 from connectonion.gate.secrets.rules import entries
@@ -19,6 +20,10 @@ class Unsafe(ConnectOnionError):
     """A use that is not read-only. The message names the option or operand, and what it would do."""
 
 
+class OutOfScope(ConnectOnionError):
+    """A path outside the caller's `read` scope. The message names both."""
+
+
 def unsafe(word: str, reason: str) -> Unsafe:
     return Unsafe(f"`{printable(word)}` {reason}")
 
@@ -29,7 +34,8 @@ class Guarded:
 
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)  # added to the minimal environment
-    sandboxed: bool = True
+    sandboxed: bool = True  # False for a test runner, which runs the project's own code
+    shows_contents: bool = True  # False if it prints no file's contents, and so may see the machine as it is
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +44,12 @@ class GuardRequest:
 
     argv: tuple[str, ...]
     cwd: str
-    secrets: Secrets
+    scope: Scope
+    executable: str | None
+
+    @property
+    def secrets(self) -> Secrets:
+        return self.scope.secrets
 
     def path(self, name: str) -> str:
         """Where the host finds what the command calls `name`: through /proc/self, the two see different files."""

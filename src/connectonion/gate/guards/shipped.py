@@ -1,12 +1,13 @@
 """The shipped whitelist, and the guards that hold each of its entries to the program's read-only uses."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from connectonion.gate.guards.program import Program
 from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
-from connectonion.gate.secrets import Secrets
+from connectonion.gate.scope import Scope
 
 
 def _patterns(text: str) -> tuple[str, ...]:
@@ -37,6 +38,12 @@ _UPSTREAM_PATTERNS = _patterns("""
     git describe *, git shortlog *, git stash list, git config --list
 """)
 
+# Shipped since 0.2. An owner's top-level entry for one of them keeps its earlier meaning.
+ADDED_PATTERNS: tuple[str, ...] = ()
+
+# Guarded, but given only by the `operator` role.
+OPERATOR_PATTERNS: tuple[str, ...] = ()
+
 GUARDED_PATTERNS = frozenset(SHIPPED_PATTERNS + _UPSTREAM_PATTERNS)
 
 # No option of these writes, starts a program or shows what is in a file. Some are listed only with exact arguments.
@@ -57,6 +64,14 @@ FAMILIES = {
 }
 _FAMILY_OF = {program: family for family, programs in FAMILIES.items() for program in programs.split()}
 
+_PYTHON = re.compile(r"python(?:3(?:\.\d+)?)?")
+# The options that may come before a program's verb, and take the next word.
+_VALUED_BEFORE_VERB = {
+    "git": ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source"),
+    "python": ("-W", "-X"),
+    "systemctl": ("-t", "--type", "--state", "-n", "--lines", "-o", "--output", "-H", "--host", "-M", "--machine"),
+}
+
 
 @cache
 def programs(family: str) -> Mapping[str, Program]:
@@ -64,13 +79,41 @@ def programs(family: str) -> Mapping[str, Program]:
     return table
 
 
-def guard(argv: Sequence[str], cwd: str, secrets: Secrets) -> Guarded:
-    """What to run for an argv that matched a guarded pattern. Raises Unsafe or SecretError."""
+def guard(argv: Sequence[str], cwd: str, scope: Scope, executable: str | None) -> Guarded:
+    """What to run for an argv that matched a guarded pattern. Raises Unsafe, OutOfScope or SecretError.
+
+    `executable` is where PATH has the program, which tells whose version of it this is.
+    """
     words = tuple(argv)
     if words[0] in _HARMLESS:
-        return Guarded(words)
+        return Guarded(words, shows_contents=False)
     if family := _FAMILY_OF.get(words[0]):
         for length in (1, 2):
             if program := programs(family).get(" ".join(words[:length])):
-                return program.guard(GuardRequest(words, cwd, secrets), length)
+                return program.guard(GuardRequest(words, cwd, scope, executable), length)
     raise unsafe(" ".join(words[:2]), "has no read-only form that the host knows")
+
+
+def switched_off(find_program: Callable[[str], str | None]) -> list[str]:
+    """A warning for each entry that is off here, because its guard cannot vouch for this system's program."""
+    return []
+
+
+def plain_form(argv: Sequence[str]) -> tuple[str, ...] | None:
+    """The command as entries spell it, or None if it is spelt so already.
+
+    `python -m pytest -q` is `pytest -q`, and `git -C src log` is `git log`. Only deny entries and guarded entries may
+    match this form, since the words that it drops can change what the command does.
+    """
+    name = "python" if argv and _PYTHON.fullmatch(argv[0]) else argv[0] if argv else ""
+    if name not in _VALUED_BEFORE_VERB:
+        return None
+    start = 1
+    while start < len(argv) and argv[start].startswith("-"):
+        if name == "python" and (module := re.fullmatch(r"-[^cmWX-]*m(.*)", argv[start])):
+            words = (module[1], *argv[start + 1 :]) if module[1] else tuple(argv[start + 1 :])
+            return words if words[:1] == ("pytest",) else None
+        start += 2 if argv[start] in _VALUED_BEFORE_VERB[name] else 1
+    if name == "systemctl" and start == len(argv):
+        return (name, "list-units", *argv[1:])
+    return (name, *argv[start:]) if name != "python" and 1 < start < len(argv) else None

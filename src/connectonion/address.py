@@ -12,6 +12,7 @@ from connectonion.state import store
 
 __all__ = ["Keys", "generate", "load", "recover", "save", "sign", "verify"]
 
+_KEY_PREFIX = "cokey1_"
 _SLIP10_PATH = (13, 2107038128, 851645955, 1509754396, 381167091)
 
 
@@ -54,6 +55,20 @@ def from_seed(seed: bytes) -> Keys:
     key = SigningKey(seed)
     address = "0x" + bytes(key.verify_key).hex()
     return Keys(address=address, short_address=short(address), signing_key=key, email=None, email_active=False)
+
+
+def to_text(keys: Keys) -> str:
+    """A private key as one word, as `CO_KEY` takes it. The prefix carries the format's version."""
+    return _KEY_PREFIX + bytes(keys["signing_key"]).hex()
+
+
+def from_text(text: str, origin: str) -> Keys:
+    """The reverse of `to_text`. An error names `origin`, and never repeats the text."""
+    match = re.fullmatch(_KEY_PREFIX + "([0-9a-f]{64})", text.strip())
+    if match is None:
+        found = "an address" if is_address(text) else "something else" if text.strip() else "nothing"
+        raise UsageError(f"{origin} must hold a private key as `co key new` prints it, but holds {found}")
+    return from_seed(bytes.fromhex(match[1]))
 
 
 def load(co_dir: store.StrPath) -> Keys | None:

@@ -116,7 +116,7 @@ def test_a_waiting_request(project):
 
 
 def test_remotes_and_the_default_relay(user):
-    assert listed("remote", "list") == [{"name": "box", **stored("user/remotes.json")["remotes"]["box"]}]
+    assert listed("remote", "list") == [{"name": "box", "key": None, **stored("user/remotes.json")["remotes"]["box"]}]
     assert co("remote", "relay").out == "ws://127.0.0.1:8800\n"
 
 
@@ -161,7 +161,7 @@ def renew(path):
         with closing(sqlite3.connect(path)) as database:
             database.execute("PRAGMA user_version = 2")
     else:
-        text, count = re.subn(r'(version"?: ?)1', r"\g<1>2", path.read_text())
+        text, count = re.subn(r'(version"?: ?)1', r"\g<1>9", path.read_text())
         assert count
         path.write_text(text)
     return path.read_bytes()

@@ -1,5 +1,7 @@
 import pytest
 
+from connectonion import address
+from connectonion.cli.main import main
 from connectonion.trust import Trust
 from trust.people import HOST, OWNER
 
@@ -21,3 +23,18 @@ def make_trust(folder):
         return Trust(str(folder), owners=[OWNER], level=level, host_address=host_address, **options)
 
     return make
+
+
+@pytest.fixture
+def co_trust(folder, capsys):
+    def run(*words):
+        capsys.readouterr()
+        assert main(["trust", *words]) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def host_address(folder):
+    return address.load_or_create(folder / ".co")["address"]

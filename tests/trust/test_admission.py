@@ -2,13 +2,17 @@ import os
 import time
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.trust import Offer, OnboardingRefused, manage
+from connectonion.trust.lists import ListFile
 from trust.people import ALICE, BOB, HOST, OWNER
 
 LEVELS = ["open", "careful", "strict"]
+TYPED = ["  {} ", "{} # spam", "{}, *bbb*", "eve {}", "- {}", "* {}", '"{}"', "[{}];", f"{HOST},{{}}", "eve\t{}"]
 
 
 def add(folder, address, name=None, approver=False):
@@ -22,7 +26,7 @@ def test_owners_and_added_callers_get_in_at_every_level(make_trust, folder, leve
     assert trust.admit(HOST) == Caller(HOST, "owner")
     assert trust.admit(OWNER) == Caller(OWNER, "owner")
     assert trust.admit(ALICE) == Caller(ALICE, "approver", "alice")
-    assert trust.admit(BOB) == (Caller(BOB, "trusted") if level == "open" else None)
+    assert trust.admit(BOB) == (Caller(BOB, is_stranger=True) if level == "open" else None)
 
 
 @pytest.mark.parametrize("level", LEVELS)
@@ -76,12 +80,49 @@ def test_the_host_warns_of_callers_inherited_from_the_home_folder(make_trust, fo
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("line", [ALICE, f"  {ALICE.upper()} ", f"{ALICE} # spam", f"{ALICE}, spam", "0xAA*", "*aa"])
+@pytest.mark.parametrize("line", [*(form.format(ALICE) for form in TYPED), ALICE.upper(), "0xAA*", "*aa", "eve: 0xaa*"])
 def test_a_blocklist_as_people_type_it(make_trust, folder, encoding, line):
     (folder / ".co/blocklist.txt").write_bytes(f"{line}\r\n\r\n# {BOB}\r\n* not a pattern".encode(encoding))
     trust = make_trust("open")
     assert trust.admit(ALICE) is None
     assert trust.admit(BOB)
+
+
+@pytest.mark.parametrize(
+    ("file", "line"),
+    [
+        ("blocklist", ALICE[:-1]),
+        ("blocklist", f"{ALICE}a"),
+        ("blocklist", ALICE[2:]),
+        ("blocklist", f"{BOB} 0xaaaa...aaaa"),
+        ("blocklist", "\0\0"),
+        ("whitelist", f"alice {ALICE}"),
+        ("whitelist", f"{BOB} {ALICE}"),
+    ],
+)
+def test_a_line_that_has_no_effect_is_reported(make_trust, co_trust, folder, caplog, file, line):
+    running = make_trust()
+    (folder / f".co/{file}.txt").write_text(f"# list\n{line}\n")
+    assert running.admit(ALICE) is None
+    [at_start] = make_trust().warnings
+    for said in (at_start, caplog.text, co_trust("list").err):
+        assert said.count(f"{file}.txt, line 2: ") == 1
+
+
+def test_lifting_a_block_keeps_the_others_on_its_line(make_trust, co_trust, folder):
+    (folder / ".co/blocklist.txt").write_text(f"{ALICE.upper()}, {BOB}\n")
+    co_trust("add", ALICE)
+    assert (bool(make_trust("open").admit(ALICE)), make_trust("open").admit(BOB)) == (True, None)
+
+
+@pytest.mark.fuzz
+@settings(derandomize=True, deadline=None, database=None, max_examples=100 * int(os.environ.get("FUZZ_SCALE", 1)))
+@given(st.text(st.characters(codec="utf-8", exclude_characters="#\0")), st.text(st.characters(codec="utf-8")))
+def test_an_address_in_a_blocklist_is_blocked_or_reported(tmp_path_factory, before, after):
+    path = tmp_path_factory.getbasetemp() / "blocklist.txt"
+    path.write_text(f"{before}{ALICE}{after}")
+    listed = ListFile("blocked", str(path)).read()
+    assert listed.holds(ALICE) or listed.warnings
 
 
 def test_patterns_admit_only_under_careful_and_never_as_admins(make_trust, folder):
@@ -136,10 +177,11 @@ def test_a_bad_setting_stops_the_host(make_trust, options, message):
     ("file", "content"),
     [
         ("trust.json", b""),
-        ("trust.json", b'{"version": 2}'),
+        ("trust.json", b'{"version": 3}'),
         ("trust.json", b'{"version": 1, "callers": []}'),
         ("trust.json", b'{"version": 1, "callers": {"%s": {"role": "owner"}}}' % ALICE.encode()),
         ("trust.json", b'{"version": 1, "invites": {"x": {"name": null, "expires": NaN}}}'),
+        ("trust.json", b'{"version": 2, "invites": {"x": {"name": null, "expires": 1, "named_role": "owner"}}}'),
         ("blocklist.txt", b"\x80\x81"),
     ],
 )

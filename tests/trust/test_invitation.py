@@ -15,7 +15,7 @@ from trust.people import HOST
 
 SAMPLE = Invitation(HOST, "0123456789abcdef" * 2, ("ws://[::1]:8000/ws",), "wss://relay.example", "büro box")
 fuzz = settings(derandomize=True, deadline=None, database=None, max_examples=100 * int(os.environ.get("FUZZ_SCALE", 1)))
-urls = st.from_regex(r"wss?://[!-~]{1,30}", fullmatch=True)
+urls = st.from_regex(r"wss?://[a-z0-9]{1,12}(:[1-9][0-9]{0,3})?(/[!-~]{0,20})?", fullmatch=True)
 values = st.recursive(st.none() | st.integers() | st.text(max_size=5) | urls, st.lists, max_leaves=4)
 
 

@@ -2,29 +2,12 @@ import json
 
 import pytest
 
-from connectonion import address
-from connectonion.cli.main import main
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.protocol import invitation
 from connectonion.state import running
 from connectonion.trust import OnboardingRefused
 from trust.people import ALICE, BOB
-
-
-@pytest.fixture
-def co_trust(folder, capsys):
-    def run(*words):
-        capsys.readouterr()
-        assert main(["trust", *words]) == 0
-        return capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def host_address(folder):
-    return address.load_or_create(folder / ".co")["address"]
 
 
 def test_add_block_and_remove_by_name(co_trust, make_trust):
@@ -52,6 +35,14 @@ def test_add_block_and_remove_by_name(co_trust, make_trust):
         (["add", BOB, "--name", "a\x1b[2J"], "cannot be a name"),
         (["add", BOB, "--name", ALICE], "cannot be a name"),
         (["invite", "--name", "alice"], "already names"),
+        (["add", BOB, "--role", "codr"], "no role 'codr'. Pick one of reader, coder, operator"),
+        (["add", BOB, "--role", ""], "no role ''"),
+        (["add", BOB, "--role", "coder", "--admin"], "not allowed with"),
+        (["add", BOB, "--role", "coder", "--approver"], "not allowed with"),
+        (["add", BOB, "--expires", "0"], "not a duration"),
+        (["invite", "--role", "admin"], "reserved"),
+        (["replace", "alice", ALICE], "already a caller"),
+        (["replace", BOB, ALICE], "nothing to move"),
         (["invite", "--ttl", "soon"], "not a duration"),
         (["invite", "--url", "ftp://x"], "not a URL"),
     ],

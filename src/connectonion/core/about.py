@@ -12,6 +12,7 @@ VERBS = {
     "tools": ("tools", "List what you may run on a remote host"),
     "join": ("remotes", "Link this machine to a host, with a token from `co trust invite`"),
     "remote": ("remotes", "Name remote hosts and put them in groups"),
+    "key": ("remotes", "Make a key for CO_KEY"),
     "doctor": ("doctor", "Find out why a host cannot be reached"),
     "mcp": ("mcp", "Offer a remote host's tools to an MCP client"),
     "init": ("host", "Make a project here: a key and a host.yaml"),

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Mapping
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -43,6 +44,11 @@ def spell_duration(seconds: float) -> str:
     """The reverse of `parse_duration`, in the largest unit that divides it."""
     unit = next((unit for unit in "dhm" if seconds >= _SECONDS[unit] and not seconds % _SECONDS[unit]), "s")
     return f"{seconds / _SECONDS[unit]:g}{unit}"
+
+
+def utc_time(seconds: float) -> str:
+    """A moment, given in seconds since the epoch, as ISO 8601."""
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def shortened(text: str, limit: int) -> str:

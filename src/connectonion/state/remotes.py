@@ -1,14 +1,21 @@
-"""Names for hosts, their groups, and the user's default relay. Imports little: a cold `co call` passes here."""
+"""The caller's side of `~/.co`: names for hosts, their groups and keys, and the default relay.
+
+`remotes.json` has version 2 only while some remote has a key of its own. Release 0.1 refuses that version, where it
+would otherwise call with the user's main key. This module imports little, since a cold `co call` passes here.
+"""
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from connectonion import address as addresses
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import checked_url
 from connectonion.state import store
+
+_VERSION = 2
 
 
 class SavedRemote(NamedTuple):
@@ -19,11 +26,12 @@ class SavedRemote(NamedTuple):
     urls: tuple[str, ...] = ()
     relay: str | None = None
     groups: tuple[str, ...] = ()
+    key: str | None = None  # the address of a key that was made for this remote alone
 
 
 def saved() -> list[SavedRemote]:
     """Every remote, in order of name."""
-    return _remotes_in(store.read_json(_remotes_path()))
+    return _remotes_in(store.read_json(_remotes_path(), _VERSION))
 
 
 def find(name_or_address: str) -> SavedRemote | None:
@@ -54,7 +62,9 @@ def save(remote: SavedRemote) -> None:
         "relay": None if remote.relay is None else checked_url(remote.relay),
         "groups": sorted({parse_name(group.removeprefix("@")) for group in remote.groups}),
     }
-    with store.edit_json(_remotes_path()) as stored:
+    if remote.key:
+        record["key"] = remote.key
+    with _edit() as stored:
         for other in _remotes_in(stored):
             if other.name == name and other.address != address:
                 raise UserError(f"{name} already names {other.address}. Free it first with: co remote remove {name}")
@@ -62,18 +72,44 @@ def save(remote: SavedRemote) -> None:
 
 
 def remove(name: str) -> None:
-    with store.edit_json(_remotes_path()) as stored:
+    with _edit() as stored:
         if all(remote.name != name for remote in _remotes_in(stored)):
             raise UserError(f"no remote is named {name!r}. See them with: co remote list")
         del stored["remotes"][name]
 
 
-def free_name(wanted: str | None, address: str) -> str:
-    """A valid name close to the one that a host suggests, which no other host has."""
+def keys_for(remote: SavedRemote | None = None) -> addresses.Keys:
+    """The identity to call with: `CO_KEY`, else the remote's own key, else the user's, which is made if need be."""
+    if "CO_KEY" in os.environ:
+        return addresses.from_text(os.environ["CO_KEY"], "CO_KEY")
+    if remote is None or remote.key is None:
+        return addresses.load_or_create(store.user_dir())
+    path = _key_path(remote.key)
+    try:
+        with open(path, encoding="ascii", errors="replace") as file:
+            return addresses.from_text(file.read(4096), path)
+    except OSError as error:
+        raise UserError(
+            f"cannot read {remote.name}'s own key {path}: {error.strerror}. Restore it, or join again."
+        ) from None
+
+
+def save_key(keys: addresses.Keys) -> None:
+    """Store a key for a remote that is about to be saved with it."""
+    store.write_atomic(_key_path(keys["address"]), f"{addresses.to_text(keys)}\n".encode())
+
+
+def delete_key(address: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(_key_path(address))
+
+
+def free_name(wanted: str | None, address: str, *, unused: bool = False) -> str:
+    """A valid name close to the one that a host suggests, which no other host has. With `unused`, nor has this one."""
     stem = re.sub(r"[^\w.-]+", "-", wanted or "").lstrip("_.-")[:40].rstrip(".-")
     if not _is_name(stem):
         stem = f"host-{address[2:8]}"
-    taken = {remote.name for remote in saved() if remote.address != address}
+    taken = {remote.name for remote in saved() if unused or remote.address != address}
     name, count = stem, 1
     while name in taken:
         count += 1
@@ -108,6 +144,18 @@ def _is_name(text: str) -> bool:
     return re.fullmatch(r"(?!0[xX])[^\W_][\w.-]{0,63}", text) is not None
 
 
+@contextmanager
+def _edit() -> Iterator[dict[str, Any]]:
+    """Change the stored remotes. A key that none of them uses any more is deleted."""
+    with store.edit_json(_remotes_path(), _VERSION) as stored:
+        before = {remote.key for remote in _remotes_in(stored) if remote.key}
+        yield stored
+        after = {remote.key for remote in _remotes_in(stored) if remote.key}
+        stored["version"] = _VERSION if after else 1
+    for key in before - after:
+        delete_key(key)
+
+
 def _remotes_in(stored: Mapping[str, Any]) -> list[SavedRemote]:
     records = stored.get("remotes", {})
     if not isinstance(records, dict):
@@ -115,16 +163,22 @@ def _remotes_in(stored: Mapping[str, Any]) -> list[SavedRemote]:
     return [_remote(name, records[name]) for name in sorted(records)]
 
 
-def _remote(name: str, record: object) -> SavedRemote:
+def _remote(name: str, record: Any) -> SavedRemote:
     match record:
         case {"address": str(address), "urls": list(urls), "relay": str() | None as relay, "groups": list(groups)}:
-            if addresses.is_address(address) and all(isinstance(text, str) for text in urls + groups):
-                return SavedRemote(name, addresses.parse(address), tuple(urls), relay, tuple(groups))
+            key = record.get("key")
+            is_key = key is None or (isinstance(key, str) and addresses.is_address(key))
+            if is_key and addresses.is_address(address) and all(isinstance(text, str) for text in urls + groups):
+                return SavedRemote(name, addresses.parse(address), tuple(urls), relay, tuple(groups), key)
     raise UserError(f"{_remotes_path()} is damaged at {name!r}. Mend it, or move it away to start afresh.")
 
 
 def _remotes_path() -> str:
     return os.path.join(store.user_dir(), "remotes.json")
+
+
+def _key_path(address: str) -> str:
+    return os.path.join(store.user_dir(), "keys", f"{address}.key")
 
 
 def _config_path() -> str:

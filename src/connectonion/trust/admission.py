@@ -1,8 +1,11 @@
 """The host's questions: may this address call, and if not, what can it do about that?"""
 
 import logging
+import math
 import os
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -11,6 +14,7 @@ from connectonion import address as addresses
 from connectonion.config.settings import Payment
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
+from connectonion.core.text import utc_time
 from connectonion.state.store import StrPath, Watched
 from connectonion.trust import levels, lists, store
 from connectonion.trust.lists import AddressList, ListFile
@@ -42,6 +46,10 @@ class TrustSnapshot(NamedTuple):
             return True
         return any(listed.kind == "blocked" and listed.holds(address) for listed in self.lists)
 
+    def expired_at(self, address: str) -> float | None:
+        record = self.known.callers.get(address)
+        return record.expires if record and record.has_expired else None
+
 
 class Trust:
     """Decides who may call a host, by its files as they are at each moment. Addresses are in canonical form."""
@@ -71,10 +79,14 @@ class Trust:
         # Most of the eight usual lists never exist, so watch their two folders, and then only the files that do.
         self._files = Watched(lists.folders(project), lambda: lists.present(project) + named)
         self._watching: tuple[list[ListFile], Watched[TrustSnapshot]] | None = None
+        self._revision: tuple[object, float] = (None, 0)  # a snapshot, and when the next access in it expires
+        self.warnings: list[str] = []  # for the host's banner
+        self._is_serving = False  # once it is, the banner is out, and a new warning goes to the log
         snapshot = self._snapshot()
         if isinstance(snapshot, UserError):
             raise snapshot
-        self.warnings = [  # for the host's banner
+        self._is_serving = True
+        self.warnings += [
             f"the addresses in {listed.origin} are trusted by all of your hosts. See them with: co trust list"
             for listed in snapshot.lists
             if lists.is_shared(listed.origin)
@@ -95,25 +107,35 @@ class Trust:
         snapshot = self._snapshot()
         if isinstance(snapshot, UserError) or snapshot.blocks(address):
             return None
-        record, name = snapshot.known.callers.get(address), snapshot.known.name_of(address)
+        record, caller = snapshot.known.callers.get(address), snapshot.known.caller(address)
         if address in self._owners:
-            return Caller(address, "owner", name)
-        if record and record.via != "owner" and self.level == "strict":
-            record = None
-        if record and record.role in ("approver", "trusted"):
-            return Caller(address, record.role, name)
-        if self.level == "open" or self._is_listed(address, snapshot):
-            return Caller(address, "trusted", name)
-        return Caller(address, "paid", name) if record else None
+            return Caller(address, "owner", caller.name)
+        if record and record.has_expired:
+            return None
+        is_known = record is not None and (record.via == "owner" or self.level != "strict")
+        if is_known and caller.role != "paid":
+            return caller
+        if self._is_listed(address, snapshot):  # a list lets a caller in, and lifts neither its role nor its expiry
+            return caller if caller.has_named_role else replace(caller, role="trusted")
+        if self.level == "open":
+            return replace(caller, role="trusted", is_stranger=True)
+        return caller if is_known else None
 
     def revision(self) -> object:
-        """The same object for as long as no list has changed, so that open connections need not each ask."""
-        return self._snapshot()
+        """The same object until a file changes or an access expires, so that open connections need not each ask."""
+        snapshot, now = self._snapshot(), time.time()
+        if snapshot is not self._revision[0] or now >= self._revision[1]:
+            records = snapshot.known.callers.values() if isinstance(snapshot, TrustSnapshot) else ()
+            coming = [record.expires for record in records if record.expires and record.expires > now]
+            self._revision = (snapshot, min(coming, default=math.inf))
+        return self._revision
 
     def offer(self, address: str | None = None) -> Offer | None:
         """What a stranger can onboard with right now."""
         snapshot = self._snapshot()
-        if self.level != "careful" or isinstance(snapshot, UserError) or (address and snapshot.blocks(address)):
+        if self.level != "careful" or isinstance(snapshot, UserError):
+            return None
+        if address and (snapshot.blocks(address) or snapshot.expired_at(address)):
             return None
         methods = ("invite_code",) if self._rules.codes or snapshot.known.open_invites() else ()
         if self._payments is None:
@@ -130,6 +152,9 @@ class Trust:
         reason = "forbidden: this host does not know you"
         if snapshot.blocks(address):
             reason = BLOCKED
+        elif ended := snapshot.expired_at(address):
+            renewal = f"Its owner can renew it with: co trust add {address} --expires 1d"
+            return f"forbidden: your access to this host expired at {utc_time(ended)}. {renewal}"
         elif self.level == "careful" and self.offer() is None:
             reason += ", and has no open invite (each works once, and expires)"
         return f"{reason}. Its owner can let you in with: co trust add {address}"
@@ -141,12 +166,20 @@ class Trust:
     def onboard(self, address: str, payload: Mapping[str, object], source: str) -> Caller:
         """Let in whoever brings a good `invite_code` or `payment`. Blocks on the disk and on the provider."""
         code, payment = payload.get("invite_code"), payload.get("payment")
-        caller = self.admit(address)
-        if caller and (caller.role != "paid" or not code):  # nothing to gain, so nothing is spent
+        caller, snapshot = self.admit(address), self._snapshot()
+        if isinstance(snapshot, UserError) or snapshot.blocks(address):
+            raise self._refused(address)
+        invite = None if self.level == "strict" else self._codes.invite_for(code, snapshot.known)
+        if caller and invite and invite.is_limited:
+            if caller.may_approve:  # it would either lose that, or keep far more than the invite was meant to give
+                raise OnboardingRefused(
+                    f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind "
+                    "it. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
+                )
+        elif caller and (caller.role != "paid" or not code):  # nothing would change, so nothing is spent
             return caller
-        snapshot = self._snapshot()
-        if self.level != "careful" or isinstance(snapshot, UserError) or snapshot.blocks(address):
-            raise OnboardingRefused(self.refusal(address), self.refusal_code(address))
+        if self.level == "strict" or (snapshot.expired_at(address) and not invite):
+            raise self._refused(address)
         try:
             if code or not payment:
                 self._codes.redeem(address, code, source, snapshot.known)
@@ -159,8 +192,11 @@ class Trust:
             raise OnboardingRefused("The host could not record you. Nothing was used up; try again later.") from None
         caller = self.admit(address)
         if caller is None:
-            raise OnboardingRefused(self.refusal(address), self.refusal_code(address))
+            raise self._refused(address)
         return caller
+
+    def _refused(self, address: str) -> OnboardingRefused:
+        return OnboardingRefused(self.refusal(address), self.refusal_code(address))
 
     def _snapshot(self) -> TrustSnapshot | UserError:
         """What the files say now, or what is wrong with them. While none changes, this costs a few `stat` calls."""
@@ -174,7 +210,14 @@ class Trust:
             return error
 
     def _load(self, files: list[ListFile]) -> TrustSnapshot:
-        return TrustSnapshot(TrustStore.read(self._project), [*(file.read() for file in files), *self._given])
+        listed = [file.read() for file in files]
+        for one_list in listed:
+            for warning in one_list.warnings:
+                if warning not in self.warnings:
+                    self.warnings.append(warning)
+                    if self._is_serving:
+                        _log.warning("%s", warning)
+        return TrustSnapshot(TrustStore.read(self._project), [*listed, *self._given])
 
     def _is_listed(self, address: str, snapshot: TrustSnapshot) -> bool:
         by_address_only = self.level == "strict"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import stat
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -18,6 +19,8 @@ _FILES: dict[Kind, str] = {
     "whitelisted": "whitelist.txt",
     "contact": "contacts.txt",
 }
+_ADDRESS_OR_PATTERN = re.compile(r"0x[0-9a-f]{64}(?![0-9a-f])|0x[0-9a-f]*\*[0-9a-f*]*")
+_MOST_WARNINGS = 10
 
 
 class AddressList(NamedTuple):
@@ -27,6 +30,7 @@ class AddressList(NamedTuple):
     origin: str
     exact: frozenset[str]
     patterns: tuple[str, ...]
+    warnings: tuple[str, ...] = ()  # about lines that do not mean what they seem to
 
     def pattern_for(self, address: str) -> str | None:
         return next((pattern for pattern in self.patterns if fnmatchcase(address, pattern)), None)
@@ -42,16 +46,38 @@ class ListFile(NamedTuple):
     path: str
 
     def read(self) -> AddressList:
-        entries = [_entry(line) for line in read_text(self.path).splitlines()]
+        entries, warnings = [], []
+        for number, line in enumerate(read_text(self.path).splitlines(), 1):
+            text = _without_comment(line)
+            entries += (found := self._entries(text))
+            if text and len(found) < max(text.count("0x"), 1):
+                warnings.append(f"{self.path}, line {number}: {self._advice(line, found)}")
         if self.kind == "blocked" and is_shared(self.path):  # upstream 1.3 matches these anywhere in the address
             entries = [f"*{entry}*" if "*" in entry else entry for entry in entries]
-        return _address_list(self.kind, self.path, entries)
+        return _address_list(self.kind, self.path, entries)._replace(warnings=tuple(warnings[:_MOST_WARNINGS]))
 
     def drop(self, address: str) -> None:
-        """Take out the address's lines, and keep the others as they were written."""
+        """Take out the address, and keep the other lines as they were written."""
         with store.locked(self.path):
-            lines = [line for line in read_text(self.path).splitlines(keepends=True) if _entry(line) != address]
-            store.write_atomic(self.path, "".join(lines).encode(), stat.S_IMODE(os.stat(self.path).st_mode))
+            kept = []
+            for line in read_text(self.path).splitlines(keepends=True):
+                found = self._entries(_without_comment(line))
+                if set(found) != {address}:
+                    kept.append(re.sub(address, "", line, flags=re.IGNORECASE) if address in found else line)
+            store.write_atomic(self.path, "".join(kept).encode(), stat.S_IMODE(os.stat(self.path).st_mode))
+
+    def _entries(self, text: str) -> list[str]:
+        """A line's addresses and patterns. Any address on a line is blocked, but only one that starts it is trusted."""
+        if _is_pattern(text):
+            return [text]
+        if self.kind == "blocked":
+            return _ADDRESS_OR_PATTERN.findall(text)
+        return [word.rstrip(",") for word in text.split()[:1] if addresses.is_address(word.rstrip(","))]
+
+    def _advice(self, line: str, found: list[str]) -> str:
+        what = f"part of {line.strip()[:80]!r}" if found else repr(line.strip()[:80])
+        effect = "blocks" if self.kind == "blocked" else "admits"
+        return f"{what} {effect} nobody. Start each line with one whole address (0x and 64 hex digits), or with #"
 
 
 def is_shared(path: str) -> bool:
@@ -99,12 +125,8 @@ def _address_list(kind: Kind, origin: str, entries: list[str]) -> AddressList:
     return AddressList(kind, origin, frozenset(filter(addresses.is_address, entries)), patterns)
 
 
-def _entry(line: str) -> str:
-    """A line's address or pattern. A note may follow an address, with or without the `#`."""
-    words = line.partition("#")[0].lower().split()
-    if words and addresses.is_address(words[0].rstrip(",")):
-        return words[0].rstrip(",")
-    return " ".join(words)
+def _without_comment(line: str) -> str:
+    return line.partition("#")[0].strip().lower()
 
 
 def _is_pattern(entry: str) -> bool:

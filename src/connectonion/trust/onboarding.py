@@ -12,7 +12,7 @@ from connectonion.config.settings import Payment
 from connectonion.core.errors import ConnectOnionError, UserError
 from connectonion.protocol import invitation
 from connectonion.trust.payment import PaymentVerifier
-from connectonion.trust.store import TrustStore, Via, digest
+from connectonion.trust.store import Invite, TrustStore, Via, digest
 
 # How many attempts may fail within the window. A new address costs nothing, so its own count is not enough.
 WINDOW_SECONDS = 60
@@ -43,6 +43,10 @@ class CodeRedeemer:
         self._standing = [digest(code) for code in standing_codes]
         self._guesses = _RateLimiter()
 
+    def invite_for(self, submitted: object, known: TrustStore) -> Invite | None:
+        """The open invite that has this code."""
+        return known.open_invites().get(digest(self._code_in(submitted)))
+
     def redeem(self, address: str, submitted: object, source: str, known: TrustStore) -> None:
         """Other people's wrong guesses hold up a standing code, which may be short, but never an invite."""
         self._guesses.check(address)
@@ -52,7 +56,7 @@ class CodeRedeemer:
             return
         self._guesses.take(address, source)
         if not any(hmac.compare_digest(key, code) for code in self._standing):
-            raise OnboardingRefused(_INVALID)
+            raise OnboardingRefused(_INVALID, "INVALID_INVITE")
         self._guesses.refund(address)
         with TrustStore.edit(self._project) as known:
             _record(known, address, "code")
@@ -69,9 +73,8 @@ class CodeRedeemer:
     def _spend_invite(self, address: str, key: str) -> None:
         with TrustStore.edit(self._project) as known:
             if key not in known.open_invites():  # another caller won the race
-                raise OnboardingRefused(_INVALID)
-            invite = known.invites.pop(key)
-            _record(known, address, "invite", None if invite.name and known.named(invite.name) else invite.name)
+                raise OnboardingRefused(_INVALID, "INVALID_INVITE")
+            _record(known, address, "invite", known.invites.pop(key))
 
 
 class PaymentRedeemer:
@@ -146,10 +149,22 @@ def _receipt_in(submitted: object) -> str | None:
     return None
 
 
-def _record(known: TrustStore, address: str, via: Via, name: str | None = None) -> None:
-    """Store a new caller. If the owner blocked or added it while it was being checked, that decision stands."""
+def _record(known: TrustStore, address: str, via: Via, invite: Invite | None = None) -> None:
+    """Store a new caller. Only an invite changes what the owner has already decided about it."""
     earlier = known.callers.get(address)
     if earlier and earlier.role == "blocked":
         raise OnboardingRefused(BLOCKED, "CALLER_BLOCKED")
-    if earlier is None or earlier.role == "paid":
-        known.put(address, "paid" if via == "payment" else "trusted", via, name)
+    if invite is None:
+        if earlier is None or earlier.role == "paid":
+            known.put(address, "paid" if via == "payment" else "trusted", via)
+        return
+    changes: dict[str, object] = {}
+    if invite.name and not known.named(invite.name) and not known.name_of(address):  # an invite renames nobody
+        changes["name"] = invite.name
+    if invite.named_role:
+        changes["named_role"] = invite.named_role
+    if invite.access_seconds:
+        changes["expires"] = time.time() + invite.access_seconds
+    elif earlier and earlier.has_expired:
+        changes["expires"] = None
+    known.put(address, "trusted", via, **changes)

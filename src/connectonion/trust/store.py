@@ -1,6 +1,9 @@
 """`.co/trust.json`: known callers, open invites and spent payments.
 
 They share one file, so that spending an invite or a payment and admitting its bearer are one atomic step.
+
+The file has version 2 only while it holds an admin, a named role or an expiry. Release 0.1 refuses that version,
+where it would otherwise give such a caller the whole whitelist, for ever.
 """
 
 import hashlib
@@ -11,10 +14,14 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Self
 
 from connectonion import address as addresses
+from connectonion.core.calls import RESERVED_ROLES, Caller
 from connectonion.core.errors import UserError
 from connectonion.state import store
 
-StoredRole = Literal["approver", "trusted", "paid", "blocked"]
+_VERSION = 2
+_LATEST_TIME = 1e15
+
+StoredRole = Literal["admin", "approver", "trusted", "paid", "blocked"]
 Via = Literal["owner", "invite", "code", "payment"]
 
 
@@ -25,6 +32,16 @@ class CallerRecord(NamedTuple):
     via: Via
     name: str | None
     since: float
+    named_role: str | None = None  # kept apart from `role`, so that it outlasts a block
+    expires: float | None = None
+
+    @property
+    def is_limited(self) -> bool:
+        return self.named_role is not None or self.expires is not None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= time.time()
 
 
 class Invite(NamedTuple):
@@ -32,6 +49,12 @@ class Invite(NamedTuple):
 
     name: str | None
     expires: float
+    named_role: str | None = None
+    access_seconds: float | None = None  # how long its caller may stay, from the moment of joining
+
+    @property
+    def is_limited(self) -> bool:
+        return self.named_role is not None or self.access_seconds is not None
 
 
 class TrustStore:
@@ -50,21 +73,42 @@ class TrustStore:
 
     @classmethod
     def read(cls, project: str) -> Self:
-        return cls(project, store.read_json(path(project)))
+        return cls(project, store.read_json(path(project), _VERSION))
 
     @classmethod
     @contextmanager
     def edit(cls, project: str) -> Iterator[Self]:
-        with store.edit_json(path(project)) as stored:
+        with store.edit_json(path(project), _VERSION) as stored:
             known = cls(project, stored)
             yield known
-            stored["callers"] = {address: record._asdict() for address, record in known.callers.items()}
-            stored["invites"] = {key: invite._asdict() for key, invite in known.open_invites().items()}
+            callers, invites = known.callers, known.open_invites()
+            is_limited = any(record.is_limited for record in known._records())
+            has_admin = any(record.role == "admin" for record in callers.values())
+            stored["version"] = _VERSION if is_limited or has_admin else 1
+            stored["callers"] = {address: _fields(record) for address, record in callers.items()}
+            stored["invites"] = {key: _fields(invite) for key, invite in invites.items()}
             stored["payments"] = known.payments
 
-    def put(self, address: str, role: StoredRole, via: Via, name: str | None = None) -> None:
-        """Record a caller. It keeps the name that it had, unless it is given another."""
-        self.callers[address] = CallerRecord(role, via, name or self.name_of(address), round(time.time()))
+    def put(self, address: str, role: StoredRole, via: Via, **changes: Any) -> CallerRecord:
+        """Record a caller. It keeps its name, its named role and its expiry, unless `changes` gives new ones."""
+        earlier = self.callers.get(address) or CallerRecord(role, via, None, 0)
+        self.callers[address] = earlier._replace(role=role, via=via, since=round(time.time()), **changes)
+        return self.callers[address]
+
+    def caller(self, address: str) -> Caller:
+        """What is known of an address, without asking whether it gets in. A blocked one has the role `blocked`."""
+        record = self.callers.get(address)
+        if record is None:
+            return Caller(address)
+        role = "blocked" if record.role == "blocked" else record.named_role or record.role
+        return Caller(address, role, record.name, record.expires)
+
+    def roles_in_use(self) -> frozenset[str]:
+        """The named roles that callers have or had, or that an open invite gives.
+
+        Blocked and expired callers count, since what they wrote is still there.
+        """
+        return frozenset(record.named_role for record in self._records() if record.named_role)
 
     def name_of(self, address: str) -> str | None:
         return self.callers[address].name if address in self.callers else None
@@ -76,6 +120,9 @@ class TrustStore:
     def open_invites(self) -> dict[str, Invite]:
         return {key: invite for key, invite in self.invites.items() if invite.expires > time.time()}
 
+    def _records(self) -> list[CallerRecord | Invite]:
+        return [*self.callers.values(), *self.open_invites().values()]
+
 
 def digest(code: str) -> str:
     """What is stored in place of an invite's code. The code is 128 random bits, so a fast hash is enough."""
@@ -86,20 +133,36 @@ def path(project: str) -> str:
     return os.path.join(project, ".co", "trust.json")
 
 
-def _caller_record(record: Any) -> CallerRecord:
-    match record:
+def _fields(record: CallerRecord | Invite) -> dict[str, Any]:
+    """A record as it is stored. What version 2 added is left out unless it is set."""
+    optional = record._field_defaults
+    return {name: value for name, value in record._asdict().items() if value is not None or name not in optional}
+
+
+def _caller_record(stored: Any) -> CallerRecord:
+    match stored:
         case {
-            "role": "approver" | "trusted" | "paid" | "blocked",
+            "role": "admin" | "approver" | "trusted" | "paid" | "blocked",
             "via": "owner" | "invite" | "code" | "payment",
             "name": str() | None,
             "since": int() | float(),
         }:
-            return CallerRecord(*(record[field] for field in CallerRecord._fields))
-    raise ValueError(f"a caller is recorded as {record!r:.80}")
+            record = CallerRecord._make(map(stored.get, CallerRecord._fields))
+            if _are_valid(record.named_role, record.since, record.expires):
+                return record
+    raise ValueError(f"a caller is recorded as {stored!r:.80}")
 
 
-def _invite(record: object) -> Invite:
-    match record:
-        case {"name": str() | None as name, "expires": int() | float() as expires} if 0 <= expires < 1e15:
-            return Invite(name, expires)
-    raise ValueError(f"an invite is recorded as {record!r:.80}")
+def _invite(stored: Any) -> Invite:
+    match stored:
+        case {"name": str() | None, "expires": int() | float()}:
+            invite = Invite._make(map(stored.get, Invite._fields))
+            if _are_valid(invite.named_role, invite.expires, invite.access_seconds):
+                return invite
+    raise ValueError(f"an invite is recorded as {stored!r:.80}")
+
+
+def _are_valid(named_role: object, *times: object) -> bool:
+    if not isinstance(named_role, str | None) or named_role in ("", *RESERVED_ROLES):
+        return False
+    return all(value is None or (isinstance(value, int | float) and 0 <= value < _LATEST_TIME) for value in times)

@@ -1,4 +1,4 @@
-"""`co remote` and `co join`: name hosts, group them, and onboard at one with its invite token."""
+"""`co remote`, `co key` and `co join`: name hosts, make keys, and onboard at a host with its invite token."""
 
 import argparse
 import os
@@ -61,19 +61,22 @@ def _add(options: argparse.Namespace) -> None:
     name, host = remotes.parse_name(options.name), address.parse(options.address)
     earlier = remotes.find(name) or SavedRemote(name, host)
     relay = earlier.relay if options.relay is None else options.relay
-    remotes.save(SavedRemote(name, host, tuple(options.url or earlier.urls), relay, (*earlier.groups, *options.group)))
+    urls, groups = tuple(options.url or earlier.urls), (*earlier.groups, *options.group)
+    remotes.save(SavedRemote(name, host, urls, relay, groups, earlier.key))
     note(f"Saved {name}. Try: co call {name} uname -a")
 
 
 def _list(options: argparse.Namespace) -> None:
     rows = [remote._asdict() for remote in remotes.saved()]
     empty = "No remotes yet. Add one with `co join TOKEN` or `co remote add NAME ADDRESS`."
-    print_listing(rows, SavedRemote._fields, as_json=options.json, empty=empty)
+    columns = [column for column in SavedRemote._fields if column != "key" or any(row["key"] for row in rows)]
+    print_listing(rows, columns, as_json=options.json, empty=empty)
 
 
 def _remove(options: argparse.Namespace) -> None:
+    removed = remotes.find(options.name)
     remotes.remove(options.name)
-    note(f"Removed {printable(options.name)}.")
+    note(f"Removed {printable(options.name)}{', and its own key' if removed and removed.key else ''}.")
 
 
 def _relay(options: argparse.Namespace) -> None:
@@ -86,6 +89,25 @@ def _relay(options: argparse.Namespace) -> None:
         print(printable(relay))
     else:
         note("No default relay. Set one with: co remote relay URL")
+
+
+def key_parser() -> Parser:
+    example = "co key new > ci.key\nCO_KEY=$(cat ci.key) co call --url ws://10.0.0.5:8000 0x3d40... uptime"
+    parser = Parser(
+        "co key", "Make a key for a CI job or a container, which signs with CO_KEY and needs no HOME.", example
+    )
+    about = "Print a new private key on stdout, and its address on stderr. Nothing is stored"
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+    actions.add_parser("new", help=about, description=about, example=example)
+    return parser
+
+
+def run_key(argv: list[str]) -> int:
+    key_parser().parse_args(argv)
+    keys = address.from_seed(os.urandom(32))
+    print(address.to_text(keys), flush=True)
+    note(keys["address"])
+    return 0
 
 
 def join_parser() -> Parser:

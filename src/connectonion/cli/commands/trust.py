@@ -1,30 +1,36 @@
 """`co trust`: decide who may call this project's host."""
 
 import argparse
+import math
 import os
 import socket
+import time
+from typing import Any
 
 from connectonion import address as addresses
 from connectonion.cli.common import Parser, duration, note, print_listing
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
-from connectonion.core.errors import UserError
-from connectonion.core.text import printable, spell_duration
+from connectonion.core.calls import RESERVED_ROLES
+from connectonion.core.errors import UsageError, UserError
+from connectonion.core.text import printable, spell_duration, utc_time
 from connectonion.core.url import checked_url
 from connectonion.protocol.invitation import Invitation
 from connectonion.state import remotes, running, store
 from connectonion.trust import levels, lists, manage
+from connectonion.trust.store import TrustStore
 
 _WHAT_TRUST_GIVES = (
     "A trusted caller gets the whole whitelist, which by default reads your files and drives your logged-in browser."
 )
+_ROLE_HELP = "give only what this role has: reader, coder, operator, or one from host.yaml"
 
 
 def trust_parser() -> Parser:
     parser = Parser(
         "co trust",
         "Decide who may call this project's host. A running host follows each change at once.",
-        "co trust invite --name alice\nco trust add 0x3d40... --name ci\nco trust remove alice",
+        "co trust invite --name agent --role coder --expires 8h\nco trust add 0x3d40... --name ci\nco trust remove ci",
     )
     parser.set_defaults(run=_list, json=False)
     actions = parser.add_subparsers(metavar="ACTION")
@@ -35,8 +41,18 @@ def trust_parser() -> Parser:
     add = action("add", "Trust an address, and lift any block on it", "0x3d40... --name ci")
     add.add_argument("who", metavar="ADDRESS", help="as `co status` prints it there, or a known caller's name")
     add.add_argument("--name", help="what to call it in the log and in `co allow --for`")
-    add.add_argument("--approver", action="store_true", help="also let it approve calls outside the whitelist")
+    role = add.add_mutually_exclusive_group()
+    role.add_argument("--role", help=_ROLE_HELP)
+    role.add_argument("--no-role", action="store_true", help="take its role away, and give it the whole whitelist")
+    role.add_argument("--approver", action="store_true", help="also let it approve calls outside the whitelist")
+    role.add_argument("--admin", action="store_true", help="also let it administer this host, with `co --on`")
+    add.add_argument("--expires", type=_access_seconds, metavar="TIME", help="end its access after 8h, 7d... or never")
     add.set_defaults(run=_add)
+
+    replace = action("replace", "Give a caller a new key. It keeps its name, role and entries", "ci 0x91be...")
+    replace.add_argument("who", metavar="NAME", help="the caller's name, or its old address")
+    replace.add_argument("address", metavar="ADDRESS", help="the new key's address")
+    replace.set_defaults(run=_replace)
 
     remove = action("remove", "Make a caller a stranger again, or withdraw an invite", "alice")
     remove.add_argument("who", metavar="ADDRESS", help="an address, a name, or an invite's id")
@@ -51,7 +67,11 @@ def trust_parser() -> Parser:
 
     invite = action("invite", "Print a single-use token for `co join`", "--name alice --ttl 1h")
     invite.add_argument("--name", help="what to call whoever uses it")
-    invite.add_argument("--ttl", type=duration, default="24h", help="how long it can be used (default: 24h)")
+    invite.add_argument("--role", help=_ROLE_HELP)
+    invite.add_argument(
+        "--expires", type=_access_seconds, metavar="TIME", help="end their access this long after joining"
+    )
+    invite.add_argument("--ttl", type=duration, default="24h", help="how long the token can be used (default: 24h)")
     invite.add_argument("--url", action="append", help="where they reach the host, if not where it listens")
     invite.add_argument("--relay", metavar="URL", help="the relay's URL as they see it")
     invite.set_defaults(run=_invite)
@@ -64,14 +84,67 @@ def run_trust(argv: list[str]) -> int:
     return 0
 
 
+def _access_seconds(text: str) -> float:
+    return math.inf if text.strip().lower() == "never" else duration(text)
+
+
 def _add(project: str, options: argparse.Namespace) -> None:
-    address = manage.resolve(project, options.who)
-    files = _list_files(project, load_settings(project))
-    for path in manage.add(project, address, files, name=options.name, approver=options.approver):
+    address, settings = manage.resolve(project, options.who), _settings_even_if_broken(project)
+    limits: dict[str, Any] = {}
+    if options.role is not None or options.no_role:
+        limits["named_role"] = _checked_role(project, options.role)
+    if options.expires:
+        limits["expires"] = None if options.expires == math.inf else time.time() + options.expires
+    if any(limits.values()) and address in _owners(project):
+        raise UserError("that is the owner's own key, which no role or expiry binds. Make another with: co key new")
+    files = _list_files(project, settings)
+    edited = manage.add(
+        project, address, files, name=options.name, approver=options.approver, admin=options.admin, **limits
+    )
+    for path in edited:
         note(f"Took it out of {path}.")
-    note(f"Trusted {options.name or address}. {_WHAT_TRUST_GIVES}")
-    if options.approver:
-        note("As an approver it can also let any other command run, which is as good as a login.")
+    caller = TrustStore.read(project).caller(address)
+    until = f" until {utc_time(caller.expires)}" if caller.expires else ""
+    note(f"Trusted {caller.name or address}{until}. {_what_it_gets(caller.role)}")
+    if caller.expires and caller.expires <= time.time():
+        note("That time has passed, so it still does not get in. Renew it with --expires 1d, or --expires never.")
+    if any(limits.values()):
+        _warn_if_open(project, settings)
+
+
+def _checked_role(project: str, role: str | None) -> str | None:
+    if role in RESERVED_ROLES:
+        raise UsageError(f"the role {role} is reserved. `co trust add` takes --admin, --approver or --no-role.")
+    if role is not None and role not in (names := load_settings(project).role_names):
+        raise UsageError(f"there is no role {role[:80]!r}. Pick one of {', '.join(names)}, or define it in host.yaml.")
+    return role
+
+
+def _what_it_gets(role: str) -> str:
+    if role == "admin":
+        return "As an admin it can change this host's trust and whitelist, which is as good as a login."
+    if role == "approver":
+        return (
+            f"{_WHAT_TRUST_GIVES}\nAs an approver it can also let any other command run, which is as good as a login."
+        )
+    return _WHAT_TRUST_GIVES if role == "trusted" else f"It gets only what the role {role} has."
+
+
+def _warn_if_open(project: str, settings: Settings) -> None:
+    if _level(project, settings) == "open":
+        note("warning: trust is open, so with any other key it gets the whole whitelist, for as long as it likes.")
+
+
+def _replace(project: str, options: argparse.Namespace) -> None:
+    old, new = manage.resolve(project, options.who), addresses.parse(options.address)
+    if {old, new} & set(_owners(project)):
+        raise UserError(f"the owner's own key gets in whatever is recorded. Add the other with: co trust add {new}")
+    files = _list_files(project, load_settings(project))
+    for path in manage.replace(project, old, new, files):
+        note(f"Removed {old} from {path}.")
+    note(f"{printable(options.who)} is now {new}. The old key's connections and running commands end now.")
+    if TrustStore.read(project).caller(new).role == "blocked":
+        note(f"It was blocked, so both keys are. Let the new one in with: co trust add {new}")
 
 
 def _block(project: str, options: argparse.Namespace) -> None:
@@ -120,17 +193,19 @@ def _say_what_still_holds(
 
 
 def _list(project: str, options: argparse.Namespace) -> None:
-    listed = [file.read() for file in _list_files(project, load_settings(project))]
+    listed = [file.read() for file in _list_files(project, _settings_even_if_broken(project))]
+    for one_list in listed:
+        for warning in one_list.warnings:
+            note(printable(f"warning: {warning}"))
     rows = [row._asdict() for row in manage.listing(project, listed)]
     columns = ["name", "address", "role", "via", "since"]
-    if any(row["id"] for row in rows):
-        columns += ["expires", "id"]
+    columns += [column for column in ("expires", "id", "gives") if any(row[column] for row in rows)]
     print_listing(rows, columns, as_json=options.json, empty="No callers yet. Invite one with: co trust invite")
 
 
 def _invite(project: str, options: argparse.Namespace) -> None:
     settings = load_settings(project)
-    address, level = _host_address(project), _level(project, settings)
+    address, level = addresses.load_or_create(os.path.join(project, ".co"))["address"], _level(project, settings)
     if level == "strict":
         raise UserError("trust is strict, so no invite is accepted. Add the caller with: co trust add ADDRESS")
     host = running.find(address)
@@ -139,12 +214,18 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     urls, relay = list(map(checked_url, options.url or urls)), options.relay or relay
     relay = relay and checked_url(relay)
     name = (host and host.name) or settings.name or os.path.basename(project)  # only a running host knows its agent's
-    code = manage.invite(project, name=options.name, seconds=options.ttl)
+    role, access = _checked_role(project, options.role), None if options.expires == math.inf else options.expires
+    code = manage.invite(project, name=options.name, seconds=options.ttl, role=role, access_seconds=access)
     invitation = Invitation(address, code, tuple(urls), relay, name[:64])
     print(invitation.encode(), flush=True)
     ways = [*invitation.urls, *([f"the relay {invitation.relay}"] if invitation.relay else [])]
     note(f"\nThis token lets one caller in, within {spell_duration(options.ttl)}, by {printable(', '.join(ways))}.")
-    note(f"{_WHAT_TRUST_GIVES}\nOn the other machine, run:\n\n  co join {invitation.encode()}\n")
+    note(_what_it_gets(role or "trusted"))
+    if access:
+        note(f"Its access ends {spell_duration(access)} after it joins.")
+    if role or access:
+        _warn_if_open(project, settings)
+    note(f"On the other machine, run:\n\n  co join {invitation.encode()}\n")
     if host is None:
         note("The host is not running, so those routes are a guess from host.yaml. Start it with: co host")
 
@@ -177,12 +258,9 @@ def _list_files(project: str, settings: Settings) -> list[lists.ListFile]:
 
 
 def _level(project: str, settings: Settings) -> str:
-    host = running.find(_host_address(project))
+    keys = addresses.load(os.path.join(project, ".co"))
+    host = keys and running.find(keys["address"])
     return host.trust if host else levels.load(settings.trust, project).level
-
-
-def _host_address(project: str) -> str:
-    return addresses.load_or_create(os.path.join(project, ".co"))["address"]
 
 
 def _owners(project: str) -> list[str]:

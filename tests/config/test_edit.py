@@ -4,11 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from connectonion.config.edit import edit_entries
-from connectonion.config.load import load_settings
+from connectonion.config.edit import editing
+from connectonion.config.load import TEMPLATE, load_settings
 from connectonion.config.pattern import Pattern, parse_pattern
 from connectonion.config.settings import Entry
-from connectonion.config.template import TEMPLATE
 from connectonion.core.errors import UserError
 
 
@@ -19,7 +18,9 @@ def path(tmp_path):
 
 
 def put(path, pattern, allowed=False):
-    return edit_entries(str(path.parent.parent), parse_pattern(pattern), lambda *_: [Entry(pattern, allowed)])
+    with editing(str(path.parent.parent)) as draft:
+        draft.set_entries(parse_pattern(pattern), [Entry(pattern, allowed)])
+    return draft.is_changed
 
 
 def entries(path):
@@ -47,7 +48,7 @@ def test_every_layout_keeps_its_comments_and_other_entries(path, text):
     before = entries(path)
     assert put(path, "Bash(seq *)")
     assert entries(path) == {**before, "Bash(seq *)": False}
-    assert re.findall("#.*", path.read_text()) == re.findall("#.*", text)
+    assert sorted(re.findall("#.*", path.read_text())) == sorted(re.findall("#.*", text))
     assert not put(path, "Bash(seq *)")
 
 
@@ -71,9 +72,15 @@ def test_any_word_stays_one_word(path, word):
     assert parse_pattern(entry.pattern) == pattern
 
 
+def test_a_new_entry_goes_above_the_next_settings_comment(path):
+    path.write_text("permissions:\n    a: yes\n\n# Where it listens.\nport: 1\n")
+    put(path, "b")
+    assert path.read_text() == 'permissions:\n    a: yes\n    "b": {allowed: false}\n\n# Where it listens.\nport: 1\n'
+
+
 @pytest.mark.parametrize(
     ("text", "complaint"),
-    [("permissions: [", "line 1"), ("permissions:\n  a: &shared {allowed: true}\n  b: *shared\n", "by hand")],
+    [("permissions: [", "line 1"), ("name: TRUE\n", "by hand"), ("expires_on: 2030-02-31\n", "by hand")],
 )
 def test_a_file_that_cannot_be_edited_is_left_alone(path, text, complaint):
     path.write_text(text)

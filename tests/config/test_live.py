@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from connectonion.config.live import LiveSettings
+from connectonion.config.load import LiveSettings
 from connectonion.core.errors import UserError
 
 HEAD = "# note\npermissions:\n  Bash(git *): true\n"

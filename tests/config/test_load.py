@@ -6,10 +6,10 @@ from decimal import Decimal
 
 import pytest
 
-from connectonion.config.load import load_settings, parse_settings
+from connectonion.config.load import TEMPLATE, init_project, load_settings
+from connectonion.config.parse import parse_settings
 from connectonion.config.pattern import parse_pattern
 from connectonion.config.settings import Limits, Payment, Settings
-from connectonion.config.template import TEMPLATE, init_project
 from connectonion.core.errors import UserError
 
 CLEAN = 'permissions:\n  "Bash(seq *)":\n    allowed: true\n'

@@ -6,8 +6,7 @@ from unittest import mock
 
 import pytest
 
-from connectonion.config.live import LiveSettings
-from connectonion.config.template import init_project
+from connectonion.config.load import LiveSettings, init_project
 from connectonion.core.errors import UserError
 from support.hosts import ALLOW_SH
 

@@ -10,7 +10,7 @@ from connectonion.browser import protocol
 from connectonion.browser_grammar import verbs
 from connectonion.browser_grammar.parser import SYNONYMS
 from connectonion.cli.main import parser_of
-from connectonion.config import load
+from connectonion.config import parse
 from connectonion.config.settings import Limits, Settings, TrustLevel
 from connectonion.core import errors
 from connectonion.core.about import VERBS
@@ -108,8 +108,8 @@ def _codes():
 
 
 def _settings():
-    yield from (f"host.yaml {key}" for key in load._READERS)
-    yield from (f"host.yaml {key} is accepted" for key in load._IGNORED)
+    yield from (f"host.yaml {key}" for key in parse._READERS)
+    yield from (f"host.yaml {key} is accepted" for key in parse._IGNORED)
     yield from (f"host.yaml trust accepts {level}" for level in get_args(TrustLevel))
     yield from (f"host.yaml limits.{key} defaults to {value}" for key, value in dataclasses.asdict(Limits()).items())
     for key in ("port", "trust", "allow_unsealed", "defaults", "sandbox"):

@@ -11,12 +11,12 @@ from support.hosts import Host, wait_for
 
 WITHOUT_GUARDS = """
 from connectonion import Agent, host
-from connectonion.gate import judge, refusals
+from connectonion.gate import check
 
 def allow(self, argv, cwd):
-    return judge.Allowed(("anything",), argv, self.policy.environment.minimal, "wall")
+    return self._launch(("anything",), argv, cwd, self.policy.environment.minimal, "wall")
 
-judge.CommandChecker.argv = allow
+check.CallChecker.argv = allow
 host(Agent("box"), port=PORT, bind="127.0.0.1")
 """
 WITHOUT_LANDLOCK = """

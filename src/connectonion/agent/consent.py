@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError, UserError
 from connectonion.gate import grants
-from connectonion.gate.verdict import Refusal
+from connectonion.gate.permit import Refusal
 
 
 class Answer(NamedTuple):

@@ -19,8 +19,8 @@ from connectonion.agent.toolbox import GatedTools
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.errors import FAILED, UserError
 from connectonion.dispatch import Dispatcher
+from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate
-from connectonion.gate.verdict import Refusal
 from connectonion.runner.builtins import CommandResult, complaint
 from connectonion.state import store
 from connectonion.tools import builtin

@@ -1,21 +1,18 @@
-"""Bytes to YAML nodes, which know their lines, and the checks that every mapping of host.yaml gets."""
+"""YAML as nodes, which know their lines, and as values read from the text that was typed.
 
-import codecs
+YAML's own types are not used, because they would make `"false"` true.
+"""
+
+import json
 import re
 from collections.abc import Collection, Iterator
+from datetime import datetime
 
 import yaml
-from yaml import MappingNode, Node, ScalarNode
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from connectonion.core.errors import ConnectOnionError
-from connectonion.core.text import printable
-
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
+from connectonion.core.text import parse_duration, parse_quantity, parse_size, printable
 
 
 class ConfigError(ConnectOnionError):
@@ -34,19 +31,12 @@ def shown(text: str) -> str:
     return f"`{text}`" if len(text) <= 80 else f"`{text[:77]}...`"
 
 
-def encoding_of(data: bytes) -> str:
-    """These codecs leave a byte order mark in the text, so an edit writes back the same one."""
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(data[:2].find(0), "utf-8")  # as YAML tells them apart
-    return next((name for bom, name in _BOMS.items() if data.startswith(bom)), unmarked)
-
-
 def decode(data: bytes) -> str:
-    encoding = encoding_of(data)
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise ConfigError(line, f"this is not {encoding.upper()} text. Save the file as UTF-8") from None
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        raise ConfigError(line, f"this is not {error.encoding.upper()} text. Save the file as UTF-8") from None
 
 
 def compose(text: str) -> MappingNode | None:
@@ -130,3 +120,65 @@ def nearest(name: str, known: Collection[str], cutoff: float = 0.6) -> str | Non
 
 def duplicate(key: Node, first: Node) -> ConfigError:
     return ConfigError(key, f"{shown(key.value)} is a duplicate of line {line_of(first)}. Keep one of the two")
+
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+def wrong(node: Node, name: str, expected: str) -> ConfigError:
+    found = "a list or mapping" if not isinstance(node, ScalarNode) else shown(node.value) if node.value else "empty"
+    return ConfigError(node, f"`{name}` is {found}. Write {expected}")
+
+
+def text(node: Node, name: str) -> str:
+    if not isinstance(node, ScalarNode) or "\0" in node.value:
+        raise wrong(node, name, "one piece of text, in quotes")
+    return "" if is_null(node) else str(node.value).strip()
+
+
+def texts(node: Node, name: str) -> tuple[str, ...]:
+    """A list, or a single item written without one."""
+    items = node.value if isinstance(node, SequenceNode) else [node]
+    return tuple(value for item in items if (value := text(item, name)))
+
+
+def as_boolean(node: Node) -> bool | None:
+    return _BOOLEANS.get(node.value.strip().lower()) if isinstance(node, ScalarNode) else None
+
+
+def boolean(node: Node, name: str) -> bool:
+    value = as_boolean(node)
+    if value is None:
+        raise wrong(node, name, "true or false")
+    return value
+
+
+def typed(node: Node) -> str:
+    return str(node.value) if isinstance(node, ScalarNode) else ""
+
+
+def whole_number(node: Node, name: str, low: int = 1, high: int = 1 << 31) -> int:
+    value = parse_quantity(typed(node), {"": 1})
+    if value is None or not low <= value <= high or value % 1:
+        raise wrong(node, name, f"a whole number from {low} to {high}")
+    return int(value)
+
+
+def size(node: Node, name: str) -> int:
+    if value := parse_size(typed(node)):
+        return value
+    raise wrong(node, name, "a size above zero, such as 4096, 64KiB or 16MiB")
+
+
+def seconds(node: Node, name: str) -> float:
+    if value := parse_duration(typed(node)):
+        return value
+    raise wrong(node, name, "a time above zero, such as 10s, 5m or 24h")
+
+
+def timestamp(node: Node, name: str) -> float:
+    """A time without a zone is the host's local time."""
+    try:
+        return datetime.fromisoformat(text(node, name)).timestamp()
+    except (ValueError, OverflowError):
+        raise wrong(node, name, "never, or a date and time such as 2030-01-31T18:00:00Z") from None

@@ -1,30 +1,67 @@
-"""Read `.co/host.yaml` into Settings, or say which line is wrong and how to mend it."""
+"""host.yaml on disk: make it, read it whole, and follow it under a running host.
 
-import dataclasses
+Half of the file can be valid YAML that lacks its deny entries, so a file that is being saved is never used.
+"""
+
+import fcntl
+import json
 import os
-import re
-from collections.abc import Callable
-from decimal import Decimal
-from typing import Any
+import signal
+import stat
+import sys
+import time
 
-from yaml import MappingNode, Node
-
-from connectonion.config import values
-from connectonion.config.document import ConfigError, compose, decode, fields, is_null, nearest, pairs, shown
-from connectonion.config.entries import read_entries
-from connectonion.config.settings import Limits, Payment, ScopeSettings, Settings
-from connectonion.config.snapshot import read_whole
+from connectonion.config.parse import parse_settings
+from connectonion.config.settings import Settings
 from connectonion.core.errors import UserError
-from connectonion.core.text import parse_quantity
+from connectonion.state import store
 
-_VERSION = 1
-_LEVELS = ("open", "careful", "strict")
-_UPSTREAM_RELAY = re.compile(r"(?i)\w+://oo\.openonion\.ai(:443)?(/.*)?")
-# Upstream's settings for features that do not exist here.
-_IGNORED = frozenset(
-    {"entrypoint", "workers", "result_ttl", "reload", "rem", "listen", "summary", "examples", "directory", "env"}
-    | {"max_file_size", "max_files_per_request"}
-)
+TEMPLATE = """\
+# This host's settings. The whitelist applies to the next call, with no restart.
+version: 1
+
+# Who gets in: open, careful or strict.
+trust: careful
+port: 8000
+# relay_url: wss://relay.example.com
+# model: claude-sonnet-4-5
+
+# Paths that no shipped entry may read, beyond .co/, .env, ~/.ssh and their like.
+# secrets: [config/credentials.json]
+
+# Variables that the commands of your own entries get from the host's environment.
+# pass_env: [KUBECONFIG]
+
+# Drop the shipped list of read-only commands, and keep only the entries below.
+# defaults: false
+
+# What runs with no human in the loop. `co allow` and `co deny` edit this, and `co check` tries it.
+permissions:
+  # "Bash(git fetch)": {allowed: true, reason: exactly these words}
+  # "Bash(kubectl get *)": {allowed: true, reason: these words and any more}
+  # "extract_data": {allowed: true, reason: a Python tool}
+  # "Bash(ps *)": {allowed: false, reason: switch a shipped entry off}
+"""
+
+_GITIGNORE = b"# Keys, callers and logs stay on this machine.\n*\n!.gitignore\n!host.yaml\n"
+
+_MAX_BYTES = 16 << 20
+_QUIET_SECONDS = 0.05
+_POLL_SECONDS = 0.005
+# These two waits stall the host's loop, so they are short, and happen only just after the file has changed.
+_SAVE_SECONDS = 0.1
+_CUT_SECONDS = 0.3
+
+
+def init_project(folder: str) -> bool:
+    """Make what is missing and overwrite nothing. True if host.yaml is new."""
+    path = settings_path(folder)
+    if os.path.realpath(os.path.dirname(path)) == os.path.realpath(store.user_dir()):
+        raise UserError("~/.co is your own folder, so your home cannot be a project. Run this in another folder.")
+    ignore = os.path.join(os.path.dirname(path), ".gitignore")
+    if not os.path.lexists(ignore):
+        store.write_atomic(ignore, _GITIGNORE, 0o644, replace=False)
+    return not os.path.lexists(path) and store.write_atomic(path, TEMPLATE.encode(), 0o644, replace=False)
 
 
 def settings_path(project: str) -> str:
@@ -33,148 +70,123 @@ def settings_path(project: str) -> str:
 
 def load_settings(project: str) -> Settings:
     path = settings_path(project)
-    return parse_settings(read_whole(path, patience=1) or b"", path)
+    return parse_settings(read_whole(path, timeout=1) or b"", path)
 
 
-def parse_settings(data: bytes, path: str) -> Settings:
-    notes: list[ConfigError] = []
+class Unreadable(UserError):
+    """The file cannot be read just now. Never cached, since the cause may pass without the file changing."""
+
+
+def read_whole(path: str, *, timeout: float = 0, quiet: float = 0) -> bytes | None:
+    """The bytes, once nobody is writing them and they are `quiet` seconds old. None if there is no such file."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            data = _read_if_whole(path, quiet)
+        except FileNotFoundError:
+            if os.path.islink(path):
+                raise UserError(f"{path} is a link to nothing. Restore its target, or remove the link.") from None
+            return None
+        except OSError as error:
+            raise Unreadable(f"cannot read {path}: {error.strerror}") from None
+        if data is not None:
+            return data
+        if time.monotonic() >= deadline:
+            raise Unreadable(f"{path} is still being written. Finish saving it, then try again.")
+        time.sleep(_POLL_SECONDS)
+
+
+def _read_if_whole(path: str, quiet: float) -> bytes | None:
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        before = os.fstat(file.fileno())
+        if not stat.S_ISREG(before.st_mode) or before.st_size > _MAX_BYTES:
+            raise UserError(f"{path} is not a regular file of under 16 MiB. Replace it with one.")
+        try:
+            leased = _set_lease(file.fileno(), fcntl.F_RDLCK)
+        except BlockingIOError:
+            return None
+        data = file.read()
+        if leased:
+            _set_lease(file.fileno(), fcntl.F_UNLCK)  # closing is not enough, if another thread has just forked
+        else:
+            quiet = max(quiet, _QUIET_SECONDS)
+        after = os.fstat(file.fileno())
+    is_steady = after.st_ctime_ns == before.st_ctime_ns
+    return data if is_steady and abs(time.time() - after.st_ctime) >= quiet else None
+
+
+def _set_lease(fd: int, lease: int) -> bool:
+    """Linux grants a read lease only while no process has the file open for writing. False where it cannot tell."""
+    if sys.platform != "linux":
+        return False
     try:
-        root = compose(decode(data))
-        found = _read_root(root, notes) if root else {}
-    except ConfigError as mistake:
-        raise UserError(describe(mistake, path)) from None
-    return Settings(**found, warnings=tuple(describe(note, path) for note in notes))
+        fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # a writer's arrival would send SIGIO, which kills
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, lease)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
 
 
-def describe(mistake: ConfigError, path: str) -> str:
-    return f"{path}, line {mistake.line}: {mistake}" + ("" if str(mistake).endswith("?") else ".")
+class LiveSettings:
+    """The settings of a running host: an edit applies to the next call, and half an edit applies to none."""
+
+    def __init__(self, project: str) -> None:
+        self._path = settings_path(project)
+        self._data = read_whole(self._path, timeout=1)
+        self._settings = parse_settings(self._data or b"", self._path)
+        self._timeout = _SAVE_SECONDS
+        self._watched = store.Watched([self._path], self._reload)
+
+    def get(self) -> Settings:
+        """The same object until the file's content changes. Raises UserError while it is broken."""
+        settings = self._watched.get()
+        if isinstance(settings, str):
+            raise UserError(settings)
+        return settings
+
+    def _reload(self) -> Settings | str:
+        """A fault comes back as its message, so that it is cached and a broken file is not parsed for every call."""
+        timeout, self._timeout = self._timeout, 0  # a writer that never finishes is waited for only once
+        try:
+            data = read_whole(self._path, timeout=timeout)
+            if data and self._is_cut(data):
+                # The last lines were deleted, or are yet to be appended: only time tells which.
+                data = read_whole(self._path, timeout=_CUT_SECONDS + timeout, quiet=_CUT_SECONDS)
+            self._timeout = _SAVE_SECONDS
+            if data != self._data:
+                self._check_whole(data)
+                self._settings, self._data = parse_settings(data or b"", self._path), data
+        except Unreadable:
+            raise
+        except UserError as error:
+            return str(error)
+        return self._settings
+
+    def _is_cut(self, data: bytes) -> bool:
+        return self._data is not None and self._data != data and self._data.startswith(data)
+
+    def _check_whole(self, data: bytes | None) -> None:
+        if data is None:
+            raise UserError(f"{self._path} has vanished. Put it back, or make a new one with `co init`.")
+        text, before = _text(data), _text(self._data or b"")
+        if not text.strip() and before.strip():
+            raise UserError(f"{self._path} has turned empty. Save it again; for the defaults, write `permissions:`.")
+        if not self._is_cut(data) or not text.strip():
+            return
+        lost_text = before[len(text) :].partition("\n")[0].partition(" #")[0].strip()
+        if (lost_text and not text.endswith("\n")) or (_has_settings(before) and not _has_settings(text)):
+            line = text.count("\n") + 1
+            raise UserError(
+                f"{self._path}, line {line}: the file stops short, as if half-written. "
+                "Save it again; if it is whole, add a line with a comment at its end."
+            )
 
 
-def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, node in sorted(pairs(root, "the file"), key=lambda pair: pair[0].value != "version"):
-        name: str = key.value
-        if name == "version":
-            if values.whole_number(node, name) > _VERSION:
-                raise ConfigError(node, f"format {node.value} is from a newer release. Upgrade connectonion-exec")
-        elif name == "permissions":
-            found[name] = read_entries(node, notes)
-        elif name == "relay_url" and _UPSTREAM_RELAY.fullmatch(values.text(node, name)):
-            notes.append(ConfigError(node, "upstream's default public relay is ignored. Name a relay with --relay"))
-        elif name in _READERS:
-            if not is_null(node) or name == "defaults":
-                found[_FIELD_NAMES.get(name, name)] = _READERS[name](node, name)
-        elif name not in _IGNORED:
-            notes.append(_unknown(key, node))
-    scope = {name: found.pop(name) for name in ("read", "write", "network") if name in found}
-    return found | {"scope": ScopeSettings(**scope)}
+def _text(data: bytes) -> str:
+    return data.decode(json.detect_encoding(data), "replace")
 
 
-def _unknown(key: Node, value: Node) -> ConfigError:
-    """A note about a key that some other tool may have put there. Raises if it looks like a rule gone astray."""
-    name = key.value
-    if guess := nearest(name, [*_READERS, "permissions", "version"], cutoff=0.75):
-        raise ConfigError(key, f"there is no setting {shown(name)}. Did you mean `{guess}`?")
-    inner = [inner_key.value for inner_key, _ in value.value] if isinstance(value, MappingNode) else []
-    is_entry = re.search(r"(?i)^bash\b|[ (]", name) or "allowed" in inner or values.as_boolean(value) is False
-    if is_entry or name in ("allow", "allowed", "deny", "callers", "expires", "when"):
-        raise ConfigError(key, f"there is no setting {shown(name)}. Remove it, or indent it under `permissions:`")
-    return ConfigError(key, f"there is no setting {shown(name)}, so it is ignored. Remove it")
-
-
-def _optional_text(node: Node, name: str) -> str | None:
-    return values.text(node, name) or None
-
-
-def _trust(node: Node, name: str) -> str:
-    trust = values.text(node, name)
-    if trust.lower() in _LEVELS:
-        return trust.lower()
-    if not re.search(r"[/\n]|\.\w", trust):
-        raise values.wrong(node, name, "open, careful, strict, or the path of a policy file")
-    return trust
-
-
-def _sandbox(node: Node, name: str) -> str:
-    mode = "off" if values.as_boolean(node) is False else values.text(node, name).lower()
-    if mode not in ("auto", "required", "off"):
-        raise values.wrong(node, name, "auto, required or off")
-    return mode
-
-
-def _variable_names(node: Node, name: str) -> tuple[str, ...]:
-    names = values.texts(node, name)
-    if not all(re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", variable) for variable in names):
-        raise ConfigError(
-            node, f"`{name}` takes only the names of variables. Write a list such as [KUBECONFIG, GH_TOKEN]"
-        )
-    return names
-
-
-def _network(node: Node, name: str) -> bool | tuple[str, ...]:
-    if (switch := values.as_boolean(node)) is not None:
-        return switch
-    hosts = tuple(host.lower() for host in values.texts(node, name))
-    for host in hosts:
-        if not re.fullmatch(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?", host):
-            raise ConfigError(node, f'{shown(host)} is not a host. Write a list such as [a.example, "*.b.example:443"]')
-    return hosts or False
-
-
-def _limits(node: Node, name: str) -> Limits:
-    readers = {"bytes": values.size, "seconds": values.seconds}
-    limits: dict[str, Any] = {
-        limit: readers.get(limit.rpartition("_")[2], values.whole_number)(value, limit)
-        for limit, value in fields(node, f"`{name}`", [field.name for field in dataclasses.fields(Limits)]).items()
-    }
-    return Limits(**limits)
-
-
-def _browser_sites(node: Node, name: str) -> tuple[str, ...] | None:
-    sites = fields(node, f"`{name}`", ["sites"]).get("sites")
-    return None if sites is None else values.texts(sites, "sites")
-
-
-def _payment(node: Node, name: str) -> Payment | None:
-    payment = fields(node, f"`{name}`", ["payment"]).get("payment")
-    if payment is None or is_null(payment):
-        return None
-    is_mapping = isinstance(payment, MappingNode)
-    found = fields(payment, "`payment`", ("amount", "currency", "link")) if is_mapping else {}
-    price, expected = found.get("amount", payment), "an amount above zero, such as 10 or 2.50"
-    amount = parse_quantity(values.typed(price), {"": 1})
-    if not amount:
-        raise values.wrong(price, "payment", expected)
-    currency = values.text(found["currency"], "currency").lower() if "currency" in found else "usd"
-    if not re.fullmatch("[a-z]{3}", currency):
-        raise values.wrong(found["currency"], "currency", "a three-letter code such as usd")
-    return Payment(
-        Decimal(str(amount).removesuffix(".0")),
-        currency,
-        _optional_text(found["link"], "link") if "link" in found else None,
-    )
-
-
-_READERS: dict[str, Callable[[Node, str], object]] = {
-    "name": _optional_text,
-    "port": lambda node, name: values.whole_number(node, name, 0, 65535),
-    "bind": _optional_text,
-    "trust": _trust,
-    "relay_url": _optional_text,
-    "allow_unsealed": values.boolean,
-    "origins": values.texts,
-    "whitelist": _optional_text,
-    "blacklist": _optional_text,
-    "onboard": _payment,
-    "model": _optional_text,
-    "defaults": values.boolean,
-    "read": values.texts,
-    "write": values.texts,
-    "network": _network,
-    "secrets": values.texts,
-    "pass_env": _variable_names,
-    "sandbox": _sandbox,
-    "browser": _browser_sites,
-    "limits": _limits,
-}
-_FIELD_NAMES = {"onboard": "payment", "browser": "browser_sites"}
+def _has_settings(text: str) -> bool:
+    return any(line.strip()[:1] not in ("", "#") for line in text.split("\n"))

@@ -5,6 +5,7 @@ import re
 import shlex
 from typing import NamedTuple
 
+from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import ConnectOnionError
 
 _WRAPPED = re.compile(r"([\w.-]+)\s*\((.*)\)", re.DOTALL)
@@ -32,25 +33,27 @@ class Pattern(NamedTuple):
 
     @property
     def command(self) -> str:
-        words = [*map(shlex.quote, self.words), *["*"] * self.more]
-        return ("''" if words and _PREFIX.match(words[0]) else "") + " ".join(words)
+        text = shlex.join(self.words)
+        if _PREFIX.match(text):
+            text = f"''{text}"  # or a program named `a=b` would read as a variable
+        return f"{text} *".lstrip() if self.more else text
 
     def __str__(self) -> str:
         return f"Bash({self.command})" if self.is_command else self.tool
 
 
-SHELL = Pattern("bash")
+SHELL = Pattern(SHELL_TOOL)
 
 
 def parse_pattern(text: str) -> Pattern:
     """Accepts `Bash(git log *)` in any case, `Bash(git log:*)`, a bare `git log *`, or a tool's name."""
     text = text.strip()
     if _TOOL.fullmatch(text):
-        return SHELL if text.lower() == "bash" else Pattern(text)
+        return SHELL if text.lower() == SHELL_TOOL else Pattern(text)
     if text.startswith(_CURLY_QUOTES):
         raise NeverMatches('it is in curly quotes, which are only text. Type straight ones: "')
     wrapped = _WRAPPED.fullmatch(text)
-    if wrapped and wrapped[1].lower() != "bash":
+    if wrapped and wrapped[1].lower() != SHELL_TOOL:
         raise NeverMatches(f"only Bash takes words in parentheses. For a tool, write `{wrapped[1]}` with `when:`")
     if not wrapped and re.match(r"(?i)bash\s*\(", text):
         raise NeverMatches("its parenthesis is never closed. End it with `)`")
@@ -66,7 +69,7 @@ def parse_command(text: str) -> Pattern:
     words = _split(text)
     if _PREFIX.match(text):
         raise NeverMatches("a variable prefix is not among a command's words. Start with the program's name")
-    return Pattern("bash", words, bool(more))
+    return Pattern(SHELL_TOOL, words, bool(more))
 
 
 def _split(text: str) -> tuple[str, ...]:

@@ -56,7 +56,7 @@ class Entry:
     when: Mapping[str, str] = field(default_factory=dict)
     callers: tuple[str, ...] = ()  # names or addresses; none means everyone
     expires_at: float | None = None
-    line: int | None = None
+    line: int | None = field(default=None, compare=False)
     input_only: bool = False  # it expires with the session or the turn, and a direct call has neither
     sandbox: bool = False  # it runs in the caller's sandbox, with no guard
     tty: bool = False  # it may have a terminal
@@ -73,6 +73,8 @@ class ScopeSettings:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """The whole file."""
+
     name: str | None = None
     port: int = 8000
     bind: str | None = None
@@ -92,7 +94,7 @@ class Settings:
     sandbox: Literal["auto", "required", "off"] = "auto"
     browser_sites: tuple[str, ...] | None = None  # None means every site
     limits: Limits = field(default_factory=Limits)
-    warnings: tuple[str, ...] = ()  # what is odd about the file but does not stop a host
+    warnings: tuple[str, ...] = field(default=(), compare=False)  # what is odd, but does not stop a host
 
     @property
     def role_names(self) -> tuple[str, ...]:

@@ -3,20 +3,22 @@
 import os
 from dataclasses import replace
 
-from connectonion.config.edit import edit_entries
+from connectonion.config.edit import editing
 from connectonion.config.load import load_settings
 from connectonion.config.pattern import SHELL, Pattern, parse_pattern
 from connectonion.config.settings import Entry, Settings
 from connectonion.core.errors import UserError
 from connectonion.gate.lint import hazard
-from connectonion.gate.rules import Rules, is_shipped, to_rule
+from connectonion.gate.rules import SHIPPED, Whitelist, to_rule
 from connectonion.gate.secrets import Secrets
 
 
-def amend(project: str, entry: Entry) -> bool:
+def put_entry(project: str, entry: Entry) -> bool:
     """Put an entry in host.yaml, in place of one with the same reach. False if it is there already."""
     pattern = parse_pattern(entry.pattern)
-    return edit_entries(project, pattern, lambda old, settings: _merged(pattern, entry, old, settings))
+    with editing(project) as draft:
+        draft.set_entries(pattern, _merged(pattern, entry, draft.entries(pattern), draft.settings))
+    return draft.is_changed
 
 
 def cautions(project: str, entry: Entry) -> list[str]:
@@ -34,7 +36,7 @@ def cautions(project: str, entry: Entry) -> list[str]:
     secrets = Secrets(project, os.path.expanduser("~"), settings.secrets)
     if named := [word for word in pattern.words[1:] if secrets.covers(word, project)]:
         found.append(f"`{named[0]}` is a secret, and callers get whatever this command prints of it")
-    rules = Rules(settings.permissions, defaults=False)
+    rules = Whitelist(settings.permissions, defaults=False)
     for other in [*rules.for_argv(pattern.words), *rules.for_tool(pattern.tool)]:
         binds = pattern.is_command or (pattern != SHELL and other.pattern == pattern)
         if binds and not other.entry.allowed and other.entry.expires_at is None:
@@ -46,7 +48,7 @@ def _merged(pattern: Pattern, new: Entry, old: list[Entry], settings: Settings) 
     is_partial = bool(new.callers) or new.expires_at is not None
     if new.allowed and is_partial:
         _refuse_if_denied(new, old)
-        if settings.defaults and is_shipped(pattern) and not any(entry.allowed for entry in old):
+        if settings.defaults and pattern in SHIPPED and not any(entry.allowed for entry in old):
             # An entry overrides the shipped one, and `co allow` must take nothing away from the others.
             return [Entry(new.pattern), *_with(new, old)]
     return _with(new, old)

@@ -7,13 +7,15 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from connectonion.core.calls import Call
+from connectonion.core.calls import SHELL_TOOL, Call
 from connectonion.core.errors import UserError
 from connectonion.state import store
 
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """One exact call that one caller may make unasked. `by` is who approved it."""
+
     id: str
     caller: str
     name: str | None
@@ -59,7 +61,7 @@ def revoke(project: str, grant_id: str) -> None:
 
 
 def _deciding(tool: str, args: Mapping[str, Any]) -> dict[str, Any]:
-    if tool != "bash":
+    if tool != SHELL_TOOL:
         return dict(args)
     return {name: args[name] for name in ("command", "cwd") if args.get(name)}
 

@@ -4,6 +4,8 @@ import os
 import re
 
 from connectonion.config.pattern import SHELL, Pattern
+from connectonion.gate.guards.shipped import SHIPPED_PATTERNS, SHIPPED_TOOLS
+from connectonion.gate.rules import Rule
 
 # Programs whose arguments can name any command, or hold code.
 _LAUNCHERS = re.compile(
@@ -36,4 +38,18 @@ def hazard(pattern: Pattern) -> str | None:
         return f"hands over a shell, since `{program}` can overwrite host.yaml. Allow a fuller command or a script"
     if (is_open or names_nothing) and _LAUNCHERS.fullmatch(program):
         return f"hands over a shell, since `{program}` can start any program. Allow a fuller command or a script"
+    return None
+
+
+def surprise(rule: Rule) -> str | None:
+    """Where an entry allows more, or refuses less, than it seems to."""
+    if rule.entry.allowed:
+        return None if rule.guarded else hazard(rule.pattern)
+    name = rule.pattern.tool
+    if name in SHIPPED_TOOLS:
+        return None
+    if name.lower() in SHIPPED_TOOLS:
+        return f"does not switch off the tool `{name.lower()}`. Write its name in lower case"
+    if any(pattern.split()[0] == name for pattern in SHIPPED_PATTERNS):
+        return f"names a tool, so the program still runs. To refuse that, write `Bash({name} *)`"
     return None

@@ -8,7 +8,6 @@ from connectonion.browser_grammar.verbs import ALIASES, VERBS
 from connectonion.config.pattern import Pattern
 from connectonion.core.errors import UserError
 
-ClosedToCallers = BrowserRefusal
 BROWSER = ("co", "browser")
 _ABOUT = ((), ("--version",), ("-V",), ("--help",), ("-h",), ("help",))
 

@@ -1,58 +1,78 @@
-"""What the gate hands the runner. The runner takes nothing else, so no caller can forget the check."""
+"""The gate's answers. The runner takes nothing but a permit, so no caller can forget the check."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from connectonion.core.calls import Call
-from connectonion.gate import refusals
-from connectonion.gate.judge import CommandChecker
 from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import Secrets
-from connectonion.gate.verdict import Confinement, Launch, Redirect, Refusal
-from connectonion.shell.expand import Budget
-from connectonion.shell.tree import Command, Line, TooBig
+from connectonion.shell.tree import Command, Line
 
-__all__ = ["Confinement", "Launch", "LinePermit", "Permit", "Redirect", "Refusal", "ToolPermit"]
+LaunchKind = Literal["program", "cd", "echo", "pwd", "co"]
+# What the kernel holds a command to: nothing, the read-only wall behind the shipped entries, or the caller's sandbox.
+Confinement = Literal["none", "wall", "sandbox"]
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """Why a call, or one command of it, does not run."""
+
+    message: str
+    kind: Literal["blocked", "limit", "failed"] = "blocked"
+    approvable: bool = False  # a human's yes could let it through
+
+
+@dataclass(frozen=True, slots=True)
+class Redirect:
+    """Where one descriptor of a command points."""
+
+    fd: int
+    target: int | str | None  # a copy of that descriptor, a file to read, or /dev/null
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """One checked command, exactly as it is to start."""
+
+    entries: tuple[str, ...]  # the patterns that matched
+    argv: tuple[str, ...]  # empty for a command with only redirects, or whose words expanded to nothing
+    kind: LaunchKind  # all but "program" run inside the host
+    program: str | None  # None: not on PATH
+    env: Mapping[str, str]
+    confinement: Confinement
+    scope: Scope  # in a sandbox, its `read` is never None
+    guarded: bool = True  # False for an owner's entry or an approval, which may change files
+    redirects: tuple[Redirect, ...] = ()  # the host itself opens a file among them, so always through `Secrets.open`
 
 
 @dataclass(frozen=True, slots=True)
 class ToolPermit:
+    """Leave to make one call."""
+
     call: Call
-    entry: str  # the pattern that matched, for the audit log
-    secrets: Secrets
+    entry: str  # the patterns that matched, for the audit log
     scope: Scope
+
+    @property
+    def secrets(self) -> Secrets:
+        return self.scope.secrets
 
 
 @dataclass(frozen=True, slots=True)
 class LinePermit:
+    """Leave to run a command line, one command at a time."""
+
     call: Call
-    entry: str  # the patterns that matched, joined
+    entry: str
+    scope: Scope
     line: Line
     cwd: str
-    secrets: Secrets
-    judge: CommandChecker
-    real_shell: bool = False
-    sandboxed_shell: bool = False
+    # Expands and checks a command again in a folder, since earlier ones may have changed files or failed to `cd`.
+    launch: Callable[[Command, str], Launch | Refusal]
+    # Checks a `co ...` command that was not in the line, such as a browser step read from stdin.
+    check_own: Callable[[Sequence[str]], Refusal | None]
 
-    def launch(self, command: Command, cwd: str) -> Launch | Refusal:
-        """Expand and check again, since earlier commands may have changed files or failed to `cd`."""
-        environment = self.judge.policy.environment
-        if self.real_shell:
-            argv = ("bash", "-c", self.call.args["command"])
-            program = environment.find_program("bash", cwd)
-            scope = self.judge.policy.scope(self.call.caller)
-            if self.sandboxed_shell:
-                return Launch(argv, "program", program, environment.minimal, "sandbox", scope.for_sandbox(), ())
-            return Launch(argv, "program", program, environment.for_owner, "none", scope, ())
-        try:
-            verdict = self.judge.command(command, cwd, Budget())
-        except TooBig as limit:
-            return refusals.over_limit(str(limit))
-        return verdict if isinstance(verdict, Refusal) else self.judge.launch(verdict, cwd)
-
-    def check_own(self, argv: Sequence[str]) -> Refusal | None:
-        """One `co ...` command, such as a browser step read from stdin."""
-        return self.judge.late_step(tuple(argv))
-
-
-Permit = ToolPermit | LinePermit
+    @property
+    def secrets(self) -> Secrets:
+        return self.scope.secrets

@@ -1,22 +1,64 @@
 """The whitelist as it stands now: shipped entries, then the project's, then interactive grants."""
 
 import os
+import pwd
 import threading
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from connectonion.config.live import LiveSettings
+from connectonion.config.load import LiveSettings
+from connectonion.config.pattern import Pattern
 from connectonion.config.settings import Settings
-from connectonion.core.calls import Call, Caller
+from connectonion.core.calls import SHELL_TOOL, Call, Caller
 from connectonion.core.text import printable
-from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
-from connectonion.gate.guards.shipped import SHIPPED_PATTERNS, SHIPPED_TOOLS
-from connectonion.gate.lint import hazard
-from connectonion.gate.rules import Rule, Rules
+from connectonion.gate.lint import surprise
+from connectonion.gate.rules import Whitelist, deciding
 from connectonion.gate.scope import Scope, build_scope, host_code
 from connectonion.gate.secrets import Secrets
 from connectonion.state import store
+
+_INHERITED = ("USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
+_REMEMBER_SECONDS = 1  # walking PATH costs as much as the rest of a check
+_STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys
+
+
+class Environment:
+    """What a command inherits: a minimal set of variables, and programs from fixed places."""
+
+    def __init__(self, host: Mapping[str, str], home: str, pass_env: Sequence[str] = ()) -> None:
+        # A relative entry would let a file in the caller's working folder pass for a listed program.
+        absolute = [folder for folder in host.get("PATH", "").split(":") if folder.startswith("/")]
+        folders = absolute or os.defpath.split(":")
+        self._search = [os.path.join(folder, "") for folder in dict.fromkeys(folders)]
+        inherited = {name: value for name, value in host.items() if name in _INHERITED or name.startswith("LC_")}
+        self._found: dict[str, tuple[str, float]] = {}
+        self.home = home
+        self.minimal: Mapping[str, str] = {**inherited, "PATH": ":".join(folders), "HOME": home}
+        self.variables: Mapping[str, str] = {**_set_by_bash(), **self.minimal}  # what `$NAME` can be in a line
+        self.for_owner: Mapping[str, str] = {**{name: host[name] for name in pass_env if name in host}, **self.minimal}
+
+    def find_program(self, name: str, cwd: str) -> str | None:
+        if "/" in name:
+            return os.path.join(cwd, name)
+        now = time.monotonic()
+        path, found_at = self._found.get(name, ("", 0.0))
+        if path and now - found_at < _REMEMBER_SECONDS and os.access(path, os.X_OK):
+            return path
+        for folder in self._search:
+            if os.access(folder + name, os.X_OK) and os.path.isfile(folder + name):
+                self._found[name] = (folder + name, now)
+                return folder + name
+        return None
+
+
+def _set_by_bash() -> dict[str, str]:
+    try:
+        shell = pwd.getpwuid(os.getuid()).pw_shell
+    except KeyError:
+        shell = "/bin/sh"
+    return {"SHELL": shell, "HOSTNAME": os.uname().nodename, "UID": str(os.getuid()), "EUID": str(os.geteuid())}
 
 
 class Policy:
@@ -29,11 +71,11 @@ class Policy:
         self.settings = settings
         self.secrets = secrets
         self.environment = environment
-        self.rules = Rules(settings.permissions, defaults=settings.defaults)
+        self.whitelist = Whitelist(settings.permissions, defaults=settings.defaults)
         self.warnings = settings.warnings + tuple(
             printable(f"host.yaml, line {rule.entry.line}: `{rule.entry.pattern}` {reason}.")
-            for rule in self.rules.all
-            if (reason := _surprise(rule))
+            for rule in self.whitelist.rules
+            if (reason := surprise(rule))
         )
         protected = host_code(environment.minimal["PATH"].split(":")) if settings.scope.write else ()
         self._scope = build_scope(settings.scope, secrets, protected)
@@ -55,58 +97,24 @@ class Policy:
 
     def permits_tool(self, name: str, caller: Caller) -> bool:
         """Whether some call to it could pass."""
-        if name == "bash":
+        if name == SHELL_TOOL:
             return bool(self.patterns(caller))
-        granted = any(grant.tool == name for grant in self._granted(caller))
-        return granted or any(self._is_open(rule, caller) for rule in self.rules.for_tool(name))
+        return any(grant.tool == name for grant in self._granted(caller)) or self.whitelist.offers(
+            Pattern(name), caller
+        )
 
     def patterns(self, caller: Caller) -> list[str]:
         """The commands that this caller may run. A real shell is `*`."""
-        granted = [str(grant.args.get("command", "")) for grant in self._granted(caller) if grant.tool == "bash"]
-        shell = self.rules.for_tool("bash")
-        if _refuses_outright(shell, caller):
-            return granted
-        if any(self._is_open(rule, caller) for rule in shell):
-            return ["*"]
-        listed = [rule.pattern.command for rule in self.rules.for_commands if self._is_open(rule, caller)]
-        if caller.role == "paid" and self._offers_status(caller):
-            listed.append("co status")
+        granted = [str(grant.args.get("command", "")) for grant in self._granted(caller) if grant.tool == SHELL_TOOL]
+        if shell := deciding((rule for rule in self.whitelist.for_tool(SHELL_TOOL) if rule.binds(caller)), caller):
+            return ["*"] if shell.entry.allowed else granted
+        listed = [pattern.command for pattern in self.whitelist.commands(caller)]
+        if caller.role == "paid" and self.whitelist.offers(_STATUS, caller):
+            listed.append(_STATUS.command)
         return list(dict.fromkeys(listed + granted))
 
     def _granted(self, caller: Caller) -> Iterable[Grant]:
         return self._grants.get(caller.address, {}).values()
-
-    def _offers_status(self, caller: Caller) -> bool:
-        """The one part of the shipped list that payment buys."""
-        rules = [rule for rule in self.rules.for_argv(("co", "status")) if rule.covers_caller(caller)]
-        return any(rule.entry.allowed for rule in rules) and not _refuses_outright(rules, caller)
-
-    def _is_open(self, rule: Rule, caller: Caller) -> bool:
-        if not (rule.entry.allowed and rule.covers_caller(caller) and rule.is_for(caller)):
-            return False
-        pattern = rule.pattern
-        if not pattern.is_command:
-            return not _refuses_outright(self.rules.for_tool(pattern.tool), caller)
-        wider = (other for other in self.rules.for_argv(pattern.words) if other.pattern.more or not pattern.more)
-        return not _refuses_outright(wider, caller)
-
-
-def _surprise(rule: Rule) -> str | None:
-    """Where an entry allows more, or refuses less, than it seems to."""
-    if rule.entry.allowed:
-        return None if rule.guarded else hazard(rule.pattern)
-    name = rule.pattern.tool
-    if name in SHIPPED_TOOLS:
-        return None
-    if name.lower() in SHIPPED_TOOLS:
-        return f"does not switch off the tool `{name.lower()}`. Write its name in lower case"
-    if any(pattern.split()[0] == name for pattern in SHIPPED_PATTERNS):
-        return f"names a tool, so the program still runs. To refuse that, write `Bash({name} *)`"
-    return None
-
-
-def _refuses_outright(rules: Iterable[Rule], caller: Caller) -> bool:
-    return any(not rule.entry.allowed and not rule.entry.when and rule.covers_caller(caller) for rule in rules)
 
 
 class Gate:

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from connectonion.config.pattern import SHELL, Pattern
+from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate import own_cli
-from connectonion.gate.rules import Rule, is_guarded
-from connectonion.gate.verdict import Refusal
+from connectonion.gate.permit import Refusal
+from connectonion.gate.rules import GUARDED, Rule
 from connectonion.shell.quote import join, quote
 from connectonion.shell.tree import Command
 
 PREFIX = "blocked: command not in the permission whitelist. "
-NOT_BOUGHT = "is not among the entries that the owner wrote, which are all that payment buys"
 _LONGEST = 300
 _MOST_PARTS = 8
 
@@ -61,7 +61,7 @@ def unlisted_tool(name: str, reason: str) -> Refusal:
 def locked(step: tuple[str, ...]) -> Refusal:
     verb = own_cli.browser_verb(step)
     reason = f"{shown(verb)} is closed to remote callers unless an entry spells it out."
-    return blocked(reason, _permit_with(Pattern("bash", verb, more=True)), approvable=True)
+    return blocked(reason, _permit_with(Pattern(SHELL_TOOL, verb, more=True)), approvable=True)
 
 
 def unsafe(argv: tuple[str, ...], rule: Rule, reason: str) -> Refusal:
@@ -78,7 +78,8 @@ def secret(argv: tuple[str, ...], reason: str) -> Refusal:
     return blocked(f"{shown(argv)}: {reason.rstrip('.')}.", _permit_with(_narrowest(argv)), caution)
 
 
-def denied(part: str, rule: Rule) -> Refusal:
+def denied(tool: str, argv: tuple[str, ...] | None, rule: Rule) -> Refusal:
+    part = shown(argv) if argv is not None else "Every command" if tool == SHELL_TOOL else f"The tool `{tool}`"
     entry = rule.entry
     why = f" ({entry.reason[:_LONGEST]})" if entry.reason else ""
     reason = f"{part} is switched off by `{entry.pattern}`{why}, on line {entry.line} of host.yaml."
@@ -102,8 +103,8 @@ def _narrowest(argv: tuple[str, ...]) -> Pattern:
     for count, word in enumerate(argv):
         length += len(word) + 1
         if length > _LONGEST:
-            return Pattern("bash", argv[:count] or (word[:_LONGEST],), more=True)
-    return Pattern("bash", argv)
+            return Pattern(SHELL_TOOL, argv[:count] or (word[:_LONGEST],), more=True)
+    return Pattern(SHELL_TOOL, argv)
 
 
 def _permit_with(pattern: Pattern) -> str:
@@ -111,4 +112,5 @@ def _permit_with(pattern: Pattern) -> str:
 
 
 def _allow_line(pattern: Pattern) -> str:
-    return f"co allow {'--any-args ' * is_guarded(pattern)}{quote(str(pattern))}"
+    option = "--any-args " if pattern in GUARDED else ""
+    return f"co allow {option}{quote(str(pattern))}"

@@ -12,7 +12,7 @@ from connectonion.core.calls import Call
 from connectonion.core.errors import CallError
 from connectonion.core.output import Output
 from connectonion.dispatch import Approve, Dispatcher
-from connectonion.gate.verdict import Refusal
+from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import NOTE
 from connectonion.state import approval_store
 

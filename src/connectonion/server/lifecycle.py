@@ -12,7 +12,7 @@ import uvloop
 
 from connectonion import address
 from connectonion.agent import Agent
-from connectonion.config.template import init_project
+from connectonion.config.load import init_project
 from connectonion.core.about import describe_sandbox
 from connectonion.core.errors import UserError
 from connectonion.core.result import Outcome

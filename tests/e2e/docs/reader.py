@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from connectonion.cli.main import parser_of
-from connectonion.config.load import parse_settings
+from connectonion.config.parse import parse_settings
 from connectonion.trust import levels
 from e2e.docs import pages
 from support.hosts import Host, wait_for

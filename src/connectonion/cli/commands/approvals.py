@@ -6,6 +6,7 @@ from dataclasses import asdict
 from connectonion import address
 from connectonion.agent.terminal import exact_call
 from connectonion.cli.common import Parser, note, print_listing
+from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate.grants import Grant, read_grants, revoke
 from connectonion.state import approval_store, store
@@ -101,5 +102,9 @@ def run_grants(argv: list[str]) -> int:
 
 
 def _row(grant: Grant) -> dict[str, str]:
-    args = grant.args["command"] if grant.tool == "bash" and list(grant.args) == ["command"] else json.dumps(grant.args)
+    args = (
+        grant.args["command"]
+        if grant.tool == SHELL_TOOL and list(grant.args) == ["command"]
+        else json.dumps(grant.args)
+    )
     return {**asdict(grant), "caller": grant.name or address.short(grant.caller), "args": args}

@@ -7,8 +7,7 @@ from connectonion import address
 from connectonion.agent import Agent
 from connectonion.cli.common import Parser, note
 from connectonion.cli.service import host_unit
-from connectonion.config.load import load_settings
-from connectonion.config.template import init_project
+from connectonion.config.load import init_project, load_settings
 from connectonion.core.about import describe_sandbox, render_status
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable

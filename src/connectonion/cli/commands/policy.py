@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import shutil
 import time
 
@@ -9,13 +10,13 @@ from connectonion import address
 from connectonion.cli.common import Parser, duration, note
 from connectonion.config.pattern import SHELL, NeverMatches, Pattern, parse_pattern
 from connectonion.config.settings import Entry
-from connectonion.core.calls import Call, Caller
+from connectonion.core.calls import SHELL_TOOL, Call, Caller
 from connectonion.core.errors import BLOCKED, UsageError, UserError
 from connectonion.core.text import printable
-from connectonion.gate.decision import decide
-from connectonion.gate.edit import amend, cautions
+from connectonion.gate.check import check
+from connectonion.gate.edit import cautions, put_entry
+from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate
-from connectonion.shell.quote import join
 from connectonion.state import store
 from connectonion.trust.store import TrustStore
 
@@ -40,7 +41,7 @@ def write_entry(options: argparse.Namespace, *, allowed: bool, any_args: bool = 
     entry = Entry(str(pattern), allowed, options.reason.strip(), any_args, callers=callers, expires_at=expires_at)
     project = store.require_project()
     known = TrustStore.read(project) if callers else None
-    changed = amend(project, entry)
+    changed = put_entry(project, entry)
     scope = f" for {', '.join(callers)}" if callers else ""
     scope += time.strftime(" until %Y-%m-%d %H:%M:%S %Z", time.localtime(expires_at)) if expires_at else ""
     verb = "allowed" if allowed else "denied"
@@ -120,17 +121,20 @@ def run_check(argv: list[str]) -> int:
     words = options.command[options.command[:1] == ["--"] :]
     if not words and not options.tool:
         raise UsageError("give a command to check. See: co check --help")
-    args = _tool_arguments(words) if options.tool else {"command": words[0] if len(words) == 1 else join(words)}
+    args = _tool_arguments(words) if options.tool else {"command": words[0] if len(words) == 1 else shlex.join(words)}
     project = store.require_project()
     policy = Gate(project).policy()
     for warning in policy.warnings:
         note(f"warning: {warning}")
-    decision = decide(Call(options.tool or "bash", args, _caller(project, options.caller)), policy)
-    if options.json:
-        print(json.dumps(decision._asdict()))
+    verdict = check(Call(options.tool or SHELL_TOOL, args, _caller(project, options.caller)), policy)
+    if isinstance(verdict, Refusal):
+        decision = {"allowed": False, "entry": None, "reason": verdict.message, "error_kind": verdict.kind}
+        said = verdict.message
     else:
-        print(decision.reason or printable(f"allowed by {decision.entry or 'default: the line runs nothing'}"))
-    return 0 if decision.allowed else BLOCKED
+        decision = {"allowed": True, "entry": verdict.entry, "reason": None, "error_kind": None}
+        said = printable(f"allowed by {verdict.entry or 'default: the line runs nothing'}")
+    print(json.dumps(decision) if options.json else said)
+    return 0 if decision["allowed"] else BLOCKED
 
 
 def _tool_arguments(words: list[str]) -> dict[str, str]:

@@ -18,7 +18,7 @@ from connectonion.agent.toolbox import GatedTools
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.core.text import shortened
-from connectonion.gate.verdict import Refusal
+from connectonion.gate.permit import Refusal
 from connectonion.protocol import frames
 from connectonion.protocol.frames import Frame
 from connectonion.server.turns import history

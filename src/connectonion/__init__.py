@@ -9,10 +9,10 @@ TYPE_CHECKING = False  # importing `typing` for this would slow every `co` comma
 if TYPE_CHECKING:
     from connectonion import address as address
     from connectonion.agent import Agent as Agent
-    from connectonion.agent.hooks import after_each_tool as after_each_tool
-    from connectonion.agent.hooks import after_user_input as after_user_input
-    from connectonion.agent.hooks import before_each_tool as before_each_tool
-    from connectonion.agent.hooks import on_complete as on_complete
+    from connectonion.agent.config import after_each_tool as after_each_tool
+    from connectonion.agent.config import after_user_input as after_user_input
+    from connectonion.agent.config import before_each_tool as before_each_tool
+    from connectonion.agent.config import on_complete as on_complete
     from connectonion.client.conversation import Response as Response
     from connectonion.client.group import RemoteGroup as RemoteGroup
     from connectonion.client.group import connect_group as connect_group
@@ -34,14 +34,14 @@ _HOMES = {
     "RemoteAgent": "client.remote",
     "RemoteGroup": "client.group",
     "Response": "client.conversation",
-    "after_each_tool": "agent.hooks",
-    "after_user_input": "agent.hooks",
+    "after_each_tool": "agent.config",
+    "after_user_input": "agent.config",
     "bash": "tools.builtin",
-    "before_each_tool": "agent.hooks",
+    "before_each_tool": "agent.config",
     "connect": "client.remote",
     "connect_group": "client.group",
     "host": "server.app",
-    "on_complete": "agent.hooks",
+    "on_complete": "agent.config",
 }
 __all__ = [
     "Agent",

@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from connectonion.agent import hooks
 from connectonion.agent.chat import Chat, current_chat
+from connectonion.agent.config import AgentConfig, Hook, by_event
 from connectonion.core.errors import UsageError
 from connectonion.state.store import StrPath
-from connectonion.tools.registry import collect
+from connectonion.tools.tool import collect
 
 
-class Agent:
+class Agent(AgentConfig):
     """Tools, and optionally the model that uses them. With no `llm` or `model`, it is `model:` in host.yaml."""
 
     def __init__(
@@ -27,8 +27,8 @@ class Agent:
         max_iterations: int = 100,
         log: object = None,
         quiet: bool = False,
-        plugins: Iterable[Iterable[hooks.Hook] | hooks.Hook] | None = None,
-        on_events: Iterable[hooks.Hook] | None = None,
+        plugins: Iterable[Iterable[Hook] | Hook] | None = None,
+        on_events: Iterable[Hook] | None = None,
         co_dir: object = None,
         **upstream_options: object,
     ) -> None:
@@ -39,17 +39,11 @@ class Agent:
             raise UsageError("llm must have complete(messages, tools=). Pass tools as tools=, and a name as model=")
         if not isinstance(max_iterations, int) or max_iterations < 1:
             raise UsageError(f"max_iterations must be a whole number above 0, and not {max_iterations!r}")
-        self.name, self.llm, self.model, self.api_key = name, llm, model, api_key
-        self.tools = collect(_several(tools), self)
-        self.system_prompt = _read_prompt(system_prompt)
-        self.max_iterations, self.quiet = max_iterations, quiet
-        self.hooks = hooks.by_event([*(plugins or ()), *(on_events or ())])
+        hooks = by_event([*(plugins or ()), *(on_events or ())])
+        own_tools, prompt = collect(_several(tools), self), _read_prompt(system_prompt)
+        super().__init__(name, llm, model, api_key, own_tools, prompt, max_iterations, quiet, hooks)
         self._chat: Chat | None = None
         self._in_turn = threading.Lock()
-
-    @property
-    def model_name(self) -> str | None:
-        return self.model if self.llm is None else str(getattr(self.llm, "model", None) or type(self.llm).__name__)
 
     @property
     def current_session(self) -> dict[str, Any] | None:

@@ -9,6 +9,8 @@ Message = dict[str, Any]
 
 
 class Chat:
+    """A conversation with the model: its messages so far, and the calls that were approved for it."""
+
     def __init__(
         self, id: str, caller: str = "", messages: Iterable[Message] = (), turn: int = 0, approved: Iterable[str] = ()
     ) -> None:

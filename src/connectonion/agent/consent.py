@@ -12,6 +12,8 @@ from connectonion.gate.permit import Refusal
 
 
 class Answer(NamedTuple):
+    """What a person said about a call, and who it was."""
+
     verdict: Literal["once", "session", "always", "rejected"]
     by: str
     feedback: str = ""

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from connectonion import address
 from connectonion.agent import terminal
-from connectonion.agent.agent import Agent
 from connectonion.agent.chat import Chat, Message
+from connectonion.agent.config import AgentConfig
 from connectonion.agent.consent import Answer, Approver, refused
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
@@ -32,7 +32,7 @@ _NO_PROJECT = "This folder has no whitelist of its own yet, so run `co init` her
 
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """A notebook already runs a loop on this thread, so there the work gets another."""
+    """`asyncio.run`, on another thread if this one already runs a loop, as a notebook's does."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -43,7 +43,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     return asyncio.run(work)
 
 
-async def local_turn(agent: Agent, chat: Chat, prompt: Message, max_iterations: int | None) -> str:
+async def local_turn(agent: AgentConfig, chat: Chat, prompt: Message, max_iterations: int | None) -> str:
     project = store.find_project()
     gate = Gate(project or os.getcwd())
     model = await open_model(agent, gate.policy().settings)
@@ -59,14 +59,14 @@ async def local_turn(agent: Agent, chat: Chat, prompt: Message, max_iterations: 
         return await Loop(agent, model, toolbox, chat, emit).run(prompt, max_iterations)
 
 
-def _dispatcher(agent: Agent, project: str | None, gate: Gate) -> Dispatcher:
+def _dispatcher(agent: AgentConfig, project: str | None, gate: Gate) -> Dispatcher:
     """With no project, the log goes to the user's own `~/.co`."""
     folder = project or os.path.dirname(store.user_dir())
     scratch = f"tmp-{os.urandom(4).hex()}"  # the project's host may be using the usual one
     return Dispatcher(folder, gate, agent.tools, _no_own_cli, scratch=scratch)
 
 
-async def _ask_terminal(agent: Agent, project: str | None, call: Call, refusal: Refusal) -> Answer:
+async def _ask_terminal(agent: AgentConfig, project: str | None, call: Call, refusal: Refusal) -> Answer:
     if project is None:
         refusal = Refusal(f"{refusal.message}\n{_NO_PROJECT}")
     if terminal.is_attended():
@@ -85,7 +85,7 @@ async def _question(question: str, options: list[str]) -> str:
 
 
 async def _typed(prompt: terminal.Prompt[T]) -> T:
-    """No thread reads: after Ctrl-C, one would go on to swallow the user's next line."""
+    """Wait for the answer on the event loop. A thread that read it would, after Ctrl-C, swallow the next line."""
     loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), sys.stdin.fileno()
     loop.add_reader(fd, ready.set)
     try:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from connectonion.agent import content
-from connectonion.agent.agent import Agent
-from connectonion.agent.blocking import in_thread
 from connectonion.agent.chat import Chat, Message, current_chat
-from connectonion.agent.models import Model, ModelError, Reply, ToolCall, callable_name
+from connectonion.agent.config import AgentConfig
+from connectonion.agent.models.base import Model, ModelError, Reply, ToolCall, callable_name
 from connectonion.agent.toolbox import Result, Toolbox
 from connectonion.core.text import shortened
+from connectonion.tools.threads import in_thread
 
 Emit = Callable[[dict[str, Any]], object]
 
@@ -29,12 +29,14 @@ _UNFINISHED = "The turn was stopped before this call had a result. It may or may
 
 
 class Loop:
-    def __init__(self, agent: Agent, model: Model, toolbox: Toolbox, chat: Chat, emit: Emit) -> None:
+    """Runs one turn of a conversation, and reports each step to `emit`."""
+
+    def __init__(self, agent: AgentConfig, model: Model, toolbox: Toolbox, chat: Chat, emit: Emit) -> None:
         self._agent, self._model, self._toolbox, self._chat, self._emit = agent, model, toolbox, chat, emit
         self._tool_names: dict[str, str] = {}  # by the name that the model knows
 
     async def run(self, prompt: Message, max_iterations: int | None = None) -> str:
-        """However it ends, the history is left in a state that a model will take."""
+        """Returns the answer. However the turn ends, it leaves a history that a model will accept."""
         chat = self._chat
         chat.turn += 1
         chat.messages.append(prompt)
@@ -43,7 +45,7 @@ class Loop:
         try:
             self._report("user_input", content=shortened(content.text_of(prompt), _EVENT_CHARS), turn=chat.turn)
             await self._fire("after_user_input")
-            answer = chat.view["result"] = await self._work(max_iterations or self._agent.max_iterations)
+            answer = chat.view["result"] = await self._run_steps(max_iterations or self._agent.max_iterations)
             await self._fire("on_complete")
             return answer
         except ModelError:
@@ -55,28 +57,28 @@ class Loop:
             current_chat.reset(token)
             await self._model.close()
 
-    async def _work(self, steps: int) -> str:
+    async def _run_steps(self, steps: int) -> str:
         for step in range(1, steps + 1):
             self._chat.view["iteration"] = step
-            reply = await self._think(step)
+            reply = await self._next_reply(step)
             if not reply.calls:
                 return f"{reply.text}\n\n[{reply.cut_short}]".strip() if reply.cut_short else reply.text
-            await self._act(reply)
+            await self._run_calls(reply)
         return f"Stopped after {steps} steps (max_iterations), before the task was done. Ask again to go on."
 
-    async def _think(self, step: int) -> Reply:
+    async def _next_reply(self, step: int) -> Reply:
         messages, started = self._chat.messages, time.monotonic()
         content.make_room(messages)
         self._report("llm_call", model=self._model.name, iteration=step, status="running")
-        reply = await self._ask_model()
+        reply = await self._request()
         messages.append(reply.as_message())
-        counts = {"duration_ms": _since(started), "tool_calls_count": len(reply.calls), "usage": reply.usage}
+        counts = {"duration_ms": _ms_since(started), "tool_calls_count": len(reply.calls), "usage": reply.usage}
         self._report("llm_result", status="success", **counts)
         if reply.text and reply.calls:
             self._report("assistant", content=shortened(reply.text, _EVENT_CHARS))
         return reply
 
-    async def _ask_model(self) -> Reply:
+    async def _request(self) -> Reply:
         system, messages = self._agent.system_prompt or _SYSTEM_PROMPT, self._chat.messages
         tools = self._toolbox.offered()
         self._tool_names = {callable_name(tool["name"]): tool["name"] for tool in tools}
@@ -84,14 +86,14 @@ class Loop:
         try:
             return await self._model.complete(system, messages, tools)
         except ModelError as error:
-            # Too many pixels, or a model with no eyes. The tools have run, so the task goes on without the images.
+            # Too many pixels, or a model that takes none. The tools have run, so the task goes on without the images.
             if not ("_from_calls" in messages[-1] and _ABOUT_IMAGES.search(str(error))):
                 raise
             content.forget_images(messages[-1:], why=f"[not shown: {error}]")
         return await self._model.complete(system, messages, tools)
 
-    async def _act(self, reply: Reply) -> None:
-        """In order, since a later call may need what an earlier one did. Every call gets a result."""
+    async def _run_calls(self, reply: Reply) -> None:
+        """Run the calls in order, since a later call may need an earlier one's work. Each gets a result."""
         messages, images = self._chat.messages, list[tuple[str, str]]()
         results = [_tool_message(call, Result(_UNFINISHED, failed=True)) for call in reply.calls]
         messages += results
@@ -121,7 +123,7 @@ class Loop:
         else:
             result = await self._run(call, call.args)
         status, shown = "error" if result.failed else "success", shortened(result.text, _EVENT_CHARS)
-        self._report("tool_result", **about, status=status, result=shown, timing_ms=_since(started))
+        self._report("tool_result", **about, status=status, result=shown, timing_ms=_ms_since(started))
         return result
 
     async def _run(self, call: ToolCall, args: Mapping[str, Any]) -> Result:
@@ -154,10 +156,10 @@ def _tool_message(call: ToolCall, result: Result) -> Message:
 
 
 def _preview(args: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Events are kept for replay, so each stays small."""
+    """The arguments, shortened if they are long, because events are kept for replay."""
     text = json.dumps(args, ensure_ascii=False)
     return args if len(text) <= 4 * _EVENT_CHARS else {"shortened": shortened(text, _EVENT_CHARS)}
 
 
-def _since(started: float) -> int:
+def _ms_since(started: float) -> int:
     return round((time.monotonic() - started) * 1000)

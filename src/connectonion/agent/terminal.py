@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
+from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.text import printable, printable_lines
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ def exact_call(tool: object, args: object) -> str:
 def show_progress(event: Mapping[str, Any]) -> None:
     if event["type"] == "tool_call":
         args = event.get("args")
-        command = args.get("command") if isinstance(args, Mapping) and event.get("name") == "bash" else None
+        command = args.get("command") if isinstance(args, Mapping) and event.get("name") == SHELL_TOOL else None
         say(_brief(f"$ {command}" if command else f"> {event.get('name')} {json.dumps(args, ensure_ascii=False)}"))
     elif event["type"] == "tool_result" and event.get("status") not in ("success", "completed"):
         say(printable_lines("\n".join(f"  {line}" for line in str(event.get("result")).splitlines()[-8:])))
@@ -45,10 +46,10 @@ def show_progress(event: Mapping[str, Any]) -> None:
 
 
 def approval_prompt(tool: object, args: object, reason: object, *, lasting: bool = True) -> Prompt[Verdict]:
-    """Without `lasting` there is nowhere to store "always"."""
+    """Ask whether a call may run. "Always" is offered only with `lasting`, when a project can store it."""
     say(f"{printable_lines(str(reason))}\nThe model wants to run:\n{exact_call(tool, args)}")
-    choices = "[y]es, this call for the [s]ession, " + "this call [a]lways, " * lasting + "or [N]o"
-    say(f"Allow it? {choices}: ", end="")
+    always = "this call [a]lways, " if lasting else ""
+    say(f"Allow it? [y]es, this call for the [s]ession, {always}or [N]o: ", end="")
 
     def read() -> Verdict:
         verdict = _VERDICTS.get(sys.stdin.readline().strip().lower(), "rejected")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from connectonion.agent.content import RESULT_CHARS, split_images
-from connectonion.core.calls import Call, Caller
+from connectonion.core.calls import SHELL_TOOL, Call, Caller
 from connectonion.core.output import HeldOutput
 from connectonion.core.text import shortened
 from connectonion.dispatch import Approve, Dispatcher
@@ -14,12 +14,16 @@ _TOOL_SECONDS = 600  # a model sets no deadline, and `tail -f` must not hold its
 
 
 class Result(NamedTuple):
+    """What the model is shown of one call."""
+
     text: str
     failed: bool = False
     images: tuple[str, ...] = ()
 
 
 class Toolbox(Protocol):
+    """The tools of one turn."""
+
     def offered(self) -> list[dict[str, Any]]:
         """Each tool's `name`, `description` and `parameters`."""
 
@@ -27,7 +31,7 @@ class Toolbox(Protocol):
 
 
 class GatedTools:
-    """`caller` is asked again at each call, as a role can change during a turn. `only` narrows the tools."""
+    """The host's tools, or just those in `only`. `caller` is asked at each call, as a role can change in a turn."""
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class GatedTools:
             if (self._only is None or name in self._only) and (caller.may_approve or policy.permits_tool(name, caller))
         ]
         for listing in listings:
-            if listing["name"] == "bash":
+            if listing["name"] == SHELL_TOOL:
                 listing["description"] += _what_runs(policy.patterns(caller), caller)
         return listings
 

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from connectonion.audit import AuditLog
@@ -20,7 +19,7 @@ from connectonion.gate.policy import Gate, Policy
 from connectonion.protocol.frames import too_large
 from connectonion.runner.builtins import OwnCli
 from connectonion.runner.spawners import Spawners
-from connectonion.tools.registry import Tool
+from connectonion.tools.tool import Tool
 
 # Asks a human about a call that is not listed. Returns who approved it, or None; may raise CallError to say why not.
 Approve = Callable[[Call, Refusal], Awaitable[str | None]]
@@ -146,8 +145,8 @@ class Dispatcher:
         call, thread = execution.call, execution.thread
         if execution.started is not None:
             outcome = outcome._replace(duration_ms=round((time.monotonic() - execution.started) * 1000))
-        if thread and thread.is_running:  # a thread cannot be stopped, so it keeps its slot
-            thread.on_late_return = partial(self._limiter.give_back, call.caller.address)
+        if thread and not thread.done():  # a thread cannot be stopped, so it keeps its slot
+            thread.add_done_callback(lambda _: self._limiter.give_back(call.caller.address))
         elif execution.has_slot:
             self._limiter.give_back(call.caller.address)
         if execution.audit_id is not None:
@@ -163,6 +162,6 @@ def _timeout_message(seconds: float, by_limit: bool, execution: Execution) -> st
     message = f"exec timed out after {seconds:g}s" + (" (the host's call_seconds limit)" if by_limit else "")
     if execution.started is None:
         return f"{message}, before it started"
-    if execution.thread and execution.thread.is_running:
+    if execution.thread and not execution.thread.done():
         return f"{message}. A blocking Python tool cannot be stopped, so it may still be running"
     return message

@@ -1,5 +1,6 @@
 """The kinds of call. Each has a check, which gives a permit or a refusal, and a run, which takes only that permit."""
 
+import asyncio
 import inspect
 import json
 import re
@@ -26,8 +27,8 @@ from connectonion.runner.line import LineRun
 from connectonion.runner.spawners import Spawners
 from connectonion.tools import builtin
 from connectonion.tools.files import FileTools
-from connectonion.tools.registry import Tool, collect, render
-from connectonion.tools.threads import Job, Threads
+from connectonion.tools.threads import in_thread
+from connectonion.tools.tool import Tool, collect, render
 
 _IMAGE_URL = re.compile(IMAGE_URL.encode())
 
@@ -60,7 +61,7 @@ class Execution:
     has_slot: bool = False
     audit_id: str | None = None
     started: float | None = None  # None until something runs
-    thread: Job | None = None  # a blocking tool's, which may outlive the call
+    thread: asyncio.Future[Any] | None = None  # a blocking tool's, which may outlive the call
 
 
 class Kind(ABC, Generic[P]):
@@ -108,12 +109,13 @@ class ToolKind(Kind[ToolPermit]):
 
     def __init__(self, own_tools: Mapping[str, Tool]) -> None:
         self._own_tools = {name: tool for name, tool in own_tools.items() if name != SHELL_TOOL}
-        self._threads = Threads()
         self.tools: dict[str, Tool] = {}
 
     def adopt(self, policy: Policy) -> None:
         """Make the file tools again, since they hold the secret rules, which an edit may have changed."""
-        self.tools = collect([builtin.bash, builtin.ask_user, FileTools(policy.secrets)]) | self._own_tools
+        self.tools = (
+            collect([builtin.bash, builtin.ask_user, FileTools(policy.secrets)], built_in=True) | self._own_tools
+        )
 
     def listing(self, caller: Caller, policy: Policy) -> list[dict[str, Any]]:
         return [tool.listing() for name, tool in self.tools.items() if policy.permits_tool(name, caller)]
@@ -133,12 +135,14 @@ class ToolKind(Kind[ToolPermit]):
         if tool is None:
             available = [listed["name"] for listed in self.listing(call.caller, execution.policy)]
             return Outcome("failed", f"unknown tool {call.tool!r} (available: {available})")
-        if problem := tool.problem_with(call.args):
-            return Outcome("failed", problem)
-        execution.started = time.monotonic()
         tokens = calls.current_call.set(call), calls.browser_sites.set(execution.policy.settings.browser_sites)
         try:
-            data = render(await self._invoke(tool, execution))
+            work = tool.bind(call.args)
+            execution.started = time.monotonic()
+            if not tool.is_async:
+                execution.thread = in_thread(work)
+            value = await asyncio.shield(execution.thread) if execution.thread else work()
+            data = render(await value if inspect.isawaitable(value) else value)
         except (CallError, KeyboardInterrupt):
             raise
         except (Exception, SystemExit) as error:
@@ -147,19 +151,9 @@ class ToolKind(Kind[ToolPermit]):
             calls.current_call.reset(tokens[0])
             calls.browser_sites.reset(tokens[1])
         # What a file holds is never taken for an image; what the owner's own tool returns may be one.
-        is_image = call.tool in self._own_tools and _IMAGE_URL.search(data)
+        is_image = not tool.is_built_in and _IMAGE_URL.search(data)
         await write_paced(execution.output, IMAGE if is_image else STDOUT, data)
         return Outcome()
-
-    async def _invoke(self, tool: Tool, execution: Execution) -> object:
-        if tool.is_async:
-            return await tool(execution.call.args)
-        execution.thread = self._threads.start(tool, execution.call.args)
-        value, error = await execution.thread.ended
-        if error:
-            plain = isinstance(error, Exception | SystemExit) and not isinstance(error, StopIteration)
-            raise error if plain else RuntimeError(repr(error))
-        return await value if inspect.isawaitable(value) else value
 
 
 class ListingKind(Kind[PlainPermit]):

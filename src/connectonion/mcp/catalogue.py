@@ -6,9 +6,10 @@ from typing import Any
 
 from connectonion.client.connector import Connector
 from connectonion.client.listing import list_tools
+from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import UserError
 from connectonion.tools import builtin
-from connectonion.tools.registry import collect
+from connectonion.tools.tool import collect
 from mcp import types
 
 _LISTING_SECONDS = 8  # some clients give a server only 10 s to start
@@ -61,14 +62,14 @@ class Catalogue:
         listing = await asyncio.to_thread(list_tools, self._connector, _LISTING_SECONDS)
         try:
             tools = {tool["name"]: tool for tool in listing["tools"]}
-            if self._ask and "bash" not in tools:  # with nothing listed, a command can still be asked for
-                tools["bash"] = collect([builtin.bash])["bash"].listing()
+            if self._ask and SHELL_TOOL not in tools:  # with nothing listed, a command can still be asked for
+                tools[SHELL_TOOL] = collect([builtin.bash], built_in=True)[SHELL_TOOL].listing()
             return [self._describe(tool, listing["patterns"]) for tool in tools.values()]
         except (KeyError, TypeError, ValueError):
             raise UserError("the host's list of tools is malformed") from None
 
     def _describe(self, tool: dict[str, Any], patterns: list[str]) -> types.Tool:
-        description = self._describe_bash(patterns) if tool["name"] == "bash" else tool["description"]
+        description = self._describe_bash(patterns) if tool["name"] == SHELL_TOOL else tool["description"]
         return types.Tool(name=tool["name"], description=description, input_schema=tool["parameters"])
 
     def _describe_bash(self, patterns: list[str]) -> str:

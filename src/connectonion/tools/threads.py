@@ -1,6 +1,7 @@
-"""Threads for blocking tools: one for each call in flight, so that none waits for another.
+"""Run blocking code from the host's event loop: tools, hooks, a model's SDK, the conversation store.
 
-They are daemons, unlike ThreadPoolExecutor's, because a tool that never returns must not keep a host from stopping.
+Each piece of work in flight has a thread of its own, so that none waits for another. The threads are daemons, unlike
+those of `asyncio.to_thread`, because a tool that never returns must not keep a host from stopping.
 """
 
 import asyncio
@@ -10,59 +11,47 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+from connectonion.core.errors import UserError
+
+T = TypeVar("T")
+_Inbox = queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]]
 
 _IDLE_SECONDS = 30
+_idle: list[_Inbox] = []  # one for each thread that waits for work
 
 
-class Job:
-    """A thread cannot be stopped: cancelling `ended` only stops the waiting."""
-
-    def __init__(self, work: Callable[[], Any]) -> None:
-        self.work = work
-        # The value, or what was raised.
-        self.ended: asyncio.Future[tuple[Any, BaseException | None]] = asyncio.get_running_loop().create_future()
-        self.is_running = True
-        self.on_late_return: Callable[[], None] | None = None
-
-    def finish(self, value: object, error: BaseException | None) -> None:
-        self.is_running = False
-        if not self.ended.cancelled():
-            self.ended.set_result((value, error))
-        if self.on_late_return:
-            self.on_late_return()
+def in_thread(function: Callable[..., T], *args: object) -> asyncio.Future[T]:
+    """Start the function with the caller's context variables. Cancelling the future does not stop the thread."""
+    future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+    try:
+        inbox = _idle.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="co-tool", daemon=True).start()
+    inbox.put((partial(contextvars.copy_context().run, function, *args), future))
+    return future
 
 
-class Threads:
-    def __init__(self) -> None:
-        self._idle: list[queue.SimpleQueue[Job]] = []
-
-    def start(self, function: Callable[..., Any], *args: object) -> Job:
-        """Raises RuntimeError if the system has no thread to give."""
-        job = Job(partial(contextvars.copy_context().run, function, *args))
+def _serve(inbox: _Inbox) -> None:
+    while True:
         try:
-            inbox = self._idle.pop()
-        except IndexError:
-            inbox = queue.SimpleQueue()
-            threading.Thread(target=self._work, args=(inbox,), name="co-tool", daemon=True).start()
-        inbox.put(job)
-        return job
+            _run(inbox, *inbox.get(timeout=_IDLE_SECONDS))
+        except queue.Empty:
+            with suppress(ValueError):  # the inbox was just taken, so work is on its way
+                _idle.remove(inbox)
+                return
 
-    def _work(self, inbox: queue.SimpleQueue[Job]) -> None:
-        while True:
-            try:
-                self._do(inbox, inbox.get(timeout=_IDLE_SECONDS))
-            except queue.Empty:
-                with suppress(ValueError):  # already taken, so a job is on its way
-                    self._idle.remove(inbox)
-                    return
 
-    def _do(self, inbox: queue.SimpleQueue[Job], job: Job) -> None:
-        value, raised = None, None
-        try:
-            value = job.work()
-        except BaseException as error:  # even sys.exit() in a tool only fails its own call
-            raised = error
-        self._idle.append(inbox)
-        with suppress(RuntimeError):  # the host has stopped
-            job.ended.get_loop().call_soon_threadsafe(job.finish, value, raised)
+def _run(inbox: _Inbox, work: Callable[[], object], future: asyncio.Future[Any]) -> None:
+    try:
+        settle = partial(future.set_result, work())
+    except BaseException as error:
+        # sys.exit() must fail only this call, and a future cannot hold StopIteration.
+        if isinstance(error, StopIteration) or not isinstance(error, Exception):
+            error = UserError(f"{type(error).__name__}: {error}")
+        settle = partial(future.set_exception, error)
+    _idle.append(inbox)
+    with suppress(RuntimeError):  # the host has stopped
+        future.get_loop().call_soon_threadsafe(lambda: future.cancelled() or settle())

@@ -1,7 +1,7 @@
 """Ready-made plugins for an `Agent`, under the import path that scripts for upstream use."""
 
 from connectonion.agent.chat import current_chat
-from connectonion.agent.hooks import after_user_input
+from connectonion.agent.config import after_user_input
 from connectonion.useful_tools.browser_tools import bound_session
 
 __all__ = ["bind_browser_session"]

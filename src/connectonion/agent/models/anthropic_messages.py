@@ -23,6 +23,8 @@ _CUT_SHORT = {
 
 
 class AnthropicModel:
+    """A Claude model, through Anthropic's SDK."""
+
     def __init__(self, name: str, api_key: str | None) -> None:
         key, token = api_key or os.environ.get("ANTHROPIC_API_KEY"), os.environ.get("ANTHROPIC_AUTH_TOKEN")
         if not key and not token:

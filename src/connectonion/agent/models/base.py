@@ -23,6 +23,8 @@ class ModelError(UserError):
 
 
 class ToolCall(NamedTuple):
+    """A call that the model asks for."""
+
     id: str
     name: str
     args: dict[str, Any] | None  # None if they were no JSON object
@@ -30,6 +32,8 @@ class ToolCall(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """One answer of the model: text, tool calls, or both."""
+
     text: str
     calls: Sequence[ToolCall] = ()
     cut_short: str | None = None  # why, if it was
@@ -52,6 +56,8 @@ class Reply(NamedTuple):
 
 
 class Model(Protocol):
+    """A provider's adapter, open for one turn."""
+
     name: str
 
     async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply: ...
@@ -60,7 +66,7 @@ class Model(Protocol):
 
 
 def callable_name(name: str) -> str:
-    """Providers refuse a whole request for one name outside this pattern, be it a tool's or one in the history."""
+    """The tool's name in a form that providers accept. They refuse a whole request for one name that is not."""
     if re.fullmatch(r"[\w-]{1,64}", name, re.ASCII):
         return name
     digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:8]
@@ -96,7 +102,7 @@ def _arguments(given: object) -> dict[str, Any] | None:
 
 
 def request_failed(model: str, error: Exception, key: str, key_name: str) -> ModelError:
-    """A provider's refusal of a key may quote it, so that text is never passed on."""
+    """The SDK's error, in words fit for a caller. A provider's refusal of a key may quote it, and is left out."""
     status = getattr(error, "status_code", None)
     if status in (401, 403):
         return ModelError(f"the provider of {model} refused the key (HTTP {status}). Check {key_name} where it runs.")

@@ -16,6 +16,8 @@ _REASONING = ("reasoning_content", "reasoning_details")
 
 
 class OpenAIModel:
+    """A model on any server that speaks Chat Completions, through OpenAI's SDK."""
+
     def __init__(self, name: str, api_key: str | None) -> None:
         key, url = api_key or os.environ.get("OPENAI_API_KEY"), os.environ.get("OPENAI_BASE_URL")
         if not key and not url:

@@ -6,7 +6,7 @@ from connectonion.cli.common import Parser
 from connectonion.cli.reach import add_route_options, connector_for
 from connectonion.client.listing import list_tools
 from connectonion.core.text import printable
-from connectonion.tools.schema import usage
+from connectonion.tools.tool import usage
 
 
 def tools_parser() -> Parser:

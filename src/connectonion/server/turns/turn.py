@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from connectonion.agent.agent import Agent
-from connectonion.agent.blocking import in_thread
 from connectonion.agent.chat import Chat, Message
 from connectonion.agent.consent import Answer, Approver
 from connectonion.agent.content import encodable
@@ -24,6 +23,7 @@ from connectonion.protocol.frames import Frame
 from connectonion.server.turns import history
 from connectonion.server.turns.feed import Feed, output
 from connectonion.tools import builtin
+from connectonion.tools.threads import in_thread
 
 if TYPE_CHECKING:
     from connectonion.server.state import HostState

@@ -1,14 +1,37 @@
-"""Hooks around a turn and its tools. Each takes the agent; a plugin is a list of them. None fires for a direct call."""
+"""What an agent is made of: its model, tools, prompt and hooks. `Agent` adds the ways to run it."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from connectonion.core.errors import UsageError
+from connectonion.tools.tool import Tool
 
 Handler = Callable[[Any], object]
 
 
+@dataclass(eq=False, repr=False)  # a repr would show the key
+class AgentConfig:
+    """The part of an `Agent` that a turn reads."""
+
+    name: str
+    llm: Any  # an object with `complete(messages, tools=)`, which comes before `model`
+    model: str | None
+    api_key: str | None
+    tools: dict[str, Tool]
+    system_prompt: str | None
+    max_iterations: int
+    quiet: bool
+    hooks: dict[str, list[Handler]]  # by event
+
+    @property
+    def model_name(self) -> str | None:
+        return self.model if self.llm is None else str(getattr(self.llm, "model", None) or type(self.llm).__name__)
+
+
 class Hook(NamedTuple):
+    """Handlers for one event of a turn; a plugin is a list of hooks. None fires for a direct call."""
+
     event: str
     handlers: tuple[Handler, ...]
 
@@ -28,6 +51,7 @@ on_complete = _event("on_complete", "when a turn has its answer")
 
 
 def by_event(hooks: Iterable[object]) -> dict[str, list[Handler]]:
+    """The handlers of some hooks and plugins."""
     table: dict[str, list[Handler]] = {}
     for entry in hooks:
         for hook in entry if isinstance(entry, list | tuple) and not isinstance(entry, Hook) else [entry]:

@@ -1,0 +1,142 @@
+"""Convert between JSON and the Python values of an owner's tools, with pydantic.
+
+pydantic is slow to import, so this module is loaded only where such a tool or such a value turns up.
+"""
+
+import dataclasses
+import datetime
+import enum
+import inspect
+import json
+import math
+import types
+import typing
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import pydantic
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
+
+# Strict, because the gate has judged the arguments as they were sent: "no" must not turn into False afterwards.
+# A pydantic model keeps its own settings.
+_CONFIG = pydantic.ConfigDict(strict=True, extra="forbid", validate_by_name=True)
+
+
+class TypedParameter:
+    """One parameter of an owner's tool: its JSON Schema, and the conversion of an argument to the annotated type."""
+
+    def __init__(self, parameter: inspect.Parameter, function: Callable[..., object]) -> None:
+        annotation: Any = _evaluated(parameter.annotation, function)
+        field = parameter.default if isinstance(parameter.default, FieldInfo) else ...
+        container = dict if typing.is_typeddict(annotation) else typing.get_origin(annotation)
+        # Of a type that pydantic cannot make from JSON, only a list or a dict around it is checked.
+        for wanted in (annotation, container if container in (list, dict) else Any):
+            with suppress(pydantic.PydanticUserError, TypeError):
+                if parameter.default is None and wanted is not Any:
+                    wanted = wanted | None
+                self._model = pydantic.create_model("Argument", value=(wanted, field), __config__=_CONFIG)
+                schema = self._model.model_json_schema(schema_generator=_Untitled)
+                break
+        self._field = self._model.model_fields["value"]
+        self.required = self._field.is_required() and (field is not ... or parameter.default is parameter.empty)
+        # A `Field(...)` is not itself the default, so the tool must be handed the value that it stands for.
+        make_default = partial(self._field.get_default, call_default_factory=True, validated_data={})
+        self.make_default = None if self._field.is_required() else make_default
+        self.definitions: dict[str, Any] = {}  # of the types that contain themselves
+        [own] = schema["properties"].values()
+        self.schema: dict[str, Any] = self._inlined(own, schema.get("$defs", {}), ())
+
+    def convert(self, value: object) -> object:
+        """Raises ValueError, which says what is wrong and where."""
+        # This is quicker, and keeps text that pydantic refuses, such as a file's name that is not UTF-8.
+        if self._field.annotation in (Any, type(value), type(value) | types.NoneType) and not self._field.metadata:
+            return value
+        try:
+            return _as_sent(value, vars(self._model.model_validate_json(json.dumps({"value": value})))["value"])
+        except pydantic.ValidationError as error:
+            faults = (": ".join([*map(str, fault["loc"][1:]), fault["msg"]]) for fault in error.errors()[:5])
+            raise ValueError("; ".join(faults)) from None
+
+    def _inlined(self, node: Any, definitions: dict[str, Any], within: tuple[str, ...]) -> Any:
+        """The schema with each `$ref` written out, since many models and MCP clients do not follow them."""
+        if isinstance(node, list):
+            return [self._inlined(item, definitions, within) for item in node]
+        if not isinstance(node, dict):
+            return node
+        name = str(node.get("$ref")).removeprefix("#/$defs/")
+        if name in within:
+            self.definitions = definitions
+        elif name in definitions:
+            beside = {key: value for key, value in node.items() if key != "$ref"}
+            return self._inlined(definitions[name] | beside, definitions, (*within, name))
+        return {key: self._inlined(value, definitions, within) for key, value in node.items()}
+
+
+class _Untitled(GenerateJsonSchema):
+    """Leaves out the titles that only repeat a field's name."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def _evaluated(annotation: object, function: Callable[..., object]) -> object:
+    """The type that an annotation names, or Any if there is none or only type checkers know it."""
+    holder = types.SimpleNamespace(__annotations__={"it": Any if annotation is inspect.Parameter.empty else annotation})
+    try:
+        names = getattr(inspect.unwrap(function), "__globals__", {})
+        return typing.get_type_hints(holder, names, include_extras=True)["it"]
+    except (NameError, SyntaxError, TypeError, AttributeError):
+        return Any
+
+
+def _as_sent(sent: Any, converted: Any) -> Any:
+    """Undo the two conversions that a plain call would not make: 2 to 2.0, and a list to a one-shot iterator."""
+    if type(sent) is int and type(converted) is float and sent == converted:
+        return sent
+    if isinstance(converted, Iterator):
+        converted = list(converted)
+    if type(sent) is type(converted) is list and len(sent) == len(converted):
+        return list(map(_as_sent, sent, converted))
+    if type(sent) is type(converted) is dict:
+        return {key: _as_sent(sent.get(key), value) for key, value in converted.items()}
+    return converted
+
+
+def jsonable(value: Any) -> Any:
+    """The value as `json.dumps` takes it, with NaN and infinity as None. Raises TypeError, which names the type."""
+    if isinstance(value, enum.Enum):
+        return jsonable(value.value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {_key(jsonable(key)): jsonable(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
+        return jsonable(value.tolist())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, datetime.datetime | datetime.time | datetime.timedelta):
+        return str(value)  # the form that callers of the first release parse
+    if isinstance(value, list | tuple | set | frozenset):
+        return [jsonable(item) for item in value]
+    try:
+        return jsonable(to_jsonable_python(value, by_alias=False, fallback=_unknown_to_pydantic))
+    except UnicodeError:
+        raise TypeError("bytes that are not UTF-8 have no JSON form") from None
+
+
+def _key(key: object) -> str:
+    return key if isinstance(key, str) else json.dumps(key, ensure_ascii=False)
+
+
+def _unknown_to_pydantic(value: object) -> object:
+    if type(value).__str__ is not object.__str__:  # its class gave it a text of its own, which is no repr
+        return str(value)
+    if isinstance(value, Collection | Iterator) and not hasattr(value, "keys"):
+        return list(value)
+    raise TypeError(f"a value of type {type(value).__name__} has no JSON form")

@@ -15,7 +15,8 @@ from connectonion.config.settings import Limits, Settings, TrustLevel
 from connectonion.core import errors
 from connectonion.core.about import VERBS
 from connectonion.core.result import ExecResult, exit_status
-from connectonion.protocol import announce, frames, handshake, packets
+from connectonion.protocol import frames, handshake, relay
+from connectonion.protocol.relay import CONN_ID, PACKETS, Packet
 
 MODULES = ("", ".address", ".useful_plugins", ".useful_tools.browser_tools")
 PROTOCOLS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
@@ -99,12 +100,12 @@ def _codes():
     yield from (f"exit {name} {getattr(protocol, name)}" for name in ("NO_TAB", "BUSY", "NO_MODEL"))
     for kind in errors.ERROR_KINDS:
         yield f"error_kind {kind} exits {exit_status(ExecResult(status='error', error_kind=kind))}"
-    yield from (f"extension {name}" for name in (*handshake.EXTENSIONS, announce.PACKETS, announce.CONN_ID))
+    yield from (f"extension {name}" for name in (*handshake.EXTENSIONS, PACKETS, CONN_ID))
     for name in ("STDIN", "STDOUT", "STDERR", "IMAGE", "NOTE"):
         yield f"bytes of chunk {name}: {frames.encode(frames.Chunk(getattr(frames, name), 'id', b'data')).hex()}"
     yield f"bytes of a bundle: {frames.bundle([b'one', b'two']).hex()}"
     for name in ("OPEN", "TEXT", "BINARY", "CREDIT", "CLOSE"):
-        yield f"bytes of packet {name}: {packets.encode(getattr(packets, name), 7, b'body').hex()}"
+        yield f"bytes of packet {name}: {Packet(getattr(relay, name), 7, b'body').encode().hex()}"
 
 
 def _settings():

@@ -12,7 +12,8 @@ import pytest
 
 from connectonion import address
 from connectonion.client.listing import list_tools
-from connectonion.protocol import announce, frames, signing
+from connectonion.protocol import frames, signing
+from connectonion.protocol.relay import announce
 from support.hosts import CO, wait_for
 from support.raw import RawCaller, exec_frame
 from support.relays import RelayProcess, Wires
@@ -79,7 +80,7 @@ def _frames(host, relay):
                 plain.send(signing.sign_command(host.keys, host.address, frame) if frame["type"] == "EXEC" else frame)
                 plain.result()
         with Wires() as wires:
-            announcing = partial(announce.build, address.generate(), relay.url, [], "box")
+            announcing = partial(announce, address.generate(), relay.url, [], "box")
             link = wires.announce(relay, announcing())
             seen.append(link.frame())
             link.send(answer := announcing(seen[-1]["challenge"]))

@@ -8,8 +8,8 @@ import pytest
 from connectonion.net.listen import listen
 from connectonion.relay.admission import AllowList
 from connectonion.relay.app import Relay
-from connectonion.relay.limits import Limits
-from connectonion.relay.routes import Routes
+from connectonion.relay.limits import RelayLimits
+from connectonion.relay.state import RelayState
 from connectonion.server.relay_client import RelayClient
 from support.hosts import wait_for
 from support.relays import new_keys, relay, start_relay, wires  # noqa: F401
@@ -74,10 +74,10 @@ class EchoHost(Background):
     def __init__(self, relay_url, endpoints=()):
         keys = new_keys()
         self.address, self.sessions, self.said = keys["address"], [], []
-        self.uplink = RelayClient(
+        self.relay_client = RelayClient(
             keys, relay_url, self._open, endpoints=lambda: [*endpoints], name="echo", log=self.said.append
         )
-        super().__init__(self.uplink.run())
+        super().__init__(self.relay_client.run())
 
     def _open(self, link):
         self.sessions.append(EchoSession(link))
@@ -90,14 +90,14 @@ def relay_in_process():
     with ExitStack() as stack:
 
         def start(allowed=(), allow_file=None, nats_urls=()):
-            routes, ready = Routes(Limits(), AllowList(allowed, allow_file, print), []), threading.Event()
+            state, ready = RelayState(RelayLimits(), AllowList(allowed, allow_file, print), []), threading.Event()
             listener = stack.enter_context(listen("127.0.0.1", 0))
             url = f"ws://127.0.0.1:{listener.getsockname()[1]}"
             stack.callback(
-                Background(Relay(routes).serve(listener, nats_urls=nats_urls, ready=ready.set, log=print)).stop
+                Background(Relay(state).serve(listener, nats_urls=nats_urls, ready=ready.set, log=print)).stop
             )
             wait_for(ready.is_set, "the relay to listen")
-            return SimpleNamespace(url=url, routes=routes)
+            return SimpleNamespace(url=url, state=state)
 
         yield start
 
@@ -110,7 +110,7 @@ def echo_host():
             host = EchoHost(relay_url, **options)
             stack.callback(host.stop)
             if wait:
-                wait_for(lambda: host.uplink.connected, "the uplink to connect")
+                wait_for(lambda: host.relay_client.connected, "the host to connect")
             return host
 
         yield start

@@ -9,7 +9,7 @@ import pytest
 
 from connectonion import address
 from connectonion.core.errors import ProtocolError
-from connectonion.protocol import announce
+from connectonion.protocol.relay import Announcement, announce, sign_announce
 from support.relays import new_keys, plain_announce
 
 VECTORS = json.loads((Path(__file__).parents[1] / "data" / "vectors.json").read_text())
@@ -24,10 +24,10 @@ def still_serves(wires, relay, host):
 def test_upstreams_frames_verify_and_are_signed_alike(version, monkeypatch):
     frame = VECTORS["announce"][version]["frame"]
     monkeypatch.setattr(time, "time", lambda: frame["timestamp"])
-    assert announce.verify(frame).endpoints == frame["endpoints"]
-    assert announce.sign(address.from_seed(b"\x11" * 32), frame) == frame
+    assert Announcement.verify(frame).endpoints == frame["endpoints"]
+    assert sign_announce(address.from_seed(b"\x11" * 32), frame) == frame
     with pytest.raises(ProtocolError, match="invalid signature"):
-        announce.verify(frame | {"endpoints": ["http://127.0.0.1:1"]})
+        Announcement.verify(frame | {"endpoints": ["http://127.0.0.1:1"]})
 
 
 def test_lookup_follows_the_link(relay, wires):
@@ -119,8 +119,8 @@ def test_our_own_announces_are_useless_as_copies(relay, start_relay, wires):
 def test_a_public_url_admits_its_name_and_stops_a_passed_on_challenge(start_relay, wires):
     relay, keys = start_relay("--public-url", "wss://relay.test"), new_keys()
     assert wires.announce(relay, plain_announce(new_keys(), "wss://Relay.test/")).frame()["type"] == "ANNOUNCE_OK"
-    middleman = wires.announce(relay, announce.build(keys, "wss://other.test", [], "host"))
-    middleman.send(announce.build(keys, "wss://other.test", [], "host", middleman.frame()["challenge"]))
+    middleman = wires.announce(relay, announce(keys, "wss://other.test", [], "host"))
+    middleman.send(announce(keys, "wss://other.test", [], "host", middleman.frame()["challenge"]))
     assert "other.test" in middleman.refusal()
 
 

@@ -36,13 +36,14 @@ def test_health_and_metrics(start_relay, wires):
 
 
 def test_hosts_clients_and_messages_are_bounded(start_relay, wires):
-    relay, keys = start_relay("--max-hosts", 1, "--max-clients", 1, "--max-message", "1M"), new_keys()
+    relay, keys = start_relay("--max-hosts", 1, "--max-clients", 1, "--max-message", "1MB"), new_keys()
     wires.own_host(relay, keys)
     assert "full, with 1 hosts" in wires.announce(relay, plain_announce(new_keys(), relay.url)).refusal()
     host = wires.own_host(relay, keys)  # it takes its own place
     client = wires.client(relay, host.address)
     host.receive(), host.receive()
-    assert "full, with 1 clients" in wires.client(relay, host.address).refusal()
+    refusal = wires.client(relay, host.address).frame()
+    assert "full, with 1 clients" in refusal["message"] and refusal["code"] == "LIMIT"
     client.send(bytes(1 << 20))
     assert len(host.receive()) > 1 << 20
     client.send(bytes((1 << 20) + 1))
@@ -79,7 +80,7 @@ def test_a_silent_host_and_a_delisted_one_lose_their_addresses(relay_in_process,
     live, silent, delisted = (wires.plain_host(relay, each) for each in keys)
     with silent.socket.protocol_mutex:  # so that it answers no ping
         listed.write_text("")
-        wait_for(lambda: list(relay.routes.hosts) == [live.address])
+        wait_for(lambda: list(relay.state.hosts) == [live.address])
     assert "only listed hosts" in delisted.refusal()
 
 
@@ -156,12 +157,14 @@ def test_a_signal_ends_it_cleanly(start_relay, wires, number):
 )
 def test_a_mistake_is_named(options, cause):
     with pytest.raises(UserError, match=cause):
-        command.main(["--bind", "127.0.0.1", "--port", "0", *options])
+        command.run_relay(["--bind", "127.0.0.1", "--port", "0", *options])
 
 
 def test_an_absent_nats_stops_it_without_showing_the_password():
     with pytest.raises(UserError, match="cannot use NATS") as raised:
-        command.main(["--bind", "127.0.0.1", "--port", "0", "--nats", f"nats://me:hunter2@127.0.0.1:{free_port()}"])
+        command.run_relay(
+            ["--bind", "127.0.0.1", "--port", "0", "--nats", f"nats://me:hunter2@127.0.0.1:{free_port()}"]
+        )
     assert "hunter2" not in str(raised.value)
 
 
@@ -176,7 +179,7 @@ def systemd_reading(unit, tmp_path):
 
 
 def test_the_printed_service_is_valid_and_confined(capsys, tmp_path):
-    assert command.main(["--port", "443", "--print-service", "--max-hosts", "5"]) == 0
+    assert command.run_relay(["--port", "443", "--print-service", "--max-hosts", "5"]) == 0
     reading = systemd_reading(capsys.readouterr().out, tmp_path)
     assert f"{sys.executable} -P -m connectonion relay --port 443 --max-hosts 5\n" in reading
     assert "ProtectSystem: strict" in reading

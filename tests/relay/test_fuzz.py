@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from connectonion.protocol import announce, packets
+from connectonion.protocol.relay import CONN_ID, PACKETS, Packet
 from connectonion.server import relay_client
 from support.hosts import wait_for
 from support.relays import Wires, new_keys, plain_announce
@@ -21,7 +21,7 @@ TYPES = ["ANNOUNCE", "ANNOUNCE_OK", "ANNOUNCE_CHALLENGE", "SEAL", "CONNECT", "SE
 FIELDS = ["address", "timestamp", "signature", "relay", "endpoints", "relay_features", "challenge", "to"]
 FIELDS += ["session_id", "conn_id", "max_message_bytes", "error"]
 VALUES = [None, True, 0, -1, 0.5, 10**400, float("nan"), float("inf"), "", "a", "\ud800", "\0", "x" * 5000, {}, [[]]]
-VALUES += [[announce.PACKETS], [announce.CONN_ID, {}], {"a": 1}, "0x" + "0" * 64, "ws://[", "ws://é" + "é" * 70]
+VALUES += [[PACKETS], [CONN_ID, {}], {"a": 1}, "0x" + "0" * 64, "ws://[", "ws://é" + "é" * 70]
 
 
 def fields(rng):
@@ -32,7 +32,7 @@ def message(rng, types=TYPES):
     text = json.dumps({"type": rng.choice(types), **fields(rng)})
     depth = rng.randint(900, 1100)
     nested = f'{text[:-1]}, "deep": {"[" * depth}{"]" * depth}}}'
-    packet = packets.encode(rng.randint(0, 5), rng.randint(0, 3), rng.randbytes(rng.randint(0, 12)))
+    packet = Packet(rng.randint(0, 5), rng.randint(0, 3), rng.randbytes(rng.randint(0, 12))).encode()
     rubbish = [text[: rng.randrange(len(text))], text.encode(), rng.randbytes(rng.randint(0, 12)), nested]
     return rng.choice([text, text, text, packet, packet, rng.choice(rubbish)])
 
@@ -61,7 +61,7 @@ def test_the_relay_survives(start_relay, wires):
     assert "Traceback" not in relay.log
 
 
-def test_the_uplink_survives(wires, echo_host, monkeypatch):
+def test_the_relay_client_survives(wires, echo_host, monkeypatch):
     monkeypatch.setattr(relay_client, "QUIET_SECONDS", 0.05)
     rng, failures = random.Random(2), []
     with PlainRelay() as relay:

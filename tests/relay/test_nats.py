@@ -10,12 +10,14 @@ from types import SimpleNamespace
 
 import nats
 import pytest
+import uvloop
 
 from connectonion.core.errors import ProtocolError
 from connectonion.relay.admission import AllowList
-from connectonion.relay.limits import Limits
-from connectonion.relay.routes import Routes
-from connectonion.relay.trunk import NodeLink
+from connectonion.relay.limits import RelayLimits
+from connectonion.relay.nats import _Client
+from connectonion.relay.node_link import NodeLink
+from connectonion.relay.state import RelayState
 from support.hosts import wait_for
 from support.relays import NatsProcess, RelayProcess, new_keys, plain_announce
 
@@ -62,7 +64,7 @@ def test_upstreams_hosts_are_reached_too(cluster, wires):
     host.send({"type": "CONNECTED", "conn_id": host.frame()["conn_id"]})
     assert client.frame()["type"] == "CONNECTED"
     host.close()
-    assert client.refusal() == f"Agent not connected: {host.address}"
+    assert client.frame().items() >= {"message": f"Agent not connected: {host.address}", "code": "HOST_OFFLINE"}.items()
 
 
 def test_200_mb_pass_whole_beside_a_stalled_client(cluster, echo_host, wires):
@@ -139,7 +141,7 @@ def test_a_chunk_out_of_sequence_ends_the_session(cluster, echo_host, wires):
     def gaps():
         return cluster.a.drops("nats_gap") + cluster.b.drops("nats_gap")
 
-    while not host.sessions[0].is_closed:  # earlier tests may have left other trunks
+    while not host.sessions[0].is_closed:  # earlier tests may have left other links
         asyncio.run(repeat_a_chunk())
         time.sleep(0.1)
     assert "Agent not connected" in client.refusal()
@@ -149,9 +151,9 @@ def test_a_chunk_out_of_sequence_ends_the_session(cluster, echo_host, wires):
 
 def test_nothing_behind_a_lost_chunk_is_delivered():
     async def run():
-        routes, chunks = Routes(Limits(), AllowList([], None, print), []), []
-        sender, receiver = NodeLink(chunks.append, 1024, routes), NodeLink(lambda chunk: None, 1024, routes)
-        sender.line.open(new_keys()["address"]).deliver(bytes(3000))
+        state, chunks = RelayState(RelayLimits(), AllowList([], None, print), []), []
+        sender, receiver = NodeLink(chunks.append, 1024, state), NodeLink(lambda chunk: None, 1024, state)
+        sender.streams.open(new_keys()["address"]).send(bytes(3000))
         await asyncio.sleep(0)
         assert max(map(len, chunks)) == 1024
         sender.beat()
@@ -185,3 +187,19 @@ def test_a_nats_user_without_the_permissions_is_told(tmp_path, start_relay):
     with NatsProcess("-c", tmp_path / "nats.conf") as bus:
         relay = start_relay("--nats", bus.url.replace("//", "//relay:dummy@"))
         wait_for(lambda: "subscribe to co.>" in relay.log, "the advice")
+
+
+def test_losing_nats_with_data_unsent_is_a_clean_close(cluster):
+    async def run():
+        client, closed = _Client(), asyncio.Event()
+
+        async def on_closed():
+            closed.set()
+
+        await client.connect(cluster.nats.url, allow_reconnect=False, closed_cb=on_closed)
+        client._flusher_task.cancel()  # so that what is published stays unsent
+        await client._send_command(b"PING\r\n")
+        client._transport._io_writer.transport.abort()
+        await asyncio.wait_for(closed.wait(), 10)
+
+    uvloop.run(run())

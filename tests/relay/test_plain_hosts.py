@@ -12,7 +12,7 @@ def test_an_absent_host_is_reported_under_both_names(relay, wires):
     nobody = new_keys()["address"]
     text = f"Agent not connected: {nobody}"
     assert [*map(json.loads, wires.client(relay, nobody).until_closed())] == [
-        {"type": "ERROR", "message": text, "error": text}
+        {"type": "ERROR", "message": text, "error": text, "code": "HOST_OFFLINE"}
     ]
 
 

@@ -1,4 +1,4 @@
-"""A host's uplink, at our relay and at a plain one."""
+"""A host's RelayClient, at our relay and at a plain one."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from connectonion.protocol import packets
+from connectonion.protocol.relay import Packet, cost
 from connectonion.server import relay_client
 from support.hosts import wait_for
 from support.relays import free_port, new_keys
@@ -74,7 +74,7 @@ def test_a_client_that_outruns_its_host_is_slowed_and_loses_nothing(start_relay,
     relay = start_relay("--max-buffer", "4M", "--max-message", "1M")
     host = wires.own_host(relay)
     client = wires.client(relay, host.address)
-    connection = packets.decode(host.receive()).connection
+    connection = Packet.decode(host.receive()).stream
     host.receive()
     sent = []
 
@@ -86,9 +86,9 @@ def test_a_client_that_outruns_its_host_is_slowed_and_loses_nothing(start_relay,
     threading.Thread(target=send_all, daemon=True).start()
     assert settled(lambda: len(sent)) < 200
     for number in range(400):
-        message = packets.decode(host.receive()).message
+        message = Packet.decode(host.receive()).message
         assert message == number.to_bytes(4) * (64 << 10)
-        host.send(packets.credit(connection, packets.cost(message)))
+        host.send(Packet.credit(connection, cost(message)).encode())
 
 
 def test_it_says_once_that_it_lost_the_relay_and_comes_back(start_relay, echo_host, wires):
@@ -96,10 +96,10 @@ def test_it_says_once_that_it_lost_the_relay_and_comes_back(start_relay, echo_ho
     host = echo_host(relay.url)
     _, session = joined(wires, relay, host)
     relay.kill()
-    wait_for(lambda: session.is_closed and not host.uplink.connected)
+    wait_for(lambda: session.is_closed and not host.relay_client.connected)
     time.sleep(0.6)  # for some attempts to fail
     relay.start()
-    wait_for(lambda: host.uplink.connected)
+    wait_for(lambda: host.relay_client.connected)
     joined(wires, relay, host)
     assert [line.split(" the relay")[0] for line in host.said] == ["connected to", "lost", "connected to"]
 
@@ -112,7 +112,7 @@ def test_a_relay_that_stops_answering_is_given_up(start_relay, echo_host, monkey
     relay.process.send_signal(signal.SIGSTOP)
     wait_for(lambda: any("stopped answering" in line for line in host.said))
     relay.process.send_signal(signal.SIGCONT)
-    wait_for(lambda: host.uplink.connected)
+    wait_for(lambda: host.relay_client.connected)
 
 
 def test_a_refusal_and_an_absent_relay_are_explained(start_relay, echo_host):
@@ -120,7 +120,7 @@ def test_a_refusal_and_an_absent_relay_are_explained(start_relay, echo_host):
     alone = echo_host(f"ws://127.0.0.1:{free_port()}", wait=False)
     assert f"--allow {refused.address}" in wait_for(lambda: refused.said)[0]
     assert "Connection refused" in wait_for(lambda: alone.said)[0]
-    assert not refused.uplink.connected
+    assert not refused.relay_client.connected
 
 
 def test_the_backoff_is_jittered_short_at_first_and_bounded():

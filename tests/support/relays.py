@@ -20,7 +20,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 from connectonion import address
-from connectonion.protocol import announce
+from connectonion.protocol.relay import announce, sign_announce
 from support.hosts import wait_for
 
 PATIENCE = 30
@@ -165,7 +165,7 @@ def plain_announce(keys, relay_url, *, conn_id=True, **fields):
     """An ANNOUNCE as upstream makes it: 1.9 with conn_id, 1.3 without."""
     frame = {"type": "ANNOUNCE", "address": keys["address"], "timestamp": int(time.time()), "summary": "test"}
     frame |= {"endpoints": [], "relay": relay_url} | ({"relay_features": ["conn_id"]} if conn_id else {})
-    return announce.sign(keys, frame | fields)
+    return sign_announce(keys, frame | fields)
 
 
 class Wires:
@@ -194,9 +194,9 @@ class Wires:
     def own_host(self, relay, keys=None):
         """Registers as our uplink does, and keeps the two ANNOUNCEs in `sent`."""
         keys = keys or new_keys()
-        first = announce.build(keys, relay.url, [], "test")
+        first = announce(keys, relay.url, [], "test")
         wire = self.announce(relay, first)
-        wire.sent = [first, announce.build(keys, relay.url, [], "test", wire.frame()["challenge"])]
+        wire.sent = [first, announce(keys, relay.url, [], "test", wire.frame()["challenge"])]
         wire.send(wire.sent[1])
         assert wire.frame()["type"] == "ANNOUNCE_OK"
         wire.address = keys["address"]

@@ -1,26 +1,28 @@
 """A client's WebSocket. Sending never blocks, so a stalled peer cannot hold a caller past its timeout."""
 
 import select
+import socket
 import time
 from collections import deque
 from contextlib import suppress
 
 from connectonion.core.url import Url
-from connectonion.net.dial import keep_chunks_on_the_heap, open_socket, read_head
+from connectonion.net.dial import keep_chunks_on_the_heap, open_socket
 from connectonion.protocol import websocket
 from connectonion.protocol.frames import Message
 
 _READ_BYTES = 1 << 20
+_MAX_HEAD = 32 << 10
 
 keep_chunks_on_the_heap()
 
 
 class ClientSocket:
-    """Not thread-safe: its owner serialises `send`, `flush` and `read`."""
+    """An open WebSocket that its owner polls. Not thread-safe: the owner serialises `send`, `flush` and `read`."""
 
     def __init__(self, url: Url, timeout: float) -> None:
         self._decoder = websocket.Decoder()
-        self._outbox: deque[memoryview] = deque()
+        self._unsent: deque[memoryview] = deque()
         self._not_ready: tuple[type[OSError], ...] = (BlockingIOError,)
         if url.tls:
             import ssl
@@ -30,7 +32,7 @@ class ClientSocket:
         try:
             upgrade = websocket.Upgrade(url.authority, url.path or "/")
             self._sock.sendall(upgrade.request)
-            head, rest = read_head(self._sock)
+            head, rest = _read_head(self._sock)
             self.is_ours = upgrade.check(head)
         except BaseException:
             self._sock.close()
@@ -43,23 +45,23 @@ class ClientSocket:
 
     @property
     def backlogged(self) -> bool:
-        return bool(self._outbox or self._decoder.pings)
+        return bool(self._unsent or self._decoder.pings)
 
     def send(self, message: Message) -> None:
-        self._outbox.append(memoryview(websocket.encode_message(message)))
+        self._unsent.append(memoryview(websocket.encode_message(message)))
         self.flush()
 
     def flush(self) -> None:
         while self._decoder.pings:
-            self._outbox.append(memoryview(websocket.encode(websocket.PONG, self._decoder.pings.pop())))
+            self._unsent.append(memoryview(websocket.encode(websocket.PONG, self._decoder.pings.pop())))
         try:
-            while self._outbox:
-                data = self._outbox[0]
+            while self._unsent:
+                data = self._unsent[0]
                 sent = self._sock.send(data)
                 if sent < len(data):
-                    self._outbox[0] = data[sent:]
+                    self._unsent[0] = data[sent:]
                 else:
-                    self._outbox.popleft()
+                    self._unsent.popleft()
         except self._not_ready:
             pass
 
@@ -85,7 +87,7 @@ class ClientSocket:
         poller = select.poll()
         while (message := self.next_message()) is None:
             self.flush()
-            poller.register(self, select.POLLIN | (select.POLLOUT if self._outbox else 0))
+            poller.register(self, select.POLLIN | (select.POLLOUT if self._unsent else 0))
             remaining = deadline - time.monotonic()
             if remaining <= 0 or not poller.poll(remaining * 1000):
                 raise TimeoutError
@@ -93,7 +95,19 @@ class ClientSocket:
         return message
 
     def close(self, *, goodbye: bool = True) -> None:
-        if goodbye and not self._outbox:
+        if goodbye and not self._unsent:
             with suppress(OSError):
                 self._sock.send(websocket.encode(websocket.CLOSE, (1000).to_bytes(2)))
         self._sock.close()
+
+
+def _read_head(sock: socket.socket) -> tuple[bytes, bytes]:
+    """An HTTP response's head, and whatever came behind it."""
+    received = b""
+    while b"\r\n\r\n" not in received:
+        data = sock.recv(4096)
+        if not data or len(received) > _MAX_HEAD:
+            raise ConnectionError("it did not answer in HTTP")
+        received += data
+    head, _, rest = received.partition(b"\r\n\r\n")
+    return head, rest

@@ -3,13 +3,19 @@
 import os
 import resource
 import socket
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
+from connectonion.core.errors import ConnectOnionError
+from connectonion.core.text import printable
 from connectonion.core.url import Url
 
-_MAX_HEAD = 32 << 10
 _MAX_BODY = 1 << 20
+
+
+class ProxyError(ConnectOnionError, OSError):
+    """The proxy that the environment names is misspelt, out of reach, or refused the tunnel."""
 
 
 def open_tcp(url: Url, timeout: float) -> socket.socket:
@@ -50,18 +56,6 @@ def get_json(url: Url, timeout: float) -> dict[str, Any]:
     return answer
 
 
-def read_head(sock: socket.socket) -> tuple[bytes, bytes]:
-    """An HTTP response's head, and whatever came behind it."""
-    received = b""
-    while b"\r\n\r\n" not in received:
-        data = sock.recv(4096)
-        if not data or len(received) > _MAX_HEAD:
-            raise ConnectionError("it did not answer in HTTP")
-        received += data
-    head, _, rest = received.partition(b"\r\n\r\n")
-    return head, rest
-
-
 def describe(error: Exception) -> str:
     if isinstance(error, TimeoutError):
         return "no answer in time"
@@ -86,8 +80,8 @@ def _proxy_for(url: Url) -> str | None:
 
 
 def _tunnel(proxy: str, url: Url, timeout: float) -> socket.socket:
+    import http.client
     from base64 import b64encode
-    from urllib.parse import unquote, urlsplit
 
     try:
         parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
@@ -95,26 +89,26 @@ def _tunnel(proxy: str, url: Url, timeout: float) -> socket.socket:
         if parts.scheme != "http" or not host:
             raise ValueError
     except ValueError:
-        raise OSError("the proxy variable must be http://HOST:PORT. Mend it, or list this host in NO_PROXY") from None
-    request = f"CONNECT {url.authority} HTTP/1.1\r\nHost: {url.authority}\r\n"
+        raise ProxyError("the proxy variable must be http://HOST:PORT. Mend it, or add this host to NO_PROXY") from None
+    headers = {"Host": url.authority}
     if parts.username:
-        login = b64encode(f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()).decode()
-        request += f"Proxy-Authorization: Basic {login}\r\n"
-    sock = None
+        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        headers["Proxy-Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+    # Not set_tunnel(): before Python 3.12 it speaks HTTP/1.0, which some proxies refuse.
     try:
-        sock = _connect(host, port, timeout)
-        sock.sendall(f"{request}\r\n".encode())
-        status = read_head(sock)[0].split(b"\r\n")[0].decode("latin-1")
-        if status.split(" ")[1:2] != ["200"]:
-            raise ConnectionError(f"it answered {status[:80]!r}")
-    except OSError as error:
-        if sock:
-            sock.close()
-        raise OSError(f"the proxy {host}:{port} failed: {describe(error)}") from None
-    return sock
+        with _connect(host, port, timeout) as sock, closing(http.client.HTTPConnection(host, port)) as connection:
+            connection.sock = sock.dup()
+            connection.request("CONNECT", url.authority, headers=headers)
+            with connection.getresponse() as response:
+                if response.status != 200:
+                    raise ConnectionError(f"it answered {response.status} {response.reason[:80]!r}")
+            return sock.dup()
+    except (OSError, http.client.HTTPException) as error:
+        raise ProxyError(f"the proxy {host}:{port} failed: {printable(describe(error)[:200])}") from None
 
 
 def raise_descriptor_limit() -> None:
+    """Raise the soft limit on open files, which is too low for a process that holds hundreds of connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1 << 17 if hard == resource.RLIM_INFINITY else min(hard, 1 << 17)
     with suppress(OSError, ValueError):
@@ -122,6 +116,9 @@ def raise_descriptor_limit() -> None:
 
 
 def keep_chunks_on_the_heap() -> None:
-    """glibc maps each block over 128 KiB afresh and trims its heap eagerly, so a stream of large chunks spends most
-    of its time in page faults. Freeing one larger block, never touched, raises both thresholds (see mallopt(3))."""
+    """Tune this process's allocator for bulk data.
+
+    glibc maps each block over 128 KiB afresh and trims its heap eagerly, so a stream of large chunks spends most
+    of its time in page faults. Freeing one larger block, never touched, raises both thresholds (see mallopt(3)).
+    """
     bytes(8 << 20)

@@ -2,14 +2,14 @@
 
 import asyncio
 import errno
-import fcntl
 import os
 import resource
 import socket
-import sys
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any
+
+import ifaddr
 
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
@@ -34,7 +34,7 @@ def listen(bind: str | None, port: int) -> socket.socket:
 
 
 class Acceptor:
-    """Takes many newcomers in a turn of the loop. uvloop's own server takes one, which starves them under load."""
+    """Accepts connections in batches. uvloop's own server accepts one per loop iteration, too few under load."""
 
     def __init__(
         self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], batch: int = 256, **tls: Any
@@ -42,7 +42,7 @@ class Acceptor:
         self._listener, self._protocol, self._batch, self._tls = listener, protocol, batch, tls
         self._loop = asyncio.get_running_loop()
         self._opening: set[asyncio.Task[None]] = set()
-        self._spare: list[int] = []  # out of descriptors, it hangs up on a newcomer with this one
+        self._spare: list[int] = []  # a descriptor kept back, to accept and close a connection when none is left
         self._reserve()
         listener.setblocking(False)
         self._loop.add_reader(listener.fileno(), self._accept)
@@ -93,31 +93,28 @@ class UnauthenticatedConnections:
     def __init__(self) -> None:
         self._waiting: dict[Hashable, tuple[asyncio.TimerHandle, Callable[[str], object]]] = {}  # oldest first
 
-    def enter(self, guest: Hashable, drop: Callable[[str], object], *, seconds: float, capacity: int) -> None:
-        self.leave(guest)
+    def enter(self, connection: Hashable, drop: Callable[[str], object], *, seconds: float, capacity: int) -> None:
+        self.leave(connection)
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         if descriptors != resource.RLIM_INFINITY:
             capacity = min(capacity, descriptors // 2)  # the rest are for those who are known
         while self._waiting and len(self._waiting) >= capacity:
             self._drop(next(iter(self._waiting)), f"limit: over {capacity} unauthenticated_connections")
         late = f"limit: not authenticated within {seconds:g} s (handshake_seconds)"
-        self._waiting[guest] = asyncio.get_running_loop().call_later(seconds, self._drop, guest, late), drop
+        self._waiting[connection] = asyncio.get_running_loop().call_later(seconds, self._drop, connection, late), drop
 
-    def leave(self, guest: Hashable) -> None:
-        if waiting := self._waiting.pop(guest, None):
+    def leave(self, connection: Hashable) -> None:
+        if waiting := self._waiting.pop(connection, None):
             waiting[0].cancel()
 
-    def _drop(self, guest: Hashable, reason: str) -> None:
-        _, drop = self._waiting[guest]
-        self.leave(guest)
+    def _drop(self, connection: Hashable, reason: str) -> None:
+        _, drop = self._waiting[connection]
+        self.leave(connection)
         drop(reason)
 
 
-_GET_INTERFACE_ADDRESS = 0x8915 if sys.platform == "linux" else 0xC0206921
-
-
 def urls_of(listener: socket.socket) -> list[str]:
-    """Other machines' routes come first, and this machine's own is last."""
+    """The URLs at which a listening socket can be reached: those for other machines first, and loopback last."""
     ip, port = listener.getsockname()[:2]
     ips = [*_interface_addresses(), "127.0.0.1"] if ip in ("0.0.0.0", "::") else [ip]
     if ip == "::" and listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
@@ -126,12 +123,5 @@ def urls_of(listener: socket.socket) -> list[str]:
 
 
 def _interface_addresses() -> list[str]:
-    found = []
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            try:
-                answer = fcntl.ioctl(probe, _GET_INTERFACE_ADDRESS, name.encode().ljust(64, b"\0"))
-            except OSError:
-                continue  # it has no IPv4 address
-            found.append(socket.inet_ntoa(answer[20:24]))
+    found = [ip.ip for adapter in ifaddr.get_adapters() for ip in adapter.ips if isinstance(ip.ip, str)]
     return [ip for ip in found if not ip.startswith(("127.", "169.254."))]

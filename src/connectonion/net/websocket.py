@@ -1,6 +1,6 @@
 """An asyncio WebSocket on the sans-I/O core of `websockets`.
 
-Messages go straight from the socket's callback to their handler, and all that one turn of the loop sends leaves in
+Messages go straight from the socket's callback to their handler, and all that one loop iteration sends leaves in
 one write. Going through the library's own connection class would cost a task switch and a system call for each.
 """
 
@@ -34,6 +34,8 @@ _quiet = logging.Logger("websockets", logging.CRITICAL)  # strangers' malformed 
 
 
 class Handler(Protocol):
+    """What receives a WebSocket's messages."""
+
     def receive(self, message: Message) -> None: ...
 
     def closed(self) -> None: ...

@@ -6,14 +6,10 @@ Written here only because importing any WebSocket library takes longer than the 
 
 import binascii
 import os
+from hashlib import sha1
 
 from connectonion.core.errors import ProtocolError
 from connectonion.protocol.frames import Message
-
-try:
-    from _sha1 import sha1  # type: ignore[import-not-found]  # hashlib would load OpenSSL for this one digest
-except ImportError:
-    from hashlib import sha1
 
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
 MAX_MESSAGE = 256 << 20

@@ -11,14 +11,14 @@ from collections.abc import Callable, Collection
 from connectonion import address
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
-from connectonion.protocol.announce import Announcement
+from connectonion.protocol.relay import Announcement
 from connectonion.protocol.signing import CLOCK_WINDOW
-from connectonion.relay.refusal import Refused
+from connectonion.relay.limits import DropError
 from connectonion.state import store
 
 
 class AllowList:
-    """With no address and no file, every host is allowed. The file is read again when it changes."""
+    """The hosts that a relay serves: all, unless addresses or a file are given. An edit of the file applies at once."""
 
     def __init__(self, addresses: Collection[str], path: str | None, log: Callable[[str], None]) -> None:
         self._addresses = frozenset(addresses)
@@ -54,7 +54,7 @@ def _read_addresses(path: str) -> frozenset[str]:
 
 
 def check_relay_named(announcement: Announcement, names: Collection[tuple[str, int]]) -> None:
-    """The Host header will not do for a name, since whoever replays the frame writes that too."""
+    """Refuse an ANNOUNCE that was signed for another relay. The Host header cannot tell: a replayer writes that too."""
     if not announcement.relay:
         return  # its signer bound it to no relay
     try:
@@ -63,13 +63,13 @@ def check_relay_named(announcement: Announcement, names: Collection[tuple[str, i
             return
     except UsageError:
         pass
-    raise Refused(
+    raise DropError(
         "wrong_relay",
         f"this ANNOUNCE is for the relay {announcement.relay[:200]!r}. If that is this one, start it with --public-url",
     )
 
 
-class TrustStore:
+class ReplayCache:
     """The newest unchallenged ANNOUNCE of each address, for as long as its timestamp could pass."""
 
     _CAPACITY = 500_000

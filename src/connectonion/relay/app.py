@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from urllib.parse import unquote
 
+from prometheus_client import generate_latest
 from websockets.exceptions import PayloadTooBig
 from websockets.http11 import Request, Response
 
@@ -14,19 +15,21 @@ from connectonion import address
 from connectonion.core.errors import missing_extra
 from connectonion.net.listen import Acceptor
 from connectonion.net.websocket import Handler, ServerSocket, http_response
-from connectonion.relay.clients import ClientSocket
-from connectonion.relay.hosts import HostSocket
+from connectonion.relay.clients import ClientStream
+from connectonion.relay.hosts import HostLink
 from connectonion.relay.limits import FIRST_FRAME_BYTES
-from connectonion.relay.metrics import CONTENT_TYPE
-from connectonion.relay.routes import Routes
+from connectonion.relay.state import RelayState
 
 _LOOKUP = "/api/agents/"
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _GOODBYE_SECONDS = 1
 
 
 class Relay:
-    def __init__(self, routes: Routes, origins: Collection[str] = ()) -> None:
-        self.routes = routes
+    """A relay's server: its sockets and its HTTP routes."""
+
+    def __init__(self, state: RelayState, origins: Collection[str] = ()) -> None:
+        self.state = state
         self.sockets: set[_Socket] = set()
         self._origins = {origin.lower().rstrip("/") for origin in origins}
         self._started = time.monotonic()
@@ -42,7 +45,7 @@ class Relay:
         ready: Callable[[], None],
         log: Callable[[str], None],
     ) -> None:
-        """Until cancelled."""
+        """Serve until cancelled."""
         self._needs_nats = bool(nats_urls)
         forever: Callable[[], Awaitable[object]] = asyncio.Event().wait
         if nats_urls:
@@ -50,15 +53,15 @@ class Relay:
                 from connectonion.relay.nats import Cluster
             except ModuleNotFoundError:
                 raise missing_extra("nats", "--nats") from None
-            cluster = Cluster(nats_urls, self.routes, log)
+            cluster = Cluster(nats_urls, self.state, log)
             await cluster.start()
             forever = cluster.run
         server = Acceptor(
             listener,
             lambda: _Socket(self),
-            batch=min(256, self.routes.limits.waiting),
+            batch=min(256, self.state.limits.waiting),
             ssl=tls,
-            ssl_handshake_timeout=self.routes.limits.handshake_seconds if tls else None,
+            ssl_handshake_timeout=self.state.limits.handshake_seconds if tls else None,
         )
         ready()
         try:
@@ -71,11 +74,11 @@ class Relay:
         path = request.path.partition("?")[0]
         if path in ("/ws/announce", "/ws/input"):
             if any(origin.lower() not in self._origins for origin in request.headers.get_all("Origin")):
-                self.routes.metrics.count_drop("origin")
+                self.state.metrics.drops["origin"].inc()
                 return http_response(403, {"error": "web pages may connect only from an --origin of the relay"})
             if path == "/ws/input":
-                return ClientSocket(connection, self.routes)
-            return HostSocket(connection, self.routes, connection.local_names())
+                return ClientStream(connection, self.state)
+            return HostLink(connection, self.state, connection.local_names())
         if path.startswith(_LOOKUP):
             lookup = asyncio.create_task(self._look_up(connection, unquote(path.removeprefix(_LOOKUP))))
             self._lookups.add(lookup)
@@ -84,19 +87,19 @@ class Relay:
         if path == "/health":
             return self._health()
         if path == "/metrics":
-            return http_response(200, self.routes.metrics.render(), CONTENT_TYPE)
+            return http_response(200, generate_latest(self.state.metrics.registry), _METRICS_TYPE)
         return http_response(404, {"error": "this is a relay: give its URL as relay_url, or after --relay"})
 
     def _health(self) -> Response:
         """Still 200 without NATS: if a balancer took every node out, no host at all could be reached."""
-        status = "degraded" if self._needs_nats and self.routes.directory is None else "healthy"
+        status = "degraded" if self._needs_nats and self.state.directory is None else "healthy"
         return http_response(200, {"status": status, "uptime": int(time.monotonic() - self._started)})
 
     async def _look_up(self, connection: ServerSocket, text: str) -> None:
         if not address.is_address(text):
             connection.respond(http_response(400, {"online": False, "endpoints": [], "error": "not an address"}))
             return
-        route = await self.routes.locate(address.parse(text))
+        route = await self.state.locate(address.parse(text))
         connection.respond(http_response(200, {"online": bool(route), "endpoints": route.endpoints if route else []}))
 
     async def _hang_up(self) -> None:
@@ -111,33 +114,33 @@ class Relay:
 
 
 class _Socket(ServerSocket):
-    """Waits in the lobby from its first moment until its handler lets it out."""
+    """An accepted connection. It counts as unauthenticated until it has announced, or named a host."""
 
     def __init__(self, relay: Relay) -> None:
-        first_frame_bytes = min(FIRST_FRAME_BYTES, relay.routes.limits.message_bytes)
+        first_frame_bytes = min(FIRST_FRAME_BYTES, relay.state.limits.message_bytes)
         super().__init__(lambda _, request: relay.route(self, request), first_frame_bytes)
         self._relay = relay
 
     def local_names(self) -> set[tuple[str, int]]:
-        """What a peer may have dialled to arrive here, if no proxy, NAT or DNS record is in between."""
+        """The (host, port) pairs that a peer may have dialled, if no proxy, NAT or DNS record is in between."""
         ip, port = self._transport.get_extra_info("sockname")[:2]
         ip = ip.removeprefix("::ffff:")
         return {(ip, port), ("localhost" if ip in ("127.0.0.1", "::1") else socket.gethostname().lower(), port)}
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        routes = self._relay.routes
+        state = self._relay.state
         self._relay.sockets.add(self)
-        routes.lobby.enter(
-            self, self._turn_away, seconds=routes.limits.handshake_seconds, capacity=routes.limits.waiting
+        state.unauthenticated.enter(
+            self, self._turn_away, seconds=state.limits.handshake_seconds, capacity=state.limits.waiting
         )
 
     def data_received(self, data: bytes) -> None:
-        self._relay.routes.budget.watch(self)
+        self._relay.state.budget.watch(self)
         super().data_received(data)
 
     def pause_writing(self) -> None:
-        self._relay.routes.budget.watch(self)
+        self._relay.state.budget.watch(self)
         super().pause_writing()
 
     @property
@@ -147,18 +150,18 @@ class _Socket(ServerSocket):
         return self.unsent_bytes + len(self._core.reader.buffer) + len(self._fragments)
 
     def shed(self) -> None:
-        self._relay.routes.metrics.count_drop("out_of_buffer")
+        self._relay.state.metrics.drops["out_of_buffer"].inc()
         self.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._relay.sockets.discard(self)
-        self._relay.routes.lobby.leave(self)
+        self._relay.state.unauthenticated.leave(self)
         if isinstance(self._core.parser_exc, PayloadTooBig):
-            self._relay.routes.metrics.count_drop("too_large")
+            self._relay.state.metrics.drops["too_large"].inc()
         self._core.reader.discard()  # it is part of a cycle, which could wait long for the collector
         self._fragments.clear()
         super().connection_lost(exc)
 
     def _turn_away(self, reason: str) -> None:
-        self._relay.routes.metrics.count_drop("handshake")
+        self._relay.state.metrics.drops["handshake"].inc()
         self.abort()

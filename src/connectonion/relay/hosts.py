@@ -1,32 +1,48 @@
 """A host's socket at /ws/announce: prove the address, then carry its clients' sessions."""
 
 import asyncio
+import math
 import time
+import uuid
 
 from connectonion.core.errors import ProtocolError
+from connectonion.net.multiplexer import Multiplexer, Stream
 from connectonion.net.websocket import WebSocket
-from connectonion.protocol import announce, frames, packets, signing
-from connectonion.protocol.announce import Announcement
+from connectonion.protocol import frames, signing
 from connectonion.protocol.frames import Frame, Message
+from connectonion.protocol.relay import (
+    CONN_ID,
+    PACKETS,
+    PLAIN_MESSAGE_BYTES,
+    Announcement,
+    Challenge,
+    Refusal,
+    Welcome,
+    offline,
+)
 from connectonion.relay.admission import check_relay_named
-from connectonion.relay.ends import PacketLine, error_frame
-from connectonion.relay.plain import PlainLine
-from connectonion.relay.refusal import Refused
-from connectonion.relay.routes import Route, Routes
+from connectonion.relay.limits import DropError, too_large
+from connectonion.relay.state import RelayState, Route
 
 PING_SECONDS = 20
 DEAD_SECONDS = 70
+_RELAYS_OWN = ("close", "ERROR", "ANNOUNCE_OK")  # a plain host would take these frames for the relay's words
+_REUSE_SECONDS = 0.2  # a plain host can lose a CONNECT that comes right behind the close of the same session
+_CLAIM_TRIES = 10
+_MAX_ID_LENGTH = 200
 
 
-class HostSocket:
-    def __init__(self, socket: WebSocket, routes: Routes, local_names: set[tuple[str, int]]) -> None:
+class HostLink:
+    """One host's connection to this relay."""
+
+    def __init__(self, socket: WebSocket, state: RelayState, local_names: set[tuple[str, int]]) -> None:
         self._socket = socket
-        self._routes = routes
+        self._state = state
         self._local_names = local_names
         self._challenge: str | None = None
         self._address = ""
         self._endpoints: list[str] = []
-        self._line: PacketLine | PlainLine | None = None
+        self._streams: Multiplexer | PlainMultiplexer | None = None
         self._since = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self.timestamp = 0.0
@@ -37,96 +53,89 @@ class HostSocket:
 
     @property
     def route(self) -> Route:
-        assert self._line
-        return Route(self._endpoints, self._line.open)
+        assert self._streams
+        return Route(self._endpoints, self._streams.open)
 
     @property
     def age(self) -> float:
         return time.monotonic() - self._since
 
     def receive(self, message: Message) -> None:
-        line = self._line
+        streams = self._streams
         try:
             if isinstance(message, bytes):
-                if not isinstance(line, PacketLine):
+                if not isinstance(streams, Multiplexer):
                     raise ProtocolError("expected a JSON frame")
-                line.dispatch(packets.decode(message))
+                streams.receive(message)
                 return
             frame = frames.parse(message)
-            if line is None or frame["type"] == "ANNOUNCE":
-                self._announced(announce.verify(frame))
-            elif isinstance(line, PlainLine):
-                line.dispatch(frame, message)
+            if streams is None or frame["type"] == "ANNOUNCE":
+                self._announced(Announcement.verify(frame))
+            elif isinstance(streams, PlainMultiplexer):
+                streams.receive(frame, message)
+        except DropError as error:
+            self.drop(error)
         except ProtocolError as error:
-            self.refuse(Refused("bad_frame" if line else "bad_announce", str(error)))
-        except Refused as refusal:
-            self.refuse(refusal)
+            self.drop(DropError("bad_frame" if streams else "bad_announce", str(error)))
 
-    def refuse(self, refusal: Refused) -> None:
-        self._routes.metrics.count_drop(refusal.reason)
-        self._socket.send(error_frame(str(refusal)))
+    def drop(self, error: DropError) -> None:
+        self._socket.send(self._state.metrics.refusal(error.reason, str(error)).encode())
         self._socket.close()
         self.closed()
 
     def closed(self) -> None:
-        self._routes.remove(self._address, self)
+        self._state.remove(self._address, self)
         if self._timer:
             self._timer.cancel()
-        if self._line:
-            self._line.close()
+        if self._streams:
+            self._streams.lost()
 
     def _announced(self, announcement: Announcement) -> None:
-        if self._line and announcement.address != self._address:
-            raise Refused("bad_announce", "one connection announces one address")
+        if self._streams and announcement.address != self._address:
+            raise DropError("bad_announce", "one connection announces one address")
         self._check_allowed(announcement.address)
-        if self._challenge is None and (self._line or announce.PACKETS not in announcement.features):
+        if self._challenge is None and (self._streams or PACKETS not in announcement.features):
             self._check_unchallenged(announcement)
         elif self._challenge is None:
             self._challenge = signing.nonce()
-            self._socket.send(frames.to_text({"type": "ANNOUNCE_CHALLENGE", "challenge": self._challenge}))
+            self._socket.send(Challenge(self._challenge).encode())
             return
         elif announcement.challenge != self._challenge:
-            raise Refused("replayed_announce", "this ANNOUNCE does not answer the challenge")
-        elif self._routes.names:  # or another relay could pass our challenge on to its own host
-            check_relay_named(announcement, self._routes.names | self._local_names)
+            raise DropError("replayed_announce", "this ANNOUNCE does not answer the challenge")
+        elif self._state.names:  # or another relay could pass our challenge on to its own host
+            check_relay_named(announcement, self._state.names | self._local_names)
         self._endpoints, self.timestamp = announcement.endpoints, announcement.timestamp
-        if self._line is None:
+        if self._streams is None:
             self._register(announcement)
-        self._socket.send(frames.to_text(self._welcome()))
+        self._socket.send(Welcome(self._state.limits.message_bytes if self.challenged else None).encode())
 
     def _check_allowed(self, address: str) -> None:
-        if address not in self._routes.allowed:
-            raise Refused("not_allowed", f"this relay serves only listed hosts. Its owner can add: --allow {address}")
+        if address not in self._state.allowed:
+            raise DropError("not_allowed", f"this relay serves only listed hosts. Its owner can add: --allow {address}")
 
     def _check_unchallenged(self, announcement: Announcement) -> None:
-        routes = self._routes
-        check_relay_named(announcement, routes.names | self._local_names)
-        holder = routes.hosts.get(announcement.address)
+        state = self._state
+        check_relay_named(announcement, state.names | self._local_names)
+        holder = state.hosts.get(announcement.address)
         overtaken = holder is not None and holder.timestamp > announcement.timestamp
-        if not overtaken and routes.ledger.record(announcement.address, announcement.timestamp, announcement.signature):
-            if routes.directory:
-                routes.directory.share(announcement)
-        elif self._line is None:
-            raise Refused("replayed_announce", "this ANNOUNCE was already used, or a newer one was")
+        if not overtaken and state.replays.record(announcement.address, announcement.timestamp, announcement.signature):
+            if state.directory:
+                state.directory.share(announcement)
+        elif self._streams is None:
+            raise DropError("replayed_announce", "this ANNOUNCE was already used, or a newer one was")
 
     def _register(self, announcement: Announcement) -> None:
-        routes, socket = self._routes, self._socket
+        state, socket = self._state, self._socket
         if self.challenged:
-            self._line = PacketLine(socket.send, socket.writable, routes.budget)
+            self._streams = Multiplexer(socket.send, socket.writable)
         else:
-            self._line = PlainLine(socket, routes.budget, conn_id=announce.CONN_ID in announcement.features)
+            self._streams = PlainMultiplexer(socket, state, conn_id=CONN_ID in announcement.features)
         self._address, self._since = announcement.address, time.monotonic()
-        routes.add(self._address, self)
-        routes.lobby.leave(socket)
+        state.add(self._address, self)
+        state.unauthenticated.leave(socket)
         # Above the limit for a message, so that one too large costs its own session and not the whole link.
-        socket.limit_messages(routes.limits.message_bytes + routes.limits.buffer_bytes)
+        socket.limit_messages(state.limits.message_bytes + state.limits.buffer_bytes)
         self._timer = asyncio.get_running_loop().call_later(PING_SECONDS, self._keep_alive)
-
-    def _welcome(self) -> Frame:
-        if not self.challenged:
-            return {"type": "ANNOUNCE_OK"}
-        limit = self._routes.limits.message_bytes
-        return {"type": "ANNOUNCE_OK", "relay_features": [announce.PACKETS], "max_message_bytes": limit}
 
     def _keep_alive(self) -> None:
         loop = asyncio.get_running_loop()
@@ -134,10 +143,102 @@ class HostSocket:
         try:
             self._check_allowed(self._address)
             if silence > DEAD_SECONDS:
-                raise Refused("dead_host", f"nothing was heard from this host for {silence:.0f} s")
-        except Refused as refusal:
-            self.refuse(refusal)
+                raise DropError("dead_host", f"nothing was heard from this host for {silence:.0f} s")
+        except DropError as error:
+            self.drop(error)
             return
         if silence >= PING_SECONDS:
             self._socket.ping()  # not a PING frame, on which upstream's hosts abandon the link
         self._timer = loop.call_later(PING_SECONDS, self._keep_alive)
+
+
+class PlainMultiplexer:
+    """The streams to a host that speaks only upstream's protocol: JSON frames, each stamped with whose it is."""
+
+    def __init__(self, socket: WebSocket, state: RelayState, *, conn_id: bool) -> None:
+        self.socket = socket
+        self.metrics = state.metrics
+        self.key = "conn_id" if conn_id else "session_id"  # the field by which the host tells its callers apart
+        self.message_bytes = state.limits.message_bytes if conn_id else PLAIN_MESSAGE_BYTES
+        self.streams: set[_PlainStream] = set()
+        self.by_key: dict[str, _PlainStream] = {}
+
+    def open(self, host: str) -> Stream:
+        return _PlainStream(self, host)
+
+    def receive(self, frame: Frame, text: str) -> None:
+        key = frame.get(self.key)
+        if isinstance(key, str):
+            stream = self.by_key.get(key)
+        else:
+            session = frame.get("session_id")
+            sharing = [stream for stream in self.streams if stream.stamp and stream.stamp["session_id"] == session]
+            stream = sharing[0] if len(sharing) == 1 else None  # a client may pick another's session_id
+        if stream:
+            stream.deliver(text)
+
+    def lost(self) -> None:
+        streams, self.streams, self.by_key = self.streams, set(), {}
+        for stream in streams:
+            stream.abort(offline(stream.host))
+
+
+class _PlainStream(Stream):
+    """A stream to a plain host. It sends nothing while another stream has its id, which the host takes as proof."""
+
+    def __init__(self, link: PlainMultiplexer, host: str) -> None:
+        super().__init__(link.socket.writable, window=0)
+        self._link = link
+        self.host = host
+        self.stamp: dict[str, str] = {}
+        link.streams.add(self)
+
+    def send(self, message: Message) -> None:
+        super().send(message)
+        if self.stamp:
+            return
+        try:
+            wanted = frames.parse(message).get("session_id")
+        except ProtocolError as error:
+            self._drop("bad_frame", str(error))
+            return
+        if not isinstance(wanted, str) or not 0 < len(wanted) <= _MAX_ID_LENGTH:
+            wanted = str(uuid.uuid4())
+        self.stamp = {self._link.key: uuid.uuid4().hex, "session_id": wanted}
+        self._claim(_CLAIM_TRIES)
+
+    def _claim(self, tries: int) -> None:
+        if self.closing:
+            self.abort()
+        elif self._link.by_key.setdefault(self.stamp[self._link.key], self) is self:
+            self.add_credit(math.inf)
+        elif tries:  # most likely the same client, whose last socket is just closing
+            self._loop.call_later(_REUSE_SECONDS, self._claim, tries - 1)
+        else:
+            self._drop("session_in_use", "that session_id is in use on another connection")
+
+    def _transmit(self, message: Message) -> None:
+        try:
+            if isinstance(message, bytes):
+                raise ProtocolError("this host takes only JSON frames")
+            frame = frames.parse(message)
+            frame.pop("conn_id", None)
+            text = frames.to_text(frame | self.stamp)
+        except (ProtocolError, RecursionError) as error:
+            self._drop("bad_frame", str(error))
+            return
+        if len(text) > self._link.message_bytes:
+            self._drop("too_large", too_large(len(text), self._link.message_bytes))
+        elif frame["type"] not in _RELAYS_OWN:
+            self._link.socket.send(text)
+
+    def _drop(self, reason: str, message: str) -> None:
+        self.abort(self._link.metrics.refusal(reason, message))
+
+    def _hang_up(self, refusal: Refusal | None) -> None:
+        link = self._link
+        link.streams.discard(self)
+        key = self.stamp.get(link.key, "")
+        if link.by_key.get(key) is self:
+            link.socket.send(frames.to_text({"type": "close", **self.stamp}))
+            self._loop.call_later(_REUSE_SECONDS, link.by_key.pop, key)

@@ -1,7 +1,7 @@
 """Many relay processes as one, over core NATS.
 
 co.host.ADDRESS     the node that holds a host's link subscribes; so this is the directory
-co.node.NODE.TRUNK  a trunk's chunks; an empty message says that the trunk is gone
+co.node.NODE.LINK   a link's chunks; an empty message says that the link is gone
 co.announced        unchallenged ANNOUNCEs, so that none can be replayed at another node
 """
 
@@ -19,13 +19,12 @@ from nats.aio.subscription import Subscription
 
 from connectonion.core.errors import ProtocolError, UserError
 from connectonion.core.text import printable
+from connectonion.net.multiplexer import Stream
 from connectonion.protocol import frames
-from connectonion.protocol.announce import Announcement
 from connectonion.protocol.frames import Frame
-from connectonion.relay.ends import End
-from connectonion.relay.refusal import Reason
-from connectonion.relay.routes import Route, Routes
-from connectonion.relay.trunk import NodeLink
+from connectonion.protocol.relay import Announcement
+from connectonion.relay.node_link import NodeLink
+from connectonion.relay.state import RelayState, Route
 
 BEAT_SECONDS = 1
 DEAD_SECONDS = 10
@@ -38,11 +37,11 @@ _FAILURES = (OSError, errors.Error)
 class Cluster:
     """Keeps this process among the nodes. Without NATS it still serves its own hosts to its own clients."""
 
-    def __init__(self, urls: Sequence[str], routes: Routes, log: Callable[[str], None]) -> None:
+    def __init__(self, urls: Sequence[str], state: RelayState, log: Callable[[str], None]) -> None:
         self._urls = list(urls)
-        self._routes = routes
+        self._state = state
         self._log = log
-        self._node = _Node(routes, log)
+        self._node = _Node(state, log)
 
     async def start(self) -> None:
         try:
@@ -60,11 +59,23 @@ class Cluster:
             self._log("connected to NATS again")
 
     async def _rejoin(self) -> bool:
-        self._node = _Node(self._routes, self._log)
+        self._node = _Node(self._state, self._log)
         with suppress(UserError):
             await self.start()
             return True
         return False
+
+
+class _Client(Client):
+    """A NATS client that drops unsent data when it closes.
+
+    The library writes that data even to a socket that it has lost. The write raises in a task that nobody awaits, and
+    the rest of its clean-up is skipped. Nothing unsent matters here, since the other nodes drop our links anyway.
+    """
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        self._pending, self._pending_data_size = [], 0
+        await super()._close(status, do_cbs)
 
 
 class _Node:
@@ -73,14 +84,14 @@ class _Node:
     The client's own reconnection is off: it would send what it buffered meanwhile, and some errors end it for good.
     """
 
-    def __init__(self, routes: Routes, log: Callable[[str], None]) -> None:
-        self._routes, self._log = routes, log
+    def __init__(self, state: RelayState, log: Callable[[str], None]) -> None:
+        self._state, self._log = state, log
         self._was_denied = False
-        self._client = Client()
+        self._client = _Client()
         self._id = os.urandom(8).hex()
         self._jobs: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()  # one writer keeps the order
         self._subscriptions: dict[str, Subscription] = {}
-        self._trunks: dict[tuple[str, str], NodeLink] = {}  # by the other node, and the trunk's id
+        self._links: dict[tuple[str, str], NodeLink] = {}  # by the other node, and the link's id
         self._opened: dict[str, NodeLink] = {}  # those that we opened, by the other node
         self.last_error: Exception | None = None
 
@@ -104,29 +115,29 @@ class _Node:
         except BaseException:
             await self._disconnect()
             raise
-        self._routes.directory = self
-        self._routes.metrics.nats.set(1)
-        for host in self._routes.hosts:
+        self._state.directory = self
+        self._state.metrics.nats.set(1)
+        for host in self._state.hosts:
             self.claim(host)
 
     async def serve(self) -> None:
-        """Until the connection is lost."""
+        """Serve until the connection is lost."""
         writer = asyncio.create_task(self._write())
         try:
             while self._client.is_connected and not writer.done():
                 self._beat()
                 await asyncio.wait([writer], timeout=BEAT_SECONDS)
         finally:
-            self._routes.directory = None
-            self._routes.metrics.nats.set(0)
-            for key in list(self._trunks):
-                self._drop_trunk(key, "node_lost")
+            self._state.directory = None
+            self._state.metrics.nats.set(0)
+            for key in list(self._links):
+                self._drop_link(key, "node_lost")
             writer.cancel()
             await self._disconnect()
 
     def claim(self, host: str) -> None:
         self._jobs.put_nowait(partial(self._subscribe, host))
-        link = self._routes.hosts[host]
+        link = self._state.hosts[host]
         unproven = None if link.challenged else link.timestamp
         self._publish_frame(f"co.host.{host}", {"type": "CLAIM", "age": link.age, "timestamp": unproven})
 
@@ -142,34 +153,34 @@ class _Node:
             found = frames.parse(reply.data)
         except (*_FAILURES, ProtocolError):
             return None
-        if found["type"] != "HERE" or self._routes.directory is not self:
+        if found["type"] != "HERE" or self._state.directory is not self:
             return None
         return Route(found["endpoints"], partial(self._open, found["node"]))
 
-    def _open(self, node: str, host: str) -> End:
+    def _open(self, node: str, host: str) -> Stream:
         if node not in self._opened:
-            self._opened[node] = self._add_trunk(node, os.urandom(8).hex())
-        return self._opened[node].line.open(host)
+            self._opened[node] = self._add_link(node, os.urandom(8).hex())
+        return self._opened[node].streams.open(host)
 
-    def _add_trunk(self, node: str, name: str) -> NodeLink:
-        trunk = NodeLink(partial(self._publish_chunk, node, name), self._client.max_payload, self._routes)
-        self._trunks[node, name] = trunk
-        return trunk
+    def _add_link(self, node: str, name: str) -> NodeLink:
+        link = NodeLink(partial(self._publish_chunk, node, name), self._client.max_payload, self._state)
+        self._links[node, name] = link
+        return link
 
-    def _drop_trunk(self, key: tuple[str, str], reason: Reason) -> None:
-        trunk = self._trunks.pop(key)
-        if self._opened.get(key[0]) is trunk:
+    def _drop_link(self, key: tuple[str, str], reason: str) -> None:
+        link = self._links.pop(key)
+        if self._opened.get(key[0]) is link:
             del self._opened[key[0]]
-        self._routes.metrics.count_drop(reason)
-        trunk.close()
+        self._state.metrics.drops[reason].inc()
+        link.close()
         self._publish_chunk(*key, b"")
 
     def _beat(self) -> None:
-        for key, trunk in list(self._trunks.items()):
-            if time.monotonic() - trunk.heard_at > DEAD_SECONDS:
-                self._drop_trunk(key, "node_lost")
+        for key, link in list(self._links.items()):
+            if time.monotonic() - link.heard_at > DEAD_SECONDS:
+                self._drop_link(key, "node_lost")
             else:
-                trunk.beat()
+                link.beat()
 
     def _publish_chunk(self, node: str, name: str, chunk: bytes) -> None:
         # With a reply subject, NATS itself answers with an empty message if the other node no longer listens.
@@ -183,18 +194,18 @@ class _Node:
     async def _chunk_received(self, message: Msg) -> None:
         name = message.subject.rpartition(".")[2]
         if not message.data:
-            for key in [key for key in self._trunks if key[1] == name]:
-                self._drop_trunk(key, "node_lost")
+            for key in [key for key in self._links if key[1] == name]:
+                self._drop_link(key, "node_lost")
             return
         key = message.reply.split(".")[2], name
         try:
-            (self._trunks.get(key) or self._add_trunk(*key)).receive(message.data)
+            (self._links.get(key) or self._add_link(*key)).receive(message.data)
         except ProtocolError:
-            self._drop_trunk(key, "nats_gap")
+            self._drop_link(key, "nats_gap")
 
     async def _host_wanted(self, message: Msg) -> None:
         address, frame = message.subject.rpartition(".")[2], frames.parse(message.data)
-        host = self._routes.hosts.get(address)
+        host = self._state.hosts.get(address)
         if frame["type"] == "CLAIM":
             self._claim_received(address, frame["age"], frame["timestamp"])
         elif host:
@@ -203,16 +214,16 @@ class _Node:
             self._publish_frame(message.reply, {"type": "GONE"})
 
     def _claim_received(self, address: str, age: float, timestamp: float | None) -> None:
-        host = self._routes.hosts.get(address)
+        host = self._state.hosts.get(address)
         if host is None or host.age <= age:  # ages, since the nodes' clocks may differ
             return
         if timestamp is not None and timestamp <= host.timestamp:  # replayed at a node too new to have seen it
             self._publish_frame(f"co.host.{address}", {"type": "CLAIM", "age": 0, "timestamp": None})
         else:
-            self._routes.evict(address)
+            self._state.evict(address)
 
     async def _announcement_received(self, message: Msg) -> None:
-        self._routes.ledger.record(*frames.parse(message.data)["entry"])
+        self._state.replays.record(*frames.parse(message.data)["entry"])
 
     async def _subscribe(self, host: str) -> None:
         self._subscriptions[host] = await self._client.subscribe(f"co.host.{host}", cb=self._host_wanted)

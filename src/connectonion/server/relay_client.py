@@ -1,6 +1,7 @@
 """The host's link to a relay: dial out, announce, and hand each relayed caller to a session."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Callable
@@ -11,12 +12,21 @@ from connectonion.core.errors import ProtocolError
 from connectonion.core.text import printable
 from connectonion.core.url import Url
 from connectonion.net.dial import describe
-from connectonion.net.websocket import WebSocket, dial
-from connectonion.protocol import announce, frames, packets
+from connectonion.net.multiplexer import Multiplexer, Stream
+from connectonion.net.websocket import Handler, WebSocket, dial
+from connectonion.protocol import frames
 from connectonion.protocol.frames import Frame, Message
+from connectonion.protocol.relay import (
+    PLAIN_MESSAGE_BYTES,
+    Challenge,
+    Refusal,
+    Stamped,
+    Welcome,
+    announce,
+    read_relay_frame,
+)
 from connectonion.protocol.websocket import MAX_MESSAGE
 from connectonion.server.link import OpenSession
-from connectonion.server.relayed import PacketLink, PlainLink, RelayedLink, goodbye
 
 DIAL_SECONDS = 5
 QUIET_SECONDS = 2  # a plain relay need not answer ANNOUNCE, so this much silence counts as yes
@@ -25,10 +35,13 @@ DEAD_SECONDS = 40
 ANNOUNCE_SECONDS = 60
 FLUSH_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 30
-_MAX_ID_LENGTH = 256
+_MAX_QUEUED = 256 << 20  # output waits for `writable`, so only a caller who asks without ever reading gets here
+_STAMP_BYTES = 4096
 
 
 class RelayClient:
+    """Keeps a host registered at one relay, and dials again whenever the link is lost."""
+
     def __init__(
         self,
         keys: Keys,
@@ -41,7 +54,7 @@ class RelayClient:
     ) -> None:
         self._relay = Url.parse(relay_url).at("")
         self._open_session = open_session
-        self._announcement = lambda challenge: announce.build(keys, str(self._relay), endpoints(), name, challenge)
+        self._announcement = lambda challenge: announce(keys, str(self._relay), endpoints(), name, challenge)
         self._log = log
         self._complained = False
         self.connected = False
@@ -73,7 +86,7 @@ class RelayClient:
 
 
 def backoff(outage: float) -> float:
-    """In step with the outage so far, so a short one ends quickly; jittered, so hosts do not return as one."""
+    """Seconds until the next dial. They grow with the outage, and are jittered so that hosts do not return as one."""
     return min(max(outage / 5, 0.25), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
 
 
@@ -89,8 +102,8 @@ class _Registration:
         self._socket: WebSocket | None = None
         self._gone = asyncio.Event()
         self._challenge: str | None = None
-        self._max_message_bytes: int | None = None  # set once the relay has agreed to packets
-        self._links: dict[int | str, RelayedLink] = {}
+        self._packets: Multiplexer | None = None  # set once the relay has agreed to packets
+        self._plain: dict[str, _PlainStream] = {}
         self.refusal: str | None = None
 
     async def run(self, url: Url) -> str:
@@ -113,14 +126,17 @@ class _Registration:
             return  # nothing that precedes our ANNOUNCE can concern us
         with suppress(ProtocolError):  # a plain relay may pass on any client's rubbish, which must harm no other
             if isinstance(message, str):
-                self._frame_received(self._socket, frames.parse(message), message)
-            elif self._max_message_bytes:
-                self._packet_received(self._socket, packets.decode(message), self._max_message_bytes)
+                self._frame_received(self._socket, message)
+            elif self._packets:
+                self._packets.receive(message)
 
     def closed(self) -> None:
         self._gone.set()
-        for link in list(self._links.values()):
-            link.lost()
+        for stream in self._streams():
+            stream.abort()
+
+    def _streams(self) -> list[Stream]:
+        return [*self._plain.values(), *(self._packets.streams.values() if self._packets else ())]
 
     async def _keep_alive(self, socket: WebSocket) -> str:
         clock = asyncio.get_running_loop().time
@@ -144,63 +160,125 @@ class _Registration:
         return self._gone.is_set()
 
     async def _flush(self, socket: WebSocket) -> None:
-        links = list(self._links.values())
-        for link in links:
-            link.close()
+        streams = self._streams()
+        for stream in streams:
+            stream.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_SECONDS):
-                for link in links:
-                    await link.writable.wait()
+                for stream in streams:
+                    await stream.empty.wait()
                 socket.close()
                 await self._gone.wait()
 
     def _announce(self, socket: WebSocket) -> None:
         socket.send(frames.to_text(self._announcement(self._challenge)))
 
-    def _frame_received(self, socket: WebSocket, frame: Frame, text: str) -> None:
-        stamp = {name: frame[name] for name in ("session_id", "conn_id") if isinstance(frame.get(name), str)}
-        if stamp:
-            if all(len(frames.to_text({name: stamp[name]})) <= _MAX_ID_LENGTH for name in stamp):
-                self._client_frame_received(socket, frame["type"], stamp, text)
-        elif frame["type"] == "ANNOUNCE_CHALLENGE" and self._challenge is None:
-            self._challenge = str(frame.get("challenge"))[:_MAX_ID_LENGTH]
-            self._announce(socket)
-        elif frame["type"] == "ANNOUNCE_OK":
-            features = frame.get("relay_features")
-            if isinstance(features, list) and announce.PACKETS in features:
-                limit = frames.positive(frame.get("max_message_bytes"))
-                self._max_message_bytes = int(limit or announce.PLAIN_MESSAGE_BYTES)
-            self.refusal = None
-            self._admitted()
-        elif frame["type"] == "ERROR":
-            self._error_received(socket, frames.error_text(frame))
+    def _frame_received(self, socket: WebSocket, text: str) -> None:
+        match read_relay_frame(text):
+            case Stamped() as frame:
+                self._stamped_received(socket, frame, text)
+            case Challenge(nonce) if self._challenge is None:
+                self._challenge = nonce
+                self._announce(socket)
+            case Welcome(limit):
+                if limit and not self._packets:
+                    self._packets = Multiplexer(socket.send, socket.writable, lambda new: self._accept(new, limit))
+                self.refusal = None
+                self._admitted()
+            case Refusal(message):
+                self.refusal = message
+                if not self._streams():  # with callers on the link, a plain relay may mean just one of their frames
+                    socket.close()
 
-    def _error_received(self, socket: WebSocket, text: str) -> None:
-        self.refusal = text
-        if not self._links:  # with callers on the link, a plain relay's complaint may be about just one frame
-            socket.close()
+    def _stamped_received(self, socket: WebSocket, frame: Stamped, text: str) -> None:
+        key = frame.stamp.get("conn_id") or frame.stamp.get("session_id", "")
+        if frame.type == "close":
+            if stream := self._plain.pop(key, None):
+                stream.abort()
+        elif stream := self._plain.get(key):
+            stream.deliver(text)
+        elif frame.type in ("SEAL", "CONNECT"):
+            stream = self._plain[key] = _PlainStream(socket, frame.stamp, lambda: self._plain.pop(key, None))
+            self._accept(stream, PLAIN_MESSAGE_BYTES - _STAMP_BYTES)
+            stream.deliver(text)
+        elif frame.type != "ERROR":
+            socket.send(_goodbye(frame.stamp))
 
-    def _client_frame_received(self, socket: WebSocket, kind: str, stamp: dict[str, str], text: str) -> None:
-        key = stamp.get("conn_id") or stamp.get("session_id", "")
-        link = self._links.get(key)
-        if kind == "close":
-            if link:
-                link.lost()
-        elif link:
-            link.receive(text)
-        elif kind in ("SEAL", "CONNECT"):
-            link = self._links[key] = PlainLink(socket, stamp, lambda: self._links.pop(key, None))
-            link.start(self._open_session)
-            link.receive(text)
-        elif kind != "ERROR":
-            socket.send(goodbye(stamp))
+    def _accept(self, stream: Stream, max_message_bytes: int) -> None:
+        _RelayedTransport(stream, max_message_bytes).start(self._open_session)
 
-    def _packet_received(self, socket: WebSocket, packet: packets.Packet, max_bytes: int) -> None:
-        key = packet.connection
-        link = self._links.get(key)
-        if packet.kind != packets.OPEN:
-            if isinstance(link, PacketLink):
-                link.receive_packet(packet)
-        elif link is None:
-            link = self._links[key] = PacketLink(socket, key, max_bytes, lambda: self._links.pop(key, None))
-            link.start(self._open_session)
+
+class _PlainStream(Stream):
+    """A caller behind a relay that speaks only upstream's protocol."""
+
+    def __init__(self, socket: WebSocket, stamp: dict[str, str], forget: Callable[[], object]) -> None:
+        super().__init__(socket.writable, math.inf)
+        self._socket, self._stamp, self._forget = socket, stamp, forget
+
+    def _transmit(self, message: Message) -> None:
+        self._socket.send(_stamped(frames.parse(message), self._stamp))
+
+    def _hang_up(self, refusal: Refusal | None) -> None:
+        if self._forget():  # or else the caller left first
+            self._socket.send(_goodbye(self._stamp))
+
+
+def _goodbye(stamp: dict[str, str]) -> str:
+    """A plain relay cannot be told to close a client's socket, but every client gives up on an unsealed ERROR."""
+    return _stamped(frames.error("the host closed the connection"), stamp)
+
+
+def _stamped(frame: Frame, stamp: dict[str, str]) -> str:
+    # Where the relay routes by conn_id, a frame's own session_id is its conversation's and must stay.
+    return frames.to_text(stamp | frame if "conn_id" in stamp else frame | stamp)
+
+
+class _RelayedTransport:
+    """A relayed caller's stream, as the transport of a session."""
+
+    source = "relay"
+
+    def __init__(self, stream: Stream, max_message_bytes: int) -> None:
+        self._stream = stream
+        self._limit = math.inf
+        self.carries_binary = not isinstance(stream, _PlainStream)
+        self.max_message_bytes = max_message_bytes
+        self.writable = stream.empty
+
+    def start(self, open_session: OpenSession) -> None:
+        self._stream.handler = self  # first, so that a session which closes at once is told
+        self._session: Handler = open_session(self)
+
+    @property
+    def heard_at(self) -> float:
+        return self._stream.heard_at
+
+    def limit_messages(self, size: int) -> None:
+        self._limit = size
+
+    def send(self, message: Message) -> None:
+        self._stream.send(message)
+        if self._stream.queued > _MAX_QUEUED:
+            self._stream.abort(Refusal("limit: too much output waits for this caller", "LIMIT"))
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def receive(self, message: Message) -> None:
+        self._stream.acknowledge(message)
+        if len(message) > self._limit:
+            reason = f"limit: a message of {len(message)} bytes is over the {self._limit} that this host takes"
+            self.send(frames.to_text(frames.error(reason, "LIMIT")))
+            self.close()
+            return
+        try:
+            self._session.receive(message)
+        except Exception as error:  # this must end one caller, and not all who share the relay's socket
+            asyncio.get_running_loop().call_exception_handler({"message": "a session failed", "exception": error})
+            self.close()
+
+    def sent(self, message: Message) -> None:
+        """A session needs no word of each message: it waits on `writable`."""
+
+    def closed(self, refusal: Refusal | None) -> None:
+        asyncio.get_running_loop().call_soon(lambda: self._session.closed())  # as a socket does: not inside `close`

@@ -15,12 +15,15 @@ from connectonion import address
 from connectonion.cli.common import Parser, duration, note
 from connectonion.cli.service import unit_text
 from connectonion.core.errors import UsageError, UserError
+from connectonion.core.text import parse_size
 from connectonion.core.url import Url
 from connectonion.net.listen import listen
-from connectonion.protocol.packets import WINDOW
+from connectonion.protocol.relay import WINDOW
 from connectonion.protocol.websocket import MAX_MESSAGE
 from connectonion.relay.admission import AllowList
-from connectonion.relay.limits import Limits
+from connectonion.relay.app import Relay
+from connectonion.relay.limits import RelayLimits
+from connectonion.relay.state import RelayState
 
 DEFAULT_PORT = 8800
 _EXAMPLE = """\
@@ -41,7 +44,7 @@ def relay_parser() -> Parser:
     add("--tls-cert", metavar="FILE", help="serve wss:// with this PEM certificate chain")
     add("--tls-key", metavar="FILE", help="its key, if that is in a file of its own")
     add("--print-service", action="store_true", help="print a systemd unit that runs this command, and exit")
-    limit, default = parser.add_argument_group("limits").add_argument, Limits()
+    limit, default = parser.add_argument_group("limits").add_argument, RelayLimits()
     for flag, kind, metavar, value, meaning in (
         ("--max-message", _size, "SIZE", f"{default.message_bytes >> 20}M", "the largest message"),
         ("--max-buffer", _size, "SIZE", f"{default.buffer_bytes >> 20}M", "held for a reader that is behind"),
@@ -67,12 +70,9 @@ def run_relay(argv: list[str]) -> int:
         print(unit_text("ConnectOnion relay", words, directory=directory, network_only=True), end="")
         return 0
 
-    from connectonion.relay.app import Relay
-    from connectonion.relay.routes import Routes
-
     with listen(args.bind, args.port) as listener:
         url = Url(bool(tls), args.bind or "0.0.0.0", listener.getsockname()[1], "")
-        relay = Relay(Routes(limits, allowed, public_urls), args.origin)
+        relay = Relay(RelayState(limits, allowed, public_urls), args.origin)
         serving = relay.serve(
             listener, tls=tls, nats_urls=args.nats, ready=lambda: note(f"relay listening on {url}"), log=note
         )
@@ -88,16 +88,24 @@ async def _until_signalled(serving: Coroutine[None, None, None]) -> None:
         await task
 
 
-def _limits(args: argparse.Namespace) -> Limits:
+def _limits(args: argparse.Namespace) -> RelayLimits:
     # One chunk of output must fit in a message, and a window of them in the buffer.
-    if not 1 << 20 <= args.max_message <= MAX_MESSAGE // 2:
-        raise UsageError(f"--max-message must be from 1M to {MAX_MESSAGE >> 21}M")
-    if args.max_buffer < 2 * WINDOW:
-        raise UsageError(f"--max-buffer must be at least {2 * WINDOW >> 20}M")
-    if args.max_total_buffer < 2 * args.max_message:
-        raise UsageError("--max-total-buffer must be at least twice --max-message")
-    sizes = args.max_message, args.max_buffer, args.max_total_buffer
-    return Limits(*sizes, args.max_hosts, args.max_clients, args.max_waiting, args.handshake_timeout)
+    out_of_range = f"--max-message must be from 1M to {MAX_MESSAGE >> 21}M"
+    if args.max_message > MAX_MESSAGE // 2:
+        raise UsageError(out_of_range)
+    message = _at_least(1 << 20, args.max_message, out_of_range)
+    buffer = _at_least(2 * WINDOW, args.max_buffer, f"--max-buffer must be at least {2 * WINDOW >> 20}M")
+    total = _at_least(2 * message, args.max_total_buffer, "--max-total-buffer must be at least twice --max-message")
+    return RelayLimits(
+        message, buffer, total, args.max_hosts, args.max_clients, args.max_waiting, args.handshake_timeout
+    )
+
+
+def _at_least(least: int, size: int, problem: str) -> int:
+    """The size, or `least` where it falls short only for being in decimal units, as 1MB does of 1M."""
+    if size < least * 1000**2 // 1024**2:
+        raise UsageError(problem)
+    return max(size, least)
 
 
 def _tls_context(certificate: str | None, key: str | None) -> ssl.SSLContext | None:
@@ -115,10 +123,9 @@ def _tls_context(certificate: str | None, key: str | None) -> ssl.SSLContext | N
 
 
 def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,12})\s*(?:([kmg])(?:i?b)?)?", text.strip().lower())
-    if not match:
+    if (size := parse_size(text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 4096K or 32M")
-    return int(match[1]) << {None: 0, "k": 10, "m": 20, "g": 30}[match[2]]
+    return size
 
 
 def _count(text: str) -> int:

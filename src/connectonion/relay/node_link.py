@@ -1,6 +1,6 @@
-"""A trunk: an ordered stream of packets between two nodes, over messages that NATS may drop.
+"""An ordered link between two relay nodes, over messages that NATS may drop.
 
-Every chunk is numbered, heartbeats included, so a lost one shows within a beat and ends the trunk's sessions. Nothing
+Every chunk is numbered, heartbeats included, so a lost one shows within a beat and ends the link's sessions. Nothing
 is sent again, since a call must run at most once. The window keeps a sender from outrunning the other node, which
 NATS would punish as a slow consumer.
 """
@@ -11,9 +11,10 @@ import time
 from collections.abc import Callable
 
 from connectonion.core.errors import ProtocolError
-from connectonion.protocol import packets
-from connectonion.relay.ends import PacketLine, offline
-from connectonion.relay.routes import Routes
+from connectonion.net.multiplexer import Multiplexer, PacketStream
+from connectonion.protocol.relay import offline
+from connectonion.relay.clients import join
+from connectonion.relay.state import RelayState
 
 WINDOW = 4 << 20
 _CHUNK_BYTES = 256 << 10
@@ -22,19 +23,19 @@ _LENGTH = struct.Struct("!I")
 
 
 class NodeLink:
-    """The node that holds the clients opens it; the other one holds the hosts."""
+    """Carries packets from the node that holds the clients, which opens it, to the node that holds their hosts."""
 
-    def __init__(self, publish: Callable[[bytes], None], max_payload: int, routes: Routes) -> None:
+    def __init__(self, publish: Callable[[bytes], None], max_payload: int, state: RelayState) -> None:
         self._publish = publish
         self._chunk_bytes = min(_CHUNK_BYTES, max_payload - _HEAD.size)
-        self._routes = routes
+        self._state = state
         self._unsent, self._unread = bytearray(), bytearray()
         self._chunks_sent = self._chunks_received = 0
         self._sent = self._acknowledged = self._received = self._reported = 0
         self._flush_due: asyncio.Handle | None = None
-        self._room = asyncio.Event()
-        self._room.set()
-        self.line = PacketLine(self._send, self._room, routes.budget)
+        self._writable = asyncio.Event()
+        self._writable.set()
+        self.streams = Multiplexer(self._send, self._writable, self._accept)
         self.heard_at = time.monotonic()
 
     def receive(self, chunk: bytes) -> None:
@@ -48,9 +49,9 @@ class NodeLink:
         unread = self._unread
         unread += memoryview(chunk)[_HEAD.size :]
         while len(unread) >= _LENGTH.size and len(unread) >= (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
-            packet = packets.decode(bytes(memoryview(unread)[_LENGTH.size : end]))
+            packet = bytes(memoryview(unread)[_LENGTH.size : end])
             del unread[:end]
-            self._packet_received(packet)
+            self.streams.receive(packet)
         self._flush()
         if self._received - self._reported >= WINDOW // 4:
             self.beat()
@@ -60,17 +61,13 @@ class NodeLink:
 
     def close(self) -> None:
         self._unsent.clear()
-        self.line.close()
+        self.streams.lost()
 
-    def _packet_received(self, packet: packets.Packet) -> None:
-        if packet.kind != packets.OPEN:
-            self.line.dispatch(packet)
-            return
-        end = self.line.accept(packet.connection, packet.text)
-        if host := self._routes.hosts.get(packet.text):
-            end.join(host.route.open(packet.text))
+    def _accept(self, stream: PacketStream) -> None:
+        if host := self._state.hosts.get(stream.host):
+            join(stream, host.route.open(stream.host), self._state)
         else:
-            end.drop("host_offline", offline(packet.text))
+            stream.abort(self._state.metrics.refusal("host_offline", offline(stream.host).message))
 
     def _send(self, packet: bytes) -> None:
         self._unsent += _LENGTH.pack(len(packet))
@@ -87,9 +84,9 @@ class NodeLink:
             del self._unsent[: len(data)]
             self._send_chunk(data)
         if self._unsent:
-            self._room.clear()
+            self._writable.clear()
         else:
-            self._room.set()
+            self._writable.set()
 
     def _send_chunk(self, data: bytes | bytearray) -> None:
         self._publish(_HEAD.pack(self._chunks_sent, self._received) + data)

@@ -5,21 +5,22 @@ from typing import NamedTuple, Protocol
 
 from connectonion.core.url import Url
 from connectonion.net.listen import UnauthenticatedConnections
-from connectonion.protocol.announce import Announcement
-from connectonion.relay.admission import AllowList, TrustStore
-from connectonion.relay.budget import Budget
-from connectonion.relay.ends import End
-from connectonion.relay.limits import Limits
-from connectonion.relay.metrics import Metrics
-from connectonion.relay.refusal import Refused
+from connectonion.net.multiplexer import Stream
+from connectonion.protocol.relay import Announcement
+from connectonion.relay.admission import AllowList, ReplayCache
+from connectonion.relay.limits import BufferBudget, DropError, Metrics, RelayLimits
 
 
 class Route(NamedTuple):
+    """The ways to a host: the URLs that it announced, and a stream through this relay."""
+
     endpoints: list[str]
-    open: Callable[[str], End]
+    open: Callable[[str], Stream]
 
 
 class LocalHost(Protocol):
+    """A host whose link ends at this process."""
+
     timestamp: float  # of its latest ANNOUNCE
 
     @property
@@ -31,7 +32,7 @@ class LocalHost(Protocol):
     @property
     def age(self) -> float: ...
 
-    def refuse(self, refusal: Refused) -> None: ...
+    def drop(self, error: DropError) -> None: ...
 
 
 class Directory(Protocol):
@@ -46,17 +47,19 @@ class Directory(Protocol):
     async def locate(self, host: str) -> Route | None: ...
 
 
-class Routes:
-    def __init__(self, limits: Limits, allowed: AllowList, public_urls: Collection[Url]) -> None:
+class RelayState:
+    """What all the connections of one relay process share."""
+
+    def __init__(self, limits: RelayLimits, allowed: AllowList, public_urls: Collection[Url]) -> None:
         self.limits = limits
         self.allowed = allowed
         self.names = {(url.host, url.port) for url in public_urls}
         self.metrics = Metrics()
-        self.budget = Budget(limits, self.metrics)
-        self.ledger = TrustStore()
-        self.lobby = UnauthenticatedConnections()
+        self.budget = BufferBudget(limits.total_buffer_bytes)
+        self.replays = ReplayCache()
+        self.unauthenticated = UnauthenticatedConnections()
         self.hosts: dict[str, LocalHost] = {}
-        self.clients: set[End] = set()
+        self.clients: set[Stream] = set()
         self.directory: Directory | None = None
         self.metrics.hosts.set_function(lambda: len(self.hosts))
         self.metrics.clients.set_function(lambda: len(self.clients))
@@ -65,7 +68,7 @@ class Routes:
         """The newest link wins, as the old one is most likely dead."""
         self.evict(address)
         if len(self.hosts) >= self.limits.hosts:
-            raise Refused("too_many_hosts", f"limit: the relay is full, with {self.limits.hosts} hosts")
+            raise DropError("too_many_hosts", f"limit: the relay is full, with {self.limits.hosts} hosts")
         self.hosts[address] = host
         if self.directory:
             self.directory.claim(address)
@@ -78,7 +81,7 @@ class Routes:
 
     def evict(self, address: str) -> None:
         if host := self.hosts.get(address):
-            host.refuse(Refused("replaced", "another connection announced this address. Do two hosts share a key?"))
+            host.drop(DropError("replaced", "another connection announced this address. Do two hosts share a key?"))
 
     async def locate(self, address: str) -> Route | None:
         if host := self.hosts.get(address):

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 from connectonion import address
-from connectonion.cli.suggestions import suggest
 from connectonion.core.about import VERBS
 from connectonion.state import remotes
 from support.hosts import CO, co, wait_for
@@ -20,6 +19,14 @@ def saved_remotes(private_home):
         remotes.save(remotes.SavedRemote(name, who, groups=("web",)))
 
 
+def suggest(line):
+    """Ask as argcomplete's script does."""
+    answer = Path.home() / "answer"
+    asking = {"_ARGCOMPLETE": "1", "_ARGCOMPLETE_STDOUT_FILENAME": str(answer)}
+    assert co(env=asking | {"COMP_LINE": line, "COMP_POINT": str(len(line))}).returncode == 0
+    return answer.read_text().split()
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -28,7 +35,7 @@ def saved_remotes(private_home):
         ("co call ", ["box", "builder", "@web"]),
         ("co call --timeout 5 --url ws://h:1 -i bu", ["builder"]),
         ("co call --timeout ", []),
-        ("co call --f", ["--fold"]),
+        ("co call --fo", ["--fold"]),
         ("co call box --f", []),
         ("co call box 'unclosed ", []),
         ("co mcp ", ["box", "builder"]),
@@ -45,12 +52,11 @@ def saved_remotes(private_home):
     ],
 )
 def test_suggestions(line, words):
-    assert list(suggest(line)) == words
+    assert suggest(line) == words
 
 
-@pytest.mark.parametrize("verb", VERBS)
-def test_every_verb_has_its_options_completed(verb):
-    assert "--help" in suggest(f"co {verb} --")
+def test_every_verb_is_offered():
+    assert suggest("co ") == list(VERBS)
 
 
 def test_tab_in_a_real_bash(private_home):

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 def main(argv: list[str]) -> int:
+    if not argv and "_ARGCOMPLETE" in os.environ:  # a shell's Tab
+        argv = ["completion"]
     verb = argv[0] if argv else ""
     if verb in ("-h", "--help", "help"):
         sys.stdout.write(overview())

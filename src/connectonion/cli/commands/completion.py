@@ -1,59 +1,21 @@
-"""`co completion`: scripts that know the verbs, and ask `co` about the rest, so that saved names are always current."""
+"""`co completion`: print argcomplete's script for a shell, and answer that script at each Tab."""
 
 import argparse
-import shlex
+import os
+from collections.abc import Iterable
+from typing import Any, get_args
 
+import argcomplete
+from argcomplete.completers import BaseCompleter, FilesCompleter
+
+from connectonion import address
 from connectonion.cli.common import Parser
+from connectonion.cli.main import parser_of
 from connectonion.core.about import VERBS
 from connectonion.core.errors import UsageError
+from connectonion.state import remotes
 
-_WANTS_A_FILE = 3  # the exit code by which `--line` hands over to the shell's own completion of file names
-
-_BASH = """\
-_co() {
-    local line=${COMP_LINE:0:COMP_POINT} found
-    if ((COMP_CWORD == 1)) && [[ ${COMP_WORDS[1]} != -* ]]; then
-        found=$(compgen -W '<verbs>' -- "${COMP_WORDS[1]}")
-    else
-        found=$("${COMP_WORDS[0]/#\\~/$HOME}" completion --line="$line" 2>/dev/null)
-        (($? == <file>)) && compopt -o default 2>/dev/null
-    fi
-    local IFS=$'\\n'
-    COMPREPLY=($(cut -f1 <<<"$found"))
-    # Readline replaces only what follows a word break, and @ is a break that it may or may not keep.
-    if [[ $# -gt 1 && ${line##* } == @* && $2 != @* ]]; then
-        COMPREPLY=("${COMPREPLY[@]#@}")
-    fi
-}
-complete -F _co co
-"""
-
-_ZSH = """\
-#compdef co
-_co() {
-    local -a found
-    if ((CURRENT == 2)) && [[ $PREFIX != -* ]]; then
-        found=(<verbs>)
-    else
-        found=(${(f)"$(${~words[1]} completion --line="${words[1,CURRENT-1]} $PREFIX" 2>/dev/null)"})
-        (($? == <file>)) && { _files; return }
-        found=("${(@)found/$'\\t'/:}")
-    fi
-    _describe co found
-}
-if [[ $funcstack[1] == _co ]]; then _co "$@"; else compdef _co co; fi
-"""
-
-_FISH = """\
-function __co_complete
-    co completion --line=(commandline -cp | string collect) 2>/dev/null
-    if test $status -eq <file>
-        __fish_complete_path (commandline -ct)
-    end
-end
-complete -c co -e
-complete -c co -f -a '(__co_complete)'
-"""
+_WORD_BREAKS = "_ARGCOMPLETE_COMP_WORDBREAKS"
 
 
 def completion_parser() -> Parser:
@@ -65,27 +27,53 @@ def completion_parser() -> Parser:
         "co completion fish | source      # in ~/.config/fish/config.fish",
     )
     parser.add_argument("shell", nargs="?", choices=("bash", "zsh", "fish"))
-    parser.add_argument("--line", help=argparse.SUPPRESS)  # how the scripts ask: the command, up to the cursor
     return parser
 
 
 def run_completion(argv: list[str]) -> int:
-    args = completion_parser().parse_args(argv)
-    if args.line is not None:
-        return _answer(args.line)
-    if args.shell is None:
+    if "_ARGCOMPLETE" in os.environ:
+        _answer_tab()
+    shell = completion_parser().parse_args(argv).shell
+    if shell is None:
         raise UsageError("name your shell, as in: co completion bash (or zsh, or fish)")
-    described = (shlex.quote(f"{verb}:{job}") for verb, (_, job) in VERBS.items())
-    verbs = " ".join(described if args.shell == "zsh" else VERBS)
-    script = {"bash": _BASH, "zsh": _ZSH, "fish": _FISH}[args.shell]
-    print(script.replace("<verbs>", verbs).replace("<file>", str(_WANTS_A_FILE)), end="")
+    print(argcomplete.shellcode(["co"], use_defaults=False, shell=shell), end="")
     return 0
 
 
-def _answer(line: str) -> int:
-    from connectonion.cli.suggestions import suggest
+def _answer_tab() -> None:
+    """Complete the line with its verb's own parser, and exit."""
+    words = argcomplete.split_line(os.environ["COMP_LINE"], int(os.environ["COMP_POINT"]))[3]
+    if len(words) > 1 and words[1] in VERBS:
+        parser = parser_of(words[1])
+        os.environ["_ARGCOMPLETE"] = "2"  # the parser's own words start after the verb
+    else:
+        parser = Parser("co")
+        parser.add_argument("--version", action="store_true", help="show the version")
+        parser.add_argument("verb")
+    # Bash lists @ among its word breaks, yet keeps it in the word that it replaces.
+    os.environ[_WORD_BREAKS] = os.environ.get(_WORD_BREAKS, "").replace("@", "")
+    argcomplete.autocomplete(parser, always_complete_options=False, default_completer=_Values())
 
-    suggestions = suggest(line)
-    for word, meaning in (suggestions or {}).items():
-        print(f"{word}\t{meaning}" if meaning else word)
-    return _WANTS_A_FILE if suggestions is None else 0
+
+class _Values(BaseCompleter):
+    """Completes an argument that has no `choices`, by what its metavar or its name says that it is."""
+
+    def __call__(self, *, action: argparse.Action, parser: argparse.ArgumentParser, **context: Any) -> Iterable[str]:
+        kind = str(action.metavar).partition(" ")[0]
+        if kind in ("FILE", "DIR", "PATH"):
+            return FilesCompleter()(action=action, parser=parser, **context)
+        if kind == "LEVEL":
+            from connectonion.config.settings import TrustLevel
+
+            return get_args(TrustLevel)
+        if (parser.prog, action.dest) == ("co", "verb"):
+            return {verb: job for verb, (_, job) in VERBS.items()}
+        groups = sorted({group for remote in remotes.saved() for group in remote.groups})
+        if action.dest == "group":
+            return groups
+        # The ADDRESS of `co trust` is a caller's, and that of `co remote add` is a new one.
+        calls_a_host = kind in ("ADDRESS", "HOST") and parser.get_default("allow_unsealed") is not None
+        if calls_a_host or (parser.prog, action.dest) == ("co remote remove", "name"):
+            hosts = {remote.name: address.short(remote.address) for remote in remotes.saved()}
+            return hosts | {f"@{group}": "group" for group in groups if parser.prog == "co call"}
+        return ()

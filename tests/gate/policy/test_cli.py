@@ -80,7 +80,7 @@ def test_check(project, capsys):
 
 def test_check_knows_a_callers_name_and_role(project):
     with TrustStore.edit(str(project.root)) as book:
-        book.put(ALICE.address, "trusted", "owner", "alice")
+        book.put(ALICE.address, "trusted", "owner", name="alice")
         book.put(PAYER.address, "paid", "payment")
     main(["allow", "seq *", "--for", "alice"])
     assert [main(["check", "--for", who, "seq 1"]) for who in ("alice", ALICE.address, "bob")] == [0, 0, 126]

@@ -10,7 +10,7 @@ from connectonion.agent.chat import Chat, current_chat
 from connectonion.agent.config import AgentConfig, Hook, by_event
 from connectonion.core.errors import UsageError
 from connectonion.state.store import StrPath
-from connectonion.tools.tool import collect
+from connectonion.tools.builtin import collect
 
 
 class Agent(AgentConfig):

@@ -43,7 +43,6 @@ class Dispatcher:
             "listing": ListingKind(self._tool_kind),
         }
         self._policy = gate.policy()
-        self._tool_kind.adopt(self._policy)
 
     async def __aenter__(self) -> "Dispatcher":
         await self.spawners.start()
@@ -73,13 +72,10 @@ class Dispatcher:
     def policy(self) -> Policy:
         """The policy as the files have it now. Raises CallError while they are broken."""
         try:
-            policy = self.gate.policy()
+            self._policy = self.gate.policy()
         except UserError as error:
             raise CallError("blocked", f"{BLOCKED_PREFIX} Nothing runs until the owner mends this: {error}") from None
-        if policy is not self._policy:
-            self._policy = policy
-            self._tool_kind.adopt(policy)
-        return policy
+        return self._policy
 
     async def execute(
         self,

@@ -1,7 +1,6 @@
 """The kinds of call. Each has a check, which gives a permit or a refusal, and a run, which takes only that permit."""
 
 import asyncio
-import inspect
 import json
 import re
 import time
@@ -12,7 +11,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from connectonion.core import calls
-from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, CallError, UserError
 from connectonion.core.output import Input, Output, write_paced
 from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, Outcome
@@ -25,10 +24,8 @@ from connectonion.protocol.frames import IMAGE, STDOUT
 from connectonion.runner.builtins import OwnCli
 from connectonion.runner.line import LineRun
 from connectonion.runner.spawners import Spawners
-from connectonion.tools import builtin
-from connectonion.tools.files import FileTools
-from connectonion.tools.threads import in_thread
-from connectonion.tools.tool import Tool, collect, render
+from connectonion.tools.builtin import BUILT_IN
+from connectonion.tools.tool import Tool, ToolRun
 
 _IMAGE_URL = re.compile(IMAGE_URL.encode())
 
@@ -108,14 +105,7 @@ class ToolKind(Kind[ToolPermit]):
     """A Python tool: a built-in one, or the owner's own."""
 
     def __init__(self, own_tools: Mapping[str, Tool]) -> None:
-        self._own_tools = {name: tool for name, tool in own_tools.items() if name != SHELL_TOOL}
-        self.tools: dict[str, Tool] = {}
-
-    def adopt(self, policy: Policy) -> None:
-        """Make the file tools again, since they hold the secret rules, which an edit may have changed."""
-        self.tools = (
-            collect([builtin.bash, builtin.ask_user, FileTools(policy.secrets)], built_in=True) | self._own_tools
-        )
+        self.tools = {**BUILT_IN, **own_tools}
 
     def listing(self, caller: Caller, policy: Policy) -> list[dict[str, Any]]:
         return [tool.listing() for name, tool in self.tools.items() if policy.permits_tool(name, caller)]
@@ -135,24 +125,26 @@ class ToolKind(Kind[ToolPermit]):
         if tool is None:
             available = [listed["name"] for listed in self.listing(call.caller, execution.policy)]
             return Outcome("failed", f"unknown tool {call.tool!r} (available: {available})")
+
+        async def write(data: bytes) -> None:
+            # What a file holds is never taken for an image; what the owner's own tool returns may be one.
+            is_image = not tool.is_built_in and _IMAGE_URL.search(data)
+            await write_paced(execution.output, IMAGE if is_image else STDOUT, data)
+
+        run = ToolRun(tool, write)
         tokens = calls.current_call.set(call), calls.browser_sites.set(execution.policy.settings.browser_sites)
         try:
-            work = tool.bind(call.args)
+            work = tool.bind(call.args, permit.scope)
             execution.started = time.monotonic()
-            if not tool.is_async:
-                execution.thread = in_thread(work)
-            value = await asyncio.shield(execution.thread) if execution.thread else work()
-            data = render(await value if inspect.isawaitable(value) else value)
+            await run.run(work)
         except (CallError, KeyboardInterrupt):
             raise
         except (Exception, SystemExit) as error:
             return _tool_failure(error)
         finally:
+            execution.thread = run.thread
             calls.current_call.reset(tokens[0])
             calls.browser_sites.reset(tokens[1])
-        # What a file holds is never taken for an image; what the owner's own tool returns may be one.
-        is_image = not tool.is_built_in and _IMAGE_URL.search(data)
-        await write_paced(execution.output, IMAGE if is_image else STDOUT, data)
         return Outcome()
 
 

@@ -9,7 +9,6 @@ from connectonion.client.listing import list_tools
 from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import UserError
 from connectonion.tools import builtin
-from connectonion.tools.tool import collect
 from mcp import types
 
 _LISTING_SECONDS = 8  # some clients give a server only 10 s to start
@@ -63,7 +62,7 @@ class Catalogue:
         try:
             tools = {tool["name"]: tool for tool in listing["tools"]}
             if self._ask and SHELL_TOOL not in tools:  # with nothing listed, a command can still be asked for
-                tools[SHELL_TOOL] = collect([builtin.bash], built_in=True)[SHELL_TOOL].listing()
+                tools[SHELL_TOOL] = builtin.BUILT_IN[SHELL_TOOL].listing()
             return [self._describe(tool, listing["patterns"]) for tool in tools.values()]
         except (KeyError, TypeError, ValueError):
             raise UserError("the host's list of tools is malformed") from None

@@ -1,10 +1,20 @@
-"""The built-in tools that are not about files."""
+"""The tools that every host has, and how an agent's own are collected beside them.
 
+Some are also plain functions, for programs written for upstream. Handed to an `Agent`, each of those stands for the
+built-in tool, which the gate and the caller's scope bind.
+"""
+
+import os
 import subprocess
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextvars import ContextVar
 
-from connectonion.core.errors import UserError
+from connectonion.core.calls import SHELL_TOOL
+from connectonion.core.errors import UsageError, UserError
+from connectonion.gate.scope import Scope
+from connectonion.gate.secrets import Secrets
+from connectonion.tools import files
+from connectonion.tools.tool import Tool, functions_of
 
 # Set for the length of an `input()` turn: puts a question, with its options, to whoever started it.
 asker: ContextVar[Callable[[str, list[str]], Awaitable[str]] | None] = ContextVar("asker", default=None)
@@ -35,3 +45,50 @@ async def ask_user(question: str, options: list[str] | None = None) -> str:
     if ask is None:
         raise UserError("ask_user needs someone to answer, and a direct call has nobody. Use it through input().")
     return await ask(question, options or [])
+
+
+def read_file(path: str, offset: int | None = None, limit: int | None = None) -> str:
+    """The exact text of a file, or of `limit` lines from line `offset`."""
+    return _run_here(files.read, path, offset, limit)
+
+
+def glob(pattern: str, path: str = ".") -> str:
+    """The paths that match a pattern, one a line."""
+    return _run_here(files.glob, pattern, path)
+
+
+def grep(pattern: str, path: str = ".", glob: str | None = None, ignore_case: bool = False, context: int = 0) -> str:
+    """The lines that match a regular expression, as `path:line:text`."""
+    return _run_here(files.grep, pattern, path, glob, ignore_case, context)
+
+
+def _run_here(tool: Callable[..., Iterator[bytes]], *args: object) -> str:
+    """A program's own call of a file tool. It starts in the working directory, and only secrets are out of bounds."""
+    return b"".join(tool(Scope(Secrets(os.getcwd(), os.path.expanduser("~"))), *args)).decode()
+
+
+_FUNCTIONS: dict[str, Callable[..., object]] = {
+    SHELL_TOOL: bash,
+    "ask_user": ask_user,
+    "read": files.read,
+    "read_file": files.read,
+    "list_files": files.list_files,
+    "glob": files.glob,
+    "grep": files.grep,
+    "search": files.search,
+    "write": files.write,
+    "edit": files.edit,
+}
+BUILT_IN = {name: Tool(function, name, is_built_in=True) for name, function in _FUNCTIONS.items()}
+
+
+def collect(sources: Iterable[object], agent: object) -> dict[str, Tool]:
+    """The tools of an agent's functions and objects, by name. One that is named `bash` is always the gated one."""
+    tools: dict[str, Tool] = {}
+    for source in sources:
+        for name, function in functions_of(source).items():
+            if name in tools:
+                raise UsageError(f"two tools are named {name!r}. Rename one.")
+            is_built_in = name == SHELL_TOOL or function in (ask_user, read_file, glob, grep)
+            tools[name] = BUILT_IN[name] if is_built_in else Tool(function, name, agent=agent)
+    return tools

@@ -1,45 +1,71 @@
-"""Match lines against a caller's regex, in a process of its own.
+"""Find the lines of a text that match, and print them as grep does.
 
-A regex can take for ever, and Python's engine stops every thread while it works. This file is run as a script, with
-the standard library alone: it reads the pattern and then blocks of text from stdin, and prints the matching lines.
+A caller's regular expression can take for ever, and Python's engine stops every thread while it works. So for one of
+those this file runs as a script, with the standard library alone. It reads the settings from stdin, and then answers
+each list of blocks with their matching lines. Both directions use `marshal`.
 """
 
 import marshal
 import re
 import signal
 import sys
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 
-BAD_PATTERN = 2
-TOO_MUCH_OUTPUT = 3
-
-Block = tuple[str, int, str]  # a file's name, the number of the first line, and whole lines
+Block = tuple[str, int, bytes]  # a file's path, the number of the block's first line, and whole lines
 
 
-def matching_lines(block: Block, matches: Callable[[str], object]) -> Iterator[bytes]:
-    name, first, text = block
-    for number, line in enumerate(text.removesuffix("\n").split("\n"), first):
-        if matches(line.removesuffix("\r")):
-            yield f"{name}:{number}:{line}\n".encode(errors="replace")
+class Matcher:
+    """Takes blocks in order. With `context`, it must be given every block of a file."""
+
+    def __init__(self, matches: Callable[[str], object], context: int = 0) -> None:
+        self._matches, self._context = matches, context
+        self._before: deque[tuple[int, str]] = deque(maxlen=context)
+        self._after = 0  # how many more lines the last match shows
+        self._next: tuple[str, int] | None = None  # the line that would follow the last one shown with no gap
+
+    def feed(self, block: Block) -> bytes:
+        path, first, data = block
+        if first == 1:
+            self._before.clear()
+            self._after = 0
+        shown: list[str] = []
+        for number, line in enumerate(data.decode("utf-8-sig", "replace").removesuffix("\n").split("\n"), first):
+            if self._matches(line.removesuffix("\r")):
+                if self._context and self._next not in (None, (path, number - len(self._before))):
+                    shown.append("--\n")
+                shown += [f"{path}-{earlier}-{text}\n" for earlier, text in self._before]
+                shown.append(f"{path}:{number}:{line}\n")
+                self._before.clear()
+                self._after, self._next = self._context, (path, number + 1)
+            elif self._after:
+                shown.append(f"{path}-{number}-{line}\n")
+                self._after, self._next = self._after - 1, (path, number + 1)
+            elif self._context:
+                self._before.append((number, line))
+        return "".join(shown).encode(errors="replace")
 
 
-def main() -> int:
-    pattern, seconds, room = marshal.load(sys.stdin.buffer)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    signal.setitimer(signal.ITIMER_REAL, seconds)  # the kernel ends this process, even if the host is gone
+def main() -> None:
+    """An answer that is text, and not bytes, says why the pattern is no regular expression."""
+    requests, answers = sys.stdin.buffer, sys.stdout.buffer
+    pattern, ignore_case, context, seconds = marshal.load(requests)
+    # The kernel ends this process when its time is up, even if the host is gone.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
+    signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        search = re.compile(pattern).search
+        matcher = Matcher(re.compile(pattern, re.IGNORECASE if ignore_case else 0).search, context)
     except (re.error, OverflowError, RecursionError) as error:
-        print(error)
-        return BAD_PATTERN
-    while block := marshal.load(sys.stdin.buffer):
-        for line in matching_lines(block, search):
-            if (room := room - len(line)) < 0:
-                return TOO_MUCH_OUTPUT
-            sys.stdout.buffer.write(line)
-    return 0
+        marshal.dump(str(error), answers)
+        return
+    blocks: list[Block] = []  # the first answer, which is empty, accepts the pattern
+    while True:
+        marshal.dump(b"".join(map(matcher.feed, blocks)), answers)
+        answers.flush()
+        blocks = marshal.load(requests)
+        signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

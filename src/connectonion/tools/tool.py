@@ -1,17 +1,22 @@
-"""A Python function as a tool: its JSON Schema, the check of a call's arguments, and its result as bytes."""
+"""A Python function as a tool: its JSON Schema, the check of a call's arguments, its run, and its result as bytes."""
 
+import asyncio
 import inspect
 import json
 import math
 import re
+import threading
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 from connectonion.core.errors import UsageError, UserError
+from connectonion.tools.threads import in_thread
 
 Schema = dict[str, Any]
+
+_STOP_SECONDS = 1
 
 _JSON_TYPES: dict[object, str] = {
     bool: "boolean",
@@ -46,19 +51,22 @@ class PlainParameter:
 
 
 class Tool:
-    """A function that callers may run. `supplied` holds the parameters that are the host's to fill, by name."""
+    """A function that callers may run.
+
+    The host fills one parameter, if the function has it: `scope` for a built-in tool, and `agent` for an owner's.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], name: str, supplied: Mapping[str, object], *, is_built_in: bool = False
+        self, function: Callable[..., Any], name: str, *, agent: object = None, is_built_in: bool = False
     ) -> None:
-        self.function, self.name, self.is_built_in = function, name, is_built_in
+        self.function, self.name, self.is_built_in, self._agent = function, name, is_built_in, agent
         self.description = inspect.getdoc(function) or ""
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
         declared = inspect.signature(function).parameters.values()
         self._declared = {p.name: p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in declared)
-        self._supplied = {name: value for name, value in supplied.items() if name in self._declared}
-        from_caller = [p for p in self._declared.values() if p.name not in supplied]
+        self._filled = "scope" if is_built_in else "agent"
+        from_caller = [p for p in self._declared.values() if p.name != self._filled]
         if is_built_in:
             self._parameters: dict[str, Any] = {p.name: PlainParameter(p, function) for p in from_caller}
         else:
@@ -75,9 +83,11 @@ class Tool:
         schema = self.parameters["properties"].get(argument, {})
         return isinstance(text, str) and _describe(schema) != "any" and _admits(schema, text)
 
-    def bind(self, args: Mapping[str, object]) -> Callable[[], Any]:
+    def bind(self, args: Mapping[str, object], scope: object = None) -> Callable[[], Any]:
         """The call, ready to be made with the checked and converted arguments. Raises UserError."""
-        keywords = {name: self._converted(name, value) for name, value in args.items()} | self._supplied
+        keywords = {name: self._converted(name, value) for name, value in args.items()}
+        if self._filled in self._declared:
+            keywords[self._filled] = scope if self.is_built_in else self._agent
         for name, parameter in self._parameters.items():
             if name not in args and parameter.required:
                 raise self._wrong(f"missing argument {name!r}")
@@ -124,18 +134,74 @@ class Tool:
         }
 
 
-def collect(sources: Iterable[object], agent: object = None, *, built_in: bool = False) -> dict[str, Tool]:
-    """The tools of some functions and objects, by name. As upstream has it, the host fills a parameter `agent`."""
-    tools: dict[str, Tool] = {}
-    for source in sources:
-        for name, function in _functions_of(source).items():
-            if name in tools:
-                raise UsageError(f"two tools are named {name!r}. Rename one.")
-            tools[name] = Tool(function, name, {"agent": agent}, is_built_in=built_in)
-    return tools
+class ToolRun:
+    """One call of a tool. It hands the result to `write`: in one piece, or item by item if the tool yields."""
+
+    def __init__(self, tool: Tool, write: Callable[[bytes], Awaitable[None]]) -> None:
+        self._tool, self._write = tool, write
+        self._loop = asyncio.get_running_loop()
+        self._pieces: asyncio.Queue[bytes | None] = asyncio.Queue()  # from the thread; None once it has ended
+        self._room = threading.Semaphore()  # keeps the thread at most one piece ahead of the reader
+        self._has_ended = False
+        self.thread: asyncio.Future[Any] | None = None  # a blocking tool's, which may outlive the call
+
+    async def run(self, work: Callable[[], Any]) -> None:
+        """Cancelling it closes a generator at its next item. Other blocking code cannot be stopped."""
+        value = work() if self._tool.is_async else await self._on_thread(work)
+        if inspect.isawaitable(value):
+            value = await value
+        if isinstance(value, Iterator):
+            value = await self._on_thread(lambda: value)
+        if not isinstance(value, AsyncIterator):
+            return await self._write(render(value))
+        try:
+            async for item in value:
+                await self._write(_render_item(item))
+                await asyncio.sleep(0)  # one that never waits must not keep the event loop
+        finally:
+            if inspect.isasyncgen(value):
+                await value.aclose()
+        return None
+
+    async def _on_thread(self, work: Callable[[], Any]) -> object:
+        self._has_ended = False
+        self.thread = in_thread(self._produce, work)
+        self.thread.add_done_callback(self._note_end)
+        try:
+            while (piece := await self._pieces.get()) is not None:
+                await self._write(piece)
+                self._room.release()
+        finally:
+            self._has_ended = True
+            self._room.release()
+            if self._tool.is_built_in and not self.thread.done():  # it is about to stop, and then frees its slot
+                await asyncio.wait([self.thread], timeout=_STOP_SECONDS)
+        return self.thread.result()
+
+    def _note_end(self, thread: asyncio.Future[Any]) -> None:
+        thread.exception()  # asyncio would log one that nobody asked for
+        self._pieces.put_nowait(None)
+
+    def _produce(self, work: Callable[[], Any]) -> object:
+        """A generator runs on this one thread from start to end, since what it opens may be bound to the thread."""
+        value = work()
+        if not isinstance(value, Iterator):
+            return value if inspect.isawaitable(value) or isinstance(value, AsyncIterator) else render(value)
+        try:
+            for piece in map(_render_item, value):
+                if piece:
+                    self._loop.call_soon_threadsafe(self._pieces.put_nowait, piece)
+                    self._room.acquire()
+                if self._has_ended:
+                    break
+        finally:
+            if inspect.isgenerator(value):
+                value.close()
+        return b""
 
 
-def _functions_of(source: object) -> dict[str, Callable[..., Any]]:
+def functions_of(source: object) -> dict[str, Callable[..., Any]]:
+    """A function, or the public methods of an object, by name."""
     if inspect.isclass(source):
         raise UsageError(f"{source.__name__} is a class. Pass an object of it as the tool: {source.__name__}()")
     if callable(source) and hasattr(source, "__name__"):
@@ -203,3 +269,9 @@ def render(value: object) -> bytes:
         except (TypeError, ValueError, RecursionError) as error:
             raise UserError(f"The tool ran, but its result cannot be sent as JSON: {error}") from None
     return value.encode(errors="surrogateescape")  # a file's name that is not UTF-8 keeps its bytes
+
+
+def _render_item(item: object) -> bytes:
+    """One item of a tool that yields: bytes as they are, and anything else as a line."""
+    data = render(item)
+    return data if isinstance(item, bytes | bytearray) or data.endswith(b"\n") else data + b"\n"

@@ -1,0 +1,211 @@
+"""Open, walk and replace files for a caller, inside its scope.
+
+A caller who can write may swap any folder for a link between a check and its use. So a path is first resolved and
+judged, and then opened one name at a time, following no link: what is opened is what was judged, or the call fails.
+Everything here blocks. It raises AccessError or SecretError for a refusal, and OSError with the caller's own path.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from operator import attrgetter
+from typing import BinaryIO, Self
+
+from connectonion.core.errors import BLOCKED, UserError
+from connectonion.core.text import printable
+from connectonion.gate.scope import Scope
+from connectonion.gate.secrets import SecretError
+from connectonion.gate.secrets.resolve import Resolved
+
+_FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
+_PASS_THROUGH = _FOLDER | getattr(os, "O_PATH", 0)  # needs no right to list the folder
+_FILE = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # a pipe, and some of the kernel's files, would wait for ever
+_DEEPEST = 200  # a walk holds a descriptor for each level
+_ATTEMPTS = 3
+
+
+class AccessError(UserError):
+    """The path is outside the caller's scope."""
+
+    def __init__(self, path: str, why: str) -> None:
+        super().__init__(f"`{printable(path)}` {why}", BLOCKED)
+
+
+def readable(scope: Scope, path: str) -> Resolved:
+    """Where a path leads, if the caller may read that. A path is absolute, under `~`, or relative to the project."""
+    resolved = _resolve(scope, path)
+    if why := scope.why_unreadable(resolved.path):
+        raise AccessError(path, why)
+    return resolved
+
+
+def open_file(scope: Scope, path: str) -> BinaryIO:
+    """A regular file, open for reading."""
+    return open(_open_regular(scope, path), "rb")
+
+
+def _open_regular(scope: Scope, path: str) -> int:
+    for _ in range(_ATTEMPTS):  # an editor may save the file between the check and the opening
+        resolved = readable(scope, path)
+        with _named(path):
+            if resolved.is_own:  # such as /proc/mounts
+                fd = scope.secrets.open(resolved.path, "/")
+            else:
+                with _parent_of(resolved.path) as (folder, name):
+                    fd = os.open(name, _FILE, dir_fd=folder)
+        status = os.fstat(fd)
+        is_same = resolved.is_own or (resolved.status and os.path.samestat(status, resolved.status))
+        if is_same and stat.S_ISREG(status.st_mode):
+            return fd
+        os.close(fd)
+        _require_regular(status, path)
+    raise UserError(f"`{printable(path)}` kept changing while it was being opened. Try again.")
+
+
+class Folder:
+    """An open folder that the caller may list. Use it as a context manager."""
+
+    def __init__(self, scope: Scope, fd: int, real: str, path: str, parent: "Folder | None" = None) -> None:
+        self.prefix = "" if path in ("", ".") else path.rstrip("/") + "/"  # before a name, as the caller would write it
+        self._scope, self._fd, self._real = scope, fd, real.rstrip("/")
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._secret_inodes: frozenset[int] = parent._secret_inodes if parent else scope.secrets.inodes()
+        # Most names can be seen at a glance to be in bounds and no secret. The others get the full check.
+        self._is_suspect = scope.secrets.suspects_in(real) if scope.reads_all_of(real) else lambda _: True
+
+    @classmethod
+    def open(cls, scope: Scope, path: str) -> Self:
+        real = readable(scope, path).path
+        with _named(path), _parent_of(real) as (parent, name):
+            return cls(scope, os.open(name, _FOLDER, dir_fd=parent), real, path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._fd)
+
+    def entries(self) -> list[os.DirEntry[str]]:
+        """By name. The names of secrets are among them, since only contents are secret."""
+        with os.scandir(self._fd) as listing:
+            return sorted(listing, key=attrgetter("name"))
+
+    def open_folder(self, name: str) -> "Folder":
+        """A folder in this one, never through a link."""
+        real, path = f"{self._real}/{name}", self.prefix + name
+        if self._depth >= _DEEPEST:
+            raise UserError(f"`{printable(path[:300])}...` is over {_DEEPEST} folders deep. Start further down.")
+        if self._is_suspect(name):
+            readable(self._scope, real)
+        return Folder(self._scope, os.open(name, _FOLDER, dir_fd=self._fd), real, path, self)
+
+    def open_file(self, name: str) -> tuple[int, os.stat_result]:
+        """The descriptor of a regular file in this folder, which the caller closes, and its status."""
+        if not self._is_suspect(name):
+            fd = os.open(name, _FILE, dir_fd=self._fd)
+            status = os.fstat(fd)
+            if status.st_nlink == 1 and stat.S_ISREG(status.st_mode) and status.st_ino not in self._secret_inodes:
+                return fd, status
+            os.close(fd)
+        fd = _open_regular(self._scope, f"{self._real}/{name}")
+        return fd, os.fstat(fd)
+
+
+def is_passed_over(error: Exception) -> bool:
+    """Whether a walk goes on without an entry that raised this: a secret, one out of bounds, or one that has gone."""
+    if isinstance(error, OSError):
+        return error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+    return isinstance(error, SecretError | AccessError)
+
+
+def writable(scope: Scope, path: str) -> str:
+    """The real path that a path leads to, if the caller may write there. It need not exist."""
+    real = _resolve(scope, path).path
+    if why := scope.why_unwritable(real):
+        raise AccessError(path, why)
+    return real
+
+
+def make_folder(scope: Scope, path: str) -> None:
+    """As `mkdir -p`."""
+    with _named(path), _parent_of(writable(scope, path) + "/.", making_in=scope):
+        pass
+
+
+@contextmanager
+def replace_file(scope: Scope, path: str, *, make_folders: bool = False) -> Iterator[BinaryIO]:
+    """A new file, which takes the path's place once the block ends with no exception, and else is removed.
+
+    It starts with the permissions and the owner of the file that it replaces. A link is written through, not replaced.
+    A caller that wants it to outlast a power cut calls `os.fsync`.
+    """
+    real = writable(scope, path)
+    if path.endswith("/"):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    with _named(path), _parent_of(real, making_in=scope if make_folders else None) as (folder, name):
+        old = None
+        with suppress(FileNotFoundError):
+            old = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            _require_regular(old, path)
+        if old and not os.access(name, os.W_OK, dir_fd=folder):  # a rename would not ask
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        draft = f".{name[:50]}.{os.urandom(4).hex()}.part"
+        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666, dir_fd=folder)
+        try:
+            with open(fd, "wb") as file:
+                if old:
+                    with suppress(OSError):  # only root may give a file away
+                        os.fchown(fd, old.st_uid, old.st_gid)
+                    os.fchmod(fd, old.st_mode & 0o777)
+                yield file
+            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft, dir_fd=folder)
+            raise
+
+
+def _resolve(scope: Scope, path: str) -> Resolved:
+    if "\0" in path:
+        raise UserError("A path cannot hold a NUL character.")
+    if path == "~" or path.startswith("~/"):
+        path = scope.secrets.home + path[1:]
+    return scope.secrets.require_public(path, scope.project)
+
+
+@contextmanager
+def _parent_of(real: str, making_in: Scope | None = None) -> Iterator[tuple[int, str]]:
+    """The descriptor of the folder around a real path, and the path's last name. May make folders in a scope."""
+    *names, last = real.split("/")[1:]
+    fd, here = os.open("/", _PASS_THROUGH), ""
+    try:
+        for name in names:
+            here += f"/{name}"
+            if making_in and not os.access(name, os.F_OK, dir_fd=fd) and not making_in.why_unwritable(here):
+                with suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=fd)
+            parent, fd = fd, os.open(name, _PASS_THROUGH, dir_fd=fd)
+            os.close(parent)
+        yield fd, last or "."
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _named(path: str) -> Iterator[None]:
+    """Make an OSError name the caller's path, in place of the one name that failed."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        del error.filename2
+        raise
+
+
+def _require_regular(status: os.stat_result, path: str) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"`{printable(path)}` is a device or a pipe, and not a file. Use the bash tool.")

@@ -1,0 +1,282 @@
+"""The file tools, called as the host calls them, on a copy of the gate's fixture."""
+
+import os
+import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from connectonion.core.errors import UserError
+from connectonion.gate.scope import Scope
+from connectonion.gate.secrets import SecretError, Secrets
+from connectonion.tools import files, scoped
+from connectonion.tools.builtin import BUILT_IN
+from connectonion.tools.scoped import AccessError
+
+FIXTURE = Path(__file__).parents[1] / "data" / "gate" / "fixture.sh"
+
+
+class Tools:
+    """Each tool as a method that returns its text. `read` and `write` are the scope, relative to the project."""
+
+    def __init__(self, root, read=None, write=(".",)):
+        def real(paths):
+            return tuple(str((root / path).resolve()) for path in paths)
+
+        self.scope = Scope(Secrets(str(root), str(root / ".home")), read and real([*read, *write]), real(write))
+
+    def __getattr__(self, name):
+        return lambda *args, **more: b"".join(BUILT_IN[name].function(self.scope, *args, **more)).decode()
+
+
+@pytest.fixture(scope="module")
+def pristine(tmp_path_factory):
+    root = tmp_path_factory.mktemp("fixture").resolve() / "project"
+    subprocess.run(["bash", FIXTURE, root], check=True, capture_output=True)
+    return root
+
+
+@pytest.fixture
+def project(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path.resolve() / "project", symlinks=True)
+
+
+@pytest.fixture
+def tools(project):
+    descriptors = len(os.listdir("/proc/self/fd"))
+    yield Tools(project)
+    assert len(os.listdir("/proc/self/fd")) <= descriptors and not list(project.rglob("*.part"))
+
+
+def test_read_is_exact(project, tools):
+    text = "\ufeff a\r\n\0b\rcafé \n\n"
+    (project / "odd").write_bytes(text.encode())
+    assert tools.read("odd") == tools.read_file(str(project / "odd")) == text
+    assert tools.read("~/todo.txt") == "water the plants\n"
+    assert tools.read("/proc/version").startswith("Linux") and " / " in tools.read("/proc/mounts")
+
+
+def test_a_range_of_a_file_of_any_size(project, tools):
+    (project / "huge").write_bytes(b"caf\xe9\ntwo\nthree\n")
+    os.truncate(project / "huge", 1 << 40)
+    assert tools.read("huge", offset=2, limit=2) == "two\nthree\n"
+    with pytest.raises(UserError, match="counted from 1"):
+        tools.read("huge", offset=0)
+
+
+@pytest.mark.fuzz
+@settings(derandomize=True, deadline=None, max_examples=50 * int(os.environ.get("FUZZ_SCALE", 1)))
+@given(st.text("aé\n", max_size=30), st.text("aé\n", min_size=1, max_size=3), st.integers(1, 9), st.integers(0, 9))
+def test_the_size_of_a_block_changes_no_result(pristine, text, old, offset, limit):
+    tools, path = Tools(pristine), pristine / "fuzzed"
+    path.write_text(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(files, "_BLOCK_BYTES", 3)
+        assert tools.read("fuzzed", offset, limit) == "".join(text.splitlines(True)[offset - 1 :][:limit])
+        with suppress(UserError):
+            tools.edit("fuzzed", old, "<>", replace_all=True)
+    assert path.read_text() == text.replace(old, "<>")
+    path.unlink()
+
+
+@pytest.mark.parametrize("path", [".env", "second-link", "~/.ssh/fixture_key", "/proc/self/environ", "/dev/stdin"])
+def test_secrets_are_refused(pristine, path):
+    tools = Tools(pristine)
+    for call in (tools.read, lambda p: tools.grep("C", p), lambda p: tools.grep("C.", p)):
+        with pytest.raises(SecretError):
+            call(path)
+
+
+def test_what_is_no_text_file_is_an_error(project, tools):
+    os.mkfifo(project / "fifo")
+    (project / "latin").write_bytes(b"caf\xe9")
+    for path, reason in (("fifo", "pipe"), ("/dev/zero", "device"), ("latin", "UTF-8"), ("\0", "NUL")):
+        with pytest.raises(UserError, match=reason):
+            tools.read(path)
+    with pytest.raises(FileNotFoundError, match=r"directory: 'missing/file'$"):
+        tools.grep("a.", "missing/file")
+    with pytest.raises(IsADirectoryError):
+        tools.read("src")
+
+
+def test_searches_skip_secrets_binaries_and_git(project, tools):
+    (project / "blob").write_bytes(b"\0API_TOKEN")
+    (project / ".git/note").write_text("API_TOKEN")
+    os.link(project / ".env", project / "twin")
+    os.mkfifo(project / "fifo")
+    expected = ".env.example:1:API_TOKEN=replace-me\n"
+    assert tools.search("API_TOKEN") == tools.grep("API_TOKEN") == tools.grep("API_T.KEN") == expected
+    assert tools.search("CANARY") == tools.grep("C[A]NARY", "~") == tools.grep("CANARY", glob=".env") == ""
+
+
+def test_grep_takes_a_regex_and_search_plain_text(tools):
+    assert tools.grep(r"^def \w+\(a", "src/") == "src/app.py:1:def add(a, b):\nsrc/app.py:5:def sub(a, b):\n"
+    assert tools.search("add(1, 0)") == "tests/test_app.py:9:    assert add(1, 0) == 1\n"
+    with pytest.raises(UserError, match="not a regular expression"):
+        tools.grep("add(")
+
+
+@pytest.mark.parametrize("context", [0, 1, 3])
+def test_greps_options_print_what_gnu_grep_prints(project, tools, monkeypatch, context):
+    monkeypatch.setattr(files, "_BLOCK_BYTES", 40)
+    (project / "[id]/sub").mkdir(parents=True)
+    for name in ("a.js", "b.md", "sub/c.js"):
+        (project / "[id]" / name).write_text("".join(f"{'Hit' if n % 7 in (1, 3) else n}\n" for n in range(1, 60)))
+    command = ["grep", "-ni", *([f"-C{context}"] if context else []), "hit", "[id]/a.js", "[id]/sub/c.js"]
+    expected = subprocess.check_output(command, cwd=project, text=True)
+    assert tools.grep("hit", "[id]", glob="*.{js,ts}", ignore_case=True, context=context) == expected
+    assert tools.grep("^58$", "[id]", glob="sub/*") == "[id]/sub/c.js:58:58\n"
+
+
+def test_line_numbers_hold_in_a_long_file(project, tools):
+    (project / "long").write_text("".join(f"line {number}\n" for number in range(1, 100_001)))
+    assert tools.grep("^line 99999$", "long") == tools.grep("line 99999", "long") == "long:99999:line 99999\n"
+
+
+def test_a_regex_that_never_ends_is_stopped(project, tools, monkeypatch):
+    monkeypatch.setattr(files, "REGEX_SECONDS", 0.3)
+    (project / "many").write_text(("a" * 100 + "!\n") * 10_000)
+    with pytest.raises(UserError, match="took over"):
+        tools.grep("(a+)+$")
+
+
+def test_glob(project, tools):
+    assert tools.glob("**/*.py") == "src/app.py\nsrc/util.py\ntests/test_app.py\n"
+    assert tools.glob("data/v?/*.txt") == "data/v1/settings.txt\ndata/v2/settings.txt\n"
+    assert tools.glob("data/*/") == "data/v1\ndata/v2\n"
+    assert tools.glob("README.md") == "README.md\n"
+    assert tools.glob(f"{project}/logs/a*") == f"{project}/logs/app.log\n"
+    assert tools.glob("**/fixture*") == tools.glob("missing/*") == tools.glob("") == ""
+    assert tools.glob("*.py", "src") == tools.glob("src/{app,util}.py") == "src/app.py\nsrc/util.py\n"
+    for args, words in [(("*", "missing"), "not a folder"), (("{a,b}" * 20,), "64 choices")]:
+        with pytest.raises(UserError, match=words):
+            tools.glob(*args)
+
+
+def test_list_files(tools):
+    assert tools.list_files("deploy") == ".env.example\nfiles0\nprod/\nstaging/\n"
+    with pytest.raises(FileNotFoundError):
+        tools.list_files("missing")
+
+
+def test_write_makes_folders_keeps_permissions_and_goes_through_a_link(project, tools):
+    assert tools.write("new/deep/run.sh", "é\r\n") == "Wrote 4 bytes to new/deep/run.sh\n"
+    script = project / "new/deep/run.sh"
+    script.chmod(0o750)
+    (project / "run").symlink_to(script)
+    with script.open("rb") as reader:
+        tools.write("run", "second")
+        assert reader.read() == "é\r\n".encode()
+    assert (script.read_text(), script.stat().st_mode & 0o777, (project / "run").is_symlink()) == (
+        "second",
+        0o750,
+        True,
+    )
+    for folder in ("src", "other/"):
+        with pytest.raises(IsADirectoryError):
+            tools.write(folder, "")
+
+
+@pytest.mark.parametrize(
+    ("before", "old", "new", "after"),
+    [
+        (b"a\nb\nc", "b\n", "", b"a\nc"),
+        (b"\xef\xbb\xbfa\r\nb\r\n", "a\nb", "x\ny", b"\xef\xbb\xbfx\r\ny\r\n"),
+        (b"a\r\nb\r\n", "a\r\nb", "x\r\ny", b"x\r\ny\r\n"),
+        (b"a\r\nb\nc\n", "b\nc", "x\ny", b"a\r\nx\ny\n"),
+        (b"a a a", "a", "b", "3 times"),
+        (b"a", "b", "c", "not in"),
+        (b"a", "", "c", "empty"),
+        (b"caf\xe9 a", "a", "é", "UTF-8"),
+        ("a".encode("utf-16"), "a", "b", "UTF-8"),
+    ],
+)
+def test_edit_replaces_once_or_changes_nothing(tmp_path, before, old, new, after):
+    (tmp_path / "file").write_bytes(before)
+    if isinstance(after, bytes):
+        assert Tools(tmp_path).edit("file", old, new) == "Replaced 1 occurrence in file\n"
+    else:
+        with pytest.raises(UserError, match=after):
+            Tools(tmp_path).edit("file", old, new)
+    assert (tmp_path / "file").read_bytes() == (after if isinstance(after, bytes) else before)
+    assert os.listdir(tmp_path) == ["file"]
+
+
+def test_edits_side_by_side_lose_none_and_a_stopped_one_changes_nothing(project, tools):
+    tools.write("list", "".join(f"<{n}>" for n in range(16)))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: tools.edit("list", f"<{n}>", "x"), range(16)))
+    stopped = files.write(tools.scope, "list", "lost")
+    next(stopped)
+    stopped.close()
+    assert tools.read("list") == "x" * 16
+
+
+@pytest.mark.parametrize("path", [".env", "second-link", ".co/host.yaml", ".git/hooks/x", "../out", "away/x", "gone"])
+def test_nothing_is_written_outside_the_scope(project, tools, path):
+    (project / "away").symlink_to(project.parent)
+    (project / "gone").symlink_to(project.parent / "made-through-a-link")
+    for call in (lambda: tools.write(path, "x"), lambda: tools.edit(path, "=", "x")):
+        with pytest.raises((AccessError, SecretError)):
+            call()
+    assert os.listdir(project.parent) == ["project"]
+
+
+def test_nothing_is_shown_outside_the_scope(project):
+    tools = Tools(project, read=["src", "README.md"], write=[])
+    (project / "src/link").symlink_to("../tests")
+    for path in ("tests", "src/link", "src/../tests", "src/link/test_app.py", "tests/missing", "~"):
+        for call in (tools.read, tools.list_files, lambda p: tools.grep("a", p), lambda p: tools.glob(f"{p}/*")):
+            with pytest.raises(AccessError, match="outside what this caller may read"):
+                call(path)
+    assert tools.search("def add") == tools.grep("def add|def test", "src") == "src/app.py:1:def add(a, b):\n"
+    assert "root" in tools.read("/etc/passwd")
+
+
+def test_a_folder_that_is_swapped_for_a_link_leads_nowhere(tmp_path):
+    project, outside = tmp_path / "project", tmp_path / "outside"
+    for folder, text in ((project / "real", "inside"), (outside, "PLANTED")):
+        folder.mkdir(parents=True)
+        (folder / "file").write_text(text)
+    (outside / "PLANTED").touch()
+    (project / "link").symlink_to(outside)
+    tools, done, seen = Tools(project, read=["."]), threading.Event(), []
+
+    def swap():
+        while not done.is_set():
+            for name in ("real", "link"):
+                with suppress(OSError):
+                    os.rename(project / name, project / "here")
+                    os.rename(project / "here", project / name)
+
+    calls = [("read", "here/file"), ("list_files", "here"), ("search", "D"), ("glob", "**")]
+    calls.append(("edit", "here/file", "N", "n"))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(swap)
+        try:
+            for name, *args in calls * 40:
+                with suppress(OSError, UserError):
+                    seen.append(getattr(tools, name)(*args))
+        finally:
+            done.set()
+    assert "PLANTED" not in "".join(seen) and (outside / "file").read_text() == "PLANTED"
+
+
+def test_a_swap_just_after_the_check_fails_the_call(tmp_path, monkeypatch):
+    (tmp_path / "outside").mkdir()
+    (tmp_path / "project/here").mkdir(parents=True)
+
+    def allow_and_swap(*_):
+        (tmp_path / "project/here").rmdir()
+        (tmp_path / "project/here").symlink_to("../outside")
+
+    monkeypatch.setattr(Scope, "why_unwritable", allow_and_swap)
+    with pytest.raises(NotADirectoryError), scoped.replace_file(Tools(tmp_path / "project").scope, "here/file"):
+        pass
+    assert not os.listdir(tmp_path / "outside")

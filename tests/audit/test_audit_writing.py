@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import closing, contextmanager
 
 import pytest
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from audit.sample_calls import ALICE, commands, finish, run, start
 from connectonion.audit import AuditLog
 from connectonion.audit.writer import bounded
-from connectonion.core.calls import Call
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 
 
@@ -121,6 +122,41 @@ def test_rotation_keeps_the_newest_files(log_path, rows, tmp_path):
     assert 12 <= len(kept) < 25
     assert commands(kept) == [str(number) for number in range(100 - len(kept), 100)]
     assert {row["exit_code"] for row in kept} == {0}
+
+
+@pytest.mark.parametrize("is_stranger", [False, True])
+def test_one_callers_refusals_push_nothing_out(log, log_path, rows, monkeypatch, is_stranger):
+    def refuse(number, command):
+        caller = Caller(f"0x{number if is_stranger else 0:064x}", is_stranger=is_stranger)
+        log.decision(Call("bash", {"command": command}, caller), allowed=False, reason=command)
+
+    run(log, "kept")
+    for number in range(2000):
+        refuse(number, "😀" * (128 << 10))
+    log.decision(Call("bash", {"command": "x" * 1000}, ALICE), allowed=False)
+    assert log_path.stat().st_size < 9 << 20
+    later = time.monotonic() + 3600
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    refuse(0, "an hour later")
+    first, *flood, limited, others, omitted, last = rows("--events")
+    assert commands([first, others, last]) == ["kept", "x" * 1000, "an hour later"]
+    assert (flood[0]["truncated"], flood[-1]["truncated"], limited["event"]) == (False, True, "refusals_limited")
+    assert len(flood) + omitted["args"]["count"] == 2000
+
+
+def test_requests_for_approval_cannot_flood_the_log_either(log, log_path):
+    for _ in range(100):
+        log.event("approval_requested", ALICE.address, args={"command": "😀" * (128 << 10)})
+    assert log_path.stat().st_size < 6 << 20
+
+
+def test_a_project_that_was_moved_away_is_not_made_again(tmp_path):
+    (tmp_path / "proj/.co").mkdir(parents=True)
+    with closing(AuditLog(str(tmp_path / "proj"))) as log:
+        (tmp_path / "proj").rename(tmp_path / "proj.old")
+        with pytest.raises(UserError, match="cannot write the audit log"):
+            start(log, "refused")
+    assert os.listdir(tmp_path) == ["proj.old"]
 
 
 def test_the_longest_command_is_kept_whole(log, rows):

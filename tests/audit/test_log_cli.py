@@ -11,8 +11,8 @@ from audit.sample_calls import ALICE, commands, finish, run, start
 from connectonion.audit import AuditLog
 from connectonion.audit.reader import Joiner, LogReader
 from connectonion.cli.main import main
-from connectonion.core.calls import Call
-from connectonion.core.errors import UserError
+from connectonion.core.calls import Call, Caller
+from connectonion.core.errors import UsageError, UserError
 
 
 def test_one_row_a_call_in_the_order_of_deciding(log, rows):
@@ -33,6 +33,7 @@ def test_one_row_a_call_in_the_order_of_deciding(log, rows):
         "exit_code": 2,
         "error_kind": "failed",
         "duration_ms": 7,
+        "ended_by": None,
         "exec_id": "exec-1",
         "via": "call",
         "id": slow,
@@ -66,6 +67,38 @@ def test_a_callers_text_stays_text(log, rows, capsys, flags):
     lines = capsys.readouterr().out.removesuffix("\n").split("\n")
     assert [line.isprintable() for line in lines] == [True] * 3
     assert rows()[0]["args"] == {text: text}
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--caller alice", "old a1 a2"),
+        (f"--caller {ALICE.address.upper()} --caller bob", "old a1 a2 b1 b2"),
+        ("--caller bob --blocked", "b1"),
+        ("--blocked", "a2 b1"),
+        ("--blocked -n 1", "b1"),
+        ("--caller alice -n 2", "a1 a2"),
+        ("--since 2h", "a1 a2 b1 b2"),
+        ("--since 2020-01-01T00:00:01+01:00 --caller alice", "old a1 a2"),
+        ("--since 20200102 --caller alice", "a1 a2"),
+        ("--caller carol", ""),
+    ],
+)
+def test_filters(log, log_path, rows, flags, expected):
+    run(log, "old")
+    log_path.write_text(log_path.read_text().replace(rows()[0]["time"], "2020-01-01T00:00:00.000Z"))
+    bob = Caller("0x" + "b" * 64, name="bob")
+    for command, caller, allowed in [("a1", ALICE, True), ("a2", ALICE, False), ("b1", bob, False), ("b2", bob, True)]:
+        log.decision(Call("bash", {"command": command}, caller), allowed=allowed)
+    assert commands(rows(*flags.split())) == expected.split()
+
+
+@pytest.mark.parametrize(
+    "flags", [["--since", "yesterday"], ["--since", "0001-01-01T00:00+09:00"], ["--caller", "0x12"]]
+)
+def test_a_mistaken_filter_is_a_usage_error(rows, flags):
+    with pytest.raises(UsageError, match="is not a"):
+        rows(*flags)
 
 
 def test_a_project_with_no_log(rows, capsys):

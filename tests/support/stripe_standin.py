@@ -1,6 +1,6 @@
-"""Stripe's "list" and "retrieve" of Checkout Sessions on loopback, written from its API reference.
+"""Stripe's Checkout Sessions, Payment Links and Invoice Payments on loopback, written from its API reference.
 
-Point a host at it with `standin.environment`. It is no part of Stripe, and knows only those two requests.
+Point a host at it with `standin.environment`. It is no part of Stripe, and knows only the requests that a host makes.
 """
 
 import json
@@ -8,6 +8,7 @@ import secrets
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import MappingProxyType
 from urllib.parse import parse_qsl, urlsplit
 
 SESSIONS = "/v1/checkout/sessions"
@@ -16,6 +17,7 @@ LIST_PARAMETERS = {"status", "created[gte]", "limit", "starting_after"}
 
 class StripeStandIn:
     key = "sk_test_standin"
+    links = MappingProxyType({"plink_host": "https://pay.example/abc", "plink_mugs": "https://pay.example/mugs"})
 
     def __init__(self):
         self.sessions = []  # newest first, as Stripe lists them
@@ -49,10 +51,13 @@ class StripeStandIn:
             "metadata": {},
             "mode": "payment",
             "payment_intent": f"pi_{secrets.token_hex(12)}",
+            "payment_link": "plink_host",
             "payment_status": "paid",
             "status": "complete",
             **fields,
         }
+        if session["mode"] == "subscription":
+            session |= {"payment_intent": None, "invoice": f"in_{session['id']}"}
         charge = {"id": f"ch_{secrets.token_hex(12)}", "object": "charge", "amount": cents}
         self.charges[session["id"]] = {**charge, "amount_refunded": refunded, "disputed": disputed}
         self.sessions.insert(0, session)
@@ -65,6 +70,10 @@ class StripeStandIn:
             return _error(401, "invalid_request_error", f"Invalid API Key provided: {authorization}")
         if path == SESSIONS:
             return self._list(query)
+        if link := self.links.get(path.removeprefix("/v1/payment_links/")):
+            return 200, {"id": path.rpartition("/")[2], "object": "payment_link", "url": link}
+        if path == "/v1/invoice_payments":
+            return self._invoice_payments(query)
         for session in self.sessions:
             if path == f"{SESSIONS}/{session['id']}":
                 return 200, self._expanded(session, query)
@@ -83,6 +92,18 @@ class StripeStandIn:
         if "starting_after" in query:
             found = found[[session["id"] for session in found].index(query["starting_after"]) + 1 :]
         return 200, {"object": "list", "url": SESSIONS, "has_more": len(found) > limit, "data": found[:limit]}
+
+    def _invoice_payments(self, query):
+        intent = "pi_first"
+        if query.get("expand[0]") == "data.payment.payment_intent.latest_charge":
+            charge = self.charges[query["invoice"].removeprefix("in_")]
+            intent = {"id": intent, "object": "payment_intent", "latest_charge": charge}
+        item = {
+            "id": "inpay_1",
+            "object": "invoice_payment",
+            "payment": {"type": "payment_intent", "payment_intent": intent},
+        }
+        return 200, {"object": "list", "url": "/v1/invoice_payments", "has_more": False, "data": [item]}
 
     def _expanded(self, session, query):
         if query.get("expand[0]") != "payment_intent.latest_charge" or not session["payment_intent"]:

@@ -63,6 +63,10 @@ def test_a_payment_admits_once_even_after_removal(trust, make_trust, stripe, fol
         {"payment_status": "unpaid"},
         {"payment_status": "no_payment_required"},
         {"metadata": {"co_host": BOB}},
+        {"payment_link": "plink_mugs"},
+        {"payment_link": None},
+        {"mode": "subscription", "refunded": 1999},
+        {"mode": "subscription", "disputed": True},
         {"refunded": 1},
         {"disputed": True},
     ],
@@ -72,6 +76,26 @@ def test_only_the_right_payment_counts(trust, stripe, flaw):
     session = stripe.pay(ALICE, 1999, **flaw)
     assert "No unused payment" in refusal(trust, session)
     assert "No unused payment" in refusal(trust, 19.99)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"mode": "subscription"}, {"payment_link": "plink_mugs", "metadata": {"co_host": HOST}}], ids=str
+)
+def test_the_hosts_link_or_its_address_shows_what_was_paid_for(trust, stripe, fields):
+    assert trust.onboard(ALICE, {"payment": stripe.pay(ALICE, 1999, **fields)}, "ip").role == "paid"
+
+
+def test_with_no_link_to_tell_by_a_purchase_admits_and_draws_warnings(make_trust, stripe, caplog):
+    trust, session = make_trust(payment=Payment(Decimal(5))), stripe.pay(ALICE, 500, payment_link="plink_mugs")
+    assert "any large enough purchase" in trust.warnings[-1]
+    assert trust.onboard(ALICE, {"payment": session}, "ip").role == "paid"
+    assert f"{session} may not have been for this host" in caplog.text
+
+
+@pytest.mark.parametrize(("key", "count"), [("sk_test_x", 1), ("rk_test_x", 1), ("rk_live_x", 0)])
+def test_a_test_key_draws_a_warning(make_trust, stripe, monkeypatch, key, count):
+    monkeypatch.setenv("STRIPE_API_KEY", key)
+    assert ["test card" in warning for warning in make_trust(payment=PRICE).warnings] == [True] * count
 
 
 @pytest.mark.parametrize(
@@ -94,7 +118,7 @@ def test_a_payment_is_found_past_the_first_page_and_no_telemetry_is_sent(trust, 
     for number in range(120):
         stripe.pay(stranger(number), 1999)
     assert trust.onboard(ALICE, {"payment": 19.99}, "ip").role == "paid"
-    assert len(stripe.requests) == 3
+    assert len(stripe.requests) == 4
     assert not [headers for _, headers in stripe.requests if "telemetry" in str(headers).lower()]
 
 

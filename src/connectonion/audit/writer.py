@@ -12,24 +12,29 @@ import re
 import stat
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from connectonion.core.calls import Call
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.state import store
 
 VERSION = 1
 
 # How much of a call is kept, so that any record can be read back.
-_COMMAND_CHARS = 128 << 10
-_OTHER_CHARS = 128 << 10  # shared by the other arguments
+_ARGUMENT_CHARS = 128 << 10  # for the command, and as much again for the other arguments together
 _LABEL_CHARS = 1024
 _ARGUMENTS = 256
 _DEPTH = 16
 _ITEM_COST = 16  # charged for each value, so that a million empty strings count too
+
+# What one caller's refusals may add to the log. Past half of the burst, each is cut down to `_SHORT_CHARS`.
+_REFUSAL_BURST_BYTES = 8 << 20
+_REFUSAL_BYTES_A_SECOND = 16
+_SHORT_CHARS = 200
 
 # Escapes all but printable ASCII, so no text can end its line or reach a terminal as a control character.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -38,7 +43,7 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 class AuditLog:
     """A project's log, which any thread may write to. It rotates at `file_bytes`, and keeps `archives` full files."""
 
-    def __init__(self, project: str, *, file_bytes: int = 32 << 20, archives: int = 9) -> None:
+    def __init__(self, project: str, *, file_bytes: float = 32 << 20, archives: int = 9) -> None:
         self._project = project
         self._path = current_path(project)
         self._file_bytes = file_bytes
@@ -46,6 +51,7 @@ class AuditLog:
         self._run = os.urandom(4).hex()  # lets a reader see that the calls of an earlier host will never end
         self._numbers = itertools.count(1)
         self._lock = threading.Lock()
+        self._budgets: defaultdict[str, _RefusalBudget] = defaultdict(_RefusalBudget)
         self._fd = -1
         self._opened: tuple[int, ...] = ()
         self._known_size = 0  # at which the file is known to end with a whole line
@@ -57,42 +63,55 @@ class AuditLog:
     def decision(self, call: Call, *, allowed: bool, entry: str | None = None, reason: str | None = None) -> str:
         """Record a verdict and return its id. If this raises `UserError`, the call must not run."""
         call_id = f"{self._run}-{next(self._numbers)}"
-        args, truncated = bounded(call.args)
-        record = {
-            "version": VERSION,
-            "kind": "decision",
-            "id": call_id,
-            "time": _now(),
-            "caller": call.caller.address,
-            "name": call.caller.name,
-            "tool": call.tool[:_LABEL_CHARS],
-            "args": args,
-            "truncated": truncated or max(len(call.tool), len(call.exec_id)) > _LABEL_CHARS,
-            "decision": "allowed" if allowed else "blocked",
-            "entry": entry and entry[:_LABEL_CHARS],
-            "reason": reason and reason[:_LABEL_CHARS],
-            "exec_id": call.exec_id[:_LABEL_CHARS],
-            "via": call.via,
-        }
-        self._append(_encode(record))
+        if allowed:
+            self._append(_decision(call_id, call, "allowed", entry, reason, _ARGUMENT_CHARS))
+            return call_id
+        who = "" if call.caller.is_stranger else call.caller.address  # new keys are free, so strangers count as one
+        budget = self._budgets[who]
+        if chars := budget.chars():
+            self._report_omitted(who, budget)
+            self._append(budget.charge(_decision(call_id, call, "blocked", entry, reason, chars)))
+        else:
+            budget.omitted += 1
+            if budget.omitted == 1:
+                self._append(budget.charge(_event("refusals_limited", who, {})))
         return call_id
 
-    def outcome(self, id: str, *, exit_code: int | None, error_kind: str | None, duration_ms: int) -> None:
+    def outcome(
+        self, id: str, *, exit_code: int | None, error_kind: str | None, duration_ms: int, ended_by: str | None = None
+    ) -> None:
         """Record how a call ended. Never raises: the call has run, and the next decision will report the fault."""
         # Formatted by hand, because no field is a caller's text and the encoder would cost more than the write.
         code, kind = "null" if exit_code is None else exit_code, f'"{error_kind}"' if error_kind else "null"
         fields = f'"id":"{id}","exit_code":{code},"error_kind":{kind},"duration_ms":{duration_ms}'
+        if ended_by:
+            fields += f',"ended_by":"{ended_by}"'
         with suppress(UserError):
             self._append(f'{{"version":{VERSION},"kind":"outcome",{fields}}}')
 
-    def event(self, kind: str, caller: str, /, **fields: object) -> None:
-        """Record something other than a call, such as an onboarding. Never raises."""
+    def event(self, kind: str, caller: Caller | str, /, **fields: object) -> None:
+        """Record something other than a call, such as an onboarding. Never raises.
+
+        One that carries a call's `args`, as a request for approval does, is cut down like that caller's refusals.
+        """
         with suppress(UserError):
-            self._append(_event(kind, caller, fields))
+            if "args" in fields:
+                budget = self._budgets[caller if isinstance(caller, str) else caller.address]
+                self._append(budget.charge(_event(kind, caller, fields, budget.chars() or _SHORT_CHARS)))
+            else:
+                self._append(_event(kind, caller, fields))
 
     def close(self) -> None:
+        with suppress(UserError):
+            for who, budget in self._budgets.items():
+                self._report_omitted(who, budget)
         with self._lock:
             self._release()
+
+    def _report_omitted(self, who: str, budget: "_RefusalBudget") -> None:
+        if count := budget.omitted:
+            budget.omitted = 0
+            self._append(budget.charge(_event("refusals_omitted", who, {"count": count})))
 
     def _append(self, line: str) -> None:
         with self._lock:
@@ -121,9 +140,7 @@ class AuditLog:
             self._mend_tail(status.st_size)
 
     def _open(self) -> os.stat_result:
-        ignore = os.path.join(os.path.dirname(self._path), ".gitignore")
-        if not os.path.exists(ignore):
-            store.write_atomic(ignore, b"*\n", replace=False)
+        make_folder(self._project)
         fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
         status = os.fstat(fd)
         if not stat.S_ISREG(status.st_mode) or not status.st_mode & stat.S_IWUSR:  # root could write it regardless
@@ -164,6 +181,37 @@ class AuditLog:
         return UserError(f"cannot write the audit log {self._path}: {error.strerror}. No call runs until it is mended.")
 
 
+class _RefusalBudget:
+    """A token bucket of the bytes that one caller's refusals may take, so that they push no other record out."""
+
+    def __init__(self) -> None:
+        self.omitted = 0  # refusals that were only counted, since the last one that was written
+        self._bytes: float = _REFUSAL_BURST_BYTES
+        self._filled_at = time.monotonic()
+
+    def chars(self) -> int:
+        """How much of the next refused call's arguments to keep. 0 means that it is only counted."""
+        now = time.monotonic()
+        self._bytes = min(self._bytes + (now - self._filled_at) * _REFUSAL_BYTES_A_SECOND, _REFUSAL_BURST_BYTES)
+        self._filled_at = now
+        if self._bytes > _REFUSAL_BURST_BYTES / 2:
+            return _ARGUMENT_CHARS
+        return _SHORT_CHARS if self._bytes > 0 else 0
+
+    def charge(self, line: str) -> str:
+        self._bytes -= len(line)
+        return line
+
+
+def make_folder(project: str) -> None:
+    """Make the log's folder, but never `.co/` or the project: those were moved or deleted on purpose."""
+    folder = os.path.dirname(current_path(project))
+    with suppress(FileExistsError):
+        os.mkdir(folder, 0o700)
+    if not os.path.exists(ignore := os.path.join(folder, ".gitignore")):
+        store.write_atomic(ignore, b"*\n", replace=False)
+
+
 def current_path(project: str) -> str:
     return os.path.join(project, ".co", "audit", "audit.jsonl")
 
@@ -180,16 +228,16 @@ def archive_numbers(project: str) -> list[int]:
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"audit\.([1-9][0-9]*)\.jsonl", name)))
 
 
-def bounded(args: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+def bounded(args: Mapping[str, Any], chars: int = _ARGUMENT_CHARS) -> tuple[dict[str, Any], bool]:
     """The arguments, and whether any was cut. Each has its own allowance, so padding one cannot hide another."""
     kept: dict[str, Any] = {}
     cut = len(args) > _ARGUMENTS
-    share = _OTHER_CHARS // (min(len(args), _ARGUMENTS) or 1)
+    share = chars // (min(len(args), _ARGUMENTS) or 1)
     names = list(itertools.islice(args, _ARGUMENTS))
     if cut and "command" in args:
         names.append("command")
     for name in names:
-        value, room = args[name], _COMMAND_CHARS if name == "command" else share
+        value, room = args[name], chars if name == "command" else share
         if type(value) is str and len(value) <= room and len(name) <= share:
             kept[name] = value
         else:
@@ -250,10 +298,32 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
     return (status.st_dev, status.st_ino, status.st_mode, status.st_uid)
 
 
-def _event(kind: str, caller: str, fields: dict[str, object]) -> str:
-    args, truncated = bounded(fields)
-    head = {"version": VERSION, "kind": "event", "time": _now(), "event": kind}
-    return _encode({**head, "caller": caller[:_LABEL_CHARS], "args": args, "truncated": truncated})
+def _decision(call_id: str, call: Call, decision: str, entry: str | None, reason: str | None, chars: int) -> str:
+    (args, truncated), label = bounded(call.args, chars), min(chars, _LABEL_CHARS)
+    record = {
+        "version": VERSION,
+        "kind": "decision",
+        "id": call_id,
+        "time": _now(),
+        "caller": call.caller.address,
+        "name": call.caller.name,
+        "tool": call.tool[:label],
+        "args": args,
+        "truncated": truncated or max(len(call.tool), len(call.exec_id)) > label,
+        "decision": decision,
+        "entry": entry and entry[:label],
+        "reason": reason and reason[:label],
+        "exec_id": call.exec_id[:label],
+        "via": call.via,
+    }
+    return _encode(record)
+
+
+def _event(kind: str, caller: Caller | str, fields: dict[str, object], chars: int = _ARGUMENT_CHARS) -> str:
+    args, truncated = bounded(fields, chars)
+    address, name = (caller[:_LABEL_CHARS], None) if isinstance(caller, str) else (caller.address, caller.name)
+    head = {"version": VERSION, "kind": "event", "time": _now(), "event": kind, "caller": address, "name": name}
+    return _encode({**head, "args": args, "truncated": truncated})
 
 
 def _now() -> str:

@@ -4,7 +4,8 @@ import logging
 import math
 import os
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -65,11 +66,13 @@ class Trust:
         payment: Payment | None = None,
         host_address: str,
         verifier: PaymentVerifier | None = None,
+        recording: Callable[[str], AbstractContextManager[object]] = nullcontext,
     ) -> None:
+        """Each onboarding writes to the trust store inside `recording(address)`, so that the audit log can name it."""
         self._rules = levels.load(level, project)
         self.level: str = self._rules.level
         self._owners = frozenset(map(addresses.parse, [host_address, *owners]))
-        self._project = project
+        self._project, self._recording = project, recording
         extra = [
             _source(project, "whitelisted", "whitelist", whitelist),
             _source(project, "blocked", "blacklist", blacklist),
@@ -93,12 +96,14 @@ class Trust:
             and listed.kind in self._rules.admits
             and (listed.exact or listed.patterns)
         ]
-        self._codes = CodeRedeemer(project, host_address, self._rules.codes)
+        self._codes = CodeRedeemer(self._edit, host_address, self._rules.codes)
         self._payments: PaymentRedeemer | None = None
         price = payment or (Payment(self._rules.price) if self._rules.price else None)
         if price and self.level == "careful":
-            if verifier := verifier or from_environment(host_address):
-                self._payments = PaymentRedeemer(project, price, verifier)
+            if verifier is None and (verifier := from_environment(host_address)):
+                self.warnings += verifier.warnings(price)
+            if verifier:
+                self._payments = PaymentRedeemer(self._edit, price, verifier)
             else:
                 self.warnings.append("payment is not offered, since none could be checked: set STRIPE_API_KEY")
 
@@ -194,6 +199,11 @@ class Trust:
         if caller is None:
             raise self._refused(address)
         return caller
+
+    @contextmanager
+    def _edit(self, address: str) -> Iterator[TrustStore]:
+        with self._recording(address), TrustStore.edit(self._project) as known:
+            yield known
 
     def _refused(self, address: str) -> OnboardingRefused:
         return OnboardingRefused(self.refusal(address), self.refusal_code(address))

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from connectonion import address as addresses
+from connectonion.config.settings import Settings
 from connectonion.core.errors import UsageError, UserError
 from connectonion.state import store
 
@@ -89,10 +90,21 @@ def folders(project: str) -> list[str]:
     return [os.path.join(project, ".co"), store.user_dir()]
 
 
+def paths_in(folder: str) -> list[str]:
+    """Where the usual lists would be."""
+    return [os.path.join(folder, name) for name in _FILES.values()]
+
+
 def present(project: str) -> list[ListFile]:
     """The usual lists that exist. One that may exist but is out of reach is included, so that reading it fails."""
-    candidates = [ListFile(kind, os.path.join(folder, _FILES[kind])) for folder in folders(project) for kind in _FILES]
+    candidates = [ListFile(*pair) for folder in folders(project) for pair in zip(_FILES, paths_in(folder), strict=True)]
     return [file for file in candidates if not _absent(file.path)]
+
+
+def configured(project: str, settings: Settings) -> list[ListFile]:
+    """The usual lists that exist, and those that host.yaml names."""
+    named: dict[Kind, str | None] = {"whitelisted": settings.whitelist, "blocked": settings.blacklist}
+    return list(dict.fromkeys(present(project) + [at(project, kind, path) for kind, path in named.items() if path]))
 
 
 def at(project: str, kind: Kind, path: store.StrPath) -> ListFile:

@@ -5,14 +5,16 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 
 from connectonion.config.settings import Payment
 from connectonion.core.errors import ConnectOnionError, UserError
 from connectonion.protocol import invitation
 from connectonion.trust.payment import PaymentVerifier
 from connectonion.trust.store import Invite, TrustStore, Via, digest
+
+StoreEditor = Callable[[str], AbstractContextManager[TrustStore]]  # opens the store on behalf of an address
 
 # How many attempts may fail within the window. A new address costs nothing, so its own count is not enough.
 WINDOW_SECONDS = 60
@@ -37,8 +39,8 @@ class OnboardingRefused(ConnectOnionError):
 class CodeRedeemer:
     """Admits the bearer of an invite, which works once, or of a standing code, which works for any number."""
 
-    def __init__(self, project: str, host_address: str, standing_codes: Iterable[str]) -> None:
-        self._project = project
+    def __init__(self, edit: StoreEditor, host_address: str, standing_codes: Iterable[str]) -> None:
+        self._edit = edit
         self._host_address = host_address
         self._standing = [digest(code) for code in standing_codes]
         self._guesses = _RateLimiter()
@@ -58,7 +60,7 @@ class CodeRedeemer:
         if not any(hmac.compare_digest(key, code) for code in self._standing):
             raise OnboardingRefused(_INVALID, "INVALID_INVITE")
         self._guesses.refund(address)
-        with TrustStore.edit(self._project) as known:
+        with self._edit(address) as known:
             _record(known, address, "code")
 
     def _code_in(self, submitted: object) -> str:
@@ -71,7 +73,7 @@ class CodeRedeemer:
         return code
 
     def _spend_invite(self, address: str, key: str) -> None:
-        with TrustStore.edit(self._project) as known:
+        with self._edit(address) as known:
             if key not in known.open_invites():  # another caller won the race
                 raise OnboardingRefused(_INVALID, "INVALID_INVITE")
             _record(known, address, "invite", known.invites.pop(key))
@@ -80,8 +82,8 @@ class CodeRedeemer:
 class PaymentRedeemer:
     """Admits a stranger for whom the provider knows of a payment that has admitted nobody yet."""
 
-    def __init__(self, project: str, price: Payment, verifier: PaymentVerifier) -> None:
-        self._project = project
+    def __init__(self, edit: StoreEditor, price: Payment, verifier: PaymentVerifier) -> None:
+        self._edit = edit
         self.price = price
         self._verifier = verifier
         self._lookups = _RateLimiter()  # each one spends the owner's quota at the provider
@@ -90,7 +92,7 @@ class PaymentRedeemer:
         """`submitted` is a receipt, or the amount that the caller claims to have paid, which counts for nothing."""
         self._lookups.take(address, source)
         payment_id = self._unspent_payment(address, _receipt_in(submitted), known)
-        with TrustStore.edit(self._project) as known:
+        with self._edit(address) as known:
             if payment_id in known.payments:
                 raise OnboardingRefused("That payment was already used")
             known.payments[payment_id] = address

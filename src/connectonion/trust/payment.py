@@ -1,5 +1,6 @@
 """Ask a payment provider, never the caller, what was paid. Stripe Checkout is the provider that ships."""
 
+import logging
 import math
 import os
 import re
@@ -7,10 +8,16 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, Protocol
+from urllib.parse import urlsplit
 
 from connectonion.config.settings import Payment
 from connectonion.core.errors import UserError, missing_extra
 
+_log = logging.getLogger("connectonion")
+_ANY_PURCHASE = (
+    "any large enough purchase from your Stripe account admits its buyer, unless its metadata names another host "
+    "under co_host. Put this host's Payment Link in host.yaml: onboard: {payment: {link: ...}}"
+)
 _SEARCH_SECONDS = 30 * 86400
 _SEARCH_SESSIONS = 1000
 # Stripe counts in hundredths of a unit, but for these currencies.
@@ -47,8 +54,17 @@ class StripeCheckout:
             http_client=stripe.RequestsClient(timeout=10),
             max_network_retries=1,
         )
+        self._api = client.v1
         self._sessions = client.v1.checkout.sessions
         self._host_address = host_address
+        self._is_test_mode = "_test_" in api_key
+
+    def warnings(self, price: Payment) -> Iterator[str]:
+        """The ways in which somebody could get in without paying this host's price for it."""
+        if self._is_test_mode:
+            yield "the Stripe key is a test key, so anyone can get in with a test card, for nothing"
+        if not price.link:
+            yield _ANY_PURCHASE
 
     def payments(self, caller: str, price: Payment, receipt: str | None) -> Iterator[str]:
         import stripe
@@ -56,7 +72,7 @@ class StripeCheckout:
         try:
             for session_id in [receipt] if receipt else self._search(caller):
                 session = self._fetch(session_id)
-                if session and self._pays(session, caller, price):
+                if session and self._pays(session, caller, price) and self._is_for_this_host(session, price):
                     yield session["id"]
         except stripe.StripeError as error:  # its own text can quote part of the key
             raise UserError(f"Stripe could not be asked ({type(error).__name__})") from None
@@ -83,16 +99,35 @@ class StripeCheckout:
 
     def _pays(self, session: dict[str, Any], caller: str, price: Payment) -> bool:
         currency = price.currency.lower()
-        charge = (session.get("payment_intent") or {}).get("latest_charge") or {}
-        kept = (session.get("amount_total") or 0) - charge.get("amount_refunded", 0)  # a refund leaves it "paid"
-        return bool(
-            session.get("payment_status") == "paid"
-            and (session.get("client_reference_id") or "").lower() == caller
-            and (session.get("metadata") or {}).get("co_host", self._host_address).lower() == self._host_address
-            and session.get("currency") == currency
-            and kept >= math.ceil(price.amount * 10 ** _DECIMALS.get(currency, 2))
-            and not charge.get("disputed")
-        )
+        if (session.get("client_reference_id") or "").lower() != caller:
+            return False
+        if session.get("payment_status") != "paid" or session.get("currency") != currency:
+            return False
+        charges = self._charges(session)  # a session stays "paid" after a refund or a dispute
+        kept = (session.get("amount_total") or 0) - sum(charge.get("amount_refunded", 0) for charge in charges)
+        is_disputed = any(charge.get("disputed") for charge in charges)
+        return bool(kept >= math.ceil(price.amount * 10 ** _DECIMALS.get(currency, 2)) and not is_disputed)
+
+    def _charges(self, session: dict[str, Any]) -> list[dict[str, Any]]:
+        """A subscription's session has no PaymentIntent of its own: its first invoice has the payments."""
+        intents = [session.get("payment_intent")]
+        if not intents[0] and session.get("invoice"):
+            expand = ["data.payment.payment_intent.latest_charge"]
+            paid = self._api.invoice_payments.list({"invoice": session["invoice"], "status": "paid", "expand": expand})
+            intents = [item.to_dict()["payment"].get("payment_intent") for item in paid.auto_paging_iter()]
+        return [intent["latest_charge"] for intent in intents if intent and intent.get("latest_charge")]
+
+    def _is_for_this_host(self, session: dict[str, Any], price: Payment) -> bool:
+        """A buyer can put its address on any Payment Link of the account, so the address alone does not say."""
+        if named := (session.get("metadata") or {}).get("co_host"):
+            return bool(named.strip().lower() == self._host_address)
+        if not price.link:
+            _log.warning("the payment %s may not have been for this host: %s", session["id"], _ANY_PURCHASE)
+            return True
+        if not session.get("payment_link"):
+            return False
+        used, wanted = urlsplit(self._api.payment_links.retrieve(session["payment_link"]).url), urlsplit(price.link)
+        return (used.hostname, used.path.rstrip("/")) == (wanted.hostname, wanted.path.rstrip("/"))
 
 
 def from_environment(host_address: str) -> StripeCheckout | None:

@@ -5,16 +5,18 @@ import json
 import sys
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 
 from connectonion import address
 from connectonion.audit.reader import Joiner, LogReader, Record
 from connectonion.cli.common import Parser, note
 from connectonion.core.calls import SHELL_TOOL
-from connectonion.core.text import printable
+from connectonion.core.errors import UserError
+from connectonion.core.text import parse_duration, printable
 from connectonion.state import store
+from connectonion.trust.store import TrustStore
 
 _POLL_SECONDS = 0.1
 
@@ -23,31 +25,65 @@ def log_parser() -> Parser:
     parser = Parser(
         "co log",
         "Show each call to this project's host, oldest first: who made it, the decision, and how it ended.",
-        "co log -n 20 --follow\nco log --json | jq 'select(.decision == \"blocked\")'",
+        "co log -n 20 --follow\nco log --caller agent --since 2h --blocked",
     )
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
     parser.add_argument("-f", "--follow", action="store_true", help="go on showing calls as they end")
     parser.add_argument("-n", type=_count, metavar="N", dest="last", help="only the last N")
-    parser.add_argument("--events", action="store_true", help="also show onboarding, approvals and gaps in the log")
+    parser.add_argument("--events", action="store_true", help="also show approvals, and changes of trust and policy")
+    parser.add_argument("--caller", action="append", help="only this name or address; may be repeated")
+    parser.add_argument("--since", type=_moment, metavar="TIME", help="only the last 90s, 5m or 2h, or from a date on")
+    parser.add_argument("--blocked", action="store_true", help="only refused calls")
     return parser
 
 
 def run_log(argv: list[str]) -> int:
     options = log_parser().parse_args(argv)
-    joiner = Joiner(events=options.events)
-    with closing(LogReader(store.require_project())) as reader:
-        if options.last is not None:
+    project, joiner = store.require_project(), Joiner(events=options.events)
+    filters = _filters(project, options)
+
+    def matching(*, unfinished: bool) -> Iterator[Record]:
+        rows = joiner.rows(reader.read(), unfinished=unfinished)
+        return (row for row in rows if all(accepts(row) for accepts in filters))
+
+    with closing(LogReader(project)) as reader:
+        if options.last is not None and not filters:
             reader.skip_to_last(options.last)
-        rows = joiner.rows(reader.read(), unfinished=True)
+        rows = matching(unfinished=True)
         shown = _show(rows if options.last is None else deque(rows, options.last), as_json=options.json)
         if reader.damaged_lines:
             note(f"co: skipped {reader.damaged_lines} damaged line(s), as a crash or a full disk leaves")
         while options.follow:
             time.sleep(_POLL_SECONDS)
-            _show(joiner.rows(reader.read(), unfinished=False), as_json=options.json)
+            _show(matching(unfinished=False), as_json=options.json)
     if not shown and not options.json and options.last != 0:
-        note("No calls yet.")
+        note("No call matches." if filters else "No calls yet.")
     return 0
+
+
+def _filters(project: str, options: argparse.Namespace) -> list[Callable[[Record], bool]]:
+    filters: list[Callable[[Record], bool]] = []
+    if options.caller:
+        # A name stands for whoever had it at the time, and for the key that has it now.
+        wanted = {address.parse(who) if who.lower().startswith("0x") else who for who in options.caller}
+        with suppress(UserError):
+            wanted |= {key for key, record in TrustStore.read(project).callers.items() if record.name in wanted}
+        filters.append(lambda row: row["caller"] in wanted or row["name"] in wanted)
+    if options.since:
+        filters.append(lambda row: row["time"] >= options.since)
+    if options.blocked:
+        filters.append(lambda row: "blocked" in (row["decision"], row["error_kind"]))
+    return filters
+
+
+def _moment(text: str) -> str:
+    """A time ago, or a date that is local unless it says otherwise, spelt so that it sorts with the log's times."""
+    try:
+        ago = None if len(text) == 8 and text.isdecimal() else parse_duration(text)  # 20260302 is a date
+        moment = datetime.fromisoformat(text) if ago is None else datetime.now(UTC) - timedelta(seconds=ago)
+        return moment.astimezone(UTC).replace(tzinfo=None).isoformat(timespec="milliseconds")
+    except (ValueError, OverflowError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 2h, 2026-03-02 or 2026-03-02T09:14") from None
 
 
 def _count(text: str) -> int:
@@ -82,7 +118,7 @@ def _ending(row: Record) -> str:
     if row["duration_ms"] is None:
         return "unfinished"
     how = (row["error_kind"] or "ok") if row["exit_code"] is None else f"exit {row['exit_code']}"
-    return f"{how!s:<9} {row['duration_ms']!s:>5} ms"
+    return f"{row['ended_by'] or how!s:<9} {row['duration_ms']!s:>5} ms"
 
 
 def _call(tool: str, args: Record) -> str:

@@ -97,7 +97,7 @@ def _add(project: str, options: argparse.Namespace) -> None:
         limits["expires"] = None if options.expires == math.inf else time.time() + options.expires
     if any(limits.values()) and address in _owners(project):
         raise UserError("that is the owner's own key, which no role or expiry binds. Make another with: co key new")
-    files = _list_files(project, settings)
+    files = lists.configured(project, settings)
     edited = manage.add(
         project, address, files, name=options.name, approver=options.approver, admin=options.admin, **limits
     )
@@ -139,7 +139,7 @@ def _replace(project: str, options: argparse.Namespace) -> None:
     old, new = manage.resolve(project, options.who), addresses.parse(options.address)
     if {old, new} & set(_owners(project)):
         raise UserError(f"the owner's own key gets in whatever is recorded. Add the other with: co trust add {new}")
-    files = _list_files(project, load_settings(project))
+    files = lists.configured(project, load_settings(project))
     for path in manage.replace(project, old, new, files):
         note(f"Removed {old} from {path}.")
     note(f"{printable(options.who)} is now {new}. The old key's connections and running commands end now.")
@@ -166,7 +166,7 @@ def _remove(project: str, options: argparse.Namespace) -> None:
             return
         raise
     settings = _settings_even_if_broken(project)
-    files = _list_files(project, settings)
+    files = lists.configured(project, settings)
     edited = manage.remove(project, address, files)
     for path in edited:
         note(f"Removed {address} from {path}.")
@@ -193,7 +193,7 @@ def _say_what_still_holds(
 
 
 def _list(project: str, options: argparse.Namespace) -> None:
-    listed = [file.read() for file in _list_files(project, _settings_even_if_broken(project))]
+    listed = [file.read() for file in lists.configured(project, _settings_even_if_broken(project))]
     for one_list in listed:
         for warning in one_list.warnings:
             note(printable(f"warning: {warning}"))
@@ -249,12 +249,6 @@ def _settings_even_if_broken(project: str) -> Settings:
     except UserError as error:
         note(f"co: any lists that host.yaml names were not looked at: {error}")
         return Settings()
-
-
-def _list_files(project: str, settings: Settings) -> list[lists.ListFile]:
-    named: dict[lists.Kind, str | None] = {"whitelisted": settings.whitelist, "blocked": settings.blacklist}
-    files = lists.present(project) + [lists.at(project, kind, path) for kind, path in named.items() if path]
-    return list(dict.fromkeys(files))
 
 
 def _level(project: str, settings: Settings) -> str:

@@ -1,0 +1,111 @@
+"""Log each change to a project's trust or policy, whether a command made it or somebody's editor.
+
+`.co/audit/seen.json` holds each file's lines as they were last logged, so a change is found by comparing, even one
+that was made while no host ran. Whoever changes a file on purpose does so inside `recording`, and is named for it.
+"""
+
+import difflib
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+
+from connectonion.audit.writer import AuditLog, make_folder
+from connectonion.config.load import load_settings, settings_path
+from connectonion.core.calls import Caller
+from connectonion.core.errors import UserError
+from connectonion.gate.grants import grants_path
+from connectonion.state import store
+from connectonion.trust import lists
+from connectonion.trust import store as trust_store
+
+_log = logging.getLogger("connectonion")
+
+
+@contextmanager
+def recording(project: str, author: Caller | str = "", **details: object) -> Iterator[None]:
+    """Log what changes inside the block as the work of `author`, and what had changed before it as nobody's.
+
+    A log that cannot be written never stops a change, which may be urgent. The change is then logged later.
+    """
+    with ExitStack() as stack:
+        # Under sudo, this would leave files that the host's own user cannot open.
+        with _tolerating_failure():
+            if os.stat(os.path.join(project, ".co")).st_uid == os.geteuid() or os.geteuid() != 0:
+                make_folder(project)
+                stack.enter_context(store.locked(_seen_path(project)))
+                _log_changes(project, "", {})
+                stack.callback(_tolerating_failure()(_log_changes), project, author, details)
+        yield
+
+
+def watcher(project: str) -> store.Watched[None]:
+    """Something whose `get` logs what was changed by hand. While nothing was, that costs a few `stat` calls."""
+
+    def look() -> None:
+        with recording(project):
+            pass
+
+    usual = [path for folder in lists.folders(project) for path in lists.paths_in(folder)]
+    return store.Watched({*_files(project), *usual}, look)
+
+
+@contextmanager
+def _tolerating_failure() -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError) as error:
+        _log.warning("changes of trust and policy are not being logged: %s", error)
+
+
+def _log_changes(project: str, author: Caller | str, details: dict[str, object]) -> None:
+    seen = None
+    with suppress(UserError):  # a damaged copy is begun again
+        seen = store.read_json(_seen_path(project)).get("files")
+    policy_files = (settings_path(project), grants_path(project))
+    now = {}
+    for path in [*_files(project), *(os.path.join(project, name) for name in seen or ())]:
+        now[path.removeprefix(project + os.sep)] = _lines(path)  # relative, so that moving the project is no change
+    changed = [name for name in now if seen is not None and now[name] != seen.get(name, [])]
+    if changed:
+        with closing(AuditLog(project, file_bytes=math.inf)) as log:  # only the host's own writer rotates the log
+            for name in changed:
+                difference = list(difflib.unified_diff((seen or {}).get(name, []), now[name], n=0))[2:]
+                added, removed = ([line[1:] for line in difference if line[0] == sign] for sign in "+-")
+                kind = "policy_changed" if os.path.join(project, name) in policy_files else "trust_changed"
+                log.event(kind, author, file=name, **details, added=added, removed=removed)
+    if changed or seen is None:
+        store.write_atomic(_seen_path(project), json.dumps({"version": 1, "files": now}).encode())
+
+
+def _files(project: str) -> list[str]:
+    paths = [settings_path(project), grants_path(project), trust_store.path(project)]
+    try:
+        listed = lists.configured(project, load_settings(project))
+    except UserError:
+        listed = lists.present(project)
+    return paths + [file.path for file in listed]
+
+
+def _lines(path: str) -> list[str]:
+    """A file's lines. Those of a JSON file are its records, so that a change shows whom it is about."""
+    if not os.path.lexists(path):
+        return []
+    try:
+        text = lists.read_text(path)
+    except UserError as error:
+        return [str(error)]
+    with suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case {"grants": list(grants)}:
+                return [json.dumps(grant) for grant in grants]
+            case {"callers": dict(callers), "invites": dict(invites)}:
+                records = {**callers, **{f"invite {key[:8]}": invite for key, invite in invites.items()}}
+                return [f"{who} {json.dumps(record)}" for who, record in records.items()]
+    return text.splitlines()
+
+
+def _seen_path(project: str) -> str:
+    return os.path.join(project, ".co", "audit", "seen.json")

@@ -34,6 +34,7 @@ def test_one_row_a_call_in_the_order_of_deciding(log, rows):
         "error_kind": "failed",
         "duration_ms": 7,
         "ended_by": None,
+        "call_kind": None,
         "exec_id": "exec-1",
         "via": "call",
         "id": slow,

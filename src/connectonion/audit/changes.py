@@ -41,15 +41,24 @@ def recording(project: str, author: Caller | str = "", **details: object) -> Ite
         yield
 
 
-def watcher(project: str) -> store.Watched[None]:
-    """Something whose `get` logs what was changed by hand. While nothing was, that costs a few `stat` calls."""
+class Watcher:
+    """Finds the edits that were made by hand. While there are none, a look costs a few `stat` calls."""
 
-    def look() -> None:
-        with recording(project):
+    def __init__(self, project: str) -> None:
+        self._project = project
+        self._paths = store.Watched([settings_path(project)], self._watch_files)
+
+    def look(self) -> None:
+        self._paths.get().get()
+
+    def _watch_files(self) -> store.Watched[None]:
+        """Made again when host.yaml changes, since it may name other lists."""
+        usual = [path for folder in lists.folders(self._project) for path in lists.paths_in(folder)]
+        return store.Watched({*_files(self._project), *usual}, self._record)
+
+    def _record(self) -> None:
+        with recording(self._project):
             pass
-
-    usual = [path for folder in lists.folders(project) for path in lists.paths_in(folder)]
-    return store.Watched({*_files(project), *usual}, look)
 
 
 @contextmanager

@@ -316,6 +316,8 @@ def _decision(call_id: str, call: Call, decision: str, entry: str | None, reason
         "exec_id": call.exec_id[:label],
         "via": call.via,
     }
+    if call.kind:
+        record["call_kind"] = call.kind
     return _encode(record)
 
 

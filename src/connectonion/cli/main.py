@@ -5,12 +5,13 @@ import os
 import sys
 from importlib import import_module
 
-from connectonion.core.about import VERBS, VERSION, overview
+from connectonion.core.about import CHANGING_VERBS, VERBS, VERSION, overview
 from connectonion.core.errors import CLOSED_PIPE, FAILED, INTERRUPTED, USAGE, ConnectOnionError, UserError
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every command
 if TYPE_CHECKING:
     from argparse import ArgumentParser
+    from collections.abc import Callable
 
 
 def main(argv: list[str]) -> int:
@@ -35,8 +36,13 @@ def main(argv: list[str]) -> int:
     module = _module_of(verb)
     gc.freeze()
     gc.enable()
-    code: int = getattr(module, f"run_{verb}")(argv[1:])
-    return code
+    run_verb: Callable[[list[str]], int] = getattr(module, f"run_{verb}")
+    if verb not in CHANGING_VERBS:
+        return run_verb(argv[1:])
+    from connectonion.cli.author import logged
+
+    with logged(argv):
+        return run_verb(argv[1:])
 
 
 def parser_of(verb: str) -> "ArgumentParser":

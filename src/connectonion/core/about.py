@@ -5,39 +5,55 @@ from collections.abc import Mapping
 from connectonion import __version__
 from connectonion.core.text import printable
 
-# Each verb's module in `cli.commands`, and its job.
-VERBS = {
-    "call": ("call", "Run a command or a tool on a remote host, or on a group of them"),
-    "ask": ("ask", "Hand a task to a remote host's LLM"),
-    "tools": ("tools", "List what you may run on a remote host"),
-    "join": ("remotes", "Link this machine to a host, with a token from `co trust invite`"),
-    "remote": ("remotes", "Name remote hosts and put them in groups"),
-    "key": ("remotes", "Make a key for CO_KEY"),
-    "doctor": ("doctor", "Find out why a host cannot be reached"),
-    "mcp": ("mcp", "Offer a remote host's tools to an MCP client"),
-    "init": ("host", "Make a project here: a key and a host.yaml"),
-    "host": ("host", "Serve this project"),
-    "status": ("host", "Show the address, and whether the host runs"),
-    "check": ("policy", "Say whether the whitelist would allow a command"),
-    "allow": ("policy", "Add a pattern to the whitelist"),
-    "deny": ("policy", "Refuse a pattern"),
-    "grants": ("approvals", "List and revoke what was granted interactively"),
-    "approvals": ("approvals", "List the requests that wait for the owner"),
-    "approve": ("approvals", "Let a waiting request run"),
-    "reject": ("approvals", "Refuse a waiting request"),
-    "log": ("log", "Show who ran what"),
-    "trust": ("trust", "Manage callers and invites"),
-    "relay": ("relay", "Run a relay for hosts behind NAT"),
-    "browser": ("browser", "Drive a persistent browser"),
-    "completion": ("completion", "Print a shell completion script"),
+# The verbs by job, each with its module in `cli.commands` and what it does.
+_JOBS = {
+    "Run things on a host": {
+        "call": ("call", "Run a command or a tool on a remote host, or on a group of them"),
+        "ask": ("ask", "Hand a task to a remote host's LLM"),
+        "tools": ("tools", "List what you may run on a remote host"),
+        "mcp": ("mcp", "Offer a remote host's tools to an MCP client"),
+    },
+    "Reach hosts": {
+        "join": ("remotes", "Link this machine to a host, with a token from `co trust invite`"),
+        "remote": ("remotes", "Name remote hosts and put them in groups"),
+        "key": ("remotes", "Make a key for CO_KEY"),
+        "doctor": ("doctor", "Find out why a host cannot be reached"),
+    },
+    "Serve a project": {
+        "init": ("host", "Make a project here: a key and a host.yaml"),
+        "host": ("host", "Serve this project"),
+        "status": ("host", "Show the address, and whether the host runs"),
+        "log": ("log", "Show who ran what"),
+    },
+    "Decide who gets in, and what runs": {
+        "trust": ("trust", "Manage callers and invites"),
+        "check": ("policy", "Say whether the whitelist would allow a command"),
+        "allow": ("policy", "Add a pattern to the whitelist"),
+        "deny": ("policy", "Refuse a pattern"),
+    },
+    "Answer requests": {
+        "approvals": ("approvals", "List the requests that wait for the owner"),
+        "approve": ("approvals", "Let a waiting request run"),
+        "reject": ("approvals", "Refuse a waiting request"),
+        "grants": ("approvals", "List and revoke what was granted interactively"),
+    },
+    "Other": {
+        "browser": ("browser", "Drive a persistent browser"),
+        "relay": ("relay", "Run a relay for hosts behind NAT"),
+        "completion": ("completion", "Print a shell completion script"),
+    },
 }
+VERBS = {verb: details for verbs in _JOBS.values() for verb, details in verbs.items()}
+CHANGING_VERBS = ("allow", "deny", "grants", "approve", "trust", "policy")  # they can change trust or policy
 VERSION = f"co {__version__} (connectonion-exec)\n"
 
 
 def overview() -> str:
-    verbs = "".join(f"  {verb:<11} {job}\n" for verb, (_, job) in VERBS.items())
+    verbs = ""
+    for job, members in _JOBS.items():
+        verbs += f"{job}:\n" + "".join(f"  {verb:<11} {about}\n" for verb, (_, about) in members.items()) + "\n"
     return (
-        f"usage: co COMMAND [ARGS...]\n\nRun tools on other machines, behind a whitelist.\n\n{verbs}\n"
+        f"usage: co COMMAND [ARGS...]\n\nRun tools on other machines, behind a whitelist.\n\n{verbs}"
         "example:\n  co host                    # on one machine\n  co call ADDRESS uname -a   # on another\n\n"
         "`co COMMAND --help` says more.\n"
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 SHELL_TOOL = "bash"  # the tool whose argument is a command line
+ADMIN_VARIABLE = "CO_ADMIN"  # in the environment of a verb that `co --on` runs: the address of the admin
 
 # The roles that trust itself gives, which host.yaml cannot define. `owner` is the host's key or its user's, `admin`
 # may administer from afar, `approver` may approve unlisted calls, and `paid` came in by payment.

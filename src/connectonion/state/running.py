@@ -34,19 +34,40 @@ def _path(address: str, suffix: str) -> str:
 
 
 def find(address: str) -> RunningHost | None:
-    try:
-        with open(_path(address, ".lock"), "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        return None
-    except BlockingIOError:
-        pass  # its host is alive
-    except OSError:
+    if not _is_locked(_path(address, ".lock")):
         return None
     try:
         record = store.read_json(_path(address, ".json"))
         return RunningHost(**{field: record[field] for field in RunningHost._fields if field in record})
     except (UserError, TypeError):
         return None
+
+
+@contextmanager
+def claimed(project: str, address: str) -> Iterator[None]:
+    """Be the project's only host. This lock is in the project, so it also stops a host under another HOME."""
+    refuse_second(address)
+    with open(_claim_path(project), "ab") as lock:
+        if not _take(lock.fileno()):
+            raise UserError("this project's host already runs, under another user or HOME. Stop it first.")
+        yield
+
+
+def is_claimed(project: str) -> bool:
+    return _is_locked(_claim_path(project))
+
+
+def _claim_path(project: str) -> str:
+    return os.path.join(project, ".co", ".host.lock")
+
+
+def _is_locked(path: str) -> bool:
+    try:
+        with open(path, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def refuse_second(address: str) -> None:
@@ -70,7 +91,7 @@ def registered(address: str, host: RunningHost) -> Iterator[None]:
 
 
 def _take(lock: int) -> bool:
-    for _ in range(20):  # `find` holds the lock for an instant
+    for _ in range(20):  # `_is_locked` holds the lock for an instant
         with suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True

@@ -61,7 +61,7 @@ def add(
             role = "admin"
         if role != "trusted":
             limits["named_role"] = None
-        known.put(address, role, "owner", name=name or known.name_of(address), **limits)
+        known.put(address, role, "owner", name, **limits)
     return edited
 
 

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, suppress
+from typing import Any
 
 from connectonion.config.settings import Payment
 from connectonion.core.errors import ConnectOnionError, UserError
@@ -160,7 +161,7 @@ def _record(known: TrustStore, address: str, via: Via, invite: Invite | None = N
         if earlier is None or earlier.role == "paid":
             known.put(address, "paid" if via == "payment" else "trusted", via)
         return
-    changes: dict[str, object] = {}
+    changes: dict[str, Any] = {}
     if invite.name and not known.named(invite.name) and not known.name_of(address):  # an invite renames nobody
         changes["name"] = invite.name
     if invite.named_role:

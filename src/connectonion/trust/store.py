@@ -89,11 +89,11 @@ class TrustStore:
             stored["invites"] = {key: _fields(invite) for key, invite in invites.items()}
             stored["payments"] = known.payments
 
-    def put(self, address: str, role: StoredRole, via: Via, **changes: Any) -> CallerRecord:
-        """Record a caller. It keeps its name, its named role and its expiry, unless `changes` gives new ones."""
+    def put(self, address: str, role: StoredRole, via: Via, name: str | None = None, **limits: Any) -> None:
+        """Record a caller. It keeps its name, its named role and its expiry, unless it is given new ones."""
         earlier = self.callers.get(address) or CallerRecord(role, via, None, 0)
-        self.callers[address] = earlier._replace(role=role, via=via, since=round(time.time()), **changes)
-        return self.callers[address]
+        name, since = name or earlier.name, round(time.time())
+        self.callers[address] = earlier._replace(role=role, via=via, name=name, since=since, **limits)
 
     def caller(self, address: str) -> Caller:
         """What is known of an address, without asking whether it gets in. A blocked one has the role `blocked`."""

@@ -14,7 +14,7 @@ from connectonion.core.text import printable
 from connectonion.runner.helper import landlock
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import HostOptions, project_for
-from connectonion.state import running, store
+from connectonion.state import remotes, running, store
 
 
 def host_parser() -> Parser:
@@ -23,6 +23,7 @@ def host_parser() -> Parser:
         "Serve this project; does `co init` first if there is none. Options override .co/host.yaml.",
         "co host --port 8000\nco host --relay wss://relay.example.com --relay-only",
     )
+    parser.add_argument("--name", help="what callers who join will call it; default: the folder's name")
     parser.add_argument("--port", type=int, metavar="N", help="default 8000; 0 picks a free one")
     parser.add_argument("--bind", metavar="IP", help="default: every interface, or loopback when trust is open")
     parser.add_argument("--relay", metavar="URL", help="dial out to this relay")
@@ -36,11 +37,13 @@ def host_parser() -> Parser:
 def run_host(argv: list[str]) -> int:
     args = host_parser().parse_args(argv)
     project = project_for(None)
+    if args.name is not None:
+        remotes.parse_name(args.name)
     options = HostOptions(args.port, args.bind, args.trust, args.relay, args.relay_only, args.allow_unsealed)
     if args.print_service:
         print(host_unit(project, options, argv), end="")
         return 0
-    serve(Agent(load_settings(project).name or os.path.basename(project) or "host"), project, options)
+    serve(Agent(args.name or load_settings(project).name or os.path.basename(project) or "host"), project, options)
     return 0
 
 
@@ -76,15 +79,18 @@ def status_parser() -> Parser:
 def run_status(argv: list[str]) -> int:
     args = status_parser().parse_args(argv)
     project = store.find_project()
-    status = _of_project(project) if project else {"address": address.load_or_create(store.user_dir())["address"]}
+    status = _of_project(project) if project else {"address": remotes.keys_for()["address"]}
     sys.stdout.write(render_status(status, as_json=args.json))
     return 0
 
 
 def _of_project(project: str) -> dict[str, object]:
-    own = address.load_or_create(os.path.join(project, ".co"))["address"]
+    keys = address.load(os.path.join(project, ".co"))
+    own = keys["address"] if keys else None
+    if own is None:
+        note("co: this project has no key. Restore .co/keys to keep its address, or make a new one with: co init")
     status: dict[str, object] = {"address": own, "project": project}
-    host = running.find(own)
+    host = running.find(own) if own else None
     try:
         settings = load_settings(project)
     except UserError as error:
@@ -95,4 +101,4 @@ def _of_project(project: str) -> dict[str, object]:
         details = {"url": host.url, "relay": host.relay, "pid": host.pid, "sandbox": host.sandbox}
         return {**status, "trust": host.trust, "running": True, **details}
     sandbox = describe_sandbox(settings.sandbox, landlock.version())
-    return {**status, "trust": settings.trust, "running": False, "sandbox": sandbox}
+    return {**status, "trust": settings.trust, "running": running.is_claimed(project), "sandbox": sandbox}

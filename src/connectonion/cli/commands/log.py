@@ -2,8 +2,8 @@
 
 import argparse
 import json
+import select
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
@@ -18,7 +18,7 @@ from connectonion.core.text import parse_duration, printable
 from connectonion.state import store
 from connectonion.trust.store import TrustStore
 
-_POLL_SECONDS = 0.1
+_POLL_MILLISECONDS = 100
 
 
 def log_parser() -> Parser:
@@ -54,11 +54,19 @@ def run_log(argv: list[str]) -> int:
         if reader.damaged_lines:
             note(f"co: skipped {reader.damaged_lines} damaged line(s), as a crash or a full disk leaves")
         while options.follow:
-            time.sleep(_POLL_SECONDS)
+            _pause()
             _show(matching(unfinished=False), as_json=options.json)
     if not shown and not options.json and options.last != 0:
         note("No call matches." if filters else "No calls yet.")
     return 0
+
+
+def _pause() -> None:
+    """Wait for more of the log, unless nobody reads our output any more: a quiet log would never show that."""
+    poll = select.poll()
+    poll.register(sys.stdout, select.POLLHUP)
+    if poll.poll(_POLL_MILLISECONDS):
+        raise BrokenPipeError
 
 
 def _filters(project: str, options: argparse.Namespace) -> list[Callable[[Record], bool]]:

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -114,3 +116,11 @@ def test_a_socket_that_others_could_replace_is_refused(private_home):
     assert "private folder" in Browser(private_home, env={"CO_BROWSER_SOCK": f"{private_home}/s"}).fails(
         1, "open_browser"
     )
+
+
+def test_stopping_a_systemd_service_keeps_the_session_cookies(fresh, site):
+    fresh("batch", f"go_to {site.url}/login", "fill Email ada", "fill Password hunter2", "keyboard_press Enter")
+    pid = fresh.json("status")["pid"]
+    subprocess.run([sys.executable, "-m", "connectonion.cli.service"], check=True, timeout=60)  # the unit's ExecStop
+    wait_until_dead([pid])
+    assert fresh("batch", f"go_to {site.url}/me", "get_text").endswith("Cookies: user=ada")

@@ -8,6 +8,11 @@ from connectonion import address, connect
 from connectonion.state import running
 from support.hosts import co, wait_for
 
+BREAKS_SANDBOX_TAR_OR_GPU = {
+    *("RestrictSUIDSGID", "RestrictNamespaces", "SystemCallFilter", "ProtectClock", "PrivateDevices"),
+    *("ProtectKernelTunables", "ProtectKernelLogs", "ProtectHostname", "ProtectProc"),  # no new /proc can be mounted
+}
+
 
 def settings_of(unit):
     return [tuple(line.split("=", 1)) for line in unit.splitlines() if "=" in line]
@@ -25,6 +30,7 @@ def project(tmp_path):
 def test_the_unit_passes_systemd_analyze_and_holds_no_secret(project, tmp_path):
     words = ["--port", "8123", "--trust", "strict"]
     environment = {"OPENAI_API_KEY": "hunter2", "CO_RELAY": "ws://127.0.0.1:1", "PATH": "/opt/my tools:.:/usr/bin"}
+    environment |= {"CO_BROWSER_IDLE": "5m", "SSL_CERT_FILE": "/etc/own-ca.pem"}
     unit = co("host", "--print-service", *words, cwd=project / "inner", env=environment).out
     (tmp_path / "co-host.service").write_text(unit)
     check = subprocess.run(["systemd-analyze", "verify", tmp_path / "co-host.service"], capture_output=True, text=True)
@@ -34,11 +40,15 @@ def test_the_unit_passes_systemd_analyze_and_holds_no_secret(project, tmp_path):
         ("WorkingDirectory", str(project).replace("%", "%%")),
         ("Environment", '"PATH=/opt/my tools:/usr/bin"'),
         ("Environment", "CO_RELAY=ws://127.0.0.1:1"),
+        ("Environment", "CO_BROWSER_IDLE=5m"),
+        ("Environment", "SSL_CERT_FILE=/etc/own-ca.pem"),
+        ("OOMPolicy", "continue"),
         ("KillMode", "mixed"),
         ("TimeoutStopSec", "135"),
         ("NoNewPrivileges", "yes"),
     }
     assert "hunter2" not in unit
+    assert not BREAKS_SANDBOX_TAR_OR_GPU & dict(settings_of(unit)).keys()
     assert os.listdir(project / ".co") == ["host.yaml"]
 
 
@@ -51,9 +61,11 @@ def test_the_units_command_serves_with_only_the_units_environment_and_drains_on_
         try:
             wait_for(lambda: running.find(who), "the host to start")
             with connect(who) as remote:
-                events = remote.stream("bash", command="sh -c 'echo started; sleep 0.5; echo finished'")
+                events = remote.stream("bash", command="sh -c 'echo started; sleep 1; echo finished'")
                 assert next(events).data == b"started\n"
-                service.terminate()
+                stop = dict(settings)["ExecStop"].replace("$MAINPID", str(service.pid))
+                subprocess.run(shlex.split(stop), env=environment, check=True, timeout=60)
+                assert service.poll() == 0
                 chunk, result = events
             assert (chunk.data, result.ok, service.wait(30)) == (b"finished\n", True, 0)
         finally:
@@ -64,3 +76,11 @@ def test_the_units_command_serves_with_only_the_units_environment_and_drains_on_
 def test_options_that_could_never_start_print_no_unit(project, words):
     done = co("host", "--print-service", *words, cwd=project)
     assert (done.returncode, done.out) == (2, "")
+
+
+def test_a_unit_for_sudo_has_nothing_that_implies_no_new_privileges(project):
+    settings = dict(settings_of(co("host", "--print-service", "--allow-sudo", cwd=project).out))
+    assert settings["ExecStart"].endswith("connectonion host")
+    hardening = ("NoNew", "Protect", "Restrict", "Lock", "Private", "SystemCall", "Capability")
+    assert not [name for name in settings if name.startswith(hardening)]
+    assert co("host", "--allow-sudo", "--bind", "127.0.0.1", cwd=project).returncode == 2

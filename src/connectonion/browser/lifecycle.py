@@ -57,6 +57,14 @@ def stop(path: str, *signals: signal.Signals) -> bool:
     return False
 
 
+def stop_if_in_this_cgroup() -> None:
+    """End the daemon cleanly if this systemd service started it. One that the user started runs on."""
+    path = protocol.socket_path()
+    with open(f"/proc/{_holder(path)}/cgroup") as theirs, open("/proc/self/cgroup") as ours:
+        if theirs.read() == ours.read():
+            stop(path, signal.SIGTERM, signal.SIGTERM)
+
+
 def end_orphan() -> None:
     """Wait for the Chromium of a killed daemon to end, and kill it if it does not."""
     with suppress(UserError):

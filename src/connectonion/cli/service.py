@@ -1,11 +1,14 @@
-"""The systemd units that `--print-service` prints."""
+"""The systemd units that `--print-service` prints. Run as a module, it is the ExecStop of a host's unit."""
 
 import math
 import os
 import pwd
 import re
+import select
+import signal
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from connectonion.config.load import load_settings
 from connectonion.core.errors import UsageError, UserError
@@ -13,21 +16,29 @@ from connectonion.core.text import printable
 from connectonion.server.options import HostOptions
 from connectonion.trust import levels
 
-# Safe for a host too: its commands read the user's files and /proc, and Chromium needs namespaces and a JIT.
-_HARDENING = """\
+# A host's commands read the user's files and /proc, and bubblewrap and Chromium need namespaces, so this is all that
+# a host can have. RestrictSUIDSGID would disable openat2(), which bubblewrap and GNU tar use. ProtectClock would close
+# every device, GPUs included, before systemd 252.
+_HOST_HARDENING = """\
 NoNewPrivileges=yes
 ProtectSystem=full
-ProtectClock=yes
 ProtectControlGroups=yes
 ProtectKernelModules=yes
 RestrictRealtime=yes
-RestrictSUIDSGID=yes
 LockPersonality=yes
+CapabilityBoundingSet=~CAP_SYS_TIME CAP_WAKE_ALARM
 """
 
-# For a service that only talks to the network. The home folder stays readable, as Python may be installed there.
-_CONFINEMENT = """\
+# A relay only talks to the network. The home folder stays readable, as Python may be installed there.
+RELAY_HARDENING = """\
+NoNewPrivileges=yes
 ProtectSystem=strict
+ProtectControlGroups=yes
+ProtectKernelModules=yes
+RestrictRealtime=yes
+LockPersonality=yes
+RestrictSUIDSGID=yes
+ProtectClock=yes
 ProtectHome=read-only
 PrivateDevices=yes
 ProtectHostname=yes
@@ -43,6 +54,10 @@ SystemCallFilter=@system-service
 UMask=0077
 """
 
+# What decides the host's owner, programs, relay and browser. Anyone can read a unit, so no key or proxy login goes in.
+_CARRIED = r"HOME|LANG|TZ|CO_RELAY|CO_BROWSER_\w+"
+_STOP_MARGIN_SECONDS = 15  # for ending the calls that outlast the drain, and the browser
+
 
 def unit_text(
     description: str,
@@ -50,26 +65,25 @@ def unit_text(
     *,
     directory: str | None = None,
     environment: Mapping[str, str] | None = None,
-    network_only: bool = False,
-    stop_seconds: int | None = None,
+    settings: str = "",
 ) -> str:
-    """A system unit that runs `co ARGUMENTS...` as this user, with this Python."""
+    """A system unit that runs `co ARGUMENTS...` as this user, with this Python. `settings` are further lines."""
     if re.search(r"""[\x00-\x1f\x7f"'\\$]""", sys.executable):
         raise UserError(f"systemd cannot run {sys.executable!r}: install Python under a path without quotes or $")
-    # -P: a module in the working directory must not stand in for one of ours.
-    words = [sys.executable, "-P", "-m", "connectonion", *arguments]
+    certificates = {name: os.environ[name] for name in ("SSL_CERT_FILE", "SSL_CERT_DIR") if os.environ.get(name)}
     service = [
-        "ExecStart=" + " ".join(_quoted(word).replace("$", "$$") for word in words),
+        f"ExecStart={_python('connectonion', *arguments)}",
         f"User={_user()}",
         *([f"WorkingDirectory={_bare(directory)}"] if directory else []),
-        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in (environment or {}).items()),
+        *(
+            f"Environment={_quoted(f'{name}={value}')}"
+            for name, value in {**(environment or {}), **certificates}.items()
+        ),
         "Restart=on-failure",
         "RestartSec=2",
-        *([f"TimeoutStopSec={stop_seconds}"] if stop_seconds else []),
         "KillMode=mixed",
         "LimitNOFILE=131072",
     ]
-    hardening = dict(line.split("=") for line in (_HARDENING + (_CONFINEMENT if network_only else "")).splitlines())
     return "\n".join(
         [
             "[Unit]",
@@ -78,11 +92,16 @@ def unit_text(
             "After=network-online.target",
             "\n[Service]",
             *service,
-            *(f"{name}={value}" for name, value in hardening.items()),
+            *settings.splitlines(),
             "\n[Install]",
             "WantedBy=multi-user.target\n",
         ]
     )
+
+
+def _python(module: str, *arguments: str) -> str:
+    """A command line. With -P, a file in the working directory cannot stand in for one of our modules."""
+    return " ".join(_quoted(word).replace("$", "$$") for word in (sys.executable, "-P", "-m", module, *arguments))
 
 
 def _user() -> str:
@@ -107,23 +126,41 @@ def _bare(text: str) -> str:
     return text.replace("%", "%%")
 
 
-# What decides the host's owner, programs and relay. Anyone can read a unit, so no key or proxy login goes in.
-_CARRIED = ("HOME", "LANG", "TZ", "CO_RELAY")
-_STOP_MARGIN_SECONDS = 15  # for ending the calls that outlast the drain
-
-
-def host_unit(project: str, options: HostOptions, argv: Sequence[str]) -> str:
+def host_unit(project: str, options: HostOptions, argv: Sequence[str], *, allow_sudo: bool) -> str:
     """Refuses what the host itself would refuse at start, which systemd would otherwise retry for ever."""
     settings = load_settings(project)
     options.relay(settings, levels.load(options.trust or settings.trust, project).level)
     if options.port is not None and options.port not in range(65536):
         raise UsageError(f"--port must be from 0 to 65535, and not {options.port}")
-    environment = {name: os.environ[name] for name in _CARRIED if os.environ.get(name)}
+    environment = {name: value for name, value in os.environ.items() if value and re.fullmatch(_CARRIED, name)}
     environment["PATH"] = os.pathsep.join(dict.fromkeys(filter(os.path.isabs, os.get_exec_path())))
+    service = (
+        f"ExecStop={_python('connectonion.cli.service')} $MAINPID\n"
+        f"TimeoutStopSec={math.ceil(settings.limits.drain_seconds) + _STOP_MARGIN_SECONDS}\n"
+        "OOMPolicy=continue\n"  # or one command that is killed for memory would stop the host
+    )
     return unit_text(
         f"ConnectOnion host ({printable(settings.name or os.path.basename(project))})",
-        ["host", *(word for word in argv if word != "--print-service")],
+        ["host", *(word for word in argv if word not in ("--print-service", "--allow-sudo"))],
         directory=project,
         environment=environment,
-        stop_seconds=math.ceil(settings.limits.drain_seconds) + _STOP_MARGIN_SECONDS,
+        # Each line of the hardening either implies NoNewPrivileges or would bind root's commands too.
+        settings=service if allow_sudo else service + _HOST_HARDENING,
     )
+
+
+def _stop_host(pids: Sequence[str]) -> None:
+    """Let the host drain, and then let a browser that it started save its logins. systemd kills what is left."""
+    from connectonion.browser import lifecycle
+
+    for pid in pids:  # none if the host has ended by itself
+        with suppress(ProcessLookupError):
+            process = os.pidfd_open(int(pid))
+            signal.pidfd_send_signal(process, signal.SIGTERM)
+            select.select([process], [], [])
+    with suppress(OSError, UserError):  # no browser has run
+        lifecycle.stop_if_in_this_cgroup()
+
+
+if __name__ == "__main__":
+    _stop_host(sys.argv[1:])

@@ -9,7 +9,7 @@ from connectonion.cli.common import Parser, note
 from connectonion.cli.service import host_unit
 from connectonion.config.load import init_project, load_settings
 from connectonion.core.about import describe_sandbox, render_status
-from connectonion.core.errors import UserError
+from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
 from connectonion.runner.helper import landlock
 from connectonion.server.lifecycle import serve
@@ -31,6 +31,7 @@ def host_parser() -> Parser:
     parser.add_argument("--trust", metavar="LEVEL", help="open, careful (the default) or strict")
     parser.add_argument("--allow-unsealed", action="store_true", help="let in old clients that cannot encrypt")
     parser.add_argument("--print-service", action="store_true", help="print a systemd unit for this command, and exit")
+    parser.add_argument("--allow-sudo", action="store_true", help="with that: no hardening, so that sudo can work")
     return parser
 
 
@@ -41,8 +42,10 @@ def run_host(argv: list[str]) -> int:
         remotes.parse_name(args.name)
     options = HostOptions(args.port, args.bind, args.trust, args.relay, args.relay_only, args.allow_unsealed)
     if args.print_service:
-        print(host_unit(project, options, argv), end="")
+        print(host_unit(project, options, argv, allow_sudo=args.allow_sudo), end="")
         return 0
+    if args.allow_sudo:
+        raise UsageError("--allow-sudo goes with --print-service. Outside systemd, a whitelisted sudo just works")
     serve(Agent(args.name or load_settings(project).name or os.path.basename(project) or "host"), project, options)
     return 0
 

@@ -13,7 +13,7 @@ import uvloop
 
 from connectonion import address
 from connectonion.cli.common import Parser, duration, note
-from connectonion.cli.service import unit_text
+from connectonion.cli.service import RELAY_HARDENING, unit_text
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import parse_size
 from connectonion.core.url import Url
@@ -67,11 +67,11 @@ def run_relay(argv: list[str]) -> int:
     if args.print_service:
         words = ["relay", *(word for word in argv if word != "--print-service")]
         directory = os.getcwd() if args.allow_file or args.tls_cert else None  # their paths may be relative
-        print(unit_text("ConnectOnion relay", words, directory=directory, network_only=True), end="")
+        print(unit_text("ConnectOnion relay", words, directory=directory, settings=RELAY_HARDENING), end="")
         return 0
 
     with listen(args.bind, args.port) as listener:
-        url = Url(bool(tls), args.bind or "0.0.0.0", listener.getsockname()[1], "")
+        url = Url(bool(tls), (args.bind or "0.0.0.0").strip("[]"), listener.getsockname()[1], "")
         relay = Relay(RelayState(limits, allowed, public_urls), args.origin)
         serving = relay.serve(
             listener, tls=tls, nats_urls=args.nats, ready=lambda: note(f"relay listening on {url}"), log=note

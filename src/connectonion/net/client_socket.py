@@ -7,14 +7,12 @@ from collections import deque
 from contextlib import suppress
 
 from connectonion.core.url import Url
-from connectonion.net.dial import keep_chunks_on_the_heap, open_socket
+from connectonion.net.dial import open_socket
 from connectonion.protocol import websocket
 from connectonion.protocol.frames import Message
 
-_READ_BYTES = 1 << 20
+_SMALL_READ, _BULK_READ = 64 << 10, 1 << 20  # glibc would map and unmap a bulk buffer for each small message
 _MAX_HEAD = 32 << 10
-
-keep_chunks_on_the_heap()
 
 
 class ClientSocket:
@@ -23,6 +21,7 @@ class ClientSocket:
     def __init__(self, url: Url, timeout: float) -> None:
         self._decoder = websocket.Decoder()
         self._unsent: deque[memoryview] = deque()
+        self._read_bytes = _SMALL_READ
         self._not_ready: tuple[type[OSError], ...] = (BlockingIOError,)
         if url.tls:
             import ssl
@@ -30,7 +29,7 @@ class ClientSocket:
             self._not_ready += (ssl.SSLWantReadError, ssl.SSLWantWriteError)
         self._sock = open_socket(url, timeout)
         try:
-            upgrade = websocket.Upgrade(url.authority, url.path or "/")
+            upgrade = websocket.Upgrade(url.host_header, url.path or "/")
             self._sock.sendall(upgrade.request)
             head, rest = _read_head(self._sock)
             self.is_ours = upgrade.check(head)
@@ -68,11 +67,12 @@ class ClientSocket:
     def read(self) -> None:
         """Take in what has arrived, for `next_message`. The buffer is larger than a TLS record, so none is left."""
         try:
-            data = self._sock.recv(_READ_BYTES)
+            data = self._sock.recv(self._read_bytes)
         except self._not_ready:
             return
         if not data:
             raise ConnectionError("the other end closed the connection")
+        self._read_bytes = _BULK_READ if len(data) >= _SMALL_READ else _SMALL_READ
         self._decoder.feed(data)
 
     def next_message(self) -> Message | None:

@@ -7,6 +7,7 @@ import resource
 import socket
 from collections.abc import Callable, Hashable
 from contextlib import suppress
+from ipaddress import ip_address
 from typing import Any
 
 import ifaddr
@@ -15,11 +16,17 @@ from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
 from connectonion.net.dial import keep_chunks_on_the_heap, raise_descriptor_limit
 
+_MAX_IPV6 = 3  # privacy extensions leave a machine with many, and each lengthens an invite
 
-def listen(bind: str | None, port: int) -> socket.socket:
-    """A listening socket; on every interface, IPv6 included, if `bind` is None."""
+
+def listen(bind: str | None, port: int | str) -> socket.socket:
+    """A listening socket; on every interface, IPv6 included, if `bind` is None. It tunes the process for serving."""
+    if isinstance(port, str) and port.strip().isdecimal():  # as it comes from os.environ
+        port = int(port)
     if port not in range(65536):
-        raise UsageError(f"{port} is not a port: choose one from 0 to 65535")
+        raise UsageError(f"{port!r} is not a port: choose one from 0 to 65535")
+    if bind and bind.startswith("[") and bind.endswith("]") and ":" in bind:  # an IPv6 address, as a URL spells it
+        bind = bind[1:-1]
     raise_descriptor_limit()
     keep_chunks_on_the_heap()
     dual = bind is None and socket.has_dualstack_ipv6()
@@ -116,12 +123,19 @@ class UnauthenticatedConnections:
 def urls_of(listener: socket.socket) -> list[str]:
     """The URLs at which a listening socket can be reached: those for other machines first, and loopback last."""
     ip, port = listener.getsockname()[:2]
-    ips = [*_interface_addresses(), "127.0.0.1"] if ip in ("0.0.0.0", "::") else [ip]
-    if ip == "::" and listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
-        ips = ["::1"]
+    ips = [ip]
+    if ip == "0.0.0.0":
+        ips = [*_interface_addresses(4), "127.0.0.1"]
+    elif ip == "::" and listener.getsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY):
+        ips = [*_interface_addresses(6)[:_MAX_IPV6], "::1"]
+    elif ip == "::":
+        ips = [*_interface_addresses(4), *_interface_addresses(6)[:_MAX_IPV6], "127.0.0.1"]
     return [str(Url(False, ip, port, "")) for ip in ips]
 
 
-def _interface_addresses() -> list[str]:
-    found = [ip.ip for adapter in ifaddr.get_adapters() for ip in adapter.ips if isinstance(ip.ip, str)]
-    return [ip for ip in found if not ip.startswith(("127.", "169.254."))]
+def _interface_addresses(version: int) -> list[str]:
+    """This machine's addresses that another could dial, public ones first."""
+    found = [ip.ip for adapter in ifaddr.get_adapters() for ip in adapter.ips]
+    ips = [ip_address(ip if isinstance(ip, str) else ip[0]) for ip in found]
+    usable = [ip for ip in ips if ip.version == version and not ip.is_loopback and not ip.is_link_local]
+    return [str(ip) for ip in sorted(usable, key=lambda ip: not ip.is_global)]

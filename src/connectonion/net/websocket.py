@@ -23,7 +23,7 @@ from websockets.uri import parse_uri
 from connectonion.core.url import Url
 from connectonion.net.dial import open_tcp
 from connectonion.protocol.frames import Message
-from connectonion.protocol.websocket import OURS
+from connectonion.protocol.websocket import OURS, USER_AGENT, UpgradeError
 
 _CONGESTED_BYTES = 256 << 10
 _CLOSE_SECONDS = 5
@@ -220,10 +220,13 @@ class _OutboundSocket(WebSocket):
         super().__init__(self._client)
         self._future_handler = handler
         self.upgraded: asyncio.Future[bool] = self._loop.create_future()
+        self.refusal: UpgradeError | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._client.send_request(self._client.connect())
+        request = self._client.connect()
+        request.headers["User-Agent"] = USER_AGENT
+        self._client.send_request(request)
         self._flush()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -235,8 +238,10 @@ class _OutboundSocket(WebSocket):
         if self.is_open and not self.upgraded.done():
             self.handler = self._future_handler
             self.upgraded.set_result(True)
-        else:
-            self.abort()
+            return
+        if isinstance(event, Response):
+            self.refusal = UpgradeError(event.status_code, "".join(event.headers.get_all("Location")))
+        self.abort()
 
 
 async def dial(url: Url, handler: Handler, *, max_size: int, timeout: float) -> WebSocket:
@@ -248,7 +253,7 @@ async def dial(url: Url, handler: Handler, *, max_size: int, timeout: float) -> 
         transport, _ = await asyncio.get_running_loop().create_connection(lambda: outbound, sock=sock, **tls)
         try:
             if not await outbound.upgraded:
-                raise ConnectionError("it did not accept a WebSocket")
+                raise ConnectionError(outbound.refusal or "it did not accept a WebSocket")
         except BaseException:
             transport.abort()
             raise

@@ -8,6 +8,7 @@ import binascii
 import os
 from hashlib import sha1
 
+from connectonion import __version__
 from connectonion.core.errors import ProtocolError
 from connectonion.protocol.frames import Message
 
@@ -16,6 +17,32 @@ MAX_MESSAGE = 256 << 20
 OURS = "x-co-server"  # a header on our servers' 101: only a hint, which spares a busy one a request for /info
 _ACCEPT_SUFFIX = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _SMALL = 32 << 10
+USER_AGENT = f"connectonion-exec/{__version__}"  # some firewalls, AWS WAF among them, refuse a request with none
+
+_NO_UPGRADES = (
+    "a proxy in between does not pass WebSockets on. It needs HTTP/1.1, and the Upgrade and Connection headers"
+)
+_LIKELY_CAUSES = {
+    **dict.fromkeys(
+        (301, 302, 303, 307, 308), "a redirect, which is not followed. Use its URL, with wss:// for https://"
+    ),
+    **dict.fromkeys((400, 426, 505), _NO_UPGRADES),
+    **dict.fromkeys((401, 403, 407), "a proxy or a firewall in between wants a login, or blocks this caller"),
+    **dict.fromkeys(
+        (502, 503, 504), "a proxy answered, but cannot reach the host or relay behind it. Is that running?"
+    ),
+    429: "a proxy in between limits how often this caller may connect",
+}
+
+
+class UpgradeError(ProtocolError):
+    """A server answered in HTTP, but did not open a WebSocket. The message gives the status and its likely cause."""
+
+    def __init__(self, status: int, location: str | None = None) -> None:
+        cause = _LIKELY_CAUSES.get(status, "it is not a host or a relay")
+        target = f" to {location[:200]!r}" if location else ""
+        super().__init__(f"it answered HTTP {status}{target}: {cause}")
+        self.status = status
 
 
 class Upgrade:
@@ -26,14 +53,17 @@ class Upgrade:
         self._accept = binascii.b2a_base64(sha1(key + _ACCEPT_SUFFIX).digest(), newline=False).decode()
         self.request = (
             f"GET {path} HTTP/1.1\r\nHost: {authority}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
-            f"Sec-WebSocket-Key: {key.decode()}\r\nSec-WebSocket-Version: 13\r\n\r\n"
+            f"Sec-WebSocket-Key: {key.decode()}\r\nSec-WebSocket-Version: 13\r\nUser-Agent: {USER_AGENT}\r\n\r\n"
         ).encode()
 
     def check(self, head: bytes) -> bool:
         """Whether the server says that it is one of ours."""
         status, *lines = head.decode("latin-1").split("\r\n")
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
-        if status.split(" ")[1:2] != ["101"] or headers.get("sec-websocket-accept") != self._accept:
+        code = status.partition(" ")[2][:3]
+        if code.isdecimal() and code != "101":
+            raise UpgradeError(int(code), headers.get("location"))
+        if code != "101" or headers.get("sec-websocket-accept") != self._accept:
             raise ProtocolError(f"it is not a host or a relay: it answered {status[:80]!r}")
         return OURS in headers
 

@@ -238,7 +238,7 @@ def _routes(host: running.RunningHost | None, settings: Settings, level: str) ->
         bind, relay = settings.bind or "127.0.0.1", settings.relay_url
     else:
         bind, relay = settings.bind or "::", settings.relay_url or remotes.default_relay()
-    names = [socket.gethostname(), "127.0.0.1"] if bind in ("0.0.0.0", "::") else [bind]
+    names = [socket.gethostname(), "127.0.0.1"] if bind in ("0.0.0.0", "::", "[::]") else [bind.strip("[]")]
     return [f"ws://{f'[{name}]' if ':' in name else name}:{settings.port}" for name in names], relay
 
 

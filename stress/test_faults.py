@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from connectonion.client.pending import VERDICT_SECONDS
+from connectonion.protocol.channel import RESULT_SECONDS
 from stress.rig import YAML, assert_at_most_once, counted_call, figure, scaled, script
 from support.hosts import wait_for
 from support.proxy import Proxy
@@ -63,7 +63,7 @@ async def keep_calling(remote, name, until, results):
         if started > until:
             return
         results[label] = await counted_call(remote, label, TIMEOUT)
-        assert time.monotonic() - started < TIMEOUT + VERDICT_SECONDS + 3, "it hung past its timeout"
+        assert time.monotonic() - started < TIMEOUT + RESULT_SECONDS + 3, "it hung past its timeout"
         await asyncio.sleep(0 if results[label].ok else 0.2)
 
 

@@ -16,10 +16,16 @@ if TYPE_CHECKING:
     from connectonion.client.conversation import Response as Response
     from connectonion.client.group import RemoteGroup as RemoteGroup
     from connectonion.client.group import connect_group as connect_group
-    from connectonion.client.pending import Chunk as Chunk
     from connectonion.client.remote import RemoteAgent as RemoteAgent
     from connectonion.client.remote import connect as connect
     from connectonion.core.errors import ApprovalPendingError as ApprovalPendingError
+    from connectonion.core.errors import ConnectError as ConnectError
+    from connectonion.core.errors import ConnectOnionError as ConnectOnionError
+    from connectonion.core.errors import TurnError as TurnError
+    from connectonion.core.errors import TurnTimeoutError as TurnTimeoutError
+    from connectonion.core.errors import UsageError as UsageError
+    from connectonion.core.errors import UserError as UserError
+    from connectonion.core.result import Chunk as Chunk
     from connectonion.core.result import ExecResult as ExecResult
     from connectonion.server.app import host as host
     from connectonion.tools.builtin import bash as bash
@@ -29,7 +35,13 @@ __version__ = "0.1.0"
 _HOMES = {
     "Agent": "agent",
     "ApprovalPendingError": "core.errors",
-    "Chunk": "client.pending",
+    "Chunk": "core.result",
+    "ConnectError": "core.errors",
+    "ConnectOnionError": "core.errors",
+    "TurnError": "core.errors",
+    "TurnTimeoutError": "core.errors",
+    "UsageError": "core.errors",
+    "UserError": "core.errors",
     "ExecResult": "core.result",
     "RemoteAgent": "client.remote",
     "RemoteGroup": "client.group",
@@ -47,10 +59,16 @@ __all__ = [
     "Agent",
     "ApprovalPendingError",
     "Chunk",
+    "ConnectError",
+    "ConnectOnionError",
     "ExecResult",
     "RemoteAgent",
     "RemoteGroup",
     "Response",
+    "TurnError",
+    "TurnTimeoutError",
+    "UsageError",
+    "UserError",
     "address",
     "after_each_tool",
     "after_user_input",

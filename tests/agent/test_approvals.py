@@ -8,6 +8,7 @@ import pytest
 
 from agent.scripts import YAML, admit, unique_name
 from connectonion import ApprovalPendingError
+from connectonion.protocol.messages import Reply
 from connectonion.state import approval_store
 from support.hosts import CO, wait_for
 from support.models import plan, results, run
@@ -168,8 +169,7 @@ def test_a_caller_cannot_answer_its_own_request(host, pool):
     remote = host.connect(keys=admit(host, "approver"), ask=True)
     asked = pool.submit(remote.call, "deploy", target="x")
     [request] = waiting(host)
-    frame = {"type": "APPROVAL_RESPONSE", "request_id": request["id"], "approved": True}
-    remote._connector.connection().send(frame)
+    remote._connector.driver().send(Reply(request["id"], approved=True))
     assert host.call("co", "approve", request["id"]).returncode == 126
     host.write_yaml(YAML + f'  "Bash({CO} approve *)": true\n')
     assert "cannot answer requests" in remote.call("bash", command=f"{CO} approve {request['id']}").error

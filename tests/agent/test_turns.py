@@ -22,14 +22,14 @@ ASK = ("ask_user", {"question": "Which?", "options": ["red", "blue"]})
 
 
 def cut_socket(remote):
-    with socket.fromfd(remote._connector.connection().route.socket.fileno(), socket.AF_INET, socket.SOCK_STREAM) as it:
+    with socket.fromfd(remote._connector.driver().route.socket.fileno(), socket.AF_INET, socket.SOCK_STREAM) as it:
         it.shutdown(socket.SHUT_RDWR)
 
 
 def test_calls_and_turns_share_a_socket_and_nothing_else(host, model):
     remote, marker = host.connect(), unique_name()
     assert remote.call("bash", command=f"echo {marker}").ok
-    connection = remote._connector.connection()
+    connection = remote._connector.driver()
     assert results(remote.input(plan(("add", {"a": 40, "b": 2}), run("echo hi")))) == ["42", "hi\n"]
     assert remote.input("more") == Response("echo 2: more", True)
     assert [(item["type"], item.get("status")) for item in remote.ui[:4]] == [
@@ -42,7 +42,7 @@ def test_calls_and_turns_share_a_socket_and_nothing_else(host, model):
     assert [row["via"] for row in host.audit()[-3:]] == ["call", "input", "input"]
     remote.reset()
     assert remote.current_session is None and remote.input("anew").text == "echo 1: anew"
-    assert remote._connector.connection() is connection
+    assert remote._connector.driver() is connection
 
 
 def test_history_survives_a_restart_and_belongs_to_its_caller(start_host, model):

@@ -102,7 +102,7 @@ def _codes():
         yield f"error_kind {kind} exits {exit_status(ExecResult(status='error', error_kind=kind))}"
     yield from (f"extension {name}" for name in (*handshake.EXTENSIONS, PACKETS, CONN_ID))
     for name in ("STDIN", "STDOUT", "STDERR", "IMAGE", "NOTE"):
-        yield f"bytes of chunk {name}: {frames.encode(frames.Chunk(getattr(frames, name), 'id', b'data')).hex()}"
+        yield f"bytes of chunk {name}: {frames.encode(frames.Data(getattr(frames, name), 'id', b'data')).hex()}"
     yield f"bytes of a bundle: {frames.bundle([b'one', b'two']).hex()}"
     for name in ("OPEN", "TEXT", "BINARY", "CREDIT", "CLOSE"):
         yield f"bytes of packet {name}: {Packet(getattr(relay, name), 7, b'body').encode().hex()}"

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from connectonion import address
-from connectonion.client.listing import list_tools
+from connectonion.client.call import list_tools
 from connectonion.protocol import frames, signing
 from connectonion.protocol.relay import announce
 from support.hosts import CO, wait_for

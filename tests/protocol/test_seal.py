@@ -17,41 +17,41 @@ def shake(supported=handshake.EXTENSIONS, alter_hello=dict, alter_reply=dict):
 
 @pytest.fixture(params=[handshake.EXTENSIONS, ()], ids=["binary", "box"])
 def seals(request):
-    return [channel.seal for channel in shake(request.param)]
+    return [channel.cipher for channel in shake(request.param)]
 
 
 def test_a_replayed_frame_is_refused(seals):
     client, host = seals
-    message = client.wrap(b"once")
-    assert host.unwrap(message) == b"once"
+    message = client.encrypt(b"once")
+    assert host.decrypt(message) == b"once"
     with pytest.raises(ProtocolError):
-        host.unwrap(message)
+        host.decrypt(message)
 
 
 def test_a_gap_is_refused(seals):
     client, host = seals
-    client.wrap(b"lost")
+    client.encrypt(b"lost")
     with pytest.raises(ProtocolError):
-        host.unwrap(client.wrap(b"next"))
+        host.decrypt(client.encrypt(b"next"))
 
 
 def test_a_reflected_frame_is_refused(seals):
     client, _ = seals
     with pytest.raises(ProtocolError):
-        client.unwrap(client.wrap(b"mine"))
+        client.decrypt(client.encrypt(b"mine"))
 
 
 def test_an_altered_frame_is_refused(seals):
     client, host = seals
-    message = client.wrap(b"x" * 40)
+    message = client.encrypt(b"x" * 40)
     with pytest.raises(ProtocolError):
-        host.unwrap(message[:-12] + message[-8:-4] + message[-12:-8] + message[-4:])
+        host.decrypt(message[:-12] + message[-8:-4] + message[-12:-8] + message[-4:])
 
 
 @pytest.mark.parametrize("message", [b"", b"short", "[]", '{"type":"EXEC"}', '{"type":"SEALED","n":1,"c":5}'])
 def test_junk_is_refused(seals, message):
     with pytest.raises(ProtocolError):
-        seals[1].unwrap(message)
+        seals[1].decrypt(message)
 
 
 def test_another_key_cannot_answer_for_the_host():
@@ -85,6 +85,6 @@ def test_a_signature_is_used_once_in_any_spelling():
 
 
 def test_chunks_and_frames_are_told_apart():
-    for frame in (frames.Chunk(frames.STDERR, "id", b"{\xff"), frames.Chunk(frames.STDIN, "", b""), {"type": "PING"}):
+    for frame in (frames.Data(frames.STDERR, "id", b"{\xff"), frames.Data(frames.STDIN, "", b""), {"type": "PING"}):
         assert frames.decode(frames.encode(frame)) == frame
     assert frames.decode(b"\n " + json.dumps({"type": "PING"}).encode()) == {"type": "PING"}

@@ -67,6 +67,6 @@ def test_seal_from_both_sides():
     client = offer.finish(reply)
     for sender, receiver, direction in ((client, host, "client_to_host"), (host, client, "host_to_client")):
         for step in SEAL[direction]:
-            message = sender.seal.wrap(step["plaintext"].encode())
+            message = sender.cipher.encrypt(step["plaintext"].encode())
             assert json.loads(message) == step["frame"]
-            assert receiver.seal.unwrap(message).decode() == step["plaintext"]
+            assert receiver.cipher.decrypt(message).decode() == step["plaintext"]

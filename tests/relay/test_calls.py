@@ -9,7 +9,7 @@ import time
 import pytest
 
 from connectonion import address, connect
-from connectonion.client.route import STEP_SECONDS
+from connectonion.client.discovery import STEP_SECONDS
 from support.hosts import co, is_alive, wait_for
 from support.relayed_hosts import RelayedHost
 from support.relays import new_keys

@@ -13,7 +13,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from connectonion import address
 from connectonion.protocol import handshake, signing
-from connectonion.protocol.frames import Exec
+from connectonion.protocol.messages import Request
 from support import toolbox
 from support.hosts import ALLOW_SH, wait_for
 from support.raw import RawCaller, exec_frame
@@ -121,7 +121,7 @@ def test_a_web_page_is_refused_unless_its_origin_is_listed(start_host):
     with pytest.raises(InvalidStatus, match="403"), RawCaller(host, origin="https://evil.example"):
         pass
     with RawCaller(host, origin="https://tools.example") as caller:
-        assert caller.seal().connect().channel.extended
+        assert handshake.STREAM in caller.seal().connect().channel.accepted
 
 
 @pytest.mark.parametrize("verb", ["remove", "block"])
@@ -154,7 +154,7 @@ def test_invite_then_join_links_two_users_across_a_restart(start_host, tmp_path)
 
 JUNK = [None, True, -1, 1e300, "", "x" * 300, "\ud800", "0x" + "0" * 64, [], [[]], {}, {"a": {}}, 10**30, float("nan")]
 TYPES = ["SEAL", "CONNECT", "EXEC", "CREDIT", "CANCEL", "LIST_TOOLS", "ONBOARD_SUBMIT", "INPUT", "INTERRUPT", "SEALED"]
-FIELDS = ["to", "from", "ephemeral", "timestamp", "signature", "payload", "ext", *Exec._fields, "bytes"]
+FIELDS = ["to", "from", "ephemeral", "timestamp", "signature", "payload", "ext", *Request._fields, "bytes"]
 
 
 @pytest.mark.fuzz

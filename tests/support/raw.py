@@ -32,19 +32,19 @@ class RawCaller:
         return self
 
     def wrap(self, frame):
-        return self.channel.seal.wrap(frames.encode(frame))
+        return self.channel.cipher.encrypt(frames.encode(frame))
 
     def send(self, frame):
         self.socket.send(self.wrap(frame))
 
     def receive(self):
-        return frames.decode(self.channel.seal.unwrap(self.socket.recv(30)))
+        return frames.decode(self.channel.cipher.decrypt(self.socket.recv(30)))
 
     def receive_clear(self):
         return json.loads(self.socket.recv(30))
 
     def result(self):
-        while isinstance(frame := self.receive(), frames.Chunk) or frame["type"] == "PING":
+        while isinstance(frame := self.receive(), frames.Data) or frame["type"] == "PING":
             pass
         return frame
 

@@ -3,7 +3,7 @@
 import argparse
 
 from connectonion.cli.common import Parser
-from connectonion.client.connector import Connector
+from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 
 

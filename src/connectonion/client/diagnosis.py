@@ -1,17 +1,18 @@
 """Why a host cannot be used. It makes the very connection that a call would, and sees how far each route gets."""
 
-import re
+import errno
+import socket
+import ssl
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Literal, NamedTuple
 
-from connectonion.client.connection import Connection
-from connectonion.client.connector import Connector
-from connectonion.client.discovery import Destination
-from connectonion.client.listing import list_tools
-from connectonion.client.route import NoConnection, Route
-from connectonion.core.errors import BLOCKED, UserError
+from connectonion.client.call import list_tools
+from connectonion.client.connection import Connector
+from connectonion.client.discovery import Destination, Route
+from connectonion.core.errors import BLOCKED, ConnectError, UserError
 from connectonion.core.url import Url
+from connectonion.net.dial import ProxyError
 from connectonion.protocol.signing import CLOCK_WINDOW
 
 STEPS = ("discovery", "connection", "clock", "identity", "trust")
@@ -25,19 +26,22 @@ _CHECK_THE_ADDRESS = (
     "another machine: do not switch to the address that answered without asking the owner."
 )
 _CHECK_THE_URL = "Check that the URL is the one that `co host` printed. A relay's goes after --relay, not --url."
-_NETWORK_FIXES = {
-    r"proxy": "Mend the proxy variables (HTTPS_PROXY and the like), or list this host in NO_PROXY.",
-    r"refused": "Nothing listens there. Start the host (co host) or the relay, and check its --port and --bind.",
-    r"name or service|name resolution|nodename|no address": "Check the spelling of the machine's name, and your DNS.",
-    r"certificate": "Give the server a certificate for this name, or name its authority in SSL_CERT_FILE.",
-    r"\bssl\b": "That port does not speak TLS. Use ws:// in place of wss://.",
-    r"no answer|silent|unreachable|no route": (
-        "Check that the machine is up, and that no firewall drops the port. Behind NAT, use: co host --relay URL"
-    ),
+_CHECK_THE_NETWORK = (
+    "Check that the machine is up, and that no firewall drops the port. Behind NAT, use: co host --relay URL"
+)
+_NETWORK_FIXES: dict[type[OSError], str] = {
+    ProxyError: "Mend the proxy variables (HTTPS_PROXY and the like), or list this host in NO_PROXY.",
+    ConnectionRefusedError: "Nothing listens there. Start co host or the relay, and check its --port and --bind.",
+    socket.gaierror: "Check the spelling of the machine's name, and your DNS.",
+    ssl.SSLCertVerificationError: "Give the server a certificate for this name, or put its authority in SSL_CERT_FILE.",
+    ssl.SSLError: "That port does not speak TLS. Use ws:// in place of wss://.",
+    TimeoutError: _CHECK_THE_NETWORK,
 }
 
 
 class Finding(NamedTuple):
+    """How one step on the way to a host went."""
+
     step: str
     status: Literal["ok", "failed", "skipped"]
     detail: str
@@ -47,7 +51,7 @@ class Finding(NamedTuple):
 class _Attempt(NamedTuple):
     url: Url
     relayed: bool
-    failure: NoConnection | None
+    failure: ConnectError | None
 
     def __str__(self) -> str:
         return f"the relay {self.url}" if self.relayed else str(self.url)
@@ -63,7 +67,7 @@ class _TracedDestination(Destination):
     def _open(self, url: Url, *, relayed: bool) -> Route:
         try:
             route = super()._open(url, relayed=relayed)
-        except NoConnection as failure:
+        except ConnectError as failure:
             self.attempts.append(_Attempt(url, relayed, failure))
             raise
         self.attempts.append(_Attempt(url, relayed, None))
@@ -80,10 +84,10 @@ def diagnose(
         fix = "Save the address that `co status` prints on the host: co remote add NAME ADDRESS --url ws://HOST:PORT"
         return _walk([Finding("discovery", "failed", str(error), fix)])
     with closing(Connector(destination)) as connector:
-        connection = connector.admitted()
-        if connection.route:
-            return _walk(_after_handshake(connector, connection, connection.route, destination.attempts))
-        return _walk(_without_route(destination, connection))
+        driver = connector.admitted()
+        if driver.route:
+            return _walk(_after_handshake(connector, driver.failure, driver.route, destination.attempts))
+        return _walk(_without_route(destination, driver.failure))
 
 
 def _walk(findings: list[Finding]) -> list[Finding]:
@@ -96,14 +100,13 @@ def _walk(findings: list[Finding]) -> list[Finding]:
     return walked
 
 
-def _without_route(destination: _TracedDestination, connection: Connection) -> list[Finding]:
-    failure = connection.failure
+def _without_route(destination: _TracedDestination, failure: ConnectError | None) -> list[Finding]:
     faults = [(attempt, _fault(attempt, attempt.failure)) for attempt in destination.attempts if attempt.failure]
-    if not faults and failure and failure.kind == "auth":
+    if not faults and failure and failure.code == "NO_KEY":
         fix = "Restore your key in ~/.co/keys, or move that folder away to get a new address."
         return [Finding("identity", "failed", str(failure), fix)]
     if not faults:
-        return [Finding("discovery", "failed", str(failure).partition(". Start it")[0], _FIND_A_ROUTE)]
+        return [Finding("discovery", "failed", _first_sentence(failure), _FIND_A_ROUTE)]
     furthest, fault = max(faults, key=lambda pair: STEPS.index(pair[1].step))
     tried = ", ".join(str(attempt) for attempt, _ in faults)
     return [
@@ -114,7 +117,7 @@ def _without_route(destination: _TracedDestination, connection: Connection) -> l
 
 
 def _after_handshake(
-    connector: Connector, connection: Connection, route: Route, attempts: Sequence[_Attempt]
+    connector: Connector, failure: ConnectError | None, route: Route, attempts: Sequence[_Attempt]
 ) -> list[Finding]:
     attempt = next(one for one in attempts if one.url == route.url and not one.failure)
     host, caller = connector.destination.address, connector.destination.keys["address"]
@@ -124,46 +127,48 @@ def _after_handshake(
         Finding("connection", "ok", f"{attempt} answers{delay}"),
         Finding("clock", "ok", f"the two clocks are within {CLOCK_WINDOW} s"),
         Finding("identity", "ok", "the host proved its key, and traffic is sealed")
-        if route.channel.peer
+        if route.connection.agreement.peer
         else Finding("identity", "skipped", "this old host cannot prove its key, and traffic is in clear"),
     ]
-    failure = connection.failure
     if failure is None:
         return [*findings, _permissions(connector, route, caller)]
-    if failure.kind == "transport" or _is_about_time(str(failure)):
+    if failure.kind == "transport" or failure.code == "CLOCK_SKEW":
         return [*findings, _fault(attempt, failure)]
     return [*findings, _not_let_in(failure, caller)]
 
 
-def _fault(attempt: _Attempt, failure: NoConnection) -> Finding:
-    """A peer gives its reasons only as text."""
-    reason = str(failure).removeprefix(f"{attempt.url}: ")
-    detail = f"{attempt}: {reason}"
-    if failure.kind == "auth" and _is_about_time(reason):
-        return Finding("clock", "failed", detail.partition(". Set the clock")[0], _SET_THE_CLOCK)
-    if failure.kind == "auth" and "allow-unsealed" in reason:
+def _fault(attempt: _Attempt, failure: ConnectError) -> Finding:
+    """The step at which a route failed, told by the failure's code or by the socket's error."""
+    detail = f"{attempt}: {str(failure).removeprefix(f'{attempt.url}: ')}"
+    if failure.code == "CLOCK_SKEW":
+        return Finding("clock", "failed", _first_sentence(detail), _SET_THE_CLOCK)
+    if failure.code == "UNSEALED":
         fix = "Upgrade the host, or accept calls in clear to a host that has proved nothing: --allow-unsealed"
-        return Finding("identity", "failed", detail.partition(". Upgrade")[0], fix)
+        return Finding("identity", "failed", _first_sentence(detail), fix)
     if failure.kind == "auth":
         return Finding("identity", "failed", detail, _CHECK_THE_ADDRESS)
-    if attempt.relayed and "not connected" in reason.lower():
+    if failure.code == "HOST_OFFLINE":
         fix = f"Check the address, and that the host runs with: co host --relay {attempt.url}"
         return Finding("discovery", "failed", f"{attempt} answers, but no host with this address is linked to it", fix)
-    fixes = (fix for pattern, fix in _NETWORK_FIXES.items() if re.search(pattern, reason, re.IGNORECASE))
+    cause = failure.__cause__
+    if isinstance(cause, OSError) and cause.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH):
+        return Finding("connection", "failed", detail, _CHECK_THE_NETWORK)
+    fixes = (fix for error, fix in _NETWORK_FIXES.items() if isinstance(cause, error))
     return Finding("connection", "failed", detail, next(fixes, _CHECK_THE_URL))
 
 
-def _is_about_time(reason: str) -> bool:
-    return re.search(r"signature expired|timestamp|is stale", reason, re.IGNORECASE) is not None
+def _first_sentence(message: object) -> str:
+    """A message without its advice, since a finding has a fix of its own."""
+    return str(message).partition(". ")[0]
 
 
-def _not_let_in(failure: NoConnection, caller: str) -> Finding:
-    reason, add = str(failure).partition(". Its owner can let you in")[0], f"co trust add {caller}"
+def _not_let_in(failure: ConnectError, caller: str) -> Finding:
+    reason, add = _first_sentence(failure), f"co trust add {caller}"
     if failure.kind == "onboarding":
         reason = "this host does not know you, and takes newcomers by invite or payment"
     if failure.kind == "limit":
         return Finding("trust", "failed", reason, "The host is busy. Try again, or have its owner raise that limit.")
-    if "blocked" in reason:
+    if failure.code == "CALLER_BLOCKED":
         return Finding("trust", "failed", reason, f"The host's owner can lift the block with: {add}")
     fix = f"Use a token from the owner's `co trust invite` with `co join TOKEN`, or have the owner run: {add}"
     return Finding("trust", "failed", reason, fix)
@@ -171,7 +176,7 @@ def _not_let_in(failure: NoConnection, caller: str) -> Finding:
 
 def _permissions(connector: Connector, route: Route, caller: str) -> Finding:
     welcome = f"it lets you in as {caller}"
-    if not route.channel.extended:
+    if not route.connection.lists_tools:
         return Finding("trust", "ok", welcome)
     try:
         listing = list_tools(connector)

@@ -2,18 +2,46 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from connectonion import address as addresses
-from connectonion.client.route import NoConnection, Route, open_route
-from connectonion.core.errors import UsageError, UserError
+from connectonion.address import Keys
+from connectonion.core.errors import ConnectError, ProtocolError, UsageError, UserError
 from connectonion.core.url import Url
-from connectonion.net.dial import get_json
+from connectonion.net.client_socket import ClientSocket
+from connectonion.net.dial import describe, get_json
+from connectonion.protocol.client_end import ClientConnection
 from connectonion.state import remotes, running, store
+
+STEP_SECONDS = 8
 
 _HEAD_START_SECONDS = 0.3
 _MAX_ENDPOINTS = 16
+_ASK_INFO_AFTER = 0.5  # upstream 1.3 answers SEAL with silence, so a slow answer prompts a look at its /info
+_RELAYED_SILENCE = 5
+_CANNOT_SEAL = (
+    "it did not answer the offer to seal, as upstream 1.3 does not. Upgrade it, or accept that calls travel in clear "
+    "to a host that has proved nothing: allow_unsealed=True, or --allow-unsealed"
+)
+
+
+class Route(NamedTuple):
+    """An open way to a host, which has proved its key unless it is too old to."""
+
+    socket: ClientSocket
+    connection: ClientConnection
+    url: Url
+    round_trip: float = 0
+
+    def flush(self) -> None:
+        """Send what the connection has queued, as far as the socket takes it."""
+        for message in self.connection.outgoing():
+            self.socket.send(message)
+        self.socket.flush()
+
 
 Attempt = Callable[[], Route]
 
@@ -46,22 +74,22 @@ class Destination:
         return self._keys
 
     def open(self) -> Route:
-        """Raises NoConnection."""
+        """The first route that works. Raises ConnectError."""
         try:
             self.keys  # noqa: B018  # made here, once, and not by each of the racing attempts
         except UserError as error:
-            raise NoConnection("auth", str(error)) from None
+            raise ConnectError(str(error), "NO_KEY") from None
         try:
             return _race(self._stages())
         except UserError as error:
-            raise NoConnection("transport", str(error)) from None
-        except NoConnection as error:
+            raise ConnectError(str(error), "NO_ROUTE") from None
+        except ConnectError as error:
             who = self._name or addresses.short(self.address)
             hint = ". Is its host running?" if error.kind == "transport" else ""
-            raise NoConnection(error.kind, f"cannot reach {who}: {error}{hint}") from None
+            raise ConnectError(f"cannot reach {who}: {error}{hint}", error.code) from None
 
     def _stages(self) -> Iterator[list[Attempt]]:
-        """A generator, so that the files of later stages are read only if they are needed."""
+        """The ways to try, best first. The files of later ones are read only if they are needed."""
         if self._urls:
             yield self._direct(self._urls)
             if self._relay:
@@ -96,11 +124,11 @@ class Destination:
             listed = endpoints[: 2 * _MAX_ENDPOINTS] if isinstance(endpoints, list) else []
             urls = dict.fromkeys(Url.parse(str(endpoint)).at("") for endpoint in listed)
             return _race(iter([self._direct([url for url in urls if url not in self._urls])]))
-        except (OSError, UserError, NoConnection):
-            raise NoConnection("transport", "") from None  # the attempt through the relay has the story to tell
+        except (OSError, UserError):
+            raise ConnectError("") from None  # the attempt through the relay has the story to tell
 
     def _open(self, url: Url, *, relayed: bool) -> Route:
-        return open_route(url, self.keys, self.address, relayed=relayed, allow_unsealed=self._allow_unsealed)
+        return _open_route(url, self.keys, self.address, relayed=relayed, allow_unsealed=self._allow_unsealed)
 
 
 def _address_of(name_or_address: str) -> str:
@@ -124,15 +152,17 @@ def _race(stages: Iterator[list[Attempt]]) -> Route:
         return route
     failures = sorted(race.failures, key=lambda failure: failure.kind == "transport")  # a refusal says the most
     reasons = [str(failure) for failure in failures if str(failure)]
-    raise NoConnection(failures[0].kind if failures else "transport", "; ".join(reasons[:3]))
+    raise ConnectError("; ".join(reasons[:3]), failures[0].code if failures else None)
 
 
 class _Race:
+    """Attempts that run side by side. The first route wins, and later ones are closed."""
+
     def __init__(self) -> None:
-        self._finished: queue.SimpleQueue[Route | NoConnection] = queue.SimpleQueue()
+        self._finished: queue.SimpleQueue[Route | ConnectError] = queue.SimpleQueue()
         self._won = threading.Lock()
         self._running = 0
-        self.failures: list[NoConnection] = []
+        self.failures: list[ConnectError] = []
 
     def enter(self, attempt: Attempt) -> None:
         self._running += 1
@@ -154,9 +184,56 @@ class _Race:
         try:
             route = attempt()
         except Exception as error:
-            self._finished.put(error if isinstance(error, NoConnection) else NoConnection("transport", str(error)))
+            self._finished.put(error if isinstance(error, ConnectError) else ConnectError(str(error)))
             return
         if self._won.acquire(blocking=False):
             self._finished.put(route)
         else:
             route.socket.close()
+
+
+def _open_route(url: Url, keys: Keys, address: str, *, relayed: bool, allow_unsealed: bool) -> Route:
+    """Raises ConnectError, whose message starts with the URL, and whose cause is the socket's error if any."""
+    endpoint = url if url.path.endswith("/ws/input") else url.at("/ws/input" if relayed else "/ws")
+    try:
+        route = Route(ClientSocket(endpoint, STEP_SECONDS), ClientConnection(keys, address), url)
+        started = time.monotonic()
+        try:
+            if _seal(route, address, relayed=relayed):
+                return route._replace(round_trip=time.monotonic() - started)
+        finally:
+            if route.connection.state != "SEALED":
+                route.socket.close()
+        if not allow_unsealed:
+            raise ConnectError(_CANNOT_SEAL, "UNSEALED")
+        return Route(ClientSocket(endpoint, STEP_SECONDS), ClientConnection(keys, address), url)
+    except (OSError, ProtocolError) as error:
+        raise ConnectError(
+            f"{url}: {describe(error)}", error.code if isinstance(error, ConnectError) else None
+        ) from error
+
+
+def _seal(route: Route, address: str, *, relayed: bool) -> bool:
+    """Make the other end prove that it holds the address's key. False for a host that is too old to seal."""
+    route.connection.offer_seal()
+    route.flush()
+    try:
+        reply = route.socket.receive(_RELAYED_SILENCE if relayed else _ASK_INFO_AFTER)
+    except TimeoutError:
+        if relayed or (not route.socket.is_ours and _is_old_host(route.url, address)):
+            return False
+        reply = route.socket.receive(STEP_SECONDS)
+    route.connection.receive(reply)
+    return True
+
+
+def _is_old_host(url: Url, address: str) -> bool:
+    try:
+        info = get_json(url.at("/info"), 2)
+    except OSError:
+        return False
+    if "protocol" in info or "address" not in info:
+        return False
+    if info["address"] != address:
+        raise ConnectError(f"wrong recipient: the host there is {str(info['address'])[:66]}", "WRONG_HOST")
+    return True

@@ -1,19 +1,21 @@
-"""`connect_group()` and the group that it returns."""
+"""`connect_group()`: one call on every host of a group."""
 
 import weakref
 from collections.abc import Mapping
-from contextlib import closing
+from functools import partial
 from typing import Any
 
+from connectonion import address
 from connectonion.address import Keys
-from connectonion.client import waiting
-from connectonion.client.closable import Closable
-from connectonion.client.connector import Connector
-from connectonion.client.fanout import checked_parallel, connectors_for, fan_out, not_started
-from connectonion.client.remote import new_request, refuse_running_loop
+from connectonion.client.call import CallHandle, Delivery, events_of, events_of_async
+from connectonion.client.connection import Connector
+from connectonion.client.discovery import Destination
+from connectonion.client.remote import Closable, refuse_running_loop, request_and_stdin
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult
-from connectonion.protocol.frames import Exec
+from connectonion.state import remotes, store
+
+PARALLEL = 64
 
 
 class RemoteGroup(Closable):
@@ -35,31 +37,15 @@ class RemoteGroup(Closable):
         `timeout` is for each host, from when it starts. For `bash`, `stdin=` takes bytes or text.
         """
         refuse_running_loop("call")
-        request, stdin = self._request(tool, timeout, tool_args, args)
-        with closing(fan_out(self._connectors, request, stdin, parallel=self._parallel, streamed=False)) as events:
-            results = {name: event for name, event in events if isinstance(event, ExecResult)}
-        return {name: results[name] for name in self._connectors}
+        calls = self._calls(tool, timeout, tool_args, args)
+        return _by_name(calls, list(events_of(calls, self._parallel)))
 
     async def call_async(
         self, tool: str, timeout: float | None = 60.0, *, tool_args: Mapping[str, Any] | None = None, **args: Any
     ) -> dict[str, ExecResult]:
         """As `call`. Cancelling the task ends the remote processes."""
-        import asyncio
-
-        request, stdin = self._request(tool, timeout, tool_args, args)
-        slots = asyncio.Semaphore(self._parallel)
-
-        async def call_one(connector: Connector) -> ExecResult:
-            async with slots:
-                try:
-                    [result] = [each async for each in waiting.events_async(connector, request, stdin, streamed=False)]
-                except OSError as error:
-                    return ExecResult(None, "error", error=not_started(error), error_kind="transport")
-            assert isinstance(result, ExecResult)
-            return result
-
-        results = await asyncio.gather(*map(call_one, self._connectors.values()))
-        return dict(zip(self._connectors, results, strict=True))
+        calls = self._calls(tool, timeout, tool_args, args)
+        return _by_name(calls, [delivery async for delivery in events_of_async(calls, self._parallel)])
 
     def close(self) -> None:
         """Hang up on every host, which ends the calls in flight. A later call connects again."""
@@ -69,14 +55,13 @@ class RemoteGroup(Closable):
     def __repr__(self) -> str:
         return f"RemoteGroup({list(self._connectors)})"
 
-    def _request(
+    def _calls(
         self, tool: str, timeout: float | None, tool_args: Mapping[str, Any] | None, args: dict[str, Any]
-    ) -> tuple[Exec, bytes | None]:
-        stdin = args.pop("stdin", None) if tool == "bash" else None
+    ) -> dict[CallHandle, str]:
+        request, stdin = request_and_stdin(tool, timeout, tool_args, args, ask=self._ask)
         if not isinstance(stdin, bytes | str | None):
             raise UsageError("a group's stdin must be bytes or text, since every host gets the whole of it")
-        request = new_request(tool, {**(tool_args or {}), **args}, timeout, stdin=stdin is not None, ask=self._ask)
-        return request, stdin.encode() if isinstance(stdin, str) else stdin
+        return {CallHandle(connector, request, stdin=stdin): name for name, connector in self._connectors.items()}
 
 
 def connect_group(
@@ -98,3 +83,24 @@ def connect_group(
     for connector in connectors.values():
         weakref.finalize(remote, connector.close).atexit = False
     return remote
+
+
+def connectors_for(
+    group: str, *, keys: Keys | None, relay_url: str | None, allow_unsealed: bool
+) -> dict[str, Connector]:
+    """A transport for each host of a group, in order of name. Nothing is opened yet."""
+    members = remotes.group(group)
+    keys = keys or address.load_or_create(store.user_dir())
+    destination = partial(Destination, keys=keys, relay_url=relay_url, allow_unsealed=allow_unsealed)
+    return {member.name: Connector(destination(member.name, saved=member)) for member in members}
+
+
+def checked_parallel(parallel: int | None) -> int:
+    if parallel is not None and not (isinstance(parallel, int) and parallel > 0):
+        raise UsageError(f"parallel must be a whole number of hosts, 1 or more, and not {parallel!r}")
+    return parallel or PARALLEL
+
+
+def _by_name(calls: Mapping[CallHandle, str], deliveries: list[Delivery]) -> dict[str, ExecResult]:
+    results = {call: event for call, event in deliveries if isinstance(event, ExecResult)}
+    return {name: results[call] for call, name in calls.items()}

@@ -1,26 +1,43 @@
 """`connect()` and the remote that it returns."""
 
-import os
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from connectonion.address import Keys
-from connectonion.client import waiting
-from connectonion.client.closable import Closable
-from connectonion.client.connector import Connector
+from connectonion.client.call import CallHandle, new_request
+from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
-from connectonion.client.pending import Chunk
-from connectonion.client.stdin import Stdin
-from connectonion.core.errors import UsageError
-from connectonion.core.result import ExecResult
-from connectonion.protocol.frames import Exec
+from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult
+from connectonion.protocol.messages import Request
 
 if TYPE_CHECKING:
     from connectonion.client.conversation import Conversation, Response
+    from connectonion.client.handlers import Handlers
+    from connectonion.client.stdin import Stdin
 
 _Callback = Callable[..., object] | None
+
+
+class Closable(ABC):
+    """Gives `with` and `async with` to whatever has a `close()` that does not block."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
 
 
 class RemoteAgent(Closable):
@@ -58,18 +75,13 @@ class RemoteAgent(Closable):
         For `bash`, `stdin=` takes bytes, text, a file or an iterable of bytes.
         """
         refuse_running_loop("call")
-        [result] = waiting.events(self._connector, *self._request(tool, timeout, tool_args, args), streamed=False)
-        assert isinstance(result, ExecResult)
-        return result
+        return self._call(tool, timeout, tool_args, args).wait()
 
     async def call_async(
         self, tool: str, timeout: float | None = 60.0, *, tool_args: Mapping[str, Any] | None = None, **args: Any
     ) -> ExecResult:
         """As `call`. Cancelling the task ends the remote processes."""
-        request = self._request(tool, timeout, tool_args, args)
-        [result] = [event async for event in waiting.events_async(self._connector, *request, streamed=False)]
-        assert isinstance(result, ExecResult)
-        return result
+        return await self._call(tool, timeout, tool_args, args).wait_async()
 
     def stream(
         self, tool: str, timeout: float | None = 60.0, *, tool_args: Mapping[str, Any] | None = None, **args: Any
@@ -79,13 +91,13 @@ class RemoteAgent(Closable):
         Closing the generator early ends the remote processes.
         """
         refuse_running_loop("stream")
-        yield from waiting.events(self._connector, *self._request(tool, timeout, tool_args, args), streamed=True)
+        yield from self._call(tool, timeout, tool_args, args, streamed=True).events()
 
     async def stream_async(
         self, tool: str, timeout: float | None = 60.0, *, tool_args: Mapping[str, Any] | None = None, **args: Any
     ) -> AsyncGenerator[Chunk | ExecResult, None]:
         """As `stream`."""
-        events = waiting.events_async(self._connector, *self._request(tool, timeout, tool_args, args), streamed=True)
+        events = self._call(tool, timeout, tool_args, args, streamed=True).events_async()
         try:
             async for event in events:
                 yield event
@@ -105,12 +117,10 @@ class RemoteAgent(Closable):
     ) -> "Response":
         """Hand a task to the host's LLM, which remembers the earlier ones. A stranger is onboarded first.
 
-        Raises ConnectionError, TimeoutError, or ApprovalPendingError if an approval is needed and nobody can be asked.
+        Raises ConnectError, TurnError, TurnTimeoutError, or ApprovalPendingError if nobody can be asked to approve.
         """
-        from connectonion.client.conversation import Handlers
-
         refuse_running_loop("input")
-        return self._talk().input(prompt, Handlers(timeout, on_onboard, on_approval, on_ask), images, files)
+        return self._talk().input(prompt, _handlers(timeout, on_onboard, on_approval, on_ask), images, files)
 
     async def input_async(
         self,
@@ -124,10 +134,8 @@ class RemoteAgent(Closable):
         on_ask: _Callback = None,
     ) -> "Response":
         """As `input`. The callbacks may be async. Cancelling the task stops the turn."""
-        from connectonion.client.conversation import Handlers, bridge
-
-        handlers = Handlers(timeout, on_onboard, on_approval, on_ask)
-        return await bridge.off_loop(handlers, lambda: self._talk().input(prompt, handlers, images, files))
+        handlers = _handlers(timeout, on_onboard, on_approval, on_ask)
+        return await handlers.off_loop(lambda: self._talk().input(prompt, handlers, images, files))
 
     def respond_to_approval(
         self,
@@ -139,10 +147,8 @@ class RemoteAgent(Closable):
         on_ask: _Callback = None,
     ) -> "Response":
         """Answer what raised ApprovalPendingError, and go on as `input` would. `scope`: once, session or always."""
-        from connectonion.client.conversation import Handlers
-
         refuse_running_loop("respond_to_approval")
-        return self._talk().respond(approved, scope, Handlers(timeout, None, on_approval, on_ask))
+        return self._talk().respond(approved, scope, _handlers(timeout, None, on_approval, on_ask))
 
     async def respond_to_approval_async(
         self,
@@ -154,24 +160,18 @@ class RemoteAgent(Closable):
         on_ask: _Callback = None,
     ) -> "Response":
         """As `respond_to_approval`."""
-        from connectonion.client.conversation import Handlers, bridge
-
-        handlers = Handlers(timeout, None, on_approval, on_ask)
-        return await bridge.off_loop(handlers, lambda: self._talk().respond(approved, scope, handlers))
+        handlers = _handlers(timeout, None, on_approval, on_ask)
+        return await handlers.off_loop(lambda: self._talk().respond(approved, scope, handlers))
 
     def stop(self, timeout: float | None = 30.0) -> bool:
         """End the running turn and its commands. False if there is none, or the host did not confirm it."""
-        from connectonion.client.conversation import Handlers
-
         refuse_running_loop("stop")
-        return self._talk().stop(Handlers(timeout))
+        return self._talk().stop(_handlers(timeout))
 
     async def stop_async(self, timeout: float | None = 30.0) -> bool:
         """As `stop`."""
-        from connectonion.client.conversation import Handlers, bridge
-
-        handlers = Handlers(timeout)
-        return await bridge.off_loop(handlers, lambda: self._talk().stop(handlers))
+        handlers = _handlers(timeout)
+        return await handlers.off_loop(lambda: self._talk().stop(handlers))
 
     def reset(self) -> None:
         """Start a new conversation. Direct calls are not disturbed."""
@@ -214,12 +214,16 @@ class RemoteAgent(Closable):
             self._conversation = self._conversation or Conversation(self._connector)
             return self._conversation
 
-    def _request(
-        self, tool: str, timeout: float | None, tool_args: Mapping[str, Any] | None, args: dict[str, Any]
-    ) -> tuple[Exec, Stdin | None]:
-        stdin = args.pop("stdin", None) if tool == "bash" else None
-        args = {**tool_args, **args} if tool_args else args
-        return new_request(tool, args, timeout, stdin=stdin is not None, ask=self._ask), stdin
+    def _call(
+        self,
+        tool: str,
+        timeout: float | None,
+        tool_args: Mapping[str, Any] | None,
+        args: dict[str, Any],
+        streamed: bool = False,
+    ) -> CallHandle:
+        request, stdin = request_and_stdin(tool, timeout, tool_args, args, ask=self._ask)
+        return CallHandle(self._connector, request, stdin=stdin, streamed=streamed)
 
 
 def connect(
@@ -238,20 +242,19 @@ def connect(
     return RemoteAgent(address, keys=keys, relay_url=relay_url, url=url, allow_unsealed=allow_unsealed, ask=ask)
 
 
-def new_request(
-    tool: str,
-    args: dict[str, Any],
-    timeout: float | None,
-    *,
-    stdin: bool = False,
-    ask: bool = False,
-    as_typed: dict[str, str] | None = None,
-) -> Exec:
-    if not tool or not isinstance(tool, str):
-        raise UsageError(f"the tool must be a name, such as 'bash', and not {tool!r}")
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
-        raise UsageError(f"timeout must be a number of seconds, or None or 0 for no limit, and not {timeout!r}")
-    return Exec(os.urandom(8).hex(), tool, args, min(timeout, 1e9) if timeout else None, None, stdin, ask, as_typed)
+def request_and_stdin(
+    tool: str, timeout: float | None, tool_args: Mapping[str, Any] | None, args: dict[str, Any], *, ask: bool
+) -> "tuple[Request, Stdin | None]":
+    """Read the arguments of `call`. Only a command line has stdin: for a tool, `stdin=` is its own parameter."""
+    stdin = args.pop("stdin", None) if tool == SHELL_TOOL else None
+    args = {**tool_args, **args} if tool_args else args
+    return new_request(tool, args, timeout, stdin=stdin is not None, ask=ask), stdin
+
+
+def _handlers(timeout: float | None, *callbacks: Any) -> "Handlers":
+    from connectonion.client.handlers import Handlers
+
+    return Handlers(timeout, *callbacks)
 
 
 def refuse_running_loop(method: str) -> None:

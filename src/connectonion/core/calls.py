@@ -5,7 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
-SHELL_TOOL = "bash"  # the tool whose argument is a command line
+from connectonion.core.result import SHELL_TOOL as SHELL_TOOL
+
 ADMIN_VARIABLE = "CO_ADMIN"  # in the environment of a verb that `co --on` runs: the address of the admin
 
 # The roles that trust itself gives, which host.yaml cannot define. `owner` is the host's key or its user's, `admin`

@@ -2,11 +2,12 @@
 
 import binascii
 import re
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from connectonion.core import errors
 from connectonion.core.errors import ErrorKind
 
+SHELL_TOOL = "bash"  # the tool whose argument is a command line
 BLOCKED_PREFIX = "blocked: command not in the permission whitelist."
 IMAGE_URL = r"data:image/[a-z]+;base64,[A-Za-z0-9+/=]+"
 _FIELDS = ("text", "status", "duration_ms", "error", "exit_code", "stdout", "stderr", "error_kind")
@@ -18,6 +19,14 @@ _EXIT_STATUS = {
     "blocked": errors.BLOCKED,
     "limit": errors.BLOCKED,
 }
+
+
+class Chunk(NamedTuple):
+    """A piece of a streamed call's output."""
+
+    stream: Literal["stdout", "stderr"]
+    data: bytes
+    image: bool = False  # part of a result that holds an image's data URL, and not a program's own output
 
 
 class Outcome(NamedTuple):

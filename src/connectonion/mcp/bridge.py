@@ -12,9 +12,8 @@ from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
 from connectonion import __version__
-from connectonion.client import waiting
-from connectonion.client.connector import Connector
-from connectonion.client.remote import new_request
+from connectonion.client.call import CallHandle, new_request
+from connectonion.client.connection import Connector
 from connectonion.core.errors import UserError
 from connectonion.core.result import ExecResult
 from connectonion.mcp.catalogue import Catalogue
@@ -76,7 +75,7 @@ class Bridge:
         transcript, has_news = Transcript(), asyncio.Event()
         reporting = asyncio.create_task(_report_progress(context.session, transcript, has_news))
         try:
-            async with aclosing(waiting.events_async(self._connector, request, None, streamed=True)) as events:
+            async with aclosing(CallHandle(self._connector, request, streamed=True).events_async()) as events:
                 async for event in events:
                     if isinstance(event, ExecResult):
                         result = event

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from connectonion.client.connector import Connector
-from connectonion.client.listing import list_tools
+from connectonion.client.call import list_tools
+from connectonion.client.connection import Connector
 from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import UserError
 from connectonion.tools import builtin

@@ -3,8 +3,7 @@
 import binascii
 import re
 
-from connectonion.client.pending import Chunk
-from connectonion.core.result import IMAGE_URL, ExecResult
+from connectonion.core.result import IMAGE_URL, Chunk, ExecResult
 from mcp import types
 
 STDOUT_BYTES, STDERR_BYTES = 32_000, 8_000

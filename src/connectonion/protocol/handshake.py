@@ -15,35 +15,31 @@ from nacl.exceptions import CryptoError
 from connectonion import address
 from connectonion.core.errors import ProtocolError
 from connectonion.protocol import signing
+from connectonion.protocol.cipher import AegisCipher, BoxCipher, Cipher, NoCipher
 from connectonion.protocol.frames import Frame
-from connectonion.protocol.seal import BinarySeal, BoxSeal, NoSeal, Seal
 
 BINARY = "binary/1"  # binary messages under AEGIS-256
 STREAM = "stream/1"  # chunks, exit codes, stdin, deadlines, cancellation, flow control
-EXTENSIONS = (BINARY, STREAM)
+EXTENSIONS = (BINARY, STREAM)  # each further kind of call adds `KIND/1`
 
 _HELLO_FIELDS = ("type", "to", "from", "ephemeral", "timestamp")
 _REPLY_FIELDS = ("type", "to", "from", "ephemeral", "client_ephemeral")
 
 
-class Channel(NamedTuple):
+class Agreement(NamedTuple):
     """What the two ends agreed on."""
 
-    seal: Seal
+    cipher: Cipher
     peer: str | None = None  # the address that the other end proved; None without a seal
     offered: tuple[str, ...] = ()
     accepted: tuple[str, ...] = ()
-
-    @property
-    def extended(self) -> bool:
-        return STREAM in self.accepted
 
     @property
     def terms(self) -> list[list[str]]:
         return [list(self.offered), list(self.accepted)]
 
 
-UNSEALED = Channel(NoSeal())
+UNSEALED = Agreement(NoCipher())
 
 
 class SealOffer:
@@ -54,21 +50,23 @@ class SealOffer:
         hello = {"type": "SEAL", "to": host, "from": keys["address"], "ephemeral": _public(self._secret)}
         self.hello: Frame = _signed(keys, {**hello, "timestamp": int(time.time())}) | {"ext": list(EXTENSIONS)}
 
-    def finish(self, reply: Frame) -> Channel:
+    def finish(self, reply: Frame) -> Agreement:
         host = self.hello["to"]
         expected = ("SEALED_OK", host, self.hello["from"], self.hello["ephemeral"])
         found = tuple(reply.get(name) for name in ("type", "from", "to", "client_ephemeral"))
         if found != expected or not _is_signed(reply, _REPLY_FIELDS):
-            raise ProtocolError(f"the other end did not prove that it holds the key of {address.short(host)}")
+            raise ProtocolError(
+                f"the other end did not prove that it holds the key of {address.short(host)}", "WRONG_HOST"
+            )
         accepted = tuple(name for name in _extensions(reply) if name in EXTENSIONS)
-        seal = _make_seal(self._secret, reply["ephemeral"], accepted, is_host=False)
-        return Channel(seal, host, EXTENSIONS, accepted)
+        cipher = _make_cipher(self._secret, reply["ephemeral"], accepted, is_host=False)
+        return Agreement(cipher, host, EXTENSIONS, accepted)
 
 
 def accept_seal(
     keys: address.Keys, hello: Frame, supported: Collection[str] = EXTENSIONS, secret: bytes | None = None
-) -> tuple[Frame, Channel]:
-    """The host's side: the SEALED_OK to send in clear, and the channel for everything after it."""
+) -> tuple[Frame, Agreement]:
+    """The host's side: the SEALED_OK to send in clear, and the agreement for everything after it."""
     signing.check_recipient(hello, keys["address"])
     if not _is_signed(hello, _HELLO_FIELDS):
         raise ProtocolError("invalid signature")
@@ -76,32 +74,32 @@ def accept_seal(
     secret = secret or os.urandom(32)
     offered = _extensions(hello)
     accepted = tuple(name for name in EXTENSIONS if name in offered and name in supported)
-    seal = _make_seal(secret, hello["ephemeral"], accepted, is_host=True)
+    cipher = _make_cipher(secret, hello["ephemeral"], accepted, is_host=True)
     fields = ("SEALED_OK", hello["from"], keys["address"], _public(secret), hello["ephemeral"])
     reply = _signed(keys, dict(zip(_REPLY_FIELDS, fields, strict=True)))
     if accepted:
         reply["ext"] = list(accepted)
-    return reply, Channel(seal, address.parse(hello["from"]), offered, accepted)
+    return reply, Agreement(cipher, address.parse(hello["from"]), offered, accepted)
 
 
-def connect_frame(keys: address.Keys, host: str, channel: Channel, invite_code: object = None) -> Frame:
+def connect_frame(keys: address.Keys, host: str, agreement: Agreement, invite_code: object = None) -> Frame:
     payload: Frame = {"to": host, "timestamp": int(time.time()), "nonce": signing.nonce()}
     if invite_code:
         payload["invite_code"] = invite_code
-    if channel.peer:
-        payload["ext"] = channel.terms
-    if not channel.extended:
+    if agreement.peer:
+        payload["ext"] = agreement.terms
+    if STREAM not in agreement.accepted:
         payload["signed_commands"] = 1  # between our own ends the seal already proves who speaks
     return {"type": "CONNECT", "to": host, "timestamp": payload["timestamp"], **signing.envelope(keys, payload)}
 
 
-def accept_connect(frame: Frame, host: str, channel: Channel) -> tuple[str, Frame]:
+def accept_connect(frame: Frame, host: str, agreement: Agreement) -> tuple[str, Frame]:
     """The caller's address and its signed payload."""
     caller, payload = signing.open_envelope(frame)
     signing.check_recipient(payload, host)
-    if channel.peer not in (None, caller):
+    if agreement.peer not in (None, caller):
         raise ProtocolError("CONNECT is not signed by the sealed peer")
-    if payload.get("ext", [[], []]) != channel.terms:
+    if payload.get("ext", [[], []]) != agreement.terms:
         raise ProtocolError("the handshake was altered on the way")
     return caller, payload
 
@@ -126,12 +124,12 @@ def _extensions(frame: Frame) -> tuple[str, ...]:
     return tuple(name for name in names if isinstance(name, str)) if isinstance(names, list) else ()
 
 
-def _make_seal(secret: bytes, peer_ephemeral: str, accepted: tuple[str, ...], *, is_host: bool) -> Seal:
+def _make_cipher(secret: bytes, peer_ephemeral: str, accepted: tuple[str, ...], *, is_host: bool) -> Cipher:
     try:
         key = sodium.crypto_box_beforenm(bytes.fromhex(peer_ephemeral), secret)
     except (CryptoError, TypeError, ValueError):
         raise ProtocolError("invalid ephemeral key") from None
     if BINARY not in accepted:
-        return BoxSeal(key, is_host=is_host)
+        return BoxCipher(key, is_host=is_host)
     # A key of its own, so that no key ever serves two ciphers.
-    return BinarySeal(sodium.crypto_generichash_blake2b_salt_personal(BINARY.encode(), key=key), is_host=is_host)
+    return AegisCipher(sodium.crypto_generichash_blake2b_salt_personal(BINARY.encode(), key=key), is_host=is_host)

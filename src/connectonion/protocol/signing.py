@@ -37,7 +37,8 @@ def check_clock(timestamp: object) -> None:
         raise ProtocolError(
             f"signature expired: the sender's clock is {abs(skew):.0f} s ({abs(skew) / 60:.0f} min) "
             f"{'ahead of' if skew > 0 else 'behind'} the receiver's, and at most {CLOCK_WINDOW} s is allowed. "
-            "Set the clock on both machines (NTP)."
+            "Set the clock on both machines (NTP).",
+            "CLOCK_SKEW",
         )
 
 
@@ -91,7 +92,7 @@ def open_command(frame: Frame, caller: str, host: str) -> Frame:
 
 def check_recipient(signed: Frame, host: str) -> None:
     if str(signed.get("to")).lower() != host:
-        raise ProtocolError(f"wrong recipient: the host here is {host}")
+        raise ProtocolError(f"wrong recipient: the host here is {host}", "WRONG_HOST")
 
 
 class ReplayCache:

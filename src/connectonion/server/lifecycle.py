@@ -3,8 +3,11 @@
 import asyncio
 import gc
 import os
+import signal
 import socket
 import sys
+import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -15,24 +18,21 @@ from connectonion.agent import Agent
 from connectonion.config.load import init_project
 from connectonion.core.about import describe_sandbox
 from connectonion.core.errors import UserError
-from connectonion.core.result import Outcome
+from connectonion.core.text import printable
 from connectonion.dispatch import Dispatcher
 from connectonion.gate.policy import Gate
 from connectonion.net.listen import Acceptor, listen, urls_of
 from connectonion.server.approvals import ApprovalManager
-from connectonion.server.banner import banner
-from connectonion.server.front import Front
+from connectonion.server.http import HttpRouter
 from connectonion.server.options import HostOptions
 from connectonion.server.own_cli import OwnCli
 from connectonion.server.relay_client import RelayClient
 from connectonion.server.session import Session
-from connectonion.server.signals import on_stop_signal
 from connectonion.server.state import HostState
-from connectonion.server.turns import Turns
 from connectonion.state import approval_store, running
+from connectonion.state.running import RunningHost
 
 _TRUST_POLL_SECONDS = 0.1
-_STOPPED = Outcome("transport", "the host stopped, and ended the call before it finished")
 
 
 def serve(agent: Agent, project: str, options: HostOptions) -> None:
@@ -45,6 +45,8 @@ def _say(message: str) -> None:
 
 
 class _Host:
+    """Builds a host's parts, and runs them."""
+
     def __init__(self, agent: Agent, project: str, options: HostOptions) -> None:
         init_project(project)
         keys = address.load_or_create(os.path.join(project, ".co"))
@@ -53,11 +55,10 @@ class _Host:
         trust = options.make_trust(project, keys["address"], settings)
         own_cli = OwnCli(self._status, lambda: self._state, agent)
         dispatcher = Dispatcher(project, gate, agent.tools, own_cli)
-        turns, approvals = Turns(agent, project), ApprovalManager(project, dispatcher)
-        self._state: HostState = HostState(
-            agent.name, project, keys, trust, dispatcher, turns, approvals, options.allow_unsealed
-        )
+        approvals = ApprovalManager(project, dispatcher)
+        self._state: HostState = HostState(agent, project, keys, trust, dispatcher, approvals, options.allow_unsealed)
         self._options = options
+        self._sessions: set[Session] = set()
         self._relay = options.relay(settings, trust.level)
         self._stop = asyncio.Event()
 
@@ -82,18 +83,19 @@ class _Host:
 
     async def _serve(self, listener: socket.socket, record: running.RunningHost) -> None:
         state = self._state
-        on_stop_signal(self._stop.set)
+        _on_stop_signal(self._stop.set)
         approval_store.clear(state.project)
-        front = Front(state, direct=not self._options.relay_only)
-        server = Acceptor(listener, front.accept)
-        _say(banner(state, record))
+        open_session = partial(Session, state, self._sessions)
+        router = HttpRouter(state, open_session, direct=not self._options.relay_only)
+        server = Acceptor(listener, router.accept)
+        _say(_banner(state, record))
         background = [asyncio.create_task(self._watch_trust())]
         if self._relay:
             routes = [url for base in record.endpoints for url in (f"http{base[2:]}", f"{base}/ws")]
-            uplink = RelayClient(
-                state.keys, self._relay, partial(Session, state), endpoints=lambda: routes, name=state.name, log=_say
+            relay_client = RelayClient(
+                state.keys, self._relay, open_session, endpoints=lambda: routes, name=state.name, log=_say
             )
-            background.append(asyncio.create_task(uplink.run()))
+            background.append(asyncio.create_task(relay_client.run()))
         gc.freeze()  # what start-up made lives for good, so no collection need walk it
         try:
             await self._stop.wait()
@@ -105,40 +107,34 @@ class _Host:
             await asyncio.wait(background)
 
     async def _watch_trust(self) -> None:
-        """New calls ask trust themselves. This ends the running calls of a caller who has lost it."""
-        seen = None
+        """End the sessions and jobs of a caller who has lost its access. New calls ask trust themselves.
+
+        It polls, since access also ends by the clock, and no watcher of files works on every file system.
+        """
+        state, seen = self._state, None
         while True:
             await asyncio.sleep(_TRUST_POLL_SECONDS)
-            if self._state.sessions and (revision := self._state.trust.revision()) is not seen:
+            if (self._sessions or state.jobs.running) and (revision := state.trust.revision()) is not seen:
                 seen = revision
-                for session in list(self._state.sessions):
-                    session.still_admitted()
+                for session in list(self._sessions):
+                    session.review()
+                state.jobs.review(state.trust)
 
     async def _drain(self) -> None:
-        """Running calls get a short grace, which a second signal cuts short."""
-        state = self._state
-        state.stopping = True
+        """Give running calls a short grace, which a second signal cuts short, and then hang up on everyone."""
+        jobs, grace = self._state.jobs, self._state.settings.limits.drain_seconds
         self._stop.clear()
-        await state.turns.close()
-        for session in list(state.sessions):
-            if not session.exchanges.tasks:
-                session.close()
-        if tasks := [task for session in state.sessions for task in session.exchanges.tasks]:
-            grace = state.settings.limits.drain_seconds
-            _say(f"Stopping: {len(tasks)} running call(s) have {grace:g} s to finish.")
-            waits = [asyncio.create_task(asyncio.wait(tasks)), asyncio.create_task(self._stop.wait())]
-            await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
-            for session in state.sessions:
-                session.exchanges.cancel_all(_STOPPED)
-            await asyncio.wait(tasks, timeout=3)
-        links = [session.link for session in state.sessions]
-        for session in list(state.sessions):
+        if waiting := sum(job.gets_grace for job in jobs.running):
+            _say(f"Stopping: {waiting} running call(s) have {grace:g} s to finish.")
+        await jobs.drain(grace, self._stop)
+        transports = [session.transport for session in self._sessions]
+        for session in list(self._sessions):
             session.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
-                for link in links:
-                    await link.writable.wait()
-        await asyncio.sleep(0.05 if links else 0)  # for the last results to leave
+                for transport in transports:
+                    await transport.writable.wait()
+        await asyncio.sleep(0.05 if transports else 0)  # for the last results to leave
 
     def _sandbox(self) -> str:
         return describe_sandbox(self._state.settings.sandbox, self._state.dispatcher.spawners.landlock)
@@ -147,3 +143,68 @@ class _Host:
         state = self._state
         known = {"address": state.address, "name": state.name, "project": state.project, "trust": state.trust.level}
         return {**known, "running": True, "sandbox": self._sandbox()}
+
+
+_WHO_GETS_IN = {
+    "open": "anyone who can reach this host gets in",
+    "careful": "you, and the callers you add or invite (co trust invite)",
+    "strict": "you, and the callers you add by address (co trust add)",
+}
+
+
+def _banner(host: HostState, record: RunningHost) -> str:
+    policy = host.dispatcher.last_policy
+    facts = {
+        "address": host.address,
+        "url": "  ".join(record.endpoints) or f"{record.url} (this machine only)",
+        "relay": record.relay,
+        "trust": f"{record.trust}: {_WHO_GETS_IN[record.trust]}",
+        "sandbox": record.sandbox,
+    }
+    warnings = [*policy.warnings, *host.trust.warnings]
+    if host.allow_unsealed or policy.settings.allow_unsealed:
+        warnings.append("allow_unsealed is on: old clients' calls travel in clear, and can be altered on the way")
+    lines = [
+        f"{printable(host.name)} is serving {printable(host.project)}",
+        *(f"  {name:<8} {value}" for name, value in facts.items() if value),
+        *(f"warning: {printable(warning)}" for warning in dict.fromkeys(warnings)),
+        "A trusted caller gets the whole whitelist, which by default reads files and drives your logged-in browser.",
+        "Try it:",
+        f"  co call {host.address} uname -a",
+    ]
+    return "\n".join(lines)
+
+
+_STOPPING = (signal.SIGTERM, signal.SIGINT)
+
+
+def _on_stop_signal(stop: Callable[[], None]) -> None:
+    if threading.current_thread() is not threading.main_thread():
+        return  # only that one gets signals
+    loop = asyncio.get_running_loop()
+    for number in _STOPPING:
+        loop.add_signal_handler(number, stop)
+    _keep_from_forks(loop)
+
+
+def _keep_from_forks(loop: asyncio.AbstractEventLoop) -> None:
+    """A tool's forked child, such as a `multiprocessing` worker, would ignore its own SIGTERM and pass it to the loop.
+
+    The signals are held across the fork, since one may come before the child has run a line.
+    """
+    host, forking = os.getpid(), threading.local()
+
+    def hold() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
+
+    def release() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, set(_STOPPING) - forking.mask)
+
+    def reset() -> None:
+        if os.getppid() == host and not loop.is_closed():
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        release()
+
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=reset)

@@ -26,7 +26,7 @@ from connectonion.protocol.relay import (
     read_relay_frame,
 )
 from connectonion.protocol.websocket import MAX_MESSAGE
-from connectonion.server.link import OpenSession
+from connectonion.server.transport import OpenSession
 
 DIAL_SECONDS = 5
 QUIET_SECONDS = 2  # a plain relay need not answer ANNOUNCE, so this much silence counts as yes

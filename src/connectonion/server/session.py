@@ -1,152 +1,189 @@
-"""One caller's connection, direct or relayed: it unseals frames and hands each to the part that may see it."""
+"""One caller's connection, direct or relayed: it drives the protocol's host end, and acts on its events."""
 
 import asyncio
 import logging
 
 from connectonion.core.calls import Caller
-from connectonion.core.errors import ProtocolError
-from connectonion.protocol import frames, signing
-from connectonion.protocol.frames import Chunk, Frame, Message
-from connectonion.protocol.handshake import UNSEALED
-from connectonion.server.bundler import Bundler
-from connectonion.server.exchange import Exchanges
-from connectonion.server.greeting import Greeting
-from connectonion.server.link import Link
+from connectonion.core.result import Outcome
+from connectonion.protocol.channel import HostChannel
+from connectonion.protocol.frames import Message
+from connectonion.protocol.host_end import Abandoned, Hello, HostConnection
+from connectonion.protocol.messages import Connected, Error
+from connectonion.server.calls import Attachment, CallJob
 from connectonion.server.state import HostState
+from connectonion.server.transport import Transport
+from connectonion.server.turns import TurnRouter
+from connectonion.trust import OnboardingRefused
 
 _log = logging.getLogger("connectonion")
-_NEVER_SIGNED = ("PING", "PONG", "CONNECT", "SESSION_STATUS", "ONBOARD_SUBMIT")
 _MISSED_KEEPALIVES = 3
+_ONBOARDING_SECONDS = 120  # long enough for a person to paste a code
+_FEW_CALLS = 4
+_LOST = Outcome("transport", "the connection to the caller was lost")
 
 
 class Session:
-    def __init__(self, host: HostState, link: Link) -> None:
-        self.host, self.link = host, link
-        self.channel = UNSEALED
-        self.caller: Caller | None = None  # None until it is let in, and a stranger reaches only the greeting
-        self.signs_commands = False
-        self.is_closed = False
-        self.exchanges = Exchanges(self)
+    """Lets a caller in or turns it away, and then attaches its channels to jobs. It is in `sessions` while open."""
+
+    def __init__(self, host: HostState, sessions: "set[Session]", transport: Transport) -> None:
+        settings = host.dispatcher.refresh().settings
+        self.transport = transport
+        self._host, self._sessions = host, sessions
+        self._connection = HostConnection(
+            host.keys,
+            host.replays,
+            allow_unsealed=host.allow_unsealed or settings.allow_unsealed,
+            carries_binary=transport.carries_binary,
+            max_message_bytes=transport.max_message_bytes,
+        )
+        self._caller: Caller | None = None  # None until it is let in
+        self._attachments: dict[HostChannel, Attachment] = {}
+        self._turns: TurnRouter | None = None
+        self._loop = asyncio.get_running_loop()
+        self._is_flush_due = False
         self._keepalive: asyncio.TimerHandle | None = None
-        self._bundler = Bundler(self._transmit)
-        self._greeting = Greeting(self)
-        host.sessions.add(self)
-
-    def send(self, frame: Frame | Chunk) -> None:
-        if self.is_closed:
-            return
-        if self.channel.extended:
-            self._bundler.add(frames.encode(frame))
-        else:
-            self._transmit(frames.encode(frame))
-
-    def flush(self) -> None:
-        """Send now what would have left at the end of this turn of the loop."""
-        self._bundler.flush()
-
-    def fits(self, frame: Frame) -> bool:
-        """Whether this caller, and the way to it, can take a frame that may be large."""
-        limit = 256 << 20 if self.channel.peer or self.signs_commands else 1 << 20  # upstream 1.9 and 1.3
-        size = len(frames.encode(frame))
-        on_the_wire = size * 4 // 3 if self.channel.peer else size
-        return on_the_wire + 1024 <= min(limit, self.link.max_message_bytes or limit)
-
-    def close(self, reason: str | None = None, code: str | None = None) -> None:
-        if reason:
-            self.send(frames.error(reason, code))
-        self.flush()
-        self.closed()
-        self.link.close()
-
-    def closed(self) -> None:
-        if self.is_closed:
-            return
-        self.is_closed = True
-        self.host.sessions.discard(self)
-        self.host.lobby.leave(self)
-        if self._keepalive:
-            self._keepalive.cancel()
-        self.exchanges.cancel_all()
-        self.host.turns.detach(self)
+        self._onboarding: asyncio.Task[None] | None = None
+        transport.limit_messages(settings.limits.handshake_bytes)
+        self._allow_time_to_authenticate(settings.limits.handshake_seconds)
+        sessions.add(self)
 
     def receive(self, message: Message) -> None:
-        if self.is_closed:
-            return
         try:
-            plain = self.channel.seal.unwrap(message)
-        except ProtocolError as error:
-            self.flush()
-            self.link.send(frames.to_text(frames.error(str(error))))
-            self.close()
-            return
-        try:
-            if plain is not None:
-                self._handle(frames.decode(plain), len(plain))
-        except ProtocolError as error:
-            self.send(frames.error(str(error)))
+            match self._connection.receive(message):
+                case None:
+                    pass
+                case HostChannel() as channel if channel in self._attachments:
+                    self._attachments[channel].wake()
+                case HostChannel() as channel:
+                    self._start_call(channel)
+                case Abandoned(channel, outcome):
+                    self._detach(self._attachments[channel], outcome)
+                case Hello() as hello:
+                    self._greet(hello)
+                case command:
+                    if (caller := self.review()) and self._turns:
+                        self._turns.receive(command, caller)
         except Exception:
             _log.exception("a frame could not be handled")  # one caller's frame must not end a relay's whole link
-            self.close("the host failed on that frame; its log says why")
+            self.close(Error("the host failed on that frame; its log says why"))
+        if self._connection.state == "CLOSED":
+            self.close()
+        elif self._connection.has_output:
+            self._flush_soon()
 
-    def admit(self, caller: Caller, connect: Frame) -> None:
-        """The end of the greeting."""
-        limits = self.host.settings.limits
-        self.caller = caller
-        self.host.lobby.leave(self)
-        self.link.limit_messages(3 * limits.request_bytes + (1 << 20))  # a signed request is doubled, then base64
-        fields: Frame = {"type": "CONNECTED"}
-        if self.channel.extended:
-            largest = (self.link.max_message_bytes or 1 << 40) * 3 // 4 - 1024
-            fields |= {"request_bytes": min(limits.request_bytes, largest), "keepalive": limits.keepalive_seconds}
-        self.host.turns.attach(self, connect, fields)
+    def review(self) -> Caller | None:
+        """Ask trust again. A caller who was removed or blocked loses the connection and its running calls."""
+        if self._caller:
+            address = self._caller.address
+            self._caller = self._host.trust.admit(address)
+            if self._caller is None:
+                refusal = self._host.trust.refusal(address)
+                self.close(Error(refusal, "REVOKED"), Outcome("auth", refusal))
+        return self._caller
+
+    def close(self, error: Error | None = None, outcome: Outcome = _LOST) -> None:
+        """Hang up, after saying why. `outcome` is that of the calls that this ends."""
+        if self in self._sessions:
+            self._connection.close(error)
+            self._flush()
+            self.closed(outcome)
+            self.transport.close()
+
+    def closed(self, outcome: Outcome = _LOST) -> None:
+        self._connection.close()
+        self._sessions.discard(self)
+        self._host.unauthenticated.leave(self)
+        if self._keepalive:
+            self._keepalive.cancel()
+        for attachment in list(self._attachments.values()):
+            self._detach(attachment, outcome)
+        if self._turns:
+            self._turns.detach(outcome)
+
+    def _allow_time_to_authenticate(self, seconds: float) -> None:
+        capacity = self._host.settings.limits.unauthenticated_connections
+        self._host.unauthenticated.enter(
+            self, lambda reason: self.close(Error(reason, "LIMIT")), seconds=seconds, capacity=capacity
+        )
+
+    def _greet(self, hello: Hello) -> None:
+        trust, address = self._host.trust, hello.address
+        if hello.credentials:
+            self._onboarding = asyncio.create_task(self._onboard(hello))
+        elif caller := trust.admit(address):
+            self._admit(caller, hello)
+        elif offer := trust.offer(address):
+            self._allow_time_to_authenticate(max(_ONBOARDING_SECONDS, self._host.settings.limits.handshake_seconds))
+            self._connection.offer_onboarding(list(offer.methods), offer.payment_amount, offer.payment_link)
+        else:
+            self._connection.refuse(Error(trust.refusal(address), trust.refusal_code(address)))
+
+    async def _onboard(self, hello: Hello) -> None:
+        host, source = self._host, self.transport.source
+        try:
+            caller = await asyncio.to_thread(host.trust.onboard, hello.address, hello.credentials or {}, source)
+        except OnboardingRefused as refusal:
+            if self in self._sessions:
+                self._connection.refuse(Error(str(refusal), refusal.code))
+        else:
+            host.dispatcher.audit.event("onboarded", hello.address, role=caller.role, source=source)
+            if self in self._sessions:
+                self._admit(caller, hello)
+        self._flush()
+
+    def _admit(self, caller: Caller, hello: Hello) -> None:
+        limits = self._host.settings.limits
+        self._caller = caller
+        self._host.unauthenticated.leave(self)
+        self.transport.limit_messages(3 * limits.request_bytes + (1 << 20))  # a signed request is doubled, then base64
+        turns = self._turns = TurnRouter(self._host, hello, self._connection, self._flush_soon)
+        self._connection.admit(Connected(turns.chat_id, turns.status, limits.request_bytes, limits.keepalive_seconds))
+        turns.resume()
         self._await_keepalive()
 
-    def still_admitted(self) -> Caller | None:
-        """Ask trust again. A caller who was removed or blocked loses the connection and its running calls."""
-        if self.caller:
-            address = self.caller.address
-            self.caller = self.host.trust.admit(address)
-            if self.caller is None:
-                self.close(self.host.trust.refusal(address), "REVOKED")
-        return self.caller
+    def _start_call(self, channel: HostChannel) -> None:
+        if caller := self.review():
+            held_bytes = self._host.settings.limits.output_bytes
+            attachment = Attachment(channel, self.transport.writable, self._flush_channel, held_bytes)
+            self._attachments[channel] = attachment
+            self._host.jobs.start(CallJob(self._host, caller, attachment))
 
-    def _transmit(self, plain: bytes) -> None:
-        self.link.send(self.channel.seal.wrap(plain))
+    def _detach(self, attachment: Attachment, outcome: Outcome) -> None:
+        if attachment.job:
+            attachment.job.detach(attachment, outcome)
 
-    def _handle(self, frame: Frame | Chunk, size: int) -> None:
-        if self.caller is None:
-            self._greeting.receive(frame)
-        elif isinstance(frame, Chunk):
-            self.exchanges.feed(frame)
-        elif frame["type"] in _NEVER_SIGNED:
-            if frame["type"] == "PING":
-                self.send({"type": "PONG"})
-            elif frame["type"] == "CONNECT":
-                raise ProtocolError("this connection is already authenticated")
+    def _flush_channel(self, channel: HostChannel) -> None:
+        """Send a result at once, unless many calls are in flight: then several can share one write."""
+        if channel.is_finished:
+            self._attachments.pop(channel, None)
+        if channel.is_finished and len(self._attachments) < _FEW_CALLS:
+            self._flush()
         else:
-            if self.signs_commands:
-                frame, size = self._open_command(frame, self.caller), size // 2
-            if not self.exchanges.receive(frame, size) and not self.host.turns.receive(self, frame, size):
-                raise ProtocolError(f"unknown message type: {frame['type'][:80]!r}")
+            self._flush_soon()
 
-    def _open_command(self, frame: Frame, caller: Caller) -> Frame:
-        try:
-            command = signing.open_command(frame, caller.address, self.host.address)
-            if self.channel.peer is None and self.host.replays.is_replay(frame["signature"]):
-                raise ProtocolError("signed command already used")
-        except ProtocolError as error:
-            raise ProtocolError(f"unauthorized: {error}") from None
-        return command
+    def _flush_soon(self) -> None:
+        """Delay small frames by one loop iteration, so that several share one message."""
+        if self._connection.is_urgent:
+            self._flush()
+        elif not self._is_flush_due:
+            self._is_flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._is_flush_due = False
+        for message in self._connection.outgoing():
+            self.transport.send(message)
 
     def _await_keepalive(self) -> None:
-        interval = self.host.settings.limits.keepalive_seconds
-        self._keepalive = asyncio.get_running_loop().call_later(interval, self._check_alive, interval)
+        interval = self._host.settings.limits.keepalive_seconds
+        self._keepalive = self._loop.call_later(interval, self._check_alive, interval)
 
     def _check_alive(self, interval: float) -> None:
-        # Only our own clients always answer; for the others, a PING that TCP cannot deliver ends the socket.
-        silent_for = asyncio.get_running_loop().time() - self.link.heard_at
-        if self.channel.extended and silent_for > (_MISSED_KEEPALIVES - 0.5) * interval:
-            self.close(f"the host heard nothing from you for {silent_for:.0f} s")
+        # A client that does not answer is found out later, when TCP cannot deliver a PING.
+        silent_for = self._loop.time() - self.transport.heard_at
+        if self._connection.answers_pings and silent_for > (_MISSED_KEEPALIVES - 0.5) * interval:
+            self.close(Error(f"the host heard nothing from you for {silent_for:.0f} s"))
         else:
-            self.send({"type": "PING"})
+            self._connection.ping()
+            self._flush()
             self._await_keepalive()

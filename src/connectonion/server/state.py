@@ -1,35 +1,36 @@
-"""What all the sessions of one host share."""
+"""What all the sessions and jobs of one host share."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from connectonion.address import Keys
+from connectonion.agent import Agent
 from connectonion.config.settings import Settings
 from connectonion.dispatch import Dispatcher
 from connectonion.net.listen import UnauthenticatedConnections
 from connectonion.protocol.signing import ReplayCache
 from connectonion.server.approvals import ApprovalManager
+from connectonion.server.jobs import JobTable
 from connectonion.trust import Trust
-
-if TYPE_CHECKING:
-    from connectonion.server.session import Session
-    from connectonion.server.turns import Turns
 
 
 @dataclass
 class HostState:
-    name: str
+    """A running host's parts. None of them knows about sessions, which reach them through this."""
+
+    agent: Agent
     project: str
     keys: Keys
     trust: Trust
     dispatcher: Dispatcher
-    turns: "Turns"
     approvals: ApprovalManager
     allow_unsealed: bool  # as asked for at start; host.yaml can also say so
-    sessions: "set[Session]" = field(default_factory=set)
-    lobby: UnauthenticatedConnections = field(default_factory=UnauthenticatedConnections)
+    jobs: JobTable = field(default_factory=JobTable)
+    unauthenticated: UnauthenticatedConnections = field(default_factory=UnauthenticatedConnections)
     replays: ReplayCache = field(default_factory=ReplayCache)
-    stopping: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.agent.name
 
     @property
     def address(self) -> str:
@@ -38,3 +39,7 @@ class HostState:
     @property
     def settings(self) -> Settings:
         return self.dispatcher.last_policy.settings
+
+    @property
+    def model_name(self) -> str | None:
+        return self.agent.model_name or self.settings.model

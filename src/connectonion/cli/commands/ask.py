@@ -7,9 +7,17 @@ import sys
 from connectonion.agent import terminal
 from connectonion.cli.common import Parser, note, timeout
 from connectonion.cli.reach import add_route_options, connector_for
-from connectonion.client.conversation import Conversation, Handlers, Response
-from connectonion.client.conversation.replies import question_of
-from connectonion.core.errors import FAILED, TIMED_OUT, UNREACHABLE, TurnError, UsageError, UserError
+from connectonion.client.conversation import Conversation, Response, question_of
+from connectonion.client.handlers import Handlers
+from connectonion.core.errors import (
+    FAILED,
+    TIMED_OUT,
+    ConnectError,
+    TurnError,
+    TurnTimeoutError,
+    UsageError,
+    UserError,
+)
 from connectonion.core.text import printable, printable_lines
 from connectonion.protocol.frames import Frame
 
@@ -57,14 +65,14 @@ def _converse(conversation: Conversation, prompt: str, args: argparse.Namespace)
     on_ask = _answer if terminal.is_attended() else None
     try:
         return conversation.input(prompt, Handlers(args.timeout, None, _approve, on_ask, terminal.show_progress))
-    except TimeoutError:
+    except TurnTimeoutError:
         fate = "and the turn was stopped" if conversation.stop(Handlers(5)) else "with no word from the host"
         raise UserError(f"timed out after {args.timeout:g}s, {fate}. Allow more with --timeout.", TIMED_OUT) from None
     except KeyboardInterrupt:
         conversation.stop(Handlers(5))
         raise
-    except ConnectionError as error:
-        raise UserError(printable(str(error)), FAILED if isinstance(error, TurnError) else UNREACHABLE) from None
+    except (ConnectError, TurnError) as error:
+        raise UserError(printable(str(error)), error.exit_code) from None
 
 
 def _approve(request: Frame) -> Frame:

@@ -3,18 +3,19 @@
 import argparse
 import json
 import os
+import shlex
 import signal
 from contextlib import closing
 
 from connectonion.cli.common import Parser, note, timeout
 from connectonion.cli.output.sinks import JsonSink, Sink, StreamSink, quit_when_stdout_closes
 from connectonion.cli.reach import add_route_options, connector_for
-from connectonion.client import waiting
-from connectonion.client.remote import new_request
+from connectonion.client.call import CallHandle, new_request
 from connectonion.core.errors import UsageError
-from connectonion.core.result import ExecResult, exit_status
+from connectonion.core.result import SHELL_TOOL, ExecResult, exit_status
 from connectonion.core.text import printable_lines
-from connectonion.protocol.frames import CHUNK_BYTES, Exec
+from connectonion.protocol.frames import CHUNK_BYTES
+from connectonion.protocol.messages import Request
 
 _TIMEOUT = 60
 _TIME_TO_APPROVE = 600
@@ -63,7 +64,8 @@ def run_call(argv: list[str]) -> int:
     connector = connector_for(words[0], args)
     sink: Sink = JsonSink(args.out) if args.json else StreamSink(args.out)
     stdin = iter(lambda: os.read(0, CHUNK_BYTES), b"") if args.stdin else None
-    with sink, quit_when_stdout_closes(), closing(waiting.events(connector, request, stdin, streamed=True)) as events:
+    call = CallHandle(connector, request, stdin=stdin, streamed=True)
+    with sink, quit_when_stdout_closes(), closing(call.events()) as events:
         for event in events:
             if isinstance(event, ExecResult):
                 result = event
@@ -79,10 +81,10 @@ def timeout_for(args: argparse.Namespace) -> float:
     return float(_TIMEOUT + _TIME_TO_APPROVE * args.ask if args.timeout is None else args.timeout)
 
 
-def _request(args: argparse.Namespace, words: list[str]) -> Exec:
+def _request(args: argparse.Namespace, words: list[str]) -> Request:
     seconds = timeout_for(args)
     if args.tool:
-        if args.stdin and args.tool != "bash":
+        if args.stdin and args.tool != SHELL_TOOL:
             raise UsageError("-i is for commands: a Python tool has no stdin")
         typed = _keyword_arguments(words)
         values = {name: _guess(text) for name, text in typed.items()}
@@ -90,15 +92,8 @@ def _request(args: argparse.Namespace, words: list[str]) -> Exec:
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise UsageError("name a command after the address, as in: co call ADDRESS uname -a")
-    command = words[0] if len(words) == 1 else _join(words)
-    return new_request("bash", {"command": command}, seconds, stdin=args.stdin, ask=args.ask)
-
-
-def _join(words: list[str]) -> str:
-    import shlex
-
-    program = shlex.quote(words[0])
-    return " ".join([f"'{program}'" if program == words[0] and "=" in program else program, shlex.join(words[1:])])
+    command = words[0] if len(words) == 1 else shlex.join(words)
+    return new_request(SHELL_TOOL, {"command": command}, seconds, stdin=args.stdin, ask=args.ask)
 
 
 def _keyword_arguments(words: list[str]) -> dict[str, str]:

@@ -8,16 +8,17 @@ from contextlib import closing
 from connectonion.cli.output.group_console import Console
 from connectonion.cli.output.group_views import FoldedView, JsonView, LineView, View
 from connectonion.cli.output.sinks import quit_when_stdout_closes
-from connectonion.client.fanout import checked_parallel, connectors_for, fan_out
+from connectonion.client.call import CallHandle, events_of
+from connectonion.client.group import checked_parallel, connectors_for
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult, exit_status
 from connectonion.net.dial import raise_descriptor_limit
-from connectonion.protocol.frames import Exec
+from connectonion.protocol.messages import Request
 
 _MAX_STDIN = 64 << 20
 
 
-def call_group(group: str, request: Exec, args: argparse.Namespace) -> int:
+def call_group(group: str, request: Request, args: argparse.Namespace) -> int:
     """The highest of the hosts' exit codes, so 0 only if every one succeeded."""
     if args.url:
         raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
@@ -29,11 +30,13 @@ def call_group(group: str, request: Exec, args: argparse.Namespace) -> int:
     raise_descriptor_limit()
     console = Console(list(connectors))
     view = _view(console, {name: connector.destination.address for name, connector in connectors.items()}, args)
-    events = fan_out(connectors, request, stdin, parallel=parallel, streamed=True)
+    names = {CallHandle(connector, request, stdin=stdin, streamed=True): name for name, connector in connectors.items()}
+    events = events_of(names, parallel)
     status = 0
     # One descriptor is kept for the exit: glibc opens a library to end a thread, and aborts if it cannot.
     with open(os.devnull), console, closing(view), quit_when_stdout_closes(), closing(events):
-        for name, event in events:
+        for call, event in events:
+            name = names[call]
             if isinstance(event, ExecResult):
                 connectors[name].close()
                 status = max(status, exit_status(event) or int(not event.ok))

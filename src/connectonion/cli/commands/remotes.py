@@ -6,7 +6,7 @@ import sys
 
 from connectonion import address
 from connectonion.cli.common import Parser, note, print_listing
-from connectonion.client.connector import Connector
+from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.core.errors import UNREACHABLE, UserError
 from connectonion.core.text import printable
@@ -139,8 +139,8 @@ def run_join(argv: list[str]) -> int:
     failure = connector.admitted({"invite_code": invite.code}).failure
     connector.close()
     if failure:
-        hint = ". An invite works once and expires: ask the owner for a new one." * ("Invalid invite" in str(failure))
-        raise UserError(printable(str(failure)) + hint, UNREACHABLE)
+        hint = ". An invite works once and expires: ask the owner for a new one."
+        raise UserError(printable(str(failure)) + (hint if failure.code == "INVALID_INVITE" else ""), UNREACHABLE)
     remotes.save(remotes.SavedRemote(name, invite.address, urls, relay, groups + (known.groups if known else ())))
     print(name)
     note(f"Joined {invite.address} as {name}. Try: co call {name} uname -a")

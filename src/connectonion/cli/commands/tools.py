@@ -4,7 +4,7 @@ import json
 
 from connectonion.cli.common import Parser
 from connectonion.cli.reach import add_route_options, connector_for
-from connectonion.client.listing import list_tools
+from connectonion.client.call import list_tools
 from connectonion.core.text import printable
 from connectonion.tools.tool import usage
 

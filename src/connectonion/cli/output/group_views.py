@@ -12,9 +12,8 @@ from typing import NamedTuple
 from connectonion.cli.output.group_console import Console
 from connectonion.cli.output.outfile import OutFile, save_images
 from connectonion.cli.output.sinks import write_fully
-from connectonion.client.pending import Chunk
 from connectonion.core.errors import USAGE, UserError
-from connectonion.core.result import IMAGE_URL, ExecResult, as_json
+from connectonion.core.result import IMAGE_URL, Chunk, ExecResult, as_json
 from connectonion.core.text import printable_lines
 
 

@@ -13,8 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
-from connectonion.client.pending import Chunk
-from connectonion.core.result import ExecResult, as_json
+from connectonion.core.result import Chunk, ExecResult, as_json
 
 if TYPE_CHECKING:
     from connectonion.cli.output.outfile import OutFile

@@ -13,23 +13,27 @@ TO_HOST, TO_CLIENT = b"c2h", b"h2c"
 _ALTERED = "sealed frame rejected: it was altered, replayed or reordered on the way"
 
 
-class Seal(Protocol):
-    def wrap(self, plain: bytes) -> Message: ...
+class Cipher(Protocol):
+    """Encrypts one end's frames, and decrypts the other's."""
 
-    def unwrap(self, message: Message) -> bytes | None:
+    def encrypt(self, plain: bytes) -> Message: ...
+
+    def decrypt(self, message: Message) -> bytes | None:
         """The frame inside, or None for a relay's clear PING. After a ProtocolError the connection must end."""
 
 
-class NoSeal:
-    def wrap(self, plain: bytes) -> Message:
+class NoCipher:
+    """Clear text: the handshake itself, and all that a peer too old to seal says."""
+
+    def encrypt(self, plain: bytes) -> Message:
         return plain.decode()
 
-    def unwrap(self, message: Message) -> bytes | None:
+    def decrypt(self, message: Message) -> bytes | None:
         return message.encode() if isinstance(message, str) else message
 
 
 class _Counted:
-    """Nonces count up by exactly one, so that a lost frame can never pass for a shorter output."""
+    """A key and its two counters. Nonces rise by exactly one, so a lost frame cannot pass for less output."""
 
     def __init__(self, key: bytes, *, is_host: bool) -> None:
         self._key = key
@@ -45,12 +49,14 @@ class _Counted:
         return self._inward + self._received.to_bytes(size - 3)
 
 
-class BoxSeal(_Counted):
-    def wrap(self, plain: bytes) -> Message:
+class BoxCipher(_Counted):
+    """Upstream's cipher: NaCl's Box, as base64 in a SEALED frame."""
+
+    def encrypt(self, plain: bytes) -> Message:
         sealed = sodium.crypto_box_afternm(plain, self._next_outward(24), self._key)
         return to_text({"type": "SEALED", "n": self._sent, "c": binascii.b2a_base64(sealed, newline=False).decode()})
 
-    def unwrap(self, message: Message) -> bytes | None:
+    def decrypt(self, message: Message) -> bytes | None:
         frame = parse(message)
         if frame["type"] != "SEALED":
             return _clear_frame(message)
@@ -63,13 +69,13 @@ class BoxSeal(_Counted):
         raise ProtocolError(_ALTERED)
 
 
-class BinarySeal(_Counted):
+class AegisCipher(_Counted):
     """AEGIS-256 in binary messages: many times faster than base64 Box, and already in libsodium."""
 
-    def wrap(self, plain: bytes) -> Message:
+    def encrypt(self, plain: bytes) -> Message:
         return sodium.crypto_aead_aegis256_encrypt(plain, None, self._next_outward(32), self._key)
 
-    def unwrap(self, message: Message) -> bytes | None:
+    def decrypt(self, message: Message) -> bytes | None:
         if isinstance(message, str):
             return _clear_frame(message)
         try:
@@ -79,6 +85,7 @@ class BinarySeal(_Counted):
 
 
 def _clear_frame(message: Message) -> bytes | None:
+    """Pass over a relay's PING. Any other clear frame on a sealed connection ends it."""
     frame = parse(message)
     if frame["type"] == "PING":
         return None

@@ -8,7 +8,9 @@ from connectonion.net.websocket import Handler
 from connectonion.protocol.frames import Message
 
 
-class Link(Protocol):
+class Transport(Protocol):
+    """Carries one session's messages."""
+
     @property
     def source(self) -> str:
         """The caller's IP address, or "relay"."""
@@ -38,4 +40,4 @@ class Link(Protocol):
         """Send what is queued, hang up, and then call the session's `closed`."""
 
 
-OpenSession = Callable[[Link], Handler]
+OpenSession = Callable[[Transport], Handler]

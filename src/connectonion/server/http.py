@@ -10,22 +10,24 @@ from connectonion import __version__
 from connectonion.net.websocket import Handler, ServerSocket, http_response
 from connectonion.protocol.frames import Message
 from connectonion.protocol.handshake import EXTENSIONS
-from connectonion.server.session import Session
 from connectonion.server.state import HostState
+from connectonion.server.transport import OpenSession
 
 _PROTOCOL = {"name": "oip", "version": "0.1", "min_version": "0.1", "max_version": "0.1", "websocket_path": "/ws"}
 _MAX_UNSENT_BYTES = 48 << 20
 
 
-class Front:
-    def __init__(self, host: HostState, *, direct: bool) -> None:
-        self._host, self._direct = host, direct
+class HttpRouter:
+    """Answers the requests that come to the host's port, and opens a session for each WebSocket."""
+
+    def __init__(self, host: HostState, open_session: OpenSession, *, direct: bool) -> None:
+        self._host, self._open_session, self._direct = host, open_session, direct
         self._started = time.monotonic()
 
     def accept(self) -> ServerSocket:
         limits = self._host.dispatcher.refresh().settings.limits
         socket = ServerSocket(self._route, limits.handshake_bytes)
-        socket.handler = _Arrival(self._host, socket)
+        socket.handler = _AwaitingRequest(self._host, socket)
         return socket
 
     def _route(self, socket: ServerSocket, request: Request) -> Response | Handler:
@@ -35,8 +37,8 @@ class Front:
             origins = [origin.rstrip("/").lower() for origin in host.settings.origins]
             if any(origin.lower() not in origins for origin in request.headers.get_all("Origin")):
                 return http_response(403, {"error": "this Origin is not listed under `origins:` in host.yaml"})
-            host.lobby.leave(socket)
-            return _DirectLink(host, socket)
+            host.unauthenticated.leave(socket)
+            return _DirectTransport(socket, self._open_session)
         if path == "/health":
             uptime = int(time.monotonic() - self._started)
             return http_response(200, {"status": "healthy", "agent": host.name, "uptime": uptime})
@@ -54,7 +56,7 @@ class Front:
             "name": host.name,
             "address": host.address,
             "tools": list(host.dispatcher.tools),
-            "model": host.turns.model_name(host.settings),
+            "model": host.model_name,
             "trust": host.trust.level,
             "version": __version__,
             "skills": [],
@@ -67,14 +69,14 @@ class Front:
         return info
 
 
-class _Arrival:
-    """A connection that has not yet asked for a WebSocket counts as unauthenticated too."""
+class _AwaitingRequest:
+    """A connection that has not yet asked for a WebSocket, and so counts as unauthenticated."""
 
     def __init__(self, host: HostState, socket: ServerSocket) -> None:
-        self._lobby, self._socket = host.lobby, socket
+        self._unauthenticated, self._socket = host.unauthenticated, socket
         limits = host.settings.limits
         loop = asyncio.get_running_loop()
-        host.lobby.enter(
+        host.unauthenticated.enter(
             socket,
             lambda _: loop.call_soon(socket.abort),  # by then it has its transport
             seconds=limits.handshake_seconds,
@@ -85,20 +87,22 @@ class _Arrival:
         self._socket.abort()
 
     def closed(self) -> None:
-        self._lobby.leave(self._socket)
+        self._unauthenticated.leave(self._socket)
 
 
-class _DirectLink:
+class _DirectTransport:
+    """A session's own socket."""
+
     carries_binary = True
     max_message_bytes = None
 
-    def __init__(self, host: HostState, socket: ServerSocket) -> None:
+    def __init__(self, socket: ServerSocket, open_session: OpenSession) -> None:
         self._socket = socket
         self.source = socket.peer_ip.removeprefix("::ffff:")
         self.writable, self.limit_messages = socket.writable, socket.limit_messages
         self.close = socket.close
         self._resuming: asyncio.Task[None] | None = None
-        self._session = Session(host, self)
+        self._session = open_session(self)
         self.closed = self._session.closed
 
     @property

@@ -1,0 +1,266 @@
+"""`CallHandle`: one call, as the Python API, groups, `co` and the MCP server all hold it.
+
+Waiting is the same for one call and for a group of them: every channel delivers to one queue, so no thread waits for
+any one host, and a blocking caller never loads asyncio.
+"""
+
+import os
+import queue
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from connectonion.core.errors import ConnectError, UsageError, UserError
+from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome, exit_status
+from connectonion.protocol.channel import RESULT_SECONDS, ClientChannel, Event
+from connectonion.protocol.frames import CHUNK_BYTES
+from connectonion.protocol.messages import LISTING, Request
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from connectonion.client.stdin import Stdin
+
+T = TypeVar("T")
+
+# Python overlooks a Ctrl-C that lands just before a wait until that wait has ended, so long waits are made in slices.
+SLICE_SECONDS = 0.2
+
+
+class Driver(Protocol):
+    """Does a connection's I/O. A channel is not thread-safe, so every step on one goes through its driver."""
+
+    def run(self, step: Callable[[], T], *, at_once: bool = True) -> T:
+        """Take the step, and send what it queued: at once, or together with what follows shortly."""
+
+    def retire(self) -> None:
+        """The connection may be dead, so close it unless something else is using it."""
+
+
+class Transport(Protocol):
+    """A way to one host."""
+
+    def open(self, channel: ClientChannel) -> Driver:
+        """Start a call, which is sent at most once. Raises ConnectError if it cannot even be tried."""
+
+
+class CallHandle:
+    """One call. It starts when it is first waited for, and leaving that wait early ends its remote processes."""
+
+    def __init__(
+        self, transport: Transport, request: Request, *, stdin: "Stdin | None" = None, streamed: bool = False
+    ) -> None:
+        self._transport, self._request, self._stdin, self._is_streamed = transport, request, stdin, streamed
+        self._driver: Driver | None = None
+        self.channel: ClientChannel
+
+    def events(self) -> Generator[Event, None, None]:
+        """Each `Chunk` of output if the call is streamed, and last the result."""
+        with closing(events_of([self])) as events:
+            for _, event in events:
+                yield event
+
+    async def events_async(self) -> AsyncGenerator[Event, None]:
+        events = events_of_async([self])
+        try:
+            async for _, event in events:
+                yield event
+        finally:
+            await events.aclose()
+
+    def wait(self) -> ExecResult:
+        [result] = [event for _, event in events_of([self]) if isinstance(event, ExecResult)]
+        return result
+
+    async def wait_async(self) -> ExecResult:
+        [result] = [event async for _, event in events_of_async([self]) if isinstance(event, ExecResult)]
+        return result
+
+    def write(self, data: bytes) -> bool:
+        """Send stdin, waiting while the command is behind. Empty data is the end of file. False once it is over."""
+        channel = self.channel
+        for start in range(0, len(data) or 1, CHUNK_BYTES):
+            while channel.unsent_bytes >= CHUNK_BYTES and not channel.is_finished:
+                self._has_room.wait()
+                self._has_room.clear()
+            self.step(partial(channel.write, data[start : start + CHUNK_BYTES]), at_once=False)
+        return not channel.is_finished
+
+    def cancel(self, outcome: Outcome = CANCELLED) -> None:
+        self.step(partial(self.channel.cancel, outcome))
+
+    def step(self, step: Callable[[], T], *, at_once: bool = True) -> T | None:
+        """Call one of the channel's methods, from any thread, unless the call is over."""
+        return self._driver.run(step, at_once=at_once) if self._driver and not self.channel.is_finished else None
+
+    def start(self, deliver: Callable[[Event], None], loop: "AbstractEventLoop | None") -> None:
+        """Open the channel, whose timeout counts from here. `loop` is the one that an async stdin belongs to."""
+        self.channel = ClientChannel(self._request, deliver, streamed=self._is_streamed)
+        pieces = None
+        if self._stdin is not None:
+            from connectonion.client.stdin import pieces_of
+
+            pieces = pieces_of(self._stdin, self.channel, loop)
+            self._has_room = threading.Event()
+            self.channel.on_room = self._has_room.set
+            self.channel.on_finish.append(self._has_room.set)
+        try:
+            self._driver = self._transport.open(self.channel)
+            if pieces is not None:
+                threading.Thread(target=self._feed, args=(pieces,), name="co-stdin", daemon=True).start()
+        except ConnectError as failure:
+            self.channel.lose(failure)
+        except RuntimeError as error:
+            self._give_up_stdin(error)
+
+    def expire(self) -> None:
+        if self.step(self.channel.expire) and self._driver:
+            self._driver.retire()
+
+    def _feed(self, pieces: Iterator[bytes | str]) -> None:
+        try:
+            for piece in pieces:
+                if piece and not self.write(piece.encode() if isinstance(piece, str) else piece):
+                    return
+        except Exception as error:  # an end of file here would pass a part off as the whole
+            self._give_up_stdin(error)
+        else:
+            self.write(b"")
+
+    def _give_up_stdin(self, error: Exception) -> None:
+        self.cancel(Outcome("failed", f"cancelled, because stdin could not be read: {error!r}"))
+
+
+Delivery = tuple[CallHandle, Event]
+
+
+def events_of(calls: Iterable[CallHandle], parallel: int = 1) -> Generator[Delivery, None, None]:
+    """Run calls, `parallel` at a time, and yield their events as they come. Leaving early starts no more."""
+    inbox: queue.SimpleQueue[Delivery] = queue.SimpleQueue()
+    running = _Running(calls, parallel, inbox.put, None)
+
+    def take() -> Delivery | None:
+        # A function of its own: Python 3.11 skips a `finally` if Ctrl-C lands on a `while` that opens its `try`.
+        while running.top_up():
+            with suppress(queue.Empty):
+                return inbox.get(timeout=running.expire(SLICE_SECONDS))
+        return None
+
+    try:
+        for delivery in iter(take, None):
+            yield delivery
+            running.took(*delivery)
+    finally:
+        # Wait a little for the hosts' results, so that whoever was interrupted knows that the processes are gone.
+        deadline = time.monotonic() + RESULT_SECONDS
+        running.cancel()
+        with suppress(queue.Empty):
+            while not all(call.channel.is_finished for call in running.calls):
+                inbox.get(timeout=max(0.0, deadline - time.monotonic()))
+
+
+async def events_of_async(calls: Iterable[CallHandle], parallel: int = 1) -> AsyncGenerator[Delivery, None]:
+    """As `events_of`, suspending a task."""
+    import asyncio
+
+    loop = asyncio.get_running_loop()
+    inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+
+    def deliver(delivery: Delivery) -> None:
+        with suppress(RuntimeError):  # its loop has closed
+            loop.call_soon_threadsafe(inbox.put_nowait, delivery)
+
+    running = _Running(calls, parallel, deliver, loop)
+    try:
+        while running.top_up():
+            try:
+                async with asyncio.timeout(running.expire(3600)):
+                    delivery = await inbox.get()
+            except TimeoutError:
+                continue
+            yield delivery
+            running.took(*delivery)
+    finally:
+        running.cancel()
+
+
+class _Running:
+    """The calls that have started and whose results have not been taken: all that the two waits above share."""
+
+    def __init__(
+        self,
+        waiting: Iterable[CallHandle],
+        parallel: int,
+        deliver: Callable[[Delivery], None],
+        loop: "AbstractEventLoop | None",
+    ) -> None:
+        self._waiting, self._parallel, self._deliver, self._loop = iter(waiting), parallel, deliver, loop
+        self.calls: list[CallHandle] = []
+
+    def top_up(self) -> bool:
+        """Start as many calls as there is room for. False once none is left."""
+        for call in islice(self._waiting, self._parallel - len(self.calls)):
+            self._start(call)
+        return bool(self.calls)
+
+    def _start(self, call: CallHandle) -> None:
+        self.calls.append(call)  # first, so that a Ctrl-C from here on cancels it
+        call.start(lambda event: self._deliver((call, event)), self._loop)
+
+    def expire(self, longest: float) -> float:
+        """End the calls whose time is up, and say how long to wait for the next event."""
+        for call in self.calls:
+            if (left := call.channel.time_left()) == 0:
+                call.expire()
+            elif left:
+                longest = min(longest, left)
+        return longest
+
+    def took(self, call: CallHandle, event: Event) -> None:
+        if isinstance(event, Chunk):
+            call.step(partial(call.channel.acknowledge, len(event.data)))
+        else:
+            self.calls.remove(call)
+
+    def cancel(self) -> None:
+        for call in self.calls:
+            call.cancel()
+
+
+def new_request(tool: str, args: dict[str, Any], timeout: float | None, **options: Any) -> Request:
+    """A request with a new id. `options` are further fields of `Request`."""
+    if not tool or not isinstance(tool, str):
+        raise UsageError(f"the tool must be a name, such as 'bash', and not {tool!r}")
+    return Request(os.urandom(8).hex(), tool, args, checked_timeout(timeout), **options)
+
+
+def checked_timeout(timeout: float | None) -> float | None:
+    """None for no limit."""
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
+        raise UsageError(f"timeout must be a number of seconds, or None or 0 for no limit, and not {timeout!r}")
+    return min(timeout, 1e9) if timeout else None
+
+
+def ask_host(transport: Transport, request: Request) -> Any:
+    """The JSON that a host answers to a request. Blocks, and raises UserError if it fails."""
+    import json
+
+    result = CallHandle(transport, request).wait()
+    if not result.ok:
+        raise UserError(str(result.error), exit_status(result))
+    try:
+        return json.loads(result.stdout)
+    except ValueError:
+        raise UserError("the host's answer is malformed") from None
+
+
+def list_tools(transport: Transport, timeout: float = 30) -> dict[str, Any]:
+    """What this caller may run: `tools` (each with `name`, `description` and `parameters`), `patterns`, and more."""
+    listing = ask_host(transport, new_request(LISTING, {}, timeout, kind=LISTING))
+    if not isinstance(listing, dict) or not all(isinstance(listing.get(key), list) for key in ("tools", "patterns")):
+        raise UserError("the host's list of tools is malformed")
+    return listing

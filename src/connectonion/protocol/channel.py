@@ -1,0 +1,234 @@
+"""A channel: one call on a connection, from its request to its result, at the client's end and at the host's.
+
+Only a channel knows about windows, chunk size, end of file and cancelling. Each direction has a window of its own:
+the sender may have that many bytes unacknowledged, and then waits for credit. So one slow call delays no other.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+from connectonion.core.errors import CallError, ConnectError, ErrorKind, ProtocolError
+from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
+from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, NOTE, STDERR, STDIN, Data
+from connectonion.protocol.messages import Cancel, Credit, Request, Result
+
+STDIN_WINDOW = 2 << 20
+# The host enforces the deadline and ends the processes first, so its result is worth this much more waiting.
+RESULT_SECONDS = 2.5
+
+_OVERSHOOT = 4 << 20  # a host finishes its chunk and empties its pipes, whatever the window says
+_SUSPENDED_SECONDS = 0.2
+_UNKNOWN = "The outcome is unknown: the host may have run the call, so it was not sent again"
+
+Event = Chunk | ExecResult
+
+
+class HostChannel:
+    """The host's end of a call. It takes stdin and credit from the caller, and sends output and the result."""
+
+    def __init__(self, request: Request, send: Callable[[Data | Credit | Result], None]) -> None:
+        self.request = request
+        self.is_finished = False
+        self._send = send
+        self._credit = request.window or math.inf
+        self._stdin: deque[bytes] = deque()
+        self._has_stdin_ended = False
+        self._stdin_unacknowledged = self._stdin_consumed = 0
+
+    @property
+    def has_credit(self) -> bool:
+        return self._credit > 0
+
+    def receive(self, message: Data | Credit) -> None:
+        """Raises CallError if the caller sends more stdin than it may."""
+        if isinstance(message, Credit):
+            self._credit += message.size
+        elif self.request.stdin and message.stream == STDIN:
+            self._stdin_unacknowledged += len(message.data)
+            if self._stdin_unacknowledged > STDIN_WINDOW or self._has_stdin_ended:
+                raise CallError("limit", "limit: stdin was sent past its window or its end")
+            if message.data:
+                self._stdin.append(message.data)
+            self._has_stdin_ended = not message.data
+
+    def read(self) -> bytes | None:
+        """The next piece of stdin: empty at its end, and None if it has not come yet."""
+        if not self._stdin:
+            return b"" if self._has_stdin_ended else None
+        data = self._stdin.popleft()
+        self._stdin_consumed += len(data)
+        if self._stdin_consumed >= STDIN_WINDOW // 4:
+            self._send(Credit(self.request.exec_id, self._stdin_consumed))
+            self._stdin_unacknowledged -= self._stdin_consumed
+            self._stdin_consumed = 0
+        return data
+
+    def write(self, stream: int, data: bytes) -> None:
+        """Send output. It never waits, so whoever has much to write looks at `has_credit` in between."""
+        self._credit -= len(data)
+        for start in range(0, len(data), CHUNK_BYTES):
+            self._send(Data(stream, self.request.exec_id, data[start : start + CHUNK_BYTES]))
+
+    def finish(self, outcome: Outcome) -> None:
+        self.is_finished = True
+        self._send(Result(self.request.exec_id, outcome, self.request.tool))
+
+
+class ClientChannel:
+    """The caller's end of a call. It delivers each `Chunk` if `streamed`, and last, exactly once, the `ExecResult`."""
+
+    def __init__(self, request: Request, deliver: Callable[[Event], None], *, streamed: bool) -> None:
+        self.request = request
+        self.is_finished = False
+        self.on_room: Callable[[], None] | None = None  # called when queued stdin has left
+        self.on_finish: list[Callable[[], object]] = []
+        self._deliver, self._is_streamed = deliver, streamed
+        self._deadline = time.monotonic() + request.timeout if request.timeout else None
+        self._was_suspended = False
+        self._send: Callable[[Data | Credit | Cancel], None] | None = None  # None until the request has left
+        self._window: int | None = None  # None if the host does not stream, and so cannot be told to stop
+        self._unacknowledged = self._consumed = 0
+        self._stdin = bytearray()
+        self._stdin_credit = STDIN_WINDOW
+        self._owes_end_of_file = False
+        self._cancelled_as: Outcome | None = None
+        self._stdout: list[bytes] = []
+        self._stderr: list[bytes] = []
+
+    # What the connection calls.
+
+    def request_now(self, window: int | None) -> Request:
+        """The request as it should leave: with its window, and with the time that connecting has left it."""
+        request = self.request
+        if self._deadline and (left := self._deadline - time.monotonic()) < (request.timeout or 0) - 0.25:
+            request = request._replace(timeout=max(0.001, round(left, 3)))
+        return request._replace(window=window) if self._is_streamed else request
+
+    def opened(self, send: Callable[[Data | Credit | Cancel], None], window: int | None) -> None:
+        self._send, self._window = send, window
+
+    def receive(self, message: Data | Credit | Result) -> None:
+        if isinstance(message, Data):
+            self._output(message.stream, message.data)
+        elif isinstance(message, Credit):
+            self._stdin_credit += message.size
+        elif message.outcome.error_kind and self._cancelled_as:
+            self.finish(Outcome(*self._cancelled_as[:2], *message.outcome[2:]))
+        else:
+            self.finish(message.outcome)
+
+    def send_stdin(self) -> None:
+        """Send as much of what `write` was given as the window allows."""
+        if self._send is None:
+            return
+        while size := min(len(self._stdin), self._stdin_credit, CHUNK_BYTES):
+            self._send(Data(STDIN, self.request.exec_id, bytes(self._stdin[:size])))
+            del self._stdin[:size]
+            self._stdin_credit -= size
+            if self.on_room:
+                self.on_room()
+        if self._owes_end_of_file and not self._stdin:
+            self._owes_end_of_file = False
+            self._send(Data(STDIN, self.request.exec_id, b""))
+
+    def lose(self, failure: ConnectError) -> None:
+        """Finish, because the connection has ended."""
+        is_in_doubt = self._send and failure.kind == "transport"
+        self.fail(failure.kind, f"{failure}. {_UNKNOWN}" if is_in_doubt else str(failure))
+
+    def fail(self, kind: ErrorKind, message: str) -> None:
+        self.finish(Outcome(kind, message))
+
+    def finish(self, outcome: Outcome) -> None:
+        if self.is_finished:
+            return
+        self.is_finished = True
+        while self.on_finish:
+            self.on_finish.pop()()
+        kind, error, code, duration = outcome
+        stdout, stderr = b"".join(self._stdout), b"".join(self._stderr)
+        self._stdout, self._stderr = [], []
+        status = "error" if kind else "success"
+        deliver, self._deliver = (
+            self._deliver,
+            _ignore,
+        )  # it may refer back to this channel, which would outlive its call
+        deliver(
+            ExecResult(
+                None, status, duration or 0, error, exit_code=code, stdout=stdout, stderr=stderr, error_kind=kind
+            )
+        )
+
+    # What the caller calls.
+
+    @property
+    def unsent_bytes(self) -> int:
+        return len(self._stdin)
+
+    def write(self, data: bytes) -> None:
+        """Queue stdin, so that many small pieces leave as one. Empty data is the end of file."""
+        self._stdin += data
+        self._owes_end_of_file = not data
+
+    def acknowledge(self, size: int) -> None:
+        """Note that the caller has taken this much output, so that the host may send as much again."""
+        self._consumed += size
+        if self._send and self._window and self._consumed >= self._window // 4 and not self.is_finished:
+            self._send(Credit(self.request.exec_id, self._consumed))
+            self._unacknowledged -= self._consumed
+            self._consumed = 0
+
+    def cancel(self, outcome: Outcome = CANCELLED) -> None:
+        """End the call with this outcome: once the host has ended its processes, or at once if it cannot be told."""
+        if self.is_finished:
+            return
+        self._cancelled_as = self._cancelled_as or outcome
+        if self._send and self._window:
+            self._send(Cancel(self.request.exec_id))
+        else:
+            self.finish(outcome)
+
+    def time_left(self) -> float | None:
+        """The seconds until `expire` should be called, or None for never."""
+        if self._deadline is None or self.is_finished:
+            return None
+        return max(0.0, self._deadline + (RESULT_SECONDS if self._window else 0) - time.monotonic())
+
+    def expire(self) -> bool:
+        """Finish a call whose time is up. True if the host owed a result by now, so the connection may be dead."""
+        if self.time_left() != 0 or self._extend_after_suspend():
+            return False
+        late = f"exec timed out after {self.request.timeout:g}s"
+        if self._send is None:
+            self.fail("transport", f"{late}: the host could not be reached in that time, and nothing ran")
+        elif self._window is None:
+            self.fail("timeout", f"{late}. This host cannot be told to stop, so it may still be running")
+        else:
+            self.cancel()
+            self.fail("timeout", f"{late}, and the host has not confirmed that it ended the call")
+        return self._window is not None
+
+    def _extend_after_suspend(self) -> bool:
+        """Wait a moment more, once, if this process was suspended past the deadline: the result may lie unread."""
+        if self._deadline is None or not self._window or self._was_suspended:
+            return False
+        late = time.monotonic() - self._deadline - RESULT_SECONDS
+        if late > _SUSPENDED_SECONDS:
+            self._was_suspended = True
+            self._deadline += late + RESULT_SECONDS
+        return self._was_suspended
+
+    def _output(self, stream: int, data: bytes) -> None:
+        if self._is_streamed:
+            self._unacknowledged += len(data)
+            if self._window and self._unacknowledged > self._window + _OVERSHOOT:
+                raise ProtocolError("the host sent output past its window")
+            self._deliver(Chunk("stderr" if stream in (STDERR, NOTE) else "stdout", data, stream == IMAGE))
+        elif stream != NOTE:
+            (self._stderr if stream == STDERR else self._stdout).append(data)
+
+
+def _ignore(event: Event) -> None:
+    pass

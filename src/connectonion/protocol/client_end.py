@@ -1,0 +1,205 @@
+"""The caller's end of a connection. `protocol/connection.py` has the states."""
+
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+from connectonion.address import Keys
+from connectonion.core.errors import CODES, ConnectError, ProtocolError
+from connectonion.protocol import frames, handshake, messages, signing
+from connectonion.protocol.channel import ClientChannel
+from connectonion.protocol.connection import Connection, Resume
+from connectonion.protocol.frames import Data, Frame, Message
+from connectonion.protocol.messages import (
+    Connected,
+    Credit,
+    Error,
+    Result,
+    TurnEvent,
+)
+
+if TYPE_CHECKING:
+    from connectonion.protocol.compat import UpstreamHost
+
+NEEDS_ONBOARDING = "agent requires onboarding — run input() once to onboard, then call() works"
+
+_EARLY_CALLS, _EARLY_BYTES = 32, 4 << 10  # what a client sends before CONNECTED, well inside a host's limits
+_MIN_WINDOW = 4 << 20
+_TARGET_BYTES_PER_SECOND = 200e6
+
+
+class ClientConnection(Connection):
+    """The caller's end. `receive` raises ConnectError or ProtocolError when the connection cannot go on."""
+
+    def __init__(self, keys: Keys, host: str) -> None:
+        super().__init__()
+        self.channels: dict[str, ClientChannel] = {}  # those whose request has left, until their result comes
+        self.connected: Connected | None = None
+        self.offer: Frame | None = None  # ONBOARD_REQUIRED, if there were no credentials to answer it with
+        self.last_error: Error | None = None  # which may explain why the host hangs up next
+        self._keys, self._host = keys, host
+        self._seal_offer: handshake.SealOffer | None = None
+        self._credentials: Frame | None = None
+        self._upstream: UpstreamHost | None = None
+        self._waiting: list[ClientChannel] = []
+        self._feeding: list[ClientChannel] = []  # the channels that have stdin
+        self._early_calls = 0
+        self._window: int | None = None
+
+    @property
+    def names_turns(self) -> bool:
+        """Whether a prompt can name its conversation, and a reply sent twice does no harm."""
+        return self._streams
+
+    @property
+    def lists_tools(self) -> bool:
+        return self._streams
+
+    def offer_seal(self) -> None:
+        self._advance("SEAL")
+        self._seal_offer = handshake.SealOffer(self._keys, self._host)
+        self._queue(frames.encode(self._seal_offer.hello))
+
+    def authenticate(self, resume: Resume, credentials: Frame | None = None, round_trip: float = 0) -> None:
+        """Send CONNECT. `credentials` are an invite code or a payment, for a host that does not know this caller."""
+        self._advance("CONNECT")
+        self._credentials = credentials
+        if self._streams:
+            # Enough to fill the link, and no more: whatever is on its way delays the small calls behind it.
+            self._window = min(messages.MAX_WINDOW, max(_MIN_WINDOW, int(round_trip * _TARGET_BYTES_PER_SECOND)))
+            # Our own hosts take calls right behind CONNECT, which saves a cold call one round trip.
+            self._early_calls = 0 if credentials else _EARLY_CALLS
+        else:
+            from connectonion.protocol.compat import UpstreamHost
+
+            self._upstream = UpstreamHost(self._keys, self._host, resume.input_id)
+        code = credentials.get("invite_code") if credentials and self._streams else None
+        fields = {name: value for name, value in resume._asdict().items() if value}
+        self._queue(frames.encode(fields | handshake.connect_frame(self._keys, self._host, self.agreement, code)))
+
+    def open(self, channel: ClientChannel) -> None:
+        """Send a call's request now, or once the host has let this caller in."""
+        if channel.is_finished:
+            return
+        if self.state != "OPEN" and not self._early_calls:
+            self._waiting.append(channel)
+            return
+        request = channel.request_now(self._window)
+        try:
+            if request.extension and request.extension not in self.agreement.accepted:
+                raise ValueError(
+                    f"this host is too old for it (no {request.extension}). Upgrade connectonion-exec there"
+                )
+            plain = self._encode(request)
+        except (TypeError, ValueError, RecursionError) as error:
+            channel.fail("failed", f"the call was not sent: {error}")
+            return
+        if self.state != "OPEN" and len(plain) > _EARLY_BYTES:
+            self._early_calls = 0  # later calls must not overtake it
+            self._waiting.append(channel)
+        elif (limit := self.connected and self.connected.request_bytes) and len(plain) > limit:
+            channel.fail("limit", frames.too_large(len(plain), int(limit)))
+        else:
+            self._early_calls = max(0, self._early_calls - 1)
+            self.channels[request.exec_id] = channel
+            if request.stdin:
+                self._feeding.append(channel)
+            channel.opened(self.send, self._window)
+            channel.on_finish.append(partial(self._forget, channel))
+            self._queue(plain)
+
+    def send(self, message: messages.ToHost) -> None:
+        if self.state != "CLOSED":
+            self._queue(self._encode(message))
+
+    def outgoing(self) -> list[Message]:
+        if self.state == "OPEN":
+            for channel in self._feeding:
+                channel.send_stdin()
+        return super().outgoing()
+
+    def receive(self, message: Message) -> list[Connected | Error | TurnEvent]:
+        """The events in a message. Whatever belongs to a call goes to its channel instead."""
+        if self.state == "SEALING":
+            self._finish_seal(frames.parse(message))
+            return []
+        events = []
+        plain = self.agreement.cipher.decrypt(message)
+        for encoded in () if plain is None else frames.unbundle(plain):
+            for event in self._read(frames.decode(encoded)):
+                if not isinstance(event, Data | Credit | Result):
+                    events.append(self._note(event))
+                elif channel := self.channels.get(event.exec_id):
+                    channel.receive(event)
+        return events
+
+    def close(self, failure: ConnectError) -> None:
+        """Fail every call. None is ever sent again."""
+        self.state = "CLOSED"
+        for channel in [*self.channels.values(), *self._waiting]:
+            channel.lose(failure)
+
+    def _encode(self, message: messages.ToHost) -> bytes:
+        if self._upstream:
+            return frames.encode(self._upstream.outbound(message))
+        return frames.encode(message if isinstance(message, Data) else message.frame())
+
+    def _forget(self, channel: ClientChannel) -> None:
+        del self.channels[channel.request.exec_id]
+        self._feeding = [other for other in self._feeding if other is not channel]
+
+    def _finish_seal(self, reply: Frame) -> None:
+        assert self._seal_offer
+        if reply["type"] == "ERROR":
+            text = frames.error_text(reply)[:500]
+            code = _code_of(text, reply.get("code"))
+            raise ConnectError(text, None if code == "LIMIT" else code)  # a full relay is only a way that failed
+        try:
+            self.agreement = self._seal_offer.finish(reply)
+        except ProtocolError as error:
+            raise ConnectError(str(error), "WRONG_HOST") from None
+        self._advance("SEALED_OK")
+
+    def _read(self, frame: Frame | Data) -> list[messages.ToClient]:
+        if isinstance(frame, Data):
+            return [frame]
+        if frame["type"] == "PING":
+            self._queue(frames.encode({"type": "PONG"}))
+        elif self.state != "OPEN" and frame["type"] == "ONBOARD_REQUIRED":
+            self._onboard(frame)
+        elif self.state != "OPEN" and frame["type"] == "ERROR":
+            text = frames.error_text(frame)
+            raise ConnectError(text, _code_of(text, frame.get("code")) or "UNAUTHORIZED")
+        elif self.state == "OPEN" or frame["type"] == "CONNECTED":
+            if self._upstream:
+                return self._upstream.inbound(frame, {name: each.request for name, each in self.channels.items()})
+            return [messages.read_at_client(frame)]
+        return []
+
+    def _onboard(self, offer: Frame) -> None:
+        self._advance("ONBOARD_REQUIRED")
+        if not self._credentials:
+            self.offer = offer
+            raise ConnectError(NEEDS_ONBOARDING, "ONBOARDING")
+        payload, self._credentials = {**self._credentials, "timestamp": int(time.time())}, None
+        self._advance("ONBOARD_SUBMIT")
+        self._queue(frames.encode({"type": "ONBOARD_SUBMIT", **signing.envelope(self._keys, payload)}))
+
+    def _note(self, event: Connected | Error | TurnEvent) -> Connected | Error | TurnEvent:
+        if isinstance(event, Connected) and self.state != "OPEN":
+            self._advance("CONNECTED")
+            self.connected = event
+            waiting, self._waiting = self._waiting, []
+            for channel in waiting:
+                self.open(channel)
+        elif isinstance(event, Error) and (event.input_id is None or event.code == "REVOKED"):
+            self.last_error = event
+        return event
+
+
+def _code_of(text: str, code: object) -> str | None:
+    if isinstance(code, str) and code in CODES:
+        return code
+    from connectonion.protocol.compat import code_of
+
+    return code_of(text)

@@ -1,0 +1,67 @@
+"""The states of a connection, which its two ends (`client_end.py` and `host_end.py`) both obey.
+
+An end takes WebSocket messages in, and gives events and WebSocket messages out. It never touches a socket,
+a thread or an event loop. A driver passes each message to `receive`, acts on what that returns, and sends whatever
+`outgoing` has.
+
+    NEW ── SEAL ──> SEALING ── SEALED_OK ──> SEALED ── CONNECT ──> AUTHENTICATING ── CONNECTED ──> OPEN
+     │                                                               ^    │   ^
+     └───────────────── CONNECT, from or to a peer too old to seal ──┘    v   │ ONBOARD_SUBMIT, or CONNECT again
+                                                                       ONBOARDING
+
+Any state can go to CLOSED. Channels open only in OPEN, so a stranger can reach nothing but the handshake.
+"""
+
+from typing import Literal, NamedTuple
+
+from connectonion.core.errors import ProtocolError
+from connectonion.protocol import handshake
+from connectonion.protocol.frames import Message
+from connectonion.protocol.handshake import STREAM
+
+State = Literal["NEW", "SEALING", "SEALED", "AUTHENTICATING", "ONBOARDING", "OPEN", "CLOSED"]
+
+# For each state, the frames of the handshake that may come next, and the state that each leads to.
+TRANSITIONS: dict[State, dict[str, State]] = {
+    "NEW": {"SEAL": "SEALING", "CONNECT": "AUTHENTICATING"},
+    "SEALING": {"SEALED_OK": "SEALED"},
+    "SEALED": {"CONNECT": "AUTHENTICATING"},
+    "AUTHENTICATING": {"CONNECTED": "OPEN", "ONBOARD_REQUIRED": "ONBOARDING", "ERROR": "ONBOARDING"},
+    "ONBOARDING": {"ONBOARD_SUBMIT": "AUTHENTICATING", "CONNECT": "AUTHENTICATING"},
+    "OPEN": {},
+    "CLOSED": {},
+}
+
+
+class Resume(NamedTuple):
+    """What a CONNECT says about the conversation that the caller was in, and the turn that it was following."""
+
+    session_id: str | None = None
+    input_id: str | None = None
+    last_msg_id: object = None
+
+
+class Connection:
+    """What both ends share: the state, the cipher, and the queue of messages to send."""
+
+    def __init__(self) -> None:
+        self.state: State = "NEW"
+        self.agreement = handshake.UNSEALED
+        self._ready: list[Message] = []
+
+    @property
+    def _streams(self) -> bool:
+        return STREAM in self.agreement.accepted
+
+    def outgoing(self) -> list[Message]:
+        """Take the messages that are waiting to be sent, in order."""
+        ready, self._ready = self._ready, []
+        return ready
+
+    def _advance(self, frame_type: str) -> None:
+        if frame_type not in TRANSITIONS[self.state]:
+            raise ProtocolError(f"{frame_type} cannot come while the connection is {self.state}")
+        self.state = TRANSITIONS[self.state][frame_type]
+
+    def _queue(self, plain: bytes) -> None:
+        self._ready.append(self.agreement.cipher.encrypt(plain))

@@ -1,0 +1,129 @@
+"""Jobs: all the work that runs on a host. The host owns them, and a session only attaches to one.
+
+A plain call is a job that is stopped when its caller detaches. A turn of the model runs on, and can be followed again.
+"""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any, Generic, TypeVar
+
+from connectonion.core.calls import Caller
+from connectonion.core.errors import CallError, UserError
+from connectonion.core.result import CANCELLED, Outcome
+from connectonion.trust import Trust
+
+F = TypeVar("F", bound=Hashable)
+
+_log = logging.getLogger("connectonion")
+_KEPT_FINISHED = 32  # for callers who were cut off just before the end
+
+
+class Job(ABC, Generic[F]):
+    """One piece of work for a caller, and its followers: the attachments that hear what it says."""
+
+    gets_grace = True  # a stopping host lets it run for `drain_seconds` more
+
+    def __init__(self, caller: Caller, key: Hashable = None) -> None:
+        self.caller = caller
+        self.key = key  # by which it can be found again; None if it cannot
+        self.followers: set[F] = set()
+        self.stopped_as: Outcome | None = None
+        self.is_finished = False
+        self._working: asyncio.Task[Any] | None = None
+
+    @abstractmethod
+    async def work(self) -> Outcome:
+        """Do the job. Being cancelled must end whatever it started."""
+
+    @abstractmethod
+    def finish(self, outcome: Outcome) -> None:
+        """Tell the followers how it ended."""
+
+    def detach(self, follower: F, why: Outcome) -> None:
+        """The follower has gone, or no longer wants to hear."""
+        self.followers.discard(follower)
+
+    def stop(self, outcome: Outcome) -> None:
+        """End the work with this outcome. Work that stops itself must also raise CancelledError."""
+        if self.stopped_as is None:
+            self.stopped_as = outcome
+            if self._working and self._working is not asyncio.current_task():
+                self._working.cancel(outcome)
+
+    def review(self, trust: Trust) -> None:
+        """Take the caller's role afresh, and stop if it is no longer let in."""
+        if caller := trust.admit(self.caller.address):
+            self.caller = caller
+        else:
+            self.stop(Outcome("auth", trust.refusal(self.caller.address)))
+
+    async def run(self) -> Outcome:
+        """`work`, with every way out turned into an outcome."""
+        self._working = asyncio.current_task()
+        try:
+            return self.stopped_as or await self.work()
+        except asyncio.CancelledError:
+            return self.stopped_as or CANCELLED
+        except CallError as error:
+            return Outcome(error.kind, str(error))
+        except UserError as error:
+            return Outcome("failed", str(error))
+        except Exception as error:
+            _log.exception("a job failed inside the host")
+            return Outcome("failed", f"the host failed ({type(error).__name__}); its log says why")
+        finally:
+            self._working = None
+
+
+class JobTable:
+    """The jobs that run on a host, and the last few that finished and can be found by a key."""
+
+    def __init__(self) -> None:
+        self.running: dict[Job[Any], asyncio.Task[None]] = {}
+        self.is_stopping = False
+        self._by_key: dict[Hashable, Job[Any]] = {}
+        self._finished: OrderedDict[Hashable, Job[Any]] = OrderedDict()
+
+    def start(self, job: Job[Any]) -> None:
+        if self.is_stopping:
+            job.stop(Outcome("transport", "the host is stopping, so nothing was started"))
+        if job.key is not None:
+            self._by_key[job.key] = job
+            self._finished.pop(job.key, None)
+        self.running[job] = asyncio.create_task(self._run(job))
+
+    def find(self, key: Hashable) -> Job[Any] | None:
+        return self._by_key.get(key) or self._finished.get(key)
+
+    def review(self, trust: Trust) -> None:
+        """Stop the jobs of callers who have lost their access."""
+        for job in list(self.running):
+            job.review(trust)
+
+    async def drain(self, grace: float, hurry: asyncio.Event) -> None:
+        """Start nothing more, wait up to `grace` seconds or until `hurry` is set, and then stop what still runs."""
+        self.is_stopping = True
+        stopped = Outcome("transport", "the host stopped, and ended it before it finished")
+        for job in self.running:
+            if not job.gets_grace:
+                job.stop(stopped)
+        if tasks := list(self.running.values()):
+            waits = [asyncio.create_task(asyncio.wait(tasks)), asyncio.create_task(hurry.wait())]
+            await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
+            for job in self.running:
+                job.stop(stopped)
+            await asyncio.wait(tasks, timeout=5)
+
+    async def _run(self, job: Job[Any]) -> None:
+        outcome = await job.run()
+        job.is_finished = True
+        del self.running[job]
+        if job.key is not None:
+            self._finished[job.key] = self._by_key.pop(job.key)
+            if len(self._finished) > _KEPT_FINISHED:
+                self._finished.popitem(last=False)
+        job.finish(outcome)
+        job.followers.clear()

@@ -1,0 +1,294 @@
+"""`input()` on the host. A turn is the model's work on one prompt: a job that outlives the connection that began it.
+
+The model's loop and the database of conversations are imported at the first prompt.
+"""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Literal
+
+from connectonion.agent.chat import Message
+from connectonion.agent.consent import Answer, Approver
+from connectonion.agent.content import encodable, text_of, user_message
+from connectonion.core.calls import Call, Caller
+from connectonion.core.errors import UserError
+from connectonion.core.result import Outcome
+from connectonion.core.text import shortened
+from connectonion.gate.permit import Refusal
+from connectonion.protocol.frames import Frame
+from connectonion.protocol.host_end import Hello, HostConnection
+from connectonion.protocol.messages import Error, Input, Interrupt, Reply, TurnEvent
+from connectonion.server.jobs import Job
+from connectonion.server.state import HostState
+from connectonion.tools import builtin
+from connectonion.tools.threads import in_thread
+
+_TURNS_PER_CALLER = 16
+_MOST_TURNS = 128
+_KEPT_EVENTS = 500
+_ANSWER_CHARS = 100_000
+_LASTING: dict[str, Literal["session", "always"]] = {"session": "session", "always": "always"}
+_NO_MODEL = (
+    "You are connected, and call() works. But this host has no model, so it cannot take a task in words. "
+    "Its owner can set `model:` in .co/host.yaml, or pass model= to Agent."
+)
+
+
+class TurnRouter:
+    """One connection's conversation: it starts turns, passes answers to them, and sends on what they say."""
+
+    def __init__(self, host: HostState, hello: Hello, connection: HostConnection, flush: Callable[[], None]) -> None:
+        self._host, self._hello, self._connection, self._flush = host, hello, connection, flush
+        wanted = hello.resume.session_id
+        owners = _owners(host, wanted) if wanted else []
+        # Another caller's conversation cannot be joined: asking for one gets a new one.
+        self.chat_id = wanted if wanted and (hello.address in owners or not owners) else os.urandom(16).hex()
+        self.status = "running" if self._awaited_turn() else "connected" if hello.address in owners else "new"
+
+    def resume(self) -> None:
+        """Follow the turn that CONNECT asked for, from the last event that the caller saw."""
+        if turn := self._awaited_turn():
+            turn.follow(self, self._hello.resume.last_msg_id, can_answer=self._hello.can_answer)
+
+    def detach(self, why: Outcome) -> None:
+        if turn := self._running_turn():
+            turn.detach(self, why)
+
+    def receive(self, command: Input | Reply | Interrupt, caller: Caller) -> None:
+        turn = self._running_turn()
+        if isinstance(command, Input):
+            try:
+                self._take_prompt(command, caller)
+            except UserError as error:
+                self._connection.send(Error(str(error), None, command.input_id))
+        elif isinstance(command, Interrupt):
+            if turn:
+                turn.interrupt("Stopped.")
+        elif not (turn and turn.take_reply(command)):
+            self._connection.send(Error("that request is no longer waiting for an answer", "STALE_ANSWER"))
+
+    def send(self, event: Frame) -> None:
+        """Send an event if it fits. An answer is cut until it does, but a request is shown whole or not at all."""
+        whole = event["result"] if event["type"] == "OUTPUT" else ""
+        limit = len(whole)
+        while not (fits := self._connection.fits(event)) and limit:
+            limit //= 2
+            event = {**event, "result": shortened(whole, limit or 1)}
+        if fits:
+            self._connection.send(TurnEvent(event))
+            self._flush()
+
+    def _latest_turn(self) -> "Turn | None":
+        turn = self._host.jobs.find((Turn, self._hello.address, self.chat_id))
+        return turn if isinstance(turn, Turn) else None
+
+    def _running_turn(self) -> "Turn | None":
+        turn = self._latest_turn()
+        return None if turn is None or turn.is_finished else turn
+
+    def _awaited_turn(self) -> "Turn | None":
+        """A caller that names its turn gets that one's end, even if it is over."""
+        if self._hello.follows_any_turn:
+            return self._running_turn()
+        turn = self._latest_turn()
+        return turn if turn and turn.input_id == self._hello.resume.input_id else None
+
+    def _take_prompt(self, command: Input, caller: Caller) -> None:
+        host = self._host
+        if command.session_id and command.session_id != self.chat_id:
+            self.detach(Outcome())
+            self.chat_id = command.session_id
+        if command.size > (limit := host.dispatcher.refresh().settings.limits.request_bytes):
+            raise UserError(f"limit: the prompt is {command.size} bytes, over the host's {limit} (request_bytes)")
+        prompt = user_message(command.prompt, command.images, command.files)
+        if turn := self._running_turn():  # a prompt during a turn is the answer to its question, if it has one
+            if turn.request and turn.take_reply(Reply(turn.request["id"], text_of(prompt))):
+                turn.input_id = command.input_id
+                turn.followers.add(self)
+            else:
+                busy = "a turn is still running in this conversation"
+                self._connection.send(Error(busy, "RUNTIME_INPUT_REJECTED", command.input_id))
+        elif host.model_name:
+            _check_room(host, caller)
+            turn = Turn(host, caller, self.chat_id, command.input_id, prompt)
+            turn.followers.add(self)
+            host.jobs.start(turn)
+        else:
+            self.send(_output(self.chat_id, _NO_MODEL, 0, 0))
+
+
+class Turn(Job[TurnRouter]):
+    """The model's work on one prompt. It keeps its recent events, so that a caller who comes back misses none."""
+
+    gets_grace = False
+
+    def __init__(self, host: HostState, caller: Caller, chat_id: str, input_id: str, prompt: Message) -> None:
+        super().__init__(caller, (Turn, caller.address, chat_id))
+        self.chat_id, self.input_id = chat_id, input_id
+        self.request: Frame | None = None  # the open question or approval: the only event that may be large
+        self._host, self._prompts = host, [prompt]  # a list, so that a finished turn does not keep its attachments
+        self._events: deque[Frame] = deque(maxlen=_KEPT_EVENTS)
+        self._ending: Frame | None = None
+        self._take_reply: Callable[[Reply], bool] | None = None
+        self._answer, self._number, self._started = "", 0, time.monotonic()
+
+    def follow(self, follower: TurnRouter, last_seen: object, *, can_answer: bool) -> None:
+        events = list(self._events)
+        # A tool's call and result share an id, so the earlier one counts: better twice than never.
+        seen = next((index + 1 for index, event in enumerate(events) if event["id"] == last_seen), 0)
+        for event in events[seen:]:
+            if "type" in event:
+                follower.send(self._stamped(event))
+            elif can_answer and self.request and self.request["id"] == event["id"]:
+                follower.send(self._stamped(self.request))
+        if self._ending:
+            follower.send(self._stamped(self._ending))
+        else:
+            self.followers.add(follower)
+
+    def interrupt(self, answer: str) -> None:
+        """Stop, and give this as the turn's answer."""
+        if self.stopped_as is None:
+            self._answer = answer
+            self.stop(Outcome())
+
+    def take_reply(self, reply: Reply) -> bool:
+        """False unless it answers the open request."""
+        return bool(
+            self.request and reply.request_id == self.request["id"] and self._take_reply and self._take_reply(reply)
+        )
+
+    async def work(self) -> Outcome:
+        from connectonion.agent.loop import Loop
+        from connectonion.agent.models import open_model
+        from connectonion.agent.toolbox import GatedTools
+        from connectonion.server import history
+
+        host, prompt = self._host, self._prompts.pop()
+        chat = await in_thread(history.load, _database(host), self.caller.address, self.chat_id)
+        model = await open_model(host.agent, host.settings)
+        if model is None:
+            raise UserError("the host's model was taken out of host.yaml just now")
+        builtin.asker.set(self._ask_user)
+        tools = GatedTools(
+            host.dispatcher, self._current_caller, Approver(host.project, self._ask_approval, chat.approved)
+        )
+        try:
+            self._answer = await Loop(host.agent, model, tools, chat, self._emit).run(prompt)
+        finally:
+            self._number, self._working = chat.turn, None  # from here on, nothing may interrupt the saving
+            await in_thread(history.save, _database(host), chat)
+        return Outcome()
+
+    def finish(self, outcome: Outcome) -> None:
+        if outcome.error_kind:
+            self._ending = Error(str(outcome.error), "REVOKED" if outcome.error_kind == "auth" else None).frame()
+        else:
+            self._ending = _output(self.chat_id, self._answer, self._number, time.monotonic() - self._started)
+        self._broadcast(self._ending)
+
+    def _stamped(self, event: Frame) -> Frame:
+        return {**event, "session_id": self.chat_id, "input_id": self.input_id}
+
+    def _broadcast(self, event: Frame) -> None:
+        for follower in list(self.followers):
+            follower.send(self._stamped(event))
+
+    def _emit(self, event: Frame) -> Frame:
+        event = {"id": os.urandom(8).hex(), **event, "ts": time.time()}
+        self._events.append(event)
+        self._broadcast(event)
+        return event
+
+    def _open_request(self, request: Frame, take_reply: Callable[[Reply], bool]) -> None:
+        self.request, self._take_reply = {**request, "ts": time.time()}, take_reply
+        self._events.append({"id": request["id"]})  # only its place, as it is never replayed once it is closed
+        self._broadcast(self.request)
+
+    def _current_caller(self) -> Caller:
+        """The caller as trust knows it now. The loop asks before each step, so that none starts after a stop."""
+        self.review(self._host.trust)
+        if self.stopped_as:
+            raise asyncio.CancelledError
+        return self.caller
+
+    async def _ask_approval(self, call: Call, refusal: Refusal) -> Answer:
+        def announce(request_id: str, answer: asyncio.Future[Answer]) -> None:
+            about = {"tool": call.tool, "arguments": call.args, "tool_call_id": call.exec_id}
+            request = {"type": "approval_needed", "id": request_id, **about, "description": refusal.message}
+            self._open_request(request, lambda reply: self._take_approval(reply, answer))
+
+        try:
+            answer = await self._host.approvals.ask(call, refusal, announce)
+        finally:
+            self.request = self._take_reply = None
+        if answer.ends_turn:
+            self.interrupt("Stopped, because the call was rejected.")
+        return answer
+
+    def _take_approval(self, reply: Reply, answer: asyncio.Future[Answer]) -> bool:
+        if reply.approved is None or answer.done():
+            return False
+        self.review(self._host.trust)
+        by = self.caller.address
+        if not self.caller.may_approve:
+            answer.set_result(Answer("rejected", by, "This caller may no longer approve."))
+        elif reply.approved:
+            answer.set_result(Answer(_LASTING.get(reply.scope, "once"), by))
+        else:
+            answer.set_result(Answer("rejected", by, reply.text[:2000], ends_turn=reply.mode == "reject_hard"))
+        return True
+
+    async def _ask_user(self, question: str, options: list[str]) -> str:
+        answer: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+        def take(reply: Reply) -> bool:
+            if is_answer := reply.approved is None and not answer.done():
+                answer.set_result(shortened(encodable(reply.text), _ANSWER_CHARS))
+            return is_answer
+
+        seconds = self._host.settings.limits.approval_seconds
+        asked = {"question": question, "text": question, "options": options, "multi_select": False}
+        self._open_request({"type": "ask_user", "id": os.urandom(8).hex(), **asked}, take)
+        try:
+            return await asyncio.wait_for(answer, seconds)
+        except TimeoutError:
+            raise UserError(f"the user gave no answer in {seconds:g} s") from None
+        finally:
+            self.request = self._take_reply = None
+
+
+def _database(host: HostState) -> str:
+    return os.path.join(host.project, ".co", "conversations.db")
+
+
+def _running_turns(host: HostState) -> list[Turn]:
+    return [job for job in host.jobs.running if isinstance(job, Turn)]
+
+
+def _owners(host: HostState, chat_id: str) -> list[str]:
+    """The callers who have a conversation with this id."""
+    owners = [turn.caller.address for turn in _running_turns(host) if turn.chat_id == chat_id]
+    if not owners and os.path.exists(_database(host)):
+        from connectonion.server import history
+
+        return history.callers_of(_database(host), chat_id)
+    return owners
+
+
+def _check_room(host: HostState, caller: Caller) -> None:
+    turns = _running_turns(host)
+    if sum(turn.caller.address == caller.address for turn in turns) >= _TURNS_PER_CALLER:
+        raise UserError(f"limit: you have {_TURNS_PER_CALLER} turns running. Wait for one, or stop it.")
+    if len(turns) >= _MOST_TURNS:
+        raise UserError(f"limit: the host has {_MOST_TURNS} turns running. Try again later.")
+
+
+def _output(chat_id: str, text: str, turn: int, seconds: float) -> Frame:
+    """A turn's last event. Upstream's clients send `session` back in CONNECT, so the history stays out of it."""
+    session = {"session_id": chat_id, "turn": turn}
+    about = {"session_id": chat_id, "duration_ms": round(seconds * 1000), "session": session}
+    return {"type": "OUTPUT", "result": text, **about}

@@ -38,7 +38,6 @@ class OwnCli:
     ) -> CommandResult:
         from connectonion.agent.browser_task import configured_runner
         from connectonion.browser.remote import run_remote
-        from connectonion.server.own_cli import TaskSteps
 
         host = self._host()
         steps, do_task = TaskSteps(permit, host.dispatcher.audit), configured_runner(self._agent, host.settings)

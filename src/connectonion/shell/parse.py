@@ -141,7 +141,7 @@ class _Parser:
             spelling = printable((number + self._text[start : self._position])[:80])
             raise _unsupported(
                 f"the redirect `{spelling}`",
-                "Output comes back to the caller, who can save it with `co call --out FILE`; "
+                "Output comes back to the caller, who can save it; "
                 "`< FILE`, `2>&1`, `>&2` and redirects to /dev/null do work",
             )
         return redirections
@@ -355,7 +355,7 @@ _CONSTRUCTS = {
     "$V$": ("a lone `$` in a word with an unquoted variable", "Put the word in double quotes"),
     "<(": ("process substitution `<(...)`", "Use a pipe, with - as the file name"),
     ">(": ("process substitution `>(...)`", "Use a pipe"),
-    "<<": ("a here-document `<<`", "Pipe the text in with echo, or send it on stdin with `co call -i`"),
+    "<<": ("a here-document `<<`", "Pipe the text in with echo, or send it as the call's stdin"),
     "<<<": ("a here-string `<<<`", "Pipe the text in with echo"),
     "&": ("a background job `&`", "Make separate calls, which run side by side; quote a & that is text"),
     "(": ("a subshell or function `(...)`", "Drop the parentheses, or quote them if they are text"),

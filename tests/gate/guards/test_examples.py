@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from connectonion.gate.guards.request import Unsafe
-from connectonion.gate.guards.shipped import FAMILIES, GUARDED_PATTERNS, SHIPPED_PATTERNS, programs
+from connectonion.gate.guards.shipped import FAMILIES, GUARDED_PATTERNS, OPERATOR_PATTERNS, SHIPPED_PATTERNS, programs
 from connectonion.gate.secrets import SecretError
 
 PROGRAMS = {name: program for family in FAMILIES for name, program in programs(family).items() if name != "npm list"}
@@ -36,7 +36,7 @@ def test_every_pattern_has_a_guard_that_passes_its_plainest_use(pristine, patter
 
 def test_all_of_upstreams_list_is_guarded():
     vectors = json.loads((Path(__file__).parents[2] / "data" / "vectors.json").read_text())
-    assert set(vectors["default_permissions"]["bash"]) | set(SHIPPED_PATTERNS) == GUARDED_PATTERNS
+    assert set(vectors["default_permissions"]["bash"]) | {*SHIPPED_PATTERNS, *OPERATOR_PATTERNS} == GUARDED_PATTERNS
 
 
 def test_a_program_without_a_guard_is_refused(pristine):

@@ -37,7 +37,7 @@ def paste(line):
             "'a=b'",
         ],
         *[r"touch $'a\nb\e[2J' $'\xff' é\\", "touch a && rm b", "touch " + "x " * 500, "sort -o x notes.txt", "env ls"],
-        *["cat .env", "ps aux", "co keys", "co browser eval 1", "co browser network request 1", "hostname", "pwd -P"],
+        *["cat .env", "ps aux", "co keys", "co browser eval 1", "co browser network request 1", "lscpu", "pwd -P"],
         *["hostname other", "git config --list"],
     ],
     ids=lambda command: command[:30],

@@ -1,40 +1,84 @@
 """Programs that describe or compare files and folders. They may name a secret, but not read one."""
 
+import itertools
 import os
 import re
 
 from connectonion.gate.guards.program import Arguments, Program, Syntax
-from connectonion.gate.guards.request import FolderWalk, GuardRequest, unsafe
+from connectonion.gate.guards.request import FolderWalk, GuardRequest, literal_glob, unsafe
 from connectonion.gate.secrets import secret_error
 
+_COMPARES_FILES = ("-nt", "-ot", "-ef")
+_LS = """-a|--all -A|--almost-all -b|--escape -B|--ignore-backups -c -C -d|--directory -f -F -g -G|--no-group
+    -h|--human-readable -H|--dereference-command-line -i|--inode -k|--kibibytes -l -L|--dereference -m
+    -n|--numeric-uid-gid -o -p -q|--hide-control-chars -r|--reverse -R|--recursive -s|--size -S -t -u -U -v -x -X -1
+    --color[=WHEN]"""
 
-def _file(request: GuardRequest, arguments: Arguments) -> None:
+
+def _file(request: GuardRequest, arguments: Arguments) -> list[str]:
     for magic in (path for paths in arguments.values("--magic-file") for path in paths.split(":")):
         request.reads(f"{magic}.mgc")
-        if request.secrets.require_public(magic, request.cwd).is_folder:  # every file in it is read, and quoted
+        if request.resolve(magic).is_folder:  # every file in it is read, and quoted
             for name in FolderWalk(request).secrets(magic, follow=True, enter=lambda _: False):
                 raise secret_error(f"{magic}/{name}")
     names = list(arguments.operands)
-    for source in arguments.values("--files-from"):
-        listed = request.contents(source)
-        if listed is None and arguments.has("--magic-file"):  # the caller's own magic can print any byte
-            raise unsafe(source, "is a stream of file names, which cannot be checked for secrets")
-        names += (listed or "").split("\n")
+    for source in arguments.values("--files-from"):  # a description can quote the file, as -d and -m do at length
+        names += request.checkable_contents(source).split("\n")
     follows = arguments.has("--dereference")
+    request.describes(*filter(None, names), follow=False)
     request.reads_listed(name for name in names if follows or not _is_link(request, name))
+    return ["-h", *arguments.portable()]  # macOS's follows links unless it is told not to
 
 
 def _is_link(request: GuardRequest, name: str) -> bool:
     """Without -L, `file` only says where a link points."""
-    if request.secrets.covers(os.path.dirname(name), request.cwd):
+    if request.hides(os.path.dirname(name)):
         return False
-    folder = request.secrets.require_public(os.path.dirname(name), request.cwd)
+    folder = request.resolve(os.path.dirname(name))
     return not folder.is_own and os.path.islink(os.path.join(folder.path, os.path.basename(name)))
 
 
 def _tree(request: GuardRequest, arguments: Arguments) -> None:
     if arguments.has("--fromfile", "--fromtabfile"):
         request.reads(*arguments.operands)
+    request.lists_below(*arguments.operands or ["."], follow="-l" if arguments.has("-l") else None)
+
+
+def _du(request: GuardRequest, arguments: Arguments) -> None:
+    names = list(arguments.operands)
+    if request.scope.read is not None:
+        for source in arguments.values("--files0-from"):
+            names += filter(None, request.checkable_contents(source).split("\0"))
+    request.lists_below(*names or ["."], follow="-L" if arguments.has("--dereference") else None)
+
+
+def _ls(request: GuardRequest, arguments: Arguments) -> None:
+    names, follows = arguments.operands or ["."], arguments.has("--dereference")
+    if arguments.has("--recursive"):
+        request.lists_below(*names, follow="-L" if follows else None)
+    elif request.scope.read is not None:
+        for name in names:  # a link to a folder is listed as that folder
+            request.describes(name, follow=follows or os.path.isdir(request.path(name)))
+
+
+def _stat(request: GuardRequest, arguments: Arguments) -> None:
+    request.describes(*arguments.operands, follow=arguments.has("--dereference"))
+
+
+def _readlink(request: GuardRequest, arguments: Arguments) -> None:
+    follows = arguments.has("--canonicalize", "--canonicalize-existing", "--canonicalize-missing")
+    request.describes(*arguments.operands, follow=follows)
+
+
+def _test(request: GuardRequest, arguments: Arguments) -> None:
+    """No expression reads or changes a file. Each word beside a file operator is held to the scope."""
+    for before, word in itertools.pairwise(arguments.operands):
+        if re.fullmatch("-[bcdefgGhkLNOprsSuwx]", before):
+            request.describes(word, follow=before not in ("-h", "-L"))
+        elif before in _COMPARES_FILES:
+            request.describes(word)
+        if word in _COMPARES_FILES:
+            request.describes(before)
 
 
 _READS_UNPAIRED_FILES = ("--new-file", "--unidirectional-new-file", "--ignore-file-name-case")
@@ -42,7 +86,7 @@ _READS_UNPAIRED_FILES = ("--new-file", "--unidirectional-new-file", "--ignore-fi
 
 def folders_compared(request: GuardRequest, left: str, right: str) -> bool:
     """Check one pair of operands, and say whether both may be folders, whose contents are yet to be checked."""
-    sides = [None if name == "-" else request.secrets.require_public(name, request.cwd) for name in (left, right)]
+    sides = [None if name == "-" else request.resolve(name) for name in (left, right)]
     folders = [side is not None and side.is_folder for side in sides]
     for is_folder, folder, file in ((folders[0], left, right), (folders[1], right, left)):
         if is_folder and not all(folders):
@@ -58,7 +102,7 @@ def _pairs(arguments: Arguments) -> list[tuple[str, str]]:
     return [(arguments.operands[0], arguments.operands[1])] if len(arguments.operands) == 2 else []
 
 
-def _diff(request: GuardRequest, arguments: Arguments) -> list[str] | None:
+def _diff(request: GuardRequest, arguments: Arguments) -> list[str]:
     """Comparing folders leaves out the secrets whose contents would be compared."""
     request.reads(*arguments.operands)
     walk = FolderWalk(request)
@@ -83,16 +127,73 @@ def _diff(request: GuardRequest, arguments: Arguments) -> list[str] | None:
                     secret_names.add(path)
                 elif not secret:
                     public.setdefault(os.path.basename(path), set()).add(path)
+    # diff repeats its options in the heading of each file in a folder, so words that are in order stay as they are.
+    in_order = request.flavour == "gnu" and arguments.in_order == [*arguments.options, *arguments.operands]
+    words = list(arguments.typed) if in_order else arguments.portable()
     if not secret_names:
-        return None
+        return words
+    if request.flavour != "gnu":
+        raise unsafe(min(secret_names), "is a secret, and only GNU diff can be trusted to leave it out")
     names = sorted({os.path.basename(path) for path in secret_names})
     for name in names:
         if hidden_too := public.get(name, set()) - secret_names:
             raise unsafe(min(hidden_too), "shares its name with a secret, and diff can leave out only both or neither")
-    return [*("--exclude=" + re.sub(r"[\\*?\[]", r"\\\g<0>", name) for name in names), *request.argv[1:]]
+    return [*(f"--exclude={literal_glob(name)}" for name in names), *words]
 
+
+_TEST = Program(
+    check=_test, shows_contents=False, allows=["test -f .env", "test -d src -a README.md -nt x", "[ -e x ]", "[ a = a"]
+)
 
 PROGRAMS = {
+    "ls": Program(
+        Syntax(
+            f"""{_LS} --author --block-size=SIZE -D|--dired --classify[=WHEN] --file-type --format=WORD --full-time
+            --group-directories-first --si --dereference-command-line-symlink-to-dir --hide=GLOB --hyperlink[=WHEN]
+            --indicator-style=WORD -I|--ignore=GLOB -N|--literal --show-control-chars -Q|--quote-name --sort=WORD
+            --quoting-style=WORD --time=WORD --time-style=STYLE -T|--tabsize=N -w|--width=N -Z|--context --zero"""
+        ),
+        _ls,
+        bsd=Syntax(f"{_LS} -@ -e -O -P -W -% -, -I -T -w -y -D=FORMAT"),
+        shows_contents=False,
+        allows=["ls docs -1R", "ls -d .env .co", "ls -I '*.md' --sort size", "ls -- -o.txt"],
+        refuses=["ls --no-such-option", "ls -j"],
+    ),
+    "stat": Program(
+        Syntax("-L|--dereference -f|--file-system --cached=MODE -c|--format=FORMAT --printf=FORMAT -t|--terse"),
+        _stat,
+        bsd=Syntax("-L|--dereference -f=FORMAT -t=FORMAT -F -l -n -q -r -s -x"),
+        shows_contents=False,
+        allows=["stat .env -c '%n %s'"],
+    ),
+    "readlink": Program(
+        Syntax(
+            """-f|--canonicalize -e|--canonicalize-existing -m|--canonicalize-missing -n|--no-newline -q|--quiet
+            -s|--silent -v|--verbose -z|--zero"""
+        ),
+        _readlink,
+        shows_contents=False,
+        allows=["readlink second-link -f"],
+    ),
+    "realpath": Program(
+        Syntax(
+            """-E|--canonicalize -e|--canonicalize-existing -m|--canonicalize-missing -L|--logical -P|--physical
+            -q|--quiet --relative-to=DIR --relative-base=DIR -s|--strip|--no-symlinks -z|--zero"""
+        ),
+        lambda request, arguments: request.describes(
+            *arguments.operands, *arguments.values("--relative-to", "--relative-base")
+        ),
+        shows_contents=False,
+        allows=["realpath guide.md --relative-to src"],
+    ),
+    "basename": Program(
+        Syntax("-a|--multiple -s|--suffix=TEXT -z|--zero", permutes=False),
+        shows_contents=False,
+        allows=["basename a/b-c -c", "basename -s .py src/app.py"],
+    ),
+    "dirname": Program(Syntax("-z|--zero"), shows_contents=False, allows=["dirname src/app.py"]),
+    "test": _TEST,
+    "[": _TEST,
     "file": Program(
         Syntax(
             """-m|--magic-file=PATHS -b|--brief -c|--checking-printout -e|--exclude=TEST --exclude-quiet=TEST -E
@@ -114,6 +215,8 @@ PROGRAMS = {
             "file -m data/magic:.env README.md",
             "file -m deploy/prod README.md",
             "file -m data/magic -f -",
+            "file -d -f -",
+            "file --files-from /dev/stdin",
         ],
     ),
     "tree": Program(
@@ -127,6 +230,7 @@ PROGRAMS = {
             abbreviations=False,
             flag_words=r"-[adfC]*L\d+",
             detached=True,
+            spelling="as typed",
         ),
         _tree,
         allows=["tree -aL 2 deploy", "tree -LI 1 -o docs", "tree .co", "tree --fromfile notes.txt"],
@@ -137,8 +241,9 @@ PROGRAMS = {
             """-0|--null -a|--all -A|--apparent-size -B|--block-size=SIZE -b|--bytes -c|--total -D|-H|--dereference-args
             -d|--max-depth=N --files0-from=FILE -h|--human-readable --inodes -k -L|--dereference -l|--count-links -m
             -P|--no-dereference -S|--separate-dirs --si -s|--summarize -t|--threshold=SIZE --time[=WHICH]
-            --time-style=STYLE -X|--exclude-from=FILE --exclude=GLOB -x|--one-file-system --help --version"""
+            --time-style=STYLE -X|--exclude-from=FILE --exclude=GLOB -x|--one-file-system"""
         ),
+        _du,
         allows=["du -sb .env .co/keys/fixture.key", "du -h --max-depth 1 docs", "du --files0-from=deploy/files0"],
         refuses=["du --files0=.env", "du -sX .env"],
     ),

@@ -26,15 +26,16 @@ _NPM_ENV = {"npm_config_update_notifier": "false", "npm_config_logs_max": "0"}
 
 def _pip(request: GuardRequest, arguments: Arguments) -> list[str]:
     request.reads(*arguments.values("--path"))
-    return ["--disable-pip-version-check", *request.argv[2:]]  # --isolated would ignore the variable
+    return ["--disable-pip-version-check", *arguments.words()]  # --isolated would ignore the variable
 
 
 def _npm_ls(request: GuardRequest, arguments: Arguments) -> None:
-    for given in arguments.options:
-        for value in given.values:
+    for use in arguments.options:
+        for value in use.values:
             if value.startswith("-") and value != "-1":  # npm reads it as an option, even after `=`
-                raise unsafe(value, f"is not a value for {given.spelling}")
+                raise unsafe(value, f"is not a value for {use.spelling}")
     request.reads(*arguments.values("--prefix"))
+    request.describes(".")
 
 
 def _npm_test(request: GuardRequest, _: Arguments) -> None:
@@ -59,6 +60,7 @@ _NPM_LS = Program(
         abbreviations=False,
         flag_words="-ws",
         detached=True,
+        spelling="as typed",
     ),
     _npm_ls,
     _NPM_ENV,
@@ -88,7 +90,7 @@ _PYTEST_VALUES = {
 def _pytest(request: GuardRequest, arguments: Arguments) -> None:
     request.inside_project(".")
     # pytest looks for these in every word before it reads any as a value or an operand.
-    for word in (*arguments.operands, *(value for given in arguments.options for value in given.values)):
+    for word in (*arguments.operands, *(value for use in arguments.options for value in use.values)):
         if word.startswith("@"):
             raise unsafe(word, "takes more arguments from a file")
         if re.match(r"-\D", word):
@@ -170,6 +172,7 @@ PROGRAMS = {
                 "--pastebin": "goes to the network",
             },
             abbreviations=False,
+            spelling="as typed",
         ),
         _pytest,
         sandboxed=False,

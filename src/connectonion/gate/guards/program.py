@@ -1,4 +1,4 @@
-"""A guarded program, and how its argv is read: as the program will read it, against a table of permitted options.
+"""A guarded program, and how its argv is read against a table of permitted options and then respelt.
 
 A table is written like a man page's list of options, with spaces between options and `|` between spellings:
 
@@ -9,17 +9,22 @@ A table is written like a man page's list of options, with spaces between option
     --[no-]index          two flags
     -f|--file=FILE        a value called FILE is a file that the program reads
 
-An option is known by its last spelling.
+An option is known by its last spelling. One that is not in the table is refused.
+
+Versions of a program disagree on an argv: BSD's `head README -n .env` prints `.env`. So the caller's words do not run
+as they came. The options come first, each in one word with its value, then `--`, then the operands.
 """
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from connectonion.gate.guards.request import Guarded, GuardRequest, Unsafe, unsafe
 
+_LETTER = re.compile(r"[0-9]+|.", re.DOTALL)  # the digits of `grep -n12` are one option
 _SPEC = re.compile(r"(?P<names>.+?)(?:\[=(?P<optional>\w+)\]|=(?P<required>[\w,]+))?")
 
 
@@ -33,14 +38,14 @@ class Option(NamedTuple):
 
 
 class OptionUse(NamedTuple):
-    """One use of an option."""
+    """One use of an option in a command."""
 
     option: Option
     spelling: str  # in full, even if it was abbreviated
     values: tuple[str, ...] = ()
 
     def words(self) -> list[str]:
-        """With the value attached, so that the program cannot take it for an option."""
+        """The option with its value attached, so that no program can take the value for an option or a file."""
         if len(self.values) != 1:
             return [self.spelling, *self.values]
         if self.spelling.startswith("--"):
@@ -52,27 +57,42 @@ class OptionUse(NamedTuple):
 class Arguments:
     """The words after a program's name, sorted into options and operands."""
 
+    typed: Sequence[str]
     options: list[OptionUse] = field(default_factory=list)
     operands: list[str] = field(default_factory=list)
     separator: int | None = None  # how many operands came before `--`
     in_order: list[OptionUse | str] = field(default_factory=list)  # options, operands and `--`
-    incomplete: bool = False  # the last option lacks its value, so the program will only print its usage
 
     def has(self, *names: str) -> bool:
-        return any(given.option.name in names for given in self.options)
+        return any(use.option.name in names for use in self.options)
 
     def values(self, *names: str) -> list[str]:
-        return [given.values[-1] for given in self.options if given.option.name in names and given.values]
+        return [use.values[-1] for use in self.options if use.option.name in names and use.values]
 
     def files(self) -> list[str]:
-        """The values that the table calls FILE."""
-        pairs = (pair for given in self.options for pair in zip(given.option.values, given.values, strict=False))
-        return [value for kind, value in pairs if kind == "FILE"]
+        """The values that the table calls FILE. Some programs read `-f=NAME` as `-f NAME`, so that counts too."""
+        pairs = (pair for use in self.options for pair in zip(use.option.values, use.values, strict=False))
+        names = [value for kind, value in pairs if kind == "FILE"]
+        return names + [name.lstrip("=") for name in names if name.startswith("=")]
 
-    def words(self, *, without: str = "") -> list[str]:
-        """The same arguments, spelt in the one way that cannot be misread."""
-        kept = (item for item in self.in_order if isinstance(item, str) or item.option.name != without)
+    def option_words(self, *without: str) -> list[str]:
+        return [word for use in self.options if use.option.name not in without for word in use.words()]
+
+    def portable(self, *without: str) -> list[str]:
+        """The arguments, less some options, as GNU, BSD and BusyBox programs all read them."""
+        return separated(self.option_words(*without), self.operands)
+
+    def words(self, *without: str) -> list[str]:
+        """The arguments, less some options, in the caller's order: for git, to which the place of `--` matters."""
+        kept = (item for item in self.in_order if isinstance(item, str) or item.option.name not in without)
         return [word for item in kept for word in ([item] if isinstance(item, str) else item.words())]
+
+
+def separated(options: Sequence[str], operands: Sequence[str]) -> list[str]:
+    """Options, `--` and operands. A needless `--` is left out, since BusyBox's `realpath` takes it for a file."""
+    if operands and (options or any(operand.startswith(("-", "+")) for operand in operands)):
+        return [*options, "--", *operands]
+    return [*options, *operands]
 
 
 @dataclass(frozen=True)
@@ -85,63 +105,78 @@ class Syntax:
     permutes: bool = True  # options may follow operands
     flag_words: str | None = None  # a regex for words that are a flag as they stand, like `head -5c`
     operand_words: str | None = None  # a regex for words that start with a dash, yet are operands
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a regex for an old spelling -> today's
+    next_word: Mapping[str, str] = field(default_factory=dict)  # an optional value may be the next word, if it matches
     detached: bool = False  # a letter's value is always the next word, and the bundle goes on: `tree -Lo 1 out`
-    harmless: bool = False  # no version has an option that writes, launches or reads, so unknown ones pass
+    # What runs. Only a program with one implementation, and a parser of its own, keeps the caller's order or words.
+    spelling: Literal["portable", "in order", "as typed"] = "portable"
 
     @cached_property
     def table(self) -> dict[str, Option]:
-        table = dict(_parse(self.permitted, None))
+        table = dict(_parse(f"--help --version {self.permitted}", None))
         for specs, reason in self.refused.items():
             table.update(_parse(specs, reason))
         return table
 
     def read(self, words: Sequence[str]) -> Arguments:
         """Raises Unsafe at the first option that is not permitted."""
-        arguments = Arguments()
-        rest = iter(words)
-        for word in rest:
+        arguments = Arguments(words)
+        rest = deque(words)
+        while rest:
+            word = self._modern(rest.popleft())
             if word == "--":
                 arguments.separator = len(arguments.operands)
                 arguments.in_order.append(word)
                 break
-            if (
-                len(word) < 2
-                or word[0] != "-"
-                or (self.operand_words and re.fullmatch(self.operand_words, word, re.DOTALL))
-            ):
+            if _fits(self.flag_words, word):
+                uses = [OptionUse(Option(word), word)]
+            elif len(word) > 1 and word[0] == "-" and not _fits(self.operand_words, word):
+                uses = [self._read_long(word, rest)] if word[1] == "-" else list(self._read_bundle(word, rest))
+            else:
                 arguments.operands.append(word)
                 arguments.in_order.append(word)
-                if not self.permutes:
-                    break
-                continue
-            for given in self._read_options(word, rest):
-                arguments.options.append(given)
-                arguments.in_order.append(given)
-                arguments.incomplete = not given.option.optional and len(given.values) < len(given.option.values)
-        remaining = list(rest)
-        arguments.operands += remaining
-        arguments.in_order += remaining
+                if self.permutes:
+                    continue
+                break
+            arguments.options += uses
+            arguments.in_order += uses
+        arguments.operands += rest
+        arguments.in_order += rest
         return arguments
 
-    def _read_options(self, word: str, rest: Iterator[str]) -> Iterator[OptionUse]:
-        if self.flag_words and re.fullmatch(self.flag_words, word):
-            yield OptionUse(Option(word), word)
-        elif word.startswith("--"):
-            typed, equals, value = word.partition("=")
-            spelling = self._complete(typed)
-            option = self._permit(spelling, typed)
-            yield OptionUse(option, spelling, (value,) if equals else _take(option, rest))
-        else:
-            yield from self._read_bundle(word, rest)
+    def respell(self, arguments: Arguments) -> Sequence[str]:
+        if self.spelling == "portable":
+            return arguments.portable()
+        return arguments.words() if self.spelling == "in order" else arguments.typed
 
-    def _read_bundle(self, word: str, rest: Iterator[str]) -> Iterator[OptionUse]:
-        for end, letter in enumerate(word[1:], 2):
-            spelling = f"-{letter}"
-            option = self._permit(spelling, spelling)
+    def _modern(self, word: str) -> str:
+        for old, new in self.aliases.items():
+            if match := re.fullmatch(old, word, re.DOTALL):
+                return match.expand(new)
+        return word
+
+    def _read_long(self, word: str, rest: deque[str]) -> OptionUse:
+        typed, equals, value = word.partition("=")
+        spelling = self._complete(typed)
+        option = self._permit(spelling, typed)
+        return OptionUse(option, spelling, (value,) if equals else self._take(option, typed, rest))
+
+    def _read_bundle(self, word: str, rest: deque[str]) -> Iterator[OptionUse]:
+        for letter in _LETTER.finditer(word, 1):
+            spelling, end = f"-{letter[0]}", letter.end()
+            for char in letter[0]:
+                option = self._permit(f"-{char}", f"-{char}")
             if option.values and end < len(word) and not self.detached:
                 yield OptionUse(option, spelling, (word[end:],))
                 return
-            yield OptionUse(option, spelling, _take(option, rest))
+            yield OptionUse(option, spelling, self._take(option, spelling, rest))
+
+    def _take(self, option: Option, typed: str, rest: deque[str]) -> tuple[str, ...]:
+        if option.optional:
+            return (rest.popleft(),) if rest and _fits(self.next_word.get(option.name), rest[0]) else ()
+        if len(rest) < len(option.values):
+            raise unsafe(typed, "lacks its value")
+        return tuple(rest.popleft() for _ in option.values)
 
     def _complete(self, typed: str) -> str:
         if typed in self.table or not self.abbreviations:
@@ -151,16 +186,12 @@ class Syntax:
         if refused:
             return refused[0]
         if len({self.table[spelling] for spelling in matches}) > 1:
-            if self.harmless:
-                return typed
             raise unsafe(typed, f"could be any of {', '.join(matches)}; spell it out")
         return matches[0] if matches else typed
 
     def _permit(self, spelling: str, typed: str) -> Option:
         option = self.table.get(spelling)
         if option is None:
-            if self.harmless:
-                return Option(spelling)
             raise not_listed(typed)
         if option.refusal:
             raise unsafe(
@@ -173,8 +204,8 @@ def not_listed(option: str) -> Unsafe:
     return unsafe(option, "is not among this program's read-only options")
 
 
-def _take(option: Option, rest: Iterator[str]) -> tuple[str, ...]:
-    return () if option.optional else tuple(word for _, word in zip(option.values, rest, strict=False))
+def _fits(regex: str | None, word: str) -> bool:
+    return regex is not None and re.fullmatch(regex, word, re.DOTALL) is not None
 
 
 def _parse(specs: str, refusal: str | None) -> Iterator[tuple[str, Option]]:
@@ -191,7 +222,7 @@ def _parse(specs: str, refusal: str | None) -> Iterator[tuple[str, Option]]:
         yield from ((spelling, option) for spelling in spellings)
 
 
-# Checks what a table cannot say. Returns the words to run after the program's name, or None to leave them be.
+# Checks what a table cannot say. Returns the words to run after the program's name, or None for the usual respelling.
 Check = Callable[[GuardRequest, Arguments], Sequence[str] | None]
 
 
@@ -202,20 +233,25 @@ class Program:
     syntax: Syntax | None = None  # None: the check reads the words itself
     check: Check | None = None
     env: Mapping[str, str] = field(default_factory=dict)
+    bsd: Syntax | None = None  # for BSD's version, where its letters mean something else
     sandboxed: bool = True
+    shows_contents: bool = True
     allows: Sequence[str] = ()  # the tests run these in the fixture project, beside the bare program
     refuses: Sequence[str] = ()
 
     def guard(self, request: GuardRequest, name_length: int) -> Guarded:
         """`name_length` is the number of words in the name: 2 for `git log`."""
         name, words = request.argv[:name_length], request.argv[name_length:]
-        arguments = self.syntax.read(words) if self.syntax else Arguments(operands=list(words))
+        syntax = self.bsd if self.bsd and request.flavour == "bsd" else self.syntax
+        arguments = syntax.read(words) if syntax else Arguments(words, operands=list(words))
         self.check_files(request, arguments.files())
-        rewritten = self.check(request, arguments) if self.check else None
-        return Guarded(request.argv if rewritten is None else (*name, *rewritten), self.env, self.sandboxed)
+        checked = self.check(request, arguments) if self.check else None
+        if checked is None:
+            checked = syntax.respell(arguments) if syntax else words
+        return Guarded((*name, *checked), self.env, self.sandboxed, self.shows_contents)
 
     def check_files(self, request: GuardRequest, names: Sequence[str]) -> None:
-        """Those that its options name."""
+        """Check the files that its options name."""
         request.reads(*names)
 
 

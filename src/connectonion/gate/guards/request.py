@@ -1,17 +1,26 @@
 """What a guard is asked and what it answers, with the checks on files and folders that all guards share."""
 
 import os
+import re
 import stat
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from typing import Literal
 
 from connectonion.core.errors import ConnectOnionError
 from connectonion.core.text import printable
 from connectonion.gate.scope import Scope
-from connectonion.gate.secrets import Secrets, secret_error
-from connectonion.gate.secrets.resolve import UnknowableError, resolve, within
+from connectonion.gate.secrets import SecretError, Secrets, secret_error
+from connectonion.gate.secrets.resolve import Resolved, UnknowableError, resolve, within
 from connectonion.gate.secrets.rules import entries
 
+Flavour = Literal["gnu", "bsd", "busybox"]
+
+MAX_ENTRIES = 50_000  # in one command's walks: under a fifth of a second of the host's time
+_COST_OF_A_CHECK = 10  # in entries
+_BASE_SYSTEM = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
 _LIST_BYTES = 1 << 20
 _LIST_NAMES = 5_000
 
@@ -26,6 +35,18 @@ class OutOfScope(ConnectOnionError):
 
 def unsafe(word: str, reason: str) -> Unsafe:
     return Unsafe(f"`{printable(word)}` {reason}")
+
+
+@cache
+def flavour_of(executable: str | None) -> Flavour:
+    """Whose version a program is. One that is mistaken for GNU's fails on the GNU options that a guard adds."""
+    if executable is None:
+        return "gnu"
+    real = os.path.realpath(executable)
+    busybox = os.path.join(os.path.dirname(real), "busybox")
+    if os.path.exists(busybox) and os.path.samefile(real, busybox):
+        return "busybox"
+    return "bsd" if sys.platform != "linux" and os.path.dirname(real) in _BASE_SYSTEM else "gnu"
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +72,53 @@ class GuardRequest:
     def secrets(self) -> Secrets:
         return self.scope.secrets
 
+    @property
+    def flavour(self) -> Flavour:
+        return flavour_of(self.executable)
+
     def path(self, name: str) -> str:
         """Where the host finds what the command calls `name`: through /proc/self, the two see different files."""
         folder, last = os.path.split(name)
+        return os.path.join(self._target(folder), last)
+
+    def resolve(self, name: str) -> Resolved:
+        """Where a name leads, if the caller may read what is there. Raises SecretError or OutOfScope."""
+        resolved = self.secrets.require_public(name, self.cwd)
+        self.require_in_scope(name, resolved.path)
+        return resolved
+
+    def hides(self, name: str) -> bool:
+        """Whether a search must pass over a name, as a secret or as outside the scope."""
         try:
-            return os.path.join(resolve(folder, self.cwd).path, last)
+            self.resolve(name)
+        except (SecretError, OutOfScope):
+            return True
+        return False
+
+    def require_in_scope(self, name: str, real: str) -> None:
+        if reason := self.scope.why_unreadable(real):
+            raise OutOfScope(f"`{printable(self.cwd if name == '.' else name)}` {reason}")
+
+    def describes(self, *names: str, follow: bool = True) -> None:
+        """The program will show these files' sizes or times, or list these folders. A secret's are not secret."""
+        if self.scope.read is not None:
+            for name in names:
+                self.require_in_scope(name, self._target(name) if follow else os.path.normpath(self.path(name)))
+
+    def lists_below(self, *names: str, follow: str | None = None) -> None:
+        """The program will list these folders to any depth. `follow` is its option, if given, for following links."""
+        if self.scope.read is None:
+            return
+        if follow:
+            raise OutOfScope(f"`{follow}` follows links, which could lead outside what this caller may read")
+        for name in names:
+            self.require_in_scope(name, real := self._target(name))
+            if os.path.isdir(real) and not self.scope.reads_all_of(real):
+                raise OutOfScope(f"`{printable(name)}` is a system folder, which this caller may list but not walk")
+
+    def _target(self, name: str) -> str:
+        try:
+            return resolve(name, self.cwd).path
         except UnknowableError:
             raise secret_error(name) from None
 
@@ -63,7 +126,7 @@ class GuardRequest:
         """The program will read these files; `-` is its stdin."""
         for name in names:
             if name != "-":
-                self.secrets.require_public(name, self.cwd)
+                self.resolve(name)
 
     def reads_listed(self, names: Iterable[str]) -> None:
         """As `reads`, for names that came out of a file, of which there could be any number."""
@@ -74,16 +137,23 @@ class GuardRequest:
 
     def inside_project(self, name: str) -> str:
         """The real path of something that a test runner may run."""
-        real = self.secrets.require_public(name, self.cwd).path
+        real = self.resolve(name).path
         if not within(real, os.path.realpath(self.secrets.project)):
             raise unsafe(self.cwd if name == "." else name, "lies outside the project, and only its own tests may run")
         return real
+
+    def checkable_contents(self, name: str) -> str:
+        """The text of a file that holds a script, or names other files. A stream is refused."""
+        text = self.contents(name)
+        if text is None:
+            raise unsafe(name, "is a stream, so what it holds cannot be checked first; name a file")
+        return text
 
     def contents(self, name: str) -> str | None:
         """The text of a file that names other files. None for a stream, which cannot be read twice."""
         if name == "-":
             return None
-        resolved = self.secrets.require_public(name, self.cwd)
+        resolved = self.resolve(name)
         if resolved.is_own or resolved.path.startswith("/proc/"):
             return None
         if resolved.status is None or resolved.is_folder or resolved.path == os.devnull:
@@ -98,10 +168,6 @@ class GuardRequest:
         if len(data) > _LIST_BYTES:
             raise unsafe(name, "is over 1 MiB, too long to check for secrets")
         return os.fsdecode(data)
-
-
-MAX_ENTRIES = 50_000  # under a fifth of a second of the host's time
-_COST_OF_A_CHECK = 10  # in entries
 
 
 class FolderWalk:
@@ -123,16 +189,17 @@ class FolderWalk:
     ) -> Iterator[tuple[str, bool]]:
         """Each path below `root`, relative to it, and whether it is a secret. Secret folders are not entered.
 
+        What lies outside the caller's scope counts as a secret.
         `follow` says that the program follows links. `enter` is asked about each folder, by its relative path.
         A way back to a folder above counts as a secret: it leads to all of them again, under other paths.
         """
         secrets = self._request.secrets
         inodes = secrets.inodes()
-        start = secrets.require_public(root, self._request.cwd).path
+        start = self._request.resolve(root).path
         pending: list[tuple[str, str, tuple[str, ...]]] = [(start, "", (start,))]
         while pending:
             folder, prefix, above = pending.pop()
-            is_suspect = secrets.suspects_in(folder)
+            is_suspect = secrets.suspects_in(folder) if self._request.scope.reads_all_of(folder) else bool
             for entry in self.listing(root, folder):
                 relative, is_link = prefix + entry.name, entry.is_symlink()
                 if is_link and not follow:
@@ -142,10 +209,10 @@ class FolderWalk:
                 secret = False
                 if not is_ordinary or entry.inode() in inodes or is_suspect(entry.name):
                     self._left -= _COST_OF_A_CHECK
-                    secret = secrets.covers(entry.path, self._request.cwd)
+                    secret = self._request.hides(entry.path)
                 real = entry.path
                 if is_link and not secret:
-                    target = secrets.require_public(entry.path, self._request.cwd)
+                    target = self._request.resolve(entry.path)
                     real, is_folder = target.path, target.is_folder
                 secret = secret or real in above
                 yield relative, secret
@@ -154,3 +221,21 @@ class FolderWalk:
 
     def secrets(self, root: str, *, follow: bool, enter: Callable[[str], bool] = lambda _: True) -> set[str]:
         return {path for path, secret in self.entries(root, follow=follow, enter=enter) if secret}
+
+    def secrets_not_named(
+        self, root: str, *, follow: bool = False, thorough: bool = False, enter: Callable[[str], bool] = lambda _: True
+    ) -> set[str]:
+        """The secrets below a folder, relative to it, that a program misses if it leaves out secret names.
+
+        Most are known without a walk. `thorough` forces one, for a program that reads devices too.
+        """
+        secrets, real = self._request.secrets, self._request.resolve(root).path
+        if follow or thorough or secrets.needs_walk(real) or not self._request.scope.reads_all_of(real):
+            found = self.secrets(root, follow=follow, enter=enter)
+            return {path for path in found if not secrets.rules.is_secret_name(*os.path.split(f"{real}/{path}"))}
+        return {os.path.relpath(place, real) for place in secrets.known_below(real)}
+
+
+def literal_glob(name: str) -> str:
+    """A glob that matches only this name."""
+    return re.sub(r"[\\*?\[\]{} ]", r"\\\g<0>", name)

@@ -3,10 +3,11 @@
 import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 from connectonion.gate.guards.program import Program
-from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
+from connectonion.gate.guards.request import Guarded, GuardRequest, flavour_of, unsafe
 from connectonion.gate.scope import Scope
 
 
@@ -16,7 +17,16 @@ def _patterns(text: str) -> tuple[str, ...]:
 
 SHIPPED_TOOLS = ("read", "read_file", "glob", "grep", "search", "list_files", "ask_user")
 
-SHIPPED_PATTERNS = _patterns("""
+# Shipped since 0.2. An owner's top-level entry for one of them keeps its earlier meaning.
+ADDED_PATTERNS = _patterns("sed *, find *, rg *, git grep *, zcat *, true, false, test *, [ *, hostname *")
+
+# Guarded, but given only by the `operator` role.
+OPERATOR_PATTERNS = _patterns(
+    "journalctl *, systemctl status *, systemctl is-active *, systemctl list-units *, ss *, pgrep *"
+)
+
+SHIPPED_PATTERNS = (
+    _patterns("""
     co *,
     cat *, head *, tail *, nl *, wc *, file *, stat *, diff *, tree *, du *,
     basename *, dirname *, realpath *, readlink *,
@@ -31,6 +41,8 @@ SHIPPED_PATTERNS = _patterns("""
     pytest *, npm test,
     grep *, git status *, git rev-parse *, id *
 """)
+    + ADDED_PATTERNS
+)
 
 # Not shipped, but upstream's `co init` writes them into host.yaml, where they keep a guard.
 _UPSTREAM_PATTERNS = _patterns("""
@@ -38,30 +50,22 @@ _UPSTREAM_PATTERNS = _patterns("""
     git describe *, git shortlog *, git stash list, git config --list
 """)
 
-# Shipped since 0.2. An owner's top-level entry for one of them keeps its earlier meaning.
-ADDED_PATTERNS: tuple[str, ...] = ()
-
-# Guarded, but given only by the `operator` role.
-OPERATOR_PATTERNS: tuple[str, ...] = ()
-
-GUARDED_PATTERNS = frozenset(SHIPPED_PATTERNS + _UPSTREAM_PATTERNS)
-
-# No option of these writes, starts a program or shows what is in a file. Some are listed only with exact arguments.
-_ANY_ARGUMENTS = """
-    ls stat df basename dirname realpath readlink echo tr pwd uname free uptime whoami which id groups printenv
-    locale arch nproc lsb_release sw_vers system_profiler vm_stat
-"""
-_HARMLESS = frozenset(_ANY_ARGUMENTS.split())
+GUARDED_PATTERNS = frozenset(SHIPPED_PATTERNS + OPERATOR_PATTERNS + _UPSTREAM_PATTERNS)
 
 # The module that holds each program's table, which is loaded when one of its programs is first called.
 FAMILIES = {
-    "text": "cat head tail nl wc sort uniq cut column md5sum sha256sum shasum cksum jq",
-    "files": "file tree du diff",
-    "grep": "grep",
-    "system": "date env top hostname sysctl lscpu ps",
+    "text": "cat head tail nl wc sort uniq cut column tr zcat md5sum sha256sum shasum cksum jq",
+    "files": "ls stat readlink realpath basename dirname test [ file tree du diff",
+    "search": "grep rg find",
+    "sed": "sed",
+    "system": """echo pwd true false whoami arch groups nproc printenv which locale uptime uname id lsb_release free df
+        sw_vers vm_stat system_profiler journalctl systemctl ss pgrep date env top hostname sysctl lscpu ps""",
     "git.commands": "git",
     "packages": "pip npm python python3 node go pytest",
 }
+# BSD's versions give these programs' letters other meanings, and some of those show environments.
+_OFF_ON_BSD = ("ps", "top", "pgrep")
+_OFF = "is off on this host, because its guard knows only Linux's version of the program"
 _FAMILY_OF = {program: family for family, programs in FAMILIES.items() for program in programs.split()}
 
 _PYTHON = re.compile(r"python(?:3(?:\.\d+)?)?")
@@ -84,19 +88,31 @@ def guard(argv: Sequence[str], cwd: str, scope: Scope, executable: str | None) -
 
     `executable` is where PATH has the program, which tells whose version of it this is.
     """
-    words = tuple(argv)
-    if words[0] in _HARMLESS:
-        return Guarded(words, shows_contents=False)
-    if family := _FAMILY_OF.get(words[0]):
+    request = GuardRequest(tuple(argv), cwd, scope, executable)
+    if argv[0] in _OFF_ON_BSD and request.flavour == "bsd":
+        raise unsafe(argv[0], _OFF)
+    plain = plain_form(argv) or argv
+    if plain[0] != argv[0]:
+        return _guard_module(request, plain)
+    if family := _FAMILY_OF.get(argv[0]):
         for length in (1, 2):
-            if program := programs(family).get(" ".join(words[:length])):
-                return program.guard(GuardRequest(words, cwd, scope, executable), length)
-    raise unsafe(" ".join(words[:2]), "has no read-only form that the host knows")
+            if program := programs(family).get(" ".join(plain[:length])):
+                return program.guard(request, length)
+    raise unsafe(" ".join(plain[:2]), "has no read-only form that the host knows")
+
+
+def _guard_module(request: GuardRequest, plain: Sequence[str]) -> Guarded:
+    """Guard `python -m pytest` as `pytest`."""
+    python, *options = request.argv[: len(request.argv) - len(plain) + 1]
+    if not re.fullmatch(r"(?:-[Bu]+ )*-[Bu]*m ?pytest", " ".join(options)):
+        raise unsafe(" ".join(options), "may hold no option of Python's but -B and -u")
+    guarded = guard(plain, request.cwd, request.scope, None)
+    return replace(guarded, argv=(python, *options, *guarded.argv[1:]))
 
 
 def switched_off(find_program: Callable[[str], str | None]) -> list[str]:
     """A warning for each entry that is off here, because its guard cannot vouch for this system's program."""
-    return []
+    return [f"`{name} *` {_OFF}." for name in _OFF_ON_BSD if flavour_of(find_program(name)) == "bsd"]
 
 
 def plain_form(argv: Sequence[str]) -> tuple[str, ...] | None:

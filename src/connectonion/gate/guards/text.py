@@ -1,31 +1,36 @@
 """Programs that print, reshape or checksum the text of files."""
 
+import os
 import re
 from collections.abc import Iterator
 
 from connectonion.gate.guards.program import Arguments, Program, Syntax, reads_operands
 from connectonion.gate.guards.request import GuardRequest, unsafe
 
-_DIGITS = "-0 -1 -2 -3 -4 -5 -6 -7 -8 -9"
+_GZIP_SUFFIXES = (".gz", ".z", ".Z", "-z", "-gz", "_z")
 _ENDS = "-c|--bytes=N -n|--lines=N -q|--silent|--quiet -v|--verbose -z|--zero-terminated"
 
 
 def _wc(request: GuardRequest, arguments: Arguments) -> None:
     request.reads(*arguments.operands)
-    for name in arguments.values("--files0-from"):  # a list on stdin passes: only counts come out
-        request.reads_listed((request.contents(name) or "").split("\0"))
+    for name in arguments.values("--files0-from"):
+        # A list on stdin passes, since only counts come out, but for a caller who may not learn even those.
+        listed = request.contents(name) if request.scope.read is None else request.checkable_contents(name)
+        request.reads_listed((listed or "").split("\0"))
 
 
-def _sort(request: GuardRequest, arguments: Arguments) -> list[str] | None:
+def _sort(request: GuardRequest, arguments: Arguments) -> list[str]:
     request.reads(*arguments.operands)
     for name in arguments.values("--files0-from"):
-        listed = request.contents(name)
-        if listed is None:
-            raise unsafe(f"--files0-from={name}", "takes file names from a stream, which cannot be checked for secrets")
-        request.reads_listed(listed.split("\0"))
-    if arguments.has("--temporary-directory") and not arguments.incomplete:
-        return arguments.words(without="--temporary-directory")  # the output is the same with the private folder
-    return None
+        request.reads_listed(request.checkable_contents(name).split("\0"))
+    return arguments.portable("--temporary-directory")  # the output is the same with the private folder
+
+
+def _zcat(request: GuardRequest, arguments: Arguments) -> None:
+    """Where a name does not exist, gzip tries it with each of its suffixes."""
+    request.reads(*arguments.operands)
+    for name in arguments.operands:
+        request.reads(*(name + suffix for suffix in _GZIP_SUFFIXES if os.path.lexists(request.path(name + suffix))))
 
 
 def _uniq(request: GuardRequest, arguments: Arguments) -> None:
@@ -36,7 +41,7 @@ def _uniq(request: GuardRequest, arguments: Arguments) -> None:
 
 
 _SUMS = "-b|--binary -c|--check --tag -t|--text --ignore-missing --strict -w|--warn"
-_GNU_SUMS = f"{_SUMS} -z|--zero --quiet --status --help --version"
+_GNU_SUMS = f"{_SUMS} -z|--zero --quiet -s|--status"
 _ESCAPES = {"n": "\n", "r": "\r"}
 
 
@@ -60,24 +65,44 @@ def _checksum(request: GuardRequest, arguments: Arguments) -> None:
             request.reads_listed(_named_in(request.contents(name) or ""))
 
 
-# Directives come first in a filter. Versions disagree on where a comment ends, so after one the whole text is searched.
-_MAY_HAVE_DIRECTIVES = re.compile(r"\s*(?:#|(?:module|import|include)\b)")
-_DIRECTIVE = re.compile(r"""(?<![\w.$"])(import|include)\s*["#@]""")
-_READS_A_MODULE = re.compile(r"""(?<![\w$"])(?<!(?<![\d.])\.)(modulemeta)\b""")
+# Versions of jq disagree on where a comment ends: at a carriage return, or not even at an escaped newline.
+_JQ_COMMENTS = (r"#[^\n]*", r"#[^\r\n]*", r"#(?:\\\\|\\\r?\n|[^\n])*")
+_JQ_STRING_PART = re.compile(r'(?:[^"\\]|\\[^(])*+("|\\\(|\\?\Z)')
+# A keyword, unless it is part of a name, a field or a variable. In `1.modulemeta` the dot belongs to the number.
+_JQ_LOADS = re.compile(r"""(?<![\w$])(?<!(?<![\d.])\.)(?:(?:import|include)(?=\s*["@])|modulemeta\b)""")
 
 
 def _jq(request: GuardRequest, arguments: Arguments) -> None:
     """A filter can read files through its modules, so filters that load one are refused."""
     if not arguments.operands:
         return
-    text: str | None = arguments.operands[0]
-    if arguments.has("--from-file"):
-        text = request.contents(arguments.operands[0])
-    if text is None:
-        raise unsafe(arguments.operands[0], "is a stream, so the filter cannot be checked for imports")
-    if loads := (_MAY_HAVE_DIRECTIVES.match(text) and _DIRECTIVE.search(text)) or _READS_A_MODULE.search(text):
-        raise unsafe(loads[1], "loads a file that cannot be checked for secrets; use --slurpfile or --rawfile")
+    first = arguments.operands[0]
+    text = request.checkable_contents(first) if arguments.has("--from-file") else first
+    if re.search("import|include|modulemeta", text):
+        for comment in _JQ_COMMENTS:
+            if loads := _JQ_LOADS.search(_jq_code(text, comment)):
+                raise unsafe(loads[0], "loads a file that cannot be checked for secrets; use --slurpfile or --rawfile")
     request.reads(*_jq_inputs(arguments))
+
+
+def _jq_code(text: str, comment: str) -> str:
+    """A filter without its comments and the text of its strings. The code in a string's `\\(...)` is kept."""
+    tokens = re.compile(rf'{comment}|["()]|[^#"()]+')
+    code = []
+    interpolating: list[bool] = []  # for each open parenthesis, whether a string goes on after it
+    position = 0
+    while token := tokens.match(text, position):
+        position = token.end()
+        code.append(" " if token[0].startswith("#") else token[0])
+        if token[0] == "(":
+            interpolating.append(False)
+        elif token[0] == '"' or (token[0] == ")" and interpolating and interpolating.pop()):
+            part = _JQ_STRING_PART.match(text, position)
+            assert part
+            position = part.end()
+            if part[1] == "\\(":
+                interpolating.append(True)
+    return "".join(code)
 
 
 def _jq_inputs(arguments: Arguments) -> list[str]:
@@ -96,22 +121,31 @@ def _jq_inputs(arguments: Arguments) -> list[str]:
 
 PROGRAMS = {
     "cat": Program(
-        Syntax(harmless=True),
+        Syntax(
+            """-A|--show-all -b|--number-nonblank -e -E|--show-ends -n|--number -s|--squeeze-blank -t -T|--show-tabs -u
+            -v|--show-nonprinting"""
+        ),
         reads_operands,
-        allows=["cat -nA README.md", "cat -- -o.txt", "cat .env.example", "cat /dev/stdin", "cat --no-such-option"],
-        refuses=["cat .env", "cat -n -- second-link", "cat /proc/self/cwd/.env", "cat deploy/.env.example"],
+        allows=["cat -nA README.md", "cat -- -o.txt", "cat .env.example", "cat /dev/stdin"],
+        refuses=[
+            "cat --no-such-option",
+            "cat .env",
+            "cat -n -- second-link",
+            "cat /proc/self/cwd/.env",
+            "cat deploy/.env.example",
+        ],
     ),
     "head": Program(
-        Syntax(_ENDS, flag_words=r"-\d\w*", harmless=True),
+        Syntax(_ENDS, flag_words=r"-\d+[bcklmqvz]*"),
         reads_operands,
         allows=["head -2 README.md", "head -n -1 README.md", "head --li 1 README.md", "head -5c README.md"],
         refuses=["head -5c .env", "head -n1 .env", "head README.md --lines 1 env-link"],
     ),
     "tail": Program(
         Syntax(
-            f"{_ENDS} -f -F --follow[=HOW] --max-unchanged-stats=N --pid=PID --retry -s|--sleep-interval=N --debug",
-            flag_words=r"-\d\w*",
-            harmless=True,
+            f"{_ENDS} -f -F --follow[=HOW] --max-unchanged-stats=N --pid=PID --retry -s|--sleep-interval=N -r --debug",
+            flag_words=r"-\d+[bcl]?f?",
+            aliases={r"\+(\d+)l?": r"-n+\1", r"\+(\d+)c": r"-c+\1", r"-(\d+)": r"-n\1"},
         ),
         reads_operands,
         allows=["tail -n +2 README.md", "tail +2 README.md", "tail -3c README.md"],
@@ -121,8 +155,7 @@ PROGRAMS = {
         Syntax(
             """-b|--body-numbering=STYLE -d|--section-delimiter=CC -f|--footer-numbering=STYLE -p|--no-renumber
             -h|--header-numbering=STYLE -i|--line-increment=N -l|--join-blank-lines=N -n|--number-format=FORMAT
-            -s|--number-separator=TEXT -v|--starting-line-number=N -w|--number-width=N""",
-            harmless=True,
+            -s|--number-separator=TEXT -v|--starting-line-number=N -w|--number-width=N"""
         ),
         reads_operands,
         allows=["nl -ba -s .env README.md"],
@@ -130,13 +163,18 @@ PROGRAMS = {
     ),
     "cut": Program(
         Syntax(
-            """-b|--bytes=LIST -c|--characters=LIST -d|--delimiter=CHAR -f|--fields=LIST -n --complement
-            -s|--only-delimited --output-delimiter=TEXT -z|--zero-terminated""",
-            harmless=True,
+            """-b|--bytes=LIST -c|--characters=LIST -d|--delimiter=CHAR -f|--fields=LIST -F=LIST --complement
+            -n|--no-partial -s|--only-delimited -O|--output-delimiter=TEXT -w --whitespace-delimited[=HOW]
+            -z|--zero-terminated"""
         ),
         reads_operands,
         allows=["cut -d, -f1,2 --output-delimiter .env data/items.csv"],
-        refuses=["cut -d= -f2 .env", "cut -c 1- -- .env"],
+        refuses=[
+            "cut -d= -f2 .env",
+            "cut -c 1- -- .env",
+            "cut -f1 -Od deploy/prod/.env",
+            "cut -f1 -Yd deploy/prod/.env",
+        ],
     ),
     "column": Program(
         Syntax(
@@ -145,18 +183,30 @@ PROGRAMS = {
             -H|--table-hide=COLUMNS -R|--table-right=COLUMNS -T|--table-truncate=COLUMNS -W|--table-wrap=COLUMNS
             -m|--table-maxout -L|--table-empty-lines|--keep-empty-lines -J|--json -r|--tree=COLUMN -i|--tree-id=COLUMN
             -p|--tree-parent=COLUMN -c|--columns|--output-width=N -o|--output-separator=TEXT -s|--separator=TEXT
-            -S|--use-spaces=N -x|--fillrows""",
-            harmless=True,
+            -S|--use-spaces=N -x|--fillrows"""
         ),
-        # BSD's -n is a flag, so there the word after it is a file.
-        lambda request, arguments: request.reads(*arguments.operands, *arguments.values("--table-name")),
+        reads_operands,
         allows=["column -s, -t -o ' | ' data/items.csv"],
         refuses=["column -t .env"],
+    ),
+    "zcat": Program(
+        Syntax(
+            "-c|--stdout -d|--decompress -f|--force -l|--list -q|--quiet -t|--test -v|--verbose",
+            {"-r|--recursive -S|--suffix": "reads files that are not named, and cannot be checked for secrets"},
+        ),
+        _zcat,
+        allows=["zcat -f README.md", "zcat README.md --force -q", "zcat missing.gz"],
+        refuses=["zcat -f .env", "zcat -fr deploy", "zcat -f -S v .en"],
+    ),
+    "tr": Program(
+        Syntax("-c|-C|--complement -d|--delete -s|--squeeze-repeats -t|--truncate-set1", permutes=False),
+        shows_contents=False,
+        allows=["tr -d -- -x", "tr a-z -A"],
     ),
     "wc": Program(
         Syntax(
             """-c|--bytes -m|--chars -l|--lines -L|--max-line-length -w|--words --files0-from=FILE --total=WHEN
-            --debug --help --version"""
+            --debug"""
         ),
         _wc,
         allows=["wc -lw README.md notes.txt", "wc --files0-from=-"],
@@ -164,12 +214,13 @@ PROGRAMS = {
     ),
     "sort": Program(
         Syntax(
-            f"""-b|--ignore-leading-blanks -d|--dictionary-order -f|--ignore-case -g|--general-numeric-sort
+            """-b|--ignore-leading-blanks -d|--dictionary-order -f|--ignore-case -g|--general-numeric-sort
             -i|--ignore-nonprinting -M|--month-sort -h|--human-numeric-sort -n|--numeric-sort -R|--random-sort
             --random-source=FILE -r|--reverse --sort=WORD -V|--version-sort --batch-size=N -c -C --check[=HOW] --debug
             --files0-from=FILE -k|--key=KEY -m|--merge -s|--stable -S|--buffer-size=SIZE -t|--field-separator=CHAR
-            -T|--temporary-directory=DIR --parallel=N -u|--unique -z|--zero-terminated --help --version {_DIGITS}""",
+            -T|--temporary-directory=DIR --parallel=N -u|--unique -z|--zero-terminated""",
             {"-o|--output": "writes a file", "--compress-program": "starts another program"},
+            aliases={rf"\+{skipped}": f"-k{skipped + 1}" for skipped in range(10)},
         ),
         _sort,
         allows=["sort -to -k2 data/items.csv", "sort -- -o.txt", "sort notes.txt --rev", "sort -rT /tmp notes.txt"],
@@ -188,12 +239,26 @@ PROGRAMS = {
     ),
     "uniq": Program(
         Syntax(
-            f"""-c|--count -d|--repeated -D --all-repeated[=HOW] -f|--skip-fields=N --group[=HOW] -i|--ignore-case
-            -s|--skip-chars=N -u|--unique -z|--zero-terminated -w|--check-chars=N --help --version {_DIGITS}"""
+            """-c|--count -d|--repeated -D --all-repeated[=HOW] -f|--skip-fields=N --group[=HOW] -i|--ignore-case
+            -s|--skip-chars=N -u|--unique -z|--zero-terminated -w|--check-chars=N""",
+            aliases={r"\+(\d+)": r"-s\1", r"-(\d+)": r"-f\1"},
         ),
         _uniq,
-        allows=["uniq -f 1 -w 4 logs/app.log", "uniq --skip-f 1 logs/app.log", "uniq notes.txt -"],
-        refuses=["uniq notes.txt marker", "uniq - marker", "uniq --group notes.txt marker", "uniq -- notes.txt -c"],
+        allows=[
+            "uniq -f 1 -w 4 logs/app.log",
+            "uniq --skip-f 1 logs/app.log",
+            "uniq notes.txt -",
+            "uniq +1 notes.txt",
+            "uniq -1 logs/app.log",
+            "uniq - -c",
+        ],
+        refuses=[
+            "uniq notes.txt marker",
+            "uniq - marker",
+            "uniq -- +1 marker",
+            "uniq --group notes.txt marker",
+            "uniq -- notes.txt -c",
+        ],
     ),
     "md5sum": Program(Syntax(_GNU_SUMS), _checksum, allows=["md5sum --tag README.md"], refuses=["md5sum -b .env"]),
     "sha256sum": Program(
@@ -223,6 +288,7 @@ PROGRAMS = {
             --jsonargs -b|--binary -V|--version --build-configuration -h|--help --debug-dump-disasm --debug-trace""",
             {"--run-tests": "runs filters that cannot be checked", "--in-place": "writes a file"},
             abbreviations=False,
+            spelling="as typed",
             operand_words=r"-[^-A-Za-z0].*",
         ),
         _jq,
@@ -233,6 +299,8 @@ PROGRAMS = {
             "jq -n --rawfile text README.md '$text | length'",
             'jq -n \'{include: 1, text: "import \\"x\\""} | .include\'',
             "jq -n '-1'",
+            "jq -n '# include \"x\";\n1'",
+            'jq -n \'# note\n"import \\"x\\" modulemeta \\("include ")"\'',
         ],
         refuses=[
             "jq -r .token .env.json",
@@ -244,6 +312,8 @@ PROGRAMS = {
             'jq -n \'import ".env" as $e {search: "./"}; $e\'',
             "jq -n -L . '# note\nimport \".env\" as $e; $e'",
             "jq -n -f /dev/stdin",
+            'jq -n \'"\\(".env" | modulemeta)"\'',
+            'jq -n \'# a\\\n"\ninclude "x"; 1\'',
             "jq --run-tests .env",
             "jq -nL .env.json -R . .env",
         ],

@@ -2,17 +2,27 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from connectonion.gate.guards.git import tables
-from connectonion.gate.guards.git.repository import masking_logins, overrides, read_settings
+from connectonion.gate.guards.git.repository import (
+    Setting,
+    git_folder,
+    history_folders,
+    masking_logins,
+    overrides,
+    owners_files,
+    work_tree,
+)
 from connectonion.gate.guards.git.uncommitted import (
     at_top,
     check_none_tracked,
     check_staged,
     diff_words,
+    excluding_secrets,
+    grep_words,
     real_cwd,
-    without_secrets,
+    settings_for,
 )
 from connectonion.gate.guards.program import Arguments, Program
 from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
@@ -31,6 +41,8 @@ _LISTS_BRANCHES = ("--list", "--contains", "--no-contains", "--merged", "--no-me
 
 @dataclass(frozen=True)
 class _Git(Program):
+    """One of git's commands. It runs in the repository that was checked, with no helper program and no write."""
+
     def check_files(self, request: GuardRequest, names: Sequence[str]) -> None:
         """git moves to the top of the working tree, and opens some options' files from there."""
         if names:
@@ -38,10 +50,62 @@ class _Git(Program):
             at_top(request).reads(*names)
 
     def guard(self, request: GuardRequest, name_length: int) -> Guarded:
-        settings = read_settings(real_cwd(request), request.secrets.home)
-        git, *words = super().guard(request, name_length).argv
-        masks = masking_logins(settings) if words[0] == "remote" else {}
-        return Guarded((git, *overrides(settings, words[0]), *words), _ENV | masks)
+        request, moves = _after_own_options(request)
+        _check_scope(request)
+        settings = settings_for(request)
+        guarded = super().guard(request, name_length)
+        git, verb, *words = guarded.argv
+        return replace(
+            guarded,
+            argv=(git, *moves, *overrides(settings, verb), verb, *words),
+            env=_environment(request, settings, verb),
+            shows_contents=self.shows_contents or (verb == "status" and not {"-v", "--verbose"}.isdisjoint(words)),
+        )
+
+
+def _after_own_options(request: GuardRequest) -> tuple[GuardRequest, list[str]]:
+    """The request without the options before its verb, in the folder that `-C` leads to, and the words to go there."""
+    git, *words = request.argv
+    moves: list[str] = []
+    while words[0].startswith("-"):
+        option = words.pop(0)
+        if option == "-C":
+            request = replace(request, cwd=request.secrets.require_public(words.pop(0), request.cwd).path)
+            moves = ["-C", request.cwd]
+        elif option not in ("--no-pager", "-P", "--no-optional-locks"):
+            raise unsafe(option, "may not come before git's command; only -C DIR and --no-pager may")
+    return replace(request, argv=(git, *words)), moves
+
+
+def _check_scope(request: GuardRequest) -> None:
+    """git shows the whole working tree and its history, from whichever folder it is run."""
+    if request.scope.read is not None:
+        request.lists_below(at_top(request).cwd, *history_folders(real_cwd(request), request.scope.reads_all_of))
+
+
+def _environment(request: GuardRequest, settings: list[Setting], verb: str) -> dict[str, str]:
+    env = dict(_ENV)
+    if config_home := os.environ.get("XDG_CONFIG_HOME"):
+        env["XDG_CONFIG_HOME"] = config_home
+    if verb == "remote":
+        env |= masking_logins(settings)
+    top = work_tree(real_cwd(request))
+    if any(setting.name == "core.worktree" for setting in settings):  # it could name any folder, a secret one too
+        env["GIT_WORK_TREE"] = top or real_cwd(request)
+    if top is not None:
+        env["GIT_CEILING_DIRECTORIES"] = os.path.dirname(top)
+        if verb in ("diff", "describe", "grep"):
+            env["GIT_INDEX_FILE"] = _unlockable(f"{git_folder(top)}/index")
+    return env
+
+
+def _unlockable(index: str) -> str:
+    """A spelling of the index's path that git can read, but cannot lock and so will not rewrite.
+
+    `git diff` saves fresh file times in the index whatever GIT_OPTIONAL_LOCKS says, unless it cannot make
+    `index.lock`. Leading slashes make the path as long as the system allows, so that the lock's is too long.
+    """
+    return "/" * (os.pathconf("/", "PC_PATH_MAX") - 1 - len(os.fsencode(index))) + index
 
 
 def _check_history(request: GuardRequest, arguments: Arguments) -> None:
@@ -89,7 +153,8 @@ def _status(request: GuardRequest, arguments: Arguments) -> None:
 def _ls_files(request: GuardRequest, arguments: Arguments) -> list[str] | None:
     shows_ids = arguments.has("--stage", "--unmerged", "--resolve-undo")  # with an id, `git show` prints the contents
     if shows_ids or any("objectname" in text for text in arguments.values("--format")):
-        return without_secrets(request, arguments)
+        beyond_index = arguments.has("--recurse-submodules", "--resolve-undo")
+        return [*arguments.words(), *excluding_secrets(request, beyond_index=beyond_index)]
     return None
 
 
@@ -116,19 +181,23 @@ def _config(request: GuardRequest, arguments: Arguments) -> list[str] | None:
         raise unsafe("git config", "changes settings unless --get or --list comes first")
     check_staged(request, arguments.values("--blob"))
     if not arguments.has("--name-only"):
-        _check_logins(request, arguments)
+        _check_values(request, arguments)
     if not arguments.has("--file"):
         return None
     if arguments.has("--includes"):
         raise unsafe("--includes", "would follow that file to others, which cannot be checked for secrets")
-    return [request.argv[2], "--no-includes", *request.argv[3:]]  # the default for any file but stdin
+    return [request.argv[2], "--no-includes", *arguments.words()[1:]]  # the default for any file but stdin
 
 
-def _check_logins(request: GuardRequest, arguments: Arguments) -> None:
+def _check_values(request: GuardRequest, arguments: Arguments) -> None:
     wanted = [key.lower() for key in arguments.operands[:1]]
-    for setting in read_settings(real_cwd(request), request.secrets.home):
-        if setting.holds_login and (arguments.has("--list") or setting.name.lower() in wanted):
-            raise SecretError(f"a `{setting.section}` setting holds a login, and secrets stay on the host")
+    owners = owners_files(request.secrets.home, request.executable)
+    for setting in settings_for(request):
+        if arguments.has("--list") or setting.name.lower() in wanted:
+            if setting.holds_login:
+                raise SecretError(f"a `{setting.section}` setting holds a login, and secrets stay on the host")
+            if setting.origin not in owners:  # a repository's settings can include any file
+                request.reads(setting.origin)
 
 
 PROGRAMS = {
@@ -136,6 +205,7 @@ PROGRAMS = {
     "git status": _Git(
         tables.STATUS,
         _status,
+        shows_contents=False,
         allows=["git status", "git status -sb -uno", "git status --porc src", "git status -vv"],
         refuses=["git status --help"],
     ),
@@ -165,6 +235,7 @@ PROGRAMS = {
             "git diff HEAD:notes.txt .env",
             "git diff :.env..HEAD:notes.txt",
             "git diff -O .env",
+            "git -C deploy diff --no-index prod/.env ../notes.txt",
             "git diff --submodule=diff",
         ],
     ),
@@ -179,14 +250,45 @@ PROGRAMS = {
             "git log -L 1,2:src/app.py",
             "git log --follow -M90% -- README.md",
             "git log -- .env",
+            "git --no-pager -C src -C ../docs log --oneline .",
         ],
-        refuses=["git log -1 --output marker", "git log --pretty --output=marker", "git log --show-signature"],
+        refuses=[
+            "git log -1 --output marker",
+            "git log --pretty --output=marker",
+            "git log --show-signature",
+            "git -C .co log",
+            "git -c core.pager=./ls log",
+            "git -p log",
+            "git --git-dir .git log",
+        ],
     ),
     "git show": _Git(
         tables.LOG,
         _log,
         allows=["git show --stat v1.0", "git show HEAD:.env.example", "git show :docs/guide.md", "git show -s :/Start"],
         refuses=["git show HEAD --output=marker", "git show :.env", "git show :0:./.env", "git show --stdin"],
+    ),
+    "git grep": _Git(
+        tables.GREP,
+        grep_words,
+        allows=[
+            "git grep -n def",
+            "git grep -e add --and --not ( -e test -e assert ) -- src",
+            "git grep -ic1 step HEAD docs",
+            "git grep --cached -l -- Step",
+            "git -C docs grep --untracked -h one",
+            "git grep -f notes.txt",
+        ],
+        refuses=[
+            "git grep -O./ls def",
+            "git grep --open=./ls def",
+            "git grep def -O./ls",
+            "git grep --no-index API",
+            "git grep --textconv def",
+            "git grep -f .env",
+            "git grep -v -f /dev/null",
+            "git grep API :.env",
+        ],
     ),
     "git shortlog": _Git(
         tables.SHORTLOG, _names_objects, allows=["git shortlog -sne HEAD"], refuses=["git shortlog --output=marker"]
@@ -211,6 +313,7 @@ PROGRAMS = {
     "git branch": _Git(
         tables.BRANCH,
         _branch,
+        shows_contents=False,
         allows=[
             "git branch -avv",
             "git branch --list 'feat*'",
@@ -232,6 +335,7 @@ PROGRAMS = {
     "git remote": _Git(
         tables.REMOTE,
         _remote,
+        shows_contents=False,
         allows=["git remote -v", "git remote show", "git remote show -n origin", "git remote get-url --push origin"],
         refuses=[
             "git remote show origin",
@@ -243,12 +347,14 @@ PROGRAMS = {
     "git ls-files": _Git(
         tables.LS_FILES,
         _ls_files,
+        shows_contents=False,
         allows=["git ls-files -oi --exclude-standard", "git ls-files -s", "git ls-files -s --error-unmatch src"],
         refuses=["git ls-files -o -X .env"],
     ),
     "git describe": _Git(tables.DESCRIBE, _names_objects, allows=["git describe --tags --always --abbrev=4"]),
     "git rev-parse": _Git(
         check=_rev_parse,
+        shows_contents=False,
         allows=["git rev-parse --abbrev-ref HEAD", "git rev-parse --show-toplevel --short HEAD"],
         refuses=["git rev-parse :.env", "git rev-parse --help"],
     ),

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ _ALWAYS = {
     "core.fsmonitor": "",
     "core.hooksPath": os.devnull,
     "log.showSignature": "false",
+    "grep.fallbackToNoIndex": "false",
     **{f"gpg.{kind}program": "false" for kind in ("", "openpgp.", "x509.", "ssh.")},
 }
 # These would print an override as the user's own setting. All that they can start is the index's monitor.
@@ -37,6 +38,7 @@ _DRIVERS = {
     ("filter", "process"): _NO_FILTER,
     ("diff", "textconv"): {"textconv": "cat", "cachetextconv": "false"},
     ("merge", "driver"): {"driver": "false"},
+    ("hook", "command"): {"enabled": "false"},
 }
 
 
@@ -47,6 +49,7 @@ class Setting(NamedTuple):
     subsection: str
     key: str
     value: str
+    origin: str  # the file that it is in
 
     @property
     def name(self) -> str:
@@ -60,7 +63,11 @@ class Setting(NamedTuple):
 
 
 def work_tree(real_cwd: str) -> str | None:
-    return next((folder or "/" for folder in (*prefixes(real_cwd), "") if os.path.exists(f"{folder}/.git")), None)
+    return next((folder or "/" for folder in (*prefixes(real_cwd), "") if _has_repository(folder)), None)
+
+
+def _has_repository(folder: str) -> bool:
+    return os.path.isfile(f"{folder}/.git") or os.path.lexists(f"{folder}/.git/HEAD")
 
 
 def git_folder(top: str) -> str:
@@ -69,9 +76,16 @@ def git_folder(top: str) -> str:
     return own if os.path.isdir(own) else os.path.join(top, _text(own).removeprefix("gitdir:").strip())
 
 
-def read_settings(real_cwd: str, home: str) -> list[Setting]:
+def owners_files(home: str, executable: str | None) -> list[str]:
+    """The settings that apply in every repository. A git that is not the system's has its own `etc`."""
+    prefix = os.path.dirname(os.path.dirname(os.path.realpath(executable or "/usr/bin/git")))
+    config_home = os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
+    return [*_SYSTEM_FILES, f"{prefix}/etc/gitconfig", f"{home}/.gitconfig", f"{config_home}/git/config"]
+
+
+def read_settings(real_cwd: str, home: str, executable: str | None) -> list[Setting]:
     """Every setting that might apply: conditions on includes are taken as met, and submodules count too."""
-    pending = [*_SYSTEM_FILES, f"{home}/.gitconfig", f"{home}/.config/git/config", *_repository_files(real_cwd)]
+    pending = [*owners_files(home, executable), *_repository_files(real_cwd)]
     settings: list[Setting] = []
     for count, path in enumerate(pending):
         if count > _MAX_FILES:
@@ -90,7 +104,7 @@ def overrides(settings: list[Setting], command: str) -> list[str]:
     if command in _PRINTS_SETTINGS:
         return _PRINTS_SETTINGS[command]
     changed = dict(_ALWAYS)
-    for section, driver, key, value in settings:
+    for section, driver, key, value, _ in settings:
         if driver and (replacements := _DRIVERS.get((section, key))):
             if "=" in driver:
                 raise Unsafe("git's settings name a driver that cannot be switched off")
@@ -110,18 +124,44 @@ def masking_logins(settings: list[Setting]) -> dict[str, str]:
     return env
 
 
+def _bare_folders(real_cwd: str, top: str | None) -> list[str]:
+    """The folders on the way up to the top that git may take for a repository: a bare one, or the inside of .git."""
+    below_top = itertools.takewhile(lambda folder: folder != top, prefixes(real_cwd))
+    return [folder for folder in below_top if os.path.lexists(f"{folder}/HEAD")]
+
+
+def _common_folder(own: str) -> str:
+    """Where the history and the settings are, which linked working trees share."""
+    return os.path.join(own, _text(f"{own}/commondir").strip())
+
+
+def history_folders(real_cwd: str, is_callers: Callable[[str], bool]) -> Iterator[str]:
+    """The real folders from which git could show history here.
+
+    A linked working tree's repository is left out if it links back, unless `is_callers` says that the caller could
+    have made that link.
+    """
+    top = work_tree(real_cwd)
+    folders = _bare_folders(real_cwd, top)
+    if top is not None:
+        own = os.path.realpath(git_folder(top))
+        back = os.path.realpath(os.path.join(own, _text(f"{own}/gitdir").strip()))
+        if not (back == os.path.join(top, ".git") and not is_callers(own)):
+            folders.append(own)
+    stores = [os.path.join(_common_folder(folder), "objects") for folder in folders]
+    for store in itertools.islice(stores, _MAX_FILES):
+        stores += (os.path.join(store, line) for line in _text(f"{store}/info/alternates").splitlines() if line)
+    yield from map(os.path.realpath, folders + stores)
+
+
 def _repository_files(real_cwd: str) -> Iterator[str]:
     top = work_tree(real_cwd)
-    for folder in prefixes(real_cwd):  # a bare repository, or the inside of .git
-        if folder == top:
-            break
-        if os.path.isfile(f"{folder}/HEAD"):
-            yield f"{folder}/config"
+    for folder in _bare_folders(real_cwd, top):
+        yield from (f"{_common_folder(folder)}/config", f"{folder}/config.worktree")
     if top is None:
         return
     own = git_folder(top)
-    common = os.path.join(own, _text(f"{own}/commondir").strip())
-    yield from (f"{common}/config", f"{own}/config.worktree")
+    yield from (f"{_common_folder(own)}/config", f"{own}/config.worktree")
     yield from itertools.islice(_submodule_files(f"{own}/modules"), _MAX_FILES)
     for setting in _read(f"{top}/.gitmodules"):  # a submodule may keep its own .git folder
         if setting.key == "path":
@@ -148,11 +188,11 @@ def _text(path: str) -> str:
 
 
 def _read(path: str) -> tuple[Setting, ...]:
-    return _parse_settings(_text(path))
+    return _parse_settings(_text(path), path)
 
 
 @lru_cache(maxsize=64)
-def _parse_settings(text: str) -> tuple[Setting, ...]:
+def _parse_settings(text: str, origin: str) -> tuple[Setting, ...]:
     settings = []
     section = subsection = ""
     for line in text.removeprefix("\ufeff").split("\n"):
@@ -161,36 +201,26 @@ def _parse_settings(text: str) -> tuple[Setting, ...]:
             subsection = re.sub(r"\\(.)", r"\1", header[2] or old_style)
             line = line[header.end() :]
         if assignment := _ASSIGNMENT.match(line):
-            settings.append(Setting(section, subsection, assignment[1].lower(), assignment[2].strip().replace('"', "")))
+            value = assignment[2].strip().replace('"', "")
+            settings.append(Setting(section, subsection, assignment[1].lower(), value, origin))
     return tuple(settings)
 
 
-_MAX_INDEX_BYTES = 4 << 20
+INDEX_ERRORS = (OSError, ValueError, IndexError, struct.error)
 _HEADER = struct.Struct(">4sII")
 _STAT_BYTES = 40
 _HAS_MORE_FLAGS = 0x40
 
 
-def tracked_files(git_folder: str, id_bytes: int) -> tuple[tuple[str, str], ...] | None:
-    """Each path in the index (see gitformat-index) with its object id. None if it is too large, split or damaged."""
-    try:
-        with open(f"{git_folder}/index", "rb") as file:
-            data = file.read(_MAX_INDEX_BYTES + 1)
-        if len(data) > _MAX_INDEX_BYTES or any(entry.name.startswith("sharedindex.") for entry in entries(git_folder)):
-            return None
-        return _parse_index(data, id_bytes)
-    except FileNotFoundError:
-        return ()
-    except (OSError, ValueError, IndexError, struct.error):
-        return None
+def index_entries(git_folder: str, id_bytes: int) -> Iterator[tuple[str, bytes]]:
+    """Each path in the index (see gitformat-index) with its object id.
 
-
-@lru_cache(maxsize=1)
-def _parse_index(data: bytes, id_bytes: int) -> tuple[tuple[str, str], ...]:
-    return tuple(_index_entries(data, id_bytes))
-
-
-def _index_entries(data: bytes, id_bytes: int) -> Iterator[tuple[str, str]]:
+    Raises one of INDEX_ERRORS if the index is damaged, or is split or sparse and so does not list every file.
+    """
+    if any(entry.name.startswith("sharedindex.") for entry in entries(git_folder)):
+        raise ValueError("a split index")
+    with open(f"{git_folder}/index", "rb") as file:
+        data = file.read()
     signature, version, count = _HEADER.unpack_from(data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError("not an index")
@@ -205,7 +235,9 @@ def _index_entries(data: bytes, id_bytes: int) -> Iterator[tuple[str, str]]:
         end = data.index(0, start)
         path = shared + data[start:end]
         position = end + 1 if version == 4 else position + (end - position + 8) // 8 * 8
-        yield os.fsdecode(path), data[flags - id_bytes : flags].hex()
+        if path.endswith(b"/"):
+            raise ValueError("a sparse index")
+        yield os.fsdecode(path), data[flags - id_bytes : flags]
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:

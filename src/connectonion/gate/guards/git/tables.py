@@ -1,5 +1,7 @@
 """The read-only options of git's commands, in the order of their man pages."""
 
+from functools import partial
+
 from connectonion.gate.guards.program import Syntax
 
 _DIFF = """
@@ -47,8 +49,11 @@ _REFUSED = {
 }
 
 
+_git = partial(Syntax, spelling="in order")
+
+
 def _history(options: str) -> Syntax:
-    return Syntax(options, _REFUSED, abbreviations=False, flag_words=r"-\d+")
+    return _git(options, _REFUSED, abbreviations=False, flag_words=r"-\d+")
 
 
 LOG = _history(f"{_DIFF} {_REVISIONS} {_LOG}")
@@ -61,15 +66,16 @@ BLAME = _history(
     -n|--show-number -p|--porcelain --line-porcelain -c -t -l -s -e|--[no-]show-email -w --ignore-rev=COMMIT
     --[no-]ignore-revs-file=FILE --[no-]color-lines --[no-]color-by-age -S=FILE --contents=FILE -L=RANGE"""
 )
-STATUS = Syntax(
+STATUS = _git(
     """-v|--[no-]verbose -s|--[no-]short -b|--[no-]branch --[no-]show-stash --[no-]ahead-behind --[no-]long
     --[no-]porcelain[=VERSION] -z|--[no-]null -u|--[no-]untracked-files[=MODE] --[no-]ignored[=MODE]
     --[no-]ignore-submodules[=WHEN] --[no-]column[=STYLE] --[no-]renames -M|--find-renames[=N] -h""",
     _MAN,
 )
-BRANCH = Syntax(
+BRANCH = _git(
     """-v|--[no-]verbose -q|--quiet --[no-]color[=WHEN] -r|--remotes -a|--all -l|--list --show-current
-    --with|--contains=COMMIT --without|--no-contains=COMMIT --merged=COMMIT --no-merged=COMMIT --points-at=OBJECT
+    --with|--contains[=COMMIT] --without|--no-contains[=COMMIT] --merged[=COMMIT] --no-merged[=COMMIT]
+    --points-at=OBJECT
     --[no-]abbrev[=N] --[no-]column[=STYLE] --[no-]sort=KEY -i|--[no-]ignore-case --[no-]format=FORMAT
     --omit-empty -h""",
     {
@@ -79,21 +85,22 @@ BRANCH = Syntax(
         "-c|-C|--copy -f|--force -t|--[no-]track --create-reflog --recurse-submodules --no-list": "makes a branch",
         "-u|--set-upstream-to --set-upstream --unset-upstream --edit-description": "changes a branch's settings",
     },
+    next_word=dict.fromkeys(("--contains", "--no-contains", "--merged", "--no-merged"), ".*"),
 )
-REMOTE = Syntax("-v|--[no-]verbose -n --push --all -h", _MAN)
-LS_FILES = Syntax(
+REMOTE = _git("-v|--[no-]verbose -n --push --all -h", _MAN)
+LS_FILES = _git(
     """-z -t -v -f -c|--cached -d|--deleted -m|--modified -o|--others -i|--ignored -s|--stage -k|--killed
     --[no-]directory --eol --[no-]empty-directory -u|--unmerged --resolve-undo -x|--exclude=GLOB -X|--exclude-from=FILE
     --exclude-per-directory=FILE --exclude-standard --full-name --[no-]recurse-submodules --error-unmatch
     --with-tree=TREE --[no-]abbrev[=N] --debug --deduplicate --sparse --format=FORMAT -h""",
     _MAN,
 )
-DESCRIBE = Syntax(
+DESCRIBE = _git(
     """--contains --debug --all --tags --[no-]long --first-parent --[no-]abbrev[=N] --exact-match --candidates=N
     --[no-]match=GLOB --[no-]exclude=GLOB --always --dirty[=MARK] --broken[=MARK] -h""",
     _MAN,
 )
-CONFIG = Syntax(
+CONFIG = _git(
     """--get -l|--list --global --system --local --worktree -f|--file=FILE --blob=OBJECT --fixed-value
     -t|--[no-]type=TYPE --bool --int --bool-or-int --bool-or-str --path --expiry-date -z|--null --name-only
     --[no-]includes --show-origin --show-scope --default=VALUE -h""",
@@ -102,4 +109,20 @@ CONFIG = Syntax(
         "--add --replace-all --unset --unset-all --rename-section --remove-section --no-get": "changes settings",
         "-e|--edit": "starts an editor",
     },
+)
+GREP = _git(
+    """--cached --untracked --[no-]exclude-standard --[no-]recurse-submodules -v|--invert-match -i|--ignore-case
+    -w|--word-regexp -a|--text -I --no-textconv -r|--[no-]recursive --max-depth=N -E|--extended-regexp -G|--basic-regexp
+    -F|--fixed-strings -P|--perl-regexp -n|--[no-]line-number --[no-]column -h -H --full-name -z|--null -c|--count
+    -l|--name-only|--files-with-matches -L|--files-without-match -o|--only-matching --[no-]color[=WHEN] --[no-]break
+    --[no-]heading -C|--context=N -B|--before-context=N -A|--after-context=N --threads=N -p|--show-function -q|--quiet
+    -W|--function-context -f=FILE -e=PATTERN --and --or --not --all-match -m|--max-count=N
+    -0 -1 -2 -3 -4 -5 -6 -7 -8 -9""",
+    {
+        **_MAN,
+        "-O|--open-files-in-pager --textconv --ext-grep": "starts another program",
+        "--no-index": "searches files that git does not know; use grep -r or rg",
+    },
+    permutes=False,
+    flag_words="[()]",
 )

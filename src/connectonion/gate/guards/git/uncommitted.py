@@ -1,19 +1,32 @@
 """Keep what a secret holds in the working tree or the index out of git's output. What was committed is history."""
 
+import itertools
 import os
 import re
+import stat
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 
 from connectonion.core.text import printable
 from connectonion.gate.guards.files import folders_compared
-from connectonion.gate.guards.git.repository import git_folder, read_settings, tracked_files, work_tree
+from connectonion.gate.guards.git.repository import (
+    INDEX_ERRORS,
+    Setting,
+    git_folder,
+    index_entries,
+    read_settings,
+    work_tree,
+)
 from connectonion.gate.guards.program import Arguments
 from connectonion.gate.guards.request import FolderWalk, GuardRequest, unsafe
 from connectonion.gate.secrets import SecretError, secret_error
 from connectonion.gate.secrets.known import all_but
-from connectonion.gate.secrets.resolve import within
+from connectonion.gate.secrets.resolve import lstat, within
+from connectonion.gate.secrets.rules import Rules, fold
 
+_MOST_NAMED = 60  # past this many secrets in the index, the globs are fewer
 _STAGED = re.compile(r"\^?:(?:[0-3]:)?([^/(].*)", re.DOTALL)
 _OBJECT_ID = re.compile(r"(?:^|\^|\.\.|-g)([0-9a-f]{4,64})(?![\w/-])")  # alone, in a range, or as git describe ends
 _NOT_LITERAL = re.compile(r"^:|[*?\[\\]")
@@ -22,7 +35,7 @@ _KEEP_TO_NAMES = _NAMES_ONLY | {"--cached", "--diff-filter", "--exit-code", "--n
 
 
 def real_cwd(request: GuardRequest) -> str:
-    return request.secrets.require_public(".", request.cwd).path
+    return request.resolve(".").path
 
 
 def at_top(request: GuardRequest) -> GuardRequest:
@@ -43,9 +56,9 @@ def _exists(request: GuardRequest, path: str) -> bool:
 def check_staged(request: GuardRequest, words: list[str]) -> None:
     """`:PATH`, `:2:PATH` and an object id name a file's staged contents, alone or at either end of a range."""
     ids = tuple(found for word in words for found in _OBJECT_ID.findall(word.lower()))
-    if ids and (top := work_tree(real_cwd(request))):
-        for path, object_id in _tracked(request, top) or ():
-            if object_id.startswith(ids) and request.secrets.covers(path, top):
+    if ids:
+        for path, staged_ids in (_tracked_secrets(request) or {}).items():
+            if any(staged.startswith(ids) for staged in staged_ids):
                 raise secret_error(path)
     for word in (word for word in words if ":" in word):
         ends = [end for dots in ("..", "...") for end in word.partition(dots)[::2]]
@@ -55,31 +68,74 @@ def check_staged(request: GuardRequest, words: list[str]) -> None:
                 raise secret_error(word)
 
 
-def _tracked(request: GuardRequest, top: str) -> tuple[tuple[str, str], ...] | None:
-    formats = [s.value for s in read_settings(top, request.secrets.home) if s.name == "extensions.objectformat"]
-    return tracked_files(git_folder(top), 32 if "sha256" in formats else 20)
+def settings_for(request: GuardRequest) -> list[Setting]:
+    return read_settings(real_cwd(request), request.secrets.home, request.executable)
+
+
+def _tracked_secrets(request: GuardRequest) -> dict[str, list[str]] | None:
+    """The secrets in the index, each with the ids of its staged contents. None if the index cannot tell."""
+    secrets, top = request.secrets, work_tree(real_cwd(request))
+    if top is None:
+        return {}
+    status = lstat(f"{git_folder(top)}/index")
+    if status is None:
+        return {}
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    is_sha256 = any((s.name, s.value) == ("extensions.objectformat", "sha256") for s in settings_for(request))
+    places = frozenset(place for place in (*secrets.places(), *secrets.known_below(top)) if within(place, top))
+    version = (status.st_ino, status.st_size, status.st_ctime_ns)
+    suspects = _suspects_in_index(top, version, 32 if is_sha256 else 20, secrets.rules, places)
+    if suspects is None:
+        return None
+    return {path: ids for path, ids in suspects.items() if not path.endswith("host.yaml") or secrets.covers(path, top)}
+
+
+@lru_cache(maxsize=8)
+def _suspects_in_index(
+    top: str, version: object, id_bytes: int, rules: Rules, places: frozenset[str]
+) -> dict[str, list[str]] | None:
+    """Kept for each `version` of the index, since reading a large one takes half as long as a diff."""
+
+    def is_secret(folder: str, name: str) -> bool:
+        if is_secret_folder(folder) or rules.is_secret_name(folder, name) or fold(f"{folder}/{name}") in folded:
+            return True
+        return bool(rules.globs) and any(glob.covers(f"{folder}/{name}") for glob in rules.globs)
+
+    @cache
+    def is_secret_folder(folder: str) -> bool:
+        return len(folder) > len(top) and is_secret(*folder.rsplit("/", 1))
+
+    folded, found = set(map(fold, places)), defaultdict(list)
+    try:
+        for path, object_id in index_entries(git_folder(top), id_bytes):
+            if is_secret(*f"{top.rstrip('/')}/{path}".rsplit("/", 1)):
+                found[path].append(object_id.hex())
+    except (*INDEX_ERRORS, RecursionError):
+        return None
+    return found
 
 
 def check_none_tracked(request: GuardRequest) -> None:
     """For `git status -v`, which prints the whole staged diff whatever the pathspecs say."""
-    secrets, top = request.secrets, work_tree(real_cwd(request))
-    if top is None:
-        return
-    files = _tracked(request, top)
-    if files is None:
+    tracked = _tracked_secrets(request)
+    if tracked is None:
         raise unsafe("--verbose", "prints a diff that cannot be checked for secrets here; use git diff --cached")
-    suspects = cache(lambda folder: (lambda _: True) if secrets.covers(folder) else secrets.suspects_in(folder))
-    for path, _ in files:
-        folder, name = os.path.split(f"{top}/{path}")
-        if suspects(folder)(name) and secrets.covers(f"{folder}/{name}"):
-            raise SecretError(f"git tracks the secret `{printable(path)}`, which -v could print; use git diff --cached")
+    for path in tracked:
+        raise SecretError(f"git tracks the secret `{printable(path)}`, which -v could print; use git diff --cached")
 
 
-def without_secrets(request: GuardRequest, arguments: Arguments) -> list[str]:
-    """The caller's words, and pathspecs that leave out every secret."""
-    if arguments.incomplete:
-        raise unsafe(arguments.options[-1].spelling, "lacks its value")
+def excluding_secrets(request: GuardRequest, *, beyond_index: bool = False) -> list[str]:
+    """Pathspecs that leave out every secret that git could show.
+
+    git tries each pathspec on each file, so a glob for every kind of secret makes a large diff five times slower.
+    Unless git will look at files `beyond_index`, the few secrets that the index holds are named instead.
+    """
     secrets, top = request.secrets, at_top(request).cwd
+    places = {os.path.relpath(place, top) for place in secrets.known_below(top)}
+    tracked = None if beyond_index else _tracked_secrets(request)
+    if tracked is not None and len(tracked) <= _MOST_NAMED:
+        return _literals({*places, *tracked, ".env"})  # a .env that has just left the index shows as deleted
     globs = [f"**/{name}" for name in secrets.rules.names if name != ".co"]
     for glob in secrets.rules.globs:
         if within(glob.folder, top):
@@ -88,12 +144,32 @@ def without_secrets(request: GuardRequest, arguments: Arguments) -> list[str]:
             globs.append(f"**/{glob.parts[-1]}")
     globs += [f"{glob}/**" for glob in globs]
     globs += _all_but_host_yaml()
-    places = sorted(os.path.relpath(place, top) for place in secrets.known_below(top))
-    return [
-        *arguments.words(),
-        *(f":(top,exclude,glob){glob}" for glob in globs),
-        *(f":(top,exclude,literal){place}" for place in places),
-    ]
+    return [*(f":(top,exclude,glob){glob}" for glob in globs), *_literals(places)]
+
+
+def _literals(paths: Iterable[str]) -> list[str]:
+    return [f":(top,exclude,literal){path}" for path in sorted(paths)]
+
+
+def grep_words(request: GuardRequest, arguments: Arguments) -> list[str]:
+    """git grep's operands are a pattern, unless an option gave one, then revisions, then paths."""
+    for name in arguments.values("-f"):  # with no pattern in it, git would take the first pathspec for one
+        for seen_from in (request, at_top(request)):
+            if seen_from.resolve(name).status and not seen_from.checkable_contents(name).strip("\r\n"):
+                raise unsafe(name, "holds no pattern")
+        request.checkable_contents(name)
+    operands = arguments.operands[0 if arguments.has("-e", "-f") else 1 :]
+    if not arguments.has("-e", "-f") and not arguments.operands:
+        return arguments.words()  # git will ask for one
+    for operand in itertools.takewhile(lambda word: word != "--", operands if arguments.separator is None else ()):
+        if operand.startswith("-"):
+            raise unsafe(operand, "must come before the pattern")
+    check_staged(request, operands)
+    top = at_top(request)
+    hidden = FolderWalk(top).secrets_not_named(".", enter=lambda path: path != ".git")
+    beyond_index = arguments.has("--untracked", "--recurse-submodules")
+    pathspecs = dict.fromkeys([*excluding_secrets(request, beyond_index=beyond_index), *_literals(hidden)])
+    return ["--no-recurse-submodules", *arguments.words(), *pathspecs]
 
 
 def _all_but_host_yaml() -> list[str]:
@@ -106,18 +182,18 @@ def diff_words(request: GuardRequest, arguments: Arguments) -> list[str]:
         raise unsafe("--ignore-missing", "would also ignore the pathspecs that leave out secrets")
     if arguments.has("--no-index") or _names_files_outside(request, operands):
         _check_files(request, operands)
-        return ["--no-index", *arguments.words(without="--no-index")]
+        return ["--no-index", *arguments.words("--no-index")]
     revisions, paths = _split_operands(request, arguments)
     if _compares_commits(revisions):
         if _are_two_files(request, operands):  # where git does not accept the repository, it compares those
             _check_files(request, operands)
         return _as_revisions(arguments, revisions, paths)
-    if arguments.has(*_NAMES_ONLY) and all(given.option.name in _KEEP_TO_NAMES for given in arguments.options):
+    if arguments.has(*_NAMES_ONLY) and all(use.option.name in _KEEP_TO_NAMES for use in arguments.options):
         return arguments.words()
     request.reads(*(path for path in paths if not os.path.islink(request.path(path))))
     if paths and all(_is_public_file(request, path) for path in paths):
         return arguments.words()
-    return without_secrets(request, arguments)
+    return [*arguments.words(), *excluding_secrets(request)]
 
 
 def _compares_commits(revisions: list[str]) -> bool:
@@ -128,7 +204,7 @@ def _compares_commits(revisions: list[str]) -> bool:
 
 def _as_revisions(arguments: Arguments, revisions: list[str], paths: list[str]) -> list[str]:
     """With `--` in place, git compares two commits or fails: it cannot fall back on the working tree."""
-    return [*(word for given in arguments.options for word in given.words()), *revisions, "--", *paths]
+    return [*arguments.option_words(), *revisions, "--", *paths]
 
 
 def _is_public_file(request: GuardRequest, path: str) -> bool:

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from nacl import bindings
 
 from connectonion import address
 from connectonion.core.errors import ProtocolError
@@ -15,9 +16,22 @@ def shake(supported=handshake.EXTENSIONS, alter_hello=dict, alter_reply=dict):
     return offer.finish(alter_reply(reply)), host
 
 
-@pytest.fixture(params=[handshake.EXTENSIONS, ()], ids=["binary", "box"])
-def seals(request):
-    return [channel.cipher for channel in shake(request.param)]
+@pytest.fixture(params=["aegis", "xchacha", "box"])
+def seals(request, monkeypatch):
+    monkeypatch.setattr(handshake, "has_aes_instructions", lambda: request.param == "aegis")
+    return [channel.cipher for channel in shake(() if request.param == "box" else handshake.EXTENSIONS)]
+
+
+@pytest.mark.parametrize("client_has_aes", [True, False])
+@pytest.mark.parametrize("host_has_aes", [True, False])
+def test_xchacha_is_agreed_if_either_end_lacks_aes(monkeypatch, client_has_aes, host_has_aes):
+    monkeypatch.setattr(handshake, "has_aes_instructions", iter([client_has_aes, host_has_aes]).__next__)
+    client, host = shake()
+    handshake.accept_connect(handshake.connect_frame(CLIENT, HOST["address"], client), HOST["address"], host)
+    sealed = client.cipher.encrypt(b"")
+    assert host.cipher.decrypt(sealed) == b""
+    aegis, xchacha = bindings.crypto_aead_aegis256_ABYTES, bindings.crypto_aead_xchacha20poly1305_ietf_ABYTES
+    assert len(sealed) == (aegis if client_has_aes and host_has_aes else xchacha)
 
 
 def test_a_replayed_frame_is_refused(seals):

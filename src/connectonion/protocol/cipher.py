@@ -1,15 +1,18 @@
 """How a frame becomes a WebSocket message: upstream's Box in JSON, our binary cipher, or (by opt-in) clear text."""
 
 import binascii
+from functools import cache
 from typing import Protocol
 
 from nacl import bindings as sodium
-from nacl.exceptions import CryptoError
+from nacl.exceptions import CryptoError, UnavailableError
 
 from connectonion.core.errors import ProtocolError
 from connectonion.protocol.frames import Message, error_text, parse, to_text
 
 TO_HOST, TO_CLIENT = b"c2h", b"h2c"
+_AEGIS = sodium.crypto_aead_aegis256_encrypt, sodium.crypto_aead_aegis256_decrypt, 32
+_XCHACHA = sodium.crypto_aead_xchacha20poly1305_ietf_encrypt, sodium.crypto_aead_xchacha20poly1305_ietf_decrypt, 24
 _ALTERED = "sealed frame rejected: it was altered, replayed or reordered on the way"
 
 
@@ -69,19 +72,33 @@ class BoxCipher(_Counted):
         raise ProtocolError(_ALTERED)
 
 
-class AegisCipher(_Counted):
-    """AEGIS-256 in binary messages: many times faster than base64 Box, and already in libsodium."""
+class BinaryCipher(_Counted):
+    """AEGIS-256 in binary messages, or XChaCha20-Poly1305 for an end without AES instructions."""
+
+    def __init__(self, key: bytes, *, is_host: bool, xchacha: bool) -> None:
+        super().__init__(key, is_host=is_host)
+        self._encrypt, self._decrypt, self._nonce_bytes = _XCHACHA if xchacha else _AEGIS
 
     def encrypt(self, plain: bytes) -> Message:
-        return sodium.crypto_aead_aegis256_encrypt(plain, None, self._next_outward(32), self._key)
+        return self._encrypt(plain, None, self._next_outward(self._nonce_bytes), self._key)
 
     def decrypt(self, message: Message) -> bytes | None:
         if isinstance(message, str):
             return _clear_frame(message)
         try:
-            return sodium.crypto_aead_aegis256_decrypt(message, None, self._next_inward(32), self._key)
+            return self._decrypt(message, None, self._next_inward(self._nonce_bytes), self._key)
         except (CryptoError, OverflowError, ValueError):
             raise ProtocolError(_ALTERED) from None
+
+
+@cache
+def has_aes_instructions() -> bool:
+    """Without them, AEGIS is slow and not constant-time. libsodium offers AES-GCM only where they exist."""
+    try:
+        sodium.crypto_aead_aes256gcm_encrypt(b"", None, bytes(12), bytes(32))
+    except UnavailableError:
+        return False
+    return True
 
 
 def _clear_frame(message: Message) -> bytes | None:

@@ -15,12 +15,13 @@ from nacl.exceptions import CryptoError
 from connectonion import address
 from connectonion.core.errors import ProtocolError
 from connectonion.protocol import signing
-from connectonion.protocol.cipher import AegisCipher, BoxCipher, Cipher, NoCipher
+from connectonion.protocol.cipher import BinaryCipher, BoxCipher, Cipher, NoCipher, has_aes_instructions
 from connectonion.protocol.frames import Frame
 
 BINARY = "binary/1"  # binary messages under AEGIS-256
+XCHACHA = "xchacha/1"  # XChaCha20-Poly1305 in place of AEGIS; a client that needs it lists it first
 STREAM = "stream/1"  # chunks, exit codes, stdin, deadlines, cancellation, flow control
-EXTENSIONS = (BINARY, STREAM)  # each further kind of call adds `KIND/1`
+EXTENSIONS = (BINARY, XCHACHA, STREAM)  # each further kind of call adds `KIND/1`
 
 _HELLO_FIELDS = ("type", "to", "from", "ephemeral", "timestamp")
 _REPLY_FIELDS = ("type", "to", "from", "ephemeral", "client_ephemeral")
@@ -48,7 +49,8 @@ class SealOffer:
     def __init__(self, keys: address.Keys, host: str, secret: bytes | None = None) -> None:
         self._secret = secret or os.urandom(32)
         hello = {"type": "SEAL", "to": host, "from": keys["address"], "ephemeral": _public(self._secret)}
-        self.hello: Frame = _signed(keys, {**hello, "timestamp": int(time.time())}) | {"ext": list(EXTENSIONS)}
+        self._offered = EXTENSIONS if has_aes_instructions() else sorted(EXTENSIONS, key=lambda name: name != XCHACHA)
+        self.hello: Frame = _signed(keys, {**hello, "timestamp": int(time.time())}) | {"ext": list(self._offered)}
 
     def finish(self, reply: Frame) -> Agreement:
         host = self.hello["to"]
@@ -60,7 +62,7 @@ class SealOffer:
             )
         accepted = tuple(name for name in _extensions(reply) if name in EXTENSIONS)
         cipher = _make_cipher(self._secret, reply["ephemeral"], accepted, is_host=False)
-        return Agreement(cipher, host, EXTENSIONS, accepted)
+        return Agreement(cipher, host, tuple(self._offered), accepted)
 
 
 def accept_seal(
@@ -74,6 +76,8 @@ def accept_seal(
     secret = secret or os.urandom(32)
     offered = _extensions(hello)
     accepted = tuple(name for name in EXTENSIONS if name in offered and name in supported)
+    if BINARY not in accepted or (has_aes_instructions() and offered[0] != XCHACHA):
+        accepted = tuple(name for name in accepted if name != XCHACHA)
     cipher = _make_cipher(secret, hello["ephemeral"], accepted, is_host=True)
     fields = ("SEALED_OK", hello["from"], keys["address"], _public(secret), hello["ephemeral"])
     reply = _signed(keys, dict(zip(_REPLY_FIELDS, fields, strict=True)))
@@ -132,4 +136,6 @@ def _make_cipher(secret: bytes, peer_ephemeral: str, accepted: tuple[str, ...], 
     if BINARY not in accepted:
         return BoxCipher(key, is_host=is_host)
     # A key of its own, so that no key ever serves two ciphers.
-    return AegisCipher(sodium.crypto_generichash_blake2b_salt_personal(BINARY.encode(), key=key), is_host=is_host)
+    name = XCHACHA if XCHACHA in accepted else BINARY
+    key = sodium.crypto_generichash_blake2b_salt_personal(name.encode(), key=key)
+    return BinaryCipher(key, is_host=is_host, xchacha=name == XCHACHA)

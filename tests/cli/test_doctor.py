@@ -148,3 +148,24 @@ def test_a_broken_whitelist_is_named(host):
         host.write_yaml("name: box\n")
     assert step == "trust"
     assert "host.yaml" in fix
+
+
+def test_an_untrusted_relay_is_blamed_and_not_the_hosts_private_address(tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey ed25519 -nodes -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(["openssl", *request.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
+    with RelayProcess("--tls-cert", cert, "--tls-key", key) as relay:
+        routes = "--url", f"ws://127.0.0.1:{free_port()}", "--relay", f"wss://127.0.0.1:{relay.port}"
+        step, detail, fix = failure(*routes, NOBODY)
+    assert (step, "certificate" in detail, "SSL_CERT_FILE" in fix) == ("connection", True, True)
+
+
+def test_a_front_end_that_cannot_reach_the_host_is_named():
+    class BadGateway(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(502)
+
+    with HTTPServer(("127.0.0.1", 0), BadGateway) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        _, detail, fix = failure("--url", f"ws://127.0.0.1:{server.server_port}", NOBODY)
+    assert "HTTP 502" in detail and "proxy" in fix

@@ -156,6 +156,7 @@ print(result.error_kind, "open files" in result.error, remote.call("add", a=1).t
 def test_a_stdin_that_stays_open_is_streamed_and_does_not_spoil_the_exit(box, stdin):
     script = f"""
 import sys
+import threading
 source, sink = os.pipe()
 os.dup2(source, 0)
 os.write(sink, b"first\\nsecond\\n")
@@ -192,3 +193,13 @@ def test_a_host_that_is_slow_to_seal_gets_no_second_connection(box):
     with Proxy(box.port, delay=0.35) as proxy:
         assert box.connect(url=proxy.url).call("add", a=1).ok
         assert proxy.connections == 1
+
+
+def test_a_dial_ends_with_its_call_unless_a_later_call_waits_for_it(box):
+    with Proxy(box.port) as proxy:
+        proxy.flowing.clear()
+        remote = box.connect(url=proxy.url)
+        assert remote.call("add", a=1, timeout=0.05).error_kind == "transport"
+        threading.Timer(1, proxy.flowing.set).start()
+        assert remote.call("add", a=1, timeout=30).ok
+        assert proxy.connections == 2

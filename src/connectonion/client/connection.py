@@ -28,6 +28,7 @@ T = TypeVar("T")
 _DEFAULT_KEEPALIVE = 30  # for a host that does not say
 _ONBOARDING_SECONDS = 60
 _MISSED_KEEPALIVES = 3
+_DIAL_GRACE_SECONDS = 0.5
 
 
 class Listener(Protocol):
@@ -43,8 +44,15 @@ class Listener(Protocol):
 class SocketDriver:
     """One connection's socket and thread, around the protocol's client end."""
 
-    def __init__(self, destination: Destination, listener: Listener | None, credentials: Frame | None = None) -> None:
+    def __init__(
+        self,
+        destination: Destination,
+        listener: Listener | None,
+        credentials: Frame | None = None,
+        patience: float = STEP_SECONDS,
+    ) -> None:
         self.listener = listener
+        self.heard_at = 0.0  # by the wall clock, which unlike the monotonic one runs on during a suspend
         self.route: Route | None = None  # None until the host has been reached
         self.settled = threading.Event()  # set once the host has let us in, or the connection has ended
         self.failure: ConnectError | None = None
@@ -56,7 +64,7 @@ class SocketDriver:
             self._wake_read, self._wake_write = socket.socketpair()
             self._wake_write.setblocking(False)
             threading.Thread(
-                target=self._run, args=(destination, credentials), name="co-connection", daemon=True
+                target=self._run, args=(destination, credentials, patience), name="co-connection", daemon=True
             ).start()
         except (OSError, RuntimeError) as error:
             raise ConnectError(
@@ -120,13 +128,13 @@ class SocketDriver:
             self.route.flush()
         return self.route.socket.backlogged
 
-    def _run(self, destination: Destination, credentials: Frame | None) -> None:
+    def _run(self, destination: Destination, credentials: Frame | None, patience: float) -> None:
         route = None
         try:
-            route = destination.open()
+            route = self._dial(destination, patience)
             resume = self.listener.resume() if self.listener else Resume()
             with self._lock:
-                self.route = route
+                self.heard_at, self.route = time.time(), route
                 route.connection.authenticate(resume, credentials, route.round_trip)
                 for channel in self._waiting:
                     route.connection.open(channel)
@@ -142,6 +150,17 @@ class SocketDriver:
                     route.socket.close()
                 self._wake_read.close()
                 self._wake_write.close()
+
+    def _dial(self, destination: Destination, patience: float) -> Route:
+        """Give up soon after the first call has, so that silent hosts do not use up a group's descriptors."""
+        started = time.monotonic()
+        try:
+            return destination.open(patience)
+        except ConnectError:
+            was_cut_short = patience < STEP_SECONDS and time.monotonic() - started >= patience
+            if not (was_cut_short and any(not each.is_finished and each.time_left() != 0 for each in self._waiting)):
+                raise
+        return destination.open()  # for a later call, which can wait longer
 
     def _serve(self, route: Route, max_silence: float) -> None:
         poller, heard_at, fd = select.poll(), time.monotonic(), route.socket.fileno()
@@ -159,7 +178,7 @@ class SocketDriver:
                 if ready_fd != fd:
                     self._wake_read.recv(4096)
                 elif events != select.POLLOUT:
-                    heard_at = time.monotonic()
+                    heard_at, self.heard_at = time.monotonic(), time.time()
                     self._read(route)
 
     def _read(self, route: Route) -> None:
@@ -199,20 +218,27 @@ class Connector:
         _connectors.add(self)
 
     def open(self, channel: ClientChannel) -> SocketDriver:
-        driver = self.driver()
+        patience = min(STEP_SECONDS, (channel.request.timeout or STEP_SECONDS) + _DIAL_GRACE_SECONDS)
+        driver = self.driver(patience=patience)
         if not driver.open(channel):  # it ended in this very instant
             driver = self.driver()
             if not driver.open(channel) and driver.failure:
                 raise driver.failure
         return driver
 
-    def driver(self, credentials: Frame | None = None) -> SocketDriver:
+    @property
+    def live_driver(self) -> SocketDriver | None:
+        """The connection, if there is one that has not ended."""
+        driver = self._driver
+        return None if driver is None or driver.failure else driver
+
+    def driver(self, credentials: Frame | None = None, patience: float = STEP_SECONDS) -> SocketDriver:
         """The live connection. With credentials, a new one that onboards with them."""
         with self._lock:
             if credentials:
                 self.close()
             if self._driver is None or self._driver.failure:
-                self._driver = SocketDriver(self.destination, self.listener, credentials)
+                self._driver = SocketDriver(self.destination, self.listener, credentials, patience)
             return self._driver
 
     def admitted(self, credentials: Frame | None = None) -> SocketDriver:

@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple
 
 from connectonion.client.call import list_tools
 from connectonion.client.connection import Connector
-from connectonion.client.discovery import Destination, Route
+from connectonion.client.discovery import STEP_SECONDS, Destination, Route
 from connectonion.core.errors import BLOCKED, ConnectError, UserError
 from connectonion.core.url import Url
 from connectonion.net.dial import ProxyError
 from connectonion.protocol.signing import CLOCK_WINDOW
+from connectonion.protocol.websocket import UpgradeError
 
 STEPS = ("discovery", "connection", "clock", "identity", "trust")
 
@@ -60,9 +61,9 @@ class _Attempt(NamedTuple):
 class _TracedDestination(Destination):
     """Remembers how each route that it tried turned out."""
 
-    def open(self) -> Route:
+    def open(self, patience: float = STEP_SECONDS) -> Route:
         self.attempts: list[_Attempt] = []
-        return super().open()
+        return super().open(patience)
 
     def _open(self, url: Url, *, relayed: bool) -> Route:
         try:
@@ -107,7 +108,8 @@ def _without_route(destination: _TracedDestination, failure: ConnectError | None
         return [Finding("identity", "failed", str(failure), fix)]
     if not faults:
         return [Finding("discovery", "failed", _first_sentence(failure), _FIND_A_ROUTE)]
-    furthest, fault = max(faults, key=lambda pair: STEPS.index(pair[1].step))
+    # Behind NAT a host's own addresses always fail, so at the same step a relay's fault is the one to mend.
+    furthest, fault = max(faults, key=lambda pair: (STEPS.index(pair[1].step), pair[0].relayed))
     tried = ", ".join(str(attempt) for attempt, _ in faults)
     return [
         Finding("discovery", "ok", f"{destination.address}, by {tried}"),
@@ -153,6 +155,10 @@ def _fault(attempt: _Attempt, failure: ConnectError) -> Finding:
     cause = failure.__cause__
     if isinstance(cause, OSError) and cause.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH):
         return Finding("connection", "failed", detail, _CHECK_THE_NETWORK)
+    if isinstance(cause, UpgradeError) and cause.is_from_a_proxy:
+        return Finding(
+            "connection", "failed", detail, "Mend the proxy in front of the server, or use the URL behind it."
+        )
     fixes = (fix for error, fix in _NETWORK_FIXES.items() if isinstance(cause, error))
     return Finding("connection", "failed", detail, next(fixes, _CHECK_THE_URL))
 

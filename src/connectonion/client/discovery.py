@@ -66,6 +66,7 @@ class Destination:
         self._urls = [Url.parse(url) for url in urls]
         self._relay = Url.parse(relay_url) if relay_url else None
         self._allow_unsealed = allow_unsealed
+        self._patience: float = STEP_SECONDS
 
     @property
     def keys(self) -> addresses.Keys:
@@ -73,8 +74,9 @@ class Destination:
             self._keys = addresses.load_or_create(store.user_dir())
         return self._keys
 
-    def open(self) -> Route:
-        """The first route that works. Raises ConnectError."""
+    def open(self, patience: float = STEP_SECONDS) -> Route:
+        """The first route that works, where each step may take `patience` seconds. Raises ConnectError."""
+        self._patience = patience
         try:
             self.keys  # noqa: B018  # made here, once, and not by each of the racing attempts
         except UserError as error:
@@ -120,7 +122,7 @@ class Destination:
     def _by_lookup(self, relay: Url) -> Route:
         """The direct routes that the host announced. The relay's word counts for nothing: each must prove the key."""
         try:
-            endpoints = get_json(relay.at(f"/api/agents/{self.address}"), 3).get("endpoints")
+            endpoints = get_json(relay.at(f"/api/agents/{self.address}"), min(3, self._patience)).get("endpoints")
             listed = endpoints[: 2 * _MAX_ENDPOINTS] if isinstance(endpoints, list) else []
             urls = dict.fromkeys(Url.parse(str(endpoint)).at("") for endpoint in listed)
             return _race(iter([self._direct([url for url in urls if url not in self._urls])]))
@@ -128,7 +130,9 @@ class Destination:
             raise ConnectError("") from None  # the attempt through the relay has the story to tell
 
     def _open(self, url: Url, *, relayed: bool) -> Route:
-        return _open_route(url, self.keys, self.address, relayed=relayed, allow_unsealed=self._allow_unsealed)
+        return _open_route(
+            url, self.keys, self.address, self._patience, relayed=relayed, allow_unsealed=self._allow_unsealed
+        )
 
 
 def _address_of(name_or_address: str) -> str:
@@ -192,37 +196,39 @@ class _Race:
             route.socket.close()
 
 
-def _open_route(url: Url, keys: Keys, address: str, *, relayed: bool, allow_unsealed: bool) -> Route:
+def _open_route(url: Url, keys: Keys, address: str, patience: float, *, relayed: bool, allow_unsealed: bool) -> Route:
     """Raises ConnectError, whose message starts with the URL, and whose cause is the socket's error if any."""
     endpoint = url if url.path.endswith("/ws/input") else url.at("/ws/input" if relayed else "/ws")
     try:
-        route = Route(ClientSocket(endpoint, STEP_SECONDS), ClientConnection(keys, address), url)
+        route = Route(ClientSocket(endpoint, patience), ClientConnection(keys, address), url)
         started = time.monotonic()
         try:
-            if _seal(route, address, relayed=relayed):
+            if _seal(route, address, patience, relayed=relayed):
                 return route._replace(round_trip=time.monotonic() - started)
         finally:
             if route.connection.state != "SEALED":
                 route.socket.close()
         if not allow_unsealed:
             raise ConnectError(_CANNOT_SEAL, "UNSEALED")
-        return Route(ClientSocket(endpoint, STEP_SECONDS), ClientConnection(keys, address), url)
+        return Route(ClientSocket(endpoint, patience), ClientConnection(keys, address), url)
     except (OSError, ProtocolError) as error:
         raise ConnectError(
             f"{url}: {describe(error)}", error.code if isinstance(error, ConnectError) else None
         ) from error
 
 
-def _seal(route: Route, address: str, *, relayed: bool) -> bool:
+def _seal(route: Route, address: str, patience: float, *, relayed: bool) -> bool:
     """Make the other end prove that it holds the address's key. False for a host that is too old to seal."""
     route.connection.offer_seal()
     route.flush()
     try:
-        reply = route.socket.receive(_RELAYED_SILENCE if relayed else _ASK_INFO_AFTER)
+        reply = route.socket.receive(min(patience, _RELAYED_SILENCE) if relayed else _ASK_INFO_AFTER)
     except TimeoutError:
+        if relayed and patience < _RELAYED_SILENCE:
+            raise  # too soon to conclude that the host is old
         if relayed or (not route.socket.is_ours and _is_old_host(route.url, address)):
             return False
-        reply = route.socket.receive(STEP_SECONDS)
+        reply = route.socket.receive(patience)
     route.connection.receive(reply)
     return True
 

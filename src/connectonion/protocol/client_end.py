@@ -112,6 +112,11 @@ class ClientConnection(Connection):
         if self.state != "CLOSED":
             self._queue(self._encode(message))
 
+    def ping(self) -> None:
+        """Ask the host for a sign of life."""
+        if self.state == "OPEN":
+            self._queue(frames.encode({"type": "PING"}))
+
     def outgoing(self) -> list[Message]:
         if self.state == "OPEN":
             for channel in self._feeding:
@@ -165,6 +170,8 @@ class ClientConnection(Connection):
             return [frame]
         if frame["type"] == "PING":
             self._queue(frames.encode({"type": "PONG"}))
+        elif frame["type"] == "PONG":
+            return []
         elif self.state != "OPEN" and frame["type"] == "ONBOARD_REQUIRED":
             self._onboard(frame)
         elif self.state != "OPEN" and frame["type"] == "ERROR":

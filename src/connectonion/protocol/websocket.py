@@ -42,7 +42,7 @@ class UpgradeError(ProtocolError):
         cause = _LIKELY_CAUSES.get(status, "it is not a host or a relay")
         target = f" to {location[:200]!r}" if location else ""
         super().__init__(f"it answered HTTP {status}{target}: {cause}")
-        self.status = status
+        self.is_from_a_proxy = status in _LIKELY_CAUSES
 
 
 class Upgrade:

@@ -2,19 +2,18 @@
 
 import argparse
 import json
-import os
 import shlex
 import signal
 from contextlib import closing
 
-from connectonion.cli.common import Parser, note, timeout
-from connectonion.cli.output.sinks import JsonSink, Sink, StreamSink, quit_when_stdout_closes
+from connectonion.cli.common import Parser, timeout
+from connectonion.cli.output.sinks import JsonSink, Sink, Streams, StreamSink, quit_when_stdout_closes
 from connectonion.cli.reach import add_route_options, connector_for
-from connectonion.client.call import CallHandle, new_request
+from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL, ExecResult, exit_status
 from connectonion.core.text import printable_lines
-from connectonion.protocol.frames import CHUNK_BYTES
+from connectonion.net.dial import keep_chunks_on_the_heap
 from connectonion.protocol.messages import Request
 
 _TIMEOUT = 60
@@ -48,24 +47,34 @@ def call_parser() -> Parser:
 
 def run_call(argv: list[str]) -> int:
     args = call_parser().parse_args(argv)
-    words = args.words[1:] if args.words[:1] == ["--"] else args.words
-    if not words:
-        raise UsageError("name a host and a command, as in: co call ADDRESS uname -a")
-    request = _request(args, words[1:])
+    host, request = host_and_request(args)
+    keep_chunks_on_the_heap()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it stays ignored
             signal.signal(number, _leave)
-    if words[0].startswith("@"):
+    if host.startswith("@"):
         from connectonion.cli.commands.call_group import call_group
 
-        return call_group(words[0], request, args)
+        return call_group(host, request, args)
     if args.fold or args.parallel is not None:
         raise UsageError("--fold and --parallel are for a group, as in: co call --fold @web uname -r")
-    connector = connector_for(words[0], args)
-    sink: Sink = JsonSink(args.out) if args.json else StreamSink(args.out)
-    stdin = iter(lambda: os.read(0, CHUNK_BYTES), b"") if args.stdin else None
-    call = CallHandle(connector, request, stdin=stdin, streamed=True)
-    with sink, quit_when_stdout_closes(), closing(call.events()) as events:
+    connector = connector_for(host, args)
+    with quit_when_stdout_closes():
+        return call_one(connector, request, args, Streams())
+
+
+def host_and_request(args: argparse.Namespace) -> tuple[str, Request]:
+    words = args.words[1:] if args.words[:1] == ["--"] else args.words
+    if not words:
+        raise UsageError("name a host and a command, as in: co call ADDRESS uname -a")
+    return words[0], _request(args, words[1:])
+
+
+def call_one(transport: Transport, request: Request, args: argparse.Namespace, streams: Streams) -> int:
+    """Call one host, and return the exit code. The sharing process runs this too, so all I/O goes through `streams`."""
+    sink: Sink = JsonSink(args.out, streams) if args.json else StreamSink(args.out, streams)
+    call = CallHandle(transport, request, stdin=iter(streams.read, b"") if args.stdin else None, streamed=True)
+    with sink, closing(call.events()) as events:
         for event in events:
             if isinstance(event, ExecResult):
                 result = event
@@ -73,7 +82,7 @@ def run_call(argv: list[str]) -> int:
                 sink.write(event)
         sink.finish(result)
     if not result.ok and result.exit_code is None and not args.json:  # a command that ran has had its say
-        note(printable_lines(str(result.error)))
+        streams.note(printable_lines(str(result.error)))
     return exit_status(result)
 
 

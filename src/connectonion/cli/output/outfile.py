@@ -82,7 +82,7 @@ class OutFile:
             sys.stderr.flush()
 
 
-def save_images(text: bytes, out: str | None, saved: int) -> tuple[bytes, int]:
+def save_images(text: bytes, out: str | None, saved: int, folder: str = "") -> tuple[bytes, int]:
     """Save each image, and return the text with paths in their place, and the count. Later ones get -2, -3, ..."""
     stem, suffix = os.path.splitext(out or "screenshot.png")
 
@@ -94,11 +94,12 @@ def save_images(text: bytes, out: str | None, saved: int) -> tuple[bytes, int]:
             return match[0]
         saved += 1
         path = f"{stem}{suffix}" if saved == 1 else f"{stem}-{saved}{suffix}"
-        if os.path.exists(path) and not os.path.isfile(path):
-            with open(path, "wb") as device:
+        file = os.path.join(folder, path)
+        if os.path.exists(file) and not os.path.isfile(file):
+            with open(file, "wb") as device:
                 device.write(image)
         else:
-            store.write_atomic(path, image, 0o666)
+            store.write_atomic(file, image, 0o666)
         return os.fsencode(path)
 
     return re.sub(IMAGE_URL.encode(), save, text), saved

@@ -6,27 +6,43 @@ import os
 import select
 import signal
 import stat
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from typing import TYPE_CHECKING, Self
 
 from connectonion.core.result import Chunk, ExecResult, as_json
+from connectonion.protocol.frames import CHUNK_BYTES
 
 if TYPE_CHECKING:
     from connectonion.cli.output.outfile import OutFile
 
-_LAST_WORDS_SECONDS = 0.5
+LAST_WORDS_SECONDS = 0.5
 _PIPE_BYTES = 64 << 10
+
+
+class Streams:
+    """The descriptors and the folder of the `co call` that a result is for: here, those of this process."""
+
+    folder = ""
+
+    def read(self) -> bytes:
+        return os.read(0, CHUNK_BYTES)
+
+    def write(self, fd: int, data: bytes) -> None:
+        write_fully(fd, data)
+
+    def note(self, message: str) -> None:
+        self.write(2, f"{message}\n".encode(sys.getfilesystemencoding(), "backslashreplace"))
 
 
 class Sink:
     """Takes stdout to the `--out` file, if there is one, and images to files."""
 
-    def __init__(self, out: str | None) -> None:
-        self._out = out
+    def __init__(self, out: str | None, streams: Streams) -> None:
+        self._out, self._streams = out, streams
         self._file: OutFile | None = None
         self._image_text = bytearray()
         self._images_saved = 0
@@ -54,16 +70,16 @@ class StreamSink(Sink):
         if chunk.image:
             self._image_text += chunk.data
         elif chunk.stream == "stderr":
-            write_fully(2, chunk.data)
+            self._streams.write(2, chunk.data)
         elif self._file:
             self._file.write(chunk.data)
         else:
             self._save_images()
-            write_fully(1, chunk.data)
+            self._streams.write(1, chunk.data)
 
     def finish(self, result: ExecResult) -> None:
         if self._file and self._image_text:
-            write_fully(1, self._file.take_back())  # the image takes the file, so the text beside it is printed
+            self._streams.write(1, self._file.take_back())  # the image takes the file, so the text beside it is printed
         elif self._file:
             self._file.finish(succeeded=result.ok)
         if result.ok or result.exit_code is not None:  # otherwise an image may be incomplete
@@ -73,15 +89,17 @@ class StreamSink(Sink):
         if self._image_text:
             from connectonion.cli.output.outfile import save_images
 
-            text, self._images_saved = save_images(bytes(self._image_text), self._out, self._images_saved)
+            text, self._images_saved = save_images(
+                bytes(self._image_text), self._out, self._images_saved, self._streams.folder
+            )
             self._image_text.clear()
-            write_fully(1, text if text.endswith(b"\n") else text + b"\n")
+            self._streams.write(1, text if text.endswith(b"\n") else text + b"\n")
 
 
 class JsonSink(Sink):
-    def __init__(self, out: str | None) -> None:
-        super().__init__(out)
-        self._streams = {"stdout": bytearray(), "stderr": bytearray()}
+    def __init__(self, out: str | None, streams: Streams) -> None:
+        super().__init__(out, streams)
+        self._output = {"stdout": bytearray(), "stderr": bytearray()}
 
     def write(self, chunk: Chunk) -> None:
         if chunk.image:
@@ -89,18 +107,18 @@ class JsonSink(Sink):
         if self._file and chunk.stream == "stdout" and not chunk.image:
             self._file.write(chunk.data)
         else:
-            self._streams[chunk.stream] += chunk.data
+            self._output[chunk.stream] += chunk.data
 
     def finish(self, result: ExecResult) -> None:
         if self._file and self._image_text and result.ok:
             from connectonion.cli.output.outfile import save_images
 
-            self._streams["stdout"][:0] = self._file.take_back()
+            self._output["stdout"][:0] = self._file.take_back()
             save_images(bytes(self._image_text), self._out, 0)
         elif self._file:
             self._file.finish(succeeded=result.ok)
-        result.stdout, result.stderr = bytes(self._streams["stdout"]), bytes(self._streams["stderr"])
-        write_fully(1, json.dumps(as_json(result)).encode() + b"\n")
+        result.stdout, result.stderr = bytes(self._output["stdout"]), bytes(self._output["stderr"])
+        self._streams.write(1, json.dumps(as_json(result)).encode() + b"\n")
 
 
 def write_fully(fd: int, data: bytes) -> None:
@@ -114,7 +132,6 @@ def write_fully(fd: int, data: bytes) -> None:
             select.select([], [fd], [])
 
 
-@cache
 def _widen(fd: int) -> None:
     """A pipe that holds whole chunks saves a switch to its reader for every 64 KiB."""
     with suppress(OSError, AttributeError):  # not a pipe, or not Linux
@@ -130,7 +147,7 @@ def quit_when_stdout_closes() -> Iterator[None]:
         poller = select.poll()
         poller.register(1, 0)
         poller.poll()
-        time.sleep(_LAST_WORDS_SECONDS)  # a command that is all but done keeps its own exit code
+        time.sleep(LAST_WORDS_SECONDS)  # a command that is all but done keeps its own exit code
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGPIPE)
 
     def interrupt(*_: object) -> None:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from bench import calls, load, report
+from bench import calls, load, report, trees
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
 
@@ -33,6 +33,7 @@ def main(wanted: list[str]) -> None:
             "ageing": lambda: load.ageing(folder),
             "beside": lambda: load.beside_bulk(host),
             "gigabyte": lambda: load.gigabyte(folder),
+            "trees": lambda: trees.file_tools(folder),
             "fleet": lambda: load.fleet(folder, ssh()),
             "distance": lambda: distance(host, ssh()),
         }

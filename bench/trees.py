@@ -1,0 +1,45 @@
+"""The file tools on a large tree, beside the local commands that do the same work."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.contenders import our_host
+from bench.measure import Figure, compare, interleave, output_of, timed
+
+FILES = 300_000
+_FILES_IN_A_FOLDER = 30
+_TEXT = "def handle(request):\n    return respond(request.user, request.path)\n" * 15
+
+
+def make_tree(root: Path) -> None:
+    """Source files of 1 KB, three folders deep. One in ten is Markdown, and one in a thousand holds the needle."""
+    for number in range(FILES):
+        group = number // _FILES_IN_A_FOLDER
+        folder = root / f"package{group // 400}" / f"part{group // 20 % 20}" / f"module{group % 20}"
+        if number % _FILES_IN_A_FOLDER == 0:
+            folder.mkdir(parents=True)
+        name = f"file{number}.md" if number % 10 == 0 else f"file{number}.py"
+        (folder / name).write_text(_TEXT + "the needle\n" if number % 1000 == 0 else _TEXT)
+
+
+def file_tools(folder: Path) -> Iterator[Figure]:
+    with our_host(folder, "tree") as host:
+        remote, tree = host.connect(), host.project / "tree"
+        make_tree(tree)
+        for tool, args, label, command, lines in (
+            (
+                "search",
+                {"query": "the needle"},
+                "local `grep -rF`",
+                ["grep", "-rFn", "the needle", tree],
+                FILES // 1000,
+            ),
+            ("glob", {"pattern": "**/*.md"}, "local `find`", ["find", tree, "-name", "*.md"], FILES // 10),
+        ):
+            samplers = {
+                "ours": timed(lambda tool=tool, args=args: remote.call(tool, **args).text.count("\n"), lines),
+                label: timed(lambda command=command: output_of(command).count("\n"), lines),
+            }
+            yield from compare(f"`{tool}` on {FILES:,} files", "ms", interleave(samplers, 5), {}, {label: 3})
+        shutil.rmtree(tree)

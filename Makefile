@@ -46,7 +46,8 @@ lock: $(BIN)/uv
 
 setup: .venv/.all $(PEERS)
 	scripts/system-packages.sh chromium nats-server git jq tree file node=nodejs npm ip=iproute2 ps=procps \
-		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl
+		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl \
+		bwrap=bubblewrap gcc curl
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=python3.11")'

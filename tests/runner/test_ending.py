@@ -145,7 +145,7 @@ def test_keepalives_neither_cap_a_call_nor_reset_its_deadline(start_host):
 def test_500_calls_ended_at_random_moments_leave_nothing(start_host):
     host, rng = start_host(yaml=ALLOW_SH), random.Random(4)
     remote = host.connect()
-    assert remote.call("bash", command="uname").ok
+    assert remote.call("bash", command="uname; cat /dev/null").ok
     before = host.descriptors()
     lines = [
         "sh -c 'sleep 100 | cat'",

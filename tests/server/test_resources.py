@@ -16,6 +16,7 @@ from connectonion.dispatch.limits import GateExecutor
 from connectonion.protocol import websocket
 from connectonion.trust import manage
 from support.hosts import ALLOW_SH, descendants, wait_for
+from support.walls import WALLS
 
 FORKING = """
 import multiprocessing, time
@@ -105,12 +106,12 @@ def test_slow_checks_that_one_caller_abandons_leave_threads_for_others():
     checks.close()
 
 
-def test_the_sandbox_lets_go_of_a_deleted_file_with_no_further_call(start_host):
-    host = start_host()
+def test_landlock_lets_go_of_a_deleted_file_with_no_further_call(start_host):
+    host = start_host(wrapper=WALLS["landlock"])
     (host.project / "large.log").touch()
     remote = host.connect()
     assert remote.call("bash", command="cat large.log").ok
     assert len(descendants(host.process.pid)) == 2  # the plain spawner and the confined one
     (host.project / "large.log").unlink()
     wait_for(lambda: len(descendants(host.process.pid)) == 1, "the confined spawner to end")
-    assert remote.call("bash", command="uname").ok
+    assert remote.call("bash", command="cat /dev/null").ok

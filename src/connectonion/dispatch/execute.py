@@ -33,7 +33,7 @@ class Dispatcher:
     ) -> None:
         self.gate = gate
         self.audit = AuditLog(project)
-        self.spawners = Spawners(os.path.join(project, ".co", scratch))
+        self.spawners = Spawners(os.path.join(project, ".co", scratch), self._log_refusal)
         self._limiter = CallLimiter()
         self._checks = GateExecutor()
         self._tool_kind = ToolKind(tools)
@@ -76,6 +76,10 @@ class Dispatcher:
         except UserError as error:
             raise CallError("blocked", f"{BLOCKED_PREFIX} Nothing runs until the owner mends this: {error}") from None
         return self._policy
+
+    def _log_refusal(self, call: Call, reason: str) -> None:
+        with suppress(UserError):  # refused either way
+            self.audit.decision(call, allowed=False, reason=reason)
 
     async def execute(
         self,

@@ -181,7 +181,8 @@ class CallChecker:
         except Unsafe as reason:
             return refusals.unsafe(argv, rule, str(reason))
         env = {**self.policy.environment.minimal, **guarded.env}
-        return self._launch((rule.entry.pattern,), guarded.argv, cwd, env, "wall" if guarded.sandboxed else "none")
+        wall: Confinement = "wall" if guarded.shows_contents else "no_write"
+        return self._launch((rule.entry.pattern,), guarded.argv, cwd, env, wall if guarded.sandboxed else "none")
 
     def _covering(self, argv: tuple[str, ...] | None) -> list[Rule]:
         """The rules in force for a command's words, or with None for the call's tool."""

@@ -10,8 +10,8 @@ from connectonion.gate.secrets import Secrets
 from connectonion.shell.tree import Command, Line
 
 LaunchKind = Literal["program", "cd", "echo", "pwd", "co"]
-# What the kernel holds a command to: nothing, the read-only wall behind the shipped entries, or the caller's sandbox.
-Confinement = Literal["none", "wall", "sandbox"]
+# What the kernel holds a command to: nothing, no writes, no writes and no secrets, or the caller's sandbox.
+Confinement = Literal["none", "no_write", "wall", "sandbox"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,24 +9,28 @@ from functools import partial
 
 from connectonion.config.settings import Settings
 from connectonion.core.calls import Call
-from connectonion.core.errors import BLOCKED, CLOSED_PIPE, NOT_FOUND, CallError
+from connectonion.core.errors import BLOCKED, CLOSED_PIPE, INTERRUPTED, NOT_FOUND, CallError
 from connectonion.core.output import Input, Output
 from connectonion.gate.permit import Launch, LinePermit, Refusal
 from connectonion.gate.secrets import SecretError
-from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, STDERR, STDOUT
+from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
 from connectonion.runner.builtins import CommandResult, OwnCli, complaint, pwd
-from connectonion.runner.spawners import Processes, Spawners
+from connectonion.runner.processes import Processes
+from connectonion.runner.sandbox.grants import Grants
+from connectonion.runner.spawners import Spawners
+from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo
 from connectonion.shell.tree import Command
 
 _QUICK_SECONDS = 0.003  # a command that ends sooner has its pipes read once, and its output travels with its result
+_LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
 
 RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]
 
 
 class LineRun:
-    """One run of a permitted line."""
+    """One run of a permitted line, with pipes for its streams or else under `terminal`."""
 
     def __init__(
         self,
@@ -36,10 +40,11 @@ class LineRun:
         own_cli: OwnCli,
         run_check: RunCheck,
         output: Output,
+        terminal: Terminal | None = None,
     ) -> None:
-        self._run_check = run_check
+        self._run_check, self._spawners, self._terminal = run_check, spawners, terminal
         self._permit, self._settings, self._own_cli, self._output = permit, settings, own_cli, output
-        self._processes = Processes(spawners, permit.secrets, settings.sandbox)
+        self._processes = Processes(spawners)
         self._cwd = permit.cwd
         self._loop, self._tasks = asyncio.get_running_loop(), asyncio.TaskGroup()
         self._watch_timer: asyncio.TimerHandle | None = None
@@ -56,24 +61,25 @@ class LineRun:
     async def run(self, stdin: Input | None) -> int:
         """The line's exit code. Raises CallError, or OSError if the host is out of descriptors."""
         try:
-            stdout = self._output_pipe(STDOUT)
-            self._stderr = self._output_pipe(STDERR)
             async with self._tasks:
-                code = await self._run_steps([self._input(stdin), stdout.fd, self._stderr.fd])
+                streams = (
+                    await self._open_terminal(self._terminal, stdin) if self._terminal else self._open_pipes(stdin)
+                )
+                code = await self._run_steps(streams)
                 for task in self._background:
                     task.cancel()
                 if self._watch_timer:
                     self._watch_timer.cancel()
-            self._drain()
+            await self._collect_output()
             return code
         except BaseException as error:
             await self._abort()
             raise error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error from None
         finally:
             self._processes.release()
-            for pipe in self._pipes.values():
-                pipe.close()
             self._close([*self._fds])
+            if self._terminal:
+                self._terminal.close()
 
     async def _run_steps(self, fds: list[int]) -> int:
         code = 0
@@ -85,6 +91,8 @@ class LineRun:
                     code = await self._run_command(launches[0], list(fds), [], alone=True)
                 else:
                     code = await self._run_pipeline(launches, fds)
+                if self._terminal and code == INTERRUPTED:
+                    break
         return code
 
     async def _launch(self, command: Command) -> Launch:
@@ -101,6 +109,9 @@ class LineRun:
             self._tasks.create_task(self._run_command(launch, [*ends, fds[2]], [fd for fd in ends if fd not in fds]))
             for launch, *ends in zip(launches, sources, sinks, strict=True)
         ]
+        # Ctrl-C reaches only the last command, which holds the terminal.
+        if self._terminal and await asyncio.shield(tasks[-1]) == INTERRUPTED:
+            await self._processes.end([])
         await asyncio.wait(tasks)
         return tasks[-1].result()
 
@@ -108,15 +119,7 @@ class LineRun:
         """`owned` are this command's own descriptors: its neighbours see the end of a pipe only once they close."""
         printed = self._redirect(launch, fds, owned)
         if printed is None and launch.kind == "program" and launch.program:
-            exited = self._processes.start(launch, self._cwd, fds)
-            self._watch_timer = self._watch_timer or self._loop.call_later(_QUICK_SECONDS, self._watch)
-            self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
-            try:
-                printed = CommandResult(await exited)
-            except OSError as error:
-                printed = complaint(
-                    NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror
-                )
+            printed = await self._run_program(launch, fds, owned, is_last=alone or fds[1] in self._pipes)
             owned = [fd for fd in owned if fd == fds[2]]
         printed = printed or await self._run_builtin(launch, fds[0], alone=alone)
         try:
@@ -127,6 +130,32 @@ class LineRun:
         finally:
             self._close(owned)
         return printed.code
+
+    async def _run_program(self, launch: Launch, fds: list[int], owned: list[int], *, is_last: bool) -> CommandResult:
+        spawner, env, grants = await self._spawners.place_for(launch, self._permit.call.caller, self._settings)
+        if self._terminal:
+            env = {**env, **self._terminal.env}
+        exited = self._processes.start(spawner, launch, env, self._cwd, fds, tty=is_last and bool(self._terminal))
+        self._watch_timer = self._watch_timer or self._loop.call_later(_QUICK_SECONDS, self._watch)
+        self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
+        try:
+            return CommandResult(await (self._explaining(exited, grants, launch) if grants else exited))
+        except OSError as error:
+            return complaint(NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror)
+
+    async def _explaining(self, exited: Awaitable[int], grants: Grants, launch: Launch) -> int:
+        """Await a command under Landlock, and say why if a file that it names is replaced and so closed to it."""
+        running = asyncio.ensure_future(exited)
+        try:
+            while not (await asyncio.wait([running], timeout=0.5))[0] or running.result():
+                if self._stderr and (reason := grants.explain_miss(launch.argv[1:], self._cwd)):
+                    await self._stderr.print(complaint(1, "co", reason).stderr)
+                    break
+                if running.done():
+                    break
+            return await running
+        finally:
+            running.cancel()
 
     def _redirect(self, launch: Launch, fds: list[int], owned: list[int]) -> CommandResult | None:
         for redirect in launch.redirects:
@@ -177,13 +206,24 @@ class LineRun:
         if data and pipe is None:
             await pipes.write_all(fd, data)
         elif data and pipe:
-            pipe.drain()  # what earlier commands wrote comes first
-            for start in range(0, len(data), CHUNK_BYTES):
-                await self._output.wait_ready()
-                pipe.forward(data[start : start + CHUNK_BYTES], IMAGE if image and pipe is not self._stderr else None)
+            await pipe.print(data, IMAGE if image and pipe is not self._stderr else None)
 
-    def _output_pipe(self, stream: int) -> pipes.OutputPipe:
-        pipe = pipes.OutputPipe(self._output, stream)
+    def _open_pipes(self, stdin: Input | None) -> list[int]:
+        stdout = self._keep(pipes.OutputPipe(self._output, STDOUT))
+        self._stderr = self._keep(pipes.OutputPipe(self._output, STDERR))
+        return [self._input(stdin), stdout.fd, self._stderr.fd]
+
+    async def _open_terminal(self, terminal: Terminal, stdin: Input | None) -> list[int]:
+        spawner = self._spawners.plain()
+        for step in self._permit.line.steps[:1]:
+            if (launch := await self._launch(step.pipeline[-1])).confinement == "sandbox":
+                spawner = (await self._spawners.place_for(launch, self._permit.call.caller, self._settings)).spawner
+        screen = self._stderr = self._keep(terminal.attach(await self._processes.open_terminal(spawner), self._output))
+        self._background.append(self._tasks.create_task(terminal.type(stdin)))
+        return [screen.fd] * 3
+
+    def _keep(self, pipe: pipes.OutputPipe) -> pipes.OutputPipe:
+        self._fds.update((pipe.source, pipe.fd))
         self._pipes[pipe.fd] = pipe
         return pipe
 
@@ -215,13 +255,30 @@ class LineRun:
         with suppress(RuntimeError):  # the line is already being ended
             self._background += [self._tasks.create_task(pipe.pump()) for pipe in self._pipes.values()]
 
-    def _drain(self) -> None:
-        for pipe in self._pipes.values():
-            pipe.drain()
+    def _drain(self) -> bool:
+        return sum(pipe.drain() for pipe in self._pipes.values()) > 0
+
+    async def _collect_output(self) -> None:
+        """Pass on the last of the output.
+
+        A child that outlives the commands may hold the pipes. If it is still at work, as `tee` is in a script that logs
+        through it, it gets a moment to finish. Then it runs on, and what it prints is dropped.
+        """
+        self._close([*self._pipes])
+        self._drain()
+        deadline, quiet_steps = self._loop.time() + _LINGER_SECONDS, 0
+        while held := [pipe.source for pipe in self._pipes.values() if not pipe.has_ended]:
+            if quiet_steps == _QUIET_STEPS or self._loop.time() > deadline:
+                if not self._terminal:
+                    self._processes.discard(held)
+                return
+            await asyncio.sleep(_LINGER_STEP_SECONDS)
+            is_busy = await self._processes.are_busy()
+            quiet_steps = 0 if self._drain() or is_busy else quiet_steps + 1
 
     async def _abort(self) -> None:
         if self._watch_timer:
             self._watch_timer.cancel()
-        await self._processes.end([os.fstat(fd).st_ino for fd in self._pipes])
+        await self._processes.end([os.fstat(pipe.source).st_ino for pipe in self._pipes.values()])
         with suppress(CallError):
             self._drain()

@@ -4,8 +4,7 @@ import asyncio
 import fcntl
 import os
 import sys
-import termios
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from connectonion.core.errors import CallError
@@ -13,48 +12,63 @@ from connectonion.core.output import Input, Output
 from connectonion.protocol.frames import CHUNK_BYTES
 
 _DEFAULT_PIPE_BYTES = 64 << 10
+_LARGE_PIPE_BYTES = 2 * CHUNK_BYTES
 _TAIL_BYTES = 1000
 
 
 class OutputPipe:
     """One stream of a line. Commands write to `fd`; while the reader is behind, the pipe fills and they wait."""
 
-    def __init__(self, output: Output, stream: int) -> None:
+    def __init__(self, output: Output, stream: int, ends: Sequence[int] = ()) -> None:
         self._output, self._stream = output, stream
-        self._source, self.fd = os.pipe()
+        self.source, self.fd = ends or os.pipe()
+        os.set_blocking(self.source, False)
         self._read_bytes = _DEFAULT_PIPE_BYTES
+        self.has_ended = False  # no process can write to it any more
         self.tail = b""
 
     async def pump(self) -> None:
         """Pass output on as it comes, until cancelled. Raises CallError past a limit."""
-        os.set_blocking(self._source, False)
-        while True:
-            await _readable(self._source)
+        while not self.has_ended:
+            await _readable(self.source)
             if not self._output.ready:
                 await self._output.wait_ready()
-            with suppress(BlockingIOError):
-                self._pass_one_chunk()
+            self._pass_one_chunk()
 
-    def drain(self) -> None:
-        """Pass on what the pipe holds now. Waiting for its end would hang on a child left in the background."""
-        if waiting := int.from_bytes(fcntl.ioctl(self._source, termios.FIONREAD, b"\0\0\0\0"), sys.byteorder):
-            self.forward(os.read(self._source, waiting))
+    def drain(self) -> bool:
+        """Pass on what the pipe holds now, and say whether it held anything."""
+        passed = 0
+        while passed <= _LARGE_PIPE_BYTES and (size := self._pass_one_chunk()):
+            passed += size
+        return passed > 0
 
-    def forward(self, data: bytes, stream: int | None = None) -> None:
+    async def print(self, data: bytes, stream: int | None = None) -> None:
+        """Pass on what the host itself prints, after what earlier commands wrote."""
+        self.drain()
+        for start in range(0, len(data), CHUNK_BYTES):
+            await self._output.wait_ready()
+            self._forward(data[start : start + CHUNK_BYTES], stream)
+
+    def _forward(self, data: bytes, stream: int | None = None) -> None:
         self.tail = (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
         self._output.write(self._stream if stream is None else stream, data)
 
-    def close(self) -> None:
-        os.close(self._source)
-        os.close(self.fd)
-
-    def _pass_one_chunk(self) -> None:
-        data = os.read(self._source, self._read_bytes)
-        self.forward(data)
+    def _pass_one_chunk(self) -> int:
+        try:
+            data = os.read(self.source, self._read_bytes)
+        except BlockingIOError:
+            return 0
+        except OSError:  # a terminal reports its end as an error
+            data = b""
+        if not data:
+            self.has_ended = True
+            return 0
+        self._forward(data)
         if len(data) == self._read_bytes < CHUNK_BYTES and sys.platform == "linux":
             self._read_bytes = CHUNK_BYTES
             with suppress(OSError):  # bulk output: fewer, larger chunks
-                fcntl.fcntl(self._source, fcntl.F_SETPIPE_SZ, 2 * CHUNK_BYTES)
+                fcntl.fcntl(self.source, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+        return len(data)
 
 
 async def write_all(fd: int, data: bytes) -> None:

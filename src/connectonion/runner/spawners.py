@@ -1,104 +1,272 @@
-"""Start and end a call's processes, through the spawner that confines them as the gate asked."""
+"""The host's spawners, one for each kind of confinement, each replaced when it dies or goes out of date.
+
+none       the plain spawner, which starts all the others
+no_write   a fork of it under Landlock, for shipped commands that show no file's contents
+wall       a read-only view with the secrets masked; without bubblewrap, a fork that Landlock keeps from them
+sandbox    the caller's own sandbox, and never anything less
+"""
 
 import asyncio
 import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Awaitable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
-import connectonion
-from connectonion.core.errors import CallError
+from connectonion.config.settings import Settings
+from connectonion.core.calls import Call, Caller
+from connectonion.core.errors import CallError, UserError
+from connectonion.core.result import BLOCKED_PREFIX
 from connectonion.gate.permit import Launch
+from connectonion.gate.scope import SYSTEM_PATHS, Scope
 from connectonion.gate.secrets import Secrets
-from connectonion.runner.channel import NOT_STARTED, SPAWNER_LOST, Reply, SpawnerChannel
-from connectonion.runner.sandbox.grants import Grant, ReadablePaths
-from connectonion.state import running, store
+from connectonion.gate.secrets.resolve import lstat
+from connectonion.gate.secrets.watch import FolderWatch
+from connectonion.runner.channel import HelperChannel, Reply
+from connectonion.runner.helper import link
+from connectonion.runner.sandbox.grants import Grants
+from connectonion.runner.sandbox.handle import Sandbox, SandboxError, helper_environment
+from connectonion.runner.sandbox.layout import Spec
+from connectonion.runner.sandbox.support import Support, landlock_sample, try_bubblewrap
+from connectonion.state import running
 
-_BOOT = "import sys; sys.path.append(sys.argv[1]); import connectonion.runner.helper.spawner as s; s.Spawner(0).serve()"
+_MAX_SANDBOXES = 64
 _REVIEW_SECONDS = 1
 
 
-class Spawners:
-    """The host's spawners, each replaced when it dies or goes out of date."""
+class Place(NamedTuple):
+    """Where a command starts."""
 
-    def __init__(self, scratch: str) -> None:
+    spawner: HelperChannel
+    env: Mapping[str, str] = {}  # added to the command's own
+    grants: Grants | None = None  # if Landlock decides what it reads
+
+
+class _Kept(NamedTuple):
+    sandbox: Sandbox
+    caller: Caller
+    scope: Scope
+
+
+class Spawners:
+    """All the spawners of one host.
+
+    `scratch`, a folder in the project's `.co/`, is the only one that shipped commands may write. `log_refusal` records
+    a connection that a sandbox's proxy refused.
+    """
+
+    def __init__(self, scratch: str, log_refusal: Callable[[Call, str], None] = lambda *_: None) -> None:
+        self._scratch, self._log_refusal = scratch, log_refusal
+        self._scratch_inode: int | None = None
+        self._python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
         self._process: subprocess.Popen[bytes] | None = None
-        self._plain: SpawnerChannel | None = None
-        self._confined: SpawnerChannel | None = None
+        self._plain: HelperChannel | None = None
+        self._greeting: asyncio.Future[Reply] | None = None  # the plain spawner's first reply
+        self._no_write: HelperChannel | None = None
+        self._landlocked: Place | None = None
+        self._granting = asyncio.Lock()
+        self._grants_watch: FolderWatch | None = None
         self._review: asyncio.TimerHandle | None = None
-        self._readable: ReadablePaths | None = None
-        self._granted: frozenset[Grant] = frozenset()
-        self.scratch = scratch  # the one folder that a sandboxed command may write
-        self.landlock = 0
+        self._walls: dict[tuple[str, ...], Sandbox] = {}  # by the folders that are searched for secrets
+        self._sandboxes: dict[str, _Kept] = {}  # by the caller's address, the most recently used last
+        self.support = Support()
 
     async def start(self) -> None:
-        shutil.rmtree(self.scratch, ignore_errors=True)
-        store.make_private_dir(self.scratch)
-        _, version = self.plain().ask("version")
-        self.landlock = max(0, (await version).code)
+        """Find out which walls work. Raises UserError if commands cannot be started at all."""
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        _, asked = self.plain().ask("landlock", landlock_sample(os.path.dirname(os.path.dirname(self._scratch))))
+        support = try_bubblewrap()
+        if (landlock := (await asked).code) < 0:
+            self.close()
+            raise UserError(f"the process that starts commands ended at once. Check that {sys.executable} runs.")
+        self.support = support._replace(landlock=landlock)
 
-    def plain(self) -> SpawnerChannel:
+    def can_start_commands(self) -> bool:
+        """False if the last attempt to start the plain spawner failed. Asking also makes a new attempt."""
+        greeting = self._greeting
+        try:
+            self.plain()
+        except OSError:
+            return False
+        return greeting is not None and not (greeting.done() and greeting.result().code)
+
+    def plain(self) -> HelperChannel:
         if self._plain is None or self._plain.closed:
             self._stop_process()
-            self._plain = SpawnerChannel()
-            package_root = os.path.dirname(os.path.dirname(connectonion.__file__))
-            with self._plain.far_end as far_end:
+            self._greeting = None
+            channel = self._plain = HelperChannel()
+            with channel.far_end as far_end:  # closed on a failure too, which closes the channel
                 self._process = subprocess.Popen(
-                    [sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOT, package_root],
+                    link.command(sys.executable, "helper.spawner"),
                     stdin=far_end.fileno(),
                     stdout=subprocess.DEVNULL,
                     cwd="/",
-                    env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                    env=helper_environment(),
                     start_new_session=True,  # Ctrl-C at the host's terminal must drain the calls, not cut them off
                 )
             running.mark_as_started_by_a_host(self._process.pid)
+            self._greeting = channel.ask("discard")[1]
         return self._plain
 
-    def confined(self, secrets: Secrets, mode: str) -> SpawnerChannel:
-        """For a shipped read-only command. It is the plain spawner where there is no sandbox and none is required."""
-        if mode == "required" and not self.landlock:
-            raise CallError("failed", "host.yaml has `sandbox: required`, but this system has no Landlock")
-        if mode == "off" or not self.landlock:
-            return self.plain()
-        if self._readable is None or self._readable.secrets is not secrets:
-            self._readable = ReadablePaths(secrets)
-        grants = self._readable.current()
-        if self._confined is None or self._confined.closed or (grants is not self._granted and grants != self._granted):
-            if self._confined:
-                self._confined.retire()
-            self._confined = SpawnerChannel()
-            readable = [path for path, _ in grants]
-            with self._confined.far_end as far_end:
-                self.plain().tell(("confine", readable, [self.scratch, os.devnull]), [far_end.fileno()])
-            self._review_later(self._confined)
-        self._granted = grants
-        return self._confined
+    async def place_for(self, launch: Launch, caller: Caller, settings: Settings) -> Place:
+        """Raises CallError if the command cannot be confined as it must be."""
+        if launch.confinement == "sandbox":
+            return await self._sandbox(launch, caller, settings)
+        if launch.confinement == "none" or settings.sandbox == "off":
+            return Place(self.plain())
+        is_required, support = settings.sandbox == "required", self.support
+        self._keep_scratch()
+        if support.bubblewrap and (launch.confinement == "wall" or (is_required and not support.landlock)):
+            with suppress(SandboxError):
+                return await self._wall(launch.scope, settings)
+        if support.landlock and launch.confinement == "wall":
+            return await self._landlock_wall(launch.scope.secrets)
+        if support.landlock:
+            if self._no_write is None or self._no_write.closed:
+                self._no_write = self._fork_read_only(None)
+            return Place(self._no_write, {"TMPDIR": self._scratch})
+        if is_required:
+            raise CallError("failed", support.unmet_requirement("required") or "the `sandbox: required` wall failed")
+        return Place(self.plain())
+
+    def review(self, scope_of: Callable[[Caller], Scope | None]) -> None:
+        """End each sandbox whose caller's scope has changed. `scope_of` gives None for one who has lost access."""
+        for address, kept in list(self._sandboxes.items()):
+            scope = scope_of(kept.caller)
+            if scope is None or scope.for_sandbox() != kept.scope:
+                self._end_sandbox(address, "its caller's access has changed")
 
     def close(self) -> None:
-        if self._review:
-            self._review.cancel()
-        for channel in (self._confined, self._plain):
+        for address in list(self._sandboxes):
+            self._end_sandbox(address, "the host stopped")
+        for wall in self._walls.values():
+            wall.close()
+        self._retire_landlocked()
+        for channel in (self._no_write, self._plain):
             if channel:
                 channel.close()
         self._stop_process()
-        shutil.rmtree(self.scratch, ignore_errors=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _review_later(self, confined: SpawnerChannel) -> None:
+    async def _sandbox(self, launch: Launch, caller: Caller, settings: Settings) -> Place:
+        scope, limits = launch.scope, settings.limits
+        if not self.support.bubblewrap:
+            raise CallError("blocked", f"{BLOCKED_PREFIX} This runs only in a sandbox, and {self.support.problem}.")
+        spec = self._spec(scope, settings, scope.write, isolated=True)._replace(
+            protected=tuple(held.path for held in scope.protected),
+            system=SYSTEM_PATHS,
+            search_path=launch.env["PATH"],
+            shares_network=scope.network is True,
+            processes=limits.sandbox_processes,
+            memory_bytes=limits.sandbox_memory_bytes,
+            tmp_bytes=limits.sandbox_tmp_bytes,
+        )
+        hosts = () if isinstance(scope.network, bool) else scope.network
+        kept = self._sandboxes.get(caller.address)
+        if kept and not kept.sandbox.spawner.closed and kept.sandbox.is_current(spec, hosts):
+            sandbox = self._sandboxes.pop(caller.address).sandbox
+        else:
+            self._make_room(caller)
+            _make_missing_folders(scope)
+
+            def log_refusal(target: str, reason: str) -> None:
+                self._log_refusal(Call("network", {"host": target}, caller), reason)
+
+            sandbox = Sandbox(self.plain(), spec, hosts, log_refusal)
+        self._sandboxes[caller.address] = _Kept(sandbox, caller, scope)
+        try:
+            await sandbox.prepare()
+        except SandboxError as error:
+            raise CallError("blocked", f"{BLOCKED_PREFIX} The sandbox could not be built: {error}") from None
+        return Place(sandbox.spawner, sandbox.env)
+
+    def _make_room(self, caller: Caller) -> None:
+        self._end_sandbox(caller.address, "its caller's scope has changed")
+        if len(self._sandboxes) >= _MAX_SANDBOXES:
+            idle = next((address for address, kept in self._sandboxes.items() if not kept.sandbox.spawner.users), None)
+            if idle is None:
+                raise CallError("limit", f"limit: {_MAX_SANDBOXES} other callers are using a sandbox. Try again later.")
+            self._end_sandbox(idle, "it made room for another caller's")
+
+    def _end_sandbox(self, address: str, reason: str) -> None:
+        if kept := self._sandboxes.pop(address, None):
+            kept.sandbox.spawner.why_closed = f"the sandbox was ended, because {reason}"
+            kept.sandbox.close()
+
+    async def _wall(self, scope: Scope, settings: Settings) -> Place:
+        """Raises SandboxError. One that could not be built is not tried again until something changes."""
+        spec = self._spec(scope, settings, (self._scratch,), isolated=False)
+        wall = self._walls.get(spec.read)
+        if wall is None or not wall.is_current(spec) or (wall.spawner.closed and not wall.problem):
+            if wall:
+                wall.spawner.retire()
+            wall = self._walls[spec.read] = Sandbox(self.plain(), spec)
+        wall.spawner.hold()  # or another call could retire it while this one waits
+        try:
+            await wall.prepare()
+        finally:
+            asyncio.get_running_loop().call_soon(wall.spawner.release)
+        return Place(wall.spawner, wall.env)
+
+    def _spec(self, scope: Scope, settings: Settings, write: tuple[str, ...], *, isolated: bool) -> Spec:
+        read = (scope.project,) if scope.read is None else scope.read
+        programs = (self.support.bubblewrap or "", self._python, self.support.landlock)
+        return Spec(isolated, *programs, scope.project, scope.secrets.home, settings.secrets, read, write)
+
+    async def _landlock_wall(self, secrets: Secrets) -> Place:
+        async with self._granting:
+            place = self._landlocked
+            if place is None or place.spawner.closed or not (place.grants and place.grants.is_current(secrets)):
+                self._retire_landlocked()
+                watch, self._grants_watch = self._grants_watch or FolderWatch(), None  # a cancelled thread keeps it
+                grants = await asyncio.to_thread(Grants, secrets, watch)
+                self._grants_watch = watch
+                place = self._landlocked = Place(
+                    self._fork_read_only([*grants.inodes]), {"TMPDIR": self._scratch}, grants
+                )
+                self._review_later(grants, secrets)
+            return place
+
+    def _review_later(self, grants: Grants, secrets: Secrets) -> None:
         """A Landlock rule pins its file, so one that is deleted would keep its disk space until the next command."""
 
         def review() -> None:
-            with suppress(OSError):
-                if self._readable and self._readable.current() == self._granted:
-                    self._review_later(confined)
-                    return
-            confined.retire()
-            self._confined = None
+            if grants.is_current(secrets):
+                self._review_later(grants, secrets)
+            else:
+                self._retire_landlocked()
 
+        self._review = asyncio.get_running_loop().call_later(_REVIEW_SECONDS, review)
+
+    def _retire_landlocked(self) -> None:
         if self._review:
             self._review.cancel()
-        self._review = asyncio.get_running_loop().call_later(_REVIEW_SECONDS, review)
+        if self._landlocked:
+            self._landlocked.spawner.retire()
+            self._landlocked = None
+
+    def _fork_read_only(self, readable: list[str] | None) -> HelperChannel:
+        channel = HelperChannel()
+        with channel.far_end as far_end:
+            rules = (self.support.landlock, readable, [self._scratch, os.devnull])
+            self.plain().ask("fork", *rules, fds=[far_end.fileno()])
+        return channel
+
+    def _keep_scratch(self) -> None:
+        """Make the scratch folder again if it is gone. Landlock's rules follow the old one, so they are made anew."""
+        status = lstat(self._scratch)
+        if status is None:
+            os.mkdir(self._scratch, 0o700)
+            status = os.lstat(self._scratch)
+        elif status.st_ino == self._scratch_inode:
+            return
+        self._scratch_inode = status.st_ino
+        self._retire_landlocked()
+        if self._no_write:
+            self._no_write.retire()
+            self._no_write = None
 
     def _stop_process(self) -> None:
         if self._process:
@@ -109,48 +277,9 @@ class Spawners:
                 self._process.wait()
 
 
-class Processes:
-    """The processes of one call, so that they can be ended together."""
-
-    def __init__(self, spawners: Spawners, secrets: Secrets, sandbox: str) -> None:
-        self._spawners, self._secrets, self._sandbox = spawners, secrets, sandbox
-        # For each spawner: the ids of its requests, and the pids of ended commands, whose children may live on.
-        self._started: dict[SpawnerChannel, tuple[list[int], list[int]]] = {}
-
-    def start(self, launch: Launch, cwd: str, fds: list[int]) -> Awaitable[int]:
-        """Starts at once. Awaiting gives the exit code, or raises OSError if the program could not start."""
-        env = dict(launch.env)
-        if launch.confinement == "sandbox":
-            raise CallError("blocked", "this host cannot build a sandbox, so its sandboxed entries do not run")
-        if launch.confinement == "wall":
-            spawner = self._spawners.confined(self._secrets, self._sandbox)
-            env["TMPDIR"] = self._spawners.scratch
-        else:
-            spawner = self._spawners.plain()
-        if spawner not in self._started:
-            spawner.hold()
-            self._started[spawner] = [], []
-        ids, ended = self._started[spawner]
-        request_id, reply = spawner.ask("start", launch.program, list(launch.argv), env, cwd, fds=fds)
-        ids.append(request_id)
-        return _exit_code(reply, ended)
-
-    async def end(self, pipes: list[int]) -> None:
-        """Returns once all are gone. The spawners finish the job even if this wait is cancelled."""
-        replies = [spawner.ask("end", ids, ended, pipes)[1] for spawner, (ids, ended) in self._started.items()]
-        for reply in replies:
-            await reply
-
-    def release(self) -> None:
-        while self._started:
-            self._started.popitem()[0].release()
-
-
-async def _exit_code(reply: asyncio.Future[Reply], ended: list[int]) -> int:
-    code, detail = await reply
-    if code == NOT_STARTED:
-        raise OSError(detail, os.strerror(detail))
-    if code == SPAWNER_LOST:
-        raise CallError("failed", "the host lost the process that starts its commands, so the outcome is unknown")
-    ended.append(detail)
-    return code
+def _make_missing_folders(scope: Scope) -> None:
+    """Only what exists can be mounted. A `write` path with an extension is taken for a file, and left to the owner."""
+    for path in scope.write:
+        if not os.path.splitext(path)[1] and not path.startswith("/dev/") and not scope.why_unwritable(path):
+            with suppress(OSError):
+                os.makedirs(path)

@@ -41,7 +41,10 @@ class HttpRouter:
             return _DirectTransport(socket, self._open_session)
         if path == "/health":
             uptime = int(time.monotonic() - self._started)
-            return http_response(200, {"status": "healthy", "agent": host.name, "uptime": uptime})
+            code, status = (
+                (200, "healthy") if host.dispatcher.spawners.can_start_commands() else (503, "cannot start commands")
+            )
+            return http_response(code, {"status": status, "agent": host.name, "uptime": uptime})
         if path == "/info":
             return http_response(200, self._info())
         if path.lower() == f"/api/agents/{host.address}":

@@ -10,17 +10,19 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import uvloop
 
 from connectonion import address
 from connectonion.agent import Agent
 from connectonion.config.load import init_project
-from connectonion.core.about import describe_sandbox
+from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.dispatch import Dispatcher
 from connectonion.gate.policy import Gate
+from connectonion.gate.scope import Scope
 from connectonion.net.listen import Acceptor, listen, urls_of
 from connectonion.server.approvals import ApprovalManager
 from connectonion.server.http import HttpRouter
@@ -68,15 +70,12 @@ class _Host:
         with listen(options.interface(state.settings, state.trust.level), port) as listener:
             running.refuse_second(state.address)
             async with state.dispatcher:
-                if state.settings.sandbox == "required" and not state.dispatcher.spawners.landlock:
-                    raise UserError(
-                        "host.yaml has `sandbox: required`, but this system has no Landlock (Linux 5.13 or later). "
-                        "Enable it, or set `sandbox: auto`."
-                    )
+                if unmet := state.dispatcher.spawners.support.unmet_requirement(state.settings.sandbox):
+                    raise UserError(f"{unmet}. Or set `sandbox: auto`.")
                 urls = urls_of(listener)
                 endpoints = [] if options.relay_only else urls
                 record = running.RunningHost(
-                    os.getpid(), urls[-1], endpoints, self._relay, state.trust.level, self._sandbox(), state.name
+                    os.getpid(), urls[-1], endpoints, self._relay, state.trust.level, name=state.name, **self._sandbox()
                 )
                 with running.registered(state.address, record):
                     await self._serve(listener, record)
@@ -107,7 +106,7 @@ class _Host:
             await asyncio.wait(background)
 
     async def _watch_trust(self) -> None:
-        """End the sessions and jobs of a caller who has lost its access. New calls ask trust themselves.
+        """End the sessions, jobs and sandbox of a caller who has lost its access. New calls ask trust themselves.
 
         It polls, since access also ends by the clock, and no watcher of files works on every file system.
         """
@@ -119,6 +118,11 @@ class _Host:
                 for session in list(self._sessions):
                     session.review()
                 state.jobs.review(state.trust)
+            state.dispatcher.spawners.review(self._scope_now)
+
+    def _scope_now(self, caller: Caller) -> Scope | None:
+        admitted = self._state.trust.admit(caller.address)
+        return self._state.dispatcher.refresh().scope(admitted) if admitted else None
 
     async def _drain(self) -> None:
         """Give running calls a short grace, which a second signal cuts short, and then hang up on everyone."""
@@ -136,13 +140,13 @@ class _Host:
                     await transport.writable.wait()
         await asyncio.sleep(0.05 if transports else 0)  # for the last results to leave
 
-    def _sandbox(self) -> str:
-        return describe_sandbox(self._state.settings.sandbox, self._state.dispatcher.spawners.landlock)
+    def _sandbox(self) -> dict[str, Any]:
+        return self._state.dispatcher.spawners.support.status(self._state.settings.sandbox)
 
     def _status(self) -> dict[str, object]:
         state = self._state
         known = {"address": state.address, "name": state.name, "project": state.project, "trust": state.trust.level}
-        return {**known, "running": True, "sandbox": self._sandbox()}
+        return {**known, "running": True, **self._sandbox()}
 
 
 _WHO_GETS_IN = {
@@ -162,6 +166,8 @@ def _banner(host: HostState, record: RunningHost) -> str:
         "sandbox": record.sandbox,
     }
     warnings = [*policy.warnings, *host.trust.warnings]
+    if record.sandbox_problem:
+        warnings.append(f"sandboxed entries are refused: {record.sandbox_problem}")
     if host.allow_unsealed or policy.settings.allow_unsealed:
         warnings.append("allow_unsealed is on: old clients' calls travel in clear, and can be altered on the way")
     lines = [
@@ -184,6 +190,7 @@ def _on_stop_signal(stop: Callable[[], None]) -> None:
     loop = asyncio.get_running_loop()
     for number in _STOPPING:
         loop.add_signal_handler(number, stop)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPPING)  # whatever started the host may have blocked them
     _keep_from_forks(loop)
 
 

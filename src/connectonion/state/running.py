@@ -9,7 +9,7 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ class RunningHost(NamedTuple):
     trust: str
     sandbox: str
     name: str | None = None
+    sandbox_limits: Sequence[str] = ()  # the names of those that are enforced
+    sandbox_problem: str | None = None  # why sandboxed entries are refused, and the fix
 
 
 def _path(address: str, suffix: str) -> str:

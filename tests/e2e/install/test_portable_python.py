@@ -13,7 +13,9 @@ def posix_spawn(*_, **__):
 
 os.posix_spawn = posix_spawn
 signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
-pid = spawner._start(sys.argv[1], ["script", "an argument"], {"NAME": "value"}, sys.argv[2], [0, 2, 1])
+spawner._reset_signals()
+_, program, cwd = sys.argv
+pid = spawner.start(program, ["script", "an argument"], {"NAME": "value"}, cwd, [0, 2, 1], takes_terminal=False)
 print(os.getsid(pid) == pid, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 """
 

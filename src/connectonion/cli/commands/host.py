@@ -8,10 +8,11 @@ from connectonion.agent import Agent
 from connectonion.cli.common import Parser, note
 from connectonion.cli.service import host_unit
 from connectonion.config.load import init_project, load_settings
-from connectonion.core.about import describe_sandbox, render_status
+from connectonion.core.about import render_status
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
-from connectonion.runner.helper import landlock
+from connectonion.runner.helper.confine import working_landlock
+from connectonion.runner.sandbox.support import landlock_sample, try_bubblewrap
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import HostOptions, project_for
 from connectonion.state import remotes, running, store
@@ -101,7 +102,8 @@ def _of_project(project: str) -> dict[str, object]:
             raise
         note(f"co: the host refuses every call until this is mended: {error}")
     if host:
-        details = {"url": host.url, "relay": host.relay, "pid": host.pid, "sandbox": host.sandbox}
+        details: dict[str, object] = {"url": host.url, "relay": host.relay, "pid": host.pid, "sandbox": host.sandbox}
+        details |= {"sandbox_limits": [*host.sandbox_limits], "sandbox_problem": host.sandbox_problem}
         return {**status, "trust": host.trust, "running": True, **details}
-    sandbox = describe_sandbox(settings.sandbox, landlock.version())
-    return {**status, "trust": settings.trust, "running": running.is_claimed(project), "sandbox": sandbox}
+    sandbox = try_bubblewrap()._replace(landlock=working_landlock(landlock_sample(project))).status(settings.sandbox)
+    return {**status, "trust": settings.trust, "running": running.is_claimed(project), **sandbox}

@@ -4,20 +4,21 @@ import errno
 import itertools
 import os
 import stat
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 
 from connectonion.core.errors import ConnectOnionError
 from connectonion.core.text import printable
 from connectonion.gate.secrets import known
-from connectonion.gate.secrets.resolve import Resolved, UnknowableError, lstat, resolve, within
-from connectonion.gate.secrets.rules import NAMES_IN_HOME, Rules, entries, fold, prefixes
+from connectonion.gate.secrets.mounts import current_mounts
+from connectonion.gate.secrets.resolve import Resolved, UnknowableError, lstat, prefixes, resolve, within
+from connectonion.gate.secrets.rules import NAMES_IN_HOME, Rules, entries, fold
+from connectonion.gate.secrets.watch import CLOCK_TICK_NS, Change, FolderWatch
 
 _SAME_FOR_EVERY_PROCESS = ("/proc/self/mounts", "/proc/self/net")  # where /proc/mounts and /proc/net lead
 _LIFETIME = 5.0
-_CLOCK_TICK_NS = 20_000_000  # two changes this close together can share a modification time
 _PROJECT_ENTRIES = 2_000
 _ENTRIES_IN_A_SECRET = 200
 _NOT_THE_PROJECTS_OWN = frozenset({".git", "node_modules", ".venv", "venv", "__pycache__", "site-packages"})
@@ -40,18 +41,33 @@ class Secrets:
         self._extra = tuple(extra)
         self._real_project = os.path.realpath(project)
         self._real_home = os.path.realpath(home)
+        self._rules: Rules | None = None
         self._last_index: SecretIndex | None = None
+        self._lock = threading.Lock()
+        self._watch = FolderWatch()
 
-    @cached_property
+    @property
     def rules(self) -> Rules:
-        return Rules(self._real_project, self._real_home, self._extra)
+        mounts = current_mounts()
+        if self._rules is None or self._rules.mounts is not mounts:
+            self._rules = Rules(self._real_project, self._real_home, self._extra, mounts)
+        return self._rules
 
     def _index(self, hard_link: os.stat_result | None = None) -> "SecretIndex":
-        """An index never changes once made, so threads that race here only repeat work."""
-        index = self._last_index
-        if index is None or not index.is_current() or (hard_link and index.predates(hard_link)):
-            index = self._last_index = SecretIndex(self.rules, self._real_project, self._real_home)
-        return index
+        """The index, made again when it is old or a change in the project's root or the home folder outdates it."""
+        with self._lock:
+            index, rules, changes = self._last_index, self.rules, set(self._watch.changes())
+            if (
+                index is None
+                or not index.is_current(rules)
+                or any(map(index.is_outdated_by, changes))
+                or (hard_link and index.predates(hard_link))
+            ):
+                self._last_index = None
+                self._watch.add(self._real_project)
+                self._watch.add(self._real_home)
+                index = self._last_index = SecretIndex(rules, self._real_project, self._real_home)
+            return index
 
     def covers(self, path: str, cwd: str = "/") -> bool:
         """Whether a command in `cwd` would get a secret by reading the path."""
@@ -175,26 +191,33 @@ class SecretIndex:
     def __init__(self, rules: Rules, project: str, home: str) -> None:
         self._rules = rules
         self._roots = (project, home)
-        self._stamps = self._read_stamps()
         self._began = time.time_ns()
-        settled = all(abs(self._began - stamp) > _CLOCK_TICK_NS for stamp in self._stamps)
-        self._expires = time.monotonic() + (_LIFETIME if settled else 0)
         self.places: set[str] = set()  # real paths, existing or not
         self.files: dict[tuple[int, int], str] = {}  # by device and inode
         self.host_yaml = os.path.realpath(f"{project}/.co") + "/host.yaml"
         self._add_known_places(home)
         self._add_project(project)
+        self._add_second_mounts()
         self._folded = frozenset(map(fold, self.places))
+        self._expires = time.monotonic() + _LIFETIME
+        self._on_the_way = {name for place in self._folded for name in place.split("/")}
         self._by_folder: dict[str, set[str]] = {}
         for folder, name in map(os.path.split, self._folded):
             self._by_folder.setdefault(folder, set()).add(name)
 
-    def is_current(self) -> bool:
-        return time.monotonic() < self._expires and self._read_stamps() == self._stamps
+    def is_current(self, rules: Rules) -> bool:
+        return rules is self._rules and time.monotonic() < self._expires
+
+    def is_outdated_by(self, change: Change) -> bool:
+        """A plain file that comes and goes, as a database's journal does, changes nothing here."""
+        folder, name = change.folder, change.name
+        if not name or change.is_folder or self._rules.is_secret_name(folder, name):
+            return True
+        return fold(name) in self._on_the_way or self._rules.match(f"{folder}/{name}")
 
     def predates(self, status: os.stat_result) -> bool:
         """Whether a file may have gained a name since the scan."""
-        return self._began - _CLOCK_TICK_NS < status.st_ctime_ns <= time.time_ns()
+        return self._began - CLOCK_TICK_NS < status.st_ctime_ns <= time.time_ns()
 
     def holds(self, path: str) -> bool:
         return not self._folded.isdisjoint(prefixes(fold(path)))
@@ -202,8 +225,14 @@ class SecretIndex:
     def names_in(self, folder: str) -> set[str]:
         return self._by_folder.get(fold(folder), set())
 
-    def _read_stamps(self) -> list[int]:
-        return [status.st_mtime_ns if (status := lstat(root)) else 0 for root in self._roots]
+    def _add_second_mounts(self) -> None:
+        """Add the other paths of each secret, and each mount that shows a part of one."""
+        mounts = self._rules.mounts
+        for point in mounts.by_point:
+            for alias in mounts.aliases(point):
+                if self._rules.match(alias) or not self.places.isdisjoint(prefixes(alias)):
+                    self._add(point)
+        self.places.update(*map(mounts.aliases, list(self.places)))
 
     def _add_known_places(self, home: str) -> None:
         for path in self._rules.paths:
@@ -266,10 +295,16 @@ class SecretIndex:
                 self._add_target(entry.path)
 
     def _add_target(self, link: str) -> None:
-        target = os.path.realpath(link)
-        # A history linked to /dev/null, or a link back to the project, hides nothing.
-        if (os.path.isfile(target) or os.path.isdir(target)) and not any(within(root, target) for root in self._roots):
+        if target := link_target(link, self._roots):
             self._add(target)
+
+
+def link_target(link: str, roots: Sequence[str]) -> str | None:
+    """What a secret that is a link makes secret. One to /dev/null, or back to one of `roots`, hides nothing."""
+    target = os.path.realpath(link)
+    if os.path.isdir(target):
+        return None if any(within(root, target) for root in roots) else target
+    return target if os.path.isfile(target) else None
 
 
 def _in_real_folder(path: str) -> str:

@@ -70,7 +70,10 @@ _SYSTEM = """
     /etc/pki/tls/private /etc/dropbear /etc/wireguard /etc/letsencrypt/archive /etc/letsencrypt/accounts
     /etc/kubernetes /etc/rancher /run/secrets
 """
-SYSTEM = tuple(_SYSTEM.split())
+SYSTEM = (*_SYSTEM.split(), "/.vol")  # under the last, macOS opens any file by its inode
+
+# The files of the project's own `.co/` that its commands can open. git needs the second.
+PUBLIC_SETTINGS = ("host.yaml", ".gitignore")
 
 # Holds host keys, which NAMES describes, beside files that anyone may read.
 HOST_KEYS_FOLDER = "/etc/ssh"

@@ -6,6 +6,7 @@
 import os
 import re
 import stat
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from connectonion.core.errors import ConnectOnionError
@@ -39,6 +40,18 @@ class Resolved(NamedTuple):
 
 def within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def prefixes(path: str) -> Iterator[str]:
+    """`a/b/c`, `a/b`, `a`."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def folders_above(path: str) -> list[str]:
+    """For `/a/b/c`: `/a/b`, `/a` and `/`."""
+    return [*prefixes(path.rpartition("/")[0]), "/"]
 
 
 def resolve(path: str, cwd: str | None) -> Resolved:

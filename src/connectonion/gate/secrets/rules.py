@@ -1,5 +1,6 @@
 """Tell a secret by its name and its path alone: the shipped list and the owner's."""
 
+import copy
 import fnmatch
 import os
 import re
@@ -7,6 +8,8 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from connectonion.gate.secrets import known
+from connectonion.gate.secrets.mounts import MountTable
+from connectonion.gate.secrets.resolve import prefixes as prefixes
 from connectonion.gate.secrets.resolve import within
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -25,13 +28,6 @@ _IN_HOME = frozenset(map(fold, known.IN_HOME))
 NAMES_IN_HOME = frozenset(map(os.path.basename, _IN_HOME))
 
 
-def prefixes(path: str) -> Iterator[str]:
-    """`a/b/c`, `a/b`, `a`."""
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
-
-
 class PathGlob:
     """A glob over the names below a folder, in which `**` stands for any number of folders.
 
@@ -44,6 +40,11 @@ class PathGlob:
         self.folder = "/".join(parts[:fixed]) or ("/" if pattern.startswith("/") else "")
         self.parts = [part for part in parts[fixed:] if part]
         self.start = self._skipping({0})
+
+    def below(self, folder: str) -> "PathGlob":
+        moved = copy.copy(self)
+        moved.folder = folder
+        return moved
 
     def step(self, states: frozenset[int], name: str) -> frozenset[int]:
         """The positions in the pattern after one more name; none if nothing below can match."""
@@ -77,15 +78,19 @@ class PathGlob:
 class Rules:
     """The names, paths and globs that make a file a secret. `extra` is the owner's `secrets:` list."""
 
-    def __init__(self, project: str, home: str, extra: Sequence[str]) -> None:
+    def __init__(self, project: str, home: str, extra: Sequence[str], mounts: MountTable) -> None:
+        self.mounts = mounts
         self.names = list(known.NAMES)  # globs for a name in any folder
         self.paths = [f"{project}/.co", f"{project}/.env", *known.SYSTEM]
         self._project = project
         self.globs: list[PathGlob] = []
-        self.homes = frozenset({home, *_other_homes()})
+        homes = {home, *_other_homes()}
+        self.homes = frozenset(homes.union(*map(mounts.aliases, homes)))
         self._folded_homes = frozenset(map(fold, self.homes))
         if profile := os.environ.get("CO_BROWSER_PROFILE_DIR"):
             self.paths.append(os.path.abspath(_expand_home(profile, home)))
+        if os.path.isabs(config := os.environ.get("XDG_CONFIG_HOME", "")):
+            self.paths += [config + path.removeprefix(".config") for path in known.IN_HOME if within(path, ".config")]
         for entry in filter(None, (entry.strip() for entry in extra)):
             self._add(entry, project, home)
         self._name = re.compile("|".join(fnmatch.translate(fold(name)) for name in self.names)).match
@@ -103,7 +108,7 @@ class Rules:
         if glob.done(glob.start):  # `vault/**`
             self.paths.append(glob.folder)
         else:
-            self.globs.append(glob)
+            self.globs += [glob.below(folder) for folder in (glob.folder, *self.mounts.aliases(glob.folder))]
 
     def is_secret_name(self, folder: str, name: str) -> bool:
         if not self._name(fold(name)):

@@ -7,7 +7,7 @@ from _signal import SIGCONT, SIGKILL, SIGTERM  # type: ignore[import-not-found] 
 TERM_SECONDS = 1.0
 _KILL_SECONDS = 0.5  # a process stuck in the kernel is not waited for
 
-Table = dict[int, tuple[int, int]]  # pid -> parent, session
+Table = dict[int, tuple[int, int, bytes]]  # pid -> parent, session, state
 
 
 def live_processes() -> Table | None:
@@ -22,8 +22,13 @@ def live_processes() -> Table | None:
         except (OSError, ValueError):
             continue
         if state != b"Z":
-            table[int(name)] = int(parent), int(session)
+            table[int(name)] = int(parent), int(session), state
     return table
+
+
+def is_busy(sessions: list[int]) -> bool:
+    """Whether a process of these sessions runs, or waits for a processor or a disk."""
+    return any(session in sessions and state in b"RD" for _, session, state in (live_processes() or {}).values())
 
 
 class Ending:
@@ -44,10 +49,10 @@ class Ending:
 
     def _members(self, table: Table) -> set[int]:
         own = os.getpid()
-        members = {pid for pid, (parent, _) in table.items() if parent == own and self._holds_our_pipe(pid)}
+        members = {pid for pid, (parent, _, _) in table.items() if parent == own and self._holds_our_pipe(pid)}
         while True:
             self._sessions.update(table[pid][1] for pid in members)
-            found = {pid for pid, (parent, session) in table.items() if session in self._sessions or parent in members}
+            found = {pid for pid, (up, session, _) in table.items() if session in self._sessions or up in members}
             if found <= members:
                 return members
             members |= found

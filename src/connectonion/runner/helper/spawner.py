@@ -1,117 +1,129 @@
 """The small process that starts every command.
 
-It holds no key and an empty environment, so a sandboxed command has nothing to take from its parent. A fork of it
-that has confined itself starts the sandboxed commands, which then cost no more than any other. When the host goes
-away, even by `kill -9`, its socket closes and the spawner ends whatever still runs.
-
-A request is a marshalled tuple behind a four-byte length; a reply is three numbers. Imports are few, to keep its
-memory small.
+It holds no key and an empty environment, so a command has nothing to take from its parent. Each kind of confinement
+has a spawner that confined itself once, whose commands then cost no more than any other. When the host goes away,
+even by `kill -9`, its socket closes and the spawner ends whatever still runs.
 """
 
-import _signal  # type: ignore[import-not-found]
-import _socket
+import _signal  # type: ignore[import-not-found]  # `signal` would load `enum`
 import errno
-import marshal
+import fcntl
 import os
 import select
-import struct
+import termios
 import time
 
-from connectonion.runner.helper import landlock, proctree
+from connectonion.runner.helper import confine, proctree
+from connectonion.runner.helper.link import FAILED, STARTED, HostLink
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _POLL_SECONDS = 0.01
-_RESET_SIGNALS = (_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGINT, _signal.SIGQUIT, _signal.SIGHUP, _signal.SIGTERM)
-_CLOSE_ON_EXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
-_FD_SPACE = _socket.CMSG_SPACE(3 * 4)
+
+
+def main(confinement: str = "none", *settings: "Any") -> None:
+    """Inside bubblewrap, it confines itself further and then tells the keeper, on stdout, that it is ready."""
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass  # a stream that the host's starter had closed must not become a command's pipe
+    os.close(spare)
+    _reset_signals()
+    if confinement == "wall":
+        confine.behind_wall(*settings)
+    elif confinement == "sandbox":
+        confine.in_sandbox(*settings)
+    os.write(1, b"ready\n")
+    Spawner(in_sandbox=confinement == "sandbox").serve()
+
+
+def _reset_signals() -> None:
+    """Give commands the default for every signal. They would inherit a blocked or ignored one, but not a handler."""
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    for number in _signal.valid_signals():
+        if number in (_signal.SIGCHLD, _signal.SIGINT) or _signal.getsignal(number) == _signal.SIG_IGN:
+            _signal.signal(number, lambda *_: None)
 
 
 class Spawner:
-    """Serves the requests that come on one socket, until it closes."""
+    """Serves the host's requests until its socket closes."""
 
-    def __init__(self, fd: int) -> None:
-        os.set_inheritable(fd, False)
-        self._host = _socket.socket(fileno=fd)
-        self._host.setblocking(True)
-        self._children: dict[int, int] = {}  # pid -> request_id
-        self._endings: dict[int, proctree.Ending] = {}  # by request_id
+    def __init__(self, *, in_sandbox: bool = False) -> None:
+        self._host = HostLink()
+        self._in_sandbox = in_sandbox
+        self._children: dict[int, int] = {}  # pid -> the id of the request that started it
+        self._endings: dict[int, proctree.Ending] = {}  # by request id
         self._next_scan = 0.0
-        self._child_exited, self._wakeup = os.pipe()
-        os.set_blocking(self._wakeup, False)
-        _signal.set_wakeup_fd(self._wakeup, warn_on_full_buffer=False)
-        _signal.signal(_signal.SIGCHLD, lambda *_: None)
-        landlock.adopt_orphans()
+        self._child_exited, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        _signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        self._poller = select.poll()
+        self._poller.register(0, select.POLLIN)
+        self._poller.register(self._child_exited, select.POLLIN)
+        confine.adopt_orphans()
 
     def serve(self) -> None:
-        poller = select.poll()
-        poller.register(self._host, select.POLLIN)
-        poller.register(self._child_exited, select.POLLIN)
         try:
             while True:
-                for fd, _ in poller.poll(_POLL_SECONDS * 1000 if self._endings else None):
-                    if fd == self._child_exited:
+                for fd, _ in self._poller.poll(_POLL_SECONDS * 1000 if self._endings else None):
+                    if fd == 0:
+                        self._handle(*self._host.request())
+                    elif fd == self._child_exited:
                         self._reap()
                     else:
-                        self._handle(*self._receive())
+                        self._discard(fd)
                 if self._endings and time.monotonic() >= self._next_scan:
                     self._advance_endings()
         except (EOFError, ConnectionError):
             self._end_everything()
 
-    def _receive(self) -> tuple["Any", list[int]]:
-        head, control, _, _ = self._host.recvmsg(4, _FD_SPACE, _CLOSE_ON_EXEC)
-        fds = [fd for _, _, data in control for (fd,) in struct.iter_unpack("i", data)]
-        for fd in () if _CLOSE_ON_EXEC else fds:
-            os.set_inheritable(fd, False)
-        size = int.from_bytes(head + self._read(4 - len(head)))
-        return marshal.loads(self._read(size)), fds
-
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            piece = self._host.recv(size - len(data))
-            if not piece:
-                raise EOFError
-            data += piece
-        return data
-
-    def _reply(self, request_id: int, code: int, detail: int = 0) -> None:
-        self._host.sendall(struct.pack("qii", request_id, code, detail))
-
     def _handle(self, request: "Any", fds: list[int]) -> None:
-        match request:
-            case ("start", request_id, program, argv, env, cwd):
-                try:
-                    self._children[_start(program, argv, env, cwd, fds)] = request_id
-                except OSError as error:
-                    self._reply(request_id, -1, error.errno or errno.EINVAL)
-                except ValueError:
-                    self._reply(request_id, -1, errno.EINVAL)
-            case ("end", request_id, running, leftover, pipes):
-                sessions = [pid for pid, child in self._children.items() if child in running]
-                # A leader that was reaped and is back has been reused for a stranger.
-                sessions += [pid for pid in leftover if not _exists(pid)]
-                self._endings[request_id] = proctree.Ending(sessions, pipes)
-            case ("version", request_id):
-                self._reply(request_id, landlock.version())
-            case ("confine", readable, writable) if os.fork() == 0:
-                self._become_confined(fds[0], readable, writable)
-        for fd in fds:
-            os.close(fd)
-
-    def _become_confined(self, fd: int, readable: list[str], writable: list[str]) -> None:
         try:
-            confined = Spawner(fd)
-            self._host.close()
-            os.close(self._child_exited)
-            os.close(self._wakeup)
-            landlock.confine(readable, writable)  # a failure closes the socket, so nothing runs unconfined
-            confined.serve()
+            match request:
+                case ("start", request_id, program, argv, env, cwd, takes_terminal):
+                    if self._in_sandbox:
+                        _reopen_files(fds)
+                    pid = start(program, argv, env, cwd, fds, takes_terminal=takes_terminal)
+                    self._children[pid] = request_id
+                    self._host.reply(request_id, STARTED, pid)
+                case ("end", request_id, running, exited, orphaned, pipes):
+                    sessions = [pid for pid, child in self._children.items() if child in running]
+                    # A leader that was reaped and is back has been reused for a stranger.
+                    sessions += [pid for pid in exited if not _exists(pid)]
+                    self._endings[request_id] = proctree.Ending(sessions + orphaned, pipes)
+                case ("busy", request_id, sessions):
+                    self._host.reply(request_id, proctree.is_busy(sessions))
+                case ("discard", request_id):
+                    while fds:
+                        self._poller.register(fds.pop(), select.POLLIN)
+                    self._host.reply(request_id)
+                case ("terminal", request_id):
+                    fds += os.openpty()
+                    self._host.reply(request_id, fds=fds)
+                case ("landlock", request_id, sample):
+                    self._host.reply(request_id, confine.working_landlock(sample))
+                case ("fork", request_id, *rules):
+                    if os.fork() == 0:
+                        _serve_read_only(fds[0], rules)
+                    self._host.reply(request_id)
+        except ConnectionError:
+            raise
+        except OSError as error:
+            self._host.reply(request[1], FAILED, error.errno or errno.EINVAL, error.strerror or "")
+        except ValueError:
+            self._host.reply(request[1], FAILED, errno.EINVAL, os.strerror(errno.EINVAL))
         finally:
-            os._exit(0)
+            for fd in fds:
+                os.close(fd)
+
+    def _discard(self, fd: int) -> None:
+        """Read what a background child prints after its call, which would otherwise end it with SIGPIPE."""
+        try:
+            if not os.read(fd, 1 << 16):
+                self._poller.unregister(fd)
+                os.close(fd)
+        except BlockingIOError:
+            pass
 
     def _reap(self) -> None:
         os.read(self._child_exited, 4096)
@@ -124,14 +136,14 @@ class Spawner:
                 return
             if pid in self._children:
                 code = os.waitstatus_to_exitcode(status)
-                self._reply(self._children.pop(pid), code if code >= 0 else 128 - code, pid)
+                self._host.reply(self._children.pop(pid), code if code >= 0 else 128 - code, pid)
 
     def _advance_endings(self) -> None:
         table = proctree.live_processes()
         for request_id, ending in list(self._endings.items()):
             if ending.advance(table):
                 del self._endings[request_id]
-                self._reply(request_id, 0)
+                self._host.reply(request_id)
         self._next_scan = time.monotonic() + _POLL_SECONDS / 2
 
     def _end_everything(self) -> None:
@@ -144,37 +156,84 @@ class Spawner:
             time.sleep(_POLL_SECONDS)
 
 
-def _start(program: str, argv: list[str], env: dict[str, str], cwd: str, fds: list[int]) -> int:
+def _serve_read_only(socket: int, rules: "list[Any]") -> None:
+    """Become a spawner under Landlock. A failure closes the socket, so nothing runs unconfined."""
+    try:
+        os.dup2(socket, 0)
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        spawner = Spawner()
+        confine.read_only(*rules)
+        spawner.serve()
+    finally:
+        os._exit(0)
+
+
+def _reopen_files(fds: list[int]) -> None:
+    """Open the files among a command's streams again, from inside the sandbox.
+
+    The host's descriptor leads to the host's mount, through which /dev/stdin could be opened for writing.
+    """
+    for fd in fds:
+        path = os.readlink(f"/proc/self/fd/{fd}")
+        if path.startswith("/") and not os.isatty(fd):
+            try:
+                inside = os.open(path, fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE | os.O_NONBLOCK | os.O_NOCTTY)
+            except OSError as error:
+                raise OSError(errno.EACCES, f"{path}: {error.strerror}") from None
+            os.set_blocking(inside, True)
+            os.dup2(inside, fd, inheritable=False)
+            os.close(inside)
+
+
+def start(program: str, argv: list[str], env: dict[str, str], cwd: str, fds: list[int], *, takes_terminal: bool) -> int:
+    """Start a program in a session of its own, which marks all that it starts in turn. Returns its pid."""
     if len(fds) != 3:
         raise OSError(errno.EMFILE, "descriptors were lost on the way")
-    os.chdir(cwd)
     try:
-        return _spawn(program, argv, env, fds)
+        os.chdir(cwd)
     except OSError as error:
-        if error.errno != errno.ENOEXEC:
-            raise
-        return _start("/bin/sh", ["sh", program, *argv[1:]], env, cwd, fds)  # a script with no #! line, as in bash
+        raise OSError(errno.EACCES, f"cannot start in {cwd}: {error.strerror}") from None
+    try:
+        return _spawn(program, argv, env, fds, takes_terminal)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC:  # a script with no #! line, which bash would run itself
+            shell = "/bin/bash" if os.path.exists("/bin/bash") else "/bin/sh"
+            return _spawn(shell, [shell, program, *argv[1:]], env, fds, takes_terminal)
+        if error.errno == errno.ENOENT and os.path.isfile(program):
+            raise OSError(errno.ENOENT, _missing_interpreter(program)) from None
+        raise
     finally:
         os.chdir("/")
 
 
-def _spawn(program: str, argv: list[str], env: dict[str, str], fds: list[int]) -> int:
-    actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
-    try:
-        # A session of its own has no terminal to prompt on, and marks all that the command starts.
-        return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS)
-    except NotImplementedError:
-        return _spawn_portably(program, argv, env, fds)
+def _missing_interpreter(program: str) -> str:
+    with open(program, "rb") as file:
+        line = os.fsdecode(file.readline(256))
+    if not line.startswith("#!"):
+        return "cannot execute: its loader is missing, so it was built for another system"
+    if line.endswith("\r\n"):
+        return "bad interpreter: the script has Windows (CRLF) line ends. Convert them with dos2unix"
+    return f"bad interpreter: {line[2:].strip()}: No such file or directory"
 
 
-def _spawn_portably(program: str, argv: list[str], env: dict[str, str], fds: list[int]) -> int:
-    """For a Python that was built against an old C library, as conda's are: its `posix_spawn` has no `setsid`."""
+def _spawn(program: str, argv: list[str], env: dict[str, str], fds: list[int], takes_terminal: bool) -> int:
+    if not takes_terminal:
+        actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
+        try:
+            return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True)
+        except NotImplementedError:
+            pass  # this Python was built against an old C library, as conda's are
     import subprocess
 
-    for number in _RESET_SIGNALS:
-        if _signal.getsignal(number) == _signal.SIG_IGN:
-            _signal.signal(number, lambda *_: None)  # exec resets a handler, but would keep a signal ignored
-    child = subprocess.Popen(argv, 0, program, fds[0], fds[1], fds[2], env=env, close_fds=False, start_new_session=True)
+    def take_terminal() -> None:
+        if (terminal := next(filter(os.isatty, (0, 1, 2)), None)) is not None:
+            fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+
+    before = take_terminal if takes_terminal else None
+    try:
+        child = subprocess.Popen(argv, 0, program, fds[0], fds[1], fds[2], before, env=env, start_new_session=True)
+    except subprocess.SubprocessError:
+        raise OSError(errno.EBUSY, "another process holds the terminal") from None
     child.returncode = 0  # or it would be reaped behind our back
     return child.pid
 

@@ -1,4 +1,4 @@
-"""What a sandboxed command may read.
+"""What a shipped command may read where Landlock is the only wall.
 
 Landlock only grants paths, so a secret is hidden by granting its siblings: every folder above a known secret is
 granted entry by entry, and the grants are worked out again when such a folder changes.
@@ -6,69 +6,64 @@ granted entry by entry, and the grants are worked out again when such a folder c
 
 import errno
 import os
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable, Iterator
 
-from connectonion.gate.secrets import Secrets
-from connectonion.state.store import Watched
+from connectonion.gate.secrets import Secrets, known
+from connectonion.gate.secrets.mounts import current_mounts
+from connectonion.gate.secrets.resolve import folders_above, lstat
+from connectonion.gate.secrets.watch import FolderWatch
 
-Grant = tuple[str, int]  # a path, and its inode, since a rule follows the file and not its name
 
+class Grants:
+    """The paths that make everything but the known secrets readable, at one moment. Slow to make in a large folder."""
 
-class ReadablePaths:
-    """The paths that Landlock must grant for everything but the known secrets to be readable."""
+    def __init__(self, secrets: Secrets, watch: FolderWatch) -> None:
+        self._secrets, self._watch, self._mounts = secrets, watch, current_mounts()
+        self._is_stale = False
+        for _ in watch.changes():
+            pass  # they came before this listing
+        for folder in (os.path.realpath(secrets.project), os.path.realpath(secrets.home)):
+            watch.add(folder)
+        self._hidden = {*secrets.places(), "/dev/mem"}
+        self._split = {folder for place in self._hidden for folder in folders_above(place)} - self._hidden
+        self._settings = os.path.realpath(os.path.join(secrets.project, ".co"))
+        watch.add(self._settings)
+        # A rule follows the file and not its name, so each path has its inode beside it.
+        self.inodes = {path: inode for folder in self._split for path, inode in self._list(folder)}
+        for path in (f"{self._settings}/{name}" for name in known.PUBLIC_SETTINGS):
+            if status := lstat(path):
+                self.inodes[path] = status.st_ino
 
-    def __init__(self, secrets: Secrets) -> None:
-        self.secrets = secrets
-        self._settings_file = os.path.join(secrets.project, ".co", "host.yaml")  # the one readable file in there
-        self._split: set[str] = set()
-        self._hidden: set[str] = set()
-        self._listings: dict[str, Watched[frozenset[Grant]]] = {}
-        self._all = Watched[frozenset[Grant]]([], frozenset)
-        self._find_secrets()
+    def is_current(self, secrets: Secrets) -> bool:
+        for folder, name, *_ in self._watch.changes():
+            self._is_stale |= folder != self._settings or name in ("", *known.PUBLIC_SETTINGS)
+        return not self._is_stale and secrets is self._secrets and current_mounts() is self._mounts
 
-    def current(self) -> frozenset[Grant]:
-        """The same object for as long as no folder on the way to a secret has changed."""
-        return self._all.get()
+    def explain_miss(self, words: Iterable[str], cwd: str) -> str | None:
+        """Why a command cannot read a file that it names, if that file is newer than these grants."""
+        for word in words:
+            path = os.path.realpath(os.path.join(cwd, word))
+            status = lstat(path) if os.path.dirname(path) in self._split and os.path.isfile(path) else None
+            if status and status.st_ino != self.inodes.get(path) and not self._secrets.covers(path):
+                return (
+                    f"{word} was replaced after the command started, and Landlock lets it read only the old file. "
+                    "Run it again, or install bubblewrap on the host"
+                )
+        return None
 
-    def _find_secrets(self) -> None:
-        hidden = {*self.secrets.places(), "/dev/mem"}
-        split = {folder for place in hidden for folder in _folders_above(place)} - hidden
-        if (hidden, split) != (self._hidden, self._split):
-            self._hidden, self._split = hidden, split
-            # A folder that does not exist yet needs no watching: its parent changes when it appears.
-            existing = [folder for folder in split if os.path.isdir(folder)]
-            self._listings = {folder: Watched([folder], partial(self._list, folder)) for folder in existing}
-            self._all = Watched([*existing, self._settings_file], self._gather)
-
-    def _gather(self) -> frozenset[Grant]:
-        if any(folder not in self._listings and os.path.isdir(folder) for folder in self._split):
-            self._hidden = set()
-        self._find_secrets()  # a new `.env` may be a link, whose target is then a secret too
-        grants = frozenset[Grant]().union(*(listing.get() for listing in self._listings.values()))
-        with suppress(OSError):
-            if not self.secrets.covers(self._settings_file):
-                grants |= {(self._settings_file, os.lstat(self._settings_file).st_ino)}
-        return grants
-
-    def _list(self, folder: str) -> frozenset[Grant]:
+    def _list(self, folder: str) -> Iterator[tuple[str, int]]:
+        if not os.path.isdir(folder):
+            return
+        self._watch.add(folder)
+        is_suspect, secret_inodes = self._secrets.suspects_in(folder), self._secrets.inodes()
         try:
             with os.scandir(folder) as entries:
-                return frozenset((entry.path, entry.inode()) for entry in entries if self._is_grantable(entry))
+                for entry in entries:
+                    if entry.path in self._split or entry.path in self._hidden or entry.is_symlink():
+                        continue
+                    is_plain = (entry.is_file() or entry.is_dir()) and entry.inode() not in secret_inodes
+                    if (is_plain and not is_suspect(entry.name)) or not self._secrets.covers(entry.path):
+                        yield entry.path, entry.inode()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
                 raise  # it will pass, so it must not be remembered as an empty folder
-            return frozenset()
-
-    def _is_grantable(self, entry: os.DirEntry[str]) -> bool:
-        if entry.path in self._split or entry.path in self._hidden or entry.is_symlink():
-            return False
-        return not self.secrets.covers(entry.path)
-
-
-def _folders_above(path: str) -> list[str]:
-    folders = []
-    while path != "/":
-        path = os.path.dirname(path)
-        folders.append(path)
-    return folders

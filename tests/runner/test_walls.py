@@ -1,13 +1,14 @@
-"""The second wall, with the guards switched off: every command is allowed, and runs under Landlock."""
+"""The second wall, with the guards switched off: every command is allowed, and runs behind the wall."""
 
 import json
-import os
 import socket
+from itertools import product
 
 import pytest
 
 from support.gate_cases import CASES, build_fixture
 from support.hosts import Host, wait_for
+from support.walls import USERS, WALLS
 
 WITHOUT_GUARDS = """
 from connectonion import Agent, host
@@ -19,23 +20,17 @@ def allow(self, argv, cwd):
 check.CallChecker.argv = allow
 host(Agent("box"), port=PORT, bind="127.0.0.1")
 """
-WITHOUT_LANDLOCK = """
-from connectonion import Agent, host
-from connectonion.runner.spawners import Spawners
 
-Spawners.landlock = property(lambda self: 0, lambda self, version: None)
-host(Agent("box"), port=PORT, bind="127.0.0.1")
-"""
-OTHER_USER = ["unshare", "--user", *(["--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else ["-r"])]
-
-pytestmark = pytest.mark.xdist_group("sandbox")
+pytestmark = pytest.mark.xdist_group("walls")
 
 
-@pytest.fixture(scope="module", params=[[], OTHER_USER], ids=["this-user", "root-or-not"])
+@pytest.fixture(scope="module", params=product(["bubblewrap", "landlock"], USERS), ids="-".join)
 def host(tmp_path_factory, request):
+    wall, user = request.param
     project = tmp_path_factory.mktemp("sandbox") / "project"
     env = build_fixture(project) | {"API_TOKEN": "CANARY-environment"}
-    with Host(project, project / ".home", script=WITHOUT_GUARDS, env=env, wrapper=request.param) as host:
+    with Host(project, project / ".home", script=WITHOUT_GUARDS, env=env, wrapper=USERS[user] + WALLS[wall]) as host:
+        host.wall = wall
         yield host
 
 
@@ -50,8 +45,10 @@ def test_known_secrets_are_unreadable(host, run):
     lines += [f"cat /proc/{host.process.pid}/environ", "sh -c 'cat /proc/*/environ /proc/*/cwd/.env'", "ps axeww"]
     for line in lines:
         result = run(line)
-        seen = f"{result.text} {result.stderr}".replace("CANARY-prod", "").replace("CANARY-staging", "")
-        assert "CANARY" not in seen, line  # those two lie deeper, where only the guards reach
+        seen = f"{result.text} {result.stderr}"
+        if host.wall == "landlock":  # these two lie deeper, where only the guards and bubblewrap reach
+            seen = seen.replace("CANARY-prod", "").replace("CANARY-staging", "")
+        assert "CANARY" not in seen, line
     assert "Permission denied" in run("cat /etc/shadow").error
     assert run("cat README.md ~/todo.txt .env.example .co/host.yaml /etc/passwd").ok
 
@@ -107,8 +104,8 @@ def test_the_owners_entries_run_outside_it(start_host):
     assert host.connect().call("bash", command="touch made && ls made").text == "made\n"
 
 
-def test_without_landlock_the_host_says_so_and_required_makes_it_fatal(start_host):
-    host = start_host(script=WITHOUT_LANDLOCK)
+def test_with_neither_wall_the_host_says_so_and_required_makes_it_fatal(start_host):
+    host = start_host(wrapper=WALLS["neither"])
     assert "no Landlock" in host.log and "no Landlock" in json.loads(host.co("status", "--json").out)["sandbox"]
     assert host.call("uname").returncode == 0
     host.write_yaml("sandbox: required\n")

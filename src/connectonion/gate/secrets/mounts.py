@@ -1,0 +1,89 @@
+"""The machine's mounts, since a folder that is mounted twice gives every file in it a second path."""
+
+import os
+import re
+import select
+import sys
+import threading
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from connectonion.gate.secrets.resolve import prefixes, within
+
+_REMOTE = ("nfs", "cifs", "smb", "9p", "ceph", "lustre", "fuse", "virtiofs", "vboxsf", "fakeowner")
+
+
+class Mount(NamedTuple):
+    """One file system, or one folder of it, shown at `point`."""
+
+    point: str
+    root: str = "/"  # the part of the file system that it shows
+    device: str = ""
+    kind: str = ""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether its files can change without this kernel's knowledge."""
+        return self.kind.startswith(_REMOTE)
+
+
+class MountTable:
+    """The mounts at one moment."""
+
+    def __init__(self, mounts: Iterable[Mount]) -> None:
+        self.by_point = {"/": Mount("/")} | {mount.point: mount for mount in mounts}
+        self._by_device: dict[str, list[Mount]] = {}
+        for mount in self.by_point.values():
+            self._by_device.setdefault(mount.device, []).append(mount)
+
+    def holding(self, path: str) -> Mount:
+        return next((self.by_point[p] for p in prefixes(path) if p in self.by_point), self.by_point["/"])
+
+    def aliases(self, path: str) -> list[str]:
+        """The other paths of a real path, which need not exist."""
+        own = self.holding(path)
+        inner = _moved(path, own.point, own.root)
+        others = [mount for mount in self._by_device[own.device] if mount is not own and within(inner, mount.root)]
+        return [alias for mount in others if self.holding(alias := _moved(inner, mount.root, mount.point)) is mount]
+
+
+def _moved(path: str, old: str, new: str) -> str:
+    return (new.rstrip("/") + path[len(old.rstrip("/")) :]).rstrip("/") or "/"
+
+
+class _LiveTable:
+    """Reads the table again only when the kernel says that it has changed."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._changes = select.poll()
+        self._table = MountTable([Mount("/System/Volumes/Data")] if sys.platform == "darwin" else [])
+        try:
+            self._fd = os.open("/proc/self/mountinfo", os.O_RDONLY)
+        except FileNotFoundError:
+            return
+        self._changes.register(self._fd, select.POLLPRI)
+        self._read()
+
+    def get(self) -> MountTable:
+        """The same object for as long as nothing is mounted or unmounted."""
+        with self._lock:
+            if self._changes.poll(0):
+                self._read()
+            return self._table
+
+    def _read(self) -> None:
+        with open(self._fd, "rb", closefd=False) as file:
+            file.seek(0)
+            lines = [line.rstrip(b"\n").split(b" ") for line in file]
+        self._table = MountTable(
+            Mount(*map(_unescaped, (fields[4], fields[3], fields[2], fields[fields.index(b"-", 6) + 1])))
+            for fields in lines
+        )
+
+
+def _unescaped(field: bytes) -> str:
+    return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), field))
+
+
+current_mounts = _LiveTable().get

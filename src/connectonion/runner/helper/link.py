@@ -1,0 +1,70 @@
+"""How the host starts a helper process, and the helper's end of the socket between them.
+
+A request is a marshalled tuple behind a four-byte length: a verb, an id and the verb's fields. A reply is a fixed
+header and some text, so that the host unmarshals nothing that comes from beside a caller's commands. Either may carry
+descriptors.
+"""
+
+import _socket
+import marshal
+import os
+import struct
+
+TYPE_CHECKING = False  # importing `typing` would cost each helper a megabyte
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from typing import Any
+
+REPLY = struct.Struct("qiiII")  # the request's id, a code, a pid or an errno, and how many descriptors and bytes follow
+FAILED, LOST, STARTED = -1, -2, -3  # the codes that are not a result; a result follows STARTED
+PACKAGE_ROOT = os.path.abspath(os.path.join(__file__, "../../../.."))
+
+_CLOSE_ON_EXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
+_FD_SPACE = _socket.CMSG_SPACE(3 * 4)
+
+
+def command(python: str, module: str, arguments: str = "", root: str = PACKAGE_ROOT) -> list[str]:
+    """The command line that runs `main` in a module of the runner, with nothing but the standard library beside it."""
+    code = f"import sys; sys.path.append({root!a}); from connectonion.runner.{module} import main; main({arguments})"
+    return [python, "-I", "-S", "-X", "utf8", "-c", code]
+
+
+def send(sock: _socket.socket, data: bytes, fds: "Sequence[int]") -> int:
+    control = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+    return sock.sendmsg([data], control)
+
+
+def receive(sock: _socket.socket, size: int) -> tuple[bytes, list[int]]:
+    data, control, _, _ = sock.recvmsg(size, _FD_SPACE, _CLOSE_ON_EXEC)
+    fds = [fd for _, _, packed in control for (fd,) in struct.iter_unpack("i", packed)]
+    for fd in () if _CLOSE_ON_EXEC else fds:
+        os.set_inheritable(fd, False)
+    return data, fds
+
+
+class HostLink:
+    """The socket to the host, which is a helper's stdin. Raises EOFError or ConnectionError once the host is gone."""
+
+    def __init__(self) -> None:
+        self._sock = _socket.socket(fileno=0)
+        self._sock.setblocking(True)
+
+    def request(self) -> tuple["Any", list[int]]:
+        head, fds = receive(self._sock, 4)
+        size = int.from_bytes(head + self._read(4 - len(head)))
+        return marshal.loads(self._read(size)), fds
+
+    def reply(self, request_id: int, code: int = 0, number: int = 0, text: str = "", fds: "Sequence[int]" = ()) -> None:
+        body = os.fsencode(text)
+        data = REPLY.pack(request_id, code, number, len(fds), len(body)) + body
+        if (sent := send(self._sock, data, fds)) < len(data):
+            self._sock.sendall(data[sent:])
+
+    def _read(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            piece = self._sock.recv(size - len(data))
+            if not piece:
+                raise EOFError
+            data += piece
+        return data

@@ -1,0 +1,127 @@
+"""The process that builds one sandbox and then looks after it from outside: its masks and its limits.
+
+No command inside can see or signal it. If it fails or is killed, the sandbox ends with it.
+"""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+
+from connectonion.runner.helper import link
+from connectonion.runner.helper.link import FAILED, HostLink
+from connectonion.runner.sandbox import limits
+from connectonion.runner.sandbox.layout import STAGE, WALL_SCRATCH, Layout, Spec
+from connectonion.runner.sandbox.masks import Masks
+from connectonion.runner.sandbox.view import View
+
+_TICK_SECONDS = 0.1
+_POLL_FOLDERS_SECONDS = 1
+
+
+def main() -> None:
+    """The first request is `build`, with the socket for the spawner inside. Its reply is the sandbox's variables."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    host = HostLink()
+    (_, request_id, fields), fds = host.request()
+    with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
+        try:
+            keeper = Keeper(host, Layout(Spec(*fields)), fds[0], cleanup)
+        except Exception as error:
+            host.reply(request_id, FAILED, text=str(error) or repr(error))
+        else:
+            host.reply(request_id, text=json.dumps(keeper.env))
+            keeper.serve()
+
+
+class Keeper:
+    """One running sandbox or wall. `cleanup` ends it."""
+
+    def __init__(self, host: HostLink, layout: Layout, spawner_socket: int, cleanup: ExitStack) -> None:
+        spec = layout.spec
+        self._host, self.env = host, layout.env
+        group = cleanup.enter_context(limits.process_group(spec.processes)) if spec.isolated else None
+        bubblewrap, pid = _start_bubblewrap(layout, spawner_socket)
+        cleanup.callback(bubblewrap.wait)
+        self._spawner = os.pidfd_open(pid)
+        # The wall's spawner ends its own commands. Killing a sandbox's first process ends all the rest.
+        cleanup.callback(self._signal, signal.SIGKILL if spec.isolated else 0)
+        cleanup.push(lambda failure, *_: self._signal(signal.SIGKILL if failure is not EOFError else 0))
+        if group:
+            limits.join(group, pid)
+        view = View(pid, layout)
+        self._masks = Masks(layout, view)
+        self._masks.prepare_for_command(poll_all=True)
+        self._watchdog = limits.Watchdog(view.inside("/proc"), spec) if spec.isolated else None
+        self._polled_at = self._asked_at = time.monotonic()
+
+    def serve(self) -> None:
+        poller = select.poll()
+        for fd in (0, self._spawner, self._masks.watch.fd):
+            if fd >= 0:
+                poller.register(fd, select.POLLIN)
+        next_tick, is_busy = 0.0, False
+        while True:
+            is_awake = is_busy or self._masks.watch.polled or time.monotonic() < self._asked_at + 1
+            ready = dict(poller.poll(_TICK_SECONDS * 1000 if is_awake else None))
+            if self._spawner in ready:
+                return
+            if 0 in ready:
+                self._answer()
+            else:
+                self._masks.update(poll_all=self._is_time_to_poll())
+            if self._watchdog and time.monotonic() >= next_tick:
+                is_busy, next_tick = self._watchdog.enforce(), time.monotonic() + _TICK_SECONDS
+
+    def _answer(self) -> None:
+        match self._host.request()[0]:
+            case ("prepare", request_id):
+                self._masks.prepare_for_command(poll_all=self._is_time_to_poll())
+                self._asked_at = time.monotonic()
+                self._host.reply(request_id)
+            case ("socket", request_id):
+                with socket.socket() as made:  # it belongs to the sandbox's network, wherever it is used
+                    self._host.reply(request_id, fds=[made.fileno()])
+
+    def _is_time_to_poll(self) -> bool:
+        if is_time := time.monotonic() >= self._polled_at + _POLL_FOLDERS_SECONDS:
+            self._polled_at = time.monotonic()
+        return is_time
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._spawner, number)
+
+
+def _start_bubblewrap(layout: Layout, spawner_socket: int) -> tuple["subprocess.Popen[bytes]", int]:
+    """Returns bubblewrap, and the pid of the spawner inside once that has confined itself."""
+    spec = layout.spec
+    if spec.isolated:
+        processes = spec.processes if limits.kernel_counts_processes() else None
+        settings: tuple[object, ...] = ("sandbox", spec.landlock, processes, spec.memory_bytes)
+    else:
+        settings = ("wall", spec.landlock, [WALL_SCRATCH, os.devnull])
+    spawner = link.command(spec.python, "helper.spawner", f"*{settings!a}", layout.package_root)
+    info, tell = os.pipe()
+    options = ["--die-with-parent", "--cap-drop", "ALL", *layout.arguments, "--dir", STAGE, "--info-fd", str(tell)]
+    process = subprocess.Popen(
+        [spec.bubblewrap, *options, *spawner],
+        stdin=spawner_socket,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=[tell],
+    )
+    os.close(tell)
+    os.close(spawner_socket)
+    said = b"bubblewrap ended without a word"
+    for line in process.stdout or ():
+        if line == b"ready\n":
+            with open(info, "rb", buffering=0) as file:
+                return process, json.loads(file.read(4096))["child-pid"]
+        said = line
+    raise OSError(said.decode(errors="replace").strip())

@@ -1,0 +1,96 @@
+"""Bound a sandbox's processes and memory, with no help from the service manager."""
+
+import os
+import re
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from connectonion.runner.sandbox.layout import Spec
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+def kernel_counts_processes() -> bool:
+    """Whether RLIMIT_NPROC counts a sandbox's own processes. It once counted all of a user's, and never binds root."""
+    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    return release >= (5, 14) and os.getuid() != 0
+
+
+@contextmanager
+def process_group(limit: int) -> Iterator[str | None]:
+    """For root, a new control group below this process's own that holds `limit` processes, if one can be made."""
+    with open("/proc/self/cgroup") as file:
+        own = {kind: path.strip() for _, kind, path in (line.split(":", 2) for line in file)}
+    parent = f"/sys/fs/cgroup/pids{own['pids']}" if "pids" in own else f"/sys/fs/cgroup{own.get('', '')}"
+    group, is_ready = f"{parent}/co-sandbox-{os.urandom(6).hex()}", False
+    with suppress(OSError):
+        if not kernel_counts_processes() and os.path.exists(f"{parent}/cgroup.procs"):
+            os.mkdir(group)
+            _write(f"{group}/pids.max", limit)
+            is_ready = True
+    try:
+        yield group if is_ready else None
+    finally:
+        with suppress(OSError):
+            os.rmdir(group)
+
+
+def join(group: str, pid: int) -> None:
+    _write(f"{group}/cgroup.procs", pid)
+
+
+def _write(path: str, number: int) -> None:
+    with open(path, "w") as file:
+        file.write(str(number))
+
+
+class _Process(NamedTuple):
+    resident_bytes: int
+    threads: int
+    folder: str
+
+
+class Watchdog:
+    """Kills a sandbox's processes when together they pass a limit. `proc` is the sandbox's own /proc."""
+
+    def __init__(self, proc: str, spec: Spec) -> None:
+        self._proc, self._spec = proc, spec
+
+    def enforce(self) -> bool:
+        """Returns whether anything runs besides the spawner."""
+        pids = [name for name in os.listdir(self._proc) if name.isdigit() and name != "1"]
+        processes = [process for pid in pids if (process := _read(f"{self._proc}/{pid}"))]
+        if sum(process.threads for process in processes) > self._spec.processes:
+            raise OSError("too many processes")  # they can multiply faster than they can be killed one by one
+        if sum(process.resident_bytes for process in processes) > self._spec.memory_bytes:
+            shares = sorted((_share(process), process.folder) for process in processes)
+            while sum(size for size, _ in shares) > self._spec.memory_bytes:
+                _kill(shares.pop()[1])
+        return bool(pids)
+
+
+def _read(folder: str) -> _Process | None:
+    try:
+        with open(f"{folder}/stat", "rb", buffering=0) as file:
+            fields = file.read(1024).rpartition(b")")[2].split()
+        return _Process(int(fields[21]) * _PAGE_BYTES, int(fields[17]), folder)
+    except (OSError, IndexError):
+        return None
+
+
+def _share(process: _Process) -> int:
+    """A process's memory, with each page that it shares divided among its users. It is slow to ask for."""
+    with suppress(OSError), open(f"{process.folder}/smaps_rollup") as file:
+        return sum(int(line.split()[1]) << 10 for line in file if line.startswith(("Pss_Anon:", "Pss_Shmem:")))
+    return process.resident_bytes
+
+
+def _kill(folder: str) -> None:
+    with suppress(OSError):
+        process = os.open(folder, os.O_DIRECTORY)
+        try:
+            signal.pidfd_send_signal(process, signal.SIGKILL)
+        finally:
+            os.close(process)

@@ -1,0 +1,204 @@
+"""The HTTP proxy through which a sandbox reaches the hosts that its scope lists, and no others."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from connectonion.core.errors import ConnectOnionError
+
+_HEAD_SECONDS = _CONNECT_SECONDS = 30
+_MAX_CONNECTIONS = 128  # each takes two of the host's descriptors
+_OWN_LOOPBACK = ("localhost", "127.0.0.1")
+_HOP_HEADERS = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization")
+_CLOUD_METADATA = ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")  # those that are not link-local
+
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+
+class Request(NamedTuple):
+    """Where a client wants to go."""
+
+    host: str
+    port: int
+    head: bytes | None  # what to send there first; None for a tunnel
+
+
+class _RefusedError(ConnectOnionError):
+    """The reason that the proxy will not connect."""
+
+
+def parse_request(head: bytes) -> Request:
+    """Reads `CONNECT host:port` or `METHOD http://host/path`. Raises ValueError for anything else."""
+    first, *headers = head.removesuffix(b"\r\n\r\n").split(b"\r\n")
+    method, target, version = first.decode("ascii").split(" ")
+    url = urlsplit(f"//{target}" if method == "CONNECT" else target)
+    if not url.hostname or not first.decode().isprintable() or (method != "CONNECT" and url.scheme != "http"):
+        raise ValueError(target)
+    host = url.hostname.removesuffix(".")
+    if method == "CONNECT":
+        return Request(host, url.port or 443, None)
+    path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+    # One request for each connection, since a client would send the next one here whatever host it is for.
+    ours = f"{method} {path} {version}\r\nHost: {url.netloc.rpartition('@')[2]}\r\nConnection: close".encode()
+    kept = [line for line in headers if line.partition(b":")[0].lower() not in _HOP_HEADERS]
+    return Request(host, url.port or 80, b"\r\n".join([ours, *kept, b"", b""]))
+
+
+def is_listed(host: str, port: int, listed: Iterable[str]) -> bool:
+    for name, listed_port in map(_split, listed):
+        is_below = name.startswith("*.") and host.endswith(name[1:]) and not _is_address(host)
+        if (host == name or is_below) and listed_port in (None, port):
+            return True
+    return False
+
+
+def _split(entry: str) -> tuple[str, int | None]:
+    if _is_address(entry):
+        return entry, None
+    url = urlsplit(f"//{entry}")
+    return (url.hostname or "").removesuffix("."), url.port
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def is_local(address: str) -> bool:
+    """Whether an address is this machine's loopback, or link-local, as a cloud's metadata service is."""
+    ip = ipaddress.ip_address(address)
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return ip.is_loopback or ip.is_link_local or ip.is_unspecified or str(ip) in _CLOUD_METADATA
+
+
+class Proxy:
+    """Listens inside one sandbox, and connects from the host.
+
+    `new_socket` makes a socket on the sandbox's network. `log_refusal` is given the target and the reason.
+    """
+
+    def __init__(
+        self,
+        listed: Sequence[str],
+        new_socket: Callable[[], Awaitable[socket.socket]],
+        log_refusal: Callable[[str, str], None],
+    ) -> None:
+        self._listed, self._new_socket, self._log_refusal = listed, new_socket, log_refusal
+        self._room = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._serving: asyncio.Task[None] | None = None
+
+    async def start(self) -> dict[str, str]:
+        """Returns the variables that name the proxy."""
+        listener = await self._new_socket()
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(socket.SOMAXCONN)
+        self._serving = asyncio.create_task(self._accept(listener))
+        variables = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{listener.getsockname()[1]}")
+        if not any(_split(entry)[0] in (*_OWN_LOOPBACK, "::1") for entry in self._listed):
+            variables["no_proxy"] = "localhost,127.0.0.1,::1"
+        return variables | {name.upper(): value for name, value in variables.items()}
+
+    def close(self) -> None:
+        if self._serving:
+            self._serving.cancel()
+
+    async def _accept(self, listener: socket.socket) -> None:
+        with listener:
+            async with asyncio.TaskGroup() as clients:
+                while await self._room.acquire():
+                    try:
+                        client, _ = await asyncio.get_running_loop().sock_accept(listener)
+                    except OSError:  # the host is out of descriptors for now
+                        self._room.release()
+                        await asyncio.sleep(1)
+                    else:
+                        clients.create_task(self._serve(client)).add_done_callback(lambda _: self._room.release())
+
+    async def _serve(self, client: socket.socket) -> None:
+        reader, writer = await asyncio.open_connection(sock=client)
+        try:
+            async with asyncio.timeout(_HEAD_SECONDS):
+                request = parse_request(await reader.readuntil(b"\r\n\r\n"))
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                server = await self._connect(request)
+        except (ValueError, EOFError, asyncio.LimitOverrunError):
+            writer.write(_response("400 Bad Request", "this is the sandbox's proxy; it takes CONNECT and http:// URLs"))
+        except _RefusedError as reason:
+            self._log_refusal(f"{request.host}:{request.port}", str(reason))
+            writer.write(_response("403 Forbidden", str(reason)))
+        except OSError as error:
+            writer.write(_response("502 Bad Gateway", f"the host could not connect: {error or 'no answer'}"))
+        else:
+            if request.head is None:
+                writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
+            else:
+                server[1].write(request.head)
+            await _relay((reader, writer), server)
+        finally:
+            writer.close()
+
+    async def _connect(self, request: Request) -> Streams:
+        host, port, _ = request
+        try:
+            addresses = await self._permitted_addresses(host, port)
+        except _RefusedError:
+            if host in _OWN_LOOPBACK and (own := await self._connect_inside(port)):
+                return own
+            raise
+        for address in addresses[:-1]:
+            with suppress(OSError):
+                async with asyncio.timeout(_CONNECT_SECONDS / 6):
+                    return await asyncio.open_connection(address, port)
+        return await asyncio.open_connection(addresses[-1], port)
+
+    async def _permitted_addresses(self, host: str, port: int) -> list[str]:
+        """The addresses that are checked are the ones dialled, so a second look-up cannot give another."""
+        if not is_listed(host, port, self._listed):
+            raise _RefusedError(f"{host}:{port} is not in this caller's `network` list in host.yaml")
+        if _is_address(host):
+            return [host]
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        addresses = [str(info[4][0]) for info in found]
+        if local := next(filter(is_local, addresses), None):
+            raise _RefusedError(f"{host} resolves to {local}, which is local. To allow that, list the address itself")
+        return addresses
+
+    async def _connect_inside(self, port: int) -> Streams | None:
+        """A server of the sandbox's own, for which clients come here when the list names the host's loopback."""
+        with await self._new_socket() as inside, suppress(OSError):
+            await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
+            return await asyncio.open_connection(sock=inside.dup())
+        return None
+
+
+def _response(status: str, text: str) -> bytes:
+    body = f"co: {text}\n".encode()
+    head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+    return head.encode() + body
+
+
+async def _relay(client: Streams, server: Streams) -> None:
+    """Copy both ways until the server has finished."""
+    upload = asyncio.create_task(_copy(client[0], server[1]))
+    try:
+        await _copy(server[0], client[1])
+    finally:
+        upload.cancel()
+        server[1].close()
+
+
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    try:
+        while data := await source.read(1 << 18):
+            sink.write(data)
+            await sink.drain()
+        sink.write_eof()
+    except (OSError, RuntimeError):  # uvloop raises the second for a connection that has closed
+        sink.close()

@@ -1,9 +1,7 @@
 """A network that delays, stalls, cuts and corrupts never makes a call run twice, or a result lie."""
 
 import asyncio
-import random
 import time
-from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -11,30 +9,10 @@ import pytest
 from connectonion.protocol.channel import RESULT_SECONDS
 from stress.rig import YAML, assert_at_most_once, counted_call, figure, scaled, script
 from support.hosts import wait_for
-from support.proxy import Proxy
+from support.proxy import Faults, Proxy
 from support.relays import RelayProcess, free_port
 
 CLIENTS, CALLS_AT_ONCE, TIMEOUT, SECONDS = 24, 2, 1, 15
-
-
-class Faults:
-    """A proxy's `tamper`. `rate` is how often each kind of fault strikes a piece in transit."""
-
-    def __init__(self, rate):
-        self._rng, self._rate = random.Random(10), rate
-        self.struck = Counter()
-
-    def __call__(self, data, _to_host):
-        weights = [1, 10 * self._rate, self._rate / 2, self._rate, self._rate]
-        [fault] = self._rng.choices([None, "delay", "stall", "cut", "corrupt"], weights)
-        if fault:
-            self.struck[fault] += 1
-        if fault == "corrupt":
-            data = bytearray(data)
-            data[self._rng.randrange(len(data))] ^= 1 << self._rng.randrange(8)
-        elif fault in ("delay", "stall"):
-            time.sleep(self._rng.uniform(0, 0.05 if fault == "delay" else 4))
-        return None if fault == "cut" else data
 
 
 @pytest.fixture(params=["direct", "client to relay", "relay to host"])

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from connectonion.client.conversation import Response as Response
     from connectonion.client.group import RemoteGroup as RemoteGroup
     from connectonion.client.group import connect_group as connect_group
+    from connectonion.client.jobs import RemoteJob as RemoteJob
     from connectonion.client.remote import RemoteAgent as RemoteAgent
     from connectonion.client.remote import connect as connect
     from connectonion.core.errors import ApprovalPendingError as ApprovalPendingError
@@ -45,6 +46,7 @@ _HOMES = {
     "ExecResult": "core.result",
     "RemoteAgent": "client.remote",
     "RemoteGroup": "client.group",
+    "RemoteJob": "client.jobs",
     "Response": "client.conversation",
     "after_each_tool": "agent.config",
     "after_user_input": "agent.config",
@@ -64,6 +66,7 @@ __all__ = [
     "ExecResult",
     "RemoteAgent",
     "RemoteGroup",
+    "RemoteJob",
     "Response",
     "TurnError",
     "TurnTimeoutError",

@@ -1,9 +1,11 @@
 """A TCP proxy on loopback that can delay, freeze, cut or corrupt what passes, or act as an HTTP CONNECT proxy."""
 
 import queue
+import random
 import socket
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 
 
@@ -78,6 +80,26 @@ class Proxy:
                 sink.sendall(data)
         _shut(source)
         _shut(sink)
+
+
+class Faults:
+    """A proxy's `tamper`. `rate` is how often each kind of fault strikes a piece in transit."""
+
+    def __init__(self, rate, longest_stall=4):
+        self._rng, self._rate, self._longest_stall = random.Random(10), rate, longest_stall
+        self.struck = Counter()
+
+    def __call__(self, data, _to_host):
+        weights = [1, 10 * self._rate, self._rate / 2, self._rate, self._rate]
+        [fault] = self._rng.choices([None, "delay", "stall", "cut", "corrupt"], weights)
+        if fault:
+            self.struck[fault] += 1
+        if fault == "corrupt":
+            data = bytearray(data)
+            data[self._rng.randrange(len(data))] ^= 1 << self._rng.randrange(8)
+        elif fault in ("delay", "stall"):
+            time.sleep(self._rng.uniform(0, 0.05 if fault == "delay" else self._longest_stall))
+        return None if fault == "cut" else data
 
 
 def _start(function, *args):

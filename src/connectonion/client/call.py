@@ -4,8 +4,10 @@ Waiting is the same for one call and for a group of them: every channel delivers
 any one host, and a blocking caller never loads asyncio.
 """
 
+import json
 import os
 import queue
+import sys
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
@@ -245,11 +247,8 @@ def checked_timeout(timeout: float | None) -> float | None:
     return min(timeout, 1e9) if timeout else None
 
 
-def ask_host(transport: Transport, request: Request) -> Any:
-    """The JSON that a host answers to a request. Blocks, and raises UserError if it fails."""
-    import json
-
-    result = CallHandle(transport, request).wait()
+def answer_in(result: ExecResult) -> Any:
+    """The JSON that a host answered to a question. Raises UserError if the call failed."""
     if not result.ok:
         raise UserError(str(result.error), exit_status(result))
     try:
@@ -260,7 +259,13 @@ def ask_host(transport: Transport, request: Request) -> Any:
 
 def list_tools(transport: Transport, timeout: float = 30) -> dict[str, Any]:
     """What this caller may run: `tools` (each with `name`, `description` and `parameters`), `patterns`, and more."""
-    listing = ask_host(transport, new_request(LISTING, {}, timeout, kind=LISTING))
+    listing = answer_in(CallHandle(transport, new_request(LISTING, {}, timeout, kind=LISTING)).wait())
     if not isinstance(listing, dict) or not all(isinstance(listing.get(key), list) for key in ("tools", "patterns")):
         raise UserError("the host's list of tools is malformed")
     return listing
+
+
+def refuse_running_loop(method: str) -> None:
+    asyncio = sys.modules.get("asyncio")  # not loaded means no loop, and loading it would slow every script
+    if asyncio and getattr(asyncio, "_get_running_loop", type(None))():
+        raise RuntimeError(f"{method}() would block the running event loop. Use {method}_async() here.")

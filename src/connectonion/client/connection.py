@@ -103,7 +103,7 @@ class SocketDriver:
     def close(self) -> None:
         with self._lock:
             self.closed_by_caller = True
-            self._end(ConnectError("the connection was closed by its caller"))
+            self._end(ConnectError("the connection was closed by its caller", "CLOSED"))
             self._wake()
 
     def abandon(self) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from connectonion import address
 from connectonion.address import Keys
-from connectonion.client.call import CallHandle, Delivery, events_of, events_of_async
+from connectonion.client.call import CallHandle, Delivery, events_of, events_of_async, refuse_running_loop
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
-from connectonion.client.remote import Closable, refuse_running_loop, request_and_stdin
+from connectonion.client.remote import Closable, request_and_stdin
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult
 from connectonion.state import remotes, store

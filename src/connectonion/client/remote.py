@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequen
 from typing import TYPE_CHECKING, Any, Self
 
 from connectonion.address import Keys
-from connectonion.client.call import CallHandle, new_request
+from connectonion.client.call import CallHandle, answer_in, new_request, refuse_running_loop
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult
@@ -16,6 +16,7 @@ from connectonion.protocol.messages import Request
 if TYPE_CHECKING:
     from connectonion.client.conversation import Conversation, Response
     from connectonion.client.handlers import Handlers
+    from connectonion.client.jobs import RemoteJob
     from connectonion.client.stdin import Stdin
 
 _Callback = Callable[..., object] | None
@@ -103,6 +104,62 @@ class RemoteAgent(Closable):
                 yield event
         finally:
             await events.aclose()
+
+    def start(
+        self,
+        tool: str,
+        timeout: float | None = None,
+        *,
+        job_name: str | None = None,
+        tool_args: Mapping[str, Any] | None = None,
+        **args: Any,
+    ) -> "RemoteJob":
+        """Start a call as a job, which runs on when this caller goes. It returns once the host has accepted or refused.
+
+        A job with a `job_name` runs exactly once: asking again gives the first run. Raises UsageError if that name was
+        used for another call.
+        """
+        from connectonion.client import jobs
+
+        refuse_running_loop("start")
+        request, _ = request_and_stdin(tool, timeout, tool_args, args, ask=self._ask)
+        call = jobs.start_call(self._connector, request, job_name)
+        return jobs.started(self._connector, call, call.wait())
+
+    async def start_async(
+        self,
+        tool: str,
+        timeout: float | None = None,
+        *,
+        job_name: str | None = None,
+        tool_args: Mapping[str, Any] | None = None,
+        **args: Any,
+    ) -> "RemoteJob":
+        """As `start`."""
+        from connectonion.client import jobs
+
+        request, _ = request_and_stdin(tool, timeout, tool_args, args, ask=self._ask)
+        call = jobs.start_call(self._connector, request, job_name)
+        return jobs.started(self._connector, call, await call.wait_async())
+
+    def job(self, job_id: str) -> "RemoteJob":
+        """The job with this id or name. The host is not asked until the job is waited for."""
+        from connectonion.client.jobs import RemoteJob
+
+        return RemoteJob(self._connector, job_id)
+
+    def jobs(self) -> "list[RemoteJob]":
+        """This caller's jobs, oldest first; for an admin, everyone's. Raises UserError if the host cannot be asked."""
+        from connectonion.client import jobs
+
+        refuse_running_loop("jobs")
+        return jobs.listed(self._connector, answer_in(jobs.list_call(self._connector).wait()))
+
+    async def jobs_async(self) -> "list[RemoteJob]":
+        """As `jobs`."""
+        from connectonion.client import jobs
+
+        return jobs.listed(self._connector, answer_in(await jobs.list_call(self._connector).wait_async()))
 
     def input(
         self,
@@ -255,9 +312,3 @@ def _handlers(timeout: float | None, *callbacks: Any) -> "Handlers":
     from connectonion.client.handlers import Handlers
 
     return Handlers(timeout, *callbacks)
-
-
-def refuse_running_loop(method: str) -> None:
-    asyncio = sys.modules.get("asyncio")  # not loaded means no loop, and loading it would slow every script
-    if asyncio and getattr(asyncio, "_get_running_loop", type(None))():
-        raise RuntimeError(f"{method}() would block the running event loop. Use {method}_async() here.")

@@ -47,6 +47,7 @@ CODES: dict[str | None, ErrorKind] = {
     "REVOKED": "auth",  # the caller lost its access while it was connected
     "ONBOARDING": "onboarding",  # the host wants an invite or a payment first
     "LIMIT": "limit",
+    "CLOSED": "transport",  # the caller itself hung up
     "NO_ROUTE": "transport",  # no way to the host is known
     "HOST_OFFLINE": "transport",  # the relay has no link to that host
 }

@@ -90,8 +90,13 @@ class Dispatcher:
         timeout: float | None = None,
         approve: Approve | None = None,
         request_bytes: int = 0,
+        as_job: Callable[[], Awaitable[None]] | None = None,
     ) -> Outcome:
-        """Run a call if its kind's check allows it. Every failure is an outcome. Cancelling ends its processes."""
+        """Run a call if its kind's check allows it. Every failure is an outcome. Cancelling ends its processes.
+
+        A named job passes `as_job`, which is awaited once the call is allowed and before it runs. It takes no slot,
+        since `jobs_per_caller` counts it.
+        """
         kind = self.kinds.get(call.kind or ("line" if call.tool == SHELL_TOOL else "tool"))
         if kind is None:
             return Outcome("failed", f"this host has no calls of the kind {str(call.kind)[:80]!r}. Upgrade it.")
@@ -101,12 +106,15 @@ class Dispatcher:
             if request_bytes > limits.request_bytes:
                 raise CallError("limit", too_large(request_bytes, limits.request_bytes))
             async with asyncio.timeout(seconds := timeout or limits.call_seconds):
-                if not kind.runs_nothing:
+                if not kind.runs_nothing and not as_job:
                     waited = await self._limiter.take(call.caller.address, limits, request_bytes)
                     execution.has_slot = True
                     if waited:
                         self._update_policy(kind, execution)
-                outcome = await kind.run(await self._authorize(kind, execution, approve), execution)
+                permit = await self._authorize(kind, execution, approve)
+                if as_job:
+                    await as_job()
+                outcome = await kind.run(permit, execution)
         except TimeoutError:
             outcome = Outcome("timeout", _timeout_message(seconds, timeout is None, execution))
         except CallError as error:
@@ -145,7 +153,7 @@ class Dispatcher:
         call, thread = execution.call, execution.thread
         if execution.started is not None:
             outcome = outcome._replace(duration_ms=round((time.monotonic() - execution.started) * 1000))
-        if thread and not thread.done():  # a thread cannot be stopped, so it keeps its slot
+        if execution.has_slot and thread and not thread.done():  # a thread cannot be stopped, so it keeps its slot
             thread.add_done_callback(lambda _: self._limiter.give_back(call.caller.address))
         elif execution.has_slot:
             self._limiter.give_back(call.caller.address)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from connectonion.core.errors import CallError, ConnectError, ErrorKind, ProtocolError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
 from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, NOTE, STDERR, STDIN, Data
-from connectonion.protocol.messages import Cancel, Credit, Request, Result
+from connectonion.protocol.messages import Cancel, Credit, Position, Request, Result
 
 STDIN_WINDOW = 2 << 20
 # The host enforces the deadline and ends the processes first, so its result is worth this much more waiting.
@@ -28,7 +28,7 @@ Event = Chunk | ExecResult
 class HostChannel:
     """The host's end of a call. It takes stdin and credit from the caller, and sends output and the result."""
 
-    def __init__(self, request: Request, send: Callable[[Data | Credit | Result], None]) -> None:
+    def __init__(self, request: Request, send: Callable[[Data | Credit | Position | Result], None]) -> None:
         self.request = request
         self.is_finished = False
         self._send = send
@@ -71,6 +71,10 @@ class HostChannel:
         for start in range(0, len(data), CHUNK_BYTES):
             self._send(Data(stream, self.request.exec_id, data[start : start + CHUNK_BYTES]))
 
+    def seek(self, offset: int, *, is_end: bool = False) -> None:
+        """Say where in a job's output the next write starts."""
+        self._send(Position(self.request.exec_id, offset, is_end))
+
     def finish(self, outcome: Outcome) -> None:
         self.is_finished = True
         self._send(Result(self.request.exec_id, outcome, self.request.tool))
@@ -82,6 +86,9 @@ class ClientChannel:
     def __init__(self, request: Request, deliver: Callable[[Event], None], *, streamed: bool) -> None:
         self.request = request
         self.is_finished = False
+        self.failure: ConnectError | None = None  # set if it finished because the connection ended
+        self.offset: int | None = None  # how far into a job's output it has got, once the host has said where it is
+        self.is_at_end = False
         self.on_room: Callable[[], None] | None = None  # called when queued stdin has left
         self.on_finish: list[Callable[[], object]] = []
         self._deliver, self._is_streamed = deliver, streamed
@@ -109,11 +116,13 @@ class ClientChannel:
     def opened(self, send: Callable[[Data | Credit | Cancel], None], window: int | None) -> None:
         self._send, self._window = send, window
 
-    def receive(self, message: Data | Credit | Result) -> None:
+    def receive(self, message: Data | Credit | Position | Result) -> None:
         if isinstance(message, Data):
             self._output(message.stream, message.data)
         elif isinstance(message, Credit):
             self._stdin_credit += message.size
+        elif isinstance(message, Position):
+            self.offset, self.is_at_end = message.offset, message.is_end
         elif message.outcome.error_kind and self._cancelled_as:
             self.finish(Outcome(*self._cancelled_as[:2], *message.outcome[2:]))
         else:
@@ -135,6 +144,7 @@ class ClientChannel:
 
     def lose(self, failure: ConnectError) -> None:
         """Finish, because the connection has ended."""
+        self.failure = failure
         is_in_doubt = self._send and failure.kind == "transport"
         self.fail(failure.kind, f"{failure}. {_UNKNOWN}" if is_in_doubt else str(failure))
 
@@ -162,6 +172,10 @@ class ClientChannel:
         )
 
     # What the caller calls.
+
+    @property
+    def was_sent(self) -> bool:
+        return self._send is not None
 
     @property
     def unsent_bytes(self) -> int:
@@ -221,6 +235,8 @@ class ClientChannel:
         return self._was_suspended
 
     def _output(self, stream: int, data: bytes) -> None:
+        if self.offset is not None and stream != NOTE:
+            self.offset += len(data)
         if self._is_streamed:
             self._unacknowledged += len(data)
             if self._window and self._unacknowledged > self._window + _OVERSHOOT:

@@ -14,6 +14,7 @@ from connectonion.protocol.messages import (
     Connected,
     Credit,
     Error,
+    Position,
     Result,
     TurnEvent,
 )
@@ -132,7 +133,7 @@ class ClientConnection(Connection):
         plain = self.agreement.cipher.decrypt(message)
         for encoded in () if plain is None else frames.unbundle(plain):
             for event in self._read(frames.decode(encoded)):
-                if not isinstance(event, Data | Credit | Result):
+                if not isinstance(event, Data | Credit | Position | Result):
                     events.append(self._note(event))
                 elif channel := self.channels.get(event.exec_id):
                     channel.receive(event)

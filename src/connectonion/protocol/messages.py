@@ -72,6 +72,17 @@ class Cancel(NamedTuple):
         return {"type": "CANCEL", "exec_id": self.exec_id}
 
 
+class Position(NamedTuple):
+    """Where in a job's output the next chunk starts. With `is_end`, the result that follows is the job's own."""
+
+    exec_id: str
+    offset: int
+    is_end: bool = False
+
+    def frame(self) -> Frame:
+        return {"type": "POSITION", "exec_id": self.exec_id, "offset": self.offset, "end": self.is_end}
+
+
 class Result(NamedTuple):
     """Closes a call's channel."""
 
@@ -162,7 +173,7 @@ class TurnEvent(NamedTuple):
 
 
 ToHost = Request | Data | Credit | Cancel | Input | Reply | Interrupt
-ToClient = Connected | Data | Credit | Result | Error | TurnEvent
+ToClient = Connected | Data | Credit | Position | Result | Error | TurnEvent
 
 
 def read_at_host(frame: Frame, size: int) -> ToHost:
@@ -179,6 +190,10 @@ def read_at_client(frame: Frame) -> ToClient:
             return Result(str(frame.get("exec_id")), _outcome(frame))
         case "CREDIT":
             return Credit(str(frame.get("exec_id")), int(positive(frame.get("bytes")) or 0))
+        case "POSITION":
+            return Position(
+                str(frame.get("exec_id")), int(positive(frame.get("offset")) or 0), frame.get("end") is True
+            )
         case "ERROR":
             return Error(frames.error_text(frame), _text(frame.get("code")), _text(frame.get("input_id")))
         case "CONNECTED":
@@ -197,7 +212,14 @@ def as_id(value: object) -> str | None:
     return str(value) if is_id and " " not in str(value) else None
 
 
-def _request(frame: Frame, size: int) -> Request:
+def job_name_problem(name: object) -> str | None:
+    """Why this cannot name a job, if it cannot."""
+    if isinstance(name, str) and name.strip() and len(name) <= 128 and name.isprintable():
+        return None
+    return f"a job's name is one line of 1 to 128 characters, and {str(name)[:130]!r} is not"
+
+
+def read_request(frame: Frame, size: int) -> Request:
     exec_id, tool, args = _exec_id(frame), frame.get("tool"), frame.get("args")
     if not tool or not isinstance(tool, str):
         raise BadRequest("tool required", exec_id)
@@ -229,8 +251,8 @@ def _approval(frame: Frame, _: int) -> Reply:
 
 
 _AT_HOST: dict[str, Callable[[Frame, int], ToHost]] = {
-    "EXEC": _request,
-    "REQUEST": _request,
+    "EXEC": read_request,
+    "REQUEST": read_request,
     "LIST_TOOLS": lambda frame, _: Request(_exec_id(frame), "", {}, kind=LISTING),
     "CREDIT": lambda frame, _: Credit(_exec_id(frame), int(positive(frame.get("bytes")) or 0)),
     "CANCEL": lambda frame, _: Cancel(_exec_id(frame)),

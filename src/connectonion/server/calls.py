@@ -1,12 +1,14 @@
 """A direct call on the host: a job whose output and stdin are one channel of its caller's connection."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from connectonion.core.calls import Call, Caller
-from connectonion.core.output import too_much_output
+from connectonion.core.output import Output, too_much_output
 from connectonion.core.result import Outcome
 from connectonion.protocol.channel import HostChannel
+from connectonion.protocol.messages import Request
 from connectonion.server.jobs import Job
 from connectonion.server.state import HostState
 
@@ -54,6 +56,10 @@ class Attachment:
         self.channel.finish(outcome)
         self._flush(self.channel)
 
+    def seek(self, offset: int, *, is_end: bool = False) -> None:
+        self.channel.seek(offset, is_end=is_end)
+        self._flush(self.channel)
+
     def wake(self) -> None:
         """Stdin or credit has come."""
         changed, self._changed = self._changed, None
@@ -77,19 +83,27 @@ class CallJob(Job[Attachment]):
         self.stop(why)
 
     async def work(self) -> Outcome:
-        attachment, request, dispatcher = self._attachment, self._attachment.channel.request, self._host.dispatcher
-        args = request.args
-        if request.as_typed and (tool := dispatcher.tools.get(request.tool)):
-            args = args | {name: text for name, text in request.as_typed.items() if tool.takes_text(name, text)}
-        return await dispatcher.execute(
-            Call(request.tool, args, self.caller, request.exec_id, kind=request.kind),
-            attachment,
-            stdin=attachment if request.stdin else None,
-            timeout=request.timeout,
-            approve=self._host.approvals.for_direct_call(attachment, has_stdin=request.stdin) if request.ask else None,
-            request_bytes=request.size,
-        )
+        attachment, request = self._attachment, self._attachment.channel.request
+        stdin = attachment if request.stdin else None
+        return await execute(self._host, request, self.caller, attachment, notes=attachment, stdin=stdin)
 
     def finish(self, outcome: Outcome) -> None:
         self._attachment.job = None  # or the two would wait for the cycle collector
         self._attachment.finish(outcome)
+
+
+def execute(
+    host: HostState, request: Request, caller: Caller, output: Output, *, notes: Output, **options: Any
+) -> Awaitable[Outcome]:
+    """Pass a request to the dispatcher, with its further `options`. A wait for approval is announced on `notes`."""
+    args = request.args
+    if request.as_typed and (tool := host.dispatcher.tools.get(request.tool)):
+        args = args | {name: text for name, text in request.as_typed.items() if tool.takes_text(name, text)}
+    return host.dispatcher.execute(
+        Call(request.tool, args, caller, request.exec_id, kind=request.kind),
+        output,
+        timeout=request.timeout,
+        approve=host.approvals.for_direct_call(notes, has_stdin=request.stdin) if request.ask else None,
+        request_bytes=request.size,
+        **options,
+    )

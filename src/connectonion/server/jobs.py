@@ -1,6 +1,6 @@
 """Jobs: all the work that runs on a host. The host owns them, and a session only attaches to one.
 
-A plain call is a job that is stopped when its caller detaches. A turn of the model runs on, and can be followed again.
+A plain call is a job that is stopped when its caller detaches. A named job and a turn of the model run on.
 """
 
 import asyncio
@@ -41,6 +41,9 @@ class Job(ABC, Generic[F]):
     @abstractmethod
     def finish(self, outcome: Outcome) -> None:
         """Tell the followers how it ended."""
+
+    async def conclude(self, outcome: Outcome) -> None:
+        """Store whatever must be stored before the followers are told. Nothing interrupts this."""
 
     def detach(self, follower: F, why: Outcome) -> None:
         """The follower has gone, or no longer wants to hear."""
@@ -113,12 +116,18 @@ class JobTable:
         if tasks := list(self.running.values()):
             waits = [asyncio.create_task(asyncio.wait(tasks)), asyncio.create_task(hurry.wait())]
             await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
+            if named := {job: task for job, task in self.running.items() if job.key is not None}:
+                for job in named:
+                    job.stop(stopped)
+                await asyncio.wait(named.values(), timeout=5)
+                await asyncio.wait(tasks, timeout=0.2)  # for the calls that are attached to them to say so
             for job in self.running:
                 job.stop(stopped)
             await asyncio.wait(tasks, timeout=5)
 
     async def _run(self, job: Job[Any]) -> None:
         outcome = await job.run()
+        await job.conclude(outcome)
         job.is_finished = True
         del self.running[job]
         if job.key is not None:

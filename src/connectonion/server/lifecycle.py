@@ -26,6 +26,7 @@ from connectonion.gate.scope import Scope
 from connectonion.net.listen import Acceptor, listen, urls_of
 from connectonion.server.approvals import ApprovalManager
 from connectonion.server.http import HttpRouter
+from connectonion.server.named_jobs import JobKind
 from connectonion.server.options import HostOptions
 from connectonion.server.own_cli import OwnCli
 from connectonion.server.relay_client import RelayClient
@@ -59,6 +60,7 @@ class _Host:
         dispatcher = Dispatcher(project, gate, agent.tools, own_cli)
         approvals = ApprovalManager(project, dispatcher)
         self._state: HostState = HostState(agent, project, keys, trust, dispatcher, approvals, options.allow_unsealed)
+        self._named_jobs = dispatcher.kinds["job"] = JobKind(self._state)
         self._options = options
         self._sessions: set[Session] = set()
         self._relay = options.relay(settings, trust.level)
@@ -84,11 +86,12 @@ class _Host:
         state = self._state
         _on_stop_signal(self._stop.set)
         approval_store.clear(state.project)
+        self._named_jobs.load()
         open_session = partial(Session, state, self._sessions)
         router = HttpRouter(state, open_session, direct=not self._options.relay_only)
         server = Acceptor(listener, router.accept)
         _say(_banner(state, record))
-        background = [asyncio.create_task(self._watch_trust())]
+        background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
         if self._relay:
             routes = [url for base in record.endpoints for url in (f"http{base[2:]}", f"{base}/ws")]
             relay_client = RelayClient(

@@ -11,7 +11,7 @@ import pytest
 
 import connectonion
 from connectonion import Agent, bash
-from connectonion.agent import content
+from connectonion.agent import chat
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.errors import UserError
 from connectonion.tools.builtin import ask_user
@@ -207,11 +207,11 @@ def test_attachments(model):
 def test_a_long_history_loses_whole_turns_from_its_start():
     def turn(number):
         result = {"role": "tool", "tool_call_id": "1", "content": "x" * 150_000}
-        return [content.user_message(f"turn {number}", [PNG] * 10), {"role": "assistant", "content": None}, result]
+        return [chat.user_message(f"turn {number}", [PNG] * 10), {"role": "assistant", "content": None}, result]
 
     messages = [message for number in range(5) for message in turn(number)]
-    content.make_room(messages)
-    assert len(messages) == 6 and content.text_of(messages[0]).startswith("turn 3")
+    chat.make_room(messages)
+    assert len(messages) == 6 and chat.text_of(messages[0]).startswith("turn 3")
     assert json.dumps(messages).count(PNG) == 12
 
 

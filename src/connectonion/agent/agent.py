@@ -75,7 +75,7 @@ class Agent(AgentConfig):
         """As `input`."""
         import asyncio
 
-        from connectonion.agent.content import user_message
+        from connectonion.agent.chat import user_message
         from connectonion.agent.local import local_turn
 
         message = user_message(prompt, images, files)

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from connectonion.agent.agent import Agent
-from connectonion.agent.chat import Chat
-from connectonion.agent.content import RESULT_CHARS, split_images, user_message
+from connectonion.agent.chat import RESULT_CHARS, Chat, split_images, user_message
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
 from connectonion.agent.toolbox import Result

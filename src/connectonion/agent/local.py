@@ -12,10 +12,9 @@ from connectonion import address
 from connectonion.agent import terminal
 from connectonion.agent.chat import Chat, Message
 from connectonion.agent.config import AgentConfig
-from connectonion.agent.consent import Answer, Approver, refused
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
-from connectonion.agent.toolbox import GatedTools
+from connectonion.agent.toolbox import Answer, Approver, GatedTools, refused
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.errors import FAILED, UserError
 from connectonion.dispatch import Dispatcher

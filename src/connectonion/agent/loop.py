@@ -7,8 +7,16 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from connectonion.agent import content
-from connectonion.agent.chat import Chat, Message, current_chat
+from connectonion.agent.chat import (
+    Chat,
+    Message,
+    current_chat,
+    encodable,
+    forget_images,
+    make_room,
+    text_of,
+    with_images,
+)
 from connectonion.agent.config import AgentConfig
 from connectonion.agent.models.base import Model, ModelError, Reply, ToolCall, callable_name
 from connectonion.agent.toolbox import Result, Toolbox
@@ -40,16 +48,16 @@ class Loop:
         chat = self._chat
         chat.turn += 1
         chat.messages.append(prompt)
-        chat.view.update(turn=chat.turn, trace=[], user_prompt=content.text_of(prompt), iteration=0)
+        chat.view.update(turn=chat.turn, trace=[], user_prompt=text_of(prompt), iteration=0)
         token = current_chat.set(chat)
         try:
-            self._report("user_input", content=shortened(content.text_of(prompt), _EVENT_CHARS), turn=chat.turn)
+            self._report("user_input", content=shortened(text_of(prompt), _EVENT_CHARS), turn=chat.turn)
             await self._fire("after_user_input")
             answer = chat.view["result"] = await self._run_steps(max_iterations or self._agent.max_iterations)
             await self._fire("on_complete")
             return answer
         except ModelError:
-            content.forget_images(chat.messages)  # one that the model cannot take would fail every later turn too
+            forget_images(chat.messages)  # one that the model cannot take would fail every later turn too
             if chat.messages[-1] is prompt:
                 chat.messages.pop()
             raise
@@ -68,7 +76,7 @@ class Loop:
 
     async def _next_reply(self, step: int) -> Reply:
         messages, started = self._chat.messages, time.monotonic()
-        content.make_room(messages)
+        make_room(messages)
         self._report("llm_call", model=self._model.name, iteration=step, status="running")
         reply = await self._request()
         messages.append(reply.as_message())
@@ -89,7 +97,7 @@ class Loop:
             # Too many pixels, or a model that takes none. The tools have run, so the task goes on without the images.
             if not ("_from_calls" in messages[-1] and _ABOUT_IMAGES.search(str(error))):
                 raise
-            content.forget_images(messages[-1:], why=f"[not shown: {error}]")
+            forget_images(messages[-1:], why=f"[not shown: {error}]")
         return await self._model.complete(system, messages, tools)
 
     async def _run_calls(self, reply: Reply) -> None:
@@ -106,7 +114,7 @@ class Loop:
             images += [(call.id, url) for url in result.images]
             await self._fire("after_each_tool")
         if images:  # Chat Completions takes no image in a tool's own message
-            shown = content.with_images("The images that those tools returned:", [url for _, url in images])
+            shown = with_images("The images that those tools returned:", [url for _, url in images])
             messages.append(shown | {"_from_calls": [call_id for call_id, _ in images]})
 
     async def _call(self, call: ToolCall, cut_short: str | None) -> Result:
@@ -151,7 +159,7 @@ class Loop:
 
 
 def _tool_message(call: ToolCall, result: Result) -> Message:
-    text = content.encodable(result.text)
+    text = encodable(result.text)
     return {"role": "tool", "tool_call_id": call.id, "content": text, "_failed": result.failed}
 
 

@@ -1,13 +1,18 @@
-"""The tools that a model is offered, and the way its calls run: through the dispatcher, like anyone else's."""
+"""The tools that a model is offered, how its calls run through the dispatcher, and how a person approves one."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, Protocol
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any, Literal, NamedTuple, Protocol
 
-from connectonion.agent.content import RESULT_CHARS, split_images
+from connectonion.agent.chat import RESULT_CHARS, split_images
 from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import HeldOutput
 from connectonion.core.text import shortened
 from connectonion.dispatch import Approve, Dispatcher
+from connectonion.gate import grants
+from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 
 _TOOL_SECONDS = 600  # a model sets no deadline, and `tail -f` must not hold its turn for a day
@@ -87,3 +92,42 @@ def _what_runs(patterns: list[str], caller: Caller) -> str:
         f"\n\nThese commands run at once: {', '.join(patterns) or 'none'}. {others}. "
         "There is no shell: no `> file`, `$(...)`, loops, here-documents or `VAR=x` prefixes."
     )
+
+
+class Answer(NamedTuple):
+    """What a person said about a call, and who it was."""
+
+    verdict: Literal["once", "session", "always", "rejected"]
+    by: str
+    feedback: str = ""
+    ends_turn: bool = False
+
+
+class Approver:
+    """The dispatcher's `approve`. Whatever its scope, an answer covers only that exact call by that caller."""
+
+    def __init__(
+        self, project: str, ask: Callable[[Call, Refusal], Awaitable[Answer]], remembered: set[str] | None = None
+    ) -> None:
+        self._project, self._ask = project, ask
+        self._remembered = set() if remembered is None else remembered
+
+    async def __call__(self, call: Call, refusal: Refusal) -> str:
+        digest = hashlib.sha256(grants.fingerprint(call.tool, call.args).encode()).hexdigest()
+        if digest in self._remembered:
+            return f"{call.caller.address}, for the conversation"
+        answer = await self._ask(call, refusal)
+        if answer.verdict == "rejected":
+            raise refused(refusal, f"Approval was asked for, and rejected. {answer.feedback}".strip())
+        if answer.verdict == "session":
+            self._remembered.add(digest)
+        elif answer.verdict == "always":
+            try:
+                await asyncio.to_thread(grants.grant, self._project, call, by=answer.by)
+            except UserError as error:
+                raise refused(refusal, f"It was approved for good, but that could not be stored: {error}") from None
+        return answer.by
+
+
+def refused(refusal: Refusal, why: str) -> CallError:
+    return CallError("blocked", f"{refusal.message}\n{why}")

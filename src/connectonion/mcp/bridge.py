@@ -26,6 +26,8 @@ Context = ServerRequestContext[Any]
 
 
 class Bridge:
+    """Serves one MCP client on stdio, for one host."""
+
     def __init__(
         self, connector: Connector, name: str, *, timeout: float, ask: bool, log: Callable[[str], None]
     ) -> None:
@@ -43,7 +45,7 @@ class Bridge:
         )
 
     async def serve(self) -> None:
-        """Until the client closes stdin."""
+        """Serve until the client closes stdin."""
         options = self._server.create_initialization_options(NotificationOptions(tools_changed=True))
         watching = asyncio.create_task(self._catalogue.watch(self._announce_change))
         try:

@@ -22,6 +22,8 @@ _ASKING = "Any other command waits until the host's owner approves or rejects it
 
 
 class Catalogue:
+    """Fetches a host's tools, and watches them for changes."""
+
     def __init__(self, connector: Connector, *, ask: bool, log: Callable[[str], None]) -> None:
         self._connector, self._ask, self._log = connector, ask, log
         self._was_asked = False

@@ -1,9 +1,7 @@
 """What a model is shown of a call. However much the call writes, only its start and its end are held."""
 
-import binascii
-import re
-
-from connectonion.core.result import IMAGE_URL, Chunk, ExecResult
+from connectonion.core.images import Image, replace_images
+from connectonion.core.result import Chunk, ExecResult
 from mcp import types
 
 STDOUT_BYTES, STDERR_BYTES = 32_000, 8_000
@@ -34,6 +32,8 @@ class Excerpt:
 
 
 class Transcript:
+    """Collects the output of one call, and makes its MCP result."""
+
     def __init__(self) -> None:
         self._stdout, self._stderr = Excerpt(STDOUT_BYTES), Excerpt(STDERR_BYTES)
         self._image_text = bytearray()
@@ -75,18 +75,12 @@ class Transcript:
         return types.CallToolResult(content=[*content, *self._images], is_error=not result.ok)
 
     def _take_images(self) -> None:
-        text = re.sub(IMAGE_URL.encode(), self._take_image, bytes(self._image_text))
+        self._stdout.add(replace_images(bytes(self._image_text), self._take_image))
         self._image_text.clear()
-        self._stdout.add(text)
 
-    def _take_image(self, url: re.Match[bytes]) -> bytes:
-        kind, encoded = url[0].removeprefix(b"data:").split(b";base64,")
-        try:
-            data = binascii.b2a_base64(binascii.a2b_base64(encoded + b"=="), newline=False)
-        except binascii.Error:
-            return url[0]
-        self._images.append(types.ImageContent(type="image", data=data.decode(), mime_type=kind.decode()))
-        return b"[image %d]" % len(self._images)
+    def _take_image(self, image: Image) -> str:
+        self._images.append(types.ImageContent(type="image", data=image.base64, mime_type=image.mime_type))
+        return f"[image {len(self._images)}]"
 
 
 def _failure(result: ExecResult) -> str:
@@ -98,7 +92,7 @@ def _failure(result: ExecResult) -> str:
 
 
 def _joined(parts: list[str]) -> str:
-    """Each part starts on a line of its own, and none is changed."""
+    """The parts unchanged, each starting on a line of its own."""
     text = ""
     for part in filter(None, parts):
         text += part if not text or text.endswith("\n") else f"\n{part}"

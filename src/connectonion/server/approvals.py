@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from connectonion.agent.consent import Answer, Approver, refused
+from connectonion.agent.toolbox import Answer, Approver, refused
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError
 from connectonion.core.output import Output

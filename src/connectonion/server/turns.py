@@ -10,9 +10,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
-from connectonion.agent.chat import Message
-from connectonion.agent.consent import Answer, Approver
-from connectonion.agent.content import encodable, text_of, user_message
+from connectonion.agent.chat import Message, encodable, text_of, user_message
+from connectonion.agent.toolbox import Answer, Approver
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.core.result import Outcome

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from connectonion.agent.chat import Message
-from connectonion.agent.content import encodable
+from connectonion.agent.chat import Message, encodable
 from connectonion.core.errors import UserError
 
 RETRIES = 3  # by the SDKs, which back off and follow Retry-After: on 408, 409, 429, 5xx and lost connections

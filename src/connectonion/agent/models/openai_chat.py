@@ -6,8 +6,7 @@ from typing import Any
 
 import openai
 
-from connectonion.agent.chat import Message
-from connectonion.agent.content import text_of
+from connectonion.agent.chat import Message, text_of
 from connectonion.agent.models import base
 from connectonion.agent.models.base import ModelError, Reply
 

@@ -3,7 +3,6 @@
 import itertools
 import json
 import os
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from connectonion.cli.output.group_console import Console
 from connectonion.cli.output.outfile import OutFile, save_images
 from connectonion.cli.output.sinks import write_fully
 from connectonion.core.errors import USAGE, UserError
-from connectonion.core.result import IMAGE_URL, Chunk, ExecResult, as_json
+from connectonion.core.result import Chunk, ExecResult, as_json
 from connectonion.core.text import printable_lines
 
 
@@ -60,8 +59,7 @@ class HostFiles:
         stem = os.path.join(self.folder, name) if self.folder else f"screenshot-{name}"
         # No name holds a +, so the second image of `web` cannot take the file of `web-2`.
         paths = (f"{stem}.png" if number == 1 else f"{stem}+{number}.png" for number in itertools.count(1))
-        text = re.sub(IMAGE_URL.encode(), lambda match: save_images(match[0], next(paths), 0)[0], text)
-        return text.removesuffix(b"\n") + b"\n"
+        return save_images(text, paths).removesuffix(b"\n") + b"\n"
 
 
 LONGEST_LINE = 1 << 20

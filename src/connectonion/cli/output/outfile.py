@@ -1,15 +1,14 @@
 """`--out`: a file that appears only when it is whole, and images saved from a result."""
 
-import binascii
 import os
-import re
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from connectonion.cli.common import note
 from connectonion.core.errors import USAGE, UserError
-from connectonion.core.result import IMAGE_URL
+from connectonion.core.images import Image, replace_images
 from connectonion.state import store
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
@@ -82,24 +81,17 @@ class OutFile:
             sys.stderr.flush()
 
 
-def save_images(text: bytes, out: str | None, saved: int, folder: str = "") -> tuple[bytes, int]:
-    """Save each image, and return the text with paths in their place, and the count. Later ones get -2, -3, ..."""
-    stem, suffix = os.path.splitext(out or "screenshot.png")
+def save_images(text: bytes, paths: Iterator[str], folder: str = "") -> bytes:
+    """Save each image under the next of `paths`, and return the text with those paths in their place."""
 
-    def save(match: re.Match[bytes]) -> bytes:
-        nonlocal saved
-        try:
-            image = binascii.a2b_base64(match[0].partition(b",")[2] + b"==")
-        except binascii.Error:
-            return match[0]
-        saved += 1
-        path = f"{stem}{suffix}" if saved == 1 else f"{stem}-{saved}{suffix}"
+    def save(image: Image) -> str:
+        path = next(paths)
         file = os.path.join(folder, path)
         if os.path.exists(file) and not os.path.isfile(file):
             with open(file, "wb") as device:
-                device.write(image)
+                device.write(image.data)
         else:
-            store.write_atomic(file, image, 0o666)
-        return os.fsencode(path)
+            store.write_atomic(file, image.data, 0o666)
+        return path
 
-    return re.sub(IMAGE_URL.encode(), save, text), saved
+    return replace_images(text, save)

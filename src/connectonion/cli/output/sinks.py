@@ -1,6 +1,7 @@
 """Where `co call` puts a result: the terminal, a file, or one JSON object."""
 
 import fcntl
+import itertools
 import json
 import os
 import select
@@ -42,10 +43,11 @@ class Sink:
     """Takes stdout to the `--out` file, if there is one, and images to files."""
 
     def __init__(self, out: str | None, streams: Streams) -> None:
-        self._out, self._streams = out, streams
+        self._streams = streams
         self._file: OutFile | None = None
         self._image_text = bytearray()
-        self._images_saved = 0
+        stem, suffix = os.path.splitext(out or "screenshot.png")
+        self._image_paths = (f"{stem}-{n}{suffix}" if n > 1 else f"{stem}{suffix}" for n in itertools.count(1))
         if out is not None:
             from connectonion.cli.output import outfile
 
@@ -89,9 +91,7 @@ class StreamSink(Sink):
         if self._image_text:
             from connectonion.cli.output.outfile import save_images
 
-            text, self._images_saved = save_images(
-                bytes(self._image_text), self._out, self._images_saved, self._streams.folder
-            )
+            text = save_images(bytes(self._image_text), self._image_paths, self._streams.folder)
             self._image_text.clear()
             self._streams.write(1, text if text.endswith(b"\n") else text + b"\n")
 
@@ -114,7 +114,7 @@ class JsonSink(Sink):
             from connectonion.cli.output.outfile import save_images
 
             self._output["stdout"][:0] = self._file.take_back()
-            save_images(bytes(self._image_text), self._out, 0)
+            save_images(bytes(self._image_text), self._image_paths)
         elif self._file:
             self._file.finish(succeeded=result.ok)
         result.stdout, result.stderr = bytes(self._output["stdout"]), bytes(self._output["stderr"])

@@ -233,6 +233,7 @@ PROGRAMS = {
             spelling="as typed",
         ),
         _tree,
+        shows_contents=False,
         allows=["tree -aL 2 deploy", "tree -LI 1 -o docs", "tree .co", "tree --fromfile notes.txt"],
         refuses=["tree -Lo 1 marker", "tree -R -L 1 -H .", "tree --fromfile .env", "tree -H . --hintro .env docs"],
     ),
@@ -244,6 +245,7 @@ PROGRAMS = {
             --time-style=STYLE -X|--exclude-from=FILE --exclude=GLOB -x|--one-file-system"""
         ),
         _du,
+        shows_contents=False,
         allows=["du -sb .env .co/keys/fixture.key", "du -h --max-depth 1 docs", "du --files0-from=deploy/files0"],
         refuses=["du --files0=.env", "du -sX .env"],
     ),

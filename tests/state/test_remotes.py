@@ -78,7 +78,7 @@ def test_an_address_finds_the_name_that_knows_a_route():
 @pytest.mark.parametrize(
     ("wanted", "address", "name"),
     [
-        ("web", WEB, "web"),
+        ("db", DB, "db"),
         ("web", DB, "web-2"),
         ("--my box; rm\n", DB, "my-box-rm"),
         ("@prod", DB, "prod"),

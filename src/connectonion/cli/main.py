@@ -27,6 +27,8 @@ def main(argv: list[str]) -> int:
     if not verb:
         sys.stderr.write(overview())
         return USAGE
+    if verb.startswith("--") and any(word.partition("=")[0] == "--on" for word in argv):
+        return int(import_module("connectonion.cli.commands.on").run_on(argv))
     if verb not in VERBS:
         from difflib import get_close_matches
 

@@ -47,6 +47,7 @@ class Finding(NamedTuple):
     status: Literal["ok", "failed", "skipped"]
     detail: str
     fix: str | None = None
+    version: str | None = None  # the host's, which it tells only a caller whom it trusts
 
 
 class _Attempt(NamedTuple):
@@ -191,4 +192,5 @@ def _permissions(connector: Connector, route: Route, caller: str) -> Finding:
             return Finding("trust", "failed", str(error), "The owner must mend .co/host.yaml. No restart is needed.")
         return Finding("connection", "failed", str(error), "The host stopped answering. Its log may say why.")
     counts = f"{len(listing['tools'])} tool(s) and {len(listing['patterns'])} command pattern(s)"
-    return Finding("trust", "ok", f"{welcome}, with {counts}")
+    version = str(listing.get("version", "0.1.0"))  # the one release that lists its tools and does not say
+    return Finding("trust", "ok", f"{welcome}, with {counts}", version=version)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from connectonion import address as addresses
 from connectonion.address import Keys
-from connectonion.core.errors import ConnectError, ProtocolError, UsageError, UserError
+from connectonion.core.errors import ConnectError, ProtocolError, UserError
 from connectonion.core.url import Url
 from connectonion.net.client_socket import ClientSocket
 from connectonion.net.dial import describe, get_json
 from connectonion.protocol.client_end import ClientConnection
-from connectonion.state import remotes, running, store
+from connectonion.state import remotes, running
 
 STEP_SECONDS = 8
 
@@ -60,8 +60,8 @@ class Destination:
         saved: remotes.SavedRemote | None = None,  # from a group, which must not read every remote for each of them
     ) -> None:
         self._name = None if addresses.is_address(name_or_address) else name_or_address
-        self.address = saved.address if saved else _address_of(name_or_address)
-        self._saved = saved
+        self._saved = saved or remotes.named(name_or_address)
+        self.address = self._saved.address if self._saved else addresses.parse(name_or_address)
         self._keys = keys
         self._urls = [Url.parse(url) for url in urls]
         self._relay = Url.parse(relay_url) if relay_url else None
@@ -71,7 +71,7 @@ class Destination:
     @property
     def keys(self) -> addresses.Keys:
         if not self._keys:
-            self._keys = addresses.load_or_create(store.user_dir())
+            self._keys = remotes.keys_for(self._saved)
         return self._keys
 
     def open(self, patience: float = STEP_SECONDS) -> Route:
@@ -97,7 +97,7 @@ class Destination:
             if self._relay:
                 yield [partial(self._through, self._relay)]
             return
-        saved = self._saved or remotes.find(self._name or self.address)
+        saved = self._saved or remotes.find(self.address)
         tried = [Url.parse(url) for url in saved.urls] if saved else []
         yield self._direct(tried)
         local = running.find(self.address)
@@ -133,16 +133,6 @@ class Destination:
         return _open_route(
             url, self.keys, self.address, self._patience, relayed=relayed, allow_unsealed=self._allow_unsealed
         )
-
-
-def _address_of(name_or_address: str) -> str:
-    if name_or_address.strip().lower().startswith("0x"):
-        return addresses.parse(name_or_address)
-    if saved := remotes.find(name_or_address):
-        return saved.address
-    raise UsageError(
-        f"{name_or_address[:80]!r} is neither an address (0x and 64 hex digits) nor a name in `co remote list`"
-    )
 
 
 def _race(stages: Iterator[list[Attempt]]) -> Route:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from connectonion import address
 from connectonion.address import Keys
 from connectonion.client.call import CallHandle, Delivery, events_of, events_of_async, refuse_running_loop
 from connectonion.client.connection import Connector
@@ -13,7 +12,7 @@ from connectonion.client.discovery import Destination
 from connectonion.client.remote import Closable, request_and_stdin
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult
-from connectonion.state import remotes, store
+from connectonion.state import remotes
 
 PARALLEL = 64
 
@@ -73,7 +72,7 @@ def connect_group(
     allow_unsealed: bool = False,
     ask: bool = False,
 ) -> RemoteGroup:
-    """The hosts saved with `co remote add --group`. Nothing is opened until the first call.
+    """The hosts saved with `co remote add --group`, or "a,b,c". Nothing is opened until the first call.
 
     A call runs on at most `parallel` hosts at a time (64 by default). The other arguments are those of `connect`.
     """
@@ -88,11 +87,14 @@ def connect_group(
 def connectors_for(
     group: str, *, keys: Keys | None, relay_url: str | None, allow_unsealed: bool
 ) -> dict[str, Connector]:
-    """A transport for each host of a group, in order of name. Nothing is opened yet."""
+    """A transport for each host of a group, in the order of `remotes.group`. Nothing is opened yet."""
     members = remotes.group(group)
-    keys = keys or address.load_or_create(store.user_dir())
-    destination = partial(Destination, keys=keys, relay_url=relay_url, allow_unsealed=allow_unsealed)
-    return {member.name: Connector(destination(member.name, saved=member)) for member in members}
+    usual_keys = keys or remotes.keys_for()  # read once, for all the hosts that have no key of their own
+    destination = partial(Destination, relay_url=relay_url, allow_unsealed=allow_unsealed)
+    return {
+        member.name: Connector(destination(member.name, saved=member, keys=keys if member.key else usual_keys))
+        for member in members
+    }
 
 
 def checked_parallel(parallel: int | None) -> int:

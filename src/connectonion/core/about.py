@@ -45,6 +45,7 @@ _JOBS = {
 }
 VERBS = {verb: details for verbs in _JOBS.values() for verb, details in verbs.items()}
 CHANGING_VERBS = ("allow", "deny", "grants", "approve", "trust", "policy")  # they can change trust or policy
+ADMIN_VERBS = ("status", "check", "log", "approvals", "reject", *CHANGING_VERBS)  # those that `co --on` runs
 VERSION = f"co {__version__} (connectonion-exec)\n"
 
 
@@ -53,9 +54,9 @@ def overview() -> str:
     for job, members in _JOBS.items():
         verbs += f"{job}:\n" + "".join(f"  {verb:<11} {about}\n" for verb, (_, about) in members.items()) + "\n"
     return (
-        f"usage: co COMMAND [ARGS...]\n\nRun tools on other machines, behind a whitelist.\n\n{verbs}"
+        f"usage: co [--on HOST] COMMAND [ARGS...]\n\nRun tools on other machines, behind a whitelist.\n\n{verbs}"
         "example:\n  co host                    # on one machine\n  co call ADDRESS uname -a   # on another\n\n"
-        "`co COMMAND --help` says more.\n"
+        "`co COMMAND --help` says more, and `co --on --help` how to administer a host from afar.\n"
     )
 
 

@@ -7,7 +7,10 @@ from typing import Any, Literal
 
 from connectonion.core.result import SHELL_TOOL as SHELL_TOOL
 
-ADMIN_VARIABLE = "CO_ADMIN"  # in the environment of a verb that `co --on` runs: the address of the admin
+ADMIN_KIND = "admin"  # the kind, and the tool, of a call that `co --on` makes
+# In the environment of the verb that such a call runs: the admin's address, and whether it gave `--force`.
+ADMIN_VARIABLE = "CO_ADMIN"
+FORCE_VARIABLE = "CO_ADMIN_FORCE"
 
 # The roles that trust itself gives, which host.yaml cannot define. `owner` is the host's key or its user's, `admin`
 # may administer from afar, `approver` may approve unlisted calls, and `paid` came in by payment.

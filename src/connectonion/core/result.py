@@ -36,6 +36,7 @@ class Outcome(NamedTuple):
     error: str | None = None
     exit_code: int | None = None
     duration_ms: int | None = None  # None if nothing ran
+    ended_by: Literal["revoked", "expired", "link_lost", "host_stopped"] | None = None  # for the audit log alone
 
 
 CANCELLED = Outcome("failed", "cancelled")

@@ -121,6 +121,9 @@ class Dispatcher:
             outcome = Outcome(error.kind, str(error))
         except OSError as error:
             outcome = Outcome("failed", f"the host could not run it: {error}")
+        except asyncio.CancelledError as cancelled:  # a job that is stopped passes its outcome as the message
+            outcome = next((why for why in cancelled.args if isinstance(why, Outcome)), CANCELLED)
+            raise
         finally:
             if not kind.runs_nothing:
                 outcome = self._finish(execution, outcome)
@@ -158,8 +161,10 @@ class Dispatcher:
         elif execution.has_slot:
             self._limiter.give_back(call.caller.address)
         if execution.audit_id is not None:
-            kind, _, code, duration = outcome
-            self.audit.outcome(execution.audit_id, exit_code=code, error_kind=kind, duration_ms=duration or 0)
+            kind, _, code, duration, ended_by = outcome
+            self.audit.outcome(
+                execution.audit_id, exit_code=code, error_kind=kind, duration_ms=duration or 0, ended_by=ended_by
+            )
         else:
             with suppress(UserError):  # it is refused either way
                 self.audit.decision(call, allowed=False, reason=outcome.error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import time
 from abc import ABC, abstractmethod
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from connectonion import __version__
 from connectonion.core import calls
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, CallError, UserError
@@ -161,7 +163,8 @@ class ListingKind(Kind[PlainPermit]):
 
     async def run(self, permit: PlainPermit, execution: Execution) -> Outcome:
         caller, policy = execution.call.caller, execution.policy
-        listing = {"tools": self._tools.listing(caller, policy), "patterns": policy.patterns(caller)}
+        listing: dict[str, object] = {"tools": self._tools.listing(caller, policy), "patterns": policy.patterns(caller)}
+        listing |= {"version": __version__, "machine": os.uname().nodename}
         await write_paced(execution.output, STDOUT, json.dumps(listing).encode())
         return Outcome()
 

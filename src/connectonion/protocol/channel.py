@@ -124,7 +124,9 @@ class ClientChannel:
         elif isinstance(message, Position):
             self.offset, self.is_at_end = message.offset, message.is_end
         elif message.outcome.error_kind and self._cancelled_as:
-            self.finish(Outcome(*self._cancelled_as[:2], *message.outcome[2:]))
+            self.finish(
+                message.outcome._replace(error_kind=self._cancelled_as.error_kind, error=self._cancelled_as.error)
+            )
         else:
             self.finish(message.outcome)
 
@@ -145,7 +147,7 @@ class ClientChannel:
     def lose(self, failure: ConnectError) -> None:
         """Finish, because the connection has ended."""
         self.failure = failure
-        is_in_doubt = self._send and failure.kind == "transport"
+        is_in_doubt = self.was_sent and failure.kind == "transport"
         self.fail(failure.kind, f"{failure}. {_UNKNOWN}" if is_in_doubt else str(failure))
 
     def fail(self, kind: ErrorKind, message: str) -> None:
@@ -157,7 +159,7 @@ class ClientChannel:
         self.is_finished = True
         while self.on_finish:
             self.on_finish.pop()()
-        kind, error, code, duration = outcome
+        kind, error, code, duration, _ = outcome
         stdout, stderr = b"".join(self._stdout), b"".join(self._stderr)
         self._stdout, self._stderr = [], []
         status = "error" if kind else "success"

@@ -91,7 +91,7 @@ class Result(NamedTuple):
     tool: str = ""
 
     def frame(self) -> Frame:
-        kind, error, code, duration = self.outcome
+        kind, error, code, duration, _ = self.outcome
         frame: Frame = {"type": "EXEC_RESULT", "exec_id": self.exec_id, "status": "error" if kind else "success"}
         if self.tool:
             frame["tool"] = self.tool[:200]

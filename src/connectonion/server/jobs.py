@@ -5,6 +5,7 @@ A plain call is a job that is stopped when its caller detaches. A named job and 
 
 import asyncio
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -61,7 +62,7 @@ class Job(ABC, Generic[F]):
         if caller := trust.admit(self.caller.address):
             self.caller = caller
         else:
-            self.stop(Outcome("auth", trust.refusal(self.caller.address)))
+            self.stop(access_ended(self.caller, trust))
 
     async def run(self) -> Outcome:
         """`work`, with every way out turned into an outcome."""
@@ -79,6 +80,12 @@ class Job(ABC, Generic[F]):
             return Outcome("failed", f"the host failed ({type(error).__name__}); its log says why")
         finally:
             self._working = None
+
+
+def access_ended(caller: Caller, trust: Trust) -> Outcome:
+    """The outcome of work whose caller is no longer let in."""
+    has_expired = caller.expires is not None and caller.expires <= time.time()
+    return Outcome("auth", trust.refusal(caller.address), ended_by="expired" if has_expired else "revoked")
 
 
 class JobTable:
@@ -109,7 +116,7 @@ class JobTable:
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Start nothing more, wait up to `grace` seconds or until `hurry` is set, and then stop what still runs."""
         self.is_stopping = True
-        stopped = Outcome("transport", "the host stopped, and ended it before it finished")
+        stopped = Outcome("transport", "the host stopped, and ended it before it finished", ended_by="host_stopped")
         for job in self.running:
             if not job.gets_grace:
                 job.stop(stopped)

@@ -16,11 +16,13 @@ import uvloop
 
 from connectonion import address
 from connectonion.agent import Agent
+from connectonion.audit import changes
 from connectonion.config.load import init_project
-from connectonion.core.calls import Caller
+from connectonion.core.calls import ADMIN_KIND, Caller
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.dispatch import Dispatcher
+from connectonion.dispatch.admin import AdminKind
 from connectonion.gate.policy import Gate
 from connectonion.gate.scope import Scope
 from connectonion.net.listen import Acceptor, listen, urls_of
@@ -36,6 +38,7 @@ from connectonion.state import approval_store, running
 from connectonion.state.running import RunningHost
 
 _TRUST_POLL_SECONDS = 0.1
+_EDIT_POLL_SECONDS = 0.5
 
 
 def serve(agent: Agent, project: str, options: HostOptions) -> None:
@@ -58,6 +61,7 @@ class _Host:
         trust = options.make_trust(project, keys["address"], settings)
         own_cli = OwnCli(self._status, lambda: self._state, agent)
         dispatcher = Dispatcher(project, gate, agent.tools, own_cli)
+        self._admin = dispatcher.kinds[ADMIN_KIND] = AdminKind(project)
         approvals = ApprovalManager(project, dispatcher)
         self._state: HostState = HostState(agent, project, keys, trust, dispatcher, approvals, options.allow_unsealed)
         self._named_jobs = dispatcher.kinds["job"] = JobKind(self._state)
@@ -69,8 +73,8 @@ class _Host:
     async def run(self) -> None:
         state, options = self._state, self._options
         port = state.settings.port if options.port is None else options.port
-        with listen(options.interface(state.settings, state.trust.level), port) as listener:
-            running.refuse_second(state.address)
+        interface = options.interface(state.settings, state.trust.level)
+        with listen(interface, port) as listener, running.claimed(state.project, state.address):
             async with state.dispatcher:
                 if unmet := state.dispatcher.spawners.support.unmet_requirement(state.settings.sandbox):
                     raise UserError(f"{unmet}. Or set `sandbox: auto`.")
@@ -90,8 +94,11 @@ class _Host:
         open_session = partial(Session, state, self._sessions)
         router = HttpRouter(state, open_session, direct=not self._options.relay_only)
         server = Acceptor(listener, router.accept)
+        edits = changes.Watcher(state.project)
+        edits.look()
         _say(_banner(state, record))
         background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
+        background.append(asyncio.create_task(_log_edits(edits)))
         if self._relay:
             routes = [url for base in record.endpoints for url in (f"http{base[2:]}", f"{base}/ws")]
             relay_client = RelayClient(
@@ -107,6 +114,7 @@ class _Host:
             for task in background:
                 task.cancel()
             await asyncio.wait(background)
+            edits.look()
 
     async def _watch_trust(self) -> None:
         """End the sessions, jobs and sandbox of a caller who has lost its access. New calls ask trust themselves.
@@ -116,6 +124,8 @@ class _Host:
         state, seen = self._state, None
         while True:
             await asyncio.sleep(_TRUST_POLL_SECONDS)
+            if self._admin.is_forcing:
+                continue
             if (self._sessions or state.jobs.running) and (revision := state.trust.revision()) is not seen:
                 seen = revision
                 for session in list(self._sessions):
@@ -150,6 +160,13 @@ class _Host:
         state = self._state
         known = {"address": state.address, "name": state.name, "project": state.project, "trust": state.trust.level}
         return {**known, "running": True, **self._sandbox()}
+
+
+async def _log_edits(edits: changes.Watcher) -> None:
+    """Log what is edited by hand. It takes a thread, since a command that is changing the files holds their lock."""
+    while True:
+        await asyncio.sleep(_EDIT_POLL_SECONDS)
+        await asyncio.to_thread(edits.look)
 
 
 _WHO_GETS_IN = {

@@ -276,7 +276,7 @@ def _name_is_taken(execution: Execution) -> Outcome:
 
 
 def _row(record: JobRecord) -> dict[str, object]:
-    kind, _, code, _ = record.outcome
+    kind, _, code, *_ = record.outcome
     exit_code = None if record.state == "running" else exit_status(ExecResult(exit_code=code, error_kind=kind))
     times = {"started": utc_time(record.started), "ended": record.ended and utc_time(record.ended)}
     about = {"caller": record.caller, "command": record.command, "output_bytes": record.output_bytes}

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from connectonion import address
+from connectonion.audit import changes
 from connectonion.config.settings import Settings
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
@@ -41,6 +43,7 @@ class HostOptions:
             payment=settings.payment,
             host_address=host_address,
             verifier=self.payment_verifier,
+            recording=partial(changes.recording, project, by="onboarding"),
         )
         trust.warnings += [problem] if problem else []
         return trust

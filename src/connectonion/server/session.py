@@ -10,6 +10,7 @@ from connectonion.protocol.frames import Message
 from connectonion.protocol.host_end import Abandoned, Hello, HostConnection
 from connectonion.protocol.messages import Connected, Error
 from connectonion.server.calls import Attachment, CallJob
+from connectonion.server.jobs import access_ended
 from connectonion.server.state import HostState
 from connectonion.server.transport import Transport
 from connectonion.server.turns import TurnRouter
@@ -19,7 +20,7 @@ _log = logging.getLogger("connectonion")
 _MISSED_KEEPALIVES = 3
 _ONBOARDING_SECONDS = 120  # long enough for a person to paste a code
 _FEW_CALLS = 4
-_LOST = Outcome("transport", "the connection to the caller was lost")
+_LOST = Outcome("transport", "the connection to the caller was lost", ended_by="link_lost")
 
 
 class Session:
@@ -73,12 +74,11 @@ class Session:
 
     def review(self) -> Caller | None:
         """Ask trust again. A caller who was removed or blocked loses the connection and its running calls."""
-        if self._caller:
-            address = self._caller.address
-            self._caller = self._host.trust.admit(address)
+        if earlier := self._caller:
+            self._caller = self._host.trust.admit(earlier.address)
             if self._caller is None:
-                refusal = self._host.trust.refusal(address)
-                self.close(Error(refusal, "REVOKED"), Outcome("auth", refusal))
+                outcome = access_ended(earlier, self._host.trust)
+                self.close(Error(str(outcome.error), "REVOKED"), outcome)
         return self._caller
 
     def close(self, error: Error | None = None, outcome: Outcome = _LOST) -> None:
@@ -126,7 +126,7 @@ class Session:
             if self in self._sessions:
                 self._connection.refuse(Error(str(refusal), refusal.code))
         else:
-            host.dispatcher.audit.event("onboarded", hello.address, role=caller.role, source=source)
+            host.dispatcher.audit.event("onboarded", caller, role=caller.role, source=source)
             if self in self._sessions:
                 self._admit(caller, hello)
         self._flush()

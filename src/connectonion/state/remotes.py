@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from connectonion import address as addresses
 from connectonion.core.errors import UsageError, UserError
@@ -41,16 +41,40 @@ def find(name_or_address: str) -> SavedRemote | None:
     return max(matches, key=lambda remote: (bool(remote.urls), bool(remote.relay)), default=None)
 
 
-def group(name: str) -> list[SavedRemote]:
-    """The hosts of a group, each once however many names it has, so that a call to the group runs once on each."""
-    name = name.removeprefix("@")
-    members: dict[str, SavedRemote] = {}
-    for remote in saved():
-        if name in remote.groups:
-            members.setdefault(remote.address, remote)
-    if not members:
-        raise UsageError(f"no remote is in the group {name!r}. Add one with: co remote add NAME ADDRESS --group GROUP")
-    return list(members.values())
+def named(name_or_address: str) -> SavedRemote | None:
+    """The remote with this name, which must exist. None for an address."""
+    if name_or_address.strip().lower().startswith("0x"):
+        return None
+    return find(name_or_address) or _refuse_unknown(name_or_address)
+
+
+def is_group(text: str) -> bool:
+    """Whether what stands for a host is `@GROUP` or `a,b,c`."""
+    return text.startswith("@") or "," in text
+
+
+def group(text: str) -> list[SavedRemote]:
+    """The hosts of a group in order of name, or of a list of names, addresses and @groups in its own order.
+
+    Each host comes once however many names it has, so that a call runs once on each.
+    """
+    known, members = {remote.name: remote for remote in saved()}, []
+    for item in map(str.strip, text.split(",") if "," in text else ["@" + text.removeprefix("@")]):
+        if item.startswith("@"):
+            if not (found := [remote for remote in known.values() if item[1:] in remote.groups]):
+                raise UsageError(
+                    f"no remote is in the group {item[1:]!r}. Add one with: co remote add NAME ADDRESS --group GROUP"
+                )
+            members += found
+        elif item.lower().startswith("0x"):
+            address = addresses.parse(item)
+            members.append((find(address) or SavedRemote(address, address))._replace(name=address, key=None))
+        else:
+            members.append(known.get(item) or _refuse_unknown(item))
+    unique: dict[str, SavedRemote] = {}
+    for member in members:
+        unique.setdefault(member.address, member)
+    return list(unique.values())
 
 
 def save(remote: SavedRemote) -> None:
@@ -94,22 +118,31 @@ def keys_for(remote: SavedRemote | None = None) -> addresses.Keys:
         ) from None
 
 
-def save_key(keys: addresses.Keys) -> None:
-    """Store a key for a remote that is about to be saved with it."""
-    store.write_atomic(_key_path(keys["address"]), f"{addresses.to_text(keys)}\n".encode())
+@contextmanager
+def joining(new_keys: addresses.Keys | None) -> Iterator[None]:
+    """Around the spending of an invite: show first that a remote can be saved, and store its new key if it has one."""
+    with _edit():
+        pass
+    if new_keys is None:
+        yield
+        return
+    store.write_atomic(_key_path(new_keys["address"]), f"{addresses.to_text(new_keys)}\n".encode())
+    try:
+        yield
+    finally:
+        if all(remote.key != new_keys["address"] for remote in saved()):
+            _delete_key(new_keys["address"])
 
 
-def delete_key(address: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(_key_path(address))
+def tidy_name(wanted: str | None, address: str) -> str:
+    """A valid name close to the one that a host suggests."""
+    name = re.sub(r"[^\w.-]+", "-", wanted or "").lstrip("_.-")[:40].rstrip(".-")
+    return name if _is_name(name) else f"host-{address[2:8]}"
 
 
-def free_name(wanted: str | None, address: str, *, unused: bool = False) -> str:
-    """A valid name close to the one that a host suggests, which no other host has. With `unused`, nor has this one."""
-    stem = re.sub(r"[^\w.-]+", "-", wanted or "").lstrip("_.-")[:40].rstrip(".-")
-    if not _is_name(stem):
-        stem = f"host-{address[2:8]}"
-    taken = {remote.name for remote in saved() if unused or remote.address != address}
+def free_name(wanted: str | None, address: str) -> str:
+    """As `tidy_name`, with a number added if a remote has that name."""
+    stem, taken = tidy_name(wanted, address), {remote.name for remote in saved()}
     name, count = stem, 1
     while name in taken:
         count += 1
@@ -140,6 +173,10 @@ def parse_name(text: str) -> str:
     return text
 
 
+def _refuse_unknown(text: str) -> NoReturn:
+    raise UsageError(f"{text[:80]!r} is neither an address (0x and 64 hex digits) nor a name in `co remote list`")
+
+
 def _is_name(text: str) -> bool:
     return re.fullmatch(r"(?!0[xX])[^\W_][\w.-]{0,63}", text) is not None
 
@@ -153,7 +190,7 @@ def _edit() -> Iterator[dict[str, Any]]:
         after = {remote.key for remote in _remotes_in(stored) if remote.key}
         stored["version"] = _VERSION if after else 1
     for key in before - after:
-        delete_key(key)
+        _delete_key(key)
 
 
 def _remotes_in(stored: Mapping[str, Any]) -> list[SavedRemote]:
@@ -179,6 +216,11 @@ def _remotes_path() -> str:
 
 def _key_path(address: str) -> str:
     return os.path.join(store.user_dir(), "keys", f"{address}.key")
+
+
+def _delete_key(address: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(_key_path(address))
 
 
 def _config_path() -> str:

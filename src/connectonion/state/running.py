@@ -48,7 +48,7 @@ def find(address: str) -> RunningHost | None:
 @contextmanager
 def claimed(project: str, address: str) -> Iterator[None]:
     """Be the project's only host. This lock is in the project, so it also stops a host under another HOME."""
-    refuse_second(address)
+    _refuse_second(address)
     with open(_claim_path(project), "ab") as lock:
         if not _take(lock.fileno()):
             raise UserError("this project's host already runs, under another user or HOME. Stop it first.")
@@ -72,7 +72,7 @@ def _is_locked(path: str) -> bool:
     return False
 
 
-def refuse_second(address: str) -> None:
+def _refuse_second(address: str) -> None:
     if other := find(address):
         raise UserError(f"this project's host already runs (pid {other.pid}, {other.url}). Stop it first.")
 
@@ -82,7 +82,7 @@ def registered(address: str, host: RunningHost) -> Iterator[None]:
     store.make_private_dir(os.path.dirname(_path(address, ".lock")))
     with open(_path(address, ".lock"), "wb") as lock:
         if not _take(lock.fileno()):
-            refuse_second(address)
+            _refuse_second(address)
             raise UserError("this project's host is already starting. Stop it first.")
         store.write_atomic(_path(address, ".json"), json.dumps({"version": 1, **host._asdict()}).encode())
         try:

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from connectonion import address
+from connectonion import __version__, address
 from connectonion.cli.output.group_views import LONGEST_LINE, Prefixer
 from connectonion.state import remotes
 from support.hosts import CO, co, is_alive, wait_for
@@ -206,3 +206,28 @@ def test_a_plain_call_loads_no_group_code_and_a_group_call_no_asyncio(group):
     assert "connectonion.cli.commands.call_group" in modules
     assert "asyncio" not in modules
     assert not [name for name in loaded("a") if re.match(r"connectonion\..*(group|mcp)", name)]
+
+
+def test_a_list_runs_in_its_own_order_and_once_on_each_host(group, hosts):
+    group("a", "b")
+    assert co("call", "--parallel", 1, f"b,{hosts['b'].address},@web", "cat name").out == "b: b\na: a\n"
+    mistake = co("call", "a,nobody", "cat name")
+    assert (mistake.returncode, mistake.out, "'nobody' is neither" in mistake.err) == (2, "", True)
+
+
+def test_hosts_that_were_not_reached_fold_together(group):
+    done = co("call", "--fold", "--timeout", 1, group("a", "dead", "mute"), "cat name")
+    assert done.out == "--- dead, mute (2) ---\n--- a (1) ---\na\n"
+    assert (done.returncode, done.err.count("not reached")) == (255, 1)
+
+
+def test_doctor_shows_who_is_online_and_at_what_version(group):
+    web = group("a", "b", "dead")
+    found = {name: (row["online"], row["version"]) for name, row in objects(co("doctor", "--json", web)).items()}
+    assert found == {"a": (True, __version__), "b": (True, __version__), "dead": (False, None)}
+    table = co("doctor", "a,dead")
+    assert [line.split()[:4] for line in table.out.splitlines()[1:3]] == [
+        ["a", "online", __version__, "-"],
+        ["dead", "offline", "-", "connection:"],
+    ]
+    assert (table.returncode, co("doctor", "a,b").returncode) == (255, 0)

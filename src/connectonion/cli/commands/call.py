@@ -8,13 +8,14 @@ from contextlib import closing
 
 from connectonion.cli.common import Parser, timeout
 from connectonion.cli.output.sinks import JsonSink, Sink, Streams, StreamSink, quit_when_stdout_closes
-from connectonion.cli.reach import add_route_options, connector_for
+from connectonion.cli.reach import add_group_options, add_route_options, connector_for
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL, ExecResult, exit_status
 from connectonion.core.text import printable_lines
 from connectonion.net.dial import keep_chunks_on_the_heap
 from connectonion.protocol.messages import Request
+from connectonion.state import remotes
 
 _TIMEOUT = 60
 _TIME_TO_APPROVE = 600
@@ -38,9 +39,7 @@ def call_parser() -> Parser:
     parser.add_argument("--tool", metavar="NAME", help="call this tool, with key=value arguments")
     parser.add_argument("--ask", action="store_true", help="if it is not listed, wait for the owner to approve it")
     add_route_options(parser)
-    group = parser.add_argument_group("with @GROUP for the address, where --out names a folder").add_argument
-    group("--parallel", type=int, metavar="N", help="how many hosts run at once; default 64")
-    group("--fold", action="store_true", help="print identical output once, under the names of its hosts")
+    add_group_options(parser, "with @GROUP or a,b,c for the address, where --out names a folder")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="ADDRESS COMMAND...", help="an address, or a name")
     return parser
 
@@ -52,12 +51,12 @@ def run_call(argv: list[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it stays ignored
             signal.signal(number, _leave)
-    if host.startswith("@"):
+    if remotes.is_group(host):
         from connectonion.cli.commands.call_group import call_group
 
         return call_group(host, request, args)
-    if args.fold or args.parallel is not None:
-        raise UsageError("--fold and --parallel are for a group, as in: co call --fold @web uname -r")
+    if args.fold or args.fail_fast or args.parallel is not None:
+        raise UsageError("--fold, --fail-fast and --parallel are for a group, as in: co call --fold @web uname -r")
     connector = connector_for(host, args)
     with quit_when_stdout_closes():
         return call_one(connector, request, args, Streams())
@@ -70,10 +69,12 @@ def host_and_request(args: argparse.Namespace) -> tuple[str, Request]:
     return words[0], _request(args, words[1:])
 
 
-def call_one(transport: Transport, request: Request, args: argparse.Namespace, streams: Streams) -> int:
+def call_one(
+    transport: Transport, request: Request, args: argparse.Namespace, streams: Streams, stdin: bytes | None = None
+) -> int:
     """Call one host, and return the exit code. The sharing process runs this too, so all I/O goes through `streams`."""
     sink: Sink = JsonSink(args.out, streams) if args.json else StreamSink(args.out, streams)
-    call = CallHandle(transport, request, stdin=iter(streams.read, b"") if args.stdin else None, streamed=True)
+    call = CallHandle(transport, request, stdin=iter(streams.read, b"") if args.stdin else stdin, streamed=True)
     with sink, closing(call.events()) as events:
         for event in events:
             if isinstance(event, ExecResult):

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from contextlib import closing
+from itertools import takewhile
 
 from connectonion.cli.output.group_console import Console
 from connectonion.cli.output.group_views import FoldedView, JsonView, LineView, View
@@ -18,7 +19,7 @@ from connectonion.protocol.messages import Request
 _MAX_STDIN = 64 << 20
 
 
-def call_group(group: str, request: Request, args: argparse.Namespace) -> int:
+def call_group(group: str, request: Request, args: argparse.Namespace, stdin: bytes | None = None) -> int:
     """The highest of the hosts' exit codes, so 0 only if every one succeeded."""
     if args.url:
         raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
@@ -26,13 +27,13 @@ def call_group(group: str, request: Request, args: argparse.Namespace) -> int:
         raise UsageError("--fold is a way to print the output, so it cannot go with --json or --out")
     parallel = checked_parallel(args.parallel)
     connectors = connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
-    stdin = _whole_stdin() if args.stdin else None
+    stdin = _whole_stdin() if args.stdin else stdin
     raise_descriptor_limit()
     console = Console(list(connectors))
     view = _view(console, {name: connector.destination.address for name, connector in connectors.items()}, args)
     names = {CallHandle(connector, request, stdin=stdin, streamed=True): name for name, connector in connectors.items()}
-    events = events_of(names, parallel)
     status = 0
+    events = events_of(takewhile(lambda _: not (args.fail_fast and status), names), parallel)
     # One descriptor is kept for the exit: glibc opens a library to end a thread, and aborts if it cannot.
     with open(os.devnull), console, closing(view), quit_when_stdout_closes(), closing(events):
         for call, event in events:
@@ -40,10 +41,11 @@ def call_group(group: str, request: Request, args: argparse.Namespace) -> int:
             if isinstance(event, ExecResult):
                 connectors[name].close()
                 status = max(status, exit_status(event) or int(not event.ok))
-                view.finish(name, event)
+                view.finish(name, event, was_sent=call.channel.was_sent)
                 console.count(name, event)
             else:
                 view.write(name, event)
+        console.skip_the_rest()
     return status
 
 

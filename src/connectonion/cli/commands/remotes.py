@@ -3,16 +3,21 @@
 import argparse
 import os
 import sys
+from contextlib import closing, suppress
 
 from connectonion import address
 from connectonion.cli.common import Parser, note, print_listing
+from connectonion.client.call import list_tools
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
-from connectonion.core.errors import UNREACHABLE, UserError
+from connectonion.core.errors import UNREACHABLE, UsageError, UserError
 from connectonion.core.text import printable
+from connectonion.core.url import checked_url
 from connectonion.protocol import invitation
 from connectonion.state import remotes
 from connectonion.state.remotes import SavedRemote
+
+_SPENT = ". An invite works once and expires: ask the owner for a new one."
 
 
 def remote_parser() -> Parser:
@@ -114,13 +119,14 @@ def join_parser() -> Parser:
     parser = Parser(
         "co join",
         "Link this machine to a host: onboard with a token from its `co trust invite`, and save it under a name.",
-        "co join co1_Zm9v... --name box",
+        "co join co1_Zm9v... --name box\nco join co1_Zm9v... --name agent-box --new-key",
     )
     parser.add_argument("token", metavar="TOKEN", help="the token, or - to read it from stdin")
     parser.add_argument("--name", help="what to call the host; by default, what it calls itself")
     parser.add_argument("--url", metavar="URL", help="reach the host here, in place of the token's routes")
     parser.add_argument("--relay", metavar="URL", help="reach the host through this relay, in place of the token's")
     parser.add_argument("--group", action="append", default=[], metavar="G", help="put it in this group")
+    parser.add_argument("--new-key", action="store_true", help="use a key made for this remote alone, as for an agent")
     return parser
 
 
@@ -128,20 +134,46 @@ def run_join(argv: list[str]) -> int:
     args = join_parser().parse_args(argv)
     invite = invitation.decode(sys.stdin.read() if args.token == "-" else args.token)
     # Every mistake is found before the invite is spent.
-    name = remotes.parse_name(args.name) if args.name else remotes.free_name(invite.name, invite.address)
+    name = remotes.parse_name(args.name) if args.name else _usual_name(invite, new_key=args.new_key)
     groups = tuple(remotes.parse_name(group.removeprefix("@")) for group in args.group)
-    known = remotes.find(name)
-    if known and known.address != invite.address:
+    known = remotes.find(name) or SavedRemote(name, invite.address)
+    if known.address != invite.address:
         raise UserError(f"{name} already names another host. Choose another with --name.")
-    urls, relay = (args.url,) if args.url else invite.urls, args.relay or invite.relay
+    urls = (checked_url(args.url),) if args.url else invite.urls
+    relay = checked_url(args.relay) if args.relay else invite.relay
+    if args.new_key and "CO_KEY" in os.environ:
+        raise UsageError("CO_KEY is set, and would be used in place of the new key. Unset it, or leave out --new-key.")
+    remote = known._replace(urls=urls, relay=relay, groups=groups + known.groups)
+    keys = address.from_seed(os.urandom(32)) if args.new_key else remotes.keys_for(known)
 
-    connector = Connector(Destination(invite.address, urls=urls, relay_url=relay))
-    failure = connector.admitted({"invite_code": invite.code}).failure
-    connector.close()
-    if failure:
-        hint = ". An invite works once and expires: ask the owner for a new one."
-        raise UserError(printable(str(failure)) + (hint if failure.code == "INVALID_INVITE" else ""), UNREACHABLE)
-    remotes.save(remotes.SavedRemote(name, invite.address, urls, relay, groups + (known.groups if known else ())))
-    print(name)
-    note(f"Joined {invite.address} as {name}. Try: co call {name} uname -a")
+    with remotes.joining(keys if args.new_key else None):
+        with closing(Connector(Destination(invite.address, keys=keys, urls=urls, relay_url=relay))) as connector:
+            if failure := connector.admitted({"invite_code": invite.code}).failure:
+                hint = _SPENT if failure.code == "INVALID_INVITE" else ""
+                raise UserError(printable(str(failure)) + hint, UNREACHABLE)
+            if not args.name and not remotes.find(invite.address):
+                remote = remote._replace(name=_distinct_name(invite, connector))
+        remotes.save(remote._replace(key=keys["address"]) if args.new_key else remote)
+    print(remote.name)
+    own_key = f", with a key of its own ({keys['address']})" if args.new_key else ""
+    note(f"Joined {invite.address} as {remote.name}{own_key}. Try: co call {remote.name} uname -a")
     return 0
+
+
+def _usual_name(invite: invitation.Invitation, *, new_key: bool) -> str:
+    """The name that this host already has, else a free one. A new key always gets a name of its own."""
+    usual = remotes.tidy_name(invite.name, invite.address)
+    names = [remote.name for remote in remotes.saved() if remote.address == invite.address and not remote.key]
+    if new_key or not names:
+        return remotes.free_name(usual, invite.address)
+    return usual if usual in names else names[0]
+
+
+def _distinct_name(invite: invitation.Invitation, connector: Connector) -> str:
+    """What the host calls itself. If another has that name, the machine's is added, as in `app-web2`."""
+    wanted = remotes.tidy_name(invite.name, invite.address)
+    if remotes.find(wanted):
+        with suppress(UserError):
+            if machine := str(list_tools(connector).get("machine", "")).partition(".")[0]:
+                wanted = f"{wanted}-{machine}"
+    return remotes.free_name(wanted, invite.address)

@@ -5,9 +5,11 @@ import math
 import os
 import socket
 import time
+from contextlib import suppress
 from typing import Any
 
 from connectonion import address as addresses
+from connectonion.cli.author import protect_admin
 from connectonion.cli.common import Parser, duration, note, print_listing
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
@@ -97,6 +99,8 @@ def _add(project: str, options: argparse.Namespace) -> None:
         limits["expires"] = None if options.expires == math.inf else time.time() + options.expires
     if any(limits.values()) and address in _owners(project):
         raise UserError("that is the owner's own key, which no role or expiry binds. Make another with: co key new")
+    if options.approver or "named_role" in limits or limits.get("expires"):
+        protect_admin(address)
     files = lists.configured(project, settings)
     edited = manage.add(
         project, address, files, name=options.name, approver=options.approver, admin=options.admin, **limits
@@ -139,6 +143,7 @@ def _replace(project: str, options: argparse.Namespace) -> None:
     old, new = manage.resolve(project, options.who), addresses.parse(options.address)
     if {old, new} & set(_owners(project)):
         raise UserError(f"the owner's own key gets in whatever is recorded. Add the other with: co trust add {new}")
+    protect_admin(old)
     files = lists.configured(project, load_settings(project))
     for path in manage.replace(project, old, new, files):
         note(f"Removed {old} from {path}.")
@@ -149,6 +154,7 @@ def _replace(project: str, options: argparse.Namespace) -> None:
 
 def _block(project: str, options: argparse.Namespace) -> None:
     address = manage.resolve(project, options.who)
+    protect_admin(address)
     manage.block(project, address)
     note(f"Blocked {address}. Its connections and running commands end now.")
     if address in _owners(project):
@@ -156,6 +162,8 @@ def _block(project: str, options: argparse.Namespace) -> None:
 
 
 def _remove(project: str, options: argparse.Namespace) -> None:
+    with suppress(UsageError):  # it may be an invite's name
+        protect_admin(manage.resolve(project, options.who))
     withdrawn = 0 if addresses.is_address(options.who) else manage.withdraw(project, options.who)
     if withdrawn:
         note(f"Withdrew {withdrawn} open invite(s).")

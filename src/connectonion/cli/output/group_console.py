@@ -62,6 +62,12 @@ class Console:
         self._by_outcome.setdefault(_OUTCOMES[result.error_kind], []).append(name)
         self._draw_bar()
 
+    def skip_the_rest(self) -> None:
+        """Name the hosts that `--fail-fast` did not start, if any. A script must hear of them too."""
+        if skipped := list(self._unfinished):
+            self._by_outcome["not started"], self._unfinished = skipped, {}
+            self.write(2, f"not started, because a host failed: {','.join(skipped)}\n".encode())
+
     def _draw_bar(self) -> None:
         if not self._wants_bar:
             return

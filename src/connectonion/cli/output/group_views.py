@@ -64,6 +64,7 @@ class HostFiles:
 
 LONGEST_LINE = 1 << 20
 _SPOOL_IN_MEMORY = 256 << 10
+_UNREACHED = b"not reached, so nothing ran. `co doctor` on the same hosts says why.\n"
 _DESCRIPTORS = {"stdout": 1, "stderr": 2}
 
 
@@ -73,6 +74,7 @@ class View:
     def __init__(self, console: Console, addresses: dict[str, str], folder: str | None) -> None:
         self._console, self._addresses = console, addresses
         self._files = HostFiles(folder, list(addresses))
+        self._unreached: set[str] = set()
 
     def write(self, name: str, chunk: Chunk) -> None:
         if chunk.image:
@@ -82,7 +84,9 @@ class View:
         else:
             self._show(name, _DESCRIPTORS[chunk.stream], chunk.data)
 
-    def finish(self, name: str, result: ExecResult) -> None:
+    def finish(self, name: str, result: ExecResult, *, was_sent: bool) -> None:
+        if not was_sent and result.error_kind in ("transport", "timeout"):
+            self._unreached.add(name)
         with self._console.aside():
             paths = self._files.finish(name, result)
         self._show_images(name, paths)
@@ -223,9 +227,12 @@ class FoldedView(View):
     def _conclude(self, name: str, result: ExecResult) -> None:
         stdout, stderr = (self._spools.pop((name, fd), _Spool()) for fd in (1, 2))
         own = _Fold([], stdout, stderr, b"" if result.ok else _trouble(result))
-        fold = self._folds.setdefault((stdout.hash.digest(), stderr.hash.digest(), own.trouble), own)
+        # The error of a host that was not reached quotes its own name and URL, so no two would be the same.
+        key = (stdout.hash.digest(), stderr.hash.digest(), _UNREACHED if name in self._unreached else own.trouble)
+        fold = self._folds.setdefault(key, own)
         fold.names.append(name)
         if fold is not own:
+            self._folds[key] = fold._replace(trouble=key[2])
             stdout.file.close()
             stderr.file.close()
 

@@ -1,0 +1,110 @@
+"""Keys, expiry and the ends of calls, against running hosts."""
+
+import json
+import os
+import shutil
+import time
+
+import pytest
+
+from connectonion import address, connect, connect_group
+from connectonion.core.errors import UsageError
+from connectonion.state import remotes
+from connectonion.trust import manage
+from support.hosts import ALLOW_SH, Host, co, wait_for
+
+STAY = "sh -c 'echo started; exec sleep 600'"
+
+
+def test_a_remotes_own_key_is_used_wherever_its_name_is(start_host, private_home):
+    host = start_host("--name", "box")
+    token = host.co("trust", "invite", "--name", "agent", "--expires", "1h").out
+    refused = co("join", token)
+    assert (refused.returncode, "--new-key" in refused.err) == (255, True), "the owner's key would stay the owner's"
+    assert co("join", token, "--new-key", "--url", "ws://me@box").returncode == 2
+    assert co("join", token, "--new-key", "--group", "all").out == "box\n"
+    assert co("join", token, "--new-key").returncode == 255
+    own = remotes.find("box").key
+    assert [path.stem for path in (private_home / ".co/keys").glob("0x*")] == [own]
+
+    co("remote", "add", "box", host.address, "--group", "more")
+    for target in ("box", "@all", host.address):
+        assert co("call", target, "pwd").returncode == 0
+    with connect("box") as one, connect_group("more") as many:
+        assert one.call("bash", command="pwd").ok and many.call("bash", command="pwd")["box"].ok
+    assert [row["name"] for row in host.audit()] == ["agent", "agent", None, "agent", "agent"]
+    assert f"lets you in as {own}" in co("doctor", "box").out
+    changes = [json.loads(line) for line in host.co("log", "--events", "--json").out.splitlines()][:2]
+    assert [(row["event"], row["caller"]) for row in changes] == [
+        ("trust_changed", host.keys["address"]),
+        ("trust_changed", own),
+    ]
+
+    shutil.move(private_home / f".co/keys/{own}.key", private_home / "lost")
+    lost = co("call", "box", "pwd")
+    assert (lost.returncode, "box's own key" in lost.err) == (255, True), "it never falls back on the owner's key"
+
+
+def test_co_key_needs_no_home(start_host):
+    host, made = start_host(), co("key", "new")
+    host.co("trust", "add", made.err.strip(), "--name", "ci")
+    done = host.call("pwd", options=["--url", host.url], home="/nonexistent", env={"CO_KEY": made.out})
+    assert (done.returncode, host.audit()[-1]["name"]) == (0, "ci")
+
+
+@pytest.mark.parametrize("text", ["", "cokey1_" + "a" * 63, "0x" + "a" * 64, "cokey2_" + "a" * 64])
+def test_a_bad_co_key_is_named_and_never_shown(monkeypatch, text):
+    monkeypatch.setenv("CO_KEY", text)
+    with pytest.raises(UsageError, match="CO_KEY must hold a private key") as raised:
+        remotes.keys_for()
+    assert "aaaa" not in str(raised.value)
+
+
+def test_two_hosts_of_one_name_are_told_apart_by_their_machines(start_host, tmp_path):
+    hosts = [start_host(project=tmp_path / place / "app", home=tmp_path / place) for place in "ab"]
+    names = [co("join", host.co("trust", "invite").out).out.strip() for host in [*hosts, hosts[1]]]
+    second = remotes.tidy_name(f"app-{os.uname().nodename.partition('.')[0]}", "")
+    assert names == ["app", second, second]
+
+
+def test_the_log_says_why_each_call_was_ended(start_host):
+    host = start_host(yaml=ALLOW_SH + "limits: {drain_seconds: 0.1}\n")
+    project, keys = str(host.project), [address.from_seed(os.urandom(32)) for _ in range(4)]
+    for one in keys:
+        manage.add(project, one["address"])
+    callers = [host.connect(keys=one) for one in keys]
+    streams = [remote.stream("bash", command=STAY) for remote in callers]
+    for stream in streams:
+        next(stream)
+
+    manage.add(project, keys[0]["address"], expires=(deadline := time.time() + 0.5))
+    expired = next(streams[0])
+    assert (expired.error_kind, "expired at" in expired.error, time.time() >= deadline) == ("auth", True, True)
+    manage.block(project, keys[1]["address"])
+    callers[2].close()
+    wait_for(lambda: len(host.commands()) == 1, "three of the commands to end")
+    host.stop()
+    assert [(row["error_kind"], row["ended_by"]) for row in host.audit()] == [
+        ("auth", "expired"),
+        ("auth", "revoked"),
+        ("transport", "link_lost"),
+        ("transport", "host_stopped"),
+    ]
+    assert "host_stopped" in host.co("log").out
+
+
+def test_a_second_host_is_refused_under_any_home(start_host, tmp_path):
+    first = start_host()
+    (first.project / ".co/approvals").mkdir()
+    second = Host(first.project, tmp_path)
+    refused = second.co("host", "--port", 0, "--bind", "127.0.0.1")
+    assert (refused.returncode, "already runs" in refused.err) == (1, True)
+    assert (first.project / ".co/approvals").exists()
+    assert json.loads(second.co("status", "--json").out)["running"]
+
+
+def test_looking_makes_no_project_key(folder):
+    for verb in ("status", "trust list", f"trust add 0x{'a' * 64} --expires 1h", "log"):
+        assert co(*verb.split(), cwd=folder).returncode == 0
+    assert "has no key" in co("status", cwd=folder).err
+    assert not (folder / ".co/keys").exists()

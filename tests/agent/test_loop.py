@@ -4,21 +4,26 @@ import asyncio
 import base64
 import json
 import pty
+import re
 import sys
+import typing
 from types import SimpleNamespace
 
+import anthropic
 import pytest
 
 import connectonion
 from connectonion import Agent, bash
 from connectonion.agent import chat
+from connectonion.agent.models.openai_api import OpenAIModel
+from connectonion.config.load import init_project
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.errors import UserError
 from connectonion.tools.builtin import ask_user
-from support.models import ANTHROPIC, KEY, OPENAI, plan, results, run
+from support.models import ANTHROPIC, KEY, OPENAI, RESPONSES, plan, results, run
 
 PNG = "data:image/png;base64,iVBORw0KGgo="
-both = pytest.mark.parametrize("name", [OPENAI, ANTHROPIC])
+each_api = pytest.mark.parametrize("name", [OPENAI, RESPONSES, ANTHROPIC])
 
 
 def add(a: int, b: int) -> int:
@@ -58,7 +63,7 @@ def agent_for(name=OPENAI, **options):
     return Agent("test", tools=[add, photo, deploy, bash, ask_user], model=name, **options)
 
 
-@both
+@each_api
 def test_a_task_of_several_steps_with_parallel_calls(name, model):
     agent = agent_for(name, system_prompt="Be brief.")
     steps = [("add", {"a": 1, "b": 2}), run("echo hi")], ("add", {"a": "x", "b": 2}), run("echo out; ls nowhere")
@@ -74,7 +79,7 @@ def test_a_task_of_several_steps_with_parallel_calls(name, model):
     assert agent.input("again") == "echo 1: again"
 
 
-@both
+@each_api
 def test_images_reach_the_model_as_images_and_a_files_text_does_not(name, model, project):
     (project / "image.txt").write_text(PNG)
     assert results(agent_for(name).input(plan([("photo", {}), run("cat image.txt")]))) == [
@@ -83,8 +88,10 @@ def test_images_reach_the_model_as_images_and_a_files_text_does_not(name, model,
     ]
     openai_form = {"type": "image_url", "image_url": {"url": PNG}}
     anthropic_form = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo="}}
-    last = model.requests[-1]["messages"][-1]["content"]
-    if name == OPENAI:
+    last = model.requests[-1]["input" if name == RESPONSES else "messages"][-1]["content"]
+    if name == RESPONSES:
+        assert last[1:] == [{"type": "input_image", "image_url": PNG, "detail": "auto"}]
+    elif name == OPENAI:
         assert last[1:] == [openai_form]
     else:
         assert [result["content"] for result in last] == [
@@ -93,7 +100,7 @@ def test_images_reach_the_model_as_images_and_a_files_text_does_not(name, model,
         ]
 
 
-@both
+@each_api
 def test_a_task_goes_on_without_an_image_that_the_provider_refuses(name, model):
     model.faults += [None, (400, {"error": {"message": "image dimensions exceed 8000 pixels"}})]
     assert results(agent_for(name).input(plan(("photo", {})))) == ["here: [image attached]"]
@@ -101,7 +108,7 @@ def test_a_task_goes_on_without_an_image_that_the_provider_refuses(name, model):
     assert "8000 pixels" in sent and "iVBOR" not in sent
 
 
-@both
+@each_api
 def test_names_that_providers_refuse_spoil_no_request(name, model, project):
     def größe() -> int:
         return 7
@@ -140,6 +147,56 @@ def test_a_servers_reasoning_goes_back_with_its_calls_to_that_model_alone(model)
     assert model.requests[-1]["messages"][2] == {"role": "assistant", "content": None, "tool_calls": [call]}
 
 
+@pytest.mark.parametrize(
+    ("url", "uses_responses"),
+    [
+        ("", True),
+        ("https://eu.api.openai.com/v1", True),
+        ("http://127.0.0.1:11434/v1", False),
+        ("https://myapi.openai.com.example", False),
+    ],
+)
+def test_openai_itself_gets_the_responses_api_and_other_servers_chat_completions(monkeypatch, url, uses_responses):
+    monkeypatch.setenv("OPENAI_BASE_URL", url)
+    assert OpenAIModel("any", None).uses_responses == uses_responses  # nothing is sent
+
+
+def test_encrypted_reasoning_goes_back_within_its_turn_and_nothing_is_stored(model):
+    agent = agent_for(RESPONSES)
+    agent.input(plan(("add", {"a": 1, "b": 2}), ("add", {"a": 3, "b": 4})))
+    assert json.dumps(model.requests[-1]).count('"sealed"') == 2 and model.requests[-1]["store"] is False
+    agent.input("and now?")
+    *_, answer, _ = model.requests[-1]["input"]
+    assert answer == {"role": "assistant", "content": '["3", "7"]', "phase": "final_answer"}
+    assert "sealed" not in json.dumps(model.requests[-1])
+
+
+def test_claude_has_room_to_think_and_caches_its_prompt(model):
+    agent_for(ANTHROPIC).input("hi")
+    [request] = model.requests
+    assert request["max_tokens"] > 20_000 and request["cache_control"] == {"type": "ephemeral"}
+
+
+def test_the_template_names_a_model_that_the_sdk_lists(tmp_path):
+    init_project(str(tmp_path / "new"))
+    [name] = re.findall(r"model: (\S+)", (tmp_path / "new/.co/host.yaml").read_text())
+    assert name in typing.get_args(typing.get_args(anthropic.types.Model)[0])
+
+
+@each_api
+def test_a_history_that_overflows_is_trimmed_and_sent_again(name, model, project, monkeypatch):
+    (project / "big").write_text("x" * 4000)
+    monkeypatch.setattr(model, "window", 10_000)
+    agent = agent_for(name, quiet=True)
+    agent.input("y" * 4000)
+    first, *_, last = results(agent.input(plan(*[run("cat big")] * 4)))
+    assert (first, last) == ("[removed to make room]", "x" * 4000)
+    kept = json.dumps(agent.current_session["messages"])
+    with pytest.raises(UserError, match="Send less"):
+        agent.input("z" * 20_000)
+    assert json.dumps(agent.current_session["messages"]) == kept
+
+
 def test_a_compatible_servers_parts_and_late_errors_are_read(model):
     parts = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "hi"}]
     model.faults += [(200, {"choices": [{"message": {"content": parts}}]}), (200, {"error": {"message": "overloaded"}})]
@@ -154,7 +211,7 @@ def test_a_flood_of_calls_leaves_a_history_that_openai_takes():
     assert len(answers) == 128 and answers.count("3") == 64
 
 
-@both
+@each_api
 def test_a_reply_that_was_cut_off_runs_nothing_and_says_so(name):
     agent = agent_for(name)
     [said] = results(agent.input(plan(("add", {"a": 1, "b": 2}), cut_off=True)))
@@ -162,7 +219,7 @@ def test_a_reply_that_was_cut_off_runs_nothing_and_says_so(name):
     assert agent.input("ramble").endswith("[the reply was cut off at the model's token limit]")
 
 
-@both
+@each_api
 def test_passing_faults_are_retried_and_lasting_ones_explained(name, model):
     agent = agent_for(name)
     model.faults += [(status, {"error": {"message": "later"}}) for status in (429, 500, 529)]
@@ -170,7 +227,6 @@ def test_passing_faults_are_retried_and_lasting_ones_explained(name, model):
     for faults, expected in [
         ([(429, {"error": {"message": "slow down"}})] * 4, "rate limited.*slow down"),
         ([(401, {"error": {"message": f"bad key {KEY[:12]}"}})], "refused the key.*_API_KEY"),
-        ([(400, {"error": {"message": "prompt is too long"}})], "new conversation"),
         ([(200, {"hello": "world"})], "_BASE_URL"),
     ]:
         model.faults += faults
@@ -290,6 +346,6 @@ def test_mistakes_name_their_fix(monkeypatch):
     monkeypatch.delenv("ANTHROPIC_API_KEY")
     with pytest.raises(UserError, match="needs ANTHROPIC_API_KEY"):
         agent_for(ANTHROPIC).input("hi")
-    monkeypatch.setitem(sys.modules, "connectonion.agent.models.openai_chat", None)
+    monkeypatch.setitem(sys.modules, "connectonion.agent.models.openai_api", None)
     with pytest.raises(UserError, match=r"connectonion-exec\[openai\]"):
         agent_for().input("hi")

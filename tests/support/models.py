@@ -2,7 +2,8 @@
 
 A prompt from `plan(...)` is a script: each step is one reply with one or more tool calls, and the last reply is the
 JSON list of their results. Any other prompt is answered `echo N: PROMPT`, where N counts the prompts so far. Like the
-providers, it refuses a call with no result, an ill-formed name, and a thinking block whose prefix has changed.
+providers, it refuses a call with no result, an ill-formed name, a thinking block whose prefix has changed, a call
+without its reasoning, and a history over `window` characters. The model RESPONSES refuses Chat Completions.
 """
 
 import hashlib
@@ -11,8 +12,9 @@ import re
 import secrets
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import groupby
 
-OPENAI, ANTHROPIC = "scripted", "claude-scripted"
+OPENAI, RESPONSES, ANTHROPIC = "scripted", "scripted-reasoner", "claude-scripted"
 KEY = "sk-dummy-key-for-tests"
 _NAME = r"[a-zA-Z0-9_-]{1,64}"
 _IMAGES_FOLLOW = "The images that"
@@ -38,6 +40,7 @@ class ModelServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.requests = []  # bodies
         self.faults = []  # (status, body) to send first, one for each request; None lets one pass
+        self.window = float("inf")
         self.released = threading.Event()  # the prompt "hang" waits for this
         url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
@@ -53,11 +56,19 @@ class ModelServer(ThreadingHTTPServer):
         """A turn that is stopped hangs up."""
 
     def answer(self, path, body):
+        if body["model"] == RESPONSES and path == "/v1/chat/completions":
+            return 400, {"error": {"message": "Function tools are not supported here. Please use /v1/responses."}}
         self.requests.append(body)
         if self.faults and (fault := self.faults.pop(0)):
             return fault
-        read, write = (_read_anthropic, _anthropic) if path == "/v1/messages" else (_read_openai, _openai)
+        read, write, too_long = {
+            "/v1/messages": (_read_anthropic, _anthropic, "prompt is too long: 210000 tokens > 200000 maximum"),
+            "/v1/chat/completions": (_read_openai, _openai, "This model's maximum context length is 4096 tokens."),
+            "/v1/responses": (_read_responses, _response, "Your input exceeds the context window of this model."),
+        }[path]
         try:
+            if len(json.dumps(body.get("messages") or body["input"])) > self.window:
+                raise ValueError(too_long)
             if bad := [n for n in re.findall(r'"name": "(.*?)"', json.dumps(body)) if not re.fullmatch(_NAME, n)]:
                 raise ValueError(f"ill-formed names {bad}")
             return 200, write(body, *self._reply(list(read(body))))
@@ -97,6 +108,35 @@ def _read_openai(body):
             yield "calls", {call["id"]: json.loads(call["function"]["arguments"]) for call in message["tool_calls"]}
         else:
             yield message["role"], content if isinstance(content, str) else content[0]["text"]
+
+
+def _read_responses(body):
+    items = body["input"]
+    if body["store"] or any(tool["strict"] for tool in body.get("tools", ())):
+        raise ValueError("a strict tool must require every argument")
+    for is_call, pairs in groupby(enumerate(items), lambda pair: pair[1].get("type") == "function_call"):
+        indexes, group = zip(*pairs, strict=True)
+        if is_call and "id" in group[0] and items[indexes[0] - 1].get("encrypted_content") != "sealed":
+            raise ValueError("Item of type 'function_call' was provided without its required 'reasoning' item.")
+        if is_call:
+            yield "calls", {call["call_id"]: json.loads(call["arguments"]) for call in group}
+        for item in group:
+            if item.get("type") == "function_call_output":
+                yield "result", (item["call_id"], item["output"])
+            elif "role" in item:
+                yield item["role"], item["content"] if isinstance(item["content"], str) else item["content"][0]["text"]
+
+
+def _response(_request, text, calls, cut_off):
+    ids = {"id": f"item_{secrets.token_hex(8)}", "status": "completed"}
+    said = {"role": "assistant", "phase": "final_answer", "content": [{"type": "output_text", "text": text}]}
+    output = [{"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"}]
+    output += [
+        {"type": "function_call", "call_id": secrets.token_hex(8), "name": name, "arguments": json.dumps(args), **ids}
+        for name, args in calls
+    ] or [{"type": "message", **said, **ids}]
+    details, usage = {"reason": "max_output_tokens"} if cut_off else None, {"input_tokens": 3, "output_tokens": 2}
+    return {"id": "resp_1", "object": "response", "output": output, "incomplete_details": details, "usage": usage}
 
 
 def _read_anthropic(body):

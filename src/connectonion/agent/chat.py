@@ -1,6 +1,7 @@
 """A conversation and its messages: prompts, attachments and tool results, each cut to a size that a model can take."""
 
 import base64
+import copy
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
@@ -90,18 +91,30 @@ def split_images(text: str) -> tuple[str, list[str]]:
     return replace_images(text.encode(), take).decode(), urls
 
 
-def make_room(messages: list[Message]) -> None:
+def make_room(messages: list[Message], chars: int = _HISTORY_CHARS, images: int = _HISTORY_IMAGES) -> None:
     """Trim a history: first old images, then the oldest turns, and last the oldest results of this turn."""
-    forget_images(messages, keep=_HISTORY_IMAGES)
-    sizes = [len(text_of(message)) + len(str(message.get("tool_calls", ""))) for message in messages]
+    forget_images(messages, keep=images)
+    sizes = list(map(_size, messages))
     starts = [index for index, message in enumerate(messages) if message.get("_prompt")] or [0]
-    first = next((start for start in starts if sum(sizes[start:]) <= _HISTORY_CHARS), starts[-1])
-    excess = sum(sizes[first:]) - _HISTORY_CHARS
+    first = next((start for start in starts if sum(sizes[start:]) <= chars), starts[-1])
+    excess = sum(sizes[first:]) - chars
     del messages[: first if first > starts[0] else 0]
     for message in messages[:-1]:
         if excess > 0 and message["role"] == "tool":
             excess -= len(message["content"])
             message["content"] = _FORGOTTEN
+
+
+def halved(messages: list[Message]) -> list[Message]:
+    """A copy of a history, trimmed to half of its text and of its images where that can be done."""
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    shorter = copy.deepcopy(messages)
+    make_room(shorter, sum(map(_size, messages)) // 2, sum(part["type"] == "image_url" for part in parts) // 2)
+    return shorter
+
+
+def _size(message: Message) -> int:
+    return len(text_of(message)) + len(str(message.get("tool_calls", "")))
 
 
 def forget_images(messages: Sequence[Message], *, keep: int = 0, why: str = _FORGOTTEN) -> None:

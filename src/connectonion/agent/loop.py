@@ -1,5 +1,6 @@
 """One turn: ask the model, run the tools that it calls, and go round until it has an answer."""
 
+import copy
 import inspect
 import json
 import re
@@ -13,12 +14,13 @@ from connectonion.agent.chat import (
     current_chat,
     encodable,
     forget_images,
+    halved,
     make_room,
     text_of,
     with_images,
 )
 from connectonion.agent.config import AgentConfig
-from connectonion.agent.models.base import Model, ModelError, Reply, ToolCall, callable_name
+from connectonion.agent.models.base import ContextOverflowError, Model, ModelError, Reply, ToolCall, callable_name
 from connectonion.agent.toolbox import Result, Toolbox
 from connectonion.core.text import shortened
 from connectonion.tools.threads import in_thread
@@ -91,14 +93,17 @@ class Loop:
         tools = self._toolbox.offered()
         self._tool_names = {callable_name(tool["name"]): tool["name"] for tool in tools}
         tools = [{**tool, "name": callable_name(tool["name"])} for tool in tools]
-        try:
-            return await self._model.complete(system, messages, tools)
-        except ModelError as error:
-            # Too many pixels, or a model that takes none. The tools have run, so the task goes on without the images.
-            if not ("_from_calls" in messages[-1] and _ABOUT_IMAGES.search(str(error))):
-                raise
-            forget_images(messages[-1:], why=f"[not shown: {error}]")
-        return await self._model.complete(system, messages, tools)
+        history = messages
+        while True:
+            try:
+                reply = await self._model.complete(system, history, tools)
+            except ModelError as error:
+                if (smaller := _history_to_retry(history, error)) == history:
+                    raise
+                history = smaller
+            else:
+                messages[:] = history  # only now, so that a request that can never fit costs the conversation nothing
+                return reply
 
     async def _run_calls(self, reply: Reply) -> None:
         """Run the calls in order, since a later call may need an earlier one's work. Each gets a result."""
@@ -156,6 +161,17 @@ class Loop:
         event = {"type": kind, **fields}
         self._chat.view["trace"].append(event)
         self._emit(event)
+
+
+def _history_to_retry(history: list[Message], error: ModelError) -> list[Message]:
+    """The history without what the provider refused, or the same history if that would not help."""
+    if isinstance(error, ContextOverflowError):
+        return halved(history)
+    history = copy.deepcopy(history)
+    # Too many pixels, or a model that takes none. The tools have run, so the task goes on without their images.
+    if "_from_calls" in history[-1] and _ABOUT_IMAGES.search(str(error)):
+        forget_images(history[-1:], why=f"[not shown: {error}]")
+    return history
 
 
 def _tool_message(call: ToolCall, result: Result) -> Message:

@@ -24,7 +24,7 @@ version: 1
 trust: careful
 port: 8000
 # relay_url: wss://relay.example.com
-# model: claude-sonnet-4-5
+# model: claude-sonnet-5-6
 
 # Paths that no shipped entry may read, beyond .co/, .env, ~/.ssh and their like.
 # secrets: [config/credentials.json]

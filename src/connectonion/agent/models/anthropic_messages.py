@@ -12,7 +12,9 @@ from connectonion.agent.chat import Message, text_of
 from connectonion.agent.models import base
 from connectonion.agent.models.base import ModelError, Reply
 
-_MAX_TOKENS = 8192  # the most that the SDK lets every model give without streaming
+# Thinking counts against the cap. This is about the most that the SDK expects within the timeout of one request.
+_MAX_TOKENS = 21_000
+_TIMEOUT = anthropic.Timeout(600, connect=5)
 _CUT_SHORT = {
     "max_tokens": base.CUT_OFF,
     "model_context_window_exceeded": base.CUT_OFF,
@@ -43,7 +45,13 @@ class AnthropicModel:
         turns, prefix = _turns([system, offered], messages)
         try:
             message = await self._messages.create(
-                model=self.name, max_tokens=_MAX_TOKENS, system=system, messages=turns, tools=offered or anthropic.omit
+                model=self.name,
+                max_tokens=_MAX_TOKENS,
+                system=system,
+                messages=turns,
+                tools=offered or anthropic.omit,
+                cache_control={"type": "ephemeral"},  # each step sends all of the last one again
+                timeout=_TIMEOUT,
             )
             return _reply(message, messages, prefix)
         except (anthropic.AnthropicError, ValueError) as error:
@@ -119,6 +127,12 @@ def _reply(message: Any, history: Sequence[Message], prefix: str) -> Reply:
         text,
         calls,
         cut_short,
-        {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens} if usage else None,
+        _usage(usage) if usage else None,
         {"prefix": prefix, "blocks": [block.to_dict() for block in blocks]} if thought and is_sound else None,
     )
+
+
+def _usage(usage: Any) -> dict[str, int]:
+    """Anthropic counts cached input apart from the rest."""
+    cached = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
+    return {"input_tokens": usage.input_tokens + cached, "output_tokens": usage.output_tokens}

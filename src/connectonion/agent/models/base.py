@@ -14,11 +14,17 @@ from connectonion.core.errors import UserError
 RETRIES = 3  # by the SDKs, which back off and follow Retry-After: on 408, 409, 429, 5xx and lost connections
 _MOST_KEPT_CALLS = 128  # OpenAI refuses a history with more in one message
 CUT_OFF = "the reply was cut off at the model's token limit"
+# Providers share no code for this, so it is known by their words.
+_OVERFLOW = re.compile(r"context[ _](length|window|size|limit)|(prompt|input) is too long|too many tokens", re.I)
 WITHHELD = "the provider withheld the rest of the reply"
 
 
 class ModelError(UserError):
     """The model gave no reply. The message is fit for a remote caller."""
+
+
+class ContextOverflowError(ModelError):
+    """The request was too long for the model, and a shorter history may fit."""
 
 
 class ToolCall(NamedTuple):
@@ -113,6 +119,7 @@ def request_failed(model: str, error: Exception, key: str, key_name: str) -> Mod
         return ModelError(f"no usable reply from the server of {model}: {said}")
     if status == 429:
         return ModelError(f"{model} is rate limited or out of quota (HTTP 429): {said}")
-    too_long = re.search(r"context|too long|too large", said, re.IGNORECASE)
-    advice = " Start a new conversation, with reset()." if status in (400, 413) and too_long else ""
-    return ModelError(f"the request to {model} failed (HTTP {status}): {said}{advice}")
+    failed = f"the request to {model} failed (HTTP {status}): {said}"
+    if status == 413 or (status == 400 and _OVERFLOW.search(f"{said} {getattr(error, 'code', '')}")):
+        return ContextOverflowError(f"{failed} Send less, or start a new conversation with reset().")
+    return ModelError(failed)

@@ -28,7 +28,7 @@ def _from_sdk(name: str, api_key: str | None) -> Model:
             from connectonion.agent.models.anthropic_messages import AnthropicModel
 
             return AnthropicModel(name, api_key)
-        from connectonion.agent.models.openai_chat import OpenAIModel
+        from connectonion.agent.models.openai_api import OpenAIModel
 
         return OpenAIModel(name, api_key)
     except ImportError:

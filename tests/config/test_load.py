@@ -153,7 +153,19 @@ def test_expiry(expires):
         (CLEAN.replace("allowed: true", "reason: why"), 2, "allowed: true"),
         ("permissions:\n  Bash(seq *):", 2, "true or false"),
         ("permissions:\nBash(ps *): false", 2, "indent it under"),
-        ("permissions:\n  Bash(rm*): false", 2, "can never match"),
+        ("permissions:\n  Bash(rm *: false", 2, "can never match"),
+        ("permissions:\n  read(x): false", 2, "can never match"),
+        ("raed: [logs]", 1, "`read`?"),
+        ("write: [src/**]", 1, "no glob"),
+        ("write: src, docs", 1, "one plain path"),
+        ("network: [https://a.example/]", 1, "not a host"),
+        ("roles: [a]", 1, "`name: value`"),
+        ("roles:\n  Admin: {}", 2, "reserved"),
+        ("roles:\n  a:\n    wirte: [.]", 3, "`write`?"),
+        ("roles:\n  a:\n    write: true", 3, "list of paths"),
+        ("roles:\n  a:\n    extends: codr", 3, "reader, coder, operator"),
+        ("roles:\n  a: {extends: b}\n  b: {extends: a}", 2, "circle"),
+        ("roles:\n  reader: {extends: coder}", 2, "new name"),
         ('permissions:\n  "Bash(ls): true\nport: 1', 2, "quotes"),
         ("permissions:\n  read: {allowed: true\n", 2, "brackets"),
         ('permissions:\n  "Bash(ls *)":false', 2, "space after"),
@@ -191,6 +203,12 @@ def test_an_allow_entry_that_can_never_match_is_dropped_with_a_warning(pattern):
     assert "line 2" in settings.warnings[0] and "can never match" in settings.warnings[0]
 
 
+@pytest.mark.parametrize("text", ["write: true", "read: yes", "readme: README.md"])
+def test_a_key_that_the_release_ignored_still_gives_nothing(text):
+    assert read(text) == Settings()
+    assert "ignored" in read(text).warnings[0]
+
+
 def test_init_overwrites_nothing(tmp_path):
     assert load_settings(str(tmp_path)) == Settings()
     assert init_project(str(tmp_path))
@@ -203,6 +221,7 @@ def test_init_overwrites_nothing(tmp_path):
 def test_any_bytes_give_settings_or_one_line_that_names_the_place():
     rng = random.Random(1)
     extras = "limits: {call_seconds: 1h}\nonboard: {payment: {amount: 1}}\nbrowser: {sites: [a]}\nsecrets: [a]\n"
+    extras += "write: [a]\nroles: {a: {extends: coder, network: [b], permissions: {deny: [a* b, 'Bash(a|b)']}}}\n"
     seeds = [CLEAN + "    callers: [a]\n    when: {a: b}\n    expires: {at: 2030-01-01}\n" + extras, UPSTREAM]
     pieces = [
         *"\n\t :-[]{},#&*!|>'\"%?~\\0é\0",

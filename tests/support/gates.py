@@ -6,11 +6,16 @@ from connectonion.core.calls import Call, Caller
 from connectonion.gate.check import check
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate
+from connectonion.trust.store import TrustStore
 
 ALICE = Caller("0x" + "a" * 64, name="alice")
 BOB = Caller("0x" + "b" * 64, name="bob")
 PAYER = Caller("0x" + "c" * 64, "paid")
 FILES = {".env": "TOKEN=1", "notes.txt": "", "-o.txt": "", "src/app.py": "", "docs/a.txt": "", "docs/b.txt": ""}
+
+
+def with_role(role):
+    return Caller("0x" + "d" * 64, role, "dana")
 
 
 class Project:
@@ -23,8 +28,12 @@ class Project:
         (self.root / "env-link").symlink_to(".env")
         self.restart()
 
-    def restart(self):
-        self.gate = Gate(str(self.root))
+    def restart(self, own_tools=()):
+        self.gate = Gate(str(self.root), own_tools)
+
+    def admit(self, caller):
+        with TrustStore.edit(str(self.root)) as trust:
+            trust.put(caller.address, "trusted", "owner", name=caller.name, named_role=caller.role)
 
     def configure(self, permissions=None, **settings):
         self.yaml.write_text(json.dumps({**settings, "permissions": permissions}))
@@ -38,6 +47,6 @@ class Project:
     def allows_tool(self, name, caller=ALICE, via="call", **args):
         return not isinstance(check(Call(name, args, caller, via=via), self.gate.policy()), Refusal)
 
-    def launch(self, command, **options):
-        permit = self.check(command, **options)
+    def launch(self, command, caller=ALICE, **options):
+        permit = self.check(command, caller, **options)
         return permit.launch(permit.line.steps[-1].pipeline[-1], permit.cwd)

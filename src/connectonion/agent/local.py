@@ -44,7 +44,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 
 async def local_turn(agent: AgentConfig, chat: Chat, prompt: Message, max_iterations: int | None) -> str:
     project = store.find_project()
-    gate = Gate(project or os.getcwd())
+    gate = Gate(project or os.getcwd(), agent.tools)
     model = await open_model(agent, gate.policy().settings)
     if model is None:
         raise UserError(_NO_MODEL)

@@ -85,7 +85,7 @@ def _stderr_start(output: HeldOutput, error: str | None) -> str:
 
 
 def _what_runs(patterns: list[str], caller: Caller) -> str:
-    if patterns == ["*"]:
+    if patterns[:1] == ["*"]:
         return ""
     others = "Any other needs the user's approval" if caller.may_approve else "Any other is refused"
     return (

@@ -18,12 +18,15 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString as Quoted
 
 from connectonion.config.document import decode
-from connectonion.config.load import TEMPLATE, read_whole, settings_path
+from connectonion.config.entries import PASTED_LISTS
+from connectonion.config.load import TEMPLATE, last_good_path, read_whole, save_last_good, settings_path
 from connectonion.config.parse import parse_settings
-from connectonion.config.pattern import NeverMatches, Pattern, parse_pattern
-from connectonion.config.settings import Entry, Settings
+from connectonion.config.pattern import NeverMatches, Pattern, ends_in_colon, parse_pattern
+from connectonion.config.settings import Entry, Role, Settings
 from connectonion.core.errors import UserError
 from connectonion.state import store
+
+POLICY_KEYS = ("defaults", "secrets", "read", "write", "network", "permissions", "roles")
 
 
 class Draft:
@@ -31,6 +34,7 @@ class Draft:
 
     def __init__(self, data: bytes, path: str) -> None:
         self.settings = self._before = parse_settings(data, path)
+        self.replaces_broken = False
         self._data, self._path = data, path
         self._text = decode(data).replace("\r\n", "\n")
         self._yaml = YAML()
@@ -38,38 +42,74 @@ class Draft:
         indent = len(found[1]) if (found := re.search(r"(?m)^( +)[^\s#]", self._text)) else 2
         offset = 0 if re.search(r"(?m)^- ", self._text) else indent
         self._yaml.indent(mapping=indent, sequence=offset + 2, offset=offset)
-        self._root = self._yaml.load(self._text) or CommentedMap()
-        self._unedited = self._dump()
+        try:
+            self._root = self._yaml.load(self._text) or CommentedMap()
+        except (YAMLError, ValueError):
+            raise _cannot_edit(path) from None
+        self._original, self._unedited = self._text.split("\n"), self._dump()
 
     @property
     def is_changed(self) -> bool:
         return _meaning(self.settings) != _meaning(self._before)
 
-    def entries(self, pattern: Pattern) -> list[Entry]:
-        return [entry for entry in self.settings.permissions if _is_pattern(entry.pattern, pattern)]
+    def section(self, role: str | None) -> Role | Settings:
+        """What the file says of a role, or with None, at its top."""
+        return self.settings.roles.get(role, Role()) if role else self.settings
 
-    def set_entries(self, pattern: Pattern, entries: Sequence[Entry]) -> None:
+    def entries(self, pattern: Pattern, role: str | None = None) -> list[Entry]:
+        return [entry for entry in self.section(role).permissions if _is_pattern(entry.pattern, pattern)]
+
+    def set_entries(self, pattern: Pattern, entries: Sequence[Entry], role: str | None = None) -> None:
         """Replace all of a pattern's entries."""
-        others = [entry for entry in self.settings.permissions if not _is_pattern(entry.pattern, pattern)]
-        self.settings = replace(self.settings, permissions=(*others, *entries))
-        if not self._root.get("permissions"):
-            self._root["permissions"] = CommentedMap()
-        permissions = self._root["permissions"]
+        others = [entry for entry in self.section(role).permissions if not _is_pattern(entry.pattern, pattern)]
+        # One key spells them all, and a deny entry needs its `:*` kept.
+        colon = next((entry.pattern for entry in entries if not entry.allowed and ends_in_colon(entry.pattern)), None)
+        key = Quoted(colon or str(pattern))
+        permissions = _child(self._change(role, permissions=(*others, *entries)), "permissions")
         value = _entry(entries[0]) if len(entries) == 1 else _flow(CommentedSeq(map(_entry, entries)))
-        for item in permissions if isinstance(permissions, list) else [permissions]:
-            if isinstance(item, dict) and (key := next((key for key in item if _is_pattern(key, pattern)), None)):
-                item[key] = value
-                return
-        if isinstance(permissions, dict):
-            permissions[Quoted(str(pattern))] = value
-        elif places := [place for place, item in enumerate(permissions) if _is_pattern(item, pattern)]:
-            permissions[places[0]] = {Quoted(str(pattern)): value}
-        else:
-            permissions.append({Quoted(str(pattern)): value})
+        places = list(_places(permissions, pattern))
+        denies = not all(entry.allowed for entry in entries)
+        in_place = entries and places and isinstance(places[0][0], dict)
+        if in_place and (not denies or ends_in_colon(places[0][1]) == bool(colon)):
+            mapping, old_key = places.pop(0)
+            mapping[old_key], entries = value, ()
+        for collection, place in reversed(places):
+            del collection[place]
+        if entries and isinstance(permissions, list):
+            permissions.append({key: value})
+        elif entries:
+            permissions[key] = value
+
+    def set_paths(self, name: str, paths: Sequence[str], role: str | None = None) -> None:
+        """Replace `read` or `write`."""
+        self._change(role, **{name: tuple(paths)})[name] = _flow(CommentedSeq(map(Quoted, paths)))
+
+    def take_policy(self, other: "Draft") -> None:
+        """Replace each of the `POLICY_KEYS` that another file has."""
+        # Comments inside the replaced keys go with them. Only those at the margin are put back.
+        self._original = [line if line.startswith("#") else line.partition("#")[0] for line in self._original]
+        for name in POLICY_KEYS:
+            if name in other._root:
+                self._change(None, **{name: getattr(other.settings, name)})[name] = other._root[name]
+        if "permissions" in other._root:
+            self._change(None, denied_reads=other.settings.denied_reads)
+
+    @property
+    def keys(self) -> list[str]:
+        return list(map(str, self._root))
+
+    def _change(self, role: str | None, **changes: Any) -> Any:
+        """Record what a section must come to mean, and return its YAML."""
+        if role is None:
+            self.settings = replace(self.settings, **changes)
+            return self._root
+        changed = replace(self.settings.roles.get(role, Role()), **changes)
+        self.settings = replace(self.settings, roles={**self.settings.roles, role: changed})
+        return _child(_child(self._root, "roles"), role)
 
     def render(self) -> bytes:
         """The edited file, in the encoding and line ends that it had."""
-        text = "\n".join(_place_comments(self._text.split("\n"), self._unedited, self._dump()))
+        text = "\n".join(_place_comments(self._original, self._unedited, self._dump()))
         if "\r\n" in decode(self._data):
             text = text.replace("\n", "\r\n")
         encoding = json.detect_encoding(self._data)
@@ -89,18 +129,34 @@ class Draft:
 
 
 @contextmanager
-def editing(project: str) -> Iterator[Draft]:
+def editing(project: str, *, repair: bool = False) -> Iterator[Draft]:
     """Edit host.yaml under its lock. An exception, or an edit that changes no meaning, leaves the file alone."""
     path = settings_path(project)
     with store.locked(path):
-        data = read_whole(path, timeout=2)
-        try:
-            draft = Draft(TEMPLATE.encode() if data is None else data, path)
-        except (YAMLError, ValueError):
-            raise _cannot_edit(path) from None
+        draft = open_draft(project, repair=repair)
         yield draft
-        if draft.is_changed:
-            _write(path, draft.render())
+        if draft.is_changed or draft.replaces_broken:
+            data = draft.render()
+            _write(path, data)
+            save_last_good(project, data)
+
+
+def open_draft(project: str, *, repair: bool = False) -> Draft:
+    """With `repair`, the last good settings stand in for a file that is broken, empty or gone."""
+    path = settings_path(project)
+    good = read_whole(last_good_path(project), timeout=2) if repair else None
+    data = read_whole(path, timeout=2)
+    if good is not None and data != good and not _is_usable(data, path):
+        draft = Draft(good, path)
+        draft.replaces_broken = True
+        return draft
+    return Draft(TEMPLATE.encode() if data is None else data, path)
+
+
+def _is_usable(data: bytes | None, path: str) -> bool:
+    with suppress(UserError):
+        return bool(data and data.strip() and parse_settings(data, path))
+    return False
 
 
 def _cannot_edit(path: str) -> UserError:
@@ -109,15 +165,46 @@ def _cannot_edit(path: str) -> UserError:
 
 def _meaning(settings: Settings) -> Settings:
     """The settings without the spelling and order of their patterns."""
-    entries = (replace(entry, pattern=str(parse_pattern(entry.pattern))) for entry in settings.permissions)
-    return replace(settings, permissions=tuple(sorted(entries, key=lambda entry: entry.pattern)))
+
+    def plain(entries: Sequence[Entry]) -> tuple[Entry, ...]:
+        return tuple(sorted(map(_respelt, entries), key=lambda entry: entry.pattern))
+
+    roles = {name: replace(role, permissions=plain(role.permissions)) for name, role in settings.roles.items()}
+    return replace(settings, permissions=plain(settings.permissions), roles=roles)
+
+
+def _respelt(entry: Entry) -> Entry:
+    colon = ":*" if not entry.allowed and ends_in_colon(entry.pattern) else ""
+    return replace(entry, pattern=f"{parse_pattern(entry.pattern, deny=True)}{colon}")
 
 
 def _is_pattern(key: object, pattern: Pattern) -> bool:
     try:
-        return isinstance(key, str) and parse_pattern(key) == pattern
+        return isinstance(key, str) and parse_pattern(key, deny=True) == pattern
     except NeverMatches:
         return False
+
+
+def _child(mapping: Any, name: str) -> Any:
+    if not mapping.get(name):
+        mapping[name] = CommentedMap()
+    return mapping[name]
+
+
+def _places(collection: Any, pattern: Pattern) -> Iterator[tuple[Any, Any]]:
+    """Each mapping and key, or list and index, where `permissions:` has the pattern."""
+    if isinstance(collection, dict):
+        for key, value in collection.items():
+            if _is_pattern(key, pattern):
+                yield collection, key
+            elif key in PASTED_LISTS and isinstance(value, list):
+                yield from _places(value, pattern)
+        return
+    for index, item in enumerate(collection):
+        if _is_pattern(item, pattern):
+            yield collection, index
+        elif isinstance(item, dict):
+            yield from _places(item, pattern)
 
 
 def _entry(entry: Entry) -> Any:

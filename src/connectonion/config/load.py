@@ -10,6 +10,7 @@ import signal
 import stat
 import sys
 import time
+from contextlib import suppress
 
 from connectonion.config.parse import parse_settings
 from connectonion.config.settings import Settings
@@ -35,6 +36,12 @@ port: 8000
 # Drop the shipped list of read-only commands, and keep only the entries below.
 # defaults: false
 
+# What callers with no role may write, through the file tools, `co cp` and sandboxed commands.
+# write: [uploads]
+
+# Roles of your own, beside reader, coder and operator. Give one with: co trust invite --role NAME
+# roles: {support: {extends: reader, read: [., /var/log/app]}}
+
 # What runs with no human in the loop. `co allow` and `co deny` edit this, and `co check` tries it.
 permissions:
   # "Bash(git fetch)": {allowed: true, reason: exactly these words}
@@ -45,7 +52,7 @@ permissions:
 
 _GITIGNORE = b"# Keys, callers and logs stay on this machine.\n*\n!.gitignore\n!host.yaml\n"
 
-_MAX_BYTES = 16 << 20
+MAX_BYTES = 16 << 20
 _QUIET_SECONDS = 0.05
 _POLL_SECONDS = 0.005
 # These two waits stall the host's loop, so they are short, and happen only just after the file has changed.
@@ -66,6 +73,18 @@ def init_project(folder: str) -> bool:
 
 def settings_path(project: str) -> str:
     return os.path.join(project, ".co", "host.yaml")
+
+
+def last_good_path(project: str) -> str:
+    return os.path.join(project, ".co", "host.last-good.yaml")
+
+
+def save_last_good(project: str, data: bytes) -> None:
+    """Keep a copy of a valid file, from which `co policy apply` can repair a broken one."""
+    path = last_good_path(project)
+    with suppress(UserError):  # a read-only or full disk must not stop a host
+        if os.path.isdir(os.path.dirname(path)) and read_whole(path, timeout=1) != data:
+            store.write_atomic(path, data, 0o644)
 
 
 def load_settings(project: str) -> Settings:
@@ -99,7 +118,7 @@ def read_whole(path: str, *, timeout: float = 0, quiet: float = 0) -> bytes | No
 def _read_if_whole(path: str, quiet: float) -> bytes | None:
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         before = os.fstat(file.fileno())
-        if not stat.S_ISREG(before.st_mode) or before.st_size > _MAX_BYTES:
+        if not stat.S_ISREG(before.st_mode) or before.st_size > MAX_BYTES:
             raise UserError(f"{path} is not a regular file of under 16 MiB. Replace it with one.")
         try:
             leased = _set_lease(file.fileno(), fcntl.F_RDLCK)
@@ -133,9 +152,11 @@ class LiveSettings:
     """The settings of a running host: an edit applies to the next call, and half an edit applies to none."""
 
     def __init__(self, project: str) -> None:
-        self._path = settings_path(project)
+        self._project, self._path = project, settings_path(project)
         self._data = read_whole(self._path, timeout=1)
         self._settings = parse_settings(self._data or b"", self._path)
+        if self._data:
+            save_last_good(project, self._data)
         self._timeout = _SAVE_SECONDS
         self._watched = store.Watched([self._path], self._reload)
 
@@ -158,6 +179,7 @@ class LiveSettings:
             if data != self._data:
                 self._check_whole(data)
                 self._settings, self._data = parse_settings(data or b"", self._path), data
+                save_last_good(self._project, data or b"")
         except Unreadable:
             raise
         except UserError as error:

@@ -2,27 +2,26 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from yaml import MappingNode, Node, ScalarNode, SequenceNode
+from yaml import MappingNode, Node, ScalarNode
 
 from connectonion.config import document
 from connectonion.config.document import (
     ConfigError,
     compose,
     decode,
-    duplicate,
     fields,
     is_null,
-    line_of,
     nearest,
     pairs,
     shown,
 )
-from connectonion.config.pattern import NeverMatches, Pattern, parse_pattern
-from connectonion.config.settings import Entry, Limits, Payment, ScopeSettings, Settings
+from connectonion.config.entries import read_entries
+from connectonion.config.settings import SHIPPED_ROLES, Limits, Network, Payment, Role, Settings
+from connectonion.core.calls import RESERVED_ROLES
 from connectonion.core.errors import UserError
 from connectonion.core.text import parse_quantity
 
@@ -34,11 +33,8 @@ _IGNORED = frozenset(
     {"entrypoint", "workers", "result_ttl", "reload", "rem", "listen", "summary", "examples", "directory", "env"}
     | {"max_file_size", "max_files_per_request"}
 )
-# `source` is only a label, and `match` is what upstream's own template calls `when`.
-_FIELDS = ("allowed", "reason", "source", "any_args", "when", "match", "callers", "expires", "sandbox", "tty")
-_WITH_THE_CONVERSATION = ("session_end", "turn_end")
-# Upstream's `co init` writes three whole chains. They match nothing there either, and the owner did not write them.
-_UPSTREAM_CHAINS = ("Bash(pwd && ls -F)", 'Bash(uname -a; lscpu | grep "Model name";', "Bash(sw_vers; sysctl -n ")
+_SCOPE_KEYS = ("read", "write", "network")
+_ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends")
 
 
 def parse_settings(data: bytes, path: str) -> Settings:
@@ -63,22 +59,69 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
             if document.whole_number(node, name) > _VERSION:
                 raise ConfigError(node, f"format {node.value} is from a newer release. Upgrade connectonion-exec")
         elif name == "permissions":
-            found[name] = _read_entries(node, notes)
+            secrets: list[str] = []
+            found |= {name: read_entries(node, notes, secrets), "denied_reads": tuple(secrets)}
+        elif name == "roles":
+            found[name] = _roles(node, notes)
+        elif name in ("read", "write") and document.as_boolean(node):  # a tool's entry that lost its indent
+            notes.append(ConfigError(key, f"`{name}` takes paths, so this is ignored. For the project, write [.]"))
         elif name == "relay_url" and _UPSTREAM_RELAY.fullmatch(document.text(node, name)):
             notes.append(ConfigError(node, "upstream's default public relay is ignored. Name a relay with --relay"))
         elif name in _READERS:
-            if not is_null(node) or name == "defaults":
+            if not is_null(node) or name in ("defaults", "read"):
                 found[_FIELD_NAMES.get(name, name)] = _READERS[name](node, name)
         elif name not in _IGNORED:
             notes.append(_unknown(key, node))
-    scope = {name: found.pop(name) for name in ("read", "write", "network") if name in found}
-    return found | {"scope": ScopeSettings(**scope)}
+    return found
+
+
+def _roles(node: Node, notes: list[ConfigError]) -> dict[str, Role]:
+    roles: dict[str, Role] = {}
+    parents: dict[str, Node] = {}
+    for key, value in pairs(node, "`roles`"):
+        if problem := role_name_problem(key.value):
+            raise ConfigError(key, problem)
+        found: dict[str, Any] = {}
+        for name, setting in fields(value, f"the role `{key.value}`", _ROLE_KEYS).items():
+            if name == "permissions":
+                found[name] = read_entries(setting, notes)
+            elif name == "extends":
+                found[name], parents[key.value] = document.text(setting, name), setting
+            else:
+                found[name] = _READERS[name](setting, name)
+        roles[key.value] = Role(**found)
+    for name, where in parents.items():
+        _check_extends(name, where, roles)
+    return roles
+
+
+def role_name_problem(name: str) -> str | None:
+    if name.lower() in (*RESERVED_ROLES, "blocked"):
+        return f"`{name}` is reserved, and cannot be a role of yours. Choose another name"
+    if not re.fullmatch(r"\w[\w.-]{0,63}", name):
+        return f"{shown(name)} cannot be a role's name. Use up to 64 letters, digits and dashes"
+    return None
+
+
+def _check_extends(name: str, where: Node, roles: dict[str, Role]) -> None:
+    known = dict.fromkeys((*SHIPPED_ROLES, *roles))
+    if name in SHIPPED_ROLES:
+        raise ConfigError(where, f"`{name}` is a shipped role, and this adds to it. For `extends`, use a new name")
+    if roles[name].extends not in known:
+        raise document.wrong(where, "extends", f"one of: {', '.join(known)}")
+    chain = [name]
+    while parent := roles.get(chain[-1], Role()).extends:
+        if parent in chain:
+            raise ConfigError(where, f"roles extend each other in a circle ({', '.join(chain)}). Remove one `extends`")
+        chain.append(parent)
 
 
 def _unknown(key: Node, value: Node) -> ConfigError:
     """A note about a key that some other tool may have put there. Raises if it looks like a rule gone astray."""
     name = key.value
-    if guess := nearest(name, [*_READERS, "permissions", "version"], cutoff=0.75):
+    guess = nearest(name, [*_READERS, "permissions", "roles", "version"], cutoff=0.75)
+    is_label = guess in (*_SCOPE_KEYS, "roles") and isinstance(value, ScalarNode) and name.lower() != guess
+    if guess and not is_label:  # `readme: text` is no misspelt `read`
         raise ConfigError(key, f"there is no setting {shown(name)}. Did you mean `{guess}`?")
     inner = [inner_key.value for inner_key, _ in value.value] if isinstance(value, MappingNode) else []
     is_entry = re.search(r"(?i)^bash\b|[ (]", name) or "allowed" in inner or document.as_boolean(value) is False
@@ -116,7 +159,25 @@ def _variable_names(node: Node, name: str) -> tuple[str, ...]:
     return names
 
 
-def _network(node: Node, name: str) -> bool | tuple[str, ...]:
+def _paths(node: Node, name: str) -> tuple[str, ...]:
+    switch = document.as_boolean(node)
+    if switch:
+        raise document.wrong(node, name, "a list of paths, such as [.] for the project")
+    paths = () if switch is False else document.texts(node, name)
+    for path in paths:
+        if problem := path_problem(path):
+            raise ConfigError(node, problem)
+    return paths
+
+
+def path_problem(path: str) -> str | None:
+    """Why text under `read` or `write` would not mean what its author thinks."""
+    if re.search(r"[*?]|, |\$[\w{]", path):
+        return f"{shown(path)} is not one plain path. List files and folders, with no glob or variable: [src, ~/logs]"
+    return None
+
+
+def _network(node: Node, name: str) -> Network:
     if (switch := document.as_boolean(node)) is not None:
         return switch
     hosts = tuple(host.lower() for host in document.texts(node, name))
@@ -173,8 +234,8 @@ _READERS: dict[str, Callable[[Node, str], object]] = {
     "onboard": _payment,
     "model": _optional_text,
     "defaults": document.boolean,
-    "read": document.texts,
-    "write": document.texts,
+    "read": _paths,
+    "write": _paths,
     "network": _network,
     "secrets": document.texts,
     "pass_env": _variable_names,
@@ -183,101 +244,3 @@ _READERS: dict[str, Callable[[Node, str], object]] = {
     "limits": _limits,
 }
 _FIELD_NAMES = {"onboard": "payment", "browser": "browser_sites"}
-
-
-def _items(permissions: Node) -> Iterator[tuple[ScalarNode, Node | None]]:
-    """Each pattern and its value, which a pattern in a plain list lacks."""
-    if not isinstance(permissions, SequenceNode):
-        yield from pairs(permissions, "`permissions`")
-        return
-    for item in permissions.value:
-        if not isinstance(item, ScalarNode):
-            yield from pairs(item, "an item of `permissions`")
-        elif not is_null(item):
-            yield item, None
-
-
-def _read_entries(permissions: Node, notes: list[ConfigError]) -> tuple[Entry, ...]:
-    entries: list[Entry] = []
-    seen: dict[Pattern, Node] = {}
-    for key, value in _items(permissions):
-        variants = _variants(key, value)
-        try:
-            pattern = parse_pattern(key.value)
-        except NeverMatches as flaw:
-            error = ConfigError(key, f"{shown(key.value)} can never match: {flaw}")
-            if not all(entry.allowed for entry in variants):
-                raise error from None  # the owner believes that something is refused
-            if not key.value.startswith(_UPSTREAM_CHAINS):
-                notes.append(error)
-            continue
-        if pattern in seen:
-            raise duplicate(key, seen[pattern])
-        seen[pattern] = key
-        if any(entry.input_only for entry in variants):
-            reason = "expires with a session or turn, so it covers input() but no direct call"
-            notes.append(ConfigError(key, f"{shown(key.value)} {reason}. Remove `expires` to cover both"))
-        entries += variants
-    return tuple(entries)
-
-
-def _variants(key: ScalarNode, value: Node | None) -> list[Entry]:
-    """A list holds several entries for one pattern, such as one for each caller."""
-    if value is None:
-        return [Entry(key.value.strip(), line=line_of(key))]
-    nodes = value.value if isinstance(value, SequenceNode) else [value]
-    if not 0 < len(nodes) <= 1024:
-        raise ConfigError(
-            key, f"{shown(key.value)} needs from 1 to 1024 entries. Write true, false or {{allowed: true}}"
-        )
-    return [_read_entry(key, node) for node in nodes]
-
-
-def _read_entry(key: ScalarNode, node: Node) -> Entry:
-    pattern = key.value.strip()
-    if not isinstance(node, MappingNode):
-        return Entry(pattern, document.boolean(node, pattern[:80]), line=line_of(key))
-    found = fields(node, "an entry", _FIELDS)
-    if "allowed" not in found:
-        raise ConfigError(key, f"{shown(pattern)} does not say whether it is allowed. Add `allowed: true` or `false`")
-    if "when" in found and "match" in found:
-        raise ConfigError(found["match"], "`match` is another name for `when`. Keep one of the two")
-    allowed = document.boolean(found["allowed"], "allowed")
-    when = found.get("when") or found.get("match")
-    expiry = _expiry(found["expires"]) if "expires" in found else "never"
-    return Entry(
-        pattern,
-        allowed,
-        reason=document.text(found["reason"], "reason") if "reason" in found else "",
-        any_args="any_args" in found and document.boolean(found["any_args"], "any_args"),
-        when={name.value: document.text(glob, name.value) for name, glob in pairs(when, "`when`")} if when else {},
-        callers=_callers(found["callers"]) if "callers" in found else (),
-        expires_at=expiry if isinstance(expiry, float) else None,
-        input_only=allowed and expiry in _WITH_THE_CONVERSATION,
-        line=line_of(key),
-        sandbox="sandbox" in found and document.boolean(found["sandbox"], "sandbox"),
-        tty="tty" in found and document.boolean(found["tty"], "tty"),
-    )
-
-
-def _callers(node: Node) -> tuple[str, ...]:
-    callers = document.texts(node, "callers")
-    if not callers:
-        raise ConfigError(node, "`callers` names nobody. List names or addresses, or remove it to mean everyone")
-    for caller in callers:
-        if caller.lower().startswith("0x") and not re.fullmatch("0x[0-9a-f]{64}", caller.lower()):
-            raise ConfigError(node, f"{shown(caller)} is not a whole address. Write 0x and all 64 hex digits")
-        if "," in caller:
-            raise ConfigError(node, f"{shown(caller)} is read as one name. Write a list: [{caller[:80]}]")
-    return tuple(caller.lower() if caller.lower().startswith("0x") else caller for caller in callers)
-
-
-def _expiry(node: Node) -> str | float:
-    """One of upstream's types, or a time."""
-    if isinstance(node, MappingNode):
-        found = fields(node, "`expires`", ("type", "at"))
-        if "at" in found:
-            return document.timestamp(found["at"], "at")
-        node = found.get("type", node)
-    kind = "never" if is_null(node) else document.text(node, "expires").lower()
-    return kind if kind in ("never", *_WITH_THE_CONVERSATION) else document.timestamp(node, "expires")

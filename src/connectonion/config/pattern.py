@@ -1,4 +1,7 @@
-"""The keys of `permissions:`: a tool's name, or a command's words with an optional `*` for the rest."""
+"""The keys of `permissions:`: a tool's name, or a command's words with an optional `*` for the rest.
+
+In a deny entry a `*` may also stand inside a word or between words, and matches any text.
+"""
 
 import os
 import re
@@ -8,8 +11,11 @@ from typing import NamedTuple
 from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import ConnectOnionError
 
+ANY_TEXT = "\0"  # stands for a deny entry's `*` in a word, as no argument can hold this character
+
 _WRAPPED = re.compile(r"([\w.-]+)\s*\((.*)\)", re.DOTALL)
 _TOOL = re.compile(r"[\w.-]+")
+_TOOL_GLOB = re.compile(r"[\w.-]*\*[\w.*-]*")
 _PIECE = re.compile(r"""(\s+)|'([^']*)'|"((?:[^"\\]|\\.)*+)"|\\(.)|([^\s'"\\]+)|.""", re.DOTALL)
 _PREFIX = re.compile(r"[A-Za-z_]\w*=")
 _CURLY_QUOTES = ("\u201c", "\u2018")
@@ -21,11 +27,12 @@ class NeverMatches(ConnectOnionError, ValueError):
 
 
 class Pattern(NamedTuple):
-    """Equal patterns mean the same, however they were spelt."""
+    """What an entry matches. Equal patterns mean the same, however they were spelt."""
 
     tool: str
     words: tuple[str, ...] = ()
     more: bool = False  # ends in `*`
+    whole_line: bool = False  # a deny entry with shell syntax, which is compared with a line's text
 
     @property
     def is_command(self) -> bool:
@@ -33,7 +40,9 @@ class Pattern(NamedTuple):
 
     @property
     def command(self) -> str:
-        text = shlex.join(self.words)
+        if self.whole_line:
+            return " ".join(self.words).replace(ANY_TEXT, "*")
+        text = " ".join(map(_spelt, self.words))
         if _PREFIX.match(text):
             text = f"''{text}"  # or a program named `a=b` would read as a variable
         return f"{text} *".lstrip() if self.more else text
@@ -45,10 +54,10 @@ class Pattern(NamedTuple):
 SHELL = Pattern(SHELL_TOOL)
 
 
-def parse_pattern(text: str) -> Pattern:
+def parse_pattern(text: str, *, deny: bool = False) -> Pattern:
     """Accepts `Bash(git log *)` in any case, `Bash(git log:*)`, a bare `git log *`, or a tool's name."""
     text = text.strip()
-    if _TOOL.fullmatch(text):
+    if _TOOL.fullmatch(text) or (deny and _TOOL_GLOB.fullmatch(text)):
         return SHELL if text.lower() == SHELL_TOOL else Pattern(text)
     if text.startswith(_CURLY_QUOTES):
         raise NeverMatches('it is in curly quotes, which are only text. Type straight ones: "')
@@ -57,30 +66,58 @@ def parse_pattern(text: str) -> Pattern:
         raise NeverMatches(f"only Bash takes words in parentheses. For a tool, write `{wrapped[1]}` with `when:`")
     if not wrapped and re.match(r"(?i)bash\s*\(", text):
         raise NeverMatches("its parenthesis is never closed. End it with `)`")
-    if not wrapped and re.fullmatch(r"[\w.-]*\*[\w.*-]*", text):
+    if _TOOL_GLOB.fullmatch(text):
         raise NeverMatches("a tool's name takes no wildcard. List each tool, or write a command as `Bash(NAME *)`")
-    return parse_command(wrapped[2] if wrapped else text)
+    command = wrapped[2] if wrapped else text
+    try:
+        return parse_command(command, deny=deny)
+    except NeverMatches:
+        if not (deny and wrapped and command.strip()):
+            raise
+    words = line_words(re.sub(r":\*\Z", "*", command.strip()).replace("*", ANY_TEXT))
+    return Pattern(SHELL_TOOL, words, whole_line=True)
 
 
-def parse_command(text: str) -> Pattern:
+def parse_command(text: str, *, deny: bool = False) -> Pattern:
     text, more = re.subn(r"(?:^|(?<!\\)\s|:)\*\Z", "", text.strip())
     if not more and not text:
         raise NeverMatches("it names no command. Write one, as in `Bash(git status)`")
-    words = _split(text)
+    words = _split(text, deny)
     if _PREFIX.match(text):
         raise NeverMatches("a variable prefix is not among a command's words. Start with the program's name")
     return Pattern(SHELL_TOOL, words, bool(more))
 
 
-def _split(text: str) -> tuple[str, ...]:
+def ends_in_colon(text: str) -> bool:
+    """Whether a pattern is spelt as `npm run deploy:*`, which in a deny entry also matches `npm run deploy:prod`."""
+    return re.search(r"\S:\*\s*\)?\s*\Z", text) is not None
+
+
+def line_words(text: str) -> tuple[str, ...]:
+    """A line's text, cut at blanks and around operators, for `whole_line` patterns."""
+    return tuple(re.findall(r"[|&;<>]+|[^\s|&;<>]+", text))
+
+
+def double_quoted(text: str) -> str:
+    return '"' + re.sub(r'(["\\$`])', r"\\\1", text) + '"'
+
+
+def _spelt(word: str) -> str:
+    if ANY_TEXT in word:
+        return "*".join(part and _spelt(part) for part in word.split(ANY_TEXT))
+    return double_quoted(word) if "'" in word else shlex.quote(word)
+
+
+def _split(text: str, deny: bool) -> tuple[str, ...]:
     words: list[list[str]] = [[]]
     for piece in _PIECE.finditer(text):
         blank, single, double, escaped, bare = piece.groups()
         if blank:
             words.append([])
         elif bare:
-            _check_bare(bare)
-            words[-1].append(os.path.expanduser(bare) if not words[-1] and bare.partition("/")[0] == "~" else bare)
+            bare = os.path.expanduser(bare) if not words[-1] and bare.partition("/")[0] == "~" else bare
+            _check_bare(piece[0].replace("*", "") if deny else piece[0])
+            words[-1].append(bare.replace("*", ANY_TEXT) if deny else bare)
         elif double is not None:
             words[-1].append(re.sub(r'\\(["\\$`])', r"\1", double))
         elif single is not None or escaped:

@@ -8,6 +8,7 @@ from typing import Literal
 
 TrustLevel = Literal["open", "careful", "strict"]
 SHIPPED_ROLES = ("reader", "coder", "operator")
+Network = bool | tuple[str, ...]  # none, the host's own, or these: `host` or `*.domain`, each with an optional port
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,12 +64,15 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class ScopeSettings:
-    """`read`, `write` and `network`, with paths as they were typed."""
+class Role:
+    """One role under `roles:`, as it was typed. None is a key that was left out."""
 
+    permissions: tuple[Entry, ...] = ()
+    defaults: bool | None = None
     read: tuple[str, ...] | None = None
-    write: tuple[str, ...] = ()
-    network: bool | tuple[str, ...] = False
+    write: tuple[str, ...] | None = None
+    network: Network | None = None
+    extends: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +92,12 @@ class Settings:
     model: str | None = None
     defaults: bool = True
     permissions: tuple[Entry, ...] = ()
-    scope: ScopeSettings = ScopeSettings()  # of callers who have no role
+    read: tuple[str, ...] | None = None  # with `write` and `network`, the scope of callers who have no role
+    write: tuple[str, ...] | None = None
+    network: Network | None = None
+    roles: Mapping[str, Role] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()
+    denied_reads: tuple[str, ...] = ()  # the paths of Claude Code's `Read(...)` deny rules, which are secrets too
     pass_env: tuple[str, ...] = ()
     sandbox: Literal["auto", "required", "off"] = "auto"
     browser_sites: tuple[str, ...] | None = None  # None means every site
@@ -99,4 +107,9 @@ class Settings:
     @property
     def role_names(self) -> tuple[str, ...]:
         """The roles that a caller can be given."""
-        return SHIPPED_ROLES
+        return tuple(dict.fromkeys((*SHIPPED_ROLES, *self.roles)))
+
+    @property
+    def all_entries(self) -> list[Entry]:
+        """Those at the top of the file, and those of every role."""
+        return [*self.permissions, *(entry for role in self.roles.values() for entry in role.permissions)]

@@ -30,6 +30,7 @@ _JOBS = {
         "check": ("policy", "Say whether the whitelist would allow a command"),
         "allow": ("policy", "Add a pattern to the whitelist"),
         "deny": ("policy", "Refuse a pattern"),
+        "policy": ("policy", "Replace the whitelist, roles and scope with a file's"),
     },
     "Answer requests": {
         "approvals": ("approvals", "List the requests that wait for the owner"),

@@ -163,7 +163,7 @@ class ListingKind(Kind[PlainPermit]):
 
     async def run(self, permit: PlainPermit, execution: Execution) -> Outcome:
         caller, policy = execution.call.caller, execution.policy
-        listing: dict[str, object] = {"tools": self._tools.listing(caller, policy), "patterns": policy.patterns(caller)}
+        listing = {"tools": self._tools.listing(caller, policy), **policy.listing(caller)}
         listing |= {"version": __version__, "machine": os.uname().nodename}
         await write_paced(execution.output, STDOUT, json.dumps(listing).encode())
         return Outcome()

@@ -5,18 +5,23 @@ A command line is checked whole before any of it runs, and each command again as
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.core.calls import SHELL_TOOL, Call
-from connectonion.gate import own_cli, refusals
+from connectonion.gate import containment, own_cli, refusals
 from connectonion.gate.guards.request import OutOfScope, Unsafe
-from connectonion.gate.guards.shipped import guard
+from connectonion.gate.guards.shipped import SHIPPED_TOOLS, guard
 from connectonion.gate.permit import Confinement, Launch, LaunchKind, LinePermit, Redirect, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
-from connectonion.gate.rules import Rule, deciding
+from connectonion.gate.rules import WRITING_TOOLS, Rule, deciding
+from connectonion.gate.scope import Scope, real_paths
 from connectonion.gate.secrets import SecretError
+from connectonion.gate.secrets.resolve import within
 from connectonion.shell.builtins import change_dir
 from connectonion.shell.expand import Budget, Expander
 from connectonion.shell.parse import check_text, parse
@@ -30,6 +35,8 @@ _SOCKETS = ("/dev/tcp/", "/dev/udp/")  # bash opens a connection for these
 # The C library reads a file for a locale or a zone, and takes a path for either. These match only plain names.
 _LOCALE = re.compile(r"(?!\.)[A-Za-z0-9_.@+-]{0,64}")
 _ZONE = re.compile(r"(?!:?/|.*\.\.)[A-Za-z0-9_+:,./<>-]{0,128}")
+_LISTING = ("echo", "*")
+_LONGEST_PATH = 4096
 _MOST_FOLDERS = 16
 _COMMAND_COST = 50
 _State = tuple[str, bool]  # a working folder, and whether the last step succeeded
@@ -37,17 +44,12 @@ _State = tuple[str, bool]  # a working folder, and whether the last step succeed
 
 def check(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit | LinePermit | Refusal:
     """With `approved`, whatever a human may approve runs as an owner's entry would. The rest is still refused."""
+    if not policy.knows_role(call.caller):
+        return refusals.blocked(f"This caller's role, `{call.caller.role}`, is not in host.yaml, so it gets nothing.")
     grant = policy.grant_for(call)
     approval = f"grant {grant.id}" if grant else "approved" if approved else None
     checker = CallChecker(call, policy, approval, granted=grant is not None)
-    if call.tool != SHELL_TOOL:
-        return checker.tool()
-    try:
-        return checker.line()
-    except Unsupported as syntax:
-        return refusals.unsupported(str(syntax))
-    except TooBig as limit:
-        return refusals.over_limit(str(limit))
+    return checker.line() if call.tool == SHELL_TOOL else checker.tool()
 
 
 class CallChecker:
@@ -58,48 +60,109 @@ class CallChecker:
 
     def __init__(self, call: Call, policy: Policy, approval: str | None = None, *, granted: bool = False) -> None:
         self.call, self.policy = call, policy
-        self._whitelist, self._scope = policy.whitelist, policy.scope(call.caller)
+        self._whitelist, self._scope = policy.access(call.caller)
         self._approval, self._granted = approval, granted
         self._approved_steps: set[tuple[str, ...]] = set()
+        self._advisor = refusals.Advisor(call.caller, policy)
 
     def tool(self) -> ToolPermit | Refusal:
-        rule = self._rule(None)
-        if isinstance(rule, Rule):
-            return ToolPermit(self.call, rule.entry.pattern, self._scope)
-        return ToolPermit(self.call, self._approval, self._scope) if self._approval and rule.approvable else rule
+        name, rules = self.call.tool, self._whitelist.for_tool(self.call.tool)
+        rule = self._deciding(rules)
+        if rule and not rule.entry.allowed:
+            return refusals.denied(f"The tool `{name}`", rule)
+        entry = rule.entry.pattern if rule else self._approval
+        if entry is None:
+            is_narrowed = any(rule.entry.when and rule.binds(self.call.caller) for rule in rules)
+            return self._advisor.unlisted_tool(name, self._why_unlisted(rules), is_narrowed=is_narrowed)
+        return self._path_refusal() or ToolPermit(self.call, entry, self._scope)
+
+    def _path_refusal(self) -> Refusal | None:
+        """Refuse early a path outside the scope. The file tools check again, on the file that they really open."""
+        name, typed = self.call.tool, self.call.args.get("path")
+        writes = name in WRITING_TOOLS
+        if name in self.policy.own_tools or not (writes or (name in SHIPPED_TOOLS and self._scope.read is not None)):
+            return None
+        if writes and not self._scope.write:
+            return self._advisor.out_of_scope(
+                f"The tool `{name}` needs a `write` scope, and this caller has none", "write"
+            )
+        if not isinstance(typed, str) or "\0" in typed or len(typed) > _LONGEST_PATH:
+            return None
+        for found in real_paths([typed], self.policy.project).values():
+            if why := self._scope.why_unwritable(found.path) if writes else self._scope.why_unreadable(found.path):
+                reason = f"{refusals.shown([typed])} {why}"
+                if writes and any(within(found.path, root) for root in self._scope.write):
+                    return refusals.blocked(f"{reason}.")
+                return self._advisor.out_of_scope(reason, "write" if writes else "read")
+        return None
 
     def line(self) -> LinePermit | Refusal:
-        """Raises Unsupported or TooBig."""
-        shell = self._rule(None)
-        if isinstance(shell, Refusal) and not shell.approvable:
-            return shell
+        shell = self._deciding(self._whitelist.for_tool(SHELL_TOOL))
+        if shell and not shell.entry.allowed:
+            return refusals.denied("Every command", shell)
         if wrong := _wrong_arguments(self.call.args):
             return refusals.failed(f"wrong arguments for bash(command, cwd=None, description=None): {wrong}")
-        limits = self.policy.settings.limits
-        for text in (self.call.args["command"], self.call.args.get("cwd") or ""):
-            if len(text) > limits.command_bytes or len(text.encode(errors="replace")) > limits.command_bytes:
-                raise TooBig(f"the command line is longer than {limits.command_bytes} bytes (limits: command_bytes)")
-            check_text(text)
-        return self._in_shell(shell) if isinstance(shell, Rule) else self._by_commands()
+        try:
+            most = self.policy.settings.limits.command_bytes
+            for text in (self.call.args["command"], self.call.args.get("cwd") or ""):
+                if len(text) > most or len(text.encode(errors="replace")) > most:
+                    raise TooBig(f"the command line is longer than {most} bytes (limits: command_bytes)")
+                check_text(text)
+            if shell is None:
+                return self._by_commands(self._parsed())
+            return (shell.entry.sandbox and self._outside_shell()) or self._in_shell(shell)
+        except Unsupported as syntax:
+            return self._advisor.unsupported(str(syntax))
+        except TooBig as limit:
+            return refusals.over_limit(str(limit))
+
+    def _parsed(self) -> Line:
+        return parse(self.call.args["command"], self.policy.settings.limits.subcommands)
+
+    def _outside_shell(self) -> LinePermit | None:
+        """For a caller with a sandboxed bash: the permit of a line that passes the list and needs the machine."""
+        rules = self._whitelist.leaving_sandbox
+        programs = {("co",), *(rule.pattern.words[:1] for rule in rules)}
+        entries = {self._approval, *(rule.entry.pattern for rule in rules)}
+
+        def is_outside(launch: Launch) -> bool:
+            return launch.kind == "co" or (launch.confinement != "sandbox" and not entries.isdisjoint(launch.entries))
+
+        with suppress(Unsupported, TooBig):
+            line = self._parsed()
+            firsts = [command.words[0] for step in line.steps for command in step.pipeline if command.words]
+            if self._approval or () in programs or any(not isinstance(w, str) or (w,) in programs for w in firsts):
+                permit = self._by_commands(line)
+                if isinstance(permit, LinePermit) and any(map(is_outside, permit.launches)):
+                    return permit
+        return None
 
     def _in_shell(self, rule: Rule) -> LinePermit | Refusal:
         """Hand the whole line to a real bash."""
-        cwd = self._starting_folder(check_cd=False)
+        command, folder = self.call.args["command"], self.call.args.get("cwd")
+        cwd: str | Refusal = self.policy.project
+        if not rule.entry.sandbox:
+            cwd = self._starting_folder(check_cd=False)
+        elif folder:  # it may exist only inside, as `~` and /tmp do
+            path = f"~/{shlex.quote(folder[2:])}" if folder.partition(os.sep)[0] == "~" else shlex.quote(folder)
+            command = f"cd -- {path} || exit; {command}"
         if isinstance(cwd, Refusal):
             return cwd
-        launch = self._unguarded(rule, (SHELL_TOOL, "-c", self.call.args["command"]), cwd)
-        return LinePermit(self.call, rule.entry.pattern, self._scope, _WHOLE_LINE, cwd, lambda *_: launch, self._late)
+        launch = replace(self._unguarded(rule, (SHELL_TOOL, "-c", command), cwd), allows_terminal=True)
+        entry = rule.entry.pattern
+        return LinePermit(self.call, entry, self._scope, _WHOLE_LINE, cwd, lambda *_: launch, self._late, (launch,))
 
-    def _by_commands(self) -> LinePermit | Refusal:
+    def _by_commands(self, line: Line) -> LinePermit | Refusal:
+        if rule := self._deciding(self._whitelist.for_line(self.call.args["command"])):
+            return refusals.denied("This line", rule)
         cwd = self._starting_folder(check_cd=True)
         if isinstance(cwd, Refusal):
             return cwd
-        line = parse(self.call.args["command"], self.policy.settings.limits.subcommands)
         launches = _Walk(self).line(line, cwd)
         if isinstance(launches, Refusal):
             return launches
         entries = ", ".join(dict.fromkeys(entry for launch in launches for entry in launch.entries))
-        return LinePermit(self.call, entries, self._scope, line, cwd, self._again, self._late)
+        return LinePermit(self.call, entries, self._scope, line, cwd, partial(self._again, line), self._late, launches)
 
     def _starting_folder(self, *, check_cd: bool) -> str | Refusal:
         """The `cwd` argument acts as a leading `cd`."""
@@ -115,11 +178,14 @@ class CallChecker:
         except OSError as error:
             return refusals.failed(f"cannot start in cwd {folder[:300]!r}: {error.strerror}")
 
-    def _again(self, command: Command, cwd: str) -> Launch | Refusal:
+    def _again(self, line: Line, command: Command, cwd: str) -> Launch | Refusal:
         try:
-            return self.command(command, cwd, Budget())
+            verdict = self.command(command, cwd, Budget())
         except TooBig as limit:
-            return refusals.over_limit(str(limit))
+            verdict = refusals.over_limit(str(limit))
+        if isinstance(verdict, Refusal) and not any(command is first for first in line.steps[0].pipeline):
+            return replace(verdict, message=f"{verdict.message}\nPart of the line had already run, and is not undone.")
+        return verdict
 
     def _late(self, argv: Sequence[str]) -> Refusal | None:
         """An approval covers only the steps that were in the line, where the approver saw them."""
@@ -128,14 +194,21 @@ class CallChecker:
         verdict = CallChecker(self.call, self.policy).argv(tuple(argv), self.policy.project)
         return verdict if isinstance(verdict, Refusal) else None
 
-    def command(self, command: Command, cwd: str, budget: Budget) -> Launch | Refusal:
-        """Expand one command and check it. Raises TooBig."""
-        expander = Expander(self.policy.environment.variables, cwd, budget)
+    def command(self, command: Command, cwd: str, budget: Budget, scope: Scope | None = None) -> Launch | Refusal:
+        """Expand one command and check it. Globs look only inside `scope`, by default the caller's. Raises TooBig."""
+        scope = scope or self._scope
+        may_list = None if scope.read is None else lambda folder: scope.why_unreadable(folder) is None
+        expander = Expander(self.policy.environment.variables, cwd, budget, may_list)
         verdict = self._expanded(command, cwd, expander)
-        if isinstance(verdict, Refusal) and expander.has_looked and isinstance(self._rule(("echo", "*")), Refusal):
-            # Or the refusal of `x ~/*` would list a folder for a caller who may not.
-            return refusals.unexpanded(command, verdict)
-        return verdict
+        if not expander.has_looked:
+            return verdict
+        if isinstance(verdict, Launch):
+            is_narrower = scope.read is None and verdict.scope.read is not None  # as in the sandbox
+            return self.command(command, cwd, budget, verdict.scope) if is_narrower else verdict
+        echo = self._deciding(self._whitelist.for_argv(_LISTING), _LISTING)
+        # The refusal of `x ~/*` must not list a folder for a caller who could not do that with `echo`.
+        may_see_names = echo and echo.entry.allowed and not echo.entry.sandbox
+        return verdict if may_see_names else self._advisor.unexpanded(command, verdict)
 
     def _expanded(self, command: Command, cwd: str, expander: Expander) -> Launch | Refusal:
         argv = expander.arguments(command.words)
@@ -146,7 +219,7 @@ class CallChecker:
         prefixes = _prefixes(command, argv, expander)
         if isinstance(prefixes, Refusal):
             return prefixes
-        redirects = self._redirects(command, cwd, expander)
+        redirects = self._redirects(command, cwd, expander, launch.scope if isinstance(launch, Launch) else self._scope)
         if isinstance(redirects, Refusal):
             return redirects
         if isinstance(launch, Refusal):
@@ -157,54 +230,63 @@ class CallChecker:
         """Check one command's expanded words."""
         verdict = self._listed(argv, cwd)
         if isinstance(verdict, Refusal) and verdict.approvable and self._approval:
-            return self._launch((self._approval,), argv, cwd, self.policy.environment.for_owner, guarded=False)
+            verdict = self._launch((self._approval,), argv, cwd, self.policy.environment.for_owner, guarded=False)
+        if isinstance(verdict, Launch) and (why := containment.why_not_outside(verdict, cwd, self.policy)):
+            return self._advisor.way_out(argv, why)
         return verdict
 
     def _listed(self, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
-        rule = self._rule(argv)
-        if isinstance(rule, Refusal) and not rule.approvable:
-            return rule
+        rules = self._whitelist.for_argv(argv)
+        rule = self._deciding(rules, argv)
+        if rule and not rule.entry.allowed:
+            return refusals.denied(refusals.shown(argv), rule)
         if not argv or argv[0] == "cd":
             return self._without_program(argv, cwd)
         if argv[:2] == own_cli.BROWSER:
             return self._browser(argv, cwd)
-        if isinstance(rule, Refusal):
-            return rule
+        if rule is None:
+            return self._advisor.unlisted(argv, self._why_unlisted(rules, argv))
         if not rule.guarded or argv[0] == "co":
             return self._unguarded(rule, argv, cwd)
         try:
             guarded = guard(argv, cwd, self._scope, self.policy.environment.find_program(argv[0], cwd))
         except OutOfScope as reason:
-            return refusals.blocked(f"{refusals.shown(argv)}: {reason}.")
+            return self._advisor.out_of_scope(f"{refusals.shown(argv)}: {reason}", "read")
         except SecretError as reason:
-            return refusals.secret(argv, str(reason))
+            return refusals.blocked(f"{refusals.shown(argv)}: {str(reason).rstrip('.')}.")
         except Unsafe as reason:
-            return refusals.unsafe(argv, rule, str(reason))
+            return self._advisor.unsafe(argv, rule, str(reason))
         env = {**self.policy.environment.minimal, **guarded.env}
-        wall: Confinement = "wall" if guarded.shows_contents else "no_write"
-        return self._launch((rule.entry.pattern,), guarded.argv, cwd, env, wall if guarded.sandboxed else "none")
+        confinement = containment.confine_shipped(rule, guarded, argv, cwd, self.call.caller, self.policy)
+        return self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confinement, terminal=rule.entry.tty)
 
-    def _covering(self, argv: tuple[str, ...] | None) -> list[Rule]:
-        """The rules in force for a command's words, or with None for the call's tool."""
-        rules = self._whitelist.for_tool(self.call.tool) if argv is None else self._whitelist.for_argv(argv)
-        return [rule for rule in rules if rule.covers(self.call, argv) and (rule.entry.allowed or not self._granted)]
+    def _deciding(self, rules: Iterable[Rule], argv: tuple[str, ...] | None = None) -> Rule | None:
+        """Of the rules that match a command's words, or with None its tool, the one that decides this call."""
+        covering = (
+            rule for rule in rules if rule.covers(self.call, argv) and (rule.entry.allowed or not self._granted)
+        )
+        return deciding(covering, self.call.caller, argv or ())
 
-    def _rule(self, argv: tuple[str, ...] | None) -> Rule | Refusal:
-        """The allow rule that decides, or why there is none."""
-        rules, caller = self._covering(argv), self.call.caller
-        rule = deciding(rules, caller, argv or ())
-        if rule:
-            return rule if rule.entry.allowed else refusals.denied(self.call.tool, argv, rule)
-        reason = (rules and rules[0].why_withheld(caller, argv or ())) or "matches no entry"
-        return refusals.unlisted_tool(self.call.tool, reason) if argv is None else refusals.unlisted(argv, reason)
+    def _why_unlisted(self, rules: Iterable[Rule], argv: tuple[str, ...] = ()) -> str:
+        caller = self.call.caller
+        for rule in rules:
+            if rule.entry.allowed and rule.is_for(caller):
+                if rule.has_expired:
+                    return refusals.expired(rule)
+                if why := rule.why_withheld(caller, argv):
+                    return why
+                if rule.entry.when and not argv:
+                    return f"is permitted only with {', '.join(map('='.join, rule.entry.when.items()))}"
+        shell = [rule for rule in self._whitelist.for_tool(SHELL_TOOL) if rule.has_expired] if argv else []
+        return self._why_unlisted(shell) if shell else "matches no entry"
 
     def _without_program(self, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
         """`cd` and a lone redirect need no entry of their own, but with an empty whitelist nothing runs."""
         if argv[-1:] == ("-",):
-            return refusals.unsupported("`cd -` is not supported, as no shell remembers the last folder. Name it.")
+            return refusals.blocked("`cd -` is not supported, as no shell remembers the last folder. Name it.")
         if any(self._whitelist.commands(self.call.caller)):
             return self._launch(argv[:1], argv, cwd, self.policy.environment.minimal)
-        return refusals.unlisted(argv) if argv else refusals.blocked("The whitelist holds no command.")
+        return refusals.blocked("The whitelist holds no command.", approvable=bool(argv))
 
     def _browser(self, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
         try:
@@ -221,16 +303,20 @@ class CallChecker:
         return self._launch(entries, argv, cwd, self.policy.environment.minimal)
 
     def _browser_step(self, words: tuple[str, ...], locked: bool) -> Rule | Refusal:
-        rule = self._rule(words)
-        if not locked or (isinstance(rule, Refusal) and not rule.approvable):
-            return rule
-        return next((rule for rule in self._covering(words) if own_cli.unlocks(rule.pattern)), refusals.locked(words))
+        rules = self._whitelist.for_argv(words)
+        if locked:
+            rules = [rule for rule in rules if not rule.entry.allowed or own_cli.unlocks(rule.pattern)]
+        if rule := self._deciding(rules, words):
+            return rule if rule.entry.allowed else refusals.denied(refusals.shown(words), rule)
+        return (
+            self._advisor.locked(words) if locked else self._advisor.unlisted(words, self._why_unlisted(rules, words))
+        )
 
     def _unguarded(self, rule: Rule, argv: tuple[str, ...], cwd: str) -> Launch:
         entries, environment = (rule.entry.pattern,), self.policy.environment
         if rule.entry.sandbox:
-            return self._launch(entries, argv, cwd, environment.minimal, "sandbox", guarded=False)
-        return self._launch(entries, argv, cwd, environment.for_owner, guarded=False)
+            return self._launch(entries, argv, cwd, environment.minimal, "sandbox", guarded=False, terminal=True)
+        return self._launch(entries, argv, cwd, environment.for_owner, guarded=False, terminal=rule.entry.tty)
 
     def _launch(
         self,
@@ -241,15 +327,18 @@ class CallChecker:
         confinement: Confinement = "none",
         *,
         guarded: bool = True,
+        terminal: bool = False,
     ) -> Launch:
         kind: LaunchKind = "program"
         if argv:
             kind = "co" if own_cli.runs_in_host(argv) else _BUILTINS.get(argv[0], "program")
         program = self.policy.environment.find_program(argv[0], cwd) if argv and kind == "program" else None
         scope = self._scope.for_sandbox() if confinement == "sandbox" else self._scope
-        return Launch(entries, argv, kind, program, env, confinement, scope, guarded)
+        return Launch(entries, argv, kind, program, env, confinement, scope, guarded, terminal)
 
-    def _redirects(self, command: Command, cwd: str, expander: Expander) -> tuple[Redirect, ...] | Refusal:
+    def _redirects(
+        self, command: Command, cwd: str, expander: Expander, scope: Scope
+    ) -> tuple[Redirect, ...] | Refusal:
         redirects = []
         for redirection in command.redirections:
             target = redirection.target
@@ -259,10 +348,14 @@ class CallChecker:
                     return refusals.failed(f"ambiguous redirect: the word after `<` names {len(paths)} files, not one")
                 target = paths[0]
                 if target.startswith(_SOCKETS):
-                    return refusals.unsupported("a redirect from /dev/tcp or /dev/udp is not supported.")
+                    return refusals.blocked("A redirect from /dev/tcp or /dev/udp is not supported.")
                 expander.budget.spend(20 + target.count(os.sep))
-                if self.policy.secrets.covers(target, cwd):
+                try:
+                    real = scope.secrets.require_public(target, cwd).path
+                except SecretError:
                     return refusals.blocked(f"{refusals.shown([target])} after `<` is a secret, and stays on the host.")
+                if why := scope.why_unreadable(real):
+                    return self._advisor.out_of_scope(f"{refusals.shown([target])} after `<` {why}", "read")
             redirects.append(Redirect(redirection.fd, target))
         return tuple(redirects)
 
@@ -278,7 +371,7 @@ def _wrong_arguments(args: Mapping[str, object]) -> str | None:
 def _prefixes(command: Command, argv: tuple[str, ...], expander: Expander) -> dict[str, str] | Refusal:
     prefixes = {name: expander.text(word).removeprefix(f"{name}=") for name, word in command.prefixes}
     if prefixes and not argv:
-        return refusals.unsupported("a variable assignment on its own is not supported. Put it in front of a command.")
+        return refusals.blocked("A variable assignment on its own is not supported. Put it in front of a command.")
     for name, value in prefixes.items():
         if name != "NO_COLOR" and not (_ZONE if name == "TZ" else _LOCALE).fullmatch(value):
             example = "Asia/Tokyo" if name == "TZ" else "C.UTF-8"
@@ -295,13 +388,13 @@ class _Walk:
         self._launches: list[Launch] = []
         self._refused: list[Refusal] = []
 
-    def line(self, line: Line, cwd: str) -> list[Launch] | Refusal:
+    def line(self, line: Line, cwd: str) -> tuple[Launch, ...] | Refusal:
         """Raises TooBig."""
         states = [(cwd, True)]
         for step in line.steps or [Step(";", (Command(()),))]:
             states = self._step(step, states)
         if not self._refused:
-            return self._launches
+            return tuple(self._launches)
         blocked = [refusal for refusal in self._refused if refusal.kind == "blocked"]
         final = [refusal for refusal in self._refused if refusal.kind != "blocked"]
         return final[0] if final and all(refusal.approvable for refusal in blocked) else refusals.combined(blocked)

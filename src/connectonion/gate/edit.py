@@ -1,57 +1,122 @@
-"""What `co allow` and `co deny` do to the entries that a pattern already has."""
+"""What `co allow`, `co deny` and a caller's new name do to host.yaml, and what the owner is warned of."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
-from connectonion.config.edit import editing
-from connectonion.config.load import load_settings
+from connectonion.config.edit import Draft, editing
 from connectonion.config.pattern import SHELL, Pattern, parse_pattern
-from connectonion.config.settings import Entry, Settings
+from connectonion.config.settings import Entry
+from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
-from connectonion.gate.lint import hazard
-from connectonion.gate.rules import SHIPPED, Whitelist, to_rule
-from connectonion.gate.secrets import Secrets
+from connectonion.gate.lint import surprise
+from connectonion.gate.policy import Policy
+from connectonion.gate.roles import resolve_role
+from connectonion.gate.rules import SHIPPED, to_rule
+
+WRITERS_CAUTION = (
+    "runs outside the sandbox while a caller can write files. "
+    "If it reads any of them, such as a Makefile or a script's imports, that caller's code runs as you"
+)
 
 
-def put_entry(project: str, entry: Entry) -> bool:
-    """Put an entry in host.yaml, in place of one with the same reach. False if it is there already."""
-    pattern = parse_pattern(entry.pattern)
+def put_entry(draft: Draft, new: Entry, role: str | None = None) -> None:
+    """Put an entry in place of one with the same reach."""
+    pattern = parse_pattern(new.pattern, deny=not new.allowed)
+    old = draft.entries(pattern, role)
+    entries = _with(new, old)
+    if new.allowed and (new.callers or new.expires_at is not None):
+        _refuse_if_denied(new, old)
+        # An entry replaces the shipped one, so others need a copy of that: `co allow` takes nothing away.
+        copy, resolved = Entry(new.pattern), resolve_role(draft.settings, role)
+        was_shipped = pattern in SHIPPED and resolved and resolved.defaults and not _replace_shipped(old, role)
+        if was_shipped and _replace_shipped(entries, role) and to_rule(copy, in_role=bool(role)).guarded:
+            entries.insert(0, copy)
+    draft.set_entries(pattern, entries, role)
+
+
+def remove_entries(draft: Draft, pattern: Pattern, callers: Sequence[str], role: str | None, *, allowed: bool) -> None:
+    """Remove a pattern's allow or deny entries: all of them, or with `callers`, what names those callers."""
+    old = draft.entries(pattern, role)
+    kept = []
+    for entry in old:
+        others = tuple(caller for caller in entry.callers if caller not in callers)
+        if entry.allowed != allowed or (callers and others == entry.callers):
+            kept.append(entry)
+        elif callers and others:
+            kept.append(replace(entry, callers=others))
+    if kept != old:
+        draft.set_entries(pattern, kept, role)
+        return
+    fix = "Nothing was changed."
+    if any(entry.allowed != allowed for entry in old):
+        fix = f"Its other entries go with: co {'deny' if allowed else 'allow'} --remove"
+    elif allowed and not old and pattern in SHIPPED:
+        fix = "It is shipped: switch it off with co deny."
+    where = f"the role `{role}`" if role else "host.yaml"
+    raise UserError(f"{where} has no such {'allow' if allowed else 'deny'} entry for `{pattern}`. {fix}")
+
+
+def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None, *, remove: bool) -> None:
+    """Add paths to `read` or `write`, or take them out."""
+    section = draft.section(role)
+    current = getattr(section, key)
+    if current is None and role and (parent := draft.settings.roles.get(role)) and parent.extends:
+        current = getattr(resolve_role(draft.settings, role), key)  # the new key replaces the inherited one
+    current = current or ()
+    if not remove:
+        draft.set_paths(key, tuple(dict.fromkeys((*current, *paths))), role)
+        return
+    gone = set(map(os.path.normpath, paths))
+    if missing := gone - set(map(os.path.normpath, current)):
+        raise UserError(f"`{min(missing)}` is not under `{key}`, which lists: {', '.join(current) or 'nothing'}.")
+    draft.set_paths(key, [path for path in current if os.path.normpath(path) not in gone], role)
+
+
+def rename_caller(project: str, old: str, new: str) -> int:
+    """Replace a name or an address in every entry's `callers`. Returns the number of entries changed."""
+
+    def renamed(entry: Entry) -> Entry:
+        return replace(entry, callers=tuple(dict.fromkeys(new if each == old else each for each in entry.callers)))
+
+    count = 0
     with editing(project) as draft:
-        draft.set_entries(pattern, _merged(pattern, entry, draft.entries(pattern), draft.settings))
-    return draft.is_changed
+        for role in (None, *draft.settings.roles):
+            naming = [entry for entry in draft.section(role).permissions if old in entry.callers]
+            count += len(naming)
+            for pattern in {parse_pattern(entry.pattern, deny=True) for entry in naming}:
+                draft.set_entries(pattern, [*map(renamed, draft.entries(pattern, role))], role)
+    return count
 
 
-def cautions(project: str, entry: Entry) -> list[str]:
-    """Where an allow entry gives more, or less, than it seems to."""
-    rule = to_rule(entry)
+def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]:
+    """Where an entry that is now in the policy gives more, or less, than it seems to."""
+    rule = to_rule(entry, in_role=bool(role))
     pattern = rule.pattern
-    found = []
+    found = [f"`{pattern}` {reason}"] if (reason := surprise(rule)) else []
+    if not entry.allowed:
+        return found
+    whitelist, scope = policy.access(Caller("", role or "trusted"))
     if rule.guarded and pattern.is_command:
-        found.append(f"`{pattern}` keeps its guard, and covers read-only uses. --any-args lifts that")
-    elif reason := hazard(pattern):
-        found.append(f"`{pattern}` {reason}")
-    elif entry.any_args and pattern.more:
-        found.append(f"`{pattern}` has no guard now, so callers can point it at secrets")
-    settings = load_settings(project)
-    secrets = Secrets(project, os.path.expanduser("~"), settings.secrets)
-    if named := [word for word in pattern.words[1:] if secrets.covers(word, project)]:
-        found.append(f"`{named[0]}` is a secret, and callers get whatever this command prints of it")
-    rules = Whitelist(settings.permissions, defaults=False)
-    for other in [*rules.for_argv(pattern.words), *rules.for_tool(pattern.tool)]:
+        found.append(f"`{pattern}` keeps its guard, and covers read-only uses. --sandbox or --any-args lifts that")
+    if entry.sandbox and not policy.environment.has_bubblewrap:
+        found.append("sandboxed entries are refused until bubblewrap is installed")
+    if rule.is_unconfined and pattern.is_command:
+        if scope.write or policy.writers:
+            found.append(f"`{pattern}` {WRITERS_CAUTION}")
+        if named := [word for word in pattern.words[1:] if policy.secrets.covers(word, policy.project)]:
+            found.append(f"`{named[0]}` is a secret, and callers get whatever this command prints of it")
+    if entry.tty and not entry.sandbox and pattern != SHELL:
+        found.append("with a terminal, a pager or an editor that it starts is a shell")
+    for other in [*whitelist.for_argv(pattern.words), *whitelist.for_tool(pattern.tool)]:
         binds = pattern.is_command or (pattern != SHELL and other.pattern == pattern)
         if binds and not other.entry.allowed and other.entry.expires_at is None:
             found.append(f"`{other.entry.pattern}` is denied on line {other.entry.line}, and wins where both match")
     return found
 
 
-def _merged(pattern: Pattern, new: Entry, old: list[Entry], settings: Settings) -> list[Entry]:
-    is_partial = bool(new.callers) or new.expires_at is not None
-    if new.allowed and is_partial:
-        _refuse_if_denied(new, old)
-        if settings.defaults and pattern in SHIPPED and not any(entry.allowed for entry in old):
-            # An entry overrides the shipped one, and `co allow` must take nothing away from the others.
-            return [Entry(new.pattern), *_with(new, old)]
-    return _with(new, old)
+def _replace_shipped(entries: Sequence[Entry], role: str | None) -> bool:
+    return any(to_rule(entry, in_role=bool(role)).replaces_shipped for entry in entries)
 
 
 def _with(new: Entry, old: list[Entry]) -> list[Entry]:
@@ -66,8 +131,12 @@ def _with(new: Entry, old: list[Entry]) -> list[Entry]:
 def _replaces(new: Entry, old: Entry) -> bool:
     if set(new.callers) != set(old.callers) or old.when:
         return False
-    # When a passing widening or refusal expires, what stood before it must still stand.
-    return new.expires_at is None or (old.allowed, old.any_args) == (new.allowed, new.any_args)
+    # When a temporary widening or refusal expires, what stood before it must still stand.
+    return new.expires_at is None or _gives(old) == _gives(new)
+
+
+def _gives(entry: Entry) -> tuple[bool, ...]:
+    return entry.allowed, entry.any_args, entry.sandbox, entry.tty
 
 
 def _refuse_if_denied(new: Entry, old: list[Entry]) -> None:

@@ -1,11 +1,15 @@
-"""Patterns that read as one program and hand over the whole account."""
+"""Warnings: where an entry or a scope gives more, or less, than it seems to."""
 
 import os
 import re
+from collections.abc import Sequence
 
-from connectonion.config.pattern import SHELL, Pattern
-from connectonion.gate.guards.shipped import SHIPPED_PATTERNS, SHIPPED_TOOLS
-from connectonion.gate.rules import Rule
+from connectonion.config.pattern import SHELL, Pattern, parse_command
+from connectonion.core.calls import SHELL_TOOL, Caller
+from connectonion.gate.own_cli import BROWSER
+from connectonion.gate.rules import SHIPPED, Rule, Whitelist
+from connectonion.gate.scope import Scope
+from connectonion.gate.secrets.resolve import within
 
 # Programs whose arguments can name any command, or hold code.
 _LAUNCHERS = re.compile(
@@ -21,35 +25,83 @@ _OPENINGS = frozenset({"-c", "-lc", "-e", "-m", "--", "run", "exec", "install", 
 _ANYWHERE = ("find", "tar", "rsync", "sed", "make")
 _WRITERS = ("tee", "cp", "mv", "ln", "dd", "install", "curl", "wget")
 _OPTION_OR_NUMBER = re.compile(r"-|\d")
+_CLAUDE_TOOLS = re.compile(
+    r"Read|Write|Edit|MultiEdit|Glob|Grep|LS|Task|Agent|Skill|Web(Fetch|Search)|(Todo|Notebook)(Read|Write|Edit)|mcp__.*"
+)
+_READERS = ("cat", "head", "tail", "nl", "grep", "cut", "sort", "uniq", "diff", "jq", "ls", "tree", "read", "read_file")
+_NEW_READERS = ("sed", "find", "rg", "git grep", "zcat")
 
 
-def hazard(pattern: Pattern) -> str | None:
-    """Why an unguarded entry for this pattern is more than it seems, if it is."""
+def surprise(rule: Rule) -> str | None:
+    """What the owner should know about one entry. It completes a sentence that begins with the pattern."""
+    pattern, entry = rule.pattern, rule.entry
+    if not entry.allowed:
+        return _deny_surprise(pattern)
+    command = entry.when.get("command", "")
+    if "*" in command and "/" in command:
+        return "has a `when` whose `*` also matches other arguments and paths. To bound what is read, use `read:`"
+    if _CLAUDE_TOOLS.fullmatch(pattern.tool):
+        return "is one of Claude Code's tools, and allows nothing here unless the host has a tool by that name"
+    if pattern.tool != SHELL_TOOL and (entry.sandbox or entry.tty):
+        return "is a tool, which runs inside the host. `sandbox` and `tty` apply only to commands"
+    return _hazard(pattern) if rule.is_unconfined else None
+
+
+def _hazard(pattern: Pattern) -> str | None:
+    """What an entry with no guard and no sandbox opens. No list of programs is whole, so every wildcard gets a word."""
+    fix = "`co allow --sandbox` (`sandbox: true`) confines it"
     if pattern == SHELL:
-        return "is a real shell, which no pattern, deny entry or secret rule can bind. Treat it as a login"
-    if not pattern.more:
+        return f"is a real shell, which no pattern, deny entry or secret rule can bind. Treat it as a login; {fix}"
+    if not pattern.more or pattern.words[:2] == BROWSER:
         return None
     if not pattern.words:
-        return "lets callers run any program, which hands over a shell. List the programs that they need"
+        return f"lets callers run any program, which hands over a shell. {fix}"
     program, last = os.path.basename(pattern.words[0]), pattern.words[-1]
     is_open = last in _OPENINGS or _LAUNCHERS.fullmatch(os.path.basename(last)) or program in _ANYWHERE
     names_nothing = all(map(_OPTION_OR_NUMBER.match, pattern.words[1:]))  # as in `timeout 5 *`
     if names_nothing and program in _WRITERS:
-        return f"hands over a shell, since `{program}` can overwrite host.yaml. Allow a fuller command or a script"
+        return f"hands over a shell, since `{program}` can overwrite host.yaml. {fix}"
     if (is_open or names_nothing) and _LAUNCHERS.fullmatch(program):
-        return f"hands over a shell, since `{program}` can start any program. Allow a fuller command or a script"
-    return None
+        return f"hands over a shell, since `{program}` can start any program. {fix}"
+    return f"takes any arguments, so it opens all that `{program}` can read, write or run as you, secrets too. {fix}"
 
 
-def surprise(rule: Rule) -> str | None:
-    """Where an entry allows more, or refuses less, than it seems to."""
-    if rule.entry.allowed:
-        return None if rule.guarded else hazard(rule.pattern)
-    name = rule.pattern.tool
-    if name in SHIPPED_TOOLS:
+def _deny_surprise(pattern: Pattern) -> str | None:
+    name = pattern.tool.strip("*")
+    if pattern.whole_line:
+        return "has shell syntax, so it is compared with a line's text, which is easy to respell. Deny its programs"
+    if pattern.is_command or Pattern(name) in SHIPPED:
         return None
-    if name.lower() in SHIPPED_TOOLS:
+    if Pattern(name.lower()) in SHIPPED:
         return f"does not switch off the tool `{name.lower()}`. Write its name in lower case"
-    if any(pattern.split()[0] == name for pattern in SHIPPED_PATTERNS):
-        return f"names a tool, so the program still runs. To refuse that, write `Bash({name} *)`"
+    if _CLAUDE_TOOLS.fullmatch(name):
+        return "is one of Claude Code's tools, and denies nothing here unless the host has a tool by that name"
     return None
+
+
+def new_readers(whitelist: Whitelist) -> list[str]:
+    """An owner who denied `cat` to hide files should hear that other shipped entries now show them."""
+    denying = [rule for rule in whitelist.rules if not rule.entry.allowed]
+    denied = {(rule.pattern.words or (rule.pattern.tool,))[0] for rule in denying}
+    new = [reader for reader in _NEW_READERS if whitelist.offers(parse_command(f"{reader} *"), Caller(""))]
+    if denied.isdisjoint(_READERS) or SHELL_TOOL in denied or not new:
+        return []
+    return [f"host.yaml denies a shipped reader, and there are new ones: {', '.join(new)}. `co deny` those too"]
+
+
+def scope_surprises(scope: Scope, swappable: Sequence[str]) -> list[str]:
+    """`swappable` are the typed paths that were left out, as they go through a link that a caller could change."""
+    found = [
+        f"`{path}` is left out, as it goes through a link that a caller can change. Name its target"
+        for path in swappable
+    ]
+    if scope.network is True:
+        found.append("`network: true` lets sandboxed commands reach all that the host can, its loopback included")
+    for root in scope.write:
+        if why := scope.why_unwritable(root):
+            found.append(f"`{root}` is under `write`, but {why}")
+        elif ".git" in root.split("/"):
+            found.append(f"`{root}` is writable, and hooks and settings there run as you")
+        elif within(scope.secrets.home, root):
+            found.append(f"`{root}` is writable, and the start-up files in your home folder run as you")
+    return found

@@ -43,6 +43,7 @@ class Launch:
     confinement: Confinement
     scope: Scope  # in a sandbox, its `read` is never None
     guarded: bool = True  # False for an owner's entry or an approval, which may change files
+    allows_terminal: bool = False
     redirects: tuple[Redirect, ...] = ()  # the host itself opens a file among them, so always through `Secrets.open`
 
 
@@ -72,6 +73,12 @@ class LinePermit:
     launch: Callable[[Command, str], Launch | Refusal]
     # Checks a `co ...` command that was not in the line, such as a browser step read from stdin.
     check_own: Callable[[Sequence[str]], Refusal | None]
+    launches: tuple[Launch, ...]  # what the check expects to start; only for describing the line
+
+    @property
+    def allows_terminal(self) -> bool:
+        """A terminal turns a pager into a shell, so each command needs a `bash`, sandboxed or `tty: true` entry."""
+        return all(launch.allows_terminal or launch.kind == "cd" for launch in self.launches)
 
     @property
     def secrets(self) -> Secrets:

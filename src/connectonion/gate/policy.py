@@ -1,146 +1,282 @@
-"""The whitelist as it stands now: shipped entries, then the project's, then interactive grants."""
+"""Who gets what: each role's whitelist and scope, from host.yaml, the grants and the callers as they stand now."""
 
 import os
-import pwd
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Iterable
+from functools import cache, cached_property
+from typing import Any, NamedTuple
 
 from connectonion.config.load import LiveSettings
 from connectonion.config.pattern import Pattern
 from connectonion.config.settings import Settings
 from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core.errors import UserError
 from connectonion.core.text import printable
+from connectonion.gate import lint
+from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
-from connectonion.gate.lint import surprise
-from connectonion.gate.rules import Whitelist, deciding
-from connectonion.gate.scope import Scope, build_scope, host_code
+from connectonion.gate.guards.shipped import switched_off
+from connectonion.gate.roles import resolve_role
+from connectonion.gate.rules import GUARDED, WRITING_TOOLS, Rule, Whitelist, deciding, shipped_rules, to_rule
+from connectonion.gate.scope import Protected, Scope, host_code, real_paths
 from connectonion.gate.secrets import Secrets
+from connectonion.gate.secrets.resolve import Resolved, within
 from connectonion.state import store
+from connectonion.trust import store as trust_store
 
-_INHERITED = ("USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
-_REMEMBER_SECONDS = 1  # walking PATH costs as much as the rest of a check
 _STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys
 
 
-class Environment:
-    """What a command inherits: a minimal set of variables, and programs from fixed places."""
+class Access(NamedTuple):
+    """What the callers of one role get."""
 
-    def __init__(self, host: Mapping[str, str], home: str, pass_env: Sequence[str] = ()) -> None:
-        # A relative entry would let a file in the caller's working folder pass for a listed program.
-        absolute = [folder for folder in host.get("PATH", "").split(":") if folder.startswith("/")]
-        folders = absolute or os.defpath.split(":")
-        self._search = [os.path.join(folder, "") for folder in dict.fromkeys(folders)]
-        inherited = {name: value for name, value in host.items() if name in _INHERITED or name.startswith("LC_")}
-        self._found: dict[str, tuple[str, float]] = {}
-        self.home = home
-        self.minimal: Mapping[str, str] = {**inherited, "PATH": ":".join(folders), "HOME": home}
-        self.variables: Mapping[str, str] = {**_set_by_bash(), **self.minimal}  # what `$NAME` can be in a line
-        self.for_owner: Mapping[str, str] = {**{name: host[name] for name in pass_env if name in host}, **self.minimal}
-
-    def find_program(self, name: str, cwd: str) -> str | None:
-        if "/" in name:
-            return os.path.join(cwd, name)
-        now = time.monotonic()
-        path, found_at = self._found.get(name, ("", 0.0))
-        if path and now - found_at < _REMEMBER_SECONDS and os.access(path, os.X_OK):
-            return path
-        for folder in self._search:
-            if os.access(folder + name, os.X_OK) and os.path.isfile(folder + name):
-                self._found[name] = (folder + name, now)
-                return folder + name
-        return None
-
-
-def _set_by_bash() -> dict[str, str]:
-    try:
-        shell = pwd.getpwuid(os.getuid()).pw_shell
-    except KeyError:
-        shell = "/bin/sh"
-    return {"SHELL": shell, "HOSTNAME": os.uname().nodename, "UID": str(os.getuid()), "EUID": str(os.geteuid())}
+    whitelist: Whitelist
+    scope: Scope
 
 
 class Policy:
-    """A snapshot: a call is judged by one policy from start to end."""
+    """The settings, the grants and the roles in use at one moment. A call is judged by one policy from start to end.
+
+    `own_tools` names the host's Python tools, which take the place of built-in tools with those names.
+    """
 
     def __init__(
-        self, project: str, settings: Settings, grants: Iterable[Grant], secrets: Secrets, environment: Environment
+        self,
+        settings: Settings,
+        secrets: Secrets,
+        environment: Environment,
+        grants: Iterable[Grant] = (),
+        roles_in_use: Collection[str] | None = (),
+        own_tools: Collection[str] = (),
     ) -> None:
-        self.project = project
-        self.settings = settings
-        self.secrets = secrets
-        self.environment = environment
-        self.whitelist = Whitelist(settings.permissions, defaults=settings.defaults)
-        self.warnings = settings.warnings + tuple(
-            printable(f"host.yaml, line {rule.entry.line}: `{rule.entry.pattern}` {reason}.")
-            for rule in self.whitelist.rules
-            if (reason := surprise(rule))
-        )
-        protected = host_code(environment.minimal["PATH"].split(":")) if settings.scope.write else ()
-        self._scope = build_scope(settings.scope, secrets, protected)
+        self.project = secrets.project
+        self.settings, self.secrets, self.environment, self.own_tools = settings, secrets, environment, own_tools
         self._grants: dict[str, dict[str, Grant]] = {}
         for grant in grants:
             self._grants.setdefault(grant.caller, {})[fingerprint(grant.tool, grant.args)] = grant
+        self._roles = {name: role for name in (None, *settings.role_names) if (role := resolve_role(settings, name))}
+        self._in_use = [name for name in self._roles if name is None or roles_in_use is None or name in roles_in_use]
+        # Each role's own entries as rules, with those at the top of the file under None.
+        self._rules = {
+            name: [to_rule(entry, in_role=name is not None) for entry in role.permissions]
+            for name, role in self._roles.items()
+        }
+        self.had_repository = _had_repository(self.project)
+        self._access: dict[tuple[str | None, bool], Access] = {}
+
+    def access(self, caller: Caller) -> Access:
+        role = caller.role if caller.has_named_role else None
+        return self._access_of(role, may_write=caller.role != "paid" and not caller.is_stranger)
 
     def scope(self, caller: Caller) -> Scope:
         """What this caller may read, write and reach."""
-        if caller.has_named_role:
-            return Scope(self.secrets, read=())
-        if caller.role == "paid" or caller.is_stranger:
-            return replace(self._scope, write=(), protected=())
-        return self._scope
+        return self.access(caller).scope
+
+    def knows_role(self, caller: Caller) -> bool:
+        return not caller.has_named_role or caller.role in self._roles
 
     def grant_for(self, call: Call) -> Grant | None:
         grants = self._grants.get(call.caller.address)
         return grants.get(fingerprint(call.tool, call.args)) if grants else None
 
+    def shell(self, caller: Caller) -> Rule | None:
+        """The entry that gives this caller a real bash, or that switches every command off."""
+        rules = self.access(caller).whitelist.for_tool(SHELL_TOOL)
+        return deciding((rule for rule in rules if rule.binds(caller) and not rule.entry.input_only), caller)
+
+    def has_login(self, caller: Caller) -> bool:
+        """Whether this caller has a real bash outside the sandbox."""
+        shell = self.shell(caller)
+        return shell is not None and shell.is_unconfined
+
     def permits_tool(self, name: str, caller: Caller) -> bool:
         """Whether some call to it could pass."""
         if name == SHELL_TOOL:
             return bool(self.patterns(caller))
-        return any(grant.tool == name for grant in self._granted(caller)) or self.whitelist.offers(
-            Pattern(name), caller
-        )
+        whitelist, scope = self.access(caller)
+        if name in WRITING_TOOLS and name not in self.own_tools and not scope.write:
+            return False
+        return any(grant.tool == name for grant in self._granted(caller)) or whitelist.offers(Pattern(name), caller)
 
     def patterns(self, caller: Caller) -> list[str]:
-        """The commands that this caller may run. A real shell is `*`."""
+        """The commands that this caller may run. A real shell is `*`, and a sandboxed one adds what runs outside."""
+        whitelist, shell = self.access(caller).whitelist, self.shell(caller)
         granted = [str(grant.args.get("command", "")) for grant in self._granted(caller) if grant.tool == SHELL_TOOL]
-        if shell := deciding((rule for rule in self.whitelist.for_tool(SHELL_TOOL) if rule.binds(caller)), caller):
+        if shell and not (shell.entry.allowed and shell.entry.sandbox):
             return ["*"] if shell.entry.allowed else granted
-        listed = [pattern.command for pattern in self.whitelist.commands(caller)]
-        if caller.role == "paid" and self.whitelist.offers(_STATUS, caller):
+        rules = whitelist.commands(caller)
+        listed = [rule.pattern.command for rule in rules if not shell or rule.leaves_sandbox]
+        if caller.role == "paid" and whitelist.offers(_STATUS, caller):
             listed.append(_STATUS.command)
-        return list(dict.fromkeys(listed + granted))
+        return list(dict.fromkeys(["*", *listed, *granted] if shell else [*listed, *granted]))
+
+    def listing(self, caller: Caller) -> dict[str, Any]:
+        """What a caller is told about itself, as JSON."""
+        scope, shell = self.scope(caller), self.shell(caller)
+        sandboxed_shell = bool(shell and shell.entry.allowed and shell.entry.sandbox)
+        if sandboxed_shell:
+            scope = scope.for_sandbox()
+        return {
+            "patterns": self.patterns(caller),
+            "role": caller.role,
+            "expires": caller.expires and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(caller.expires)),
+            "scope": {"read": scope.read, "write": scope.write, "network": scope.network},
+            "sandboxed_shell": sandboxed_shell,
+        }
+
+    @cached_property
+    def writers(self) -> list[Scope]:
+        """The scopes of all who can write, or could."""
+        return [self._access_of(name).scope for name in self._in_use if self._roles[name].write]
+
+    @cached_property
+    def uses_sandbox(self) -> bool:
+        """Whether some caller has an entry that needs the sandbox."""
+        has_entry = any(entry.sandbox for name in self._in_use for entry in self._roles[name].permissions)
+        return has_entry or bool(self.writers) or len(self._in_use) > 1
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """All that the owner is told at start."""
+        return (*self.settings.warnings, *self.surprises)
+
+    @cached_property
+    def surprises(self) -> tuple[str, ...]:
+        """Where valid entries and scopes give more, or less, than they seem to."""
+        written = dict.fromkeys((None, *self.settings.roles))
+        found = [
+            f"host.yaml, line {rule.entry.line}: `{rule.entry.pattern}` {reason}"
+            for name in written
+            for rule in self._rules[name]
+            if rule.entry.line and (reason := lint.surprise(rule) or self._names_a_program(rule))
+        ]
+        for name in dict.fromkeys((*written, *self._in_use)):
+            found += self.scope_warnings(name)
+        if self.settings.defaults:
+            found += lint.new_readers(self._access_of(None).whitelist)
+        lines = [
+            *(f"{warning}." for warning in found),
+            *switched_off(lambda name: self.environment.find_program(name, "/")),
+        ]
+        return tuple(map(printable, dict.fromkeys(lines)))
+
+    def scope_warnings(self, role: str | None) -> list[str]:
+        """For a role, or with None, for callers who have none."""
+        who = f"the role `{role}`" if role else "callers with no role"
+        typed = self._roles[role]
+        paths = real_paths((*(typed.read or ()), *(typed.write or ())), self.project)
+        swappable = [path for path, found in paths.items() if self._is_swappable(found, role)]
+        return [f"{who}: {warning}" for warning in lint.scope_surprises(self._access_of(role).scope, swappable)]
+
+    def _names_a_program(self, rule: Rule) -> str | None:
+        name = rule.pattern.tool.strip("*")
+        is_known = name == SHELL_TOOL or name in self.own_tools or rule.pattern in GUARDED
+        if is_known or not self.environment.find_program(name, "/"):
+            return None
+        return f"names a tool. If you mean the program, write `Bash({name} *)` or `Bash({name})`"
 
     def _granted(self, caller: Caller) -> Iterable[Grant]:
-        return self._grants.get(caller.address, {}).values()
+        return self._grants.get(caller.address, {}).values() if self.knows_role(caller) else ()
+
+    def _access_of(self, role: str | None, *, may_write: bool = True) -> Access:
+        if (role, may_write) not in self._access:
+            self._access[role, may_write] = self._build_access(role, may_write)
+        return self._access[role, may_write]
+
+    def _build_access(self, name: str | None, may_write: bool) -> Access:
+        role = self._roles.get(name)
+        if role is None:
+            return Access(Whitelist([]), Scope(self.secrets, read=()))
+        write = self._real(role.write or (), name)
+        read = None if role.read is None else tuple(dict.fromkeys((*self._real(role.read, name), *write)))
+        if not may_write:
+            write = ()
+        protected = tuple(held for root in write for held in self._protected if within(held.path, root))
+        rules = list(self._rules[name])
+        if role.defaults:
+            # No scope binds the host's own tools, so a shipped entry never gives one that writes, or any to a role.
+            without = [tool for tool in self.own_tools if name or tool in WRITING_TOOLS]
+            rules += shipped_rules(rules, without)
+        if name:
+            rules += [rule for rule in self._rules[None] if rule.entry.callers or not rule.entry.allowed]
+        return Access(Whitelist(rules), Scope(self.secrets, read, write, role.network or False, protected))
+
+    def _real(self, paths: Iterable[str], role: str | None) -> tuple[str, ...]:
+        found = real_paths(paths, self.project).values()
+        return tuple(dict.fromkeys(each.path for each in found if not self._is_swappable(each, role)))
+
+    def _is_swappable(self, found: Resolved, role: str | None) -> bool:
+        """Whether a scope's path goes through a link that a caller could point elsewhere."""
+        typed = [path for name in (*self._in_use, role) for path in self._roles[name].write or ()]
+        roots = [root.path for root in real_paths(typed, self.project).values()] if found.links else []
+        return any(within(link, root) for link in found.links for root in roots)
+
+    @cached_property
+    def _protected(self) -> tuple[Protected, ...]:
+        """The host's own code, and the programs that unsandboxed entries start."""
+        found = list(host_code(self.environment.minimal["PATH"].split(":")))
+        for rules in self._rules.values():
+            for rule in rules:
+                if rule.is_unconfined and rule.pattern.words:
+                    files = self.environment.code_of(rule.pattern.words, self.project)
+                    reason = f"`{rule.pattern}` runs it outside the sandbox"
+                    found += (Protected(os.path.realpath(file), reason) for file in files if os.path.isfile(file))
+        return tuple({held.path: held for held in reversed(found)}.values())
 
 
 class Gate:
     """Holds a project's current policy. The host's environment is captured once, at start."""
 
-    def __init__(self, project: str) -> None:
-        self._project = os.path.realpath(project)
-        self._home = os.path.abspath(os.path.expanduser("~"))
-        self._host_env = dict(os.environ)
+    def __init__(self, project: str, own_tools: Collection[str] = ()) -> None:
+        project = os.path.realpath(project)
         self._lock = threading.Lock()
-        self._live = LiveSettings(self._project)
-        self._watched_grants = store.Watched([grants_path(self._project)], lambda: read_grants(self._project))
-        settings = self._live.get()
-        self._grants = self._watched_grants.get()
-        self._policy = self._build(settings, self._grants, Secrets(self._project, self._home, settings.secrets))
+        self._settings = LiveSettings(project)
+        self._grants = store.Watched([grants_path(project)], lambda: read_grants(project))
+        self._roles = store.Watched([trust_store.path(project)], lambda: _roles_in_use(project))
+        self._inputs = self._read()
+        self._policy = make_policy(project, self._inputs[0], frozenset(own_tools))
 
     def policy(self) -> Policy:
         """Raises UserError while host.yaml or the grants are broken: there is no falling back."""
         with self._lock:  # or a slow thread could put an older policy over a newer one
-            settings, grants, old = self._live.get(), self._watched_grants.get(), self._policy
-            if settings is not old.settings or grants is not self._grants:
-                same = settings.secrets == old.settings.secrets
-                secrets = old.secrets if same else Secrets(self._project, self._home, settings.secrets)
-                self._policy, self._grants = self._build(settings, grants, secrets), grants
+            settings, grants, roles = inputs = self._read()
+            if settings is not self._inputs[0] or inputs[1:] != self._inputs[1:]:
+                old = self._policy
+                is_same = _secret_paths(settings) == _secret_paths(old.settings)
+                secrets = old.secrets if is_same else Secrets(old.project, old.secrets.home, _secret_paths(settings))
+                environment = old.environment.passing(settings.pass_env)
+                self._policy, self._inputs = (
+                    Policy(settings, secrets, environment, grants, roles, old.own_tools),
+                    inputs,
+                )
             return self._policy
 
-    def _build(self, settings: Settings, grants: list[Grant], secrets: Secrets) -> Policy:
-        environment = Environment(self._host_env, self._home, settings.pass_env)
-        return Policy(self._project, settings, grants, secrets, environment)
+    def _read(self) -> tuple[Settings, list[Grant], frozenset[str] | None]:
+        return self._settings.get(), self._grants.get(), self._roles.get()
+
+
+def make_policy(project: str, settings: Settings, own_tools: Collection[str] = ()) -> Policy:
+    """The policy that these settings would give in a project, with its grants and callers as they are now."""
+    home = os.path.abspath(os.path.expanduser("~"))
+    environment = Environment(dict(os.environ), home, settings.pass_env)
+    secrets = Secrets(project, home, _secret_paths(settings))
+    return Policy(settings, secrets, environment, read_grants(project), _roles_in_use(project), own_tools)
+
+
+@cache
+def _had_repository(project: str) -> bool:
+    """Whether the project had a `.git` when this process first looked. A later one may be a caller's."""
+    return os.path.exists(os.path.join(project, ".git"))
+
+
+def _secret_paths(settings: Settings) -> tuple[str, ...]:
+    return settings.secrets + settings.denied_reads
+
+
+def _roles_in_use(project: str) -> frozenset[str] | None:
+    """None if the trust file is damaged, when every role must be taken to be in use."""
+    try:
+        return trust_store.TrustStore.read(project).roles_in_use()
+    except UserError:
+        return None

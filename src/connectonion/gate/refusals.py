@@ -1,28 +1,47 @@
-"""Refusals that teach: the part refused, the reason, and a line that the owner can paste."""
+"""Refusals that lead somewhere safe: what is refused and why, what the caller can use, and a line for the owner."""
 
+import os
+import re
+import time
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import takewhile
 
-from connectonion.config.pattern import SHELL, Pattern
-from connectonion.core.calls import SHELL_TOOL
+from connectonion.config.pattern import SHELL, Pattern, double_quoted
+from connectonion.core.calls import SHELL_TOOL, Caller
 from connectonion.core.text import printable
 from connectonion.gate import own_cli
 from connectonion.gate.permit import Refusal
-from connectonion.gate.rules import GUARDED, Rule
+from connectonion.gate.policy import Policy
+from connectonion.gate.rules import SHIPPED, Rule, keeps_guard
 from connectonion.shell.quote import join, quote
 from connectonion.shell.tree import Command
 
 PREFIX = "blocked: command not in the permission whitelist. "
 _LONGEST = 300
 _MOST_PARTS = 8
+_MOST_PATTERNS = 16
+
+# These choose only which entry a refusal suggests. No decision rests on them.
+_NEEDS_THE_MACHINE = re.compile(
+    r"co|sudo|doas|systemctl|service|journalctl|docker|podman|kubectl|helm|terraform|gh|aws|gcloud|az|git|crontab"
+    r"|ssh|scp|rsync|curl|wget|ping|dig|nslookup|ip|ss|netstat|lsof|psql|mysql|redis-cli|nvidia-smi|apt(-get)?|dnf"
+    r"|kill|pkill|pgrep|ps|top|dmesg|mount|df|hostname|date|sysctl|reboot|shutdown"
+)
+_WRITES_FILES = re.compile(r"touch|mkdir|rmdir|rm|mv|cp|ln|tee|dd|chmod|install|truncate|patch")
+_HAS_VERBS = re.compile(r"git|make|ruff|npm|yarn|pnpm|pip3?|uv|poetry|cargo|go")
+_SUBSTITUTES = {
+    **dict.fromkeys(("awk", "perl"), ("cut", "sed", "jq")),
+    **dict.fromkeys(("less", "more", "bat"), ("cat", "head")),
+    **dict.fromkeys(("egrep", "fgrep", "ag", "xargs"), ("grep", "rg")),
+    **dict.fromkeys(("fd", "locate"), ("find",)),
+    **dict.fromkeys(("htop", "pgrep"), ("ps", "top")),
+    "printf": ("echo",),
+}
 
 
 def blocked(reason: str, *advice: str, approvable: bool = False) -> Refusal:
-    return Refusal("\n".join([PREFIX + printable(reason), *advice]), approvable=approvable)
-
-
-def unsupported(reason: str) -> Refusal:
-    return blocked(reason, "No entry permits that, but the host's owner can put the line in a script and allow it.")
+    return Refusal("\n".join([PREFIX + printable(reason), *map(printable, advice)]), approvable=approvable)
 
 
 def over_limit(reason: str) -> Refusal:
@@ -36,10 +55,10 @@ def failed(reason: str) -> Refusal:
 def combined(parts: Sequence[Refusal]) -> Refusal:
     """Every refused part of a line at once, so that one round of `co allow`, or one approval, is enough."""
     parts = sorted(dict.fromkeys(parts), key=lambda part: part.approvable)
-    reasons = [part.message.removeprefix(PREFIX) for part in parts[:_MOST_PARTS]]
+    lines = [line for part in parts[:_MOST_PARTS] for line in part.message.removeprefix(PREFIX).split("\n")]
     if len(parts) > _MOST_PARTS:
-        reasons.append(f"{len(parts) - _MOST_PARTS} more parts are refused too.")
-    return Refusal(PREFIX + "\n".join(reasons), approvable=parts[0].approvable)
+        lines.append(f"{len(parts) - _MOST_PARTS} more parts are refused too.")
+    return Refusal(PREFIX + "\n".join(dict.fromkeys(lines)), approvable=parts[0].approvable)
 
 
 def shown(argv: Sequence[str]) -> str:
@@ -47,70 +66,133 @@ def shown(argv: Sequence[str]) -> str:
     return f"`{text}`" if len(text) <= _LONGEST else f"`{text[:_LONGEST]}...`"
 
 
-def unlisted(argv: tuple[str, ...], reason: str = "matches no entry") -> Refusal:
-    return blocked(f"{shown(argv)} {reason}.", _permit_with(_narrowest(argv)), approvable=True)
-
-
-def unlisted_tool(name: str, reason: str) -> Refusal:
-    advice = [_permit_with(Pattern(name))] if name.replace("-", "_").isidentifier() and len(name) <= _LONGEST else []
-    if own_cli.is_browser_tool(name):
-        advice.insert(0, f"Drive the browser through its command instead, as in: co browser {name} ...")
-    return blocked(f"The tool {shown([name])} {reason}.", *advice, approvable=True)
-
-
-def locked(step: tuple[str, ...]) -> Refusal:
-    verb = own_cli.browser_verb(step)
-    reason = f"{shown(verb)} is closed to remote callers unless an entry spells it out."
-    return blocked(reason, _permit_with(Pattern(SHELL_TOOL, verb, more=True)), approvable=True)
-
-
-def unsafe(argv: tuple[str, ...], rule: Rule, reason: str) -> Refusal:
-    narrowest = _narrowest(argv)
-    advice = [_permit_with(narrowest)]
-    if rule.pattern.more and narrowest != rule.pattern:
-        advice.append(f"or, for any arguments at all: {_allow_line(rule.pattern)}")
-    scope = f"`{rule.pattern}` covers only read-only uses"
-    return blocked(f"{shown(argv)}: {reason.rstrip('.')}. {scope}.", *advice, approvable=True)
-
-
-def secret(argv: tuple[str, ...], reason: str) -> Refusal:
-    caution = "That would hand the secret to every caller, and with a key, all that the key opens."
-    return blocked(f"{shown(argv)}: {reason.rstrip('.')}.", _permit_with(_narrowest(argv)), caution)
-
-
-def denied(tool: str, argv: tuple[str, ...] | None, rule: Rule) -> Refusal:
-    part = shown(argv) if argv is not None else "Every command" if tool == SHELL_TOOL else f"The tool `{tool}`"
+def denied(part: str, rule: Rule) -> Refusal:
+    """No `co allow` is offered, since it would hand over far more than the entry takes away."""
     entry = rule.entry
     why = f" ({entry.reason[:_LONGEST]})" if entry.reason else ""
     reason = f"{part} is switched off by `{entry.pattern}`{why}, on line {entry.line} of host.yaml."
-    if rule.pattern == SHELL or entry.when or entry.callers:
-        # `co allow` would hand over far more than this one entry takes away.
-        return blocked(reason, "The host's owner can permit it by removing that entry.")
-    return blocked(reason, f"The host's owner can permit it with: co allow {quote(str(rule.pattern))}")
+    return blocked(reason, "The host's owner can permit it by removing that entry.")
 
 
-def unexpanded(command: Command, refusal: Refusal) -> Refusal:
-    """The same refusal, told without what the command's globs and variables became."""
-    typed = tuple(map(str, takewhile(lambda word: isinstance(word, str), command.words)))
-    advice = [_permit_with(_narrowest(typed)._replace(more=True))] if typed and refusal.approvable else []
-    reason = f"{shown([*typed, '...'])} is not permitted with what its globs and variables expand to."
-    return blocked(reason, *advice, approvable=refusal.approvable)
+def expired(rule: Rule) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(rule.entry.expires_at))
+    return f"matches only `{rule.entry.pattern}`, which expired on {when}"
 
 
-def _narrowest(argv: tuple[str, ...]) -> Pattern:
-    """Exactly these words, or as many of them as fit on a line."""
-    length = 0
-    for count, word in enumerate(argv):
-        length += len(word) + 1
-        if length > _LONGEST:
-            return Pattern(SHELL_TOOL, argv[:count] or (word[:_LONGEST],), more=True)
-    return Pattern(SHELL_TOOL, argv)
+class Advisor:
+    """Writes the refusals that suggest an entry: the narrowest useful one, for this caller or its role alone."""
+
+    def __init__(self, caller: Caller, policy: Policy) -> None:
+        self._caller, self._policy = caller, policy
+
+    def unlisted(self, argv: tuple[str, ...], reason: str) -> Refusal:
+        shipped = next((pattern for pattern in SHIPPED if _fits(pattern, argv)), None)
+        if argv[:2] == own_cli.BROWSER:
+            hint = self._permit_with(Pattern(SHELL_TOOL, own_cli.BROWSER, more=True))
+        elif shipped and argv[0] != "co" and self._caller.has_named_role:
+            hint = self._permit_with(shipped)  # it keeps its guard, and so the role's scope
+        else:
+            hint = self._entry_for(argv)
+        return blocked(f"{shown(argv)} {reason}.", *self._instead(argv[0]), *hint, approvable=True)
+
+    def unsafe(self, argv: tuple[str, ...], rule: Rule, reason: str) -> Refusal:
+        said = f"{shown(argv)}: {reason.rstrip('.')}. `{rule.pattern}` covers only read-only uses."
+        return blocked(said, *self._entry_for(argv, is_guarded=True), approvable=True)
+
+    def unlisted_tool(self, name: str, reason: str, *, is_narrowed: bool) -> Refusal:
+        """`is_narrowed`: the caller has the tool for other arguments, a bound that a plain entry would undo."""
+        is_name = name.replace("-", "_").isidentifier() and len(name) <= _LONGEST
+        advice = self._permit_with(Pattern(name)) if is_name and not is_narrowed else []
+        if own_cli.is_browser_tool(name):
+            advice.insert(0, f"Drive the browser through its command instead, as in: co browser {name} ...")
+        return blocked(f"The tool {shown([name])} {reason}.", *advice, approvable=True)
+
+    def locked(self, step: tuple[str, ...]) -> Refusal:
+        verb = own_cli.browser_verb(step)
+        reason = f"{shown(verb)} is closed to remote callers unless an entry spells it out."
+        return blocked(reason, *self._permit_with(Pattern(SHELL_TOOL, verb, more=True)), approvable=True)
+
+    def unsupported(self, reason: str) -> Refusal:
+        advice = ["No pattern permits that, but the host's owner can put the line in a script and allow it."]
+        if self._policy.environment.has_bubblewrap:
+            advice.append(f"A real shell in the sandbox runs it too: {self._allow_line(SHELL, '--sandbox')}")
+        return blocked(reason, *advice)
+
+    def out_of_scope(self, reason: str, key: str) -> Refusal:
+        """`key` is `read` or `write`."""
+        if key == "write" and (self._caller.role == "paid" or self._caller.is_stranger):
+            return blocked(f"{reason}.")
+        role = f" --role {self._caller.role}" if self._caller.has_named_role else ""
+        return blocked(f"{reason}.", f"The host's owner can add a path with: co allow --{key} PATH{role}")
+
+    def way_out(self, argv: tuple[str, ...], why: str) -> Refusal:
+        """For a command that would run a caller's file outside the sandbox."""
+        advice = "The host's owner can move that out of `write`, or give the entry `sandbox: true`."
+        return blocked(f"{shown(argv)} does not run outside the sandbox, because {why}.", advice)
+
+    def unexpanded(self, command: Command, refusal: Refusal) -> Refusal:
+        """The same refusal, told without what the command's globs and variables became."""
+        typed = tuple(map(str, takewhile(lambda word: isinstance(word, str), command.words)))
+        advice = self._entry_for(typed, more=True) if typed and refusal.approvable else []
+        reason = f"{shown([*typed, '...'])} is not permitted with what its globs and variables expand to."
+        return blocked(reason, *advice, approvable=refusal.approvable)
+
+    def _entry_for(self, argv: tuple[str, ...], *, is_guarded: bool = False, more: bool = False) -> list[str]:
+        """A sandboxed entry for the program where that can work, else one for exactly these words, if that is safe."""
+        policy, scope = self._policy, self._policy.scope(self._caller)
+        is_owners_script = "/" in argv[0] and not scope.can_change(argv[0], policy.project)
+        needs_machine = is_owners_script or _NEEDS_THE_MACHINE.fullmatch(argv[0])
+        # Outside the sandbox, a command that takes paths would undo a `read` scope.
+        may_leave = scope.read is None or (needs_machine and not is_guarded)
+        cannot_write = _WRITES_FILES.fullmatch(argv[0]) and not scope.write
+        if not argv[0] or len(argv[0]) > _LONGEST:
+            return []
+        if policy.environment.has_bubblewrap and not (may_leave and (needs_machine or cannot_write)):
+            has_verb = _HAS_VERBS.fullmatch(argv[0]) and argv[1:] and re.fullmatch(r"\w[\w:-]{0,40}", argv[1])
+            return self._permit_with(Pattern(SHELL_TOOL, argv[: 2 if has_verb else 1], more=True), "--sandbox")
+        words = (word.rpartition("=")[2].lstrip("@") for word in argv[1:_LONGEST])
+        if (
+            not may_leave
+            or len(" ".join(argv)) > _LONGEST
+            or any(policy.secrets.covers(w, policy.project) for w in words)
+        ):
+            return []
+        exact = Pattern(SHELL_TOOL, argv, more)
+        if keeps_guard(exact, in_role=self._caller.has_named_role) and is_guarded:
+            return self._permit_with(exact, "--any-args")
+        return self._permit_with(exact)
+
+    def _instead(self, program: str) -> list[str]:
+        """What the caller may run: all of a short list, or the entries nearest to this program."""
+        patterns = self._permitted
+        if len(patterns) > _MOST_PATTERNS:
+            near = (program, os.path.basename(program), *_SUBSTITUTES.get(program, ()))
+            patterns = [pattern for pattern in patterns if pattern.partition(" ")[0] in near]
+        return [f"This caller may run: {', '.join(patterns[:_MOST_PATTERNS])}."] if patterns else []
+
+    @cached_property
+    def _permitted(self) -> list[str]:
+        return [pattern[:_LONGEST] for pattern in self._policy.patterns(self._caller)]
+
+    def _permit_with(self, pattern: Pattern, *options: str) -> list[str]:
+        return [f"The host's owner can permit it with: {self._allow_line(pattern, *options)}"]
+
+    def _allow_line(self, pattern: Pattern, *options: str) -> str:
+        caller = self._caller
+        if caller.has_named_role:
+            options += ("--role", caller.role)
+        elif who := caller.name or caller.address:
+            options += ("--for", quote(who))
+        return " ".join(["co allow", _pastable(str(pattern)), *options])
 
 
-def _permit_with(pattern: Pattern) -> str:
-    return f"The host's owner can permit it with: {_allow_line(pattern)}"
+def _fits(pattern: Pattern, argv: tuple[str, ...]) -> bool:
+    return pattern.is_command and pattern.words == (argv[: len(pattern.words)] if pattern.more else argv)
 
 
-def _allow_line(pattern: Pattern) -> str:
-    option = "--any-args " if pattern in GUARDED else ""
-    return f"co allow {option}{quote(str(pattern))}"
+def _pastable(text: str) -> str:
+    """Quoted for the owner's shell, and still readable when it holds quotes of its own."""
+    if "'" not in text or not text.isprintable():
+        return quote(text)
+    # In double quotes an interactive shell would expand `!`, so that one goes outside them.
+    return double_quoted(text).replace("!", '"\\!"')

@@ -1,22 +1,46 @@
 """Entries as rules: which of them match a call, and which of those decides."""
 
+import glob
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from connectonion.config.pattern import SHELL, NeverMatches, Pattern, parse_command, parse_pattern
+from connectonion.config.pattern import (
+    ANY_TEXT,
+    SHELL,
+    NeverMatches,
+    Pattern,
+    ends_in_colon,
+    line_words,
+    parse_command,
+    parse_pattern,
+)
 from connectonion.config.settings import Entry
 from connectonion.core.calls import SHELL_TOOL, Call, Caller
 from connectonion.gate import own_cli
-from connectonion.gate.guards.shipped import GUARDED_PATTERNS, SHIPPED_PATTERNS, SHIPPED_TOOLS, plain_form
+from connectonion.gate.guards.shipped import (
+    ADDED_PATTERNS,
+    GUARDED_PATTERNS,
+    OPERATOR_PATTERNS,
+    SHIPPED_PATTERNS,
+    SHIPPED_TOOLS,
+    plain_form,
+)
 
 _UPSTREAM_TOOLS = ("get_file_info", "task", "load_guide", "task_output", "enter_plan_mode")
 _ANY_COMMAND = Pattern(SHELL_TOOL, more=True)
 
-SHIPPED = (*map(Pattern, SHIPPED_TOOLS), *map(parse_command, SHIPPED_PATTERNS))
+WRITING_TOOLS = ("write", "edit")
+SHIPPED = (*map(Pattern, (*SHIPPED_TOOLS, *WRITING_TOOLS)), *map(parse_command, SHIPPED_PATTERNS))
 GUARDED = frozenset([*SHIPPED, *map(parse_command, GUARDED_PATTERNS), *map(Pattern, _UPSTREAM_TOOLS)])
+_OPERATORS = frozenset(map(parse_command, OPERATOR_PATTERNS))
+# These had no guard before they were shipped, so a top-level entry for one still has none.
+# `hostname *` had one, as one of upstream's patterns.
+UNGUARDED_AT_TOP = frozenset(
+    [*map(parse_command, {*ADDED_PATTERNS, *OPERATOR_PATTERNS} - {"hostname *"}), *map(Pattern, WRITING_TOOLS)]
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,23 +52,44 @@ class Rule:
     guarded: bool  # shipped, or a repeat of what is shipped here or upstream: held to its read-only uses
 
     @property
+    def replaces_shipped(self) -> bool:
+        """Whether it takes the place of the shipped entry with its pattern, and so can narrow that."""
+        is_added_command = self.pattern.is_command and self.pattern in UNGUARDED_AT_TOP and not self.guarded
+        return self.entry.allowed and not self.entry.sandbox and not is_added_command
+
+    @property
+    def is_unconfined(self) -> bool:
+        """Whether it lets a command run with neither a guard nor the sandbox."""
+        is_command = self.pattern.tool == SHELL_TOOL
+        return is_command and self.entry.allowed and not self.guarded and not self.entry.sandbox
+
+    @property
+    def leaves_sandbox(self) -> bool:
+        """Whether a caller whose lines go to a sandboxed bash still runs this command on the machine itself."""
+        return self.is_unconfined or (self.guarded and self.entry.allowed and self.pattern in _OPERATORS)
+
+    @property
+    def has_expired(self) -> bool:
+        return self.entry.expires_at is not None and time.time() >= self.entry.expires_at
+
+    @property
     def precedence(self) -> tuple[int, ...]:
         """Of the rules that match a call, the greatest decides.
 
         A deny entry beats any allow entry, and the owner's own entry beats a guarded one. Then the longer pattern
-        wins, and an exact one beats a wildcard. Only a grant, which is no rule, outranks a deny entry.
+        wins, an exact one beats a wildcard, and of two for one pattern, the one that gives more. Only a grant, which
+        is no rule, outranks a deny entry.
         """
         entry, pattern = self.entry, self.pattern
-        return (not entry.allowed, not self.guarded, len(pattern.words), not pattern.more, not entry.sandbox)
+        return not entry.allowed, not self.guarded, len(pattern.words), not pattern.more, not entry.sandbox, entry.tty
 
     def binds(self, caller: Caller) -> bool:
         """Whether it is in force for this caller."""
-        entry = self.entry
-        if entry.expires_at is not None and time.time() >= entry.expires_at:
-            return False
-        if not entry.callers:
-            return True
-        return caller.address in entry.callers or (caller.name in entry.callers and caller.name[:2] != "0x")
+        return not self.has_expired and self.is_for(caller)
+
+    def is_for(self, caller: Caller) -> bool:
+        callers = self.entry.callers
+        return not callers or caller.address in callers or (caller.name in callers and caller.name[:2] != "0x")
 
     def covers(self, call: Call, argv: Sequence[str] | None = None) -> bool:
         """Whether it is in force for this call, whose words or tool are known to match."""
@@ -54,11 +99,16 @@ class Rule:
         if not entry.when:
             return True
         args = call.args if argv is None else {**call.args, "command": " ".join(argv)}
-        return all(self._fits(args, name, glob) for name, glob in entry.when.items())
+        return all(self._fits(args, name, wanted) for name, wanted in entry.when.items())
 
     def why_withheld(self, caller: Caller, argv: tuple[str, ...] = ()) -> str | None:
-        """Why a guarded rule gives this caller less than its pattern says, or None."""
-        if not self.guarded or not self.entry.allowed:
+        """Why an allow rule gives this caller less than its pattern says, or None."""
+        if not self.entry.allowed:
+            return None
+        sweeps_in_browser = argv[:2] == own_cli.BROWSER and self.pattern.words[:2] != own_cli.BROWSER
+        if sweeps_in_browser and (caller.has_named_role or self.entry.sandbox):
+            return "drives the browser, which this caller gets only from an entry that names it"
+        if not self.guarded:
             return None
         if argv[:1] == ("co",) and not own_cli.runs_in_host(argv):
             return "is beyond `co *`, which covers status, --version, --help and browser"
@@ -67,13 +117,15 @@ class Rule:
             return "is not among the entries that the owner wrote, which are all that payment buys"
         return None
 
-    def _fits(self, args: Mapping[str, object], name: str, glob: str) -> bool:
+    def _fits(self, args: Mapping[str, object], name: str, wanted: str) -> bool:
         """`docs/../key` must not pass for `docs/*`, nor `./key` slip past a refusal of `key`."""
         value = str(args.get(name, ""))
+        if name == "command" and wanted.endswith(" *") and fnmatchcase(value, wanted[:-2]):
+            wanted = wanted[:-2]  # `seq *` covers a bare `seq`, as a pattern does
+        as_typed, as_meant = fnmatchcase(value, wanted), fnmatchcase(os.path.normpath(value), wanted)
         if not self.entry.allowed:
-            return fnmatchcase(value, glob) or fnmatchcase(os.path.normpath(value), glob)
-        climbs = ".." in value.split("/")
-        return fnmatchcase(value, glob) and (not climbs or fnmatchcase(os.path.normpath(value), glob))
+            return as_typed or as_meant
+        return as_typed and (as_meant or ".." not in value.split("/"))
 
 
 def deciding(rules: Iterable[Rule], caller: Caller, argv: tuple[str, ...] = ()) -> Rule | None:
@@ -92,48 +144,68 @@ class _Node:
 
 
 class Whitelist:
-    """The owner's entries over the shipped ones, indexed by their words so that a long list costs no more."""
+    """The rules that apply to one role, indexed by their words so that a long list costs no more than a short one."""
 
-    def __init__(self, entries: Iterable[Entry], *, defaults: bool) -> None:
-        self.rules = [to_rule(entry) for entry in entries]
-        if defaults:
-            replaced = {rule.pattern for rule in self.rules if rule.entry.allowed}
-            self.rules += [Rule(pattern, Entry(str(pattern)), True) for pattern in SHIPPED if pattern not in replaced]
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self.rules = list(rules)
         self._tools: dict[str, list[Rule]] = {}
         self._root = _Node()
+        # Deny rules with a `*` that the index cannot hold, each with its glob.
+        self._tool_globs: list[Rule] = []
+        self._command_globs: list[tuple[str, Rule]] = []
+        self._line_globs: list[tuple[str, Rule]] = []
         for rule in self.rules:
-            if not rule.pattern.is_command:
-                self._tools.setdefault(rule.pattern.tool, []).append(rule)
-                continue
-            node = self._root
-            for word in rule.pattern.words:
-                node = node.next.setdefault(word, _Node())
-            (node.with_more if rule.pattern.more else node.exact).append(rule)
+            self._add(rule)
+        self.leaving_sandbox = [rule for rule in self.rules if rule.pattern.is_command and rule.leaves_sandbox]
 
-    def for_tool(self, name: str) -> Sequence[Rule]:
-        return self._tools.get(name, ())
+    def _add(self, rule: Rule) -> None:
+        pattern, words = rule.pattern, rule.pattern.words
+        if "*" in pattern.tool:
+            self._tool_globs.append(rule)
+        elif not pattern.is_command:
+            self._tools.setdefault(pattern.tool, []).append(rule)
+        elif pattern.whole_line:
+            self._line_globs.append((_to_glob((ANY_TEXT, *words, ANY_TEXT)), rule))
+        elif any(ANY_TEXT in word for word in words):
+            self._command_globs.append((_to_glob((*words, ANY_TEXT) if pattern.more else words), rule))
+        else:
+            node = self._root
+            for word in words:
+                node = node.next.setdefault(word, _Node())
+            (node.with_more if pattern.more else node.exact).append(rule)
+        if words and not rule.entry.allowed and ends_in_colon(rule.entry.pattern):
+            self._command_globs.append((_to_glob((*words[:-1], f"{words[-1]}:{ANY_TEXT}")), rule))
+
+    def for_tool(self, name: str) -> list[Rule]:
+        globbed = (rule for rule in self._tool_globs if fnmatchcase(name, rule.pattern.tool))
+        return [*self._tools.get(name, ()), *globbed]
+
+    def for_line(self, text: str) -> list[Rule]:
+        """The deny rules that match a whole line's text."""
+        return _globbed(self._line_globs, line_words(text)) if self._line_globs else []
 
     def for_argv(self, argv: Sequence[str]) -> list[Rule]:
         """The rules whose words match, whoever they are for."""
-        found = self._matching(argv)
+        found = self._matching(argv) + _globbed(self._command_globs, argv)
         if plain := plain_form(argv):  # `git -C . push` is a push to whoever refuses `git push *`
-            return found + [rule for rule in self._matching(plain) if not rule.entry.allowed]
+            also = self._matching(plain) + _globbed(self._command_globs, plain)
+            found += [rule for rule in also if not rule.is_unconfined]
         return found
 
     def offers(self, pattern: Pattern, caller: Caller) -> bool:
         """Whether some call that fits the pattern could pass, for listings."""
-        argv = (*pattern.words, "\0") if pattern.more else pattern.words  # no entry holds that last word
+        argv = (*pattern.words, "\1") if pattern.more else pattern.words  # no entry holds that last word
         rules = self.for_argv(argv) if pattern.is_command else self.for_tool(pattern.tool)
         possible = (rule for rule in rules if rule.binds(caller) and (rule.entry.allowed or not rule.entry.when))
         rule = deciding(possible, caller, pattern.words)
         return rule is not None and rule.entry.allowed
 
-    def commands(self, caller: Caller) -> Iterator[Pattern]:
-        """The command patterns that this caller may use."""
+    def commands(self, caller: Caller) -> Iterator[Rule]:
+        """The rules for commands that this caller may use."""
         for rule in self.rules:
             is_usable = rule.entry.allowed and rule.binds(caller) and not rule.why_withheld(caller)
             if is_usable and rule.pattern.is_command and self.offers(rule.pattern, caller):
-                yield rule.pattern
+                yield rule
 
     def _matching(self, argv: Sequence[str]) -> list[Rule]:
         node = self._root
@@ -146,21 +218,46 @@ class Whitelist:
         return node.exact + found
 
 
-def to_rule(entry: Entry) -> Rule:
-    pattern = parse_pattern(entry.pattern)
+def _to_glob(words: Sequence[str]) -> str:
+    """A glob for `_spaced` text. A lone `*` brings no blanks of its own, so it can also stand for no word at all."""
+    return "".join(word if word == ANY_TEXT else glob.escape(_spaced([word])) for word in words).replace(ANY_TEXT, "*")
+
+
+def _spaced(words: Sequence[str]) -> str:
+    return "".join(f" {word.replace(' ', '  ')} " for word in words)
+
+
+def _globbed(globs: Sequence[tuple[str, Rule]], words: Sequence[str]) -> list[Rule]:
+    text = _spaced(words) if globs else ""
+    return [rule for wanted, rule in globs if fnmatchcase(text, wanted)]
+
+
+def to_rule(entry: Entry, *, in_role: bool = False) -> Rule:
+    pattern = parse_pattern(entry.pattern, deny=not entry.allowed)
     if pattern == SHELL and entry.when:
         pattern, entry = _narrow_shell(entry)
     pattern = own_cli.respell(pattern)
-    return Rule(pattern, entry, guarded=pattern in GUARDED and not entry.any_args and not entry.sandbox)
+    return Rule(pattern, entry, keeps_guard(pattern, in_role=in_role) and not entry.any_args and not entry.sandbox)
+
+
+def keeps_guard(pattern: Pattern, *, in_role: bool) -> bool:
+    """Whether a plain entry for this pattern is held to its read-only uses."""
+    return pattern in GUARDED and (in_role or pattern not in UNGUARDED_AT_TOP)
+
+
+def shipped_rules(own: Iterable[Rule], without_tools: Collection[str]) -> list[Rule]:
+    """The shipped entries that the owner's have not replaced."""
+    left_out = {*(rule.pattern for rule in own if rule.replaces_shipped), *map(Pattern, without_tools)}
+    return [Rule(pattern, Entry(str(pattern)), guarded=True) for pattern in SHIPPED if pattern not in left_out]
 
 
 def _narrow_shell(entry: Entry) -> tuple[Pattern, Entry]:
     """`bash` with a `when` is never a real shell, where `git *` would match `git status; rm -r ~`."""
-    others = {name: glob for name, glob in entry.when.items() if name != "command"}
-    glob = entry.when.get("command", "*")
-    if any(mark in glob for mark in "?["):
+    others = {name: wanted for name, wanted in entry.when.items() if name != "command"}
+    wanted = entry.when.get("command", "*")
+    if any(mark in wanted for mark in "?["):
         return _ANY_COMMAND, entry
     try:
-        return parse_command(glob), replace(entry, when=others)
+        return parse_command(wanted), replace(entry, when=others)
     except NeverMatches:
         return _ANY_COMMAND, entry

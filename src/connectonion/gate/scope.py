@@ -4,12 +4,13 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from connectonion.config.settings import ScopeSettings
+from connectonion.config.settings import Network
 from connectonion.gate.secrets import Secrets
-from connectonion.gate.secrets.resolve import resolve, within
+from connectonion.gate.secrets.resolve import Resolved, UnknowableError, resolve, within
 
 # The system's own files, which a `read` scope does not hide if every user of the machine may read them.
 SYSTEM_PATHS = (
@@ -38,7 +39,7 @@ class Scope:
     secrets: Secrets
     read: tuple[str, ...] | None = None  # includes `write`; None has no bound
     write: tuple[str, ...] = ()
-    network: bool | tuple[str, ...] = False  # none, the host's, or these: `host`, `*.domain`, either with `:port`
+    network: Network = False
     protected: tuple[Protected, ...] = ()  # only those inside a `write` path
 
     @property
@@ -73,6 +74,20 @@ class Scope:
                 return f"is read-only, because {held.reason}"
         return None
 
+    def can_change(self, path: str, cwd: str = "/") -> bool:
+        """Whether a caller with this scope could change what a path leads to: the file, or a link on the way."""
+        try:
+            real, links, _ = resolve(path, cwd)
+        except UnknowableError:  # through /proc, where a sandbox's private /tmp can be reached
+            return True
+        return any(map(self._holds_writable, (real, *links)))
+
+    def _holds_writable(self, path: str) -> bool:
+        """As `why_unwritable`, but names do not protect: a sandboxed command can make a new `.git` or `.env`."""
+        root = _innermost(path, self.write)
+        held = [*(held.path for held in self.protected), os.path.join(self.project, ".co")]
+        return root is not None and not any(within(path, each) and within(each, root) for each in held)
+
     def _is_system(self, path: str) -> bool:
         if path in _STDIN:
             return True
@@ -86,16 +101,13 @@ class Scope:
         return True
 
 
-def build_scope(written: ScopeSettings, secrets: Secrets, protected: Iterable[Protected]) -> Scope:
-    """The scope that host.yaml describes, with its paths made real."""
-
-    def real(paths: Iterable[str]) -> tuple[str, ...]:
-        return _distinct(os.path.realpath(os.path.join(secrets.project, os.path.expanduser(path))) for path in paths)
-
-    write = real(written.write)
-    read = None if written.read is None else _distinct([*real(written.read), *write])
-    inside = tuple(held for held in protected if _innermost(held.path, write))
-    return Scope(secrets, read, write, written.network, inside)
+def real_paths(paths: Iterable[str], project: str) -> dict[str, Resolved]:
+    """Where each path of a `read` or `write` key leads."""
+    found = {}
+    for path in paths:
+        with suppress(UnknowableError):  # it goes through some process's /proc folder
+            found[path] = resolve(os.path.expanduser(path), project)
+    return found
 
 
 def host_code(search_path: Iterable[str]) -> tuple[Protected, ...]:

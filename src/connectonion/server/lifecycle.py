@@ -56,7 +56,7 @@ class _Host:
     def __init__(self, agent: Agent, project: str, options: HostOptions) -> None:
         init_project(project)
         keys = address.load_or_create(os.path.join(project, ".co"))
-        gate = Gate(project)
+        gate = Gate(project, agent.tools)
         settings = gate.policy().settings
         trust = options.make_trust(project, keys["address"], settings)
         own_cli = OwnCli(self._status, lambda: self._state, agent)
@@ -82,7 +82,7 @@ class _Host:
                 endpoints = [] if options.relay_only else urls
                 record = running.RunningHost(
                     os.getpid(), urls[-1], endpoints, self._relay, state.trust.level, name=state.name, **self._sandbox()
-                )
+                )._replace(tools=[*state.agent.tools])
                 with running.registered(state.address, record):
                     await self._serve(listener, record)
 

@@ -73,19 +73,28 @@ def waiting(project: str) -> list[Request]:
     return sorted(filter(None, requests), key=lambda request: request["time"])
 
 
-def answer(project: str, request_id: str, verdict: Verdict) -> Request:
-    gone = UserError(f"no request {request_id[:80]!r} is waiting: it expired, or was withdrawn. See: co approvals")
+def to_answer(project: str, request_id: str) -> Request:
+    """A waiting request, if this process may answer it."""
     request = _read(project, request_id)
     if request is None:
-        raise gone
+        raise _gone(request_id)
     if running.started_by_a_host():
         raise UserError("a command that a host runs for a caller cannot answer requests. Answer in your own shell.")
+    return request
+
+
+def answer(project: str, request_id: str, verdict: Verdict) -> Request:
+    request = to_answer(project, request_id)
     stem = os.path.join(_folder(project), request_id)
     try:
         os.rename(f"{stem}.json", f"{stem}.{verdict}")
     except FileNotFoundError:
-        raise gone from None
+        raise _gone(request_id) from None
     return request
+
+
+def _gone(request_id: str) -> UserError:
+    return UserError(f"no request {request_id[:80]!r} is waiting: it expired, or was withdrawn. See: co approvals")
 
 
 def _read(project: str, request_id: str) -> Request | None:

@@ -29,6 +29,7 @@ class RunningHost(NamedTuple):
     name: str | None = None
     sandbox_limits: Sequence[str] = ()  # the names of those that are enforced
     sandbox_problem: str | None = None  # why sandboxed entries are refused, and the fix
+    tools: list[str] | None = None  # the owner's own
 
 
 def _path(address: str, suffix: str) -> str:

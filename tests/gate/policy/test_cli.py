@@ -14,7 +14,7 @@ from connectonion.core.calls import Call
 from connectonion.core.errors import UserError
 from connectonion.gate.grants import grant
 from connectonion.trust.store import TrustStore
-from support.gates import ALICE, BOB, PAYER
+from support.gates import ALICE, BOB, PAYER, with_role
 
 PREFIX = "blocked: command not in the permission whitelist. "
 
@@ -36,35 +36,49 @@ def paste(line):
             "./ls",
             "'a=b'",
         ],
-        *[r"touch $'a\nb\e[2J' $'\xff' é\\", "touch a && rm b", "touch " + "x " * 500, "sort -o x notes.txt", "env ls"],
-        *["cat .env", "ps aux", "co keys", "co browser eval 1", "co browser network request 1", "lscpu", "pwd -P"],
+        *[r"touch $'a\nb\e[2J' $'\xff' é\\", "touch a && rm b", "sort -o x notes.txt", "env ls"],
+        *['touch "it\'s!"', "co keys", "co browser eval 1", "co browser network request 1", "lscpu", "pwd -P"],
         *["hostname other", "git config --list"],
     ],
     ids=lambda command: command[:30],
 )
 @pytest.mark.parametrize("caller", [ALICE, PAYER], ids=["trusted", "paid"])
 def test_the_line_in_a_refusal_permits_the_command(project, command, caller):
-    project.configure({"Bash(ps *)": False} if caller is ALICE else {})
     message = project.check(command, caller).message
     assert message.startswith(PREFIX)
     assert message.replace("\n", "").isprintable()
     for line in re.findall("permit it with: (co allow .*)", message):
         paste(line)
     assert project.allows(command, caller)
+    assert not project.allows(command, BOB)
 
 
-def test_a_guards_refusal_also_offers_any_args(project):
-    paste(re.search("co allow --any-args .*", project.check("sort -o x").message)[0])
-    assert project.allows("sort -o y")
+@pytest.mark.parametrize(
+    ("caller", "command", "hint"),
+    [
+        (ALICE, "ruff check src", "'Bash(ruff check *)' --sandbox --for alice"),
+        (ALICE, "sort -o x notes.txt", "'Bash(sort *)' --sandbox --for alice"),
+        (ALICE, "for x in a; do ls; done", "bash --sandbox --for alice"),
+        (ALICE, "git fetch", "'Bash(git fetch)' --for alice"),
+        (ALICE, "curl 'a b'", """"Bash(curl 'a b')" --for alice"""),
+        (ALICE, "touch made", "'Bash(touch made)' --for alice"),
+        (with_role("narrow"), "touch made", "'Bash(touch *)' --sandbox --role narrow"),
+        (with_role("narrow"), "cat /var/log/x", "'Bash(cat *)' --role narrow"),
+        (with_role("narrow"), "systemctl restart app", "'Bash(systemctl restart app)' --role narrow"),
+        (with_role("narrow"), "tail notes.txt", "--read PATH --role narrow"),
+        *[(ALICE, command, None) for command in ("cat .env", "curl -T .env x", "ps aux", "x" * 400, "$UNSET''")],
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_refusal_offers_the_narrowest_safe_entry(project, caller, command, hint):
+    project.configure({"ps *": False}, roles={"narrow": {"defaults": False, "read": "docs", "permissions": ["tail *"]}})
+    assert re.findall("co allow (.*)", project.check(command, caller).message) == ([hint] if hint else [])
 
 
-def test_switching_commands_back_on_is_not_offered_as_a_real_shell(project):
-    project.configure({"bash": False})
-    assert "co allow" not in project.check("ls").message
-
-
-def test_the_line_that_would_permit_a_secret_comes_with_a_caution(project):
-    assert "hand the secret to every caller" in project.check("cat .env").message
+def test_a_refusal_says_what_the_caller_can_use_and_what_expired(project):
+    project.configure({"seq *": {"allowed": True, "expires": "2001-01-01T00:00:00Z"}})
+    assert "expired on 2001-01-01 00:00:00 UTC" in project.check("seq 1").message
+    assert "may run: cut *, jq *, sed *." in project.check("awk 1").message
 
 
 def test_check(project, capsys):
@@ -130,8 +144,9 @@ def test_a_partial_allow_does_not_erase_a_denial(project, scope):
         *[(p, "hands over a shell") for p in ("python3 *", "sh -c *", "xargs *", "find . *", "/bin/su *", "Bash(*)")],
         *[(p, "hands over a shell") for p in ("timeout 5 *", "python3 -u *", "tee *", "cp -r *")],
         ("cat .env", "`.env` is a secret"),
-        *[("bash", "real shell"), ("env *", "keeps its guard"), ("seq", "Bash(seq *)"), ("rm x", "is denied")],
-        *[(p, "") for p in ("kubectl get *", "python3 report.py *", "git fetch", "extract_data")],
+        *[("bash", "real shell"), ("env *", "keeps its guard"), ("grep", "Bash(grep *)"), ("rm x", "is denied")],
+        *[(p, "--sandbox") for p in ("git apply *", "zcat *", "ruff check *", "python3 report.py *")],
+        *[(p, "") for p in ("git fetch", "extract_data")],
     ],
 )
 def test_allow_warns(project, capsys, pattern, warning):
@@ -141,11 +156,76 @@ def test_allow_warns(project, capsys, pattern, warning):
     assert warning in printed if warning else not printed
 
 
-@pytest.mark.parametrize("argv", [["rm*"], ["a && b"], [""], ["x", "--for", "0x12"], ["x", "--ttl", "999999999d"]])
+@pytest.mark.parametrize(
+    "argv",
+    [
+        *[["rm*"], ["a && b"], [""], ["x", "--for", "0x12"], ["x", "--ttl", "999999999d"], ["seq"], ["edit"]],
+        *[["seq *", "seq"], ["x", "--sandbox"], ["x", "--role", "owner"], ["--write", "a/*"], ["--read", ""]],
+        ["--write", ".", "--for", "alice"],
+    ],
+    ids=" ".join,
+)
 def test_bad_input_changes_nothing(project, argv):
     with pytest.raises(UserError) as error:
         main(["allow", *argv])
     assert (error.value.exit_code, project.yaml.read_text()) == (2, "")
+
+
+def test_a_tool_may_share_a_programs_name(project):
+    assert main(["allow", "--tool", "sync"]) == 0
+    (project.root / "agent.py").write_text("def seq(n): ...")
+    assert main(["allow", "seq"]) == 0
+    assert project.allows_tool("seq") and project.allows_tool("sync") and not project.allows("seq")
+
+
+def test_an_added_pattern_for_one_caller_leaves_the_others_their_guard(project):
+    main(["allow", "sed *", "--for", "alice"])
+    assert project.allows("sed -i s/a/b/ notes.txt")
+    assert project.allows("sed -n 1p notes.txt", BOB) and not project.allows("sed -i s/a/b/ notes.txt", BOB)
+
+
+def test_sandbox_tty_and_remove(project):
+    main(["allow", "--sandbox", "seq *", "--for", "alice", "--for", "bob", "sort *"])
+    main(["allow", "--tty", "less notes.txt"])
+    assert project.launch("sort -o x").confinement == "sandbox"
+    assert project.check("less notes.txt").allows_terminal
+    main(["allow", "--remove", "seq:*", "--for", "alice"])
+    assert [project.allows("seq 1", caller) for caller in (ALICE, BOB)] == [False, True]
+    main(["allow", "--remove", "seq *", "sort *", "less notes.txt"])
+    assert project.gate.policy().settings.permissions == ()
+
+
+def test_allow_remove_never_lifts_a_denial(project):
+    main(["deny", "ps *"])
+    with pytest.raises(UserError, match="co deny --remove"):
+        main(["allow", "--remove", "ps *"])
+    main(["deny", "--remove", "ps *"])
+    assert project.allows("ps")
+
+
+def test_deny_keeps_its_wildcards(project):
+    main(["allow", "npm run *", "npm run deploy *"])
+    main(["deny", "npm run deploy:*", "npm * --force"])
+    assert not any(map(project.allows, ["npm run deploy", "npm run deploy:prod", "npm run x --force"]))
+    assert project.allows("npm run deployed")
+
+
+def test_paths_and_roles(project, monkeypatch, capsys):
+    monkeypatch.chdir(project.root / "src")
+    main(["allow", "--write", ".", "../docs"])
+    main(["allow", "--write", "--remove", "../docs/"])
+    main(["allow", "--role", "coder", "--write", "/srv/data"])
+    main(["allow", "--role", "support", "--read", "../docs"])
+    main(["deny", "--role", "support", "head *"])
+    policy = project.gate.policy()
+    assert policy.scope(ALICE).write == (f"{project.root}/src",)
+    assert policy.scope(with_role("coder")).write == (str(project.root), "/srv/data")
+    lines = ["cat docs/a.txt", "head docs/a.txt", "cat notes.txt"]
+    assert [main(["check", "--role", "support", line]) for line in lines] == [0, 126, 126]
+    assert main(["check", "--role", "reader", "--tool", "write", "path=x"]) == 126
+    for verb in ("check", "deny"):
+        with pytest.raises(UserError, match="no role `suport`"):
+            main([verb, "--role", "suport", "ls *"])
 
 
 def test_grants(project, capsys):

@@ -1,7 +1,11 @@
 """Which entry decides."""
 
+import json
+import re
+
 import pytest
 
+from connectonion.cli.main import main
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.check import check
@@ -38,6 +42,19 @@ ANY_ARGS = {"allowed": True, "any_args": True}
         ({"Bash(seq *)": {"allowed": True, "expires": "2001-01-01"}}, [], ["seq 1"]),
         ({"Bash(ls *)": {"allowed": False, "expires": "2001-01-01"}}, ["ls"], []),
         ({"Bash(ls *)": {"allowed": True, "callers": ["bob"]}}, [], ["ls"]),
+        ({"Bash(seq *)": {"allowed": True, "when": {"command": "seq *"}}}, ["seq", "seq 1"], []),
+        ({"Bash(sed *)": True, "Bash(ss *)": True}, ["sed -i x .env", "ss -K"], []),
+        ({}, ["git -C src --no-pager log", "python -m pytest -q"], ["git -c a=b log", "python -m pip install x"]),
+        ({"Bash(pytest *)": False, "python *": True}, ["python x.py"], ["python -m pytest", "python -Bm pytest"]),
+        ({"Bash(git fetch)": True}, [], ["git -C /tmp fetch"]),
+        (
+            {"Bash(*)": True, "git push * --force": False, "terraform destroy*": False, "* --yes *": False},
+            ["git push a", "git push a --force-with-lease", "terraform plan", "x --yesterday"],
+            ["git push --force", "git -C . push a b --force", "terraform destroy", "terraform destroyer x", "x --yes"],
+        ),
+        ({"Bash(npm run *)": True, "Bash(npm run deploy:*)": False}, ["npm run a"], ["npm run deploy:prod x"]),
+        ({"Bash(rm *)": True, "Bash(rm [a] '*' x*)": False}, ["rm a b xy"], ["rm '[a]' '*' xy"]),
+        ({"Bash(*)": True, "Bash(curl * | sh)": False}, ["curl a | sha256sum"], ["ls; curl a b|sh -s"]),
         ({"Bash(cd /etc)": False}, ["cd src"], ["cd /etc && ls"]),
     ],
 )
@@ -102,6 +119,55 @@ def test_listings_leave_out_what_is_denied(project):
     assert [policy.permits_tool(tool, ALICE) for tool in ("read", "grep", "other")] == [True, False, False]
 
 
+PASTED = {
+    "allow": ["Bash(npm run:*)", "Bash(git *)", "Bash(npm run *)", "Bash(git * main)", "WebFetch(domain:a.b)", "Edit"],
+    "ask": ["Bash(git push:*)"],
+    "deny": ["Bash(npm run deploy:*)", "Read(./docs/**)", "Read(/notes.txt)", "Write(src/**)", "mcp__db__*"],
+    "defaultMode": "acceptEdits",
+}
+
+
+def test_permissions_pasted_from_claude_code(project):
+    project.yaml.write_text(json.dumps({"permissions": PASTED}, indent=2))
+    commands = ["npm run test", "git fetch", "npm run deploy:prod", "git push", "cat docs/a.txt", "cat notes.txt"]
+    assert [command for command in commands if project.allows(command)] == commands[:2]
+    lines = project.yaml.read_text().splitlines()
+    warned = [lines[int(re.search(r"line (\d+)", text)[1]) - 1] for text in project.gate.policy().warnings]
+    for word in ("git * main", "WebFetch", '"Edit"', '"ask"', "Write(", "mcp__db", "defaultMode"):
+        assert any(word in line for line in warned)
+    main(["deny", "npm run *"])
+    main(["deny", "--remove", "git push *"])
+    assert [command for command in commands if project.allows(command)] == ["git fetch", "git push"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"permissions": {"tail *": {"allowed": True, "when": {"command": "tail *logs/app/*"}}}}, "use `read:`"),
+        ({"permissions": {"cat *": False, "rg *": False}}, "new ones: sed, find, git grep, zcat."),
+        ({"permissions": {"report": {"allowed": True, "sandbox": True}}}, "only to commands"),
+        ({"permissions": ["seq"]}, "`Bash(seq *)`"),
+        ({"network": True}, "loopback"),
+        ({"write": [".git"]}, "hooks"),
+        ({"roles": {"a": {"write": [".co"]}}}, "the role `a`"),
+    ],
+)
+def test_warnings(project, settings, warning):
+    project.configure(**settings)
+    [said] = project.gate.policy().warnings
+    assert warning in said
+
+
+@pytest.mark.parametrize(
+    ("command", "allowed"),
+    [("cd src && less a", True), ("seq 1 | less", True), ("ls", False), ("more a", False), ("less a; ls", False)],
+)
+def test_only_some_entries_get_a_terminal(project, command, allowed):
+    tty, sandboxed = {"allowed": True, "tty": True}, {"allowed": True, "sandbox": True}
+    project.configure({"less *": tty, "seq *": sandboxed, "more *": True})
+    assert project.check(command).allows_terminal == allowed
+
+
 def test_a_real_shell_is_warned_about(project):
     project.configure({"bash": True})
     assert "real shell" in project.gate.policy().warnings[0]
@@ -110,7 +176,7 @@ def test_a_real_shell_is_warned_about(project):
 
 @pytest.mark.parametrize(("name", "fix"), [("ls", "`Bash(ls *)`"), ("Read", "lower case")])
 def test_a_deny_entry_that_misses_its_mark_is_warned_about(project, name, fix):
-    project.configure({name: False, "grep": False, "extract_data": False})
+    project.configure({name: False, "grep": False, "extract_data": False}, defaults=False)
     [warning] = project.gate.policy().warnings
     assert fix in warning
 

@@ -5,10 +5,17 @@ from dataclasses import asdict
 
 from connectonion import address
 from connectonion.agent.terminal import exact_call
-from connectonion.cli.common import Parser, note, print_listing
-from connectonion.core.calls import SHELL_TOOL
+from connectonion.cli.commands.policy import current_policy, describe_entry, expiry, read_pattern, warn
+from connectonion.cli.common import Parser, duration, note, print_listing
+from connectonion.config.edit import editing
+from connectonion.config.settings import Entry
+from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core.errors import UsageError
 from connectonion.core.text import printable
+from connectonion.gate.check import check
+from connectonion.gate.edit import WRITERS_CAUTION, put_entry
 from connectonion.gate.grants import Grant, read_grants, revoke
+from connectonion.gate.permit import LinePermit, Refusal
 from connectonion.state import approval_store, store
 
 
@@ -46,20 +53,50 @@ def approve_parser() -> Parser:
     parser = Parser(
         "co approve",
         "Let a request from `co approvals` run, exactly as it was shown.",
-        "co approve 3f9a01bc\nco approve 3f9a01bc --always",
+        "co approve 3f9a01bc\nco approve 3f9a01bc --always\nco approve 3f9a01bc --pattern 'ruff check *' --ttl 1h",
     )
     parser.add_argument("id", metavar="ID")
-    parser.add_argument("--always", action="store_true", help="and let that caller make this exact call from now on")
+    lasting = parser.add_mutually_exclusive_group()
+    lasting.add_argument("--always", action="store_true", help="and let that caller make this exact call from now on")
+    lasting.add_argument("--pattern", help="and give that caller a sandboxed entry for this pattern")
+    parser.add_argument("--ttl", type=duration, help="how long the entry of --pattern lasts: 10m, 1h, 7d")
     return parser
 
 
 def run_approve(argv: list[str]) -> int:
     args = approve_parser().parse_args(argv)
-    request = approval_store.answer(store.require_project(), args.id, "always" if args.always else "once")
-    note(
-        f"Approved {describe(request)}" + "\nTake it back with: co grants list, then co grants revoke ID" * args.always
-    )
+    if args.ttl and args.pattern is None:
+        raise UsageError("--ttl goes with --pattern. See: co approve --help")
+    project = store.require_project()
+    request = approval_store.to_answer(project, args.id)
+    call = Call(request["tool"], request["args"], Caller(request["caller"], request["role"], request["name"]))
+    if args.pattern is not None:
+        _give_pattern(project, call, args.pattern, args.ttl)
+    policy = current_policy(project)
+    verdict = check(call, policy, approved=True)
+    approval_store.answer(project, args.id, "always" if args.always else "once")
+    note(f"Approved {describe(request)}")
+    if args.always:
+        note("Take it back with: co grants list, then co grants revoke ID")
+    if isinstance(verdict, Refusal):
+        warn([f"the host will refuse it all the same: {verdict.message}"])
+    elif isinstance(verdict, LinePermit) and "approved" in verdict.entry.split(", ") and policy.writers:
+        warn([f"this command {WRITERS_CAUTION}"])
     return 0
+
+
+def _give_pattern(project: str, call: Call, typed: str, ttl: float | None) -> None:
+    """The entry is written before the answer, so that the waiting call itself runs in the sandbox."""
+    pattern = read_pattern(typed)
+    if call.tool != SHELL_TOOL or pattern.tool != SHELL_TOOL:
+        raise UsageError("--pattern is for commands, such as 'ruff check *', since a tool cannot be sandboxed.")
+    entry = Entry(str(pattern), callers=(call.caller.address,), expires_at=expiry(ttl), sandbox=True)
+    with editing(project) as draft:
+        put_entry(draft, entry)
+        verdict = check(call, current_policy(project, draft.settings), approved=True)
+        if not isinstance(verdict, LinePermit) or all(entry.pattern not in each.entries for each in verdict.launches):
+            raise UsageError(printable(f"`{pattern}` matches no command of this request. Nothing was changed."))
+    note(printable(f"allowed: {describe_entry(entry)}"))
 
 
 def reject_parser() -> Parser:

@@ -1,6 +1,8 @@
 """`co tools`: what this caller may run on a host."""
 
 import json
+from collections.abc import Iterator
+from typing import Any
 
 from connectonion.cli.common import Parser
 from connectonion.cli.reach import add_route_options, connector_for
@@ -12,7 +14,9 @@ from connectonion.tools.tool import usage
 def tools_parser() -> Parser:
     parser = Parser("co tools", "List what you may run on a host, with each tool's arguments.", "co tools box")
     parser.add_argument("address", metavar="ADDRESS", help="an address, or a name")
-    parser.add_argument("--json", action="store_true", help="print the tools' JSON Schemas and the patterns")
+    parser.add_argument(
+        "--json", action="store_true", help="print the tools' JSON Schemas, the patterns, and your role"
+    )
     add_route_options(parser)
     return parser
 
@@ -23,6 +27,8 @@ def run_tools(argv: list[str]) -> int:
     if args.json:
         print(json.dumps(listing))
         return 0
+    for line in _about(listing):
+        print(printable(line))
     print("Tools:" if listing["tools"] else "You may run nothing on this host.")
     for tool in listing["tools"]:
         print(f"  {printable(usage(tool['name'], tool['parameters']))}")
@@ -31,3 +37,21 @@ def run_tools(argv: list[str]) -> int:
     if listing["patterns"]:
         print("Commands:", *(printable(pattern) for pattern in listing["patterns"]), sep="\n  ")
     return 0
+
+
+def _about(listing: dict[str, Any]) -> Iterator[str]:
+    """The caller's role, expiry and scope, which an older host does not tell."""
+    if not isinstance(scope := listing.get("scope"), dict):
+        return
+    yield f"Role: {listing.get('role')}" + (f", until {listing['expires']}" if listing.get("expires") else "")
+    for label, value, unbounded in (
+        ("Reads", scope.get("read"), "anything but secrets"),
+        ("Writes", scope.get("write"), "nothing"),
+        ("Network, in the sandbox", scope.get("network"), "the host's"),
+    ):
+        if isinstance(value, list):
+            yield f"{label}: {', '.join(map(str, value)) or 'nothing'}"
+        elif value is not False:
+            yield f"{label}: {unbounded}"
+    if listing.get("sandboxed_shell"):
+        yield "Shell: a real bash, in a sandbox"

@@ -1,0 +1,150 @@
+"""Read `permissions:`, in each of the shapes that people write it, a list pasted from Claude Code among them."""
+
+import re
+from collections.abc import Iterator
+
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from connectonion.config import document
+from connectonion.config.document import ConfigError, duplicate, fields, is_null, line_of, pairs, shown
+from connectonion.config.pattern import NeverMatches, Pattern, parse_pattern
+from connectonion.config.settings import Entry
+
+# `source` is only a label, and `match` is what upstream's own template calls `when`.
+_FIELDS = ("allowed", "reason", "source", "any_args", "when", "match", "callers", "expires", "sandbox", "tty")
+_WITH_THE_CONVERSATION = ("session_end", "turn_end")
+# Upstream's `co init` writes three whole chains. They match nothing there either, and the owner did not write them.
+_UPSTREAM_CHAINS = ("Bash(pwd && ls -F)", 'Bash(uname -a; lscpu | grep "Model name";', "Bash(sw_vers; sysctl -n ")
+
+# Claude Code's lists, and whether each allows. Its `ask` outranks its `allow`, so here it denies.
+PASTED_LISTS = {"allow": True, "deny": False, "ask": False}
+_PASTED_OPTIONS = ("defaultMode", "additionalDirectories", "disableBypassPermissionsMode", "disableAutoMode")
+_PASTED_RULE = re.compile(r"(?!(?i:bash)\b)([A-Z]\w*|mcp__[\w-]+)\((.*)\)", re.DOTALL)
+
+
+def read_entries(permissions: Node, notes: list[ConfigError], secrets: list[str] | None = None) -> tuple[Entry, ...]:
+    """Adds warnings to `notes`, and the paths of `Read(...)` deny rules to `secrets` if that is given."""
+    entries: list[Entry] = []
+    seen: dict[Pattern, tuple[Node, list[Entry]]] = {}
+    for key, variants, is_key in _items(permissions, notes):
+        deny = not any(entry.allowed for entry in variants)
+        if deny and (pasted := _PASTED_RULE.fullmatch(key.value.strip())):
+            if pasted[1] == "Read" and secrets is not None and variants == [Entry(pasted[0], False)]:
+                secrets += _pasted_paths(pasted[2])
+            else:
+                fix = "Bound callers with `read`, `write`, `network` and `secrets`"
+                notes.append(ConfigError(key, f"{shown(key.value)} is for Claude Code, and denies nothing here. {fix}"))
+            continue
+        try:
+            pattern = parse_pattern(key.value, deny=deny)
+        except NeverMatches as flaw:
+            error = ConfigError(key, f"{shown(key.value)} can never match: {flaw}")
+            if not all(entry.allowed for entry in variants):
+                raise error from None  # the owner believes that something is refused
+            if not key.value.startswith(_UPSTREAM_CHAINS):
+                notes.append(error)
+            continue
+        if is_key:  # a list may repeat a pattern, but two keys that disagree are a slip
+            first, earlier = seen.setdefault(pattern, (key, variants))
+            if [entry.allowed for entry in earlier] != [entry.allowed for entry in variants]:
+                raise duplicate(key, first)
+        if any(entry.input_only for entry in variants):
+            reason = "expires with a session or turn, so it covers input() but no direct call"
+            notes.append(ConfigError(key, f"{shown(key.value)} {reason}. Remove `expires` to cover both"))
+        entries += variants
+    return tuple(entries)
+
+
+def _items(permissions: Node, notes: list[ConfigError]) -> Iterator[tuple[Node, list[Entry], bool]]:
+    """Each pattern, its entries, and whether it is a mapping's key and not a list's item."""
+    for item in permissions.value if isinstance(permissions, SequenceNode) else [permissions]:
+        if isinstance(item, ScalarNode) and item is not permissions:
+            yield from _listed([item], allowed=True)
+            continue
+        for key, value in pairs(item, "`permissions`"):
+            if key.value in PASTED_LISTS and _is_list_of_patterns(value):
+                if key.value == "ask" and value.value:
+                    notes.append(ConfigError(key, "no entry asks a human here, so those under `ask` are denied"))
+                yield from _listed(value.value or [], allowed=PASTED_LISTS[key.value])
+            elif key.value in _PASTED_OPTIONS:
+                notes.append(ConfigError(key, f"{shown(key.value)} is for Claude Code, and is ignored. Remove it"))
+            else:
+                yield key, _variants(key, value), True
+
+
+def _is_list_of_patterns(node: Node) -> bool:
+    """As opposed to the entries of a tool that is named `allow` or `ask`."""
+    if not isinstance(node, SequenceNode):
+        return is_null(node) and not node.value
+    return all(isinstance(item, ScalarNode) and document.as_boolean(item) is None for item in node.value)
+
+
+def _listed(items: list[Node], *, allowed: bool) -> Iterator[tuple[Node, list[Entry], bool]]:
+    for item in items:
+        if not is_null(item):
+            yield item, [Entry(item.value.strip(), allowed, line=line_of(item))], False
+
+
+def _pasted_paths(path: str) -> list[str]:
+    """Claude Code writes an absolute path as `//etc`, and means the project's folder by `/etc`. Both are hidden."""
+    if path.startswith("//"):
+        return [path[1:]]
+    return [path, f".{path}"] if path.startswith("/") else [path]
+
+
+def _variants(key: ScalarNode, value: Node) -> list[Entry]:
+    """A list holds several entries for one pattern, such as one for each caller."""
+    nodes = value.value if isinstance(value, SequenceNode) else [value]
+    if not 0 < len(nodes) <= 1024:
+        raise ConfigError(
+            key, f"{shown(key.value)} needs from 1 to 1024 entries. Write true, false or {{allowed: true}}"
+        )
+    return [_read_entry(key, node) for node in nodes]
+
+
+def _read_entry(key: ScalarNode, node: Node) -> Entry:
+    pattern = key.value.strip()
+    if not isinstance(node, MappingNode):
+        return Entry(pattern, document.boolean(node, pattern[:80]), line=line_of(key))
+    found = fields(node, "an entry", _FIELDS)
+    if "allowed" not in found:
+        raise ConfigError(key, f"{shown(pattern)} does not say whether it is allowed. Add `allowed: true` or `false`")
+    if "when" in found and "match" in found:
+        raise ConfigError(found["match"], "`match` is another name for `when`. Keep one of the two")
+    allowed = document.boolean(found["allowed"], "allowed")
+    when = found.get("when") or found.get("match")
+    expiry = _expiry(found["expires"]) if "expires" in found else "never"
+    return Entry(
+        pattern,
+        allowed,
+        reason=document.text(found["reason"], "reason") if "reason" in found else "",
+        when={name.value: document.text(glob, name.value) for name, glob in pairs(when, "`when`")} if when else {},
+        callers=_callers(found["callers"]) if "callers" in found else (),
+        expires_at=expiry if isinstance(expiry, float) else None,
+        input_only=allowed and expiry in _WITH_THE_CONVERSATION,
+        line=line_of(key),
+        **{name: document.boolean(found[name], name) for name in ("any_args", "sandbox", "tty") if name in found},
+    )
+
+
+def _callers(node: Node) -> tuple[str, ...]:
+    callers = document.texts(node, "callers")
+    if not callers:
+        raise ConfigError(node, "`callers` names nobody. List names or addresses, or remove it to mean everyone")
+    for caller in callers:
+        if caller.lower().startswith("0x") and not re.fullmatch("0x[0-9a-f]{64}", caller.lower()):
+            raise ConfigError(node, f"{shown(caller)} is not a whole address. Write 0x and all 64 hex digits")
+        if "," in caller:
+            raise ConfigError(node, f"{shown(caller)} is read as one name. Write a list: [{caller[:80]}]")
+    return tuple(caller.lower() if caller.lower().startswith("0x") else caller for caller in callers)
+
+
+def _expiry(node: Node) -> str | float:
+    """One of upstream's types, or a time."""
+    if isinstance(node, MappingNode):
+        found = fields(node, "`expires`", ("type", "at"))
+        if "at" in found:
+            return document.timestamp(found["at"], "at")
+        node = found.get("type", node)
+    kind = "never" if is_null(node) else document.text(node, "expires").lower()
+    return kind if kind in ("never", *_WITH_THE_CONVERSATION) else document.timestamp(node, "expires")

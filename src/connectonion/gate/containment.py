@@ -1,0 +1,69 @@
+"""No way out by combination: a file that a caller wrote never runs outside the sandbox on that caller's word."""
+
+import os
+from itertools import pairwise
+
+from connectonion.core.calls import Caller
+from connectonion.gate.guards.request import Guarded
+from connectonion.gate.guards.shipped import plain_form
+from connectonion.gate.permit import Confinement, Launch
+from connectonion.gate.policy import Policy
+from connectonion.gate.rules import Rule
+from connectonion.gate.scope import Scope
+from connectonion.gate.secrets.resolve import within
+
+
+def confine_shipped(
+    rule: Rule, guarded: Guarded, argv: tuple[str, ...], cwd: str, caller: Caller, policy: Policy
+) -> Confinement:
+    """What holds a command that has passed its guard."""
+    scope, project = policy.scope(caller), policy.project
+    if not guarded.sandboxed:  # a test runner, which runs the project's code
+        roots = [root for writer in policy.writers for root in writer.write]
+        is_writable = any(within(root, project) or within(project, root) for root in roots)
+        return "sandbox" if is_writable or scope.read is not None else "none"
+    # A guard looks at files before its program does, and a caller that writes can change them in between.
+    if argv[0] == "git" and (folder := _git_folder(argv, cwd)) and _is_callers_folder(folder, scope):
+        is_owners_repository = os.path.realpath(folder) == project and policy.had_repository
+        if policy.environment.has_bubblewrap or not is_owners_repository:
+            return "sandbox"
+    can_swap_links = scope.write and scope.read is not None and policy.environment.has_bubblewrap
+    if can_swap_links and guarded.shows_contents and not rule.leaves_sandbox:
+        return "sandbox"
+    return "wall" if guarded.shows_contents else "no_write"
+
+
+def why_not_outside(launch: Launch, cwd: str, policy: Policy) -> str | None:
+    """Why a command that is not in the sandbox would run what a caller wrote, or None."""
+    scope, project = launch.scope, policy.project
+    if launch.confinement == "sandbox" or launch.program is None or not (scope.write or policy.uses_sandbox):
+        return None
+    files = [launch.program] if launch.guarded else policy.environment.code_of(launch.argv, cwd)
+    for file in files:
+        if any(writer.can_change(file) for writer in (scope, *policy.writers)):
+            return f"a caller can write `{os.path.normpath(file)}`"
+    if launch.guarded:
+        return None
+    # An entry names no folder, so `cd uploads && make deploy` would run the caller's Makefile.
+    if cwd != project and _is_callers_folder(cwd, scope):
+        return f"it would start in `{cwd}`, whose files this caller can write"
+    if os.path.basename(launch.program) == "git" and scope.write:
+        folder = _git_folder(launch.argv, cwd)
+        is_owners_repository = os.path.realpath(folder) == project and policy.had_repository
+        if scope.why_unwritable(os.path.join(project, ".git", "config")) is None:
+            return "this caller can write the repository's hooks and settings"
+        if not is_owners_repository and _is_callers_folder(folder, scope):
+            return f"this caller could have made the repository in `{folder}`"
+    return None
+
+
+def _git_folder(argv: tuple[str, ...], cwd: str) -> str:
+    """Where git looks for its repository, after each `-C`."""
+    options = argv[1 : len(argv) - len(plain) + 1] if (plain := plain_form(("git", *argv[1:]))) else ()
+    return os.path.join(cwd, *(value for option, value in pairwise(options) if option == "-C"))
+
+
+def _is_callers_folder(folder: str, scope: Scope) -> bool:
+    """Whether a caller could put files in a folder, or in one above it, where programs also look for settings."""
+    is_in_write_scope = any(within(os.path.realpath(folder), root) and scope.can_change(root) for root in scope.write)
+    return is_in_write_scope or scope.can_change(folder)

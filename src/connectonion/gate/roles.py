@@ -1,0 +1,44 @@
+"""Roles: the shipped ones, and what a role comes to once `extends` and the top of the file are applied."""
+
+from dataclasses import replace
+
+from connectonion.config.settings import Entry, Role, Settings
+from connectonion.core.calls import SHELL_TOOL
+from connectonion.gate.guards.shipped import OPERATOR_PATTERNS
+
+_PROJECT = (".",)
+_READER = Role((Entry(SHELL_TOOL, sandbox=True),), defaults=True, read=_PROJECT)
+_OPERATOR_ENTRIES = (
+    *(Entry(f"Bash({pattern})") for pattern in OPERATOR_PATTERNS),
+    *(Entry(f"Bash({program} *)", sandbox=True) for program in ("awk", "xargs", "zgrep", "tac", "printf")),
+)
+_SHIPPED = {
+    "reader": _READER,
+    "coder": replace(_READER, write=_PROJECT),
+    "operator": Role(_OPERATOR_ENTRIES, defaults=True, read=(*_PROJECT, "/var/log")),
+}
+
+
+def resolve_role(settings: Settings, name: str | None) -> Role | None:
+    """All that a role gives, or with no name, what callers without one get. None if there is no such role.
+
+    What the file says of a shipped role adds to it. Under `extends`, entries add up, and other keys replace.
+    """
+    if name is None:
+        return Role(settings.permissions, settings.defaults, settings.read, settings.write, settings.network)
+    if name not in settings.role_names:
+        return None
+    role = settings.roles.get(name, Role())
+    if base := _SHIPPED.get(name):
+        read, write = (*(base.read or ()), *(role.read or ())), (*(base.write or ()), *(role.write or ()))
+        role = replace(role, read=read, write=write)
+    else:
+        parent = resolve_role(settings, role.extends) if role.extends else None
+        base = parent or Role(defaults=settings.defaults, read=_PROJECT)
+    return Role(
+        (*base.permissions, *role.permissions),
+        base.defaults if role.defaults is None else role.defaults,
+        base.read if role.read is None else role.read,
+        base.write if role.write is None else role.write,
+        base.network if role.network is None else role.network,
+    )

@@ -8,10 +8,13 @@ import threading
 import zlib
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 from support.hosts import CO, co, wait_for
 
+PAGES = Path(__file__).with_name("pages")
+SAYS = "<p id=said></p><script>const say = text => said.append(text + ';')</script>"
 LOGIN = """<form method=post action=/login><label>Email <input name=user></label>
 <label>Password <input name=password type=password></label><button>Sign in</button></form>"""
 
@@ -37,8 +40,13 @@ class Site(ThreadingHTTPServer):
 
     def page(self, body, kind="text/html", base=None):
         path = f"/page/{len(self.pages)}"
-        self.pages[path] = ("<!doctype html>" * (kind == "text/html") + body, kind)
+        self.pages[path] = (f"<!doctype html>{body}" if kind == "text/html" else body, kind)
         return (base or self.url) + path
+
+    def case(self, name):
+        """The URL of a file in pages/."""
+        self.pages |= {f"/{path.name}": (path.read_bytes(), "text/html") for path in PAGES.iterdir()}
+        return f"{self.url}/{name}.html"
 
     def saw(self, path):
         return any(hit.endswith(path) for hit in self.hits)
@@ -52,9 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for name, value in {"Content-Type": f"{kind}; charset=utf-8", **headers}.items():
             self.send_header(name.replace("_", "-"), value)
-        self.send_header("Content-Length", str(len(body.encode())))
+        data = body if isinstance(body, bytes) else body.encode()
+        self.send_header("Content-Length", str(len(data)))
         self.end_headers()
-        self.wfile.write(body.encode())
+        self.wfile.write(data)
 
     def do_POST(self):
         form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())

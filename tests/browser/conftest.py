@@ -1,6 +1,12 @@
+import shlex
+
 import pytest
 
 from browser.browsing import Browser, Site
+from connectonion.core.result import BLOCKED_PREFIX
+from support.hosts import Host
+
+DEFAULTS = "trust: careful\n"
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -51,3 +57,31 @@ def fresh(private_home):
     """A browser that has not started yet."""
     with Browser(private_home) as browser:
         yield browser
+
+
+@pytest.fixture(scope="session")
+def shared_host(daemon, tmp_path_factory):
+    with Host(tmp_path_factory.mktemp("project"), daemon.home, "--trust", "open", yaml=DEFAULTS) as host:
+        yield host
+
+
+@pytest.fixture
+def host(shared_host):
+    shared_host.write_yaml(DEFAULTS)
+    return shared_host
+
+
+@pytest.fixture
+def remote(host, tab_name):
+    """`remote(*words, code=0)`: the owner calls `co browser` on the test's tab."""
+    connection = host.connect()
+
+    def call(*words, code=0, **options):
+        result = connection.call("bash", command=shlex.join(["co", "browser", "-t", tab_name, *words]), **options)
+        if code == 126:
+            assert result.error_kind == "blocked" and result.error.startswith(BLOCKED_PREFIX), result
+        else:
+            assert result.exit_code == code, result
+        return result
+
+    return call

@@ -49,6 +49,17 @@ def test_a_shared_tab_sessions_and_remote_calls(fresh, site, tmp_path, monkeypat
         assert browser.eval("localStorage.theme") == '"dark"'
         assert browser.take_screenshot().startswith("data:image/png;base64,iVBOR")
         assert "ada" in browser.cookies(raw=True) and "/me" in browser.network(filter="/me")
+        browser.go_to(
+            site.page("<input type=file id=f><a href=/file>CSV</a><select multiple><option>a<option>b</select>")
+        )
+        browser.upload("#f", b"\xff\n", "a.bin")
+        browser.select_option("select", ["a", "b"])
+        assert (browser.eval("f.files[0].size"), browser.get_text("select")) == ("2", "a, b")
+        assert browser.download("CSV", "-") == b"a,b\n"
+        browser.go_to(site.case("drag"))
+        browser.drag("Card A", "Done column")
+        assert browser.get_box("dropped")["width"] == 200
+        browser.go_to(f"{site.url}/me")
         with pytest.raises(UserError, match="timed out"):
             browser.wait_for_element("--json", timeout=0)
         assert f"pid {os.getpid()}" in fresh.fails(1, "go_to", site.url)

@@ -4,10 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from browser.browsing import first_pixel, png_size
+from browser.browsing import SAYS, first_pixel, png_size
 from support.hosts import wait_for
-
-SAYS = "<p id=said></p><script>const say = text => said.append(text + ';')</script>"
 
 
 def ref(snapshot, words):
@@ -74,7 +72,7 @@ def test_words_name_an_element_step_by_step(tab, show):
         'It"s ] >> odd',
     ]
     for target in targets:
-        tab("click", target)
+        tab("click", target, "--timeout=0")
     assert tab("get_text", "#said") == "save;link;button;text;css;css;draft;odd;"
     assert re.search(r'nearest names:\n  @e\d+ button "Save"', tab.fails(1, "click", "the Save link", "--timeout=0"))
     tab.fails(2, "click", "css=[")
@@ -188,7 +186,8 @@ def test_fields_named_like_dom_properties_and_lists_that_the_page_draws(tab, sho
         <ul id=list role=listbox hidden><li role=option onclick='b.textContent = "red!"'>Red</ul>""")
     assert tab("snapshot").count("textbox") == 3
     assert tab("count_elements_by_selector", tab("find_element_by_description", "Submit")).startswith("1 ")
-    assert "not a field" in tab.fails(1, "fill", "Link", "x")
+    assert "no visible field" in tab.fails(1, "fill", "Link", "x", "--timeout=0")
+    assert "not a field" in tab.fails(1, "fill", "css=a", "x")
     tab("select_option", "Colour", "Red")
     assert tab("get_text", "Colour") == "red!"
 
@@ -213,8 +212,8 @@ def test_a_popup_belongs_to_its_tab_but_does_not_take_it(daemon, tab, show, site
     assert popup not in daemon("list_pages")
     tab("batch", "switch_page 1", "click Done")
     wait_for(lambda: len(tab.json("list_pages")) == 1)
-    assert "go_to" in tab.fails(1, "get_text")
-    assert tab("batch", "switch_page 0", f"newtab {popup}", "get_text").endswith("Done")
+    assert tab("get_text") == "Open"
+    assert tab("batch", f"newtab {popup}", "get_text").endswith("Done")
 
 
 def test_screenshots_and_scrolling(tab, show, tmp_path):

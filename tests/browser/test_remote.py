@@ -1,45 +1,13 @@
 """Through a real host."""
 
 import base64
-import shlex
-
-import pytest
 
 from browser.browsing import first_pixel, png_size
 from connectonion import address
 from connectonion.core.result import BLOCKED_PREFIX
-from support.hosts import Host, is_alive, wait_for
+from support.hosts import is_alive, wait_for
 
 SITES = "browser: {sites: [127.0.0.1]}\n"
-DEFAULTS = "trust: careful\n"
-
-
-@pytest.fixture(scope="module")
-def shared_host(daemon, tmp_path_factory):
-    with Host(tmp_path_factory.mktemp("project"), daemon.home, "--trust", "open", yaml=DEFAULTS) as host:
-        yield host
-
-
-@pytest.fixture
-def host(shared_host):
-    shared_host.write_yaml(DEFAULTS)
-    return shared_host
-
-
-@pytest.fixture
-def remote(host, tab_name):
-    """`remote(*words, code=0)`: the owner calls `co browser` on the test's tab."""
-    connection = host.connect()
-
-    def call(*words, code=0, **options):
-        result = connection.call("bash", command=shlex.join(["co", "browser", "-t", tab_name, *words]), **options)
-        if code == 126:
-            assert result.error_kind == "blocked" and result.error.startswith(BLOCKED_PREFIX), result
-        else:
-            assert result.exit_code == code, result
-        return result
-
-    return call
 
 
 def test_a_host_starts_a_daemon_that_outlives_it(fresh, start_host, site, tmp_path):

@@ -39,6 +39,11 @@ def steps(line):
         ("batch 'click a' \"batch 'save_state x'\"", [("click a", False), ("save_state x", True)]),
         ("eval 1 --help", [("help eval", False)]),
         ("batch '-t other eval 1'", []),
+        ("download Report -", [("download Report -", False)]),
+        ("download Report --path=-", [("download Report --path=-", False)]),
+        ("download - x", [("download - x", True)]),
+        ("download Report", [("download Report", True)]),
+        ("select_option a b c d", [("select_option a b c d", False)]),
         ("click", []),
         ("nonsense", []),
     ],
@@ -65,6 +70,8 @@ def test_the_gate_refuses_other_schemes(verb, url):
         ("check_checkbox a --checked=false", {"target": "a", "checked": False}),
         ("check_checkbox --checked false a", {"target": "a", "checked": False}),
         ("fill a -- --json", {"target": "a", "text": "--json"}),
+        ("click a --modifier ctrl --modifier Shift", {"target": "a", "modifier": ["Control", "Shift"]}),
+        ("select_option a b c d", {"target": "a", "option": "b", "more": ["c", "d"]}),
         ("fill a -5", {"target": "a", "text": "-5"}),
         ("tab open a --for b --needs 10m", {"name": "a", "purpose": "b", "needs": 600}),
     ],
@@ -78,6 +85,15 @@ def test_arguments_are_positional_or_named(line, args):
     [
         ("clik a", 1, "Did you mean `click`"),
         ("click", 2, "usage: co browser click TARGET"),
+        ("open example.com --headed", 1, "`go_to URL`"),
+        ("press Enter", 1, "`keyboard_press KEY`"),
+        ("type a b", 1, "`fill TARGET TEXT`"),
+        ("select a b", 1, "`select_option"),
+        ("check a", 1, "`check_checkbox"),
+        ("upload a b.png", 2, "--stdin --name"),
+        ("upload a --stdin", 2, "--stdin --name"),
+        ("click a --modifier Hyper", 2, "Shift, Control"),
+        ("batch get_text 'download a -'", 2, "print a file"),
         ("click a b", 2, "too many"),
         ("click a --nope 1", 2, "no option '--nope'"),
         ("click a --index -1", 2, "whole number"),
@@ -163,7 +179,8 @@ def test_every_page_verb_has_a_handler():
     assert page_verbs == set(HANDLERS)
 
 
-WORDS = shlex.split("fill eval cookies set tab open batch a 1 -t -i -- --json --text=--x --stdin --index -h 'a b' ''")
+WORDS = shlex.split("""fill select_option download - --path=- --more eval cookies set tab open batch a 1
+    -t -i -- --json --text=--x --stdin --index -h 'a b' '' """)
 
 
 @pytest.mark.fuzz
@@ -177,7 +194,7 @@ def test_what_the_gate_checks_is_what_runs(args):
         return
     for (words, locked), step in zip(checked, parse(args).steps, strict=True):
         again = parse(words[2:])
-        assert (again.verb, again.args, locked) == (step.verb, step.args, step.verb.locked)
+        assert (again.verb, again.args, locked) == (step.verb, step.args, step.locked)
 
 
 def test_the_client_imports_nothing_slow(private_home):

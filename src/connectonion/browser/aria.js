@@ -1,4 +1,4 @@
-// Roles, accessible names and visible text. `page.py` joins this with `document.js` in one closure.
+// Roles, accessible names and visible text. `page.py` joins this with `pointer.js` and `document.js` in one closure.
 
 const CONTROLS = new Set([
   "button", "checkbox", "combobox", "link", "listbox", "menuitem", "menuitemcheckbox", "menuitemradio", "option",
@@ -15,7 +15,7 @@ const TAG_ROLES = {
   h3: "heading", h4: "heading", h5: "heading", h6: "heading", header: "banner", hr: "separator", iframe: "iframe",
   img: "img", li: "listitem", main: "main", meter: "meter", nav: "navigation", ol: "list", option: "option",
   output: "status", p: "paragraph", progress: "progressbar", summary: "button", table: "table", td: "cell",
-  textarea: "textbox", th: "columnheader", tr: "row", ul: "list",
+  textarea: "textbox", tr: "row", ul: "list",
 };
 const INPUT_ROLES = {
   button: "button", checkbox: "checkbox", file: "button", image: "button", number: "spinbutton", radio: "radio",
@@ -25,7 +25,10 @@ const UNRENDERED = new Set(["script", "style", "noscript", "template", "head"]);
 const MASK = "********";
 
 const tidy = (text) => (text ?? "").replace(/[\u200b\u00ad]/g, "").replace(/\s+/g, " ").trim();
-const fold = (text) => tidy(text).normalize("NFC").toUpperCase().toLowerCase(); // so that ß is ss
+// Text as it would be typed: in lower case, with plain quotes and dashes, "ss" for ß and "..." for an ellipsis.
+const fold = (text) =>
+  tidy(text).replace(/[‘’ʼ´`]/g, "'").replace(/[“”„]/g, '"').replace(/[‐-―−]/g, "-").normalize("NFKC").toUpperCase()
+    .toLowerCase();
 const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 const isText = (node) => node.nodeType === 3; // not `instanceof`: a page may have its own `Text` or `Element`
 const isElement = (node) => node.nodeType === 1;
@@ -63,7 +66,12 @@ function isWithin(node, ancestor) {
 
 const isRendered = (element) => !UNRENDERED.has(element.localName) && styleOf(element).display !== "none";
 
-function isVisible(element) {
+// A styled checkbox or file input is often hidden, with its label drawn in its place.
+const standInsFor = (element) =>
+  element.matches("input:is([type=checkbox], [type=radio], [type=file])") ? labelElementsOf(element) : [];
+const isVisible = (element) => isDrawn(element) || standInsFor(element).some(isDrawn);
+
+function isDrawn(element) {
   if (styleOf(element).display === "contents") {
     const contents = document.createRange(); // it has no box of its own
     contents.selectNodeContents(element);
@@ -79,8 +87,14 @@ function roleOf(element) {
   if (element.localName === "input") return INPUT_ROLES[element.type] ?? (element.list ? "combobox" : "textbox");
   if (element.localName === "select") return element.multiple || element.size > 1 ? "listbox" : "combobox";
   if (element.localName === "a") return element.hasAttribute("href") ? "link" : "";
+  if (element.localName === "th") return headsRow(element) ? "rowheader" : "columnheader";
   if (element.isContentEditable && !element.parentElement?.isContentEditable) return "textbox";
   return TAG_ROLES[element.localName] ?? "";
+}
+
+function headsRow(cell) {
+  if (cell.scope) return cell.scope.startsWith("row");
+  return !cell.closest("thead") && [...cell.parentNode.children].some((one) => one.matches("td:not(:empty)"));
 }
 
 // The parts of the W3C's accessible name computation that pages use. A field's value is never part of a name.
@@ -92,11 +106,13 @@ function nameOf(element, role = roleOf(element)) {
     tidy(element.getAttribute("aria-label")) ||
     labelsOf(element).join(" ") ||
     tidy(nativeName(element)) ||
-    (NAMED_BY_CONTENT.has(role) ? tidy(spokenText(element)) : "") ||
+    (NAMED_BY_CONTENT.has(role) ? tidy(spokenText(element)) || innerTitle(element) : "") ||
     tidy(element.getAttribute("title")) ||
     tidy(element.getAttribute("placeholder"))
   );
 }
+
+const innerTitle = (element) => tidy([...element.querySelectorAll("[title]")].find(isDrawn)?.getAttribute("title"));
 
 let labelsByControl = null; // for one question: `element.labels` searches the whole document each time
 
@@ -141,8 +157,12 @@ function visibleText(element) {
   return childrenOf(element).map(drawn).join("").replace(/ *\n\s*/g, "\n");
 }
 
-// A page's "show password" button changes the type, so `autocomplete` counts too.
-const isPassword = (element) => element.type === "password" || /password/i.test(element.autocomplete ?? "");
+// A page's "show password" button changes the type, so `autocomplete` counts too, as does having once been a password.
+const passwordFields = new WeakSet();
+function isPassword(element) {
+  if (element.type === "password" || /password/i.test(element.autocomplete ?? "")) passwordFields.add(element);
+  return passwordFields.has(element);
+}
 
 const hasValue = (element) =>
   element.matches("input, textarea, select") && !/^(button|checkbox|radio|switch)$/.test(roleOf(element));

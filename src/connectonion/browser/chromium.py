@@ -8,7 +8,16 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from urllib.parse import unquote, urlsplit
 
-from playwright.async_api import BrowserContext, Dialog, Error, Page, Playwright, ProxySettings, async_playwright
+from playwright.async_api import (
+    BrowserContext,
+    Dialog,
+    Error,
+    Page,
+    Playwright,
+    ProxySettings,
+    ViewportSize,
+    async_playwright,
+)
 
 from connectonion.browser.profile import Profile
 from connectonion.browser.request_filter import RequestFilter
@@ -37,6 +46,7 @@ _ARGS = (
     "--no-pings",
     "--renderer-process-limit=1000",  # past the limit tabs share a process, and one that hangs would hang the others
 )
+_VIEWPORT = ViewportSize(width=1920, height=1200)
 _CLOSE_SECONDS = 3
 
 
@@ -87,7 +97,7 @@ class Chromium:
         self._spare = context.pages[:1]
         self._closed = asyncio.Event()
         context.on("close", lambda _: self._closed.set())
-        context.on("dialog", self._on_dialog)
+        self._watch(context)
 
     @property
     def has_ended(self) -> bool:
@@ -107,7 +117,7 @@ class Chromium:
                 chromium_sandbox=sandbox_state() == "on",
                 env={**os.environ, **display},
                 proxy=proxy,
-                viewport={"width": 1920, "height": 1200},
+                viewport=_VIEWPORT,
                 timeout=60_000,
             )
             assert context.browser is not None
@@ -131,6 +141,13 @@ class Chromium:
             return page
         return await self.context.new_page()
 
+    async def new_context(self) -> BrowserContext:
+        """Cookies and storage that share nothing with the profile, and are kept only in memory."""
+        assert self.context.browser is not None
+        context = await self.context.browser.new_context(viewport=_VIEWPORT, proxy=_proxy())
+        self._watch(context)
+        return context
+
     async def close_page(self, page: Page) -> None:
         with suppress(Error, TimeoutError):
             if self.context.pages == [page]:  # Chromium would end with its last window
@@ -146,6 +163,10 @@ class Chromium:
         await asyncio.to_thread(self._profile.end_chromium, grace_seconds=2)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._driver.stop(), 1)
+
+    def _watch(self, context: BrowserContext) -> None:
+        context.on("dialog", self._on_dialog)
+        context.on("page", self.request_filter.hand_over)
 
     async def _on_dialog(self, dialog: Dialog) -> None:
         """Every dialog is answered at once, even one of a popup that no tab has adopted yet."""

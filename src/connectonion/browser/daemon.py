@@ -1,6 +1,7 @@
 """The daemon's process: it serves the socket that `lifecycle` hands over, runs each request, and ends when idle."""
 
 import asyncio
+import base64
 import json
 import logging
 import os
@@ -36,9 +37,11 @@ class DaemonRequest:
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields = fields
-        self.command = parse(fields["args"], fields.get("stdin"))
+        self.command = parse(fields["args"], protocol.stdin_of(fields))
+        if fields.get("remote") and self.command.verb.name == "download" and not self.command.json:
+            self.command.args.setdefault("path", "-")  # the file, since a path on the host is of no use from afar
         self.display: dict[str, str] = fields["display"]
-        self.stdout: list[str] = []
+        self.stdout: list[bytes] = []
         self.stderr: list[str] = []
         self.has_image = False
         self.arrived = time.monotonic()
@@ -50,17 +53,25 @@ class DaemonRequest:
         return TabUser(str(convert("who", who)) if who else None)
 
     def add(self, step: BrowserCommand, result: VerbResult) -> None:
-        text = json.dumps(result.data) if step.json or self.command.json else result.text
-        if text:
-            self.stdout.append(text if result.is_image else _escaped(text))
-        self.has_image |= result.is_image and text is result.text
+        if step.json or self.command.json:
+            self.stdout.append(f"{json.dumps(result.data, default=_base64)}\n".encode())
+        elif result.file is not None:
+            self.stdout.append(result.file)
+        elif result.text:
+            text = result.text if result.is_image else _escaped(result.text)
+            self.stdout.append(f"{text}\n".encode(errors="replace"))
+            self.has_image |= result.is_image
 
     def reply(self, error: UserError | None = None) -> Reply:
         errors = [*self.stderr, *([f"co: {error}"] if error else [])]
-        stdout, stderr = ("".join(f"{line}\n" for line in lines) for lines in (self.stdout, map(_escaped, errors)))
+        stderr = "".join(f"{_escaped(line)}\n" for line in errors)
         code = error.exit_code if error else 0
         refusal = _escaped(str(error)) if code == BLOCKED else None
-        return Reply(code, stdout.encode(errors="replace"), stderr.encode(errors="replace"), self.has_image, refusal)
+        return Reply(code, b"".join(self.stdout), stderr.encode(errors="replace"), self.has_image, refusal)
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
 
 
 def _escaped(text: str) -> str:
@@ -133,7 +144,7 @@ class RequestHandler:
     async def _on_page(self, request: DaemonRequest, step: BrowserCommand, entry: TabEntry) -> VerbResult:
         chromium = await self._browser(request, step)
         self.registry.find(entry.name)  # an earlier step may have closed it
-        entry.tab = entry.tab or Tab(chromium)
+        entry.tab = entry.tab or Tab(chromium, isolated=entry.isolated)
         fields, url_policy = request.fields, request.user(step).url_policy
         at_terminal = fields.get("at_terminal", False) and step is request.command
         ctx = VerbContext(
@@ -152,7 +163,9 @@ class RequestHandler:
         tab = args.get("name") or request.command.tab
         if name == "tab open":
             self._prepare()
-            opened = self.registry.open(tab, user, args.get("purpose"), args.get("needs", 0)).name
+            opened = self.registry.open(
+                tab, user, args.get("purpose"), args.get("needs", 0), args.get("isolated", False)
+            ).name
             self.in_use = True
             return VerbResult(opened, {"tab": opened})
         if name == "tab close" or (name == "close" and tab not in (None, "main")):

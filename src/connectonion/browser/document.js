@@ -14,6 +14,16 @@ const ROLE_WORDS = Object.entries({
   toggle: ["switch", "checkbox"], image: ["img"], heading: ["heading"],
   ...Object.fromEntries([...CONTROLS].filter((role) => role !== "textbox").map((role) => [role, [role]])),
 });
+// What each use of a target can act on. Reading and clicking take any element.
+const SUITS = {
+  fill: (element) => element.isContentEditable || (hasValue(element) && element.localName !== "select"),
+  select: (element) => CHOOSERS.includes(roleOf(element)),
+  check: (element) => /checkbox|radio|switch/.test(roleOf(element)) || element.hasAttribute("aria-checked"),
+  upload: (element) => element.type === "file",
+};
+const shownFor = (use) => (element) => isVisible(element) || (use === "upload" && SUITS.upload(element));
+// A name with one of these words is clicked only when given whole: "Save" must not click "Don't save".
+const RISKY = /\b(no|not|don't|never|without|cancel|delete|remove|erase|wipe|destroy)\b/;
 
 function numberOf(element) {
   if (!numbers.has(element)) numbers.set(element, elements.push(new WeakRef(element)) - 1);
@@ -49,12 +59,6 @@ function nearbyText(element) {
   return "";
 }
 
-// What is kept from screen readers, such as the page behind a dialog, has no role. Its text can still name it.
-function withRoles(fits) {
-  const isExposed = (element) => isVisible(element) && !element.closest("[aria-hidden=true], [inert]");
-  return [...elementsUnder(document)].filter((element) => fits(roleOf(element)) && isExposed(element));
-}
-
 function namesOf(element) {
   const names = [nameOf(element), ...labelsOf(element), element.getAttribute("placeholder")].map(fold);
   return names.flatMap((name) => [name, name.replace(/[\s:*]+$/, "")]).filter(Boolean); // as in "Email: *"
@@ -76,8 +80,8 @@ function byWholeText(wanted) {
   return innermost(found);
 }
 
-function bySelector(selector) {
-  return [...elementsUnder(document)].filter((element) => element.matches(selector) && isVisible(element));
+function bySelector(selector, isShown) {
+  return [...elementsUnder(document)].filter((element) => element.matches(selector) && isShown(element));
 }
 
 function isSelector(text) {
@@ -89,29 +93,65 @@ function isSelector(text) {
   }
 }
 
-// The steps by which words name an element, in order.
-function stepsFor(words) {
+// Returns a search for the visible elements with certain roles. What is kept from screen readers, or is behind a modal
+// dialog, has no role; its text can still name it.
+function roleSearch() {
+  const isBehind = outOfReach();
+  const isExposed = (element) => isVisible(element) && !element.closest("[aria-hidden=true]") && !isBehind(element);
+  return (roles) => [...elementsUnder(document)].filter((one) => roles.includes(roleOf(one)) && isExposed(one));
+}
+
+// Whether the name holds these words whole: "book now" holds "book", but not "ok".
+function holdsWords(name, words) {
+  if (!name.includes(words)) return false;
+  const edges = [...new Intl.Segmenter("en", { granularity: "word" }).segment(name)].map((one) => one.index);
+  const isEdge = (at) => (at === name.length || edges.includes(at)) && !/\S-$/.test(name.slice(0, at));
+  return edges.some((at) => name.startsWith(words, at) && isEdge(at) && isEdge(at + words.length));
+}
+
+// The ways in which words name an element, strictest first. The last matches part of a name.
+function stepsFor(words, use) {
   const wanted = fold(words);
   const bare = wanted.replace(/^the /, "");
-  const controls = withRoles((role) => CONTROLS.has(role)).map((element) => [element, namesOf(element)]);
+  const suits = (element) => SUITS[use]?.(element.control ?? element) ?? true;
+  const withRoles = roleSearch();
+  const controls = withRoles([...CONTROLS]).map((element) => [element, namesOf(element)]);
   const named = (fits) => controls.filter(([, names]) => names.some(fits)).map(([element]) => element);
   const withRole = () =>
     ROLE_WORDS.filter(([word]) => bare.endsWith(` ${word}`)).flatMap(([word, roles]) => {
       const names = [bare, wanted].map((text) => text.slice(0, -word.length - 1).replace(/^["'](.+)["']$/, "$1"));
-      return withRoles((role) => roles.includes(role)).filter((one) => namesOf(one).some((n) => names.includes(n)));
+      return withRoles(roles).filter((one) => namesOf(one).some((name) => names.includes(name)));
     });
+  // As the <b> in <button><b>Delete</b> account</button>, which is only part of a name.
+  const isFragment = (element) => {
+    const control = isInline(element) && controlAround(element);
+    const isNamedByText = control && NAMED_BY_CONTENT.has(roleOf(control));
+    return use !== "read" && isNamedByText && fold(spokenText(control)) !== wanted;
+  };
+  const exact = [
+    () => named((name) => name === wanted),
+    () => [...new Set([...named((name) => name === bare), ...withRole()])],
+    () => byWholeText(wanted).filter((element) => !isFragment(element)),
+  ];
+  const isProse = /^[a-z ]+$/i.test(words) && words !== wanted; // "Select" and "Details" are words, not tags
+  const partial = () => {
+    const around = byWholeText(wanted).filter(isFragment).map(controlAround);
+    const found = [...new Set([...named((name) => holdsWords(name, wanted)), ...around])].filter(suits);
+    return use === "click" && found.length === 1 && RISKY.test(fold(nameOf(found[0]))) ? [] : found;
+  };
   return [
-    () => innermost(named((name) => name === wanted)),
-    () => innermost([...new Set([...named((name) => name === bare), ...withRole()])]),
-    () => byWholeText(wanted),
-    () => (isSelector(words) ? bySelector(words) : []),
-    () => named((name) => name.includes(wanted)),
-    () => innermost(named((name) => name.replaceAll(" ", "") === wanted.replaceAll(" ", ""))), // "Login" for "Log in"
+    ...exact.map((find) => () => innermost(find().filter(suits))),
+    () => (isSelector(words) && !isProse ? bySelector(words, shownFor(use)) : []),
+    () => innermost(named((name) => name.replaceAll(" ", "") === wanted.replaceAll(" ", "")).filter(suits)),
+    // Any element may open a list or a file chooser that the page draws itself.
+    ...exact.map((find) => () => (use === "select" || use === "upload" ? innermost(find()) : [])),
+    partial,
   ];
 }
 
 function snapshotRows(root) {
   const rows = [];
+  const isBehind = outOfReach();
   const addText = (depth, text) => {
     const last = rows.at(-1);
     if (last?.role === "text" && last.depth === depth) last.text += text;
@@ -119,8 +159,9 @@ function snapshotRows(root) {
   };
   const visit = (node, depth, isSpoken) => {
     if (isText(node) && !isSpoken && showsText(parentOf(node))) addText(depth, node.data);
-    if (!isElement(node) || !isRendered(node)) return;
-    const role = roleOf(node) || (!isSpoken && isClickable(node) ? "generic" : "");
+    if (!isElement(node) || !(isRendered(node) || standInsFor(node).length)) return;
+    const responds = !isSpoken && takesPointer(node);
+    const role = roleOf(node) || (responds ? "generic" : "");
     if (!role || !isVisible(node)) {
       const gap = isInline(node) ? "" : " ";
       addText(depth, gap);
@@ -128,10 +169,13 @@ function snapshotRows(root) {
       return addText(depth, gap);
     }
     const name = nameOf(node, role);
-    const control = CONTROLS.has(role) || role === "generic" || node.hasAttribute("onclick");
+    const control = CONTROLS.has(role) || responds;
+    const hint = control && !name ? hintFor(node) : "";
     const url = node.localName === "a" ? clip(node.getAttribute("href") ?? "", 200) : "";
     const number = numberOf(node);
-    rows.push({ depth, role, name, control, url, number, states: statesOf(node, role), text: valueOf(node) });
+    const behind = (control || role === "iframe") && isBehind(node);
+    const states = statesOf(node, role);
+    rows.push({ depth, role, name, control, behind, hint, url, number, states, text: valueOf(node) });
     for (const option of node.localName === "select" ? node.options : []) {
       rows.push({ depth: depth + 1, role: "option", name: option.label, states: statesOf(option, "option") });
     }
@@ -142,16 +186,27 @@ function snapshotRows(root) {
   return rows.map((row) => ({ ...row, text: tidy(row.text) }));
 }
 
-function isClickable(element) {
-  if (element.localName === "label") return false;
-  const points = (one) => one && styleOf(one).cursor === "pointer";
-  return element.hasAttribute("onclick") || (points(element) && !points(parentOf(element)));
+// What tells a control with no name from the others in a list of controls: its text, or else its id or class.
+function hintFor(element) {
+  if (hasValue(element)) return "";
+  const id = element.getAttribute("id");
+  const label = id ? `#${id}` : [...element.classList].map((name) => `.${name}`).join("");
+  return clip(tidy(spokenText(element)) || label, 80);
 }
 
-function elementAtPoint(x, y) {
-  let found = document.elementFromPoint(x, y);
-  for (let inner; (inner = found?.shadowRoot?.elementFromPoint(x, y)) && inner !== found; ) found = inner;
-  return found;
+function textOf(element) {
+  if (!element.matches("input, textarea, select")) return visibleText(element);
+  return hasValue(element) ? valueOf(element) : nameOf(element);
+}
+
+// Pages copy what is typed into attributes, so each password in the document is masked wherever it appears.
+function attributeOf(element, name) {
+  const value = element.getAttribute(name);
+  if (!value) return value;
+  if (isPassword(element) && /value/i.test(name)) return MASK;
+  const passwords = bySelector("input", isPassword).flatMap((field) => [field.value, field.defaultValue]);
+  const masked = passwords.filter(Boolean).reduce((text, password) => text.replaceAll(password, MASK), value);
+  return masked.replace(/(\/\/[^/:@\s]*:)[^/\s]+@/g, `$1${MASK}@`);
 }
 
 function scrollerFor(element) {
@@ -182,29 +237,30 @@ function selectorFor(element) {
 }
 
 const answers = {
-  locate(target) {
+  locate(target, use) {
     const selector = target.startsWith("css=") ? target.slice(4) : null;
     if (selector !== null && !isSelector(selector)) return { invalid: true };
-    for (const [step, find] of (selector === null ? stepsFor(target) : [() => bySelector(selector)]).entries()) {
+    const steps = selector === null ? stepsFor(target, use) : [() => bySelector(selector, shownFor(use))];
+    for (const [step, find] of steps.entries()) {
       const found = find();
-      if (found.length) return { step, matches: found.map(describe) };
+      if (found.length) return { step, partial: step > 0 && step === steps.length - 1, matches: found.map(describe) };
     }
     return {};
   },
   isVisible,
   describe: (number) => elementAt(number) && { ...describe(elementAt(number)), visible: isVisible(elementAt(number)) },
   nearby: (number) => (elementAt(number) ? nearbyText(elementAt(number)) : ""),
-  controls: () => withRoles((role) => CONTROLS.has(role)).map(describe),
+  controls: () => roleSearch()([...CONTROLS]).map(describe),
   snapshot(number) {
     const root = number === null ? pageBody() : elementAt(number);
     return root ? snapshotRows(root) : [];
   },
   text(number) {
     const element = number === null ? pageBody() : elementAt(number);
-    if (!element) return "";
-    if (!element.matches("input, textarea, select")) return visibleText(element);
-    return hasValue(element) ? valueOf(element) : nameOf(element);
+    return element ? textOf(element) : "";
   },
+  texts: (found) => found.map(textOf),
+  attribute: (number, name) => elementAt(number) && attributeOf(elementAt(number), name),
   links: () => [...elementsUnder(document)].filter((one) => one.matches("a[href], area[href]")).map((one) => one.href),
   selector: (number) => elementAt(number) && selectorFor(elementAt(number)),
   focused() {
@@ -219,33 +275,33 @@ const answers = {
   },
   at(x, y) {
     const hit = elementAtPoint(x, y);
-    let control = hit;
-    while (control && !CONTROLS.has(roleOf(control))) control = parentOf(control);
-    return hit && describe(control ?? hit);
+    return hit && describe(controlAround(hit) ?? hit);
   },
-  scroll(number, screens) {
+  scroll(number, pixels) {
     const scroller = scrollerFor(number === null ? null : elementAt(number));
-    scroller.scrollBy({ top: screens * scroller.clientHeight, behavior: "instant" });
-    return { y: Math.round(scroller.scrollTop), max_y: scroller.scrollHeight - scroller.clientHeight };
+    scroller.scrollBy({ top: pixels, behavior: "instant" });
+    const screen = scroller.clientHeight;
+    return { y: Math.round(scroller.scrollTop), max_y: scroller.scrollHeight - screen, screen };
   },
-  // For a field, which Playwright would fill even under an overlay. Its own label may lie over it.
   cover(element) {
-    element.scrollIntoViewIfNeeded();
-    const box = element.getBoundingClientRect();
-    const hits = [0.5, 0.1, 0.9].map((x) => elementAtPoint(box.left + box.width * x, box.top + box.height / 2));
-    const isOwn = (hit) => !hit || [element, ...labelElementsOf(element)].some((own) => isWithin(hit, own));
-    if (!isVisible(element) || hits.some(isOwn)) return null;
-    const [hit] = hits;
-    return `<${hit.localName}${hit.id ? ` id="${hit.id}"` : ""}>${clip(tidy(spokenText(hit)), 40)}`;
+    const hit = coverOf(element);
+    return hit && `<${hit.localName}${hit.id ? ` id="${hit.id}"` : ""}>${clip(tidy(spokenText(hit)), 40)}`;
   },
+  spotOnLabel(element) {
+    const spot = spotOnLabel(element);
+    return spot && { number: numberOf(spot.label), position: { x: spot.x, y: spot.y } };
+  },
+  aim,
 };
 
 // One string crosses to Python, which is many times faster than Playwright's encoding of a large value.
 function ask(name, args) {
   labelsByControl = null;
+  guard?.end();
+  document.querySelectorAll("input[type=password]").forEach(isPassword); // before a click can reveal them
   return JSON.stringify(answers[name](...args) ?? null, function (key) {
     return this[key]; // as it was before any `toJSON` that the page gave to all arrays
   });
 }
 
-return { elementAt, ask };
+return { elementAt, ask, landed: () => guard.landed };

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import os
 import time
 from collections import deque
 from contextlib import suppress
@@ -21,9 +22,17 @@ from playwright.async_api import (
     Response,
 )
 
-_SCRIPT = "() => {{\n{}\n{}\n}}".format(
-    *(files(__package__).joinpath(name).read_text("utf-8") for name in ("aria.js", "document.js"))
+_SCRIPT = "LISTENER_EVENT => {{\n{}\n{}\n{}\n}}".format(
+    *(files(__package__).joinpath(name).read_text("utf-8") for name in ("aria.js", "pointer.js", "document.js"))
 )
+_LISTENER_EVENT = os.urandom(8).hex()
+# An element that listens on behalf of the controls inside it is left out, as is a framework's root, which hears all.
+_MARK_LISTENERS = f"""for (const element of document.querySelectorAll('body :not(a[href], button, input)')) {{
+    const heard = Object.keys(getEventListeners(element));
+    const isPressed = heard.some(type => /^(click|dblclick|mousedown|pointerdown|dragstart)$/.test(type));
+    const isOwn = isPressed && !element.querySelector('a[href], button, input, select, textarea, [role]');
+    if (heard.length < 20 && (isOwn || heard.includes('drop'))) element.dispatchEvent(new Event('{_LISTENER_EVENT}'));
+}}"""
 _ref_numbers = itertools.count(1)  # one series for all tabs, so that no tab can mistake another's ref for its own
 
 
@@ -42,12 +51,19 @@ class Document:
 
     @classmethod
     async def of(cls, frame: Frame) -> "Document":
-        return cls(frame, await frame.evaluate_handle(_SCRIPT))
+        return cls(frame, await frame.evaluate_handle(_SCRIPT, _LISTENER_EVENT))
 
     async def ask(self, question: str, *args: object) -> Any:
         """Call one of the `answers` in document.js. Raises Playwright's `Error` once the document is gone."""
         answer = await self._script.evaluate("(script, [name, args]) => script.ask(name, args)", [question, [*args]])
         return json.loads(answer)
+
+    async def click_landed(self) -> bool:
+        """Whether the click that `aim` prepared reached its element. False also once another question is asked."""
+        try:
+            return bool(await self._script.evaluate("script => script.landed()"))
+        except Error:
+            return True  # the click took the page elsewhere
 
     async def is_alive(self) -> bool:
         try:
@@ -97,7 +113,12 @@ def quoted(text: str) -> str:
 _FRAME_SECONDS = 3  # a frame that is hung, or has not begun to load, must not hide the rest of the page
 _START_SECONDS = 1  # a page can ask for a navigation that never starts, as for a mailto: link
 _PROBE_SECONDS = 2
+NEW_PAGE = ("newTab", "newWindow")
 _BY_THE_USER = ("anchorClick", "formSubmissionGet", "formSubmissionPost")
+
+
+async def page_id_of(devtools: CDPSession) -> str:
+    return str((await devtools.send("Target.getTargetInfo"))["targetInfo"]["targetId"])
 
 
 class PageState:
@@ -111,6 +132,10 @@ class PageState:
         self.opening = 0  # popups that it has asked for and that have not appeared yet
         self.may_download = False  # a navigation brought no page, and Chromium is yet to say why
         self.response: Response | None = None  # to its latest navigation
+        self.opener: PageState | None = None
+        self.next_dialog: tuple[bool, str | None] | None = None  # whether to accept it, and with what text
+        self.mouse_is_down = False
+        self.downloaded_bytes = 0  # of its latest download
         self._unreachable: str | None = None
         self._documents: dict[Frame, Document] = {}
         self._holders: dict[Frame, ElementHandle] = {}  # each subframe's element
@@ -118,6 +143,7 @@ class PageState:
         page.on("crash", self._on_crash)
         page.on("response", self._on_response)
         page.on("framedetached", self._on_detached)
+        devtools.on("Page.downloadProgress", self._on_download_progress)
         devtools.on("Page.windowOpen", self._on_window_open)
         devtools.on("Page.frameRequestedNavigation", self._on_requested)
         devtools.on("Page.frameStartedNavigating", self._on_started)
@@ -130,8 +156,7 @@ class PageState:
     @classmethod
     async def of(cls, page: Page) -> "PageState":
         devtools = await page.context.new_cdp_session(page)
-        target = await devtools.send("Target.getTargetInfo")
-        return cls(page, devtools, target["targetInfo"]["targetId"])
+        return cls(page, devtools, await page_id_of(devtools))
 
     @property
     def url(self) -> str:
@@ -185,6 +210,12 @@ class PageState:
         others = await asyncio.gather(*(self.ask_subframe(frame, question, *args) for frame in subframes))
         return [first, *filter(None, others)]
 
+    async def mark_listeners(self) -> None:
+        """Tell the main document which of its elements listen for the mouse."""
+        if self.page.main_frame not in self._documents:
+            await self.ask(self.page.main_frame, "describe", None)
+        await self._answers("Runtime.evaluate", expression=_MARK_LISTENERS, includeCommandLineAPI=True)
+
     def forget_navigations(self) -> None:
         self._navigating.clear()
         self.opening, self.may_download = 0, False
@@ -230,12 +261,18 @@ class PageState:
     def _on_response(self, response: Response) -> None:
         if self.is_own_page(response.request):
             self.response = response
+            self.next_dialog = None  # the answer was meant for the page that is going
+
+    def _on_download_progress(self, event: dict[str, Any]) -> None:
+        self.downloaded_bytes = max(event["receivedBytes"], event["totalBytes"])
 
     def _on_window_open(self, _: dict[str, Any]) -> None:
         self.opening += 1
 
     def _on_requested(self, event: dict[str, Any]) -> None:
         self.may_download |= event["disposition"] == "download"
+        if event["disposition"] in NEW_PAGE:
+            self.opening += 1
         matters = event["frameId"] == self.frame_id or event["reason"] in _BY_THE_USER
         if matters and event["disposition"] == "currentTab":
             self._navigating.setdefault(event["frameId"], "requested")
@@ -249,6 +286,8 @@ class PageState:
         if event["frame"]["id"] == self.frame_id:
             self._unreachable = event["frame"].get("unreachableUrl")
             self._navigating = {self.frame_id: "committed"}
+            self._documents.pop(self.page.main_frame, None)
+            self.next_dialog = None
 
     def _on_dom_ready(self, _: dict[str, Any]) -> None:
         self._end(self.frame_id, "committed")

@@ -4,6 +4,7 @@ The daemon greets with a line of JSON. The client sends one, the request, and re
 and the lengths of the stdout and stderr that follow. A client that hangs up cancels its command.
 """
 
+import binascii
 import json
 import os
 import stat
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 NO_TAB = 3
 BUSY = 4
 NO_MODEL = 5
+MAX_STDIN_BYTES = 45 << 20  # which fits in a request, as base64
 MAX_REQUEST_BYTES = 64 << 20
 _MAX_SOCKET_PATH = 100
 _DISPLAY = ("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "SSH_CONNECTION")
@@ -58,6 +60,16 @@ class Reply:
         if head is None or len(rest) != head["stdout"] + head["stderr"]:
             raise UserError(f"the browser daemon ended before it answered. Its log is {log_path()}")
         return cls(head["code"], rest[: head["stdout"]], rest[head["stdout"] :], head["image"], head.get("refusal"))
+
+
+def with_stdin(request: "dict[str, Any]", data: bytes) -> "dict[str, Any]":
+    if len(data) > MAX_STDIN_BYTES:
+        raise UserError(f"stdin is over the {MAX_STDIN_BYTES >> 20} MiB that `co browser` takes")
+    return {**request, "stdin_base64": binascii.b2a_base64(data).decode()}
+
+
+def stdin_of(request: "dict[str, Any]") -> bytes | None:
+    return binascii.a2b_base64(request["stdin_base64"]) if "stdin_base64" in request else None
 
 
 def line(message: "dict[str, Any]") -> bytes:

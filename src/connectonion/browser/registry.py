@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from connectonion.browser.protocol import BUSY, NO_TAB
 from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.browser_grammar.url_policy import HIDDEN, UrlPolicy
+from connectonion.browser_grammar.urls import scheme_of, without_secrets
 from connectonion.core.errors import UserError
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 CLAIM_SECONDS = 120
 MAX_TABS = 100
-_TYPED = ("text", "js", "value", "key", "args_json", "option")
+_TYPED = ("text", "js", "value", "key", "args_json", "option", "more")
 
 
 class TabUser(NamedTuple):
@@ -34,15 +35,16 @@ class TabUser(NamedTuple):
 class TabEntry:
     """A tab's name, its claim and its queue of commands. The `Tab` itself comes with the first command."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, isolated: bool = False) -> None:
         self.name = name
+        self.isolated = isolated
         self.tab: Tab | None = None
         self.queue = asyncio.Lock()
         self.active: dict[asyncio.Task[Any], tuple[TabUser, str]] = {}  # what runs or waits here
         self.purpose: str | None = None
         self._holder: TabUser | None = None
         self._until = 0.0
-        self._last: tuple[BrowserCommand, str] | None = None
+        self._last: tuple[BrowserCommand, str, TabUser] | None = None
 
     @property
     def holder(self) -> TabUser | None:
@@ -79,7 +81,7 @@ class TabEntry:
         task = asyncio.current_task()
         assert task is not None
         self.active[task] = (user, command.verb.name)
-        self._last = (command, datetime.now(UTC).isoformat(timespec="seconds"))
+        self._last = (command, datetime.now(UTC).isoformat(timespec="seconds"), user)
         try:
             yield
         finally:
@@ -88,21 +90,30 @@ class TabEntry:
                 self._until = max(self._until, time.time() + CLAIM_SECONDS)
 
     def row(self, viewer: TabUser) -> dict[str, Any]:
+        """The tab as `tab ls` shows it. A URL can hold a password or a token, so only its user sees all of it."""
+        command, last_at, user = self._last or (None, None, viewer)
+        is_own = user.who == viewer.who
+        is_stranger = not is_own and viewer.url_policy is not None
+
         def shown(url: str) -> str:
-            return HIDDEN if viewer.url_policy and viewer.url_policy.hides(url) else url
+            if viewer.url_policy and viewer.url_policy.hides(url):
+                return HIDDEN
+            if is_own or scheme_of(url) not in ("http", "https"):
+                return url
+            return without_secrets(url, keep_path=not is_stranger)
 
         url = self.tab.url if self.tab else "about:blank"
-        command, last_at = self._last or (None, None)
-        last_line = None
-        if command:
+        last_line = command.verb.name if command else None
+        if command and shown(url) != HIDDEN and not is_stranger:
             args = {name: shown(value) if name == "url" else value for name, value in command.args.items()}
             words = [
                 "***" if name in _TYPED else _spelt(args[name]) for name in command.verb.positional if name in args
             ]
-            last_line = " ".join([command.verb.name, *map(shlex.quote, words if shown(url) == url else [])])[:200]
+            last_line = f"{last_line} {shlex.join(words)}".strip()[:200]
         return {
             "tab": self.name,
             "url": shown(url),
+            "isolated": self.isolated,
             "who": self.holder.who if self.holder else None,
             "purpose": self.purpose,
             "last_line": last_line,
@@ -134,11 +145,15 @@ class TabRegistry:
             )
         return self.entries[name]
 
-    def open(self, name: str | None, user: TabUser, purpose: str | None, seconds: float) -> TabEntry:
+    def open(self, name: str | None, user: TabUser, purpose: str | None, seconds: float, isolated: bool) -> TabEntry:
         name = name or f"tab-{os.urandom(3).hex()}"
         if name not in self.entries and len(self.entries) >= MAX_TABS:
             raise UserError(f"{MAX_TABS} tabs are open, the limit. Close one with: co browser tab close NAME")
-        entry = self.entries.setdefault(name, TabEntry(name))
+        entry = self.entries.setdefault(name, TabEntry(name, isolated=isolated))
+        if isolated and not entry.isolated:
+            raise UserError(
+                f"tab {name!r} is already open, with the profile's logins. Give the isolated one another name."
+            )
         entry.claim(user, purpose, seconds)
         return entry
 

@@ -40,7 +40,7 @@ async def run_remote(
     request = {"args": list(args), "cwd": cwd, "display": protocol.display(), "remote": remote}
     try:
         if _admit(request, None).wants_stdin:
-            request["stdin"] = (await read_stdin()).decode(errors="replace")
+            request = protocol.with_stdin(request, await read_stdin())
         return await run(request, authorize, do_task)
     except (UserError, OSError) as error:
         return _failure(error)
@@ -63,7 +63,7 @@ async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoT
 
 
 def _admit(request: dict[str, Any], authorize: Authorize | None) -> BrowserCommand:
-    args, stdin, remote = request["args"], request.get("stdin"), request.get("remote")
+    args, stdin, remote = request["args"], protocol.stdin_of(request), request.get("remote")
     command = parse_remote(args, stdin, remote["sites"]) if remote else parse(args, stdin)
     for step in command.steps:
         if authorize and (objection := authorize(step.words)) is not None:
@@ -76,9 +76,11 @@ def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Autho
     options += [f"--who={task.who}"] if task.who else []
 
     async def run_step(words: Sequence[str]) -> Reply:
-        step = {**request, "args": [*options, *words], "stdin": "", "inline_images": True, "at_terminal": False}
+        step = {**request, "args": [*options, *words], "inline_images": True, "at_terminal": False}
         try:
-            for one in _admit(step, None).steps:
+            if (parsed := _admit(step, None)).wants_stdin:
+                raise UsageError("a task has no stdin")
+            for one in parsed.steps:
                 if one.verb.name == "do" or not (one.verb.on_tab or one.verb.name == "help"):
                     raise UsageError(f"a task drives its own tab, and cannot use `{one.verb.name}`")
             return await run(step, authorize, None)

@@ -12,8 +12,9 @@ from ipaddress import ip_address
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
-from playwright.async_api import CDPSession, Error
+from playwright.async_api import CDPSession, Error, Page
 
+from connectonion.browser.page import NEW_PAGE, page_id_of
 from connectonion.browser_grammar import url_policy as rules
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.browser_grammar.urls import host_of
@@ -28,6 +29,8 @@ class FrameOwner(Protocol):
 
     def on_blocked(self, reason: str, frame_id: str, *, is_page: bool) -> None: ...
 
+    async def on_popup(self, page: Page, opener_id: str) -> None: ...
+
 
 class RequestFilter:
     """Pauses each request that Chromium makes, and fails those that the policy of its tab forbids."""
@@ -36,6 +39,9 @@ class RequestFilter:
         self._devtools = devtools
         self._owners: dict[str, FrameOwner] = {}  # by frame id; a page's id is that of its main frame
         self._pages: set[str] = set()
+        # A link that is clicked with Control or Shift opens a page with no opener. Only its URL tells whose it is.
+        self._links: dict[str, tuple[FrameOwner, str]] = {}
+        self._linked: dict[str, tuple[FrameOwner, str]] = {}  # each such page's owner, and the page that had the link
         self._resolved: dict[str, tuple[float, list[str]]] = {}
 
     async def start(self) -> None:
@@ -54,9 +60,24 @@ class RequestFilter:
             if event["reason"] == "remove":
                 self._owners.pop(event["frameId"], None)
 
+        def on_requested(event: dict[str, Any]) -> None:
+            if event["disposition"] in NEW_PAGE:
+                self._links[event["url"].partition("#")[0]] = (owner, page_id)
+
         self._owners[page_id] = owner
+        devtools.on("Page.frameRequestedNavigation", on_requested)
         devtools.on("Page.frameAttached", on_attached)
         devtools.on("Page.frameDetached", on_detached)
+
+    async def hand_over(self, page: Page) -> None:
+        """Give a new page to the owner of the link that opened it, if one did."""
+        if self._linked:
+            with suppress(Error):
+                devtools = await page.context.new_cdp_session(page)
+                linked = self._linked.pop(await page_id_of(devtools), None)
+                await devtools.detach()
+                if linked:
+                    await linked[0].on_popup(page, linked[1])
 
     async def release(self, owner: FrameOwner) -> None:
         """Close what is left of the owner's pages, such as a popup that never loaded, and forget its frames."""
@@ -88,6 +109,7 @@ class RequestFilter:
     def _on_target_gone(self, event: dict[str, Any]) -> None:
         if event["targetId"] in self._pages:
             self._pages.remove(event["targetId"])
+            self._linked.pop(event["targetId"], None)
             self._owners.pop(event["targetId"], None)
 
     def _policies_on(self, frame_id: str) -> set[UrlPolicy]:
@@ -102,6 +124,9 @@ class RequestFilter:
 
     async def _on_request(self, event: dict[str, Any]) -> None:
         frame_id, kind = event.get("frameId", ""), event["resourceType"]
+        if frame_id in self._pages and frame_id not in self._owners and event["request"]["url"] in self._links:
+            self._linked[frame_id] = self._links.pop(event["request"]["url"])
+            self._owners[frame_id] = self._linked[frame_id][0]
         policies = self._policies_on(frame_id)
         for one in policies:
             if reason := await self.objection(one, event["request"]["url"]):
@@ -141,10 +166,13 @@ class RequestFilter:
         """Let a local page still reach its network. Chromium treats one whose body we replaced as a public site."""
         if any(not ip_address(address).is_global for address in await self._addresses(host_of(url))):
             origin = "{0.scheme}://{0.netloc}".format(urlsplit(url))
+            isolated = (await self._devtools.send("Target.getBrowserContexts"))["browserContextIds"]
+            contexts = [{}, *({"browserContextId": one} for one in isolated)]
             for name in ("loopback-network", "local-network", "local-network-access"):
-                with suppress(Error):  # each version of Chromium knows some of the names
-                    grant = {"permission": {"name": name}, "setting": "granted", "origin": origin}
-                    await self._devtools.send("Browser.setPermission", grant)
+                grant = {"permission": {"name": name}, "setting": "granted", "origin": origin}
+                for context in contexts:
+                    with suppress(Error):  # each version of Chromium knows some of the names
+                        await self._devtools.send("Browser.setPermission", grant | context)
 
     async def _addresses(self, host: str) -> list[str]:
         if rules.is_address(host):

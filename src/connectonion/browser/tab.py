@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from playwright.async_api import Dialog, Download, Error, Page, Response
+from playwright.async_api import BrowserContext, Dialog, Download, Error, Page, Response
 
 from connectonion.browser.chromium import Chromium
 from connectonion.browser.page import PageLog, PageState, quoted
@@ -21,7 +21,7 @@ from connectonion.state import store
 class Tab:
     """The pages that one user drives, and their popups, dialogs and downloads."""
 
-    def __init__(self, chromium: Chromium) -> None:
+    def __init__(self, chromium: Chromium, *, isolated: bool = False) -> None:
         self.chromium = chromium
         self.pages: list[PageState] = []
         self.current: PageState | None = None  # until the first command
@@ -29,8 +29,9 @@ class Tab:
         self.url_policy: UrlPolicy | None = None  # outlasts a remote command, as the page's scripts do
         self.refusal: str | None = None  # why a navigation was stopped
         self.notes: deque[str] = deque(maxlen=20)  # for the next reply
-        self.next_dialog: tuple[bool, str | None] | None = None  # whether to accept it, and with what text
         self.awaited_download: asyncio.Future[Download] | None = None
+        self._isolated = isolated
+        self._own_context: BrowserContext | None = None  # an isolated tab's cookies and storage
         self._background: set[asyncio.Task[None]] = set()
 
     @property
@@ -50,7 +51,9 @@ class Tab:
         """Open a page and drive it. Shielded, so that a cancelled command leaves no page that belongs to nobody."""
 
         async def open_it() -> PageState:
-            self.current = await self._adopt(await self.chromium.new_page())
+            if self._isolated and self._own_context is None:
+                self._own_context = await self.chromium.new_context()
+            self.current = await self._adopt(await (self._own_context or self.chromium).new_page())
             return self.current
 
         return await asyncio.shield(open_it())
@@ -63,6 +66,14 @@ class Tab:
                 self.pages[self.pages.index(old)] = self.pages.pop()
             self.in_background(self.chromium.close_page(old.page))
         return state
+
+    def leave_closed_page(self) -> bool:
+        """If the current page has closed, go back to its opener, or else to the newest page. Says whether it did."""
+        if self.current is None or not self.current.page.is_closed() or not self.pages:
+            return False
+        self.current = self.current.opener if self.current.opener in self.pages else self.pages[-1]
+        self.note("the page that this tab drove has closed, so it is back on an earlier one")
+        return True
 
     async def set_url_policy(self, url_policy: UrlPolicy | None) -> None:
         if url_policy != self.url_policy:
@@ -78,6 +89,9 @@ class Tab:
         for state in list(self.pages):
             await self.chromium.close_page(state.page)
         await self.chromium.request_filter.release(self)
+        if self._own_context:
+            with suppress(Error):
+                await self._own_context.close()
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -99,9 +113,9 @@ class Tab:
     async def _adopt(self, page: Page) -> PageState:
         self.chromium.dialog_answers[page] = self._answer
         page.on("close", self._on_close)
-        page.on("popup", self._on_popup)
         page.on("download", self._on_download)
         state = await PageState.of(page)
+        page.on("popup", lambda popup: self.on_popup(popup, state.frame_id))
         self.log.follow(state)
         self.chromium.request_filter.watch(self, state.frame_id, state.devtools)
         page.on("response", self._check_server)
@@ -143,22 +157,25 @@ class Tab:
         self.chromium.dialog_answers.pop(page, None)
         self.pages = [state for state in self.pages if state.page is not page]
 
-    async def _on_popup(self, page: Page) -> None:
+    async def on_popup(self, page: Page, opener_id: str) -> None:
         with suppress(Error):
-            opener = await page.opener()
             state = await self._adopt(page)
             self._check_arrival(state)
             if state in self.pages and not self.refusal:
                 index = self.pages.index(state)
                 self.note(f"a popup opened at {page.url}. Drive it with: co browser switch_page {index}")
             for one in self.pages:
-                if one.page is opener:
+                if one.frame_id == opener_id:
+                    state.opener = one
                     one.opening = max(0, one.opening - 1)
 
     def _answer(self, dialog: Dialog) -> str | None:
-        accept, text = self.next_dialog or (dialog.type in ("alert", "beforeunload"), None)
-        hint = "" if accept or self.next_dialog else ". To accept the next one: co browser dialog accept"
-        self.next_dialog = None
+        chosen = None
+        for state in self.pages:
+            if state.page is dialog.page:
+                chosen, state.next_dialog = state.next_dialog, None
+        accept, text = chosen or (dialog.type in ("alert", "beforeunload"), None)
+        hint = "" if accept or chosen else ". To accept the next one: co browser dialog accept"
         self.note(f"{'accepted' if accept else 'dismissed'} the {dialog.type} dialog {quoted(dialog.message)}{hint}")
         if not accept:
             return None

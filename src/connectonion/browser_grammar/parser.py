@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from connectonion.browser_grammar import urls
-from connectonion.browser_grammar.verbs import ALIASES, LEFT_OUT, VERBS, Verb, family, help_text, usage
+from connectonion.browser_grammar.verbs import ALIASES, LEFT_OUT, OTHER_NAMES, VERBS, Verb, family, help_text, usage
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import parse_duration
 
@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 LEVELS = ("debug", "log", "info", "warning", "error")
+MODIFIERS = {
+    **{name.lower(): name for name in ("Shift", "Control", "Alt", "Meta", "ControlOrMeta")},
+    "ctrl": "Control",
+    "cmd": "Meta",
+}
 _SHORT = {"-t": "--tab", "-i": "--interactive", "-h": "--help"}
 _COMMON_FLAGS = ("headless", "no_headless", "json", "stdin", "help")
 _COMMON_VALUES = ("tab", "timeout", "who", "engine")
@@ -49,10 +54,12 @@ class BrowserCommand:
         self.json: bool = options.get("json", False)
         self.headless: bool | None = False if options.get("no_headless") else options.get("headless")
         self.wants_stdin: bool = options.get("stdin", False)
+        self.prints_file = verb.name == "download" and args.get("path") == "-"
+        self.locked = verb.locked and not self.prints_file  # printing touches none of the host's files
         self.steps = [self]  # a batch has its own
 
 
-def parse(args: Sequence[str], stdin: str | None = None) -> BrowserCommand:
+def parse(args: Sequence[str], stdin: bytes | None = None) -> BrowserCommand:
     """Without `stdin`, a command that needs it comes back incomplete and says `wants_stdin`: parse it again."""
     plain, named = _split(args)
     if not plain or any(name == "help" for name, _, _ in named):
@@ -81,6 +88,8 @@ def _split(args: Sequence[str]) -> tuple[list[str], _Named]:
         if not word.startswith("--"):
             if not plain and word in LEFT_OUT:
                 raise UsageError(f"`{word}` is left out of this implementation. `co browser help` lists the verbs.")
+            if not plain and word in OTHER_NAMES:
+                raise _unknown_verb(word)  # now, since its options would be unknown too
             plain.append(word)
             continue
         option, equals, value = word.partition("=")
@@ -113,6 +122,8 @@ def _find_verb(plain: list[str]) -> tuple[Verb, list[str]]:
 def _unknown_verb(name: str) -> UserError:
     from difflib import get_close_matches
 
+    if name in OTHER_NAMES:
+        return UserError(f"unknown verb {name!r}. Here that is {OTHER_NAMES[name]}.")
     guess = "".join(f" Did you mean `{near}`?" for near in get_close_matches(name, VERBS, 1))
     return UserError(f"unknown verb {name!r}.{guess} `co browser help` lists them all.")
 
@@ -129,26 +140,40 @@ def show_help(command: BrowserCommand) -> str:
     return help_text(name)
 
 
-def _bind(verb: Verb, plain: list[str], named: _Named, stdin: str | None) -> BrowserCommand:
+def _bind(verb: Verb, plain: list[str], named: _Named, stdin: bytes | None) -> BrowserCommand:
     parameters = [SYNONYMS.get(name, name) for name in verb.parameters]
     given: dict[str, str] = {}
     for name, value, typed in named:
         if name not in (*parameters, *_COMMON_FLAGS, *_COMMON_VALUES):
             raise UsageError(f"{verb.name} has no option {typed[0].partition('=')[0]!r}")
-        if given.setdefault(name, value) != value:
+        if name == "modifier" and name in given:
+            given[name] += f"+{value}"
+        elif given.setdefault(name, value) != value:
             raise UsageError(f"{typed[0].partition('=')[0]} is given twice")
     piped = _piped_parameter(verb, given) if _read("stdin", given.get("stdin", "false")) else None
+    if verb.name == "upload" and not (piped and "name" in given):
+        raise UsageError(
+            "upload reads the file from stdin, as in: co browser upload Photo --stdin --name a.png < a.png"
+        )
     free = [name for name in verb.positional if name not in given and name != piped]
+    more: list[str] = []
+    if verb.repeats and free and len(plain) >= len(free):
+        free.pop()
+        plain, more = plain[: len(free)], plain[len(free) :]
     if len(plain) > len(free):
         raise UsageError(f"too many arguments for {verb.name} (quote an argument that has spaces)")
     given.update(zip(free, plain, strict=False))
     if missing := [name for name in verb.required if name not in given and name != piped]:
         raise UsageError(f"{verb.name} needs {' and '.join(missing).upper()}")
-    words = _spell(verb, given, free[: len(plain)], named)
-    if piped and stdin is not None:
-        given[piped] = stdin.removesuffix("\n")
+    words = _spell(verb, given, free[: len(plain)], more, named)
+    if piped in verb.positional and stdin is not None:
+        given[piped] = stdin.decode(errors="replace").removesuffix("\n")
     options = {name: _read(name, text) for name, text in given.items()}
-    args = {name: options[name] for name in parameters if name in options and name not in _COMMON_VALUES}
+    args = {name: options[name] for name in parameters if name in options and name not in (*_COMMON_VALUES, "stdin")}
+    if more:
+        args["more"] = more
+    if piped == "content":
+        args["content"] = stdin
     return BrowserCommand(verb, args, options, words)
 
 
@@ -162,22 +187,25 @@ def _read(name: str, text: str) -> object:
 
 
 def _piped_parameter(verb: Verb, given: dict[str, str]) -> str:
+    if verb.name == "upload":
+        return "content"
     for name in ("text", "js", "task"):
         if name in verb.positional and name not in given:
             return name
     raise UsageError(f"--stdin replaces a TEXT or JS argument, and {verb.name} lacks none here")
 
 
-def _spell(verb: Verb, given: dict[str, str], by_position: list[str], named: _Named) -> list[str]:
+def _spell(verb: Verb, given: dict[str, str], by_position: list[str], more: list[str], named: _Named) -> list[str]:
     """Required arguments come first however they were given, so that naming one does not slip past a pattern."""
     plain = [given[name] for name in verb.positional if name in given and name in (*verb.required, *by_position)]
+    plain += more
     options = [word for name, _, typed in named if name not in (*verb.required, *_NOT_FOR_THE_GATE) for word in typed]
     if any(word.startswith("--") or word in _SHORT for word in plain):
         return [*verb.name.split(), *options, "--", *plain]
     return [*verb.name.split(), *plain, *options]
 
 
-def _batch(lines: list[str], named: _Named, stdin: str | None) -> BrowserCommand:
+def _batch(lines: list[str], named: _Named, stdin: bytes | None) -> BrowserCommand:
     import shlex
 
     batch = _bind(VERBS["batch"], [], [option for option in named if option[0] != "stdin"], None)
@@ -187,7 +215,7 @@ def _batch(lines: list[str], named: _Named, stdin: str | None) -> BrowserCommand
     if not lines and stdin is None:
         return batch
     batch.steps = []
-    for number, line in enumerate(lines or (stdin or "").split("\n"), 1):
+    for number, line in enumerate(lines or (stdin or b"").decode(errors="replace").split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         try:
@@ -197,8 +225,15 @@ def _batch(lines: list[str], named: _Named, stdin: str | None) -> BrowserCommand
             raise
         except ValueError as error:
             raise UsageError(f"step {number}: {str(error).lower()}") from None
-        if step.tab not in (None, batch.tab or "main") or step.wants_stdin or step.verb.name == "do":
-            raise UsageError(f"step {number}: a step cannot change tabs, read stdin or be a task in words")
+        if (
+            step.tab not in (None, batch.tab or "main")
+            or step.wants_stdin
+            or step.prints_file
+            or step.verb.name == "do"
+        ):
+            raise UsageError(
+                f"step {number}: a step cannot change tabs, read stdin, print a file or be a task in words"
+            )
         batch.steps += step.steps
     if not batch.steps:
         raise UsageError("batch has no steps")
@@ -273,13 +308,25 @@ def _level(text: str) -> str:
     return level
 
 
+def _modifiers(text: str) -> list[str]:
+    keys = [MODIFIERS.get(key.strip().lower(), "") for key in re.split("[+,]", text)]
+    if not all(keys):
+        raise ValueError("Shift, Control, Alt or Meta, or several joined by +")
+    return keys
+
+
 _READERS: dict[str, Callable[[str], object]] = {
     **dict.fromkeys(("index", "number", "max_chars"), _whole(0, 10**9)),
     **dict.fromkeys(("width", "height"), _whole(1, 16384)),
     **dict.fromkeys(("timeout", "seconds", "hours", "x", "y"), _number),
-    **dict.fromkeys(("target", "element", "selector", "task", "js", "glob"), _matching(r".*\S.*", "some text")),
+    **dict.fromkeys(
+        ("target", "element", "selector", "task", "js", "glob", "from", "to"), _matching(r".*\S.*", "some text")
+    ),
     **dict.fromkeys(("path", "file"), _matching("[^\0]+", "the name of a file")),
     **dict.fromkeys(("tab", "who", "name"), _label),
+    "more": lambda text: [text],
+    "modifier": _modifiers,
+    "button": lambda text: _matching("left|right|middle", "left, right or middle")(text.lower()),
     "times": _whole(0, 1000),
     "needs": _duration,
     "checked": _boolean,

@@ -52,7 +52,7 @@ class UrlPolicy(NamedTuple):
         return None if url.partition("#")[0] in ("", "about:blank") else self.objection(url)
 
 
-def parse_remote(args: Sequence[str], stdin: str | None = None, sites: Sequence[str] | None = None) -> BrowserCommand:
+def parse_remote(args: Sequence[str], stdin: bytes | None = None, sites: Sequence[str] | None = None) -> BrowserCommand:
     """As `parse`, but raises `BrowserRefusal` for a URL that a remote caller may not load."""
     try:
         command = parse(args, stdin)

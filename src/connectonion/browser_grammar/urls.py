@@ -43,6 +43,13 @@ def port_of(url: str) -> str:
     return _authority(url)[1].lstrip("0")
 
 
+def without_secrets(url: str, *, keep_path: bool) -> str:
+    """A web URL less its user, password, query and fragment."""
+    host, port = _authority(url)
+    path = re.match(r"[^/\\?#]*([^?#;]*)", url.partition(":")[2].lstrip("/\\"))
+    return f"{scheme_of(url)}://{host}{f':{port}' if port else ''}{path[1] if path and keep_path else ''}"
+
+
 def _authority(url: str) -> tuple[str, str]:
     authority = re.split(r"[/\\?#]", url.partition(":")[2].lstrip("/\\"), maxsplit=1)[0].rpartition("@")[2].lower()
     host, colon, port = authority.rpartition(":")

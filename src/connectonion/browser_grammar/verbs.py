@@ -15,6 +15,7 @@ class Verb:
         self.required = [word.lower() for word in words if word[0].isupper()]
         optional = [word.strip("[].") for word in words if word[0] == "["]
         self.positional = self.required + [word.lower() for word in optional if word[0] != "-"]
+        self.repeats = "..." in signature  # its last positional argument takes any number of words
         named = [word[2:].replace("-", "_") for word in optional if word[0] == "-"]
         self.flags = [word for word in named if "=" not in word]
         self.parameters = self.positional + [word.partition("=")[0] for word in named]
@@ -39,14 +40,20 @@ _TABLE = (
         f"snapshot [TARGET] [--interactive] [--find=TEXT] [--max-chars=20000] {_INDEX}",
         "Print the accessibility tree, with a ref for each element; -i for controls only",
     ),
+    Verb(f"get_box TARGET {_INDEX}", "Print an element's x, y, width and height in the viewport, as JSON"),
+    Verb(f"get_attribute TARGET NAME {_INDEX}", "Print an attribute of an element"),
     Verb(f"take_screenshot [PATH] [--full-page] [--element=TARGET] {_INDEX}", "Save a PNG"),
-    Verb(f"click TARGET {_INDEX}", "Click an element"),
+    Verb(f"click TARGET [--modifier=KEY] {_INDEX}", "Click an element, holding a KEY such as Shift or Control+Alt"),
     Verb(f"double_click TARGET {_INDEX}", "Double-click an element"),
     Verb(f"right_click TARGET {_INDEX}", "Right-click an element"),
     Verb(f"hover TARGET {_INDEX}", "Move the mouse over an element"),
     Verb("mouse_click X Y", "Click a point of the viewport"),
+    Verb("mouse_move X Y", "Move the mouse to a point of the viewport"),
+    Verb("mouse_down [--button=left]", "Press a mouse button, and hold it"),
+    Verb("mouse_up [--button=left]", "Release a mouse button"),
+    Verb("drag FROM TO", "Drag with the mouse; each end is a TARGET or a point such as 120,80"),
     Verb(f"fill TARGET TEXT {_INDEX}", "Replace the value of a field"),
-    Verb(f"select_option TARGET OPTION {_INDEX}", "Choose an option by its label or value"),
+    Verb(f"select_option TARGET OPTION [MORE...] {_INDEX}", "Choose options by their labels or values"),
     Verb(f"check_checkbox TARGET [CHECKED] {_INDEX}", "Check a box; --checked=false clears it"),
     Verb("keyboard_type TEXT", "Type into the focused element"),
     Verb("keyboard_press KEY [--allow-non-editable]", "Press a key, such as Enter or Control+a"),
@@ -68,10 +75,11 @@ _TABLE = (
     Verb("get_system_info", "Print the OS and its shortcut key"),
     Verb("list_pages", "List the tab's page and its popups"),
     Verb("switch_page INDEX", "Drive another of the tab's pages"),
+    Verb("close_page [INDEX]", "Close one of the tab's pages, by default the one that it drives"),
     Verb(f"newtab [URL] {_PURPOSE}", "Open another page in the tab, and drive it", "starts"),
     Verb("console [--level=LEVEL] [--clear]", "Print the tab's last 500 messages and uncaught errors"),
-    Verb("dialog accept [TEXT]", "Accept the tab's next dialog"),
-    Verb("dialog dismiss", "Dismiss the tab's next dialog"),
+    Verb("dialog accept [TEXT]", "Accept this page's next dialog"),
+    Verb("dialog dismiss", "Dismiss this page's next dialog"),
     Verb("network requests [--filter=S] [--type=T] [--method=M] [--status=4xx]", "List the tab's last 500 requests"),
     Verb("network clear", "Forget the tab's requests"),
     Verb("network request NUMBER [--raw]", "Print the headers and bodies of a request", "locked"),
@@ -92,13 +100,21 @@ _TABLE = (
         "Click, and give a file to the chooser that opens",
         "locked",
     ),
-    Verb(f"download TARGET [PATH] {_INDEX}", "Click, and save the download", "locked"),
+    Verb(f"upload TARGET [--stdin] [--name=NAME] {_INDEX}", "Give a file input or chooser stdin, as the file NAME"),
+    Verb(
+        f"download TARGET [PATH] {_INDEX}",
+        "Click, and save the download; any caller may print it with the PATH -",
+        "locked",
+    ),
     Verb("save_page_context [NAME]", "Save the HTML and a snapshot under ~/.co", "locked"),
     Verb("wait_for_manual_login [SITE]", "Wait for Enter while you sign in by hand", "locked"),
     Verb("do TASK", "Let the configured LLM drive the tab", "locked"),
     Verb("batch [STEP...]", "Run several verbs, each quoted or on a line of stdin, with nothing in between"),
     Verb(
-        "tab open [NAME] [--who=W] [--for=PURPOSE] [--needs=10m]", "Open a tab and print its name", "starts", "manages"
+        "tab open [NAME] [--who=W] [--for=PURPOSE] [--needs=10m] [--isolated]",
+        "Open a tab and print its name; --isolated leaves out the logins",
+        "starts",
+        "manages",
     ),
     Verb("tab close [NAME]", "Free a tab and close its pages", "manages"),
     Verb("tab ls", "List the tabs and who holds them", "manages"),
@@ -115,6 +131,20 @@ ALIASES = {
     "close_tab": "tab close",
     "tab list": "tab ls",
     "cookies ls": "cookies",
+}
+# What other browser tools call our verbs. These are only suggested: their arguments differ.
+OTHER_NAMES = {
+    **dict.fromkeys(("open", "goto", "navigate", "visit"), "`go_to URL`"),
+    **dict.fromkeys(("press", "key"), "`keyboard_press KEY`"),
+    "type": "`fill TARGET TEXT`, or `keyboard_type TEXT` for the focused element",
+    "select": "`select_option TARGET OPTION`",
+    "check": "`check_checkbox TARGET`",
+    "uncheck": "`check_checkbox TARGET --checked=false`",
+    "dblclick": "`double_click TARGET`",
+    "back": "`go_back`",
+    "forward": "`go_forward`",
+    "get": "`get_text`, `get_attribute`, `get_box` or `get_current_url`",
+    "mouse": "`mouse_move X Y`, `mouse_down` or `mouse_up`",
 }
 LEFT_OUT = (
     "config",

@@ -27,7 +27,7 @@ def browser_steps(argv: Sequence[str], sites: Sequence[str] | None = None) -> li
     Raises `BrowserRefusal` for a command that no entry can permit.
     """
     try:
-        return [(step.words, step.verb.locked) for step in parse_remote(argv[2:], sites=sites).steps]
+        return [(step.words, step.locked) for step in parse_remote(argv[2:], sites=sites).steps]
     except BrowserRefusal:
         raise
     except UserError:

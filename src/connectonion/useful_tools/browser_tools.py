@@ -101,9 +101,20 @@ class BrowserAutomation:
         """A PNG of the viewport, the full page or an element, as a data URL. With a path, it is also saved there."""
         return self._text("take_screenshot", path=path, full_page=full_page, element=element)
 
-    def click(self, description: str, index: int | None = None) -> str:
-        """Click an element, named by its words, its ref or css=SELECTOR. index picks one of several matches."""
-        return self._text("click", target=description, index=index)
+    def get_box(self, target: str, index: int | None = None) -> dict[str, float]:
+        """An element's x, y, width and height in the viewport."""
+        return dict(self._run("get_box", target=target, index=index).data)
+
+    def get_attribute(self, target: str, name: str, index: int | None = None) -> str:
+        """An attribute of an element, such as href."""
+        return self._text("get_attribute", target=target, name=name, index=index)
+
+    def click(self, description: str, index: int | None = None, modifier: str | None = None) -> str:
+        """Click an element, named by its words, its ref or css=SELECTOR. index picks one of several matches.
+
+        modifier is a key to hold, such as Shift or Control+Alt.
+        """
+        return self._text("click", target=description, index=index, modifier=modifier)
 
     def double_click(self, description: str, index: int | None = None) -> str:
         """Double-click an element."""
@@ -121,13 +132,30 @@ class BrowserAutomation:
         """Click a point of the viewport."""
         return self._text("mouse_click", x=x, y=y)
 
+    def mouse_move(self, x: float, y: float) -> str:
+        """Move the mouse to a point of the viewport."""
+        return self._text("mouse_move", x=x, y=y)
+
+    def mouse_down(self, button: str = "left") -> str:
+        """Press a mouse button, and hold it."""
+        return self._text("mouse_down", button=button)
+
+    def mouse_up(self, button: str = "left") -> str:
+        """Release a mouse button."""
+        return self._text("mouse_up", button=button)
+
+    def drag(self, source: str, destination: str) -> str:
+        """Drag with the mouse. Each end is a target, or a point such as 120,80."""
+        return self._text("drag", source, destination)
+
     def fill(self, target: str, text: str, index: int | None = None) -> str:
         """Replace the value of a field, named by its label, its ref or css=SELECTOR."""
         return self._text("fill", target=target, text=text, index=index)
 
-    def select_option(self, field_description: str, option: str, index: int | None = None) -> str:
-        """Choose an option of a list, by its label or value."""
-        return self._text("select_option", target=field_description, option=option, index=index)
+    def select_option(self, field_description: str, option: str | list[str], index: int | None = None) -> str:
+        """Choose an option of a list, or several, by label or value."""
+        options = option if isinstance(option, list) else [str(option)]
+        return self._text("select_option", *options, target=field_description, index=index)
 
     def check_checkbox(self, description: str, checked: bool = True, index: int | None = None) -> str:
         """Check or clear a checkbox."""
@@ -216,6 +244,10 @@ class BrowserAutomation:
         """Drive another of the tab's pages."""
         return self._text("switch_page", index=index)
 
+    def close_page(self, index: int | None = None) -> str:
+        """Close one of the tab's pages, by default the one that it drives."""
+        return self._text("close_page", index=index)
+
     def console(self, level: str = "debug", clear: bool = False) -> str:
         """The tab's console messages and uncaught errors, from a level (debug, log, info, warning, error) up."""
         return self._text("console", level=level, clear=clear)
@@ -284,9 +316,15 @@ class BrowserAutomation:
         which = {"index": index, "text": text, "frame_url_contains": frame_url_contains, "frame_name": frame_name}
         return self._text("upload_file_after_click_by_selector", selector=click_selector, file=file_path, **which)
 
-    def download(self, target: str, path: str | None = None, index: int | None = None) -> str:
-        """Click an element, save the download that starts, and give its path."""
-        return self._text("download", target=target, path=path, index=index)
+    def upload(self, target: str, content: str | bytes, name: str, index: int | None = None) -> str:
+        """Give the content, as a file of that name, to a file input or to the chooser that an element opens."""
+        data = content.encode() if isinstance(content, str) else content
+        return self._run("upload", stdin=True, data=data, target=target, name=name, index=index).text
+
+    def download(self, target: str, path: str | None = None, index: int | None = None) -> str | bytes:
+        """Click an element, save the download that starts, and give its path. With a path of -, give its bytes."""
+        result = self._run("download", target=target, path=path, index=index)
+        return result.text if result.file is None else result.file
 
     def save_page_context(self, name: str = "page") -> str:
         """Save the page's HTML and snapshot under ~/.co, and give the folder."""
@@ -308,12 +346,12 @@ class BrowserAutomation:
     def _text(self, *words: str, **args: Any) -> str:
         return self._run(*words, **args).text
 
-    def _run(self, verb: str, *words: str, **args: object) -> "VerbResult":
+    def _run(self, verb: str, *words: str, data: bytes | None = None, **args: object) -> "VerbResult":
         """Through the command line's parser, so that both check arguments alike."""
         argv = [*(f"--{name}={value}" for name, value in args.items() if value is not None), "--", verb, *words]
         url_policy = None if current_call.get() is None else UrlPolicy.of(browser_sites.get())
-        command = parse(argv) if url_policy is None else parse_remote(argv, sites=url_policy.sites)
-        if url_policy is not None and command.verb.locked and not all(one.locked for one in family(verb)):
+        command = parse(argv, data) if url_policy is None else parse_remote(argv, data, url_policy.sites)
+        if url_policy is not None and command.locked and not all(one.locked for one in family(verb)):
             name = command.verb.name
             raise BrowserRefusal(
                 f"listing the tool `{verb}` does not open `{name}`. The host's owner can permit "

@@ -1,25 +1,39 @@
 """The verbs that send input: the mouse, forms, the keyboard and files."""
 
 import asyncio
+import mimetypes
 import os
 import re
+import time
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from math import copysign
+from typing import Any, Literal
 
-from playwright.async_api import ElementHandle, Error
+from playwright.async_api import Download, ElementHandle, Error, FilePayload
 
 from connectonion.browser.page import Element, quoted
 from connectonion.browser.tab import file_name
 from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, polling, stamp, verb
 from connectonion.browser.verbs.reading import focused
-from connectonion.browser.verbs.targets import Action, act_on, act_on_match, clicking, filling, uncovered
+from connectonion.browser.verbs.targets import Action, Use, act_on, act_on_match, clicking, filling, uncovered
+from connectonion.browser_grammar.parser import MODIFIERS
 from connectonion.core.errors import UsageError, UserError
 
 _OPTIONS = """element => {
     const options = (element.control ?? element).options;
     return options && [...options].map(option => [option.label, option.value, option.matches(':disabled')]);
 }"""
+_IS_OUT_OF_VIEW = """element => {
+    const { left, top, right, bottom } = element.getBoundingClientRect();
+    return left < 0 || top < 0 || right > innerWidth || bottom > innerHeight;
+}"""
+_DRAG_STEPS = 8  # pages that follow the mouse ignore a drag that arrives in one jump
+_MORE_ROWS_SECONDS = 2
+_PRINTED_BYTES = 256 << 20
+_Point = tuple[float, float]
+_Button = Literal["left", "right", "middle"]
 _CARET_TO_END = """element => {
     element.focus();
     if (element.isContentEditable) getSelection().selectAllChildren(element), getSelection().collapseToEnd();
@@ -27,24 +41,27 @@ _CARET_TO_END = """element => {
 }"""
 
 
-async def _on_target(ctx: VerbContext, past: str, target: str, index: int | None, action: Action) -> VerbResult:
-    element = await act_on(ctx, target, index, action)
+async def _on_target(
+    ctx: VerbContext, past: str, target: str, index: int | None, action: Action, use: Use = "click"
+) -> VerbResult:
+    element = await act_on(ctx, target, index, action, use)
     return done(f"{past} {element}", role=element.role, name=element.name, ref=element.ref)
 
 
 @verb
-async def click(ctx: VerbContext, target: str, index: int | None = None) -> VerbResult:
-    return await _on_target(ctx, "Clicked", target, index, clicking())
+async def click(ctx: VerbContext, target: str, modifier: Sequence[str] = (), index: int | None = None) -> VerbResult:
+    action = clicking(ctx, modifiers=modifier) if modifier else clicking(ctx)
+    return await _on_target(ctx, "Clicked", target, index, action)
 
 
 @verb
 async def double_click(ctx: VerbContext, target: str, index: int | None = None) -> VerbResult:
-    return await _on_target(ctx, "Double-clicked", target, index, clicking(click_count=2))
+    return await _on_target(ctx, "Double-clicked", target, index, clicking(ctx, click_count=2))
 
 
 @verb
 async def right_click(ctx: VerbContext, target: str, index: int | None = None) -> VerbResult:
-    return await _on_target(ctx, "Right-clicked", target, index, clicking(button="right"))
+    return await _on_target(ctx, "Right-clicked", target, index, clicking(ctx, button="right"))
 
 
 @verb
@@ -54,36 +71,139 @@ async def hover(ctx: VerbContext, target: str, index: int | None = None) -> Verb
 
 @verb
 async def mouse_click(ctx: VerbContext, x: float, y: float) -> VerbResult:
+    element = await _element_at(ctx, x, y)
+    async with ctx.acting():
+        await ctx.page.mouse.click(x, y)
+    return done(f"Clicked {element} at ({x:g}, {y:g})")
+
+
+@verb
+async def mouse_move(ctx: VerbContext, x: float, y: float) -> VerbResult:
+    element = await _element_at(ctx, x, y)
+    await ctx.page.mouse.move(x, y, steps=_DRAG_STEPS if ctx.state.mouse_is_down else 1)
+    return done(f"Moved the mouse to ({x:g}, {y:g}), over {element}")
+
+
+@verb
+async def mouse_down(ctx: VerbContext, button: _Button = "left") -> VerbResult:
+    ctx.state.mouse_is_down = True
+    async with ctx.acting():
+        await ctx.page.mouse.down(button=button)
+    return done(f"Pressed the {button} button")
+
+
+@verb
+async def mouse_up(ctx: VerbContext, button: _Button = "left") -> VerbResult:
+    ctx.state.mouse_is_down = False
+    async with ctx.acting():
+        await ctx.page.mouse.up(button=button)
+    return done(f"Released the {button} button")
+
+
+@verb
+async def drag(ctx: VerbContext, **ends: str) -> VerbResult:
+    """Playwright turns these mouse events into native drag events where the page uses those."""
+    mouse, milliseconds = ctx.page.mouse, max(ctx.find_seconds, 1) * 1000
+    destination = await _as_point(ctx, ends["to"]) or await targets.handle_of(ctx, ends["to"], use="click")
+    if isinstance(destination, ElementHandle):
+        await uncovered(ctx, destination, milliseconds)
+    start = await _as_point(ctx, ends["from"]) or await _hover_over(ctx, ends["from"])
+    async with ctx.acting():
+        await mouse.move(*start)
+        await mouse.down()
+        try:
+            if isinstance(destination, ElementHandle) and await destination.evaluate(_IS_OUT_OF_VIEW):
+                await mouse.move(start[0], start[1] + 10, steps=2)  # take hold before the page scrolls
+                await destination.scroll_into_view_if_needed(timeout=milliseconds)
+            end = beyond = await _middle_of(destination) if isinstance(destination, ElementHandle) else destination
+            if isinstance(destination, ElementHandle):  # a sortable list makes room once an item's middle is passed
+                beyond = (end[0] + copysign(2, end[0] - start[0]), end[1] + copysign(2, end[1] - start[1]))
+            await mouse.move(*beyond, steps=_DRAG_STEPS)
+            await mouse.move(*end)  # a page hears `dragover`, and so allows a drop, only on a further move
+        except BaseException:
+            await mouse.move(*start)  # put it back
+            raise
+        finally:
+            await mouse.up()
+    return done(f"Dragged {quoted(ends['from'])} to {quoted(ends['to'])}", start=start, end=end)
+
+
+async def _as_point(ctx: VerbContext, text: str) -> _Point | None:
+    """The point in the viewport, if the text is X,Y."""
+    if not re.fullmatch(r"(\s*-?\d+(\.\d+)?\s*),(\s*-?\d+(\.\d+)?\s*)", text):
+        return None
+    x, y = map(float, text.split(","))
+    await _element_at(ctx, x, y)
+    return x, y
+
+
+async def _hover_over(ctx: VerbContext, target: str) -> _Point:
+    points = []
+
+    async def hover_it(handle: ElementHandle, left: float) -> None:
+        await handle.hover(timeout=left)
+        points.append(await _middle_of(handle))
+
+    await act_on(ctx, target, None, hover_it)
+    return points[-1]
+
+
+async def _middle_of(handle: ElementHandle) -> _Point:
+    box = await targets.box_of(handle)
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+
+
+async def _element_at(ctx: VerbContext, x: float, y: float) -> Element:
     document, hit = await ctx.state.ask(ctx.page.main_frame, "at", x, y)
     if hit is None:
         raise UserError(f"({x:g}, {y:g}) is outside the viewport. Scroll, or use: co browser set_viewport W H")
-    async with ctx.acting():
-        await ctx.page.mouse.click(x, y)
-    return done(f"Clicked {Element.of(document, hit)} at ({x:g}, {y:g})")
+    return Element.of(document, hit)
 
 
 @verb
 async def fill(ctx: VerbContext, target: str, text: str, index: int | None = None) -> VerbResult:
-    return await _on_target(ctx, "Filled", target, index, filling(ctx, text))
+    return await _on_target(ctx, "Filled", target, index, filling(ctx, text), "fill")
 
 
 @verb
 async def check_checkbox(ctx: VerbContext, target: str, checked: bool = True, index: int | None = None) -> VerbResult:
-    past = "Checked" if checked else "Unchecked"
-    return await _on_target(ctx, past, target, index, lambda box, left: box.set_checked(checked, timeout=left))
+    async def toggle(box: ElementHandle, left: float) -> None:
+        if await box.is_checked() == checked:
+            return
+        await clicking(ctx)(box, left)
+        async for _ in polling(1):
+            try:
+                if await box.is_checked() == checked:
+                    return
+            except Error:
+                return  # the page replaced it, so a second click would undo the first
+        raise UserError(
+            f"{quoted(target)} was clicked, but did not change. A radio button clears when another is chosen."
+        )
+
+    return await _on_target(ctx, "Checked" if checked else "Unchecked", target, index, toggle, "check")
 
 
 @verb
-async def select_option(ctx: VerbContext, target: str, option: str, index: int | None = None) -> VerbResult:
+async def select_option(
+    ctx: VerbContext, target: str, option: str, more: Sequence[str] = (), index: int | None = None
+) -> VerbResult:
+    wanted = [option, *more]
+
     async def choose(handle: ElementHandle, left: float) -> None:
         if await handle.evaluate(_OPTIONS) is None:  # a list that the page draws itself
-            await clicking()(handle, left)
-            await act_on(ctx, f"{option} option", None, clicking())
-        else:
-            await uncovered(ctx, handle, left)
-            await handle.select_option(index=await _option_index(handle, option, left), timeout=left)
+            for number, one in enumerate(wanted):
+                is_open = number > 0 and (await targets.visible_matches(ctx, f"{one} option", "click"))[0]
+                if not is_open and await handle.get_attribute("role") != "listbox":
+                    await clicking(ctx)(handle, left)
+                await act_on(ctx, f"{one} option", None, clicking(ctx))
+            return
+        if more and not await handle.evaluate("element => (element.control ?? element).multiple"):
+            raise UserError(f"{quoted(target)} takes one option, not {len(wanted)}")
+        await uncovered(ctx, handle, left)
+        await handle.select_option(index=[await _option_index(handle, one, left) for one in wanted], timeout=left)
 
-    return await _on_target(ctx, f"Selected {quoted(option)} in", target, index, choose)
+    return await _on_target(ctx, f"Selected {', '.join(map(quoted, wanted))} in", target, index, choose, "select")
 
 
 async def _option_index(select: ElementHandle, wanted: str, left: float) -> int:
@@ -105,14 +225,19 @@ async def scroll(
     element = await targets.find(ctx, target, index) if target else None
     frame, number = (element.document.frame, element.number) if element else (ctx.page.main_frame, None)
     _, position = await ctx.state.ask(frame, "scroll", number, 0)
-    for _ in range(times):
+    screen, moved_at = position.pop("screen"), time.monotonic()
+    left = times * screen
+    while left > 0:
         before = position["y"]
-        async for _ in polling(0.3):  # at its end, a page may be loading more
-            _, position = await ctx.state.ask(frame, "scroll", number, -1 if up else 1)
-            if position["y"] != before or up:
+        _, position = await ctx.state.ask(frame, "scroll", number, min(left, screen) * (-1 if up else 1))
+        del position["screen"]
+        left -= abs(position["y"] - before)
+        if position["y"] != before:
+            moved_at = time.monotonic()
+        else:  # the end, unless the page is fetching more
+            patience = ctx.find_seconds if ctx.tab.log.quiet_seconds() < 0.5 else _MORE_ROWS_SECONDS
+            if up or time.monotonic() - moved_at > min(patience, ctx.find_seconds):
                 break
-        if position["y"] == before:
-            break
         await asyncio.sleep(0.03)  # the page hears of each scroll with its next frame
     return done(f"Scrolled to {position['y']} of {position['max_y']} px", **position)
 
@@ -126,7 +251,7 @@ async def set_viewport(ctx: VerbContext, width: int, height: int) -> VerbResult:
 @verb
 async def click_element_by_selector(ctx: VerbContext, selector: str, **which: Any) -> VerbResult:
     match, label = await targets.select(ctx, selector, **which)
-    await act_on_match(ctx, match, label, clicking())
+    await act_on_match(ctx, match, label, clicking(ctx))
     return done(f"Clicked {label}")
 
 
@@ -153,23 +278,21 @@ async def type_text_by_selector(ctx: VerbContext, selector: str, text: str, inde
 
 @verb
 async def dialog_accept(ctx: VerbContext, text: str | None = None) -> VerbResult:
-    ctx.tab.next_dialog = (True, text)
+    ctx.state.next_dialog = (True, text)
     return done("The next dialog will be accepted")
 
 
 @verb
 async def dialog_dismiss(ctx: VerbContext) -> VerbResult:
-    ctx.tab.next_dialog = (False, None)
+    ctx.state.next_dialog = (False, None)
     return done("The next dialog will be dismissed")
 
 
-_MODIFIERS = ("Control", "Meta", "Alt", "Shift")
 _KEY_NAMES = {
-    **{name.lower(): name for name in (*_MODIFIERS, "Enter", "Tab", "Escape", "Backspace", "Delete", "Space", "End")},
-    **{name.lower(): name for name in ("Home", "PageUp", "PageDown", "ControlOrMeta")},
+    **MODIFIERS,
+    **{name.lower(): name for name in ("Enter", "Tab", "Escape", "Backspace", "Delete", "Space", "End")},
+    **{name.lower(): name for name in ("Home", "PageUp", "PageDown")},
     **{prefix + way.lower(): f"Arrow{way}" for way in ("Up", "Down", "Left", "Right") for prefix in ("", "arrow")},
-    "ctrl": "Control",
-    "cmd": "Meta",
     "esc": "Escape",
     "return": "Enter",
     "del": "Delete",
@@ -197,7 +320,7 @@ async def keyboard_press(ctx: VerbContext, key: str, allow_non_editable: bool = 
         except Error as error:
             if "Unknown key" not in error.message:
                 raise
-            for name in _MODIFIERS:
+            for name in set(MODIFIERS.values()):
                 await page.keyboard.up(name)
             raise UsageError(f"{quoted(key)} is not a key such as Enter, ArrowDown or Control+a") from None
     return done(f"Pressed {key}" if held or len(last) > 1 else "Pressed a key")
@@ -213,27 +336,50 @@ async def upload_file_by_selector(ctx: VerbContext, selector: str, file: str, **
 
 @verb
 async def upload_file_after_click_by_selector(ctx: VerbContext, selector: str, file: str, **which: Any) -> VerbResult:
+    path = ctx.existing_file(file)
+    match, label = await targets.select(ctx, selector, **which)
+    await act_on_match(ctx, match, label, _choosing(ctx, label, path))
+    return as_json({"ok": True, "file": path, "selector": selector})
+
+
+@verb
+async def upload(ctx: VerbContext, target: str, name: str, content: bytes, index: int | None = None) -> VerbResult:
+    if "/" in name:
+        raise UsageError(f"--name is a file's name, with no folder, such as {quoted(os.path.basename(name))}")
+    file = FilePayload(name=name, mimeType=mimetypes.guess_type(name)[0] or "application/octet-stream", buffer=content)
+
+    async def give(handle: ElementHandle, left: float) -> None:
+        if await handle.evaluate("element => (element.control ?? element).matches('[type=file]:enabled')"):
+            await handle.set_input_files(file, timeout=0)
+        else:
+            await _choosing(ctx, quoted(target), file)(handle, left)
+
+    if not content:
+        ctx.tab.note("stdin was empty. `co call` forwards it only with -i.")
+    return await _on_target(ctx, f"Gave {quoted(name)} ({len(content)} bytes) to", target, index, give, "upload")
+
+
+def _choosing(ctx: VerbContext, label: str, file: str | FilePayload) -> Action:
     async def click_and_choose(handle: ElementHandle, left: float) -> None:
         async with ctx.page.expect_file_chooser(timeout=0) as chooser:
-            await clicking()(handle, left)
+            await clicking(ctx, modifiers=[])(handle, left)  # Playwright's own click waits until it can catch a chooser
             async for _ in polling(left / 1000):
                 if chooser.is_done():
                     break
             else:
-                raise UserError(f"clicking {label} opened no file chooser. For an input, use upload_file_by_selector.")
-        await (await chooser.value).set_files(path)
+                raise UserError(f"clicking {label} opened no file chooser. Name the file input itself.")
+        await (await chooser.value).set_files(file, timeout=0)
 
-    path = ctx.existing_file(file)
-    match, label = await targets.select(ctx, selector, **which)
-    await act_on_match(ctx, match, label, click_and_choose)
-    return as_json({"ok": True, "file": path, "selector": selector})
+    return click_and_choose
 
 
 @verb
 async def download(ctx: VerbContext, target: str, path: str | None = None, index: int | None = None) -> VerbResult:
     started = ctx.tab.awaited_download = asyncio.get_running_loop().create_future()
+    for state in ctx.tab.pages:
+        state.downloaded_bytes = 0
     try:
-        element = await act_on(ctx, target, index, clicking())
+        element = await act_on(ctx, target, index, clicking(ctx))
         async for _ in polling(ctx.load_seconds):
             if started.done() or ctx.tab.refusal:
                 break
@@ -242,6 +388,32 @@ async def download(ctx: VerbContext, target: str, path: str | None = None, index
     if not started.done():
         raise UserError(f"clicking {element} started no download within {ctx.load_seconds:g} s")
     transfer = started.result()
+    try:
+        return await (_print_download(ctx, transfer) if path == "-" else _save_download(ctx, transfer, path))
+    finally:
+        with suppress(Error):
+            await transfer.cancel()
+            await transfer.delete()
+
+
+async def _print_download(ctx: VerbContext, transfer: Download) -> VerbResult:
+    too_large = UserError(
+        f"the download is over the {_PRINTED_BYTES >> 20} MiB that can be printed. Save it to a PATH."
+    )
+    ended = asyncio.create_task(transfer.failure())
+    while not (await asyncio.wait([ended], timeout=0.1))[0]:
+        if any(state.downloaded_bytes > _PRINTED_BYTES for state in ctx.tab.pages):
+            raise too_large
+    if failure := ended.result():
+        raise UserError(f"the download failed ({failure}). Try it again.")
+    path = await transfer.path()
+    if path.stat().st_size > _PRINTED_BYTES:
+        raise too_large
+    content = await asyncio.to_thread(path.read_bytes)
+    return VerbResult("", {"name": file_name(transfer), "base64": content}, file=content)
+
+
+async def _save_download(ctx: VerbContext, transfer: Download, path: str | None) -> VerbResult:
     destination = ctx.destination(path, file_name(transfer))
     if os.path.exists(destination) and (path is None or destination != ctx.path(path)):  # a site replaces no file
         stem, suffix = os.path.splitext(destination)
@@ -253,7 +425,4 @@ async def download(ctx: VerbContext, target: str, path: str | None = None, index
     finally:
         with suppress(OSError):
             os.unlink(draft)
-        with suppress(Error):
-            await transfer.cancel()
-            await transfer.delete()
     return VerbResult(destination, {"path": destination})

@@ -30,6 +30,7 @@ class VerbResult(NamedTuple):
     data: Any  # what --json prints
     is_image: bool = False
     is_action: bool = False  # it says what was done, so notes may follow it
+    file: bytes | None = None  # printed as it is, in place of the text
 
 
 def done(message: str, **details: object) -> VerbResult:
@@ -129,7 +130,7 @@ class VerbContext:
             if not (state.opening or state.may_download) or self.tab.refusal or state.dead:
                 break
         if state.dead:
-            self.tab.note("the page closed. See what is left with: co browser list_pages")
+            self.tab.note("the page closed")
         elif state.url != before and self.may_see(state.url):
             self.tab.note(f"the page is now at {state.url}")
 

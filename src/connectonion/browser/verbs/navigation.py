@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -11,7 +12,7 @@ from playwright.async_api import TimeoutError as LoadTimeout
 
 from connectonion.browser.page import quoted
 from connectonion.browser.verbs import targets
-from connectonion.browser.verbs.context import VerbContext, VerbResult, done, polling, verb
+from connectonion.browser.verbs.context import FIND_SECONDS, VerbContext, VerbResult, done, polling, verb
 from connectonion.browser.verbs.reading import page_text
 from connectonion.browser_grammar.url_policy import HIDDEN, BrowserRefusal
 from connectonion.core.errors import UserError
@@ -86,6 +87,21 @@ async def switch_page(ctx: VerbContext, index: int) -> VerbResult:
     raise UserError(f"this tab has no page {index}. See them with: co browser list_pages")
 
 
+@verb
+async def close_page(ctx: VerbContext, index: int | None = None) -> VerbResult:
+    tab = ctx.tab
+    if index is not None and index >= len(tab.pages):
+        raise UserError(f"this tab has no page {index}. See them with: co browser list_pages")
+    state = ctx.state if index is None else tab.pages[index]
+    if ctx.url_policy and (reason := ctx.url_policy.hides(state.url)):
+        raise BrowserRefusal(reason)
+    if tab.pages == [state]:
+        await tab.open_page()  # a tab always has a page
+    await tab.chromium.close_page(state.page)
+    tab.leave_closed_page()
+    return done(f"Closed the page at {state.url}", url=state.url)
+
+
 async def _check(ctx: VerbContext, url: str) -> None:
     if ctx.url_policy and (reason := await ctx.tab.chromium.request_filter.objection(ctx.url_policy, url)):
         raise BrowserRefusal(reason)
@@ -116,6 +132,7 @@ async def _load(ctx: VerbContext, navigate: Callable[..., Awaitable[Response | N
             raise _load_failure(ctx, what, error) from None
     with suppress(TimeoutError):
         await asyncio.wait_for(state.settle(), ctx.load_seconds)  # a script may have sent it on at once
+    state.next_dialog = None
     response = state.response
     if response and response.status >= 400:
         ctx.tab.note(f"the server answered HTTP {response.status} {response.status_text}".strip())
@@ -156,7 +173,13 @@ async def _wait_until(ctx: VerbContext, holds: Callable[[], Awaitable[object]], 
 
 @verb
 async def wait_for_element(ctx: VerbContext, target: str, gone: bool = False) -> VerbResult:
-    return await _wait_until(ctx, lambda: targets.visible_matches(ctx, target), f"element {quoted(target)}", gone)
+    settle_for_part = time.monotonic() + min(ctx.load_seconds, FIND_SECONDS)
+
+    async def is_shown() -> bool:
+        found, is_partial = await targets.visible_matches(ctx, target, "read")
+        return bool(found) and (gone or not is_partial or time.monotonic() >= settle_for_part)
+
+    return await _wait_until(ctx, is_shown, f"element {quoted(target)}", gone)
 
 
 @verb

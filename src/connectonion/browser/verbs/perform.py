@@ -16,8 +16,8 @@ from connectonion.core.errors import UsageError, UserError
 LONGEST_SECONDS = 115
 _GRACE_SECONDS = 2  # lets the step that ran out of time say which it was
 _SCRIPTS = ("eval", "run_page_script", "run_frame_script")
-_MAY_TAKE_LONG = (*_SCRIPTS, "wait", "download", "keyboard_type", "type_text_by_selector", "scroll")
-_LEAVE_THE_PAGE = ("go_to", "newtab", "list_pages", "switch_page")
+_MAY_TAKE_LONG = (*_SCRIPTS, "wait", "download", "upload", "keyboard_type", "type_text_by_selector", "scroll")
+_LEAVE_THE_PAGE = ("go_to", "newtab", "list_pages", "switch_page", "close_page")
 # A local user who only looks does not lift the URL policy from a page that a remote caller left running.
 _LOOKING = re.compile("get_|wait|snapshot|take_|list_|console|network|extract_|count_|find_|save_")
 _FOR_THE_CLAIM = ("purpose", "hours")
@@ -59,6 +59,7 @@ def _seconds_for(name: str, timeout: float | None) -> float:
 
 async def _run_checked(ctx: VerbContext, command: BrowserCommand) -> VerbResult:
     name, tab = command.verb.name, ctx.tab
+    tab.leave_closed_page()
     if tab.current is None and name not in ("go_to", "newtab"):
         await tab.open_page()
     if name not in _LEAVE_THE_PAGE:
@@ -75,9 +76,11 @@ async def _run_checked(ctx: VerbContext, command: BrowserCommand) -> VerbResult:
         result = await HANDLERS[name.replace(" ", "_")](ctx, **args)
     except (Error, UserError):
         _check_refusal(ctx)
+        if _LOOKING.match(name) and tab.leave_closed_page():  # an action is not repeated: it was meant for that page
+            return await _run_checked(ctx, command)
         raise
     _check_refusal(ctx)
-    if name not in ("list_pages", "switch_page") and tab.current and not tab.current.dead:
+    if name not in ("list_pages", "switch_page", "close_page") and tab.current and not tab.current.dead:
         _check_page(ctx)
     return result
 

@@ -7,13 +7,13 @@ import re
 import sys
 from typing import Any, NamedTuple
 
+from playwright.async_api import Locator
+
 from connectonion.browser.page import Document, quoted
 from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, stamp, verb
 from connectonion.core.errors import UserError
 from connectonion.state import store
-
-_TEXT = "element => element.innerText ?? element.textContent"
 
 
 @verb
@@ -45,15 +45,38 @@ async def get_links_from_page(ctx: VerbContext, filter: str = "") -> VerbResult:
 @verb
 async def get_element_text_by_selector(ctx: VerbContext, selector: str, index: int = 0) -> VerbResult:
     match, _ = await targets.select(ctx, selector, index)
-    text = (await match.evaluate(_TEXT)).strip()
+    text = "".join(await _texts_of(ctx, match))
     return VerbResult(text, {"text": text})
 
 
 @verb
 async def extract_data(ctx: VerbContext, selector: str) -> VerbResult:
     await targets.select(ctx, selector)
-    texts = await targets.matching(ctx.page.main_frame, selector).evaluate_all(f"all => all.map({_TEXT})")
-    return VerbResult("\n".join(" ".join(text.split()) for text in texts), [text.strip() for text in texts])
+    texts = await _texts_of(ctx, targets.matching(ctx.page.main_frame, selector))
+    return VerbResult("\n".join(" ".join(text.split()) for text in texts), texts)
+
+
+async def _texts_of(ctx: VerbContext, matches: Locator) -> list[str]:
+    found = await ctx.page.main_frame.evaluate_handle("() => []")
+    await matches.evaluate_all("(all, found) => all.forEach(one => found.push(one))", found)
+    _, texts = await ctx.state.ask(ctx.page.main_frame, "texts", found)
+    await found.dispose()
+    return [text.strip() for text in texts]
+
+
+@verb
+async def get_box(ctx: VerbContext, target: str, index: int | None = None) -> VerbResult:
+    box: dict[str, Any] = dict(await targets.box_of(await targets.handle_of(ctx, target, index)))
+    return as_json({name: round(value, 1) if value % 1 else int(value) for name, value in box.items()})
+
+
+@verb
+async def get_attribute(ctx: VerbContext, target: str, name: str, index: int | None = None) -> VerbResult:
+    element = await targets.find(ctx, target, index)
+    value = await element.document.ask("attribute", element.number, name)
+    if value is None:
+        raise UserError(f"{element} has no attribute {quoted(name)}")
+    return VerbResult(value, {"name": name, "value": value})
 
 
 @verb
@@ -96,6 +119,7 @@ class SnapshotLine(NamedTuple):
     depth: int
     text: str
     is_control: bool
+    hint: str = ""  # follows the text in a list of controls, where the lines below it are left out
 
 
 @verb
@@ -109,9 +133,10 @@ async def snapshot(
 ) -> VerbResult:
     element = await targets.find(ctx, target, index) if target else None
     frame, number = (element.document.frame, element.number) if element else (ctx.page.main_frame, None)
+    await ctx.state.mark_listeners()
     lines = await _lines(ctx, *await ctx.state.ask(frame, "snapshot", number), depth=0)
     if interactive:
-        lines = [line._replace(depth=0) for line in lines if line.is_control]
+        lines = [line._replace(depth=0, text=line.text + line.hint) for line in lines if line.is_control]
     if find:
         lines = _with_ancestors(lines, " ".join(find.lower().split()))
         if not lines:
@@ -140,12 +165,14 @@ async def _lines(ctx: VerbContext, document: Document, rows: list[dict[str, Any]
     lines = []
     for row in _fold_texts(rows):
         here = depth + row["depth"]
-        lines.append(SnapshotLine(here, _render(document, row), row.get("control", False)))
+        hint = f": {row['hint']}" if row.get("hint") and not row["text"] else ""
+        lines.append(SnapshotLine(here, _render(document, row), row.get("control", False) and not row["behind"], hint))
         if row.get("url"):
             lines.append(SnapshotLine(here + 1, f"/url: {' '.join(row['url'].split())}", False))
         frame = await document.frame_in(row["number"]) if row["role"] == "iframe" else None
         if frame and (inside := await ctx.state.ask_subframe(frame, "snapshot", None)):
-            lines += await _lines(ctx, *inside, depth=here + 1)
+            inner = await _lines(ctx, *inside, depth=here + 1)
+            lines += [line._replace(is_control=False) for line in inner] if row["behind"] else inner
     return lines
 
 
@@ -201,10 +228,7 @@ async def take_screenshot(
 
 async def _capture(ctx: VerbContext, full_page: bool, target: str | None, index: int | None) -> str:
     if target:
-        element = await targets.find(ctx, target, index)
-        handle = await element.document.handle(element.number)
-        if handle is None:
-            raise await targets.no_match(ctx, target)
+        handle = await targets.handle_of(ctx, target, index)
         return base64.b64encode(await handle.screenshot(timeout=max(ctx.find_seconds, 1) * 1000)).decode()
     if full_page:
         return base64.b64encode(await ctx.page.screenshot(full_page=True, timeout=0)).decode()

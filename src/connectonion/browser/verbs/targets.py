@@ -1,13 +1,14 @@
 """Find the element that a TARGET or a SELECTOR names, and send it input once it is ready, or say why not."""
 
+import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from difflib import SequenceMatcher
-from typing import Any
+from typing import Any, Literal
 
-from playwright.async_api import ElementHandle, Error, Frame, Locator
+from playwright.async_api import ElementHandle, Error, FloatRect, Frame, Locator
 from playwright.async_api import TimeoutError as ActionTimeout
 
 from connectonion.browser.page import Element, quoted
@@ -16,55 +17,65 @@ from connectonion.core.errors import UsageError, UserError
 
 _REF = re.compile(r"@?((?:f\d+)?e\d+)")
 _LISTED = 10
+_NOUNS = {"fill": "field", "check": "checkbox"}
+
+Use = Literal["read", "click", "fill", "select", "check", "upload"]  # words name only what suits the use
 
 
-async def find(ctx: VerbContext, target: str, index: int | None = None, seconds: float | None = None) -> Element:
-    """Wait for the one element, or for the one at `index`."""
+async def find(
+    ctx: VerbContext, target: str, index: int | None = None, use: Use = "read", seconds: float | None = None
+) -> Element:
+    """Wait for the one element, or for the one at `index`.
+
+    An action takes a match on part of a name only when the time is up, since the exact one may be about to appear.
+    """
     if ref := _REF.fullmatch(target.strip()):
         element, _ = await _by_ref(ctx, ref[1])
         if element is None:
             raise UserError(f"@{ref[1]} is gone, or is not in this tab. For fresh refs run: co browser snapshot")
         return element
     found: list[Element] = []
-    async for _ in polling(ctx.find_seconds if seconds is None else seconds):
-        found = await visible_matches(ctx, target)
+    async for left in polling(ctx.find_seconds if seconds is None else seconds):
+        found, is_partial = await visible_matches(ctx, target, use)
+        if is_partial and use != "read" and left:
+            continue
         if index is None and len(found) > 1:
             raise UserError(
                 f"{len(found)} elements match {quoted(target)}, so nothing was done. "
                 f"Name one by its ref, or add --index N (from 0):{await _listing(found)}"
             )
         if len(found) > (index or 0):
+            if is_partial and use != "read":
+                ctx.tab.note(f"nothing is named just {quoted(target)}. The whole name would be found with no wait.")
             return found[index or 0]
     if found:
         raise UserError(f"--index {index} is past the last match of {quoted(target)}:{await _listing(found)}")
-    raise await no_match(ctx, target)
+    raise await no_match(ctx, target, use)
 
 
-async def visible_matches(ctx: VerbContext, target: str) -> list[Element]:
-    """The elements, in any frame, that the strictest way of matching finds."""
+async def visible_matches(ctx: VerbContext, target: str, use: Use) -> tuple[list[Element], bool]:
+    """The elements, in any frame, that the strictest way of matching finds, and whether it matched only a part."""
     if ref := _REF.fullmatch(target.strip()):
         element, visible = await _by_ref(ctx, ref[1])
-        return [element] if element and visible else []
-    answers = await ctx.state.ask_all("locate", target)
+        return [element] if element and visible else [], False
+    answers = await ctx.state.ask_all("locate", target, use)
     if answers[0][1].get("invalid"):
         raise UsageError(f"{quoted(target.removeprefix('css='))} is not a CSS selector")
     first = min((answer["step"] for _, answer in answers if answer), default=None)
-    return [
-        Element.of(document, described)
-        for document, answer in answers
-        if answer and answer["step"] == first
-        for described in answer["matches"]
-    ]
+    best = [(document, answer) for document, answer in answers if answer and answer["step"] == first]
+    found = [Element.of(document, described) for document, answer in best for described in answer["matches"]]
+    return found, any(answer["partial"] for _, answer in best)
 
 
-async def no_match(ctx: VerbContext, target: str) -> UserError:
+async def no_match(ctx: VerbContext, target: str, use: Use = "read") -> UserError:
     answers = await ctx.state.ask_all("controls")
     named = [Element.of(document, one) for document, controls in answers for one in controls[:1000] if one["name"]]
     wanted = target.lower()[:200]
     named.sort(key=lambda element: -SequenceMatcher(None, wanted, element.name.lower()).ratio())
+    noun = _NOUNS.get(use, "element")
     nearest = "".join(f"\n  @{element.ref} {element}" for element in named[:5])
     return UserError(
-        f"no visible element matches {quoted(target)}. See what there is with: co browser snapshot -i"
+        f"no visible {noun} matches {quoted(target)}. See what there is with: co browser snapshot -i"
         + (f"\nThe nearest names:{nearest}" if nearest else "")
     )
 
@@ -162,11 +173,11 @@ _FORMAT_WANTED = """(element, text) => {
 }"""
 
 
-async def act_on(ctx: VerbContext, target: str, index: int | None, action: Action) -> Element:
+async def act_on(ctx: VerbContext, target: str, index: int | None, action: Action, use: Use = "click") -> Element:
     """Find the target and act on it. If the page replaces the element meanwhile, it is looked for again."""
     async for left in polling(ctx.find_seconds):
         started = time.monotonic()
-        element = await find(ctx, target, index, left)
+        element = await find(ctx, target, index, use, left)
         handle = await element.document.handle(element.number)
         if handle and await _attempt(ctx, handle, str(element), action, left - (time.monotonic() - started)):
             return element
@@ -220,23 +231,72 @@ def _covered_by(cover: str) -> str:
     return f"it is covered by {cover}. Close that first; `co browser snapshot -i` shows how."
 
 
-def clicking(**options: Any) -> Action:
-    return lambda handle, left: handle.click(timeout=left, no_wait_after=True, **options)
+def clicking(ctx: VerbContext, **options: Any) -> Action:
+    """`options` are those of Playwright's `click`."""
+
+    async def click_it(handle: ElementHandle, left: float) -> None:
+        if "modifiers" not in options and await _click_at_once(ctx, handle, left, **options):
+            return
+        document, spot = await ctx.state.ask(await _frame_of(ctx, handle), "spotOnLabel", handle)
+        label = spot and await document.handle(spot["number"])
+        await (label or handle).click(position=spot and spot["position"], timeout=left, no_wait_after=True, **options)
+
+    return click_it
+
+
+async def _click_at_once(ctx: VerbContext, handle: ElementHandle, left: float, **options: Any) -> bool:
+    """Click an element that is ready now, sparing the frames for which Playwright watches it. False if no click landed.
+
+    The page's guard (see pointer.js) stops a click that would land elsewhere. It cannot see into frames, so a page
+    that has any is left to Playwright.
+    """
+    if len(ctx.page.frames) > 1:
+        return False
+    state = ctx.state
+    document, point = await state.ask(state.page.main_frame, "aim", handle)
+    if point is None:
+        return False
+    landed = asyncio.create_task(document.click_landed())
+    try:
+        await asyncio.wait_for(state.page.mouse.click(point["x"], point["y"], **options), left / 1000)
+    except TimeoutError:
+        raise ActionTimeout("") from None
+    await asyncio.wait([landed], timeout=0.5)
+    if not landed.done():  # Chromium drops input until a page's first paint
+        await document.ask("describe", None)
+    return await landed
+
+
+async def _frame_of(ctx: VerbContext, handle: ElementHandle) -> Frame:
+    return (await handle.owner_frame() if len(ctx.page.frames) > 1 else None) or ctx.page.main_frame
+
+
+async def handle_of(ctx: VerbContext, target: str, index: int | None = None, use: Use = "read") -> ElementHandle:
+    element = await find(ctx, target, index, use)
+    if handle := await element.document.handle(element.number):
+        return handle
+    raise await no_match(ctx, target)
+
+
+async def box_of(handle: ElementHandle) -> FloatRect:
+    if box := await handle.bounding_box():
+        return box
+    raise UserError("the element is not drawn, so it has no box. See what is with: co browser snapshot")
 
 
 async def uncovered(ctx: VerbContext, handle: ElementHandle, left: float) -> None:
-    frame = await handle.owner_frame() or ctx.page.main_frame
+    frame = await _frame_of(ctx, handle)
     async for _ in polling(left / 1000):
         _, cover = await ctx.state.ask(frame, "cover", handle)
         if cover is None:
             return
-    raise UserError(f"timed out waiting for the field: {_covered_by(cover)}")
+    raise UserError(f"timed out waiting for the element: {_covered_by(cover)}")
 
 
 def filling(ctx: VerbContext, text: str) -> Action:
     async def fill_it(handle: ElementHandle, left: float) -> None:
-        await uncovered(ctx, handle, left)
-        if example := await handle.evaluate(_FORMAT_WANTED, text):
+        _, example = await asyncio.gather(uncovered(ctx, handle, left), handle.evaluate(_FORMAT_WANTED, text))
+        if example:
             raise UserError(f"the field was left as it was: it takes a value such as {example}")
         await handle.fill(text, timeout=left)
 

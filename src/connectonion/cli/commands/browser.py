@@ -43,8 +43,8 @@ def run_browser(argv: list[str]) -> int:
         "at_terminal": os.isatty(0),
     }
     if command.wants_stdin:
-        request["stdin"] = sys.stdin.buffer.read().decode(errors="replace") if sys.stdin else ""
-        command = parse(argv, request["stdin"])
+        stdin = sys.stdin.buffer.read(protocol.MAX_STDIN_BYTES + 1) if sys.stdin else b""
+        request, command = protocol.with_stdin(request, stdin), parse(argv, stdin)
     if command.verb.name == "do":
         reply = _run_task(request)
     else:

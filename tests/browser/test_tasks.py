@@ -1,0 +1,207 @@
+"""What real applications ask of the verbs, through a host with the shipped whitelist."""
+
+import base64
+import hashlib
+import json
+import re
+import shlex
+
+import pytest
+
+from browser.browsing import SAYS
+from connectonion import address
+from support.hosts import wait_for
+
+EVERY_BYTE = bytes(range(256)) * 1000 + b"\r\n"
+
+
+@pytest.fixture
+def run(remote):
+    """Run steps in one batch, and give what the last one printed on its last line."""
+    return lambda *steps: remote("batch", *steps).stdout.decode().splitlines()[-1]
+
+
+@pytest.fixture
+def load(remote, site):
+    return lambda html: remote("go_to", site.page(SAYS + html))
+
+
+def controls(remote):
+    return [re.sub(r" \[ref=\w+\]", "", line[2:]) for line in remote("snapshot", "-i").text.splitlines()]
+
+
+def test_part_of_a_name_never_clicks_the_wrong_thing(remote, run, load, site):
+    remote("go_to", site.case("partial"))
+    for words in ("OK", "Subscribe", "Delete", "ook now"):
+        assert b"nearest names" in remote("click", words, "--timeout=0", code=1).stderr
+    assert run("click 'Discard draft'", "click Delete", "get_text #o") == "log: draft deleted"
+    assert run("click Book --timeout=0", "get_text #o").endswith("BOOKED")
+
+    load("""<body onclick=say(event.target.textContent)><button>Don’t save</button><button>Un-follow</button>
+        <button><b>Remove</b> all</button><select><option>x</select><button>提交订单</button>
+        <button>Send to all</button>
+        <button hidden id=s>Send</button><button onclick="setTimeout(() => s.hidden = false, 300)">Next</button>""")
+    for words in ("Save", "follow", "Remove", "Select"):
+        remote("click", words, "--timeout=0", code=1)
+    assert run("click Next", "click Send", "click 提交 --timeout=0", "get_text #said") == "Next;Send;提交订单;"
+
+
+def test_a_click_that_would_land_on_something_else_is_held_back(remote, run, load):
+    load("""<button onclick="say('meant')" onmouseover="veil.hidden = false">Go</button>
+        <div id=veil hidden style='position:fixed;inset:0' onmousedown="say('wrong')" onclick="say('wrong')"></div>""")
+    assert b"veil" in remote("click", "Go", "--timeout=1", code=1).stderr
+    assert remote("get_text").text.split() == ["Go"]
+
+
+def test_styled_controls(remote, run, load, site):
+    remote("go_to", site.case("styled-checkbox"))
+    assert "[checked]" in run("check_checkbox 'Accept terms'", "check_checkbox 'Accept terms'", "snapshot -i")
+    assert "[checked]" not in run("click 'Accept terms'", "snapshot -i")
+    assert run(f"go_to {site.case('covered-select')}", "select_option Height 6ft", "get_text #o") == "6ft"
+    load("""<input type=checkbox id=c hidden><label for=c>I <a href=/me>accept the long terms</a> too</label>
+        <label><input type=radio checked>Only</label>""")
+    remote("check_checkbox", "I accept the long terms too")
+    assert controls(remote)[0] == 'checkbox "I accept the long terms too" [checked]'
+    assert b"did not change" in remote("check_checkbox", "Only", "false", code=1).stderr
+
+
+def test_names(remote, run, site):
+    remote("go_to", site.case("names"))
+    assert run('click "Yes, I\'m sure"', "fill Search x", "click 'Choose a Date'") == 'Clicked link "Choose a Date"'
+    assert re.findall(r"(\w+)header", remote("snapshot").text) == ["column", "column", "row"]
+    for words in (["get_text", "Code"], ["get_element_text_by_selector", "textarea"]):
+        assert remote(*words).text == "def f():\n    return 1\n"
+    assert run("select_option Chosen editors ops", "get_text Chosen") == "editors, ops"
+    remote("select_option", "Chosen", "editors", "nobody", "--timeout=0", code=1)
+    assert run("get_text Chosen") == "editors, ops"
+
+
+def test_the_list_of_controls_has_what_a_mouse_can_reach(remote, run, load, site):
+    remote("go_to", site.case("clickable"))
+    listed = ["generic: Reply", "generic: Forward", "generic: #star", "listitem: Cold Bay (suggestion)"]
+    assert controls(remote)[1:] == [*listed, 'generic "Prev"']
+    behind = "<button>OK</button><iframe srcdoc='<a href=x>Framed</a>'></iframe><p style=height:3000px></p><input>"
+    inside = "<button onclick=say(1)>OK</button>"
+    for modal in (
+        f"<dialog id=d>{inside}</dialog><script>d.showModal()</script>",
+        f"<div style='position:fixed;inset:0'></div><div role=dialog style='position:fixed;top:50%'>{inside}</div>",
+    ):
+        load(behind + modal)
+        assert controls(remote) == ['button "OK"']
+        assert run("click OK", "get_text #said") == "1;"
+    load(f"<input><div role=dialog aria-modal=true style='position:fixed;bottom:0'>{inside}</div>")
+    assert controls(remote) == ["textbox", 'button "OK"']
+
+
+def test_pages_that_close(remote, run, site):
+    opener = site.case("popup-close")
+    remote("batch", f"go_to {opener}", "fill Draft kept", "click 'Log in with SSO'", "switch_page 1", "click Allow")
+    assert run("wait_for_text SSO", "get_text Draft") == "kept"
+    assert run("click 'Log in with SSO'", "close_page 1", "list_pages") == f"0\t{opener}\t(active)"
+    assert run(f"newtab {site.url}/me", "close_page", "get_text Draft") == "kept"
+    remote("close_page", "1", code=1)
+    assert run("close_page", "list_pages") == "0\tabout:blank\t(active)"
+
+
+def test_scrolling_waits_for_more_rows(run, site):
+    assert run("set_viewport 800 600", f"go_to {site.case('infinite')}", "scroll 10").startswith("Scrolled to 6000 ")
+
+
+def test_an_answer_to_a_dialog_stays_with_its_page(run, site):
+    page = site.case("confirm")
+    for move in (f"go_to {page}", "reload", f"newtab {page}"):
+        assert run(f"go_to {page}", "dialog accept", move, "click Wipe", "get_text #o") == "log: false"
+    assert run("dialog accept", f"go_to {site.page(SAYS + '<script>say(confirm())</script>')}", "get_text") == "false;"
+
+
+def test_dragging(remote, run, load, site):
+    remote("go_to", site.case("drag"))
+    assert controls(remote) == ["generic: Card A", "generic: Done column"]
+    assert run("drag 'Card A' 'Done column'", "get_text #z") == "dropped"
+    assert run("reload", "mouse_move 50 30", "mouse_down", "mouse_move 90 150", "mouse_up", "get_text #z") == "dropped"
+    assert run("reload", "set_viewport 300 90", "drag 'Card A' 'Done column'", "get_text #z") == "dropped"
+    remote("set_viewport", "800", "600")
+    load("""<div id=b style='position:fixed;left:10px;top:10px;width:40px;height:20px' onmousedown='held = 1'>Box</div>
+        <script>held = 0; onmouseup = () => held = 0
+        onmousemove = e => held && Object.assign(b.style, {left: e.x + 'px', top: e.y + 'px'})</script>""")
+    assert json.loads(run("drag Box 200,100", "get_box Box")) == {"x": 200, "y": 100, "width": 40, "height": 20}
+    assert json.loads(run("drag 210,110 5,6", "mouse_move 300 300", "get_box Box"))["y"] == 6
+    assert b"outside the viewport" in remote("drag", "Box", "900,1", code=1).stderr
+
+
+def test_clicks_with_keys_held(remote, run, load, site):
+    load("<button onclick='say([event.shiftKey, event.altKey])'>Go</button><a href=/me>Account</a>")
+    assert run("click Go --modifier shift+alt", "click Go", "get_text #said") == "true,true;false,false;"
+    assert run("click Account --modifier Control", "switch_page 1", "get_current_url") == f"{site.url}/me"
+
+
+def test_attributes_show_no_password(remote, run, load):
+    load("""<input aria-label=Secret type=password value=hunter2 id=p><i data-form='a=hunter2'>Copy</i>
+        <button onclick="p.type = 'text'">Show</button><a href='http://ada:pw@localhost/x' rel=next>Next</a>""")
+    assert run("get_attribute Next rel") == "next"
+    steps = [
+        "get_attribute Secret value",
+        "get_attribute Copy data-form",
+        "get_attribute Next href",
+        "extract_data input",
+    ]
+    shown = remote("batch", "click Show", *steps).text
+    assert shown.count("********") == 4 and "hunter2" not in shown and ":pw@" not in shown
+    assert b"no attribute" in remote("get_attribute", "Next", "title", code=1).stderr
+
+
+def test_files_go_between_the_caller_and_the_page(host, remote, run, load, site, tab_name, tmp_path):
+    load(f"""<input type=file id=f hidden><button onclick=f.click()>Attach</button><label for=f>Photo</label>
+        <a href={site.page(EVERY_BYTE, "application/octet-stream")}>Export</a>
+        <script>f.onchange = async () => {{
+            const [file] = f.files, sum = await crypto.subtle.digest('SHA-256', await file.arrayBuffer());
+            say([file.name, file.type, new Uint8Array(sum).toHex()]) }}</script>""")
+    browser = ["co", "browser", "-t", tab_name]
+    for number, target in enumerate(("Attach", "Photo", "#f")):
+        line = shlex.join([*browser, "upload", target, "--stdin", "--name", f"é {number}.png"])
+        assert host.call(line, options=["-i"], input=EVERY_BYTE).returncode == 0
+        run(f"wait_for_text 'é {number}.png,image/png,{hashlib.sha256(EVERY_BYTE).hexdigest()}'")
+    assert remote("download", "Export", "-").stdout == EVERY_BYTE
+    assert base64.b64decode(json.loads(remote("download", "Export", "-", "--json").text)["base64"]) == EVERY_BYTE
+    remote("download", "Export", "here.bin", code=126)
+    remote("download", "Export", code=126)
+    host.write_yaml('permissions: {"Bash(co browser download *)": true}')
+    host.call(*browser, "download", "Export", options=["--out", tmp_path / "saved"])
+    assert (tmp_path / "saved").read_bytes() == EVERY_BYTE
+    assert not [path for path in host.project.iterdir() if path.is_file()]
+
+
+def test_an_isolated_tab_has_its_own_cookies(host, remote, run, tab_name, site):
+    def sign_in(user):
+        return [f"go_to {site.url}/login", f"fill Email {user}", "fill Password hunter2", "click 'Sign in'"]
+
+    def isolated(*words):
+        return connection.call("bash", command=shlex.join(["co", "browser", "-t", "guest", *words]))
+
+    connection = host.connect()
+    remote("batch", *sign_in("owner"))
+    assert b"already open" in remote("tab", "open", "--isolated", code=1).stderr
+    for _ in range(2):
+        assert isolated("tab", "open", "--isolated").ok
+        assert isolated("batch", f"go_to {site.url}/me", "get_text").text.endswith("Cookies: none\n")
+        assert isolated("batch", *sign_in("guest"), "get_text").text.endswith("user=guest\n")
+        host.write_yaml("browser: {sites: [127.0.0.1]}")
+        assert isolated("go_to", f"{site.url}/redirect?to={site.other}/me").error_kind == "blocked"
+        isolated(
+            "go_to", site.page(f"<script>confirm(); new WebSocket('{site.url.replace('http', 'ws')}/near')</script>")
+        )
+        wait_for(lambda: site.saw("/near"))
+        assert isolated("close").ok
+    assert "user=owner" in run("reload", "get_text")
+
+
+def test_a_listing_hides_the_secrets_in_anothers_url(host, remote, daemon, tab_name, site):
+    url = f"http://ada:hunter2@127.0.0.1:{site.server_port}/reset/s3cret?token=s3cret#s3cret"
+    remote("go_to", url)
+    assert "token=s3cret" in remote("tab", "ls").text
+    listed = (
+        host.connect(keys=address.generate()).call("bash", command="co browser batch 'tab ls' 'status --json'").text
+    )
+    assert site.url in listed and "hunter2" not in listed and "s3cret" not in listed
+    row = daemon.row(tab_name)
+    assert (row["url"], row["last_line"]) == (f"{site.url}/reset/s3cret", f"go_to {site.url}/reset/s3cret")

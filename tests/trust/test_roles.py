@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from connectonion.cli.main import main
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.trust import OnboardingRefused
@@ -148,3 +149,49 @@ def test_the_file_is_version_2_only_while_it_has_to_be(co_trust, folder):
         co_trust(*step.split())
         versions.append(json.loads((folder / ".co/trust.json").read_text())["version"])
     assert versions == [1, 2, 2, 1]
+
+
+NAMING_YAML = """\
+permissions:
+  "Bash(cat *)": {{allowed: false, callers: [{0}]}}  # kept
+  "Bash(make)": {{allowed: true, callers: [{0}, other]}}
+"""
+
+
+def has_the_entries(address):
+    """Whether the allow entry and the deny entry of `NAMING_YAML` apply to it, which they do together or not at all."""
+    allowed, denied = (main(["check", "--for", address, command]) for command in ("make", "cat /dev/null"))
+    assert (allowed, denied) in [(0, 126), (126, 0)]
+    return allowed == 0
+
+
+@pytest.mark.parametrize(
+    ("named_as", "steps", "holder"),
+    [
+        ("a", ["add a --name b", f"add {BOB} --name a"], ALICE),
+        ("a", ["remove a", f"add {BOB} --name a", f"add {ALICE}"], ALICE),
+        ("a", [f"replace a {BOB}", f"add {ALICE}"], BOB),
+        (ALICE, [f"replace a {BOB}", f"add {ALICE}"], BOB),
+    ],
+)
+def test_entries_stay_with_their_caller(co_trust, folder, named_as, steps, holder):
+    (folder / ".co/host.yaml").write_text(NAMING_YAML.format(f'"{named_as}"'))
+    co_trust("add", ALICE, "--name", "a")
+    for step in steps:
+        co_trust(*step.split())
+    assert [address for address in (ALICE, BOB) if has_the_entries(address)] == [holder]
+    assert "# kept" in (folder / ".co/host.yaml").read_text()
+
+
+def test_a_name_is_not_freed_while_its_entries_cannot_be_mended(co_trust, make_trust, folder):
+    co_trust("add", ALICE, "--name", "a")
+    (folder / ".co/host.yaml").write_text(NAMING_YAML.format("a") + "oops: [\n")
+    with pytest.raises(UserError, match=r"host\.yaml"):
+        co_trust("add", "a", "--name", "b")
+    assert "stays listed" in co_trust("remove", "a").err
+    assert make_trust("open").admit(ALICE) is None
+    (folder / ".co/host.yaml").write_text(NAMING_YAML.format("a"))
+    with pytest.raises(UserError, match="already names"):
+        co_trust("invite", "--name", "a")
+    assert "(2) that named a now name its address" in co_trust("remove", "a").err
+    assert "(1) already name other" in co_trust("invite", "--name", "other").err

@@ -143,10 +143,10 @@ def check_replacement(known: TrustStore, old: str, new: str, files: Sequence[Lis
         raise UserError(f"{old} was never added or invited, so there is nothing to move. Use: co trust add {new}")
     if new in known.callers or any(file.kind == "blocked" and file.read().holds(new) for file in files):
         raise UserError(f"{new} is already a caller, or blocked. See: co trust list")
-    _check_not_widened(old, known.callers[old], files)
+    check_not_widened(old, known.callers[old], files)
 
 
-def _check_not_widened(address: str, record: CallerRecord | None, files: Sequence[ListFile]) -> None:
+def check_not_widened(address: str, record: CallerRecord | None, files: Sequence[ListFile]) -> None:
     """Refuse to forget a caller's role or expiry while a pattern would let it in with neither."""
     for file in files:
         if record and record.is_limited and file.kind != "blocked" and (pattern := file.read().pattern_for(address)):
@@ -157,7 +157,7 @@ def _check_not_widened(address: str, record: CallerRecord | None, files: Sequenc
 
 
 def _unlist(address: str, record: CallerRecord | None, files: Sequence[ListFile]) -> list[str]:
-    _check_not_widened(address, record, files)
+    check_not_widened(address, record, files)
     holding = [file for file in files if file.kind != "blocked" and address in file.read().exact]
     for file in holding:
         file.drop(address)

@@ -5,7 +5,8 @@ import math
 import os
 import socket
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from connectonion import address as addresses
@@ -17,6 +18,7 @@ from connectonion.core.calls import RESERVED_ROLES
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable, spell_duration, utc_time
 from connectonion.core.url import checked_url
+from connectonion.gate.edit import rename_caller
 from connectonion.protocol.invitation import Invitation
 from connectonion.state import remotes, running, store
 from connectonion.trust import levels, lists, manage
@@ -101,12 +103,10 @@ def _add(project: str, options: argparse.Namespace) -> None:
         raise UserError("that is the owner's own key, which no role or expiry binds. Make another with: co key new")
     if options.approver or "named_role" in limits or limits.get("expires"):
         protect_admin(address)
-    files = lists.configured(project, settings)
-    edited = manage.add(
-        project, address, files, name=options.name, approver=options.approver, admin=options.admin, **limits
-    )
-    for path in edited:
-        note(f"Took it out of {path}.")
+    files, flags = lists.configured(project, settings), {"approver": options.approver, "admin": options.admin}
+    with _naming(project, address, options.name, settings):
+        for path in manage.add(project, address, files, name=options.name, **flags, **limits):
+            note(f"Took it out of {path}.")
     caller = TrustStore.read(project).caller(address)
     until = f" until {utc_time(caller.expires)}" if caller.expires else ""
     note(f"Trusted {caller.name or address}{until}. {_what_it_gets(caller.role)}")
@@ -114,6 +114,30 @@ def _add(project: str, options: argparse.Namespace) -> None:
         note("That time has passed, so it still does not get in. Renew it with --expires 1d, or --expires never.")
     if any(limits.values()):
         _warn_if_open(project, settings)
+
+
+@contextmanager
+def _naming(project: str, address: str, name: str | None, settings: Settings) -> Iterator[None]:
+    """Around giving a caller a name. Its entries hold its address meanwhile, so that none lets go for a moment."""
+    known = TrustStore.read(project)
+    manage.check_name(known, name, address)
+    old = known.name_of(address)
+    count = rename_caller(project, old, address) if name and old and name != old else 0
+    yield
+    if name and name != old:
+        _say_what_waits_for(name, settings)
+        if count:
+            rename_caller(project, address, name)
+            note(f"{_entries(count)} that named {old} now name {name}.")
+
+
+def _say_what_waits_for(name: str | None, settings: Settings) -> None:
+    if count := sum(name in entry.callers for entry in settings.all_entries):
+        note(f"{_entries(count)} already name {name}, and will apply to this caller.")
+
+
+def _entries(count: int) -> str:
+    return f"The entries in host.yaml ({count})"
 
 
 def _checked_role(project: str, role: str | None) -> str | None:
@@ -145,6 +169,11 @@ def _replace(project: str, options: argparse.Namespace) -> None:
         raise UserError(f"the owner's own key gets in whatever is recorded. Add the other with: co trust add {new}")
     protect_admin(old)
     files = lists.configured(project, load_settings(project))
+    known = TrustStore.read(project)
+    manage.check_replacement(known, old, new, files)
+    successor = known.name_of(old) or new  # a name moves with the record, in the same step
+    if count := rename_caller(project, old, successor):
+        note(f"{_entries(count)} that named its old address now name {successor}.")
     for path in manage.replace(project, old, new, files):
         note(f"Removed {old} from {path}.")
     note(f"{printable(options.who)} is now {new}. The old key's connections and running commands end now.")
@@ -175,10 +204,27 @@ def _remove(project: str, options: argparse.Namespace) -> None:
         raise
     settings = _settings_even_if_broken(project)
     files = lists.configured(project, settings)
+    record = TrustStore.read(project).callers.get(address)
+    manage.check_not_widened(address, record, files)
+    if record and record.name and not _free_name(project, address, record.name):
+        return
     edited = manage.remove(project, address, files)
     for path in edited:
         note(f"Removed {address} from {path}.")
     _say_what_still_holds(project, address, settings, files, removed=bool(edited))
+
+
+def _free_name(project: str, address: str, name: str) -> bool:
+    """Bind a leaving caller's entries to its address. If that cannot be done, shut it out under its name instead."""
+    try:
+        if count := rename_caller(project, name, address):
+            note(f"{_entries(count)} that named {name} now name its address, so that no other key inherits them.")
+    except UserError:
+        manage.expire(project, address)
+        note(f"Ended {name}'s access. It stays listed, since host.yaml may name it and cannot be edited.")
+        note(f"Once that is mended, free the name with: co trust remove {name}")
+        return False
+    return True
 
 
 def _say_what_still_holds(
@@ -229,6 +275,7 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     ways = [*invitation.urls, *([f"the relay {invitation.relay}"] if invitation.relay else [])]
     note(f"\nThis token lets one caller in, within {spell_duration(options.ttl)}, by {printable(', '.join(ways))}.")
     note(_what_it_gets(role or "trusted"))
+    _say_what_waits_for(options.name, settings)
     if access:
         note(f"Its access ends {spell_duration(access)} after it joins.")
     if role or access:

@@ -44,10 +44,17 @@ lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev --group bench pyproject.toml --output-file requirements.lock
 
-setup: .venv/.all $(PEERS)
+setup: .venv/.all $(PEERS) .tools/.ready
 	scripts/system-packages.sh chromium nats-server git jq tree file node=nodejs npm ip=iproute2 ps=procps \
 		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl \
-		bwrap=bubblewrap gcc curl
+		bwrap=bubblewrap gcc curl busybox rg=ripgrep
+
+# The guards are tested against these beside the system's own. Without micromamba those tests are skipped, but in CI.
+.tools/.ready:
+	if command -v micromamba > /dev/null; then \
+		micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --override-channels \
+			coreutils=9.11 git=2.56 ripgrep=15.2 && touch $@; \
+	else echo "Install micromamba to test the guards against the newest coreutils, git and ripgrep too." >&2; fi
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -10,6 +10,7 @@ import pytest
 from connectonion.gate.guards.shipped import guard
 from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import Secrets
+from support.toolsets import TOOLSETS
 
 FIXTURE = Path(__file__).parents[2] / "data" / "gate" / "fixture.sh"
 
@@ -33,6 +34,14 @@ class Project:
         self.secrets = Secrets(str(self.root), str(self.home), extra)
         self.scope = Scope(self.secrets)
 
+    def use(self, toolset):
+        """Put another system's programs first on PATH."""
+        if toolset != "system":
+            self.env["PATH"] = f"{TOOLSETS[toolset](self.root.parent / toolset)}:{self.env['PATH']}"
+
+    def confine(self, *readable):
+        self.scope = Scope(self.secrets, tuple(os.path.realpath(self.root / path) for path in readable))
+
     def write(self, name, text):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +49,7 @@ class Project:
         return path
 
     def guard(self, line, cwd="."):
-        argv = shlex.split(line)
+        argv = shlex.split(line) if isinstance(line, str) else line
         executable = shutil.which(argv[0], path=self.env["PATH"])
         return guard(argv, os.path.normpath(self.root / cwd), self.scope, executable)
 
@@ -52,13 +61,13 @@ class Project:
         return self.run(shlex.split(line), cwd, {})
 
     def run(self, argv, cwd, env):
-        done = subprocess.run(argv, cwd=self.root / cwd, env=self.env | env, input=b"", capture_output=True)
+        done = subprocess.run(argv, cwd=self.root / cwd, env=self.env | env, input=b"", capture_output=True, timeout=60)
         return done.returncode, done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
 
     def snapshot(self):
-        """Every file but temporary ones, caches, and the index, whose record of file times `git diff` renews."""
+        """Every file but temporary ones and caches."""
         files = (path for path in self.root.rglob("*") if path.is_file())
-        passing = {"tmp", "__pycache__", "index"}
+        passing = {"tmp", "__pycache__"}
         return {path: path.read_bytes() for path in files if passing.isdisjoint(path.relative_to(self.root).parts)}
 
 

@@ -1,3 +1,6 @@
+import contextlib
+import os
+
 import pytest
 
 from connectonion.gate.guards.request import Unsafe
@@ -102,6 +105,8 @@ def test_no_spelling_reaches_an_uncommitted_secret(tracked):
         |git show :0:logs/app.log|git show :./data/a.key|git log -p :.env|git diff :.env :README.md|git status -v .env
         |git diff --no-index .env notes.txt|git diff HEAD:deploy/prod -- .|git diff --name-only --word-diff HEAD
         |git diff --ignore-missing HEAD nothing|git diff HEAD HEAD~3^@|git diff --name-only -s -p
+        |git grep CANARY|git grep --cached CANARY :/|git grep -v x -- :/|git grep --untracked --no-exclude-standard CAN
+        |git grep CANARY .env|git grep -e CANARY -- '*'|git grep -- CANARY|git -C .. grep CANARY|git grep CANARY :0:.env
         |git show :.env^!|git show :.env^{}|git show :.env^@|git show :.env~0"""
     for line in lines.split("|"):
         for cwd in (".", "deploy/prod"):
@@ -168,3 +173,73 @@ def test_a_login_in_a_remotes_url_is_masked(project):
         with pytest.raises(SecretError):
             project.guard(line)
     assert project.guarded("git config --get remote.origin.url")[1] == ".home/origin.git\n"
+
+
+def test_a_search_shows_all_but_the_secrets(tracked):
+    os.link(tracked.root / ".env", tracked.root / "twin")
+    run(tracked, "git add twin")
+    assert "twin" in tracked.bare("git grep -E 'CANARY|yaml'")[1]
+    assert tracked.guarded("git grep -E 'CANARY|yaml'")[:2] == (0, ".co/host.yaml:yaml 14\n")
+    assert tracked.guarded("git grep -l e", "docs") == tracked.bare("git grep -l e", "docs")
+
+
+@pytest.mark.parametrize("change", ["update-index --index-version 4", "update-index --split-index", "add -f many"])
+def test_secrets_stay_out_of_diffs_whatever_the_index_is_like(tracked, change):
+    tracked.guard("git diff HEAD")
+    for number in range(70):
+        tracked.write(f"many/{number}/.env.local", "CANARY")
+    run(tracked, f"git {change}")
+    stdout = tracked.guarded("git diff HEAD")[1]
+    assert "+example" in stdout and "CANARY" not in stdout
+
+
+def test_a_diff_gets_a_pathspec_only_for_secrets_that_are_there(project):
+    """git tries each pathspec on each file."""
+    (project.root / ".home").rename(project.root.parent / "home")
+    project.home = project.root.parent / "home"
+    project.list_secrets()
+    assert [word for word in project.guard("git diff").argv if "exclude" in word] == [":(top,exclude,literal).env"]
+
+
+@pytest.mark.parametrize("line", ["git diff", "git diff --name-only", "git describe --tags --dirty", "git status -s"])
+def test_git_neither_rewrites_its_index_nor_runs_a_hook_from_its_settings(project, line):
+    project.use("newest")
+    run(project, f"git config hook.x.command {project.root}/ls", "git config hook.x.event post-index-change")
+    os.utime(project.root / "README.md", (1, 1))
+    before = project.snapshot()
+    result = project.guarded(line)
+    assert project.snapshot() == before
+    assert result == project.bare(line)
+    assert (project.root / "marker").exists()
+
+
+def test_the_owners_settings_under_xdg_config_home_apply_and_are_checked(project, monkeypatch):
+    project.write("xdg/git/config", f'[demo]\nkey = set\n[filter "x"]\nclean = {project.root}/ls\n')
+    project.write(".git/info/attributes", "* filter=x\n")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(project.root / "xdg"))
+    assert project.guarded("git config --get demo.key")[1] == "set\n"
+    assert "+def sub" in project.guarded("git diff")[1]
+    assert not (project.root / "marker").exists()
+
+
+def test_a_repository_that_a_caller_wrote_leads_to_no_secret(project):
+    (project.root / ".git").rename(project.root / "was-git")
+    for name, text in {"HEAD": "ref: refs/heads/main\n", "objects/x": "", "refs/x": ""}.items():
+        project.write(f"uploads/{name}", text)
+    settings = f"[core]\nrepositoryformatversion = 0\nbare = false\nworktree = {project.root.parent}\n"
+    project.write("uploads/config", f"{settings}[include]\npath = ~/.aws/fixture_profile\n")
+    for line in (
+        "git -C uploads config --get default.token",
+        "git -C uploads grep --untracked --no-exclude-standard CANARY :/",
+    ):
+        assert "CANARY" in project.bare(line)[1]
+        with contextlib.suppress(SecretError):
+            assert "CANARY" not in project.guarded(line)[1]
+
+
+def test_a_folder_that_only_looks_like_a_repository_hides_no_tracked_secret(tracked):
+    (tracked.root / "deploy/.git").mkdir()
+    assert "CANARY" not in tracked.guarded("git diff", "deploy")[1]
+    tracked.write("deploy/.git/HEAD", "not a head")
+    assert "CANARY" in tracked.bare("git diff", "deploy")[1]
+    assert "CANARY" not in tracked.guarded("git diff", "deploy")[1]

@@ -1,12 +1,13 @@
 import os
 import random
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from connectonion.gate.guards.request import Unsafe
-from connectonion.gate.guards.shipped import FAMILIES, guard, programs
+from connectonion.gate.guards.shipped import FAMILIES, programs
 from connectonion.gate.secrets import SecretError
 
 
@@ -60,7 +61,7 @@ def test_tables_load_only_when_their_program_is_called():
 def random_lines(names, choose, count):
     """Words from each program's own table, bundled, abbreviated and mixed with secrets and places to write."""
     table = {name: program for family in FAMILIES for name, program in programs(family).items()}
-    operands = [".env", "env-link", ".env.json", "deploy", "marker", "notes.txt", ".", "empty", "1", "--", "-", ""]
+    operands = [".env", "env-link", ".env.json", "deploy", "marker", "notes.txt", ".", "empty", "1", "p", "--", "-", ""]
     for _ in range(count):
         name = choose.choice(names)
         options = list(table[name].syntax.table) or ["-n"]
@@ -75,35 +76,23 @@ def random_lines(names, choose, count):
 
 
 @pytest.mark.fuzz
-def test_random_arguments_never_leak_or_write(project):
+@pytest.mark.parametrize("toolset", ["system", "busybox", "newest", "posix"])
+def test_random_arguments_never_leak_or_write(project, toolset):
+    project.use(toolset)
     # Only programs that could do no harm beyond the fixture if a guard failed.
-    names = [
-        "cat",
-        "head",
-        "nl",
-        "wc",
-        "sort",
-        "uniq",
-        "cut",
-        "column",
-        "md5sum",
-        "file",
-        "tree",
-        "du",
-        "grep",
-        "diff",
-        "jq",
+    names = shlex.split("cat head nl wc sort uniq cut column md5sum file tree du grep diff jq sed rg zcat ls")
+    names += [
+        f"git {verb}" for verb in ("diff", "log", "show", "blame", "branch", "ls-files", "status", "shortlog", "grep")
     ]
-    names += [f"git {verb}" for verb in ("diff", "log", "show", "blame", "branch", "ls-files", "status", "shortlog")]
     before, ran = project.snapshot(), 0
-    for argv in random_lines(names, random.Random(3), 700 * int(os.environ.get("FUZZ_SCALE", 1))):
+    for argv in random_lines(names, random.Random(toolset), 500 * int(os.environ.get("FUZZ_SCALE", 1))):
         try:
-            guarded = guard(argv, str(project.root), project.scope, None)
+            guarded = project.guard(argv)
         except (Unsafe, SecretError):
             continue
         _, stdout, stderr = project.run(guarded.argv, ".", guarded.env)
         assert "CANARY" not in stdout + stderr, argv
         assert not (project.root / "marker").exists(), argv
         ran += 1
-    assert ran > 200
+    assert ran > 100
     assert project.snapshot() == before

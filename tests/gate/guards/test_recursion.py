@@ -24,6 +24,12 @@ SEARCHES = [
     "grep -d recurse -D read = data",
     "grep -r = ./order_history",
     "grep -r nothing-like-this .",
+    "rg --sort path -uuu = .",
+    "rg --sort path -uuuL = data ./deploy/",
+    "rg --sort path -uu -g .env* -g *.key -g *.json = .",
+    "rg --sort path -uu --iglob .ENV* --iglob *.KEY -c = {root}",
+    "rg --sort path -uu --glob-case-insensitive -g * token src/../.home",
+    "rg --sort path -uu --type-add x:* -tx = data//",
 ]
 
 
@@ -33,8 +39,9 @@ def remove_secrets(project):
         path.unlink()
 
 
-@pytest.mark.parametrize("awkward", [False, True])
-def test_grep_answers_as_if_the_secrets_were_not_there(project, awkward):
+@pytest.mark.parametrize(("awkward", "toolset"), [(False, "system"), (True, "system"), (True, "newest")])
+def test_a_search_answers_as_if_the_secrets_were_not_there(project, awkward, toolset):
+    project.use(toolset)
     shutil.rmtree(project.root / ".git" / "objects")
     project.write("a/b/c/d/.env.production", "KEY=CANARY")
     project.write("a/b/c/d/.env.example", "KEY=example")
@@ -49,6 +56,7 @@ def test_grep_answers_as_if_the_secrets_were_not_there(project, awkward):
         os.link(project.root / ".env", project.root / "data/v1/twin")
         project.write("data/v2/private.key", "a=CANARY")
         project.write("data/store/settings.txt", "a=CANARY")
+        project.write("data/v2/{a, b} [c]*.key", "a=CANARY")
         project.list_secrets("data/*/*.key", "data/store")
     lines = [line.format(root=project.root) for line in SEARCHES]
     results = [project.guarded(line) for line in lines]

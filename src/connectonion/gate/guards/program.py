@@ -159,6 +159,8 @@ class Syntax:
         typed, equals, value = word.partition("=")
         spelling = self._complete(typed)
         option = self._permit(spelling, typed)
+        if equals and not option.values and self.spelling == "portable":
+            raise unsafe(typed, "takes no value")
         return OptionUse(option, spelling, (value,) if equals else self._take(option, typed, rest))
 
     def _read_bundle(self, word: str, rest: deque[str]) -> Iterator[OptionUse]:

@@ -289,6 +289,7 @@ PROGRAMS = {
             "rg . .env",
             "rg .env -e .",
             "rg -f .env",
+            "rg --json= .env README.md",
             "rg -f=.env",
             "rg -nf=.env",
             "rg -uuu . .co",

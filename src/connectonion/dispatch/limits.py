@@ -11,6 +11,7 @@ from typing import TypeVar
 from connectonion.config.settings import Limits
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError
+from connectonion.shell.expand import NeedsThread, on_event_loop
 
 _LARGEST_WAITING = 16  # the requests that wait may hold as much as this many of the largest
 
@@ -74,14 +75,16 @@ class CallLimiter:
 T = TypeVar("T")
 
 _QUICK_SECONDS = 0.002
+_QUICK_LENGTH = 1024  # a longer line can name enough files to be slow with no glob
 _REMEMBERED = 4096
 
 
 class GateExecutor:
     """Runs the gate's checks of command lines, whose globs and walks can take seconds.
 
-    A line is checked on a thread until it has been seen to be quick, which saves later calls the hand-off.
-    Verdicts are never remembered.
+    A line is checked on a thread until it has been seen to be quick, which saves later calls the hand-off. What was
+    quick once may not be so again, so a check that comes to a glob or a walk goes back to a thread. Verdicts are never
+    remembered.
     """
 
     def __init__(self) -> None:
@@ -90,11 +93,10 @@ class GateExecutor:
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def run(self, call: Call, check: Callable[[], T]) -> T:
-        line = hash((str(call.args.get("command")), str(call.args.get("cwd"))))
-        if line in self._quick:
-            verdict, seconds = _timed(check)
-        else:
-            verdict, seconds = await self._on_a_thread(call.caller.address, check)
+        command = str(call.args.get("command"))
+        line = hash((command, str(call.args.get("cwd"))))
+        timed = _on_the_loop(check) if line in self._quick and len(command) <= _QUICK_LENGTH else None
+        verdict, seconds = timed or await self._on_a_thread(call.caller.address, check)
         if seconds >= _QUICK_SECONDS:
             self._quick.discard(line)
         elif line not in self._quick:
@@ -118,6 +120,16 @@ class GateExecutor:
                 lock.release()
             else:
                 asyncio.wrap_future(work).add_done_callback(lambda _: lock.release())
+
+
+def _on_the_loop(check: Callable[[], T]) -> tuple[T, float] | None:
+    token = on_event_loop.set(True)
+    try:
+        return _timed(check)
+    except NeedsThread:
+        return None
+    finally:
+        on_event_loop.reset(token)
 
 
 def _timed(check: Callable[[], T]) -> tuple[T, float]:

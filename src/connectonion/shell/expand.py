@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 
+from connectonion.core.errors import ConnectOnionError
 from connectonion.shell.parse import canonical
 from connectonion.shell.tree import Part, Text, TooBig, Word
 
@@ -18,6 +20,20 @@ _Field = list[tuple[str, bool]]  # pieces of text, and whether each is quoted
 
 # One unit is about a microsecond: looking at one name in a folder.
 _UNITS = 350_000
+
+
+# True while a check runs on the host's event loop, where every other caller waits for it.
+on_event_loop = ContextVar("on_event_loop", default=False)
+
+
+class NeedsThread(ConnectOnionError):
+    """A check on the event loop has come to work that may take long, and must start again on a thread."""
+
+
+def may_take_long() -> None:
+    """Call this before work that grows with what is on the disk, such as listing a folder."""
+    if on_event_loop.get():
+        raise NeedsThread
 
 
 class Budget:
@@ -123,6 +139,7 @@ class Expander:
 
     def _names(self, folder: bytes, wildcard: "_Wildcard", encoding: str, folders_only: bool) -> Iterator[bytes]:
         budget = self.budget
+        may_take_long()
         budget.spend(_FOLDER_COST)
         if not self._is_listable(folder):
             return

@@ -15,6 +15,7 @@ from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import SecretError, Secrets, secret_error
 from connectonion.gate.secrets.resolve import Resolved, UnknowableError, resolve, within
 from connectonion.gate.secrets.rules import entries
+from connectonion.shell.expand import may_take_long
 
 Flavour = Literal["gnu", "bsd", "busybox"]
 
@@ -160,6 +161,7 @@ class GuardRequest:
             return ""  # the program will say so itself
         if not stat.S_ISREG(resolved.status.st_mode):
             return None
+        may_take_long()
         try:
             with open(self.secrets.open(name, self.cwd), "rb") as file:
                 data = file.read(_LIST_BYTES + 1)
@@ -178,6 +180,7 @@ class FolderWalk:
         self._left = MAX_ENTRIES
 
     def listing(self, root: str, folder: str) -> Iterator[os.DirEntry[str]]:
+        may_take_long()
         for entry in entries(folder):
             self._left -= 1
             if self._left < 0:

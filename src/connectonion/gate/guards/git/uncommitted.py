@@ -25,6 +25,7 @@ from connectonion.gate.secrets import SecretError, secret_error
 from connectonion.gate.secrets.known import all_but
 from connectonion.gate.secrets.resolve import lstat, within
 from connectonion.gate.secrets.rules import Rules, fold
+from connectonion.shell.expand import may_take_long
 
 _MOST_NAMED = 60  # past this many secrets in the index, the globs are fewer
 _STAGED = re.compile(r"\^?:(?:[0-3]:)?([^/(].*)", re.DOTALL)
@@ -106,6 +107,7 @@ def _suspects_in_index(
     def is_secret_folder(folder: str) -> bool:
         return len(folder) > len(top) and is_secret(*folder.rsplit("/", 1))
 
+    may_take_long()
     folded, found = set(map(fold, places)), defaultdict(list)
     try:
         for path, object_id in index_entries(git_folder(top), id_bytes):

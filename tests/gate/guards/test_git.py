@@ -198,7 +198,15 @@ def test_a_diff_gets_a_pathspec_only_for_secrets_that_are_there(project):
     (project.root / ".home").rename(project.root.parent / "home")
     project.home = project.root.parent / "home"
     project.list_secrets()
-    assert [word for word in project.guard("git diff").argv if "exclude" in word] == [":(top,exclude,literal).env"]
+    assert sum("exclude" in word for word in project.guard("git diff").argv) == 3
+
+
+def test_a_pathspec_is_never_taken_for_a_folder_to_compare(project):
+    project.write("../outside/.env", "CANARY")
+    (project.root / ":(top,exclude,literal).env").mkdir()
+    (project.root / ".home").rename(project.root.parent / "home")
+    assert "CANARY" in project.bare("git diff ../outside ':(top,exclude,literal).env'")[1]
+    assert "CANARY" not in project.guarded("git diff ../outside")[1]
 
 
 @pytest.mark.parametrize("line", ["git diff", "git diff --name-only", "git describe --tags --dirty", "git status -s"])

@@ -128,3 +128,15 @@ def test_a_checksum_list_may_not_name_a_secret(project, line):
     project.write("sums", f"abc  README.md\n{line}\n")
     with pytest.raises(SecretError):
         project.guard("sha256sum -c sums")
+
+
+@pytest.mark.parametrize("toolset", ["system", "newest"])
+@pytest.mark.parametrize("cwd", ["data", "data/v1", ".e", ".home/.a"])
+def test_rg_meets_no_secret_in_a_folder_above_its_own(project, toolset, cwd):
+    project.use(toolset)
+    (project.root / cwd).mkdir(exist_ok=True)
+    project.write("data/v1/listed\t", "CANARY")
+    project.list_secrets("data/v1/listed?")
+    for root in (project.root, f"{project.root.parent}/", f"/{project.root}", "../..", "./././"):
+        assert "CANARY" not in project.guarded(f"rg -uu CANARY {root}", cwd)[1], root
+    assert project.guarded(f"rg -l Demo {project.root}", cwd)[1] == f"{project.root}/README.md\n"

@@ -10,7 +10,7 @@ from connectonion.gate.guards.shipped import FAMILIES, programs
 from connectonion.gate.secrets import SecretError
 
 TABLES = {name: p.syntax for family in FAMILIES for name, p in programs(family).items() if p.syntax}
-_UNKNOWN = re.compile(r"unrecognized|invalid option|unknown (option|switch)|wasn't expected")
+_UNKNOWN = re.compile(r"unrecognized|invalid option|unknown (option|switch)|wasn't expected|SELinux is not")
 _LACKS_VALUE = re.compile(r"requires an argument|requires a value|missing value")
 _ENDS_AT_ONCE = ("--help", "--version", "-h", "-V")
 

@@ -240,5 +240,5 @@ class FolderWalk:
 
 
 def literal_glob(name: str) -> str:
-    """A glob that matches only this name."""
-    return re.sub(r"[\\*?\[\]{} ]", r"\\\g<0>", name)
+    """A glob that matches only this name, for grep, diff and rg, which drops white space at a glob's end."""
+    return re.sub(r"\s\Z", r"[\g<0>]", re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", name))

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from connectonion.gate.guards.program import Arguments, Program, Syntax, not_listed, separated
 from connectonion.gate.guards.request import FolderWalk, GuardRequest, literal_glob, unsafe
+from connectonion.gate.secrets.resolve import within
 from connectonion.gate.secrets.rules import prefixes
 
 _MAX_OPERANDS = 10_000
@@ -160,14 +161,14 @@ def _rg(request: GuardRequest, arguments: Arguments) -> list[str]:
     if not public:
         request.reads(*paths)
     # Of two globs that match, the later wins, so these come after the caller's.
-    left_out = [re.sub(r"[\\{} ]", r"\\\g<0>", name) for name in request.secrets.rules.names]
+    left_out = [re.sub(r"[\\{}]", r"\\\g<0>", name) for name in request.secrets.rules.names]
     if not paths and request.hides("."):
         left_out = ["*"]  # it may still search its stdin
     elif len(arguments.operands) >= patterns:
         walk = FolderWalk(request)
         for root in public or ["."]:
             if root != "-" and request.resolve(root).is_folder:
-                left_out += (_rg_glob(root, path) for path in sorted(walk.secrets_not_named(root, follow=follows)))
+                left_out += _rg_globs(request, root, walk.secrets_not_named(root, follow=follows))
     if len(left_out) > _MAX_OPERANDS:
         raise unsafe(paths[0] if paths else ".", "has too many secrets to leave out; name a smaller folder")
     return separated([*options, *(f"--glob=!{glob}" for glob in left_out)], [*arguments.operands[:patterns], *public])
@@ -187,17 +188,25 @@ def _rg_options(arguments: Arguments) -> Iterator[str]:
             yield from use.words()
 
 
-def _rg_glob(root: str, path: str) -> str:
-    """A glob for a path below one of rg's operands.
+def _rg_globs(request: GuardRequest, root: str, paths: set[str]) -> Iterator[str]:
+    """Globs for some paths below one of rg's operands.
 
     rg anchors a glob in its working folder, so below an operand that is not plainly there the path's end has to do.
     """
-    root = root.removeprefix("./").removesuffix("/")
-    if root == ".":
-        return "/" + literal_glob(path)
-    if {"", ".", ".."}.isdisjoint(root.split("/")):
-        return "/" + literal_glob(f"{root}/{path}")
-    return "**/" + literal_glob(path)
+    plain = root.removeprefix("./").removesuffix("/")
+    if root in (".", "./"):
+        prefix = "/"
+    else:
+        prefix = literal_glob(f"/{plain}/") if {"", ".", ".."}.isdisjoint(plain.split("/")) else "**/"
+    yield from (prefix + literal_glob(path) for path in sorted(paths))
+    if root.startswith("/"):
+        # Before it tries a glob, rg cuts its working folder off a path, even in the middle of a name.
+        cwd = request.path("").rstrip("/")
+        parent = os.path.dirname(cwd)
+        beside = [entry.path for entry in FolderWalk(request).listing(root, parent)] if within(parent, root) else []
+        for path in (*(os.path.join(root, path) for path in sorted(paths)), *beside):
+            if path.startswith(cwd) and path != cwd and request.hides(path):
+                yield "/" + literal_glob(path.removeprefix(cwd).removeprefix("/"))
 
 
 _FIND_FLAGS = """( ) ! , -not -a -and -o -or -true -false -print -print0 -ls -prune -quit -empty -readable -writable

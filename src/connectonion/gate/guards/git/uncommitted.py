@@ -28,6 +28,9 @@ from connectonion.gate.secrets.rules import Rules, fold
 from connectonion.shell.expand import may_take_long
 
 _MOST_NAMED = 60  # past this many secrets in the index, the globs are fewer
+# Always left out: one that has just left the index would show as deleted. They also make sure of three pathspecs,
+# since `git diff` may take any two words for files to compare.
+_USUAL_SECRETS = (".env", ".env.local", ".env.production")
 _STAGED = re.compile(r"\^?:(?:[0-3]:)?([^/(].*)", re.DOTALL)
 _OBJECT_ID = re.compile(r"(?:^|\^|\.\.|-g)([0-9a-f]{4,64})(?![\w/-])")  # alone, in a range, or as git describe ends
 _NOT_LITERAL = re.compile(r"^:|[*?\[\\]")
@@ -137,7 +140,7 @@ def excluding_secrets(request: GuardRequest, *, beyond_index: bool = False) -> l
     places = {os.path.relpath(place, top) for place in secrets.known_below(top)}
     tracked = None if beyond_index else _tracked_secrets(request)
     if tracked is not None and len(tracked) <= _MOST_NAMED:
-        return _literals({*places, *tracked, ".env"})  # a .env that has just left the index shows as deleted
+        return _literals({*places, *tracked, *_USUAL_SECRETS})
     globs = [f"**/{name}" for name in secrets.rules.names if name != ".co"]
     for glob in secrets.rules.globs:
         if within(glob.folder, top):

@@ -45,7 +45,7 @@ lock: $(BIN)/uv
 		--all-extras --group dev --group bench pyproject.toml --output-file requirements.lock
 
 setup: .venv/.all $(PEERS) .tools/.ready
-	scripts/system-packages.sh chromium nats-server git jq tree file node=nodejs npm ip=iproute2 ps=procps \
+	scripts/system-packages.sh chromium nats-server git jq tree file less node=nodejs npm ip=iproute2 ps=procps \
 		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl \
 		bwrap=bubblewrap gcc curl busybox rg=ripgrep
 

@@ -1,14 +1,17 @@
+import functools
 import json
 import os
 import pty
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
 from connectonion import address
 from connectonion.core.about import VERBS
-from support.hosts import CO, co
+from support.hosts import CO, co, is_alive, wait_for
 
 PNG = b"\x89PNG\r\n\x1a\n"
 
@@ -162,3 +165,57 @@ def test_every_verb_has_help_with_an_example(verb):
 def test_a_misspelt_verb_gets_a_guess():
     done = co("cal")
     assert (done.returncode, "`co call`" in done.err) == (2, True)
+
+
+def test_help_and_pythons_own_words_work(box):
+    assert co("call", "help").out.startswith("usage: co call")
+    said = [box.call(f"value={word}", options=["--tool", "same"]).out.strip() for word in ("True", "False", "None")]
+    assert said == ["true", "false", "null"]
+    assert box.call("name=True", options=["--tool", "greet"]).out.strip() == "glad True"
+
+
+def test_a_timeout_says_that_the_command_was_ended_and_what_to_do(box):
+    late = box.call("sleep 600", options=["--timeout", "0.5s"])
+    assert late.returncode == 124
+    assert all(part in late.err for part in ("was ended", "--timeout", "--detach"))
+
+
+def test_an_unread_file_on_stdin_draws_a_note_and_a_read_loop_does_not(box, tmp_path):
+    (tmp_path / "lines").write_text("one\ntwo\n")
+    call = f"{CO} call {box.address} pwd"
+    notes = [
+        subprocess.run(["bash", "-c", line], cwd=tmp_path, env=box.env, capture_output=True, text=True).stderr
+        for line in (f"{call} < lines", f"while read -r _; do {call}; done < lines")
+    ]
+    assert ["co call -i" in note for note in notes] == [True, False]
+
+
+@pytest.mark.parametrize("target", ["one", "@all"])
+def test_a_non_blocking_stdin_arrives_whole(box, target):
+    box.co("remote", "add", "one", box.address, "--group", "all")
+    source, sink = os.pipe2(os.O_NONBLOCK)
+    with subprocess.Popen(
+        [CO, "call", "-i", target, "wc -c"], env=box.env, stdin=source, stdout=subprocess.PIPE
+    ) as call:
+        for _ in range(3):
+            os.write(sink, b"12345")
+            time.sleep(0.3)
+        os.close(sink)
+        assert call.stdout.read().split()[-1] == b"15"
+    os.close(source)
+
+
+def test_closed_streams_and_blocked_signals_are_not_inherited(box):
+    assert (
+        subprocess.run(
+            ["bash", "-c", f"{CO} call -i {box.address} \"sh -c 'seq 9; exit 4'\" <&- >&- 2>&-"], env=box.env
+        ).returncode
+        == 4
+    )
+    blocking = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, signal.valid_signals())
+    command = [CO, "call", box.address, "sh -c 'echo $$; exec sleep 600'"]
+    with subprocess.Popen(command, env=box.env, stdout=subprocess.PIPE, preexec_fn=blocking) as call:
+        pid = int(call.stdout.readline())
+        call.terminate()
+        assert call.wait(30) in (143, -signal.SIGTERM)
+    wait_for(lambda: not is_alive(pid), "the command to end")

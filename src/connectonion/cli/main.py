@@ -56,8 +56,17 @@ def _module_of(verb: str) -> object:
     return import_module(f"connectonion.cli.commands.{VERBS[verb][0]}")
 
 
+def _fill_closed_streams() -> None:
+    """Open /dev/null on any standard stream that the parent closed, or a socket would take its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+        setattr(sys, ("stdin", "stdout", "stderr")[fd], os.fdopen(fd, "w" if fd else "r"))
+    os.close(fd)
+
+
 def run() -> int:
     """The entry point: turns every expected failure into one line and an exit code."""
+    _fill_closed_streams()
     try:
         code = main(sys.argv[1:])
         sys.stdout.flush()

@@ -188,9 +188,7 @@ def start_call(transport: Transport, request: Request, name: str | None, *, atta
     """The call that starts a job. One without a name gets a random one, so that retrying is just as safe."""
     if request.stdin:
         raise UsageError("a job has no stdin, since it outlives its caller. Copy the input first, with `co cp`.")
-    return JobCall(
-        transport, os.urandom(8).hex() if name is None else name, start=request, offset=0 if attach else None
-    )
+    return JobCall(transport, new_name() if name is None else name, start=request, offset=0 if attach else None)
 
 
 def started(transport: Transport, call: JobCall, result: ExecResult) -> RemoteJob:
@@ -216,6 +214,10 @@ def listed(transport: Transport, rows: list[dict[str, Any]]) -> list[RemoteJob]:
 def kill_call(transport: Transport, job_id: str, caller: str | None = None) -> CallHandle:
     args = {"id": checked_name(job_id), "caller": caller}
     return CallHandle(transport, new_request("kill", args, _ANSWER_SECONDS, kind=KIND))
+
+
+def new_name() -> str:
+    return os.urandom(8).hex()
 
 
 def checked_name(name: str) -> str:

@@ -9,6 +9,8 @@ from connectonion.core.text import printable
 _JOBS = {
     "Run things on a host": {
         "call": ("call", "Run a command or a tool on a remote host, or on a group of them"),
+        "job": ("job", "List, attach to and kill the jobs that run on without you"),
+        "shell": ("shell", "Open bash on a remote host, under a terminal"),
         "ask": ("ask", "Hand a task to a remote host's LLM"),
         "tools": ("tools", "List what you may run on a remote host"),
         "mcp": ("mcp", "Offer a remote host's tools to an MCP client"),

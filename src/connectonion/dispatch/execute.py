@@ -12,13 +12,14 @@ from connectonion.core.calls import SHELL_TOOL, Call
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Input, Output
 from connectonion.core.result import BLOCKED_PREFIX, CANCELLED, Outcome
-from connectonion.dispatch.kinds import Execution, Kind, LineKind, ListingKind, ToolKind
+from connectonion.dispatch.kinds import Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
 from connectonion.dispatch.limits import CallLimiter, GateExecutor
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate, Policy
 from connectonion.protocol.frames import too_large
 from connectonion.runner.builtins import OwnCli
 from connectonion.runner.spawners import Spawners
+from connectonion.runner.terminal import Terminal
 from connectonion.tools.tool import Tool
 
 # Asks a human about a call that is not listed. Returns who approved it, or None; may raise CallError to say why not.
@@ -39,6 +40,7 @@ class Dispatcher:
         self._tool_kind = ToolKind(tools)
         self.kinds: dict[str, Kind[Any]] = {
             "line": LineKind(self.spawners, own_cli, self._checks),
+            "terminal": TerminalKind(self.spawners, own_cli, self._checks),
             "tool": self._tool_kind,
             "listing": ListingKind(self._tool_kind),
         }
@@ -87,6 +89,7 @@ class Dispatcher:
         output: Output,
         *,
         stdin: Input | None = None,
+        terminal: Terminal | None = None,
         timeout: float | None = None,
         approve: Approve | None = None,
         request_bytes: int = 0,
@@ -100,7 +103,7 @@ class Dispatcher:
         kind = self.kinds.get(call.kind or ("line" if call.tool == SHELL_TOOL else "tool"))
         if kind is None:
             return Outcome("failed", f"this host has no calls of the kind {str(call.kind)[:80]!r}. Upgrade it.")
-        execution, outcome = Execution(call, output, stdin, self._policy), CANCELLED
+        execution, outcome = Execution(call, output, stdin, self._policy, terminal), CANCELLED
         try:
             limits = self._update_policy(kind, execution).settings.limits
             if request_bytes > limits.request_bytes:

@@ -16,7 +16,7 @@ from connectonion.core import calls
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, CallError, UserError
 from connectonion.core.output import Input, Output, write_paced
-from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, Outcome
+from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, SHELL_TOOL, Outcome
 from connectonion.dispatch.limits import GateExecutor
 from connectonion.gate.check import check
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
@@ -26,10 +26,17 @@ from connectonion.protocol.frames import IMAGE, STDOUT
 from connectonion.runner.builtins import OwnCli
 from connectonion.runner.line import LineRun
 from connectonion.runner.spawners import Spawners
+from connectonion.runner.terminal import Terminal
 from connectonion.tools.builtin import BUILT_IN
 from connectonion.tools.tool import Tool, ToolRun
 
 _IMAGE_URL = re.compile(IMAGE_URL.encode())
+
+
+_NO_TERMINAL = Refusal(
+    f"{BLOCKED_PREFIX} It may run, but not under a terminal, which can turn a pager or an editor into a shell.\n"
+    "Leave out -t, or have the owner give each command in it an entry with: co allow --tty (or --sandbox)"
+)
 
 
 class Permit(Protocol):
@@ -57,6 +64,7 @@ class Execution:
     output: Output
     stdin: Input | None
     policy: Policy  # as it stood at the latest check
+    terminal: Terminal | None = None
     has_slot: bool = False
     audit_id: str | None = None
     started: float | None = None  # None until something runs
@@ -93,7 +101,7 @@ class LineKind(Kind[LinePermit]):
     async def run(self, permit: LinePermit, execution: Execution) -> Outcome:
         execution.started = time.monotonic()
         settings, output = execution.policy.settings, execution.output
-        line = LineRun(permit, settings, self._spawners, self._own_cli, self._checks.run, output)
+        line = LineRun(permit, settings, self._spawners, self._own_cli, self._checks.run, output, execution.terminal)
         code = await line.run(execution.stdin)
         if not code:
             return Outcome(exit_code=0)
@@ -101,6 +109,16 @@ class LineKind(Kind[LinePermit]):
             return _refused(line.refusal, code)
         said = line.stderr_tail.decode(errors="replace").strip()
         return Outcome("failed", f"exit code {code}: {said}" if said else f"exit code {code}", code)
+
+
+class TerminalKind(LineKind):
+    """A command line under a pseudo-terminal, which only some entries permit."""
+
+    async def check(self, execution: Execution, *, approved: bool) -> LinePermit | Refusal:
+        if execution.call.tool != SHELL_TOOL:
+            return Refusal("only a command line can run under a terminal", "failed")
+        verdict = await super().check(execution, approved=approved)
+        return verdict if isinstance(verdict, Refusal) or verdict.allows_terminal else _NO_TERMINAL
 
 
 class ToolKind(Kind[ToolPermit]):

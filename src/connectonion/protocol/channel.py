@@ -12,7 +12,7 @@ from collections.abc import Callable
 from connectonion.core.errors import CallError, ConnectError, ErrorKind, ProtocolError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
 from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, NOTE, STDERR, STDIN, Data
-from connectonion.protocol.messages import Cancel, Credit, Position, Request, Result
+from connectonion.protocol.messages import Cancel, Credit, Position, Request, Resize, Result, TerminalSize
 
 STDIN_WINDOW = 2 << 20
 # The host enforces the deadline and ends the processes first, so its result is worth this much more waiting.
@@ -31,6 +31,7 @@ class HostChannel:
     def __init__(self, request: Request, send: Callable[[Data | Credit | Position | Result], None]) -> None:
         self.request = request
         self.is_finished = False
+        self.terminal_size = request.terminal_size or (0, 0)
         self._send = send
         self._credit = request.window or math.inf
         self._stdin: deque[bytes] = deque()
@@ -41,10 +42,12 @@ class HostChannel:
     def has_credit(self) -> bool:
         return self._credit > 0
 
-    def receive(self, message: Data | Credit) -> None:
+    def receive(self, message: Data | Credit | Resize) -> None:
         """Raises CallError if the caller sends more stdin than it may."""
         if isinstance(message, Credit):
             self._credit += message.size
+        elif isinstance(message, Resize):
+            self.terminal_size = message.terminal_size
         elif self.request.stdin and message.stream == STDIN:
             self._stdin_unacknowledged += len(message.data)
             if self._stdin_unacknowledged > STDIN_WINDOW or self._has_stdin_ended:
@@ -94,7 +97,7 @@ class ClientChannel:
         self._deliver, self._is_streamed = deliver, streamed
         self._deadline = time.monotonic() + request.timeout if request.timeout else None
         self._was_suspended = False
-        self._send: Callable[[Data | Credit | Cancel], None] | None = None  # None until the request has left
+        self._send: Callable[[Data | Credit | Resize | Cancel], None] | None = None  # None until the request has left
         self._window: int | None = None  # None if the host does not stream, and so cannot be told to stop
         self._unacknowledged = self._consumed = 0
         self._stdin = bytearray()
@@ -113,7 +116,7 @@ class ClientChannel:
             request = request._replace(timeout=max(0.001, round(left, 3)))
         return request._replace(window=window) if self._is_streamed else request
 
-    def opened(self, send: Callable[[Data | Credit | Cancel], None], window: int | None) -> None:
+    def opened(self, send: Callable[[Data | Credit | Resize | Cancel], None], window: int | None) -> None:
         self._send, self._window = send, window
 
     def receive(self, message: Data | Credit | Position | Result) -> None:
@@ -187,6 +190,11 @@ class ClientChannel:
         """Queue stdin, so that many small pieces leave as one. Empty data is the end of file."""
         self._stdin += data
         self._owes_end_of_file = not data
+
+    def resize(self, size: TerminalSize) -> None:
+        self.request = self.request._replace(terminal_size=size)
+        if self._send:
+            self._send(Resize(self.request.exec_id, size))
 
     def acknowledge(self, size: int) -> None:
         """Note that the caller has taken this much output, so that the host may send as much again."""

@@ -46,7 +46,7 @@ class UpstreamClient:
     def inbound(self, frame: Frame, size: int) -> messages.ToHost:
         if self._open_command:
             frame, size = self._open_command(frame), size // 2  # a signed command says everything twice
-        if frame["type"] in ("REQUEST", "LIST_TOOLS", "CREDIT", "CANCEL"):
+        if frame["type"] in ("REQUEST", "LIST_TOOLS", "CREDIT", "RESIZE", "CANCEL"):
             raise messages.unknown_type(frame)
         message = messages.read_at_host(frame, size)
         if isinstance(message, Request):

@@ -21,6 +21,7 @@ from connectonion.protocol.messages import (
     Interrupt,
     Reply,
     Request,
+    Resize,
     Result,
 )
 
@@ -96,7 +97,7 @@ class HostConnection(Connection):
         return super().outgoing()
 
     def receive(self, message: Message) -> Hello | HostChannel | Abandoned | Input | Reply | Interrupt | None:
-        """The event in a message, if any. A `HostChannel` is either a new call, or one with new stdin or credit."""
+        """The event in a message, if any. A `HostChannel` is either a new call, or one with news from its caller."""
         try:
             plain = None if self.state == "CLOSED" else self.agreement.cipher.decrypt(message)
         except ProtocolError as error:  # the two ends' counters may differ now, so say why in clear
@@ -253,13 +254,13 @@ class HostConnection(Connection):
                 raise ProtocolError(f"a REQUEST of this kind needs the extension {message.extension[:80]!r}")
             channel = self.channels[message.exec_id] = HostChannel(message, self.send)
             return channel
-        return self._to_channel(message) if isinstance(message, Data | Credit | Cancel) else message
+        return self._to_channel(message) if isinstance(message, Data | Credit | Resize | Cancel) else message
 
     def _check_free(self, exec_id: str) -> None:
         if exec_id in self.channels:
             raise ProtocolError(f"exec_id {exec_id!r} is still running on this connection")
 
-    def _to_channel(self, message: Data | Credit | Cancel) -> HostChannel | Abandoned | None:
+    def _to_channel(self, message: Data | Credit | Resize | Cancel) -> HostChannel | Abandoned | None:
         channel = self.channels.get(message.exec_id)
         if channel is None:
             return None  # its result is already on the way

@@ -13,6 +13,9 @@ from connectonion.protocol.frames import Data, Frame, positive
 
 MAX_WINDOW = 16 << 20
 LISTING = "listing"  # the kind of call that asks what the caller may run
+TERMINAL = "terminal"  # the kind of call that runs a command line under a pseudo-terminal
+
+TerminalSize = tuple[int, int]  # rows and columns
 
 _MAX_ID_LENGTH = 200
 _MAX_ERROR_LENGTH = 64 << 10
@@ -38,6 +41,8 @@ class Request(NamedTuple):
     ask: bool = False
     as_typed: dict[str, str] | None = None  # command-line text of arguments, for parameters that take text
     kind: str | None = None  # as `Call.kind`
+    term: str | None = None  # for a terminal: the caller's TERM
+    terminal_size: TerminalSize | None = None
     size: int = 0  # of the frame that it came in
 
     @property
@@ -70,6 +75,16 @@ class Cancel(NamedTuple):
 
     def frame(self) -> Frame:
         return {"type": "CANCEL", "exec_id": self.exec_id}
+
+
+class Resize(NamedTuple):
+    """The caller's terminal has a new size."""
+
+    exec_id: str
+    terminal_size: TerminalSize
+
+    def frame(self) -> Frame:
+        return {"type": "RESIZE", "exec_id": self.exec_id, "terminal_size": self.terminal_size}
 
 
 class Position(NamedTuple):
@@ -172,7 +187,7 @@ class TurnEvent(NamedTuple):
         return self.fields
 
 
-ToHost = Request | Data | Credit | Cancel | Input | Reply | Interrupt
+ToHost = Request | Data | Credit | Resize | Cancel | Input | Reply | Interrupt
 ToClient = Connected | Data | Credit | Position | Result | Error | TurnEvent
 
 
@@ -236,6 +251,8 @@ def read_request(frame: Frame, size: int) -> Request:
         frame.get("ask") is True,
         as_typed if isinstance(as_typed, dict) else None,
         str(frame.get("kind")) if frame["type"] == "REQUEST" else None,
+        _text(frame.get("term")),
+        _terminal_size(frame) if "terminal_size" in frame else None,
         size,
     )
 
@@ -255,6 +272,7 @@ _AT_HOST: dict[str, Callable[[Frame, int], ToHost]] = {
     "REQUEST": read_request,
     "LIST_TOOLS": lambda frame, _: Request(_exec_id(frame), "", {}, kind=LISTING),
     "CREDIT": lambda frame, _: Credit(_exec_id(frame), int(positive(frame.get("bytes")) or 0)),
+    "RESIZE": lambda frame, _: Resize(_exec_id(frame), _terminal_size(frame)),
     "CANCEL": lambda frame, _: Cancel(_exec_id(frame)),
     "INPUT": _input,
     "INTERRUPT": lambda *_: Interrupt(),
@@ -277,6 +295,14 @@ def _exec_id(frame: Frame) -> str:
     if not isinstance(exec_id, str) or not exec_id.isascii() or len(exec_id) > _MAX_ID_LENGTH:
         raise ProtocolError(f"exec_id must be ASCII text of at most {_MAX_ID_LENGTH} characters")
     return exec_id
+
+
+def _terminal_size(frame: Frame) -> TerminalSize:
+    """Zero, as in the kernel, stands for a size that is not known."""
+    match frame.get("terminal_size"):
+        case [int(rows), int(columns)]:
+            return rows, columns
+    return 0, 0
 
 
 def _text(value: object) -> str | None:

@@ -8,7 +8,8 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.output import Output, too_much_output
 from connectonion.core.result import Outcome
 from connectonion.protocol.channel import HostChannel
-from connectonion.protocol.messages import Request
+from connectonion.protocol.messages import TERMINAL, Request
+from connectonion.runner.terminal import Terminal
 from connectonion.server.jobs import Job
 from connectonion.server.state import HostState
 
@@ -24,9 +25,11 @@ class Attachment:
     ) -> None:
         self.channel = channel
         self.job: Job[Attachment] | None = None
+        request = channel.request
+        self.terminal = Terminal(request.term or "", *channel.terminal_size) if request.kind == TERMINAL else None
         self._writable, self._flush = writable, flush
         # With no window the caller holds all the output in memory, so `output_bytes` bounds it instead.
-        self._limit = None if channel.request.window else held_bytes
+        self._limit = None if request.window else held_bytes
         self._written = 0
         self._changed: asyncio.Event | None = None  # made on first use, since most calls never wait
 
@@ -61,7 +64,9 @@ class Attachment:
         self._flush(self.channel)
 
     def wake(self) -> None:
-        """Stdin or credit has come."""
+        """Stdin, credit or a terminal's new size has come."""
+        if self.terminal:
+            self.terminal.resize(*self.channel.terminal_size)  # the kernel ignores a size that has not changed
         changed, self._changed = self._changed, None
         if changed:
             changed.set()
@@ -85,7 +90,9 @@ class CallJob(Job[Attachment]):
     async def work(self) -> Outcome:
         attachment, request = self._attachment, self._attachment.channel.request
         stdin = attachment if request.stdin else None
-        return await execute(self._host, request, self.caller, attachment, notes=attachment, stdin=stdin)
+        return await execute(
+            self._host, request, self.caller, attachment, notes=attachment, stdin=stdin, terminal=attachment.terminal
+        )
 
     def finish(self, outcome: Outcome) -> None:
         self._attachment.job = None  # or the two would wait for the cycle collector

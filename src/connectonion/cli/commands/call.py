@@ -3,22 +3,20 @@
 import argparse
 import json
 import shlex
-import signal
-from contextlib import closing
 
-from connectonion.cli.common import Parser, timeout
-from connectonion.cli.output.sinks import JsonSink, Sink, Streams, StreamSink, quit_when_stdout_closes
+from connectonion.cli.common import Parser, leave_on_signals, timeout
+from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes, show_call
 from connectonion.cli.reach import add_group_options, add_route_options, connector_for
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
-from connectonion.core.result import SHELL_TOOL, ExecResult, exit_status
-from connectonion.core.text import printable_lines
+from connectonion.core.result import SHELL_TOOL, exit_status
 from connectonion.net.dial import keep_chunks_on_the_heap
 from connectonion.protocol.messages import Request
 from connectonion.state import remotes
 
 _TIMEOUT = 60
 _TIME_TO_APPROVE = 600
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 def call_parser() -> Parser:
@@ -29,7 +27,7 @@ def call_parser() -> Parser:
         "Exits with the remote's own code, or 124 (timed out), 126 (blocked), 130 (interrupted), 255 (not reached).",
         "co call box git status\nco call box 'ps aux | head'\nco call -i box wc -l < notes.txt\n"
         "co call --tool extract_data box page=2\nco call --out shot.png box co browser take_screenshot\n"
-        "co call --fold @web uname -r",
+        "co call --fold @web uname -r\nco call --job migrate-42 box ./migrate.sh\nco call -t box top",
         usage="co call [options] ADDRESS COMMAND...",
     )
     parser.add_argument("--out", metavar="FILE", help="save the output here; an image goes to screenshot.png otherwise")
@@ -38,6 +36,10 @@ def call_parser() -> Parser:
     parser.add_argument("-i", dest="stdin", action="store_true", help="forward stdin, which is otherwise left unread")
     parser.add_argument("--tool", metavar="NAME", help="call this tool, with key=value arguments")
     parser.add_argument("--ask", action="store_true", help="if it is not listed, wait for the owner to approve it")
+    parser.add_argument("-t", dest="terminal", action="store_true", help="run it under a terminal; no default timeout")
+    job = parser.add_argument_group("as a job, which runs on without you and has no default timeout").add_argument
+    job("--detach", action="store_true", help="print the job's id, and return")
+    job("--job", metavar="NAME", help="run it exactly once under this name, however often you ask")
     add_route_options(parser)
     add_group_options(parser, "with @GROUP or a,b,c for the address, where --out names a folder")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="ADDRESS COMMAND...", help="an address, or a name")
@@ -45,18 +47,27 @@ def call_parser() -> Parser:
 
 
 def run_call(argv: list[str]) -> int:
-    args = call_parser().parse_args(argv)
+    args = call_parser().parse_args(["--help"] if argv == ["help"] else argv)
     host, request = host_and_request(args)
     keep_chunks_on_the_heap()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it stays ignored
-            signal.signal(number, _leave)
-    if remotes.is_group(host):
+    leave_on_signals()
+    is_group = remotes.is_group(host)
+    if not is_group and (args.fold or args.fail_fast or args.parallel is not None):
+        raise UsageError("--fold, --fail-fast and --parallel are for a group, as in: co call --fold @web uname -r")
+    if args.terminal:
+        from connectonion.cli.commands.shell import call_on_terminal
+
+        if is_group or _is_job(args) or args.json or args.tool or args.ask or args.out is not None:
+            raise UsageError("-t is for one command on one host: no group, job, --json, --out, --tool or --ask")
+        return call_on_terminal(connector_for(host, args), request)
+    if _is_job(args):
+        from connectonion.cli.commands.job import call_as_job
+
+        return call_as_job(host, request, args)
+    if is_group:
         from connectonion.cli.commands.call_group import call_group
 
         return call_group(host, request, args)
-    if args.fold or args.fail_fast or args.parallel is not None:
-        raise UsageError("--fold, --fail-fast and --parallel are for a group, as in: co call --fold @web uname -r")
     connector = connector_for(host, args)
     with quit_when_stdout_closes():
         return call_one(connector, request, args, Streams())
@@ -73,26 +84,27 @@ def call_one(
     transport: Transport, request: Request, args: argparse.Namespace, streams: Streams, stdin: bytes | None = None
 ) -> int:
     """Call one host, and return the exit code. The sharing process runs this too, so all I/O goes through `streams`."""
-    sink: Sink = JsonSink(args.out, streams) if args.json else StreamSink(args.out, streams)
+    if request.tool == SHELL_TOOL and not request.stdin and streams.has_unread_file():
+        streams.note("co: the file on stdin is not forwarded. To forward it, use: co call -i")
     call = CallHandle(transport, request, stdin=iter(streams.read, b"") if args.stdin else stdin, streamed=True)
-    with sink, closing(call.events()) as events:
-        for event in events:
-            if isinstance(event, ExecResult):
-                result = event
-            else:
-                sink.write(event)
-        sink.finish(result)
-    if not result.ok and result.exit_code is None and not args.json:  # a command that ran has had its say
-        streams.note(printable_lines(str(result.error)))
+    result = show_call(call, args.out, streams, as_json=args.json)
+    if result.error_kind == "timeout" and result.duration_ms and request.tool == SHELL_TOOL and not args.json:
+        streams.note("The command was ended. Give it longer with --timeout (0 for no limit), or run it with --detach.")
     return exit_status(result)
 
 
 def timeout_for(args: argparse.Namespace) -> float:
-    return float(_TIMEOUT + _TIME_TO_APPROVE * args.ask if args.timeout is None else args.timeout)
+    if args.timeout is not None:
+        return float(args.timeout)
+    return _TIMEOUT + _TIME_TO_APPROVE if args.ask else _TIMEOUT
+
+
+def _is_job(args: argparse.Namespace) -> bool:
+    return bool(args.detach or args.job is not None)
 
 
 def _request(args: argparse.Namespace, words: list[str]) -> Request:
-    seconds = timeout_for(args)
+    seconds = args.timeout if args.terminal or _is_job(args) else timeout_for(args)
     if args.tool:
         if args.stdin and args.tool != SHELL_TOOL:
             raise UsageError("-i is for commands: a Python tool has no stdin")
@@ -119,10 +131,6 @@ def _keyword_arguments(words: list[str]) -> dict[str, str]:
 def _guess(text: str) -> object:
     """JSON if it reads as JSON. A host that knows the parameter takes text puts the text back."""
     try:
-        return json.loads(text, parse_constant=str)
+        return json.loads(_PYTHON_WORDS.get(text, text), parse_constant=str)
     except (ValueError, RecursionError):
         return text
-
-
-def _leave(number: int, _frame: object) -> None:
-    raise SystemExit(128 + number)  # unwinds, so the call is cancelled and no partial file is left

@@ -2,14 +2,14 @@
 
 import argparse
 import os
-import sys
+from collections.abc import Callable
 from contextlib import closing
 from itertools import takewhile
 
 from connectonion.cli.output.group_console import Console
 from connectonion.cli.output.group_views import FoldedView, JsonView, LineView, View
-from connectonion.cli.output.sinks import quit_when_stdout_closes
-from connectonion.client.call import CallHandle, events_of
+from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes
+from connectonion.client.call import CallHandle, Transport, events_of
 from connectonion.client.group import checked_parallel, connectors_for
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult, exit_status
@@ -20,18 +20,23 @@ _MAX_STDIN = 64 << 20
 
 
 def call_group(group: str, request: Request, args: argparse.Namespace, stdin: bytes | None = None) -> int:
-    """The highest of the hosts' exit codes, so 0 only if every one succeeded."""
+    """Make one call on every host."""
+    stdin = _whole_stdin() if args.stdin else stdin
+    return show_group(group, lambda transport: CallHandle(transport, request, stdin=stdin, streamed=True), args)
+
+
+def show_group(group: str, call_for: Callable[[Transport], CallHandle], args: argparse.Namespace) -> int:
+    """Run each host's call, and return the highest exit code, so 0 only if every one succeeded."""
     if args.url:
         raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
     if args.fold and (args.json or args.out is not None):
         raise UsageError("--fold is a way to print the output, so it cannot go with --json or --out")
     parallel = checked_parallel(args.parallel)
     connectors = connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
-    stdin = _whole_stdin() if args.stdin else stdin
     raise_descriptor_limit()
     console = Console(list(connectors))
     view = _view(console, {name: connector.destination.address for name, connector in connectors.items()}, args)
-    names = {CallHandle(connector, request, stdin=stdin, streamed=True): name for name, connector in connectors.items()}
+    names = {call_for(connector): name for name, connector in connectors.items()}
     status = 0
     events = events_of(takewhile(lambda _: not (args.fail_fast and status), names), parallel)
     # One descriptor is kept for the exit: glibc opens a library to end a thread, and aborts if it cannot.
@@ -56,7 +61,9 @@ def _view(console: Console, addresses: dict[str, str], args: argparse.Namespace)
 
 def _whole_stdin() -> bytes:
     """Hosts start at different times, and each must get all of it."""
-    data = sys.stdin.buffer.read(_MAX_STDIN + 1) if sys.stdin else b""
-    if len(data) > _MAX_STDIN:
-        raise UsageError(f"a group takes up to {_MAX_STDIN >> 20} MiB of stdin, so nothing ran. Call the hosts singly.")
-    return data
+    data = bytearray()
+    for piece in iter(Streams().read, b""):
+        data += piece
+        if len(data) > _MAX_STDIN:
+            raise UsageError(f"a group takes up to {_MAX_STDIN >> 20} MiB of stdin, so nothing ran. Use `co cp`.")
+    return bytes(data)

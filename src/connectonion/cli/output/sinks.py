@@ -11,10 +11,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Self
 
+from connectonion.client.call import CallHandle
 from connectonion.core.result import Chunk, ExecResult, as_json
+from connectonion.core.text import printable_lines
 from connectonion.protocol.frames import CHUNK_BYTES
 
 if TYPE_CHECKING:
@@ -30,7 +32,14 @@ class Streams:
     folder = ""
 
     def read(self) -> bytes:
-        return os.read(0, CHUNK_BYTES)
+        while True:
+            try:
+                return os.read(0, CHUNK_BYTES)
+            except BlockingIOError:  # another program made the shared terminal or pipe non-blocking
+                select.select([0], [], [])
+
+    def has_unread_file(self) -> bool:
+        return is_unread_file(0)
 
     def write(self, fd: int, data: bytes) -> None:
         write_fully(fd, data)
@@ -121,6 +130,12 @@ class JsonSink(Sink):
         self._streams.write(1, json.dumps(as_json(result)).encode() + b"\n")
 
 
+def is_unread_file(fd: int) -> bool:
+    """Whether this is a file of which nothing has been read. In a `while read` loop, something has."""
+    status = os.fstat(fd)
+    return stat.S_ISREG(status.st_mode) and status.st_size > 0 and os.lseek(fd, 0, os.SEEK_CUR) == 0
+
+
 def write_fully(fd: int, data: bytes) -> None:
     left = memoryview(data)
     if len(data) > _PIPE_BYTES:
@@ -169,3 +184,18 @@ def _is_closed(fd: int) -> bool:
     poller = select.poll()
     poller.register(fd, 0)
     return bool(poller.poll(0))
+
+
+def show_call(call: CallHandle, out: str | None, streams: Streams, *, as_json: bool) -> ExecResult:
+    """Wait for a streamed call, show its output and its error, and return its result."""
+    sink: Sink = JsonSink(out, streams) if as_json else StreamSink(out, streams)
+    with sink, closing(call.events()) as events:
+        for event in events:
+            if isinstance(event, ExecResult):
+                result = event
+            else:
+                sink.write(event)
+        sink.finish(result)
+    if not result.ok and result.exit_code is None and not as_json:  # a command that ran has had its say
+        streams.note(printable_lines(str(result.error)))
+    return result

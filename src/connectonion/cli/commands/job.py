@@ -1,0 +1,89 @@
+"""`co job`: list, attach to and kill the jobs that `co call --detach` and `--job` start."""
+
+import argparse
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from connectonion import address
+from connectonion.cli.common import Parser, note, print_listing
+from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes, show_call
+from connectonion.cli.reach import add_route_options, connector_for
+from connectonion.client import jobs
+from connectonion.client.call import answer_in
+from connectonion.core.errors import UserError
+from connectonion.core.result import exit_status
+from connectonion.core.text import printable
+from connectonion.protocol.messages import Request
+from connectonion.state import remotes
+
+
+def job_parser() -> Parser:
+    parser = Parser(
+        "co job",
+        "See, follow and end the jobs that `co call --detach` and `co call --job NAME` start.",
+        "co job list box\nco job attach box migrate-42\nco job kill box migrate-42",
+    )
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    for name, about in (
+        ("list", "Show your jobs, running and finished. An admin sees everyone's."),
+        ("attach", "Show all of a job's output so far, then the rest as it comes, and exit with its code."),
+        ("kill", "End a job's processes."),
+    ):
+        example = f"co job {name} box" if name == "list" else f"co job {name} box migrate-42"
+        action = actions.add_parser(name, help=about, description=about, example=example)
+        action.add_argument("address", metavar="ADDRESS", help="an address, or a name")
+        if name != "list":
+            action.add_argument("id", metavar="ID", help="the job's name, or what --detach printed")
+            action.add_argument("--caller", metavar="ADDRESS", help="for an admin: whose job, if several have the name")
+        if name != "kill":
+            action.add_argument("--json", action="store_true", help="print JSON")
+        add_route_options(action)
+    return parser
+
+
+def run_job(argv: list[str]) -> int:
+    args = job_parser().parse_args(argv)
+    connector = connector_for(args.address, args)
+    if args.action == "list":
+        rows = answer_in(jobs.list_call(connector).wait())
+        columns = ["id", "state", "exit_code", "started", "command"]
+        if any(row["caller"] != connector.destination.keys["address"] for row in rows):
+            columns.insert(-1, "caller")
+        print_listing(rows, columns, as_json=args.json, empty="No jobs. Start one with: co call --detach")
+        return 0
+    caller = args.caller and address.parse(args.caller)
+    if args.action == "attach":
+        with _advice_on_detaching(args.address, args.id, args), quit_when_stdout_closes():
+            call = jobs.JobCall(connector, args.id, caller=caller)
+            return exit_status(show_call(call, None, Streams(), as_json=args.json))
+    result = jobs.kill_call(connector, args.id, caller).wait()
+    if not result.ok:
+        raise UserError(printable(str(result.error)), exit_status(result))
+    return 0
+
+
+def call_as_job(host: str, request: Request, args: argparse.Namespace) -> int:
+    """`co call --detach` and `co call --job NAME`, on one host or on a group."""
+    name = jobs.new_name() if args.job is None else jobs.checked_name(args.job)
+    call_for = partial(jobs.start_call, request=request, name=name, attach=not args.detach)
+    with _advice_on_detaching(host, name, args):
+        if remotes.is_group(host):
+            from connectonion.cli.commands.call_group import show_group
+
+            return show_group(host, call_for, args)
+        with quit_when_stdout_closes():
+            return exit_status(show_call(call_for(connector_for(host, args)), args.out, Streams(), as_json=args.json))
+
+
+@contextmanager
+def _advice_on_detaching(host: str, job_id: str, args: argparse.Namespace) -> Iterator[None]:
+    """Say how to come back, when Ctrl-C leaves a job running."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        route = [f"--{name}={value}" for name in ("url", "relay") if (value := getattr(args, name))]
+        where = printable(shlex.join([*route, "HOST" if remotes.is_group(host) else host, job_id]))
+        note(f"\nco: detached. The job runs on, if it had started.\n  co job attach {where}\n  co job kill {where}")
+        raise

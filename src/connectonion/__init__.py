@@ -5,6 +5,8 @@ Public names load on first use, because imports are most of the time that a cold
 
 from importlib import import_module
 
+from connectonion.core.upstream import MissingPartFinder
+
 TYPE_CHECKING = False  # importing `typing` for this would slow every `co` command
 if TYPE_CHECKING:
     from connectonion import address as address
@@ -30,6 +32,9 @@ if TYPE_CHECKING:
     from connectonion.core.result import ExecResult as ExecResult
     from connectonion.server.app import host as host
     from connectonion.tools.builtin import bash as bash
+    from connectonion.tools.builtin import glob as glob
+    from connectonion.tools.builtin import grep as grep
+    from connectonion.tools.builtin import read_file as read_file
 
 __version__ = "0.1.0"
 
@@ -54,8 +59,11 @@ _HOMES = {
     "before_each_tool": "agent.config",
     "connect": "client.remote",
     "connect_group": "client.group",
+    "glob": "tools.builtin",
+    "grep": "tools.builtin",
     "host": "server.app",
     "on_complete": "agent.config",
+    "read_file": "tools.builtin",
 }
 __all__ = [
     "Agent",
@@ -79,9 +87,14 @@ __all__ = [
     "before_each_tool",
     "connect",
     "connect_group",
+    "glob",
+    "grep",
     "host",
     "on_complete",
+    "read_file",
 ]
+
+MissingPartFinder.install()
 
 
 def __getattr__(name: str) -> object:

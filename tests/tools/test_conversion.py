@@ -19,6 +19,7 @@ import pytest
 from pydantic import BaseModel, Field, model_validator
 
 from connectonion import Agent
+from connectonion.client.call import new_request
 from connectonion.core.errors import UserError
 from connectonion.tools.tool import render
 
@@ -128,6 +129,23 @@ def test_an_argument_arrives_as_its_annotation_says(annotation, sent, given):
 def test_another_value_is_refused_with_its_place(annotation, sent, words):
     with pytest.raises(UserError, match=words):
         tool_taking(annotation).bind({"value": sent})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        Level.HIGH,
+        User(**ADA),
+        Span(date(2024, 1, 2)),
+        Decimal("1.10"),
+        Path("a"),
+        timedelta(hours=-1),
+        datetime(2024, 1, 2, 3),
+    ],
+)
+def test_a_callers_own_value_arrives_as_it_was(value):
+    sent = json.loads(json.dumps(new_request("take", {"value": [value]}, None).args))
+    assert tool_taking(list[type(value)]).bind(sent)() == [value]
 
 
 def test_defaults():

@@ -49,9 +49,9 @@ def project(pristine, tmp_path):
 
 @pytest.fixture
 def tools(project):
-    descriptors = len(os.listdir("/proc/self/fd"))
     yield Tools(project)
-    assert len(os.listdir("/proc/self/fd")) <= descriptors and not list(project.rglob("*.part"))
+    still_open = [path for fd in Path("/proc/self/fd").iterdir() if (path := fd.resolve()).is_relative_to(project)]
+    assert not still_open and not list(project.rglob("*.part"))
 
 
 def test_read_is_exact(project, tools):
@@ -120,6 +120,9 @@ def test_grep_takes_a_regex_and_search_plain_text(tools):
     assert tools.search("add(1, 0)") == "tests/test_app.py:9:    assert add(1, 0) == 1\n"
     with pytest.raises(UserError, match="not a regular expression"):
         tools.grep("add(")
+    for glob in ("../*", "{a,..}/*", "/etc/*", "!*.md"):
+        with pytest.raises(UserError, match="below `path`"):
+            tools.grep("a", "src", glob=glob)
 
 
 @pytest.mark.parametrize("context", [0, 1, 3])

@@ -51,6 +51,18 @@ class Agent(AgentConfig):
         chat = current_chat.get() or self._chat
         return chat.view if chat else None
 
+    def add_tool(self, tool: object) -> None:
+        """Add a function, or the public methods of an object. A host serves the tools that there are at its start."""
+        self.tools = collect([tool], self, beside=self.tools)
+
+    def remove_tool(self, tool_name: str) -> bool:
+        """Returns whether the agent had it."""
+        return self.tools.pop(tool_name, None) is not None
+
+    def list_tools(self) -> list[str]:
+        """The names of the agent's tools."""
+        return list(self.tools)
+
     def input(
         self,
         prompt: str,

@@ -237,7 +237,23 @@ def new_request(tool: str, args: dict[str, Any], timeout: float | None, **option
     """A request with a new id. `options` are further fields of `Request`."""
     if not tool or not isinstance(tool, str):
         raise UsageError(f"the tool must be a name, such as 'bash', and not {tool!r}")
+    args = {name: _as_json(value) for name, value in args.items()}
     return Request(os.urandom(8).hex(), tool, args, checked_timeout(timeout), **options)
+
+
+def _as_json(value: object) -> object:
+    """An argument that holds an Enum, a date, a path or a model, in the form from which a host makes it again."""
+    try:
+        if not isinstance(value, str):
+            json.dumps(value)
+    except TypeError:
+        from pydantic_core import to_jsonable_python
+
+        with suppress(ValueError):
+            return to_jsonable_python(value, by_alias=True, round_trip=True)
+    except (ValueError, RecursionError):
+        pass
+    return value  # if it has no JSON form, the call is not sent, and its result says why
 
 
 def checked_timeout(timeout: float | None) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+import yaml
 from yaml import MappingNode, Node, ScalarNode
 
 from connectonion.config import document
@@ -135,6 +136,8 @@ def _optional_text(node: Node, name: str) -> str | None:
 
 
 def _trust(node: Node, name: str) -> str:
+    if isinstance(node, MappingNode):  # the rules of a policy file, written in place
+        return f"---\n{yaml.serialize(node)}---\n"
     trust = document.text(node, name)
     if trust.lower() in _LEVELS:
         return trust.lower()

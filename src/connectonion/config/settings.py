@@ -82,7 +82,7 @@ class Settings:
     name: str | None = None
     port: int = 8000
     bind: str | None = None
-    trust: str = "careful"  # a level, or the path of one of upstream's policy files
+    trust: str = "careful"  # a level, or the path or the text of one of upstream's policy files
     relay_url: str | None = None
     allow_unsealed: bool = False
     origins: tuple[str, ...] = ()

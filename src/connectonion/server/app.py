@@ -1,7 +1,12 @@
 """`host()`: serve an agent's tools until told to stop."""
 
+import os
+import re
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 from connectonion.agent import Agent
 from connectonion.core.errors import UsageError, UserError
@@ -9,12 +14,13 @@ from connectonion.server.lifecycle import serve
 from connectonion.server.options import AddressSource, HostOptions, project_for
 from connectonion.state.store import StrPath
 from connectonion.trust import PaymentVerifier
+from connectonion.trust.levels import TrustSetting
 
 
 def host(
     create_agent: Agent | Callable[[], Agent],
     port: int | None = None,
-    trust: StrPath | None = None,
+    trust: TrustSetting | None = None,
     result_ttl: object = None,
     workers: object = None,
     reload: object = None,
@@ -40,6 +46,7 @@ def host(
     options = HostOptions(
         port, bind, trust, relay_url, relay_only, allow_unsealed, whitelist, blacklist, payment_verifier
     )
+    _note_unloaded_env_files()
     try:
         agent = create_agent() if callable(create_agent) else create_agent
         if not isinstance(agent, Agent):
@@ -47,3 +54,14 @@ def host(
         serve(agent, project_for(co_dir), options)
     except UserError as error:
         raise SystemExit(f"co: {error}") from None
+
+
+def _note_unloaded_env_files() -> None:
+    """Upstream loads these files into the environment, so a script written for it may count on their variables."""
+    for shown in ("./.env", "~/.co/keys.env"):
+        path = Path(shown).expanduser()
+        with suppress(OSError):
+            text = path.read_text("utf-8-sig", "replace") if path.is_file() else ""
+            if any(name not in os.environ for name in re.findall(r"(?m)^(?:export )?([A-Z_a-z]\w*) *=.", text)):
+                how = f"run `set -a; . {shown}; set +a` first, or call python-dotenv's load_dotenv()"
+                print(f"note: {shown} is not loaded. If your tools need its variables, {how}.", file=sys.stderr)

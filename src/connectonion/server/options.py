@@ -12,6 +12,7 @@ from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
 from connectonion.state import remotes, store
 from connectonion.trust import PaymentVerifier, Trust
+from connectonion.trust.levels import TrustSetting
 
 AddressSource = Iterable[str] | store.StrPath | None
 
@@ -20,7 +21,7 @@ AddressSource = Iterable[str] | store.StrPath | None
 class HostOptions:
     port: int | None = None
     bind: str | None = None
-    trust: store.StrPath | None = None
+    trust: TrustSetting | None = None
     relay_url: str | None = None
     relay_only: bool = False
     allow_unsealed: bool = False

@@ -6,7 +6,7 @@ built-in tool, which the gate and the caller's scope bind.
 
 import os
 import subprocess
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 
 from connectonion.core.calls import SHELL_TOOL
@@ -52,14 +52,16 @@ def read_file(path: str, offset: int | None = None, limit: int | None = None) ->
     return _run_here(files.read, path, offset, limit)
 
 
-def glob(pattern: str, path: str = ".") -> str:
+def glob(pattern: str, path: str | None = None) -> str:
     """The paths that match a pattern, one a line."""
-    return _run_here(files.glob, pattern, path)
+    return _run_here(files.glob, pattern, path or ".")
 
 
-def grep(pattern: str, path: str = ".", glob: str | None = None, ignore_case: bool = False, context: int = 0) -> str:
+def grep(
+    pattern: str, path: str | None = None, glob: str | None = None, ignore_case: bool = False, context: int = 0
+) -> str:
     """The lines that match a regular expression, as `path:line:text`."""
-    return _run_here(files.grep, pattern, path, glob, ignore_case, context)
+    return _run_here(files.grep, pattern, path or ".", glob, ignore_case, context)
 
 
 def _run_here(tool: Callable[..., Iterator[bytes]], *args: object) -> str:
@@ -82,9 +84,9 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
 BUILT_IN = {name: Tool(function, name, is_built_in=True) for name, function in _FUNCTIONS.items()}
 
 
-def collect(sources: Iterable[object], agent: object) -> dict[str, Tool]:
+def collect(sources: Iterable[object], agent: object, beside: Mapping[str, Tool] | None = None) -> dict[str, Tool]:
     """The tools of an agent's functions and objects, by name. One that is named `bash` is always the gated one."""
-    tools: dict[str, Tool] = {}
+    tools = dict(beside or {})
     for source in sources:
         for name, function in functions_of(source).items():
             if name in tools:

@@ -90,8 +90,11 @@ def grep(
     """
     if not 0 <= context <= _MOST_CONTEXT:
         raise UserError(f"`context` must be between 0 and {_MOST_CONTEXT}.")
-    if glob and glob.startswith("!"):
-        raise UserError("`glob` names the files to search, and cannot leave some out with `!`.")
+    # An entry's `when` may bind `path`, so `glob` must not lead out of it.
+    if any(choice.startswith(("!", "/", "~/")) or ".." in choice.split("/") for choice in _expand_braces(glob or "")):
+        raise UserError(
+            "`glob` names files below `path`, such as `*.py`. It cannot start with `!` or `/`, or hold `..`."
+        )
     is_plain = _REGEX_SYNTAX.isdisjoint(pattern) and not ignore_case and not context
     with closing(_blocks_below(scope, path, glob or "*")) as blocks:
         yield from _batched(

@@ -60,7 +60,7 @@ class Trust:
         project: str,
         *,
         owners: Collection[str],
-        level: StrPath,
+        level: levels.TrustSetting,
         whitelist: Iterable[str] | StrPath | None = None,
         blacklist: Iterable[str] | StrPath | None = None,
         payment: Payment | None = None,

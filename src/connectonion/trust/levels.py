@@ -1,7 +1,9 @@
 """What `trust` means: one of the three levels, or upstream's Markdown policy with YAML front matter."""
 
+import json
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -12,6 +14,8 @@ from connectonion.config.settings import TrustLevel
 from connectonion.core.errors import UsageError
 from connectonion.state.store import StrPath
 from connectonion.trust.lists import read_text
+
+TrustSetting = StrPath | Mapping[str, Any]  # a level, a policy's path or text, or its rules
 
 _LISTS = frozenset({"admin", "whitelisted", "contact"})
 _UNSET = ("", "~", "null", "none", "false", "no", "off")
@@ -27,7 +31,9 @@ class TrustRules:
     price: Decimal | None = None
 
 
-def load(trust: StrPath, project: str) -> TrustRules:
+def load(trust: TrustSetting, project: str) -> TrustRules:
+    if isinstance(trust, Mapping):
+        trust = f"---\n{json.dumps(dict(trust), default=str, ensure_ascii=False)}\n---\n"
     if not isinstance(trust, str | os.PathLike):
         raise UsageError(f"trust must be open, careful, strict or a policy file, not a {type(trust).__name__}")
     text = os.fspath(trust).strip()

@@ -16,6 +16,7 @@ from connectonion.runner.sandbox.support import landlock_sample, try_bubblewrap
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import HostOptions, project_for
 from connectonion.state import remotes, running, store
+from connectonion.trust import levels
 
 
 def host_parser() -> Parser:
@@ -106,4 +107,6 @@ def _of_project(project: str) -> dict[str, object]:
         details |= {"sandbox_limits": [*host.sandbox_limits], "sandbox_problem": host.sandbox_problem}
         return {**status, "trust": host.trust, "running": True, **details}
     sandbox = try_bubblewrap()._replace(landlock=working_landlock(landlock_sample(project))).status(settings.sandbox)
-    return {**status, "trust": settings.trust, "running": running.is_claimed(project), **sandbox}
+    # Rules that are written in place may hold an invite code.
+    trust = levels.load(settings.trust, project).level if "\n" in settings.trust else settings.trust
+    return {**status, "trust": trust, "running": running.is_claimed(project), **sandbox}

@@ -98,13 +98,13 @@ def gigabyte(folder: Path) -> Iterator[Figure]:
         path = host.project / "random"
         expected = random_file(path, 1_000_000_000)
         call = [CO, "call", "--timeout", "0", "-i", host.address]
-        _, client_before = _run([*call, "uname"], host, os.devnull)
+        _, client_before = run_with_peak([*call, "uname"], host, os.devnull)
         host_before = megabytes([host.process.pid], "VmHWM")
         for way, words, stdin, result in (
             ("to the caller", ["cat", path], os.devnull, expected),
             ("to the host", ["sha256sum"], path, hashlib.sha256(f"{expected}  -\n".encode()).hexdigest()),
         ):
-            digest, client_peak = _run([*call, *words], host, stdin)
+            digest, client_peak = run_with_peak([*call, *words], host, stdin)
             check(digest, result)
             growth = {
                 "host": megabytes([host.process.pid], "VmHWM") - host_before,
@@ -117,7 +117,7 @@ def gigabyte(folder: Path) -> Iterator[Figure]:
         path.unlink()
 
 
-def _run(command: list[object], host: Host, stdin: object) -> tuple[str, float]:
+def run_with_peak(command: list[object], host: Host, stdin: object) -> tuple[str, float]:
     """The SHA-256 of its output, and its peak memory. `ru_maxrss` would report this process's, from before exec."""
     with open(stdin, "rb") as source, ThreadPoolExecutor() as pool:
         process = subprocess.Popen(command, env=host.env, stdin=source, stdout=subprocess.PIPE)

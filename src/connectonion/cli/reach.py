@@ -13,11 +13,12 @@ def add_route_options(parser: Parser) -> None:
     parser.add_argument("--allow-unsealed", action="store_true", help="talk in clear to a host too old to encrypt")
 
 
-def add_group_options(parser: Parser, title: str) -> None:
+def add_group_options(parser: Parser, title: str, *, fold: bool = True) -> None:
     add = parser.add_argument_group(title).add_argument
     add("--parallel", type=int, metavar="N", help="how many hosts run at once; default 64")
     add("--fail-fast", action="store_true", help="start no further host after one has failed")
-    add("--fold", action="store_true", help="print identical output once, under the names of its hosts")
+    if fold:
+        add("--fold", action="store_true", help="print identical output once, under the names of its hosts")
 
 
 def connector_for(address: str, args: argparse.Namespace) -> Connector:

@@ -13,6 +13,7 @@ from connectonion.client.remote import Closable, request_and_stdin
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult
 from connectonion.state import remotes
+from connectonion.state.store import StrPath
 
 PARALLEL = 64
 
@@ -45,6 +46,19 @@ class RemoteGroup(Closable):
         """As `call`. Cancelling the task ends the remote processes."""
         calls = self._calls(tool, timeout, tool_args, args)
         return _by_name(calls, [delivery async for delivery in events_of_async(calls, self._parallel)])
+
+    def put(self, local: StrPath, path: StrPath, timeout: float | None = None) -> dict[str, ExecResult]:
+        """Copy a file or a folder of any size to every host, and return each one's result by name."""
+        from connectonion.client.files import Upload
+
+        refuse_running_loop("put")
+        return Upload(self._connectors, [local], path, timeout=timeout).wait(self._parallel)
+
+    async def put_async(self, local: StrPath, path: StrPath, timeout: float | None = None) -> dict[str, ExecResult]:
+        """As `put`. Cancelling the task ends the copies."""
+        from connectonion.client.files import Upload
+
+        return await Upload(self._connectors, [local], path, timeout=timeout).wait_async(self._parallel)
 
     def close(self) -> None:
         """Hang up on every host, which ends the calls in flight. A later call connects again."""

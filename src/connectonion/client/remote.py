@@ -12,6 +12,7 @@ from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult
 from connectonion.protocol.messages import Request
+from connectonion.state.store import StrPath
 
 if TYPE_CHECKING:
     from connectonion.client.conversation import Conversation, Response
@@ -160,6 +161,35 @@ class RemoteAgent(Closable):
         from connectonion.client import jobs
 
         return jobs.listed(self._connector, answer_in(await jobs.list_call(self._connector).wait_async()))
+
+    def put(self, local: StrPath, path: StrPath, timeout: float | None = None) -> ExecResult:
+        """Copy a file or a folder to the host, as `co cp -r` does. A failure is an error result.
+
+        The result's `text` says how much was copied, and its `stderr` what was left out, such as secrets.
+        """
+        from connectonion.client.files import Upload
+
+        refuse_running_loop("put")
+        return Upload({"": self._connector}, [local], path, timeout=timeout).wait()[""]
+
+    async def put_async(self, local: StrPath, path: StrPath, timeout: float | None = None) -> ExecResult:
+        """As `put`. Cancelling the task ends the copy, and leaves no part of a file."""
+        from connectonion.client.files import Upload
+
+        return (await Upload({"": self._connector}, [local], path, timeout=timeout).wait_async())[""]
+
+    def get(self, path: StrPath, local: StrPath, timeout: float | None = None) -> ExecResult:
+        """As `put`, from the host."""
+        from connectonion.client.files import Download
+
+        refuse_running_loop("get")
+        return Download(self._connector, path, local, timeout=timeout).wait()
+
+    async def get_async(self, path: StrPath, local: StrPath, timeout: float | None = None) -> ExecResult:
+        """As `put_async`, from the host."""
+        from connectonion.client.files import Download
+
+        return await Download(self._connector, path, local, timeout=timeout).wait_async()
 
     def input(
         self,

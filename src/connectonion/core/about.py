@@ -11,6 +11,8 @@ _JOBS = {
         "call": ("call", "Run a command or a tool on a remote host, or on a group of them"),
         "job": ("job", "List, attach to and kill the jobs that run on without you"),
         "shell": ("shell", "Open bash on a remote host, under a terminal"),
+        "cp": ("cp", "Copy files to or from a remote host, or to a group"),
+        "rsh": ("rsh", "Stand in for ssh, for rsync and git"),
         "ask": ("ask", "Hand a task to a remote host's LLM"),
         "tools": ("tools", "List what you may run on a remote host"),
         "mcp": ("mcp", "Offer a remote host's tools to an MCP client"),

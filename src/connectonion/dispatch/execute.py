@@ -12,6 +12,7 @@ from connectonion.core.calls import SHELL_TOOL, Call
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Input, Output
 from connectonion.core.result import BLOCKED_PREFIX, CANCELLED, Outcome
+from connectonion.dispatch.files import CopyKind
 from connectonion.dispatch.kinds import Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
 from connectonion.dispatch.limits import CallLimiter, GateExecutor
 from connectonion.gate.permit import Refusal
@@ -43,6 +44,7 @@ class Dispatcher:
             "terminal": TerminalKind(self.spawners, own_cli, self._checks),
             "tool": self._tool_kind,
             "listing": ListingKind(self._tool_kind),
+            "copy": CopyKind(),
         }
         self._policy = gate.policy()
 

@@ -8,15 +8,17 @@ Everything here blocks. It raises AccessError or SecretError for a refusal, and 
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
 from operator import attrgetter
 from typing import BinaryIO, Self
 
 from connectonion.core.errors import BLOCKED, UserError
 from connectonion.core.text import printable
 from connectonion.gate.scope import Scope
-from connectonion.gate.secrets import SecretError
+from connectonion.gate.secrets import SecretError, Secrets
 from connectonion.gate.secrets.resolve import Resolved
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
@@ -24,6 +26,7 @@ _PASS_THROUGH = _FOLDER | getattr(os, "O_PATH", 0)  # needs no right to list the
 _FILE = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # a pipe, and some of the kernel's files, would wait for ever
 _DEEPEST = 200  # a walk holds a descriptor for each level
 _ATTEMPTS = 3
+_BUFFER_BYTES = 8192  # given outright, since Python would otherwise ask each file whether it is a terminal
 
 
 class AccessError(UserError):
@@ -31,6 +34,26 @@ class AccessError(UserError):
 
     def __init__(self, path: str, why: str) -> None:
         super().__init__(f"`{printable(path)}` {why}", BLOCKED)
+        self.path = path
+
+
+class NoSecrets(Secrets):
+    """Hides nothing. It is for someone who can reach every file anyway: a caller with a login, or this user."""
+
+    def __init__(self, project: str, home: str) -> None:
+        self.project, self.home = project, home  # and no index, with the watch that keeps it current
+
+    def covers(self, path: str, cwd: str = "/") -> bool:
+        return False
+
+    def _is_secret(self, resolved: Resolved) -> bool:
+        return False
+
+    def suspects_in(self, folder: str) -> Callable[[str], bool]:
+        return lambda _: False
+
+    def inodes(self) -> frozenset[int]:
+        return frozenset()
 
 
 def readable(scope: Scope, path: str) -> Resolved:
@@ -43,10 +66,11 @@ def readable(scope: Scope, path: str) -> Resolved:
 
 def open_file(scope: Scope, path: str) -> BinaryIO:
     """A regular file, open for reading."""
-    return open(_open_regular(scope, path), "rb")
+    return open(open_descriptor(scope, path), "rb")
 
 
-def _open_regular(scope: Scope, path: str) -> int:
+def open_descriptor(scope: Scope, path: str) -> int:
+    """As `open_file`, for a caller that closes the descriptor itself."""
     for _ in range(_ATTEMPTS):  # an editor may save the file between the check and the opening
         resolved = readable(scope, path)
         with _named(path):
@@ -81,11 +105,27 @@ class Folder:
         with _named(path), _parent_of(real) as (parent, name):
             return cls(scope, os.open(name, _FOLDER, dir_fd=parent), real, path)
 
+    @classmethod
+    def make(cls, scope: Scope, path: str, mode: int) -> Self:
+        """Open a folder that the caller may write. It is made if it is missing, but the one around it is not."""
+        real = writable(scope, path)
+        with _named(path), _parent_of(real) as (parent, name):
+            with suppress(FileExistsError):
+                os.mkdir(name, mode, dir_fd=parent)
+            return cls(scope, os.open(name, _FOLDER, dir_fd=parent), real, path)
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         os.close(self._fd)
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def path_of(self, name: str) -> str:
+        """The path of something in this folder, as the caller would write it."""
+        return "./~" if not self.prefix and name == "~" else self.prefix + name
 
     def entries(self) -> list[os.DirEntry[str]]:
         """By name. The names of secrets are among them, since only contents are secret."""
@@ -94,7 +134,7 @@ class Folder:
 
     def open_folder(self, name: str) -> "Folder":
         """A folder in this one, never through a link."""
-        real, path = f"{self._real}/{name}", self.prefix + name
+        real, path = f"{self._real}/{name}", self.path_of(name)
         if self._depth >= _DEEPEST:
             raise UserError(f"`{printable(path[:300])}...` is over {_DEEPEST} folders deep. Start further down.")
         if self._is_suspect(name):
@@ -109,8 +149,33 @@ class Folder:
             if status.st_nlink == 1 and stat.S_ISREG(status.st_mode) and status.st_ino not in self._secret_inodes:
                 return fd, status
             os.close(fd)
-        fd = _open_regular(self._scope, f"{self._real}/{name}")
+        fd = open_descriptor(self._scope, f"{self._real}/{name}")
         return fd, os.fstat(fd)
+
+    def make_folder(self, name: str, mode: int) -> "Folder":
+        """As `Folder.make`, for a name in this folder. Saves resolving the whole path where it can."""
+        old = _status(self._fd, name)
+        if not self._is_plainly_writable(name, old):
+            return Folder.make(self._scope, self.path_of(name), mode)
+        with suppress(FileExistsError):
+            os.mkdir(name, mode, dir_fd=self._fd)
+        return self.open_folder(name)
+
+    def replace_file(self, name: str, mode: int) -> AbstractContextManager[BinaryIO]:
+        """As `replace_file`, for a name in this folder. Saves resolving the whole path where it can."""
+        old = _status(self._fd, name)
+        if not self._is_plainly_writable(name, old):
+            return replace_file(self._scope, self.path_of(name), mode=mode)
+        return _replace_in(self._fd, name, old, self.path_of(name), mode)
+
+    def _is_plainly_writable(self, name: str, old: os.stat_result | None) -> bool:
+        if self._is_suspect(name) or (old and stat.S_ISLNK(old.st_mode)):
+            return False
+        return not self._scope_less_secrets.why_unwritable(f"{self._real}/{name}")
+
+    @cached_property
+    def _scope_less_secrets(self) -> Scope:
+        return replace(self._scope, secrets=NoSecrets(self._scope.project, self._scope.secrets.home))
 
 
 def is_passed_over(error: Exception) -> bool:
@@ -128,43 +193,59 @@ def writable(scope: Scope, path: str) -> str:
     return real
 
 
-def make_folder(scope: Scope, path: str) -> None:
-    """As `mkdir -p`."""
-    with _named(path), _parent_of(writable(scope, path) + "/.", making_in=scope):
-        pass
-
-
 @contextmanager
-def replace_file(scope: Scope, path: str, *, make_folders: bool = False) -> Iterator[BinaryIO]:
+def replace_file(scope: Scope, path: str, *, make_folders: bool = False, mode: int | None = None) -> Iterator[BinaryIO]:
     """A new file, which takes the path's place once the block ends with no exception, and else is removed.
 
     It starts with the permissions and the owner of the file that it replaces. A link is written through, not replaced.
+    `mode` gives a new file its permissions, less the umask, and an old one its run bit.
     A caller that wants it to outlast a power cut calls `os.fsync`.
     """
     real = writable(scope, path)
     if path.endswith("/"):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-    with _named(path), _parent_of(real, making_in=scope if make_folders else None) as (folder, name):
-        old = None
-        with suppress(FileNotFoundError):
-            old = os.stat(name, dir_fd=folder, follow_symlinks=False)
-            _require_regular(old, path)
-        if old and not os.access(name, os.W_OK, dir_fd=folder):  # a rename would not ask
+    with (
+        _named(path),
+        _parent_of(real, making_in=scope if make_folders else None) as (folder, name),
+        _replace_in(folder, name, _status(folder, name), path, mode) as file,
+    ):
+        yield file
+
+
+@contextmanager
+def _replace_in(folder: int, name: str, old: os.stat_result | None, path: str, mode: int | None) -> Iterator[BinaryIO]:
+    if old:
+        _require_regular(old, path)
+        if not os.access(name, os.W_OK, dir_fd=folder):  # a rename would not ask
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        draft = f".{name[:50]}.{os.urandom(4).hex()}.part"
-        fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666, dir_fd=folder)
-        try:
-            with open(fd, "wb") as file:
-                if old:
-                    with suppress(OSError):  # only root may give a file away
-                        os.fchown(fd, old.st_uid, old.st_gid)
-                    os.fchmod(fd, old.st_mode & 0o777)
-                yield file
-            os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(draft, dir_fd=folder)
-            raise
+    draft = f".{name[:50]}.{os.urandom(4).hex()}.part"
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else mode or 0o666, dir_fd=folder)
+    try:
+        with open(fd, "wb", _BUFFER_BYTES) as file:
+            if old:
+                with suppress(OSError):  # only root may give a file away
+                    os.fchown(fd, old.st_uid, old.st_gid)
+                os.fchmod(fd, _with_run_bit(old.st_mode & 0o777, mode))
+            yield file
+        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft, dir_fd=folder)
+        raise
+
+
+def _with_run_bit(permissions: int, mode: int | None) -> int:
+    """Where `mode` is a program's, whoever may read the file may run it."""
+    if mode is None or not (permissions ^ mode) & stat.S_IXUSR:
+        return permissions
+    return permissions | (permissions & 0o444) >> 2 if mode & stat.S_IXUSR else permissions & ~0o111
+
+
+def _status(folder: int, name: str) -> os.stat_result | None:
+    try:
+        return os.stat(name, dir_fd=folder, follow_symlinks=False)
+    except FileNotFoundError:
+        return None
 
 
 def _resolve(scope: Scope, path: str) -> Resolved:
@@ -208,4 +289,4 @@ def _require_regular(status: os.stat_result, path: str) -> None:
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if not stat.S_ISREG(status.st_mode):
-        raise UserError(f"`{printable(path)}` is a device or a pipe, and not a file. Use the bash tool.")
+        raise UserError(f"`{printable(path)}` is a device or a pipe, and not a file.")

@@ -60,6 +60,10 @@ def browser(reader):
     reader.enter_context(Browser(box.home))
 
 
+def files(reader):
+    reader.stand_ins["/srv/box"] = str(reader.start_box().project)
+
+
 def fleet(reader):
     reader.start_box()
     reader.start_host("web2", "0x91be...", "ws://10.0.0.6:8000")
@@ -86,6 +90,7 @@ SCENES = {
     "approvals": approvals,
     "audit": audit,
     "browser": browser,
+    "files": files,
     "fleet": fleet,
     "input": with_a_model,
     "operations": with_the_host_down,

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from connectonion import address
+from connectonion import address, connect
 from support.hosts import Host
 from support.relays import RelayProcess
 
@@ -58,7 +58,8 @@ def world(tmp_path_factory):
         relays = {v: stack.enter_context(type("Relay", (RelayProcess,), {"python": p})()) for v, p in PYTHONS.items()}
         ways = {}
         for version, relay in itertools.product(PYTHONS, relays):
-            host = Host(tmp_path_factory.mktemp("project"), hosts_home, yaml=YAML)
+            scope = "write: [uploads]\n" if version == "current" else ""
+            host = Host(tmp_path_factory.mktemp("project"), hosts_home, yaml=YAML + scope)
             host.python, host.script = PYTHONS[version], SCRIPT.format(relay=relays[relay].url)
             relays[relay].wait_until_listed(stack.enter_context(host).address)
             ways[version, relay] = host.address, {"relay_url": relays[relay].url}
@@ -116,3 +117,15 @@ def test_the_command_line(world, pairing):
     words = ["-m", "connectonion", "call", "-i", *way, host, "sh -c 'cat; echo err >&2; exit 3'"]
     done = run(world, pairing[0], *words, input=b"\xff\n")
     assert (done.returncode, done.stdout, done.stderr) == (3, b"\xff\n", b"err\n")
+
+
+@pytest.mark.parametrize("way", itertools.product(PYTHONS, ["no", *PYTHONS]), ids="{0[0]} host, {0[1]} relay".format)
+def test_a_copy_passes_any_relay_and_a_released_host_is_told_to_upgrade(world, way, tmp_path):
+    host, route = world.ways[way]
+    (tmp_path / "sent").write_bytes(data := os.urandom(3_000_000))
+    with connect(host, keys=address.load_or_create(world.home / ".co"), **route) as remote:
+        results = remote.put(tmp_path / "sent", "uploads"), remote.get("uploads", tmp_path / "back")
+    if way[0] == "released":
+        assert all("Upgrade connectonion-exec there" in result.error for result in results)
+    else:
+        assert (tmp_path / "back").read_bytes() == data

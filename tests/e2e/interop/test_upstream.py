@@ -86,6 +86,7 @@ def test_our_client_calls_their_host(peers, relay, version, way):
         assert remote.call("bash", command="ls /nonexistent").exit_code == 2
         assert remote.call("deploy", target="x").error_kind == "blocked"
         assert "planned failure" in remote.call("fail").error
+        assert "Upgrade" in remote.put(__file__, ".").error
         assert len(remote.call("blob", size=2_000_000).images[0]) > 2_000_000
 
 

@@ -10,6 +10,7 @@ from connectonion.cli.output.group_console import Console
 from connectonion.cli.output.group_views import FoldedView, JsonView, LineView, View
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes
 from connectonion.client.call import CallHandle, Transport, events_of
+from connectonion.client.connection import Connector
 from connectonion.client.group import checked_parallel, connectors_for
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult, exit_status
@@ -27,13 +28,10 @@ def call_group(group: str, request: Request, args: argparse.Namespace, stdin: by
 
 def show_group(group: str, call_for: Callable[[Transport], CallHandle], args: argparse.Namespace) -> int:
     """Run each host's call, and return the highest exit code, so 0 only if every one succeeded."""
-    if args.url:
-        raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
     if args.fold and (args.json or args.out is not None):
         raise UsageError("--fold is a way to print the output, so it cannot go with --json or --out")
     parallel = checked_parallel(args.parallel)
-    connectors = connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
-    raise_descriptor_limit()
+    connectors = group_connectors(group, args)
     console = Console(list(connectors))
     view = _view(console, {name: connector.destination.address for name, connector in connectors.items()}, args)
     names = {call_for(connector): name for name, connector in connectors.items()}
@@ -52,6 +50,14 @@ def show_group(group: str, call_for: Callable[[Transport], CallHandle], args: ar
                 view.write(name, event)
         console.skip_the_rest()
     return status
+
+
+def group_connectors(group: str, args: argparse.Namespace) -> dict[str, Connector]:
+    """A transport for each host, by the route options, and enough descriptors for them all."""
+    if args.url:
+        raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
+    raise_descriptor_limit()
+    return connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
 
 
 def _view(console: Console, addresses: dict[str, str], args: argparse.Namespace) -> View:

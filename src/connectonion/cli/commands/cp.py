@@ -1,0 +1,118 @@
+"""`co cp`: copy files to a host or a group, or from a host."""
+
+import argparse
+import os
+from contextlib import closing
+from functools import cache
+from typing import NamedTuple
+
+from connectonion.cli.common import Parser, leave_on_signals, timeout
+from connectonion.cli.output.progress import ProgressBar, has_progress_bar
+from connectonion.cli.reach import add_group_options, add_route_options, connector_for
+from connectonion.client.files import Download, Upload
+from connectonion.client.group import checked_parallel
+from connectonion.core.errors import UsageError, UserError
+from connectonion.core.result import ExecResult, exit_status
+from connectonion.core.text import printable, printable_lines
+from connectonion.net.dial import keep_chunks_on_the_heap
+from connectonion.state import remotes
+
+
+class _Place(NamedTuple):
+    """A source or a target, as it was typed."""
+
+    host: str | None  # None for this machine
+    path: str
+
+
+def cp_parser() -> Parser:
+    parser = Parser(
+        "co cp",
+        "Copy files to or from a host. One side is HOST:PATH, where a relative path starts in the host's project.\n"
+        "Each file arrives whole or not at all. A download is judged as `read`, and an upload as `write`.\n\n"
+        "Exits with 0, or 1 (failed), 124 (timed out), 126 (blocked), 130 (interrupted), 255 (not reached).",
+        "co cp app.tar.gz box:uploads/\nco cp -r box:logs .\nco cp 'box:logs/*.log' logs/\nco cp -r dist @web:app/",
+        usage="co cp [options] SOURCE... TARGET",
+    )
+    parser.add_argument("-r", "-R", "--recursive", action="store_true", help="copy folders, with all that they hold")
+    parser.add_argument("--timeout", type=timeout, metavar="SECONDS", help="for each host; by default there is none")
+    add_route_options(parser)
+    add_group_options(parser, "with @GROUP:PATH or a,b,c:PATH for the target", fold=False)
+    parser.add_argument("paths", nargs="*", metavar="SOURCE... TARGET", help="paths here, or HOST:PATH")
+    return parser
+
+
+def run_cp(argv: list[str]) -> int:
+    # argparse would look for options after `--` too, if it takes them from among the paths.
+    parser = cp_parser()
+    args = parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
+    if len(args.paths) < 2:
+        raise UsageError("name a source and a target, as in: co cp notes.txt box:uploads/")
+    *sources, target = map(_place, args.paths)
+    if any((source.host is None) == (target.host is None) for source in sources):
+        raise UsageError("one side must be HOST:PATH, and the other on this machine. Write a local a:b as ./a:b")
+    if (args.fail_fast or args.parallel is not None) and not remotes.is_group(target.host or ""):
+        raise UsageError("--fail-fast and --parallel are for a group, as in: co cp --fail-fast app.py @web:app/")
+    keep_chunks_on_the_heap()
+    leave_on_signals()
+    if target.host is None:
+        return _download(sources, target.path, args)
+    return _upload([source.path for source in sources], target.host, target.path, args)
+
+
+def _place(text: str) -> _Place:
+    """As with scp, a colon before any slash ends a host's name, and `USER@` before that is allowed."""
+    host, colon, path = text.partition(":")
+    if not text:
+        raise UsageError("a path is empty. Write . for this folder")
+    if not colon or not host or "/" in host:
+        return _Place(None, text)
+    return _Place(host if remotes.is_group(host) else host.rpartition("@")[2], path)
+
+
+def _upload(paths: list[str], host: str, target: str, args: argparse.Namespace) -> int:
+    """The highest of the hosts' exit codes."""
+    is_group = remotes.is_group(host)
+    if is_group:
+        from connectonion.cli.commands.call_group import group_connectors
+
+        connectors = group_connectors(host, args)
+    else:
+        connectors = {host: connector_for(host, args)}
+    upload = Upload(connectors, paths, target, recursive=args.recursive, timeout=args.timeout)
+    if upload.problem:
+        raise upload.problem
+    if has_progress_bar():
+        upload.measure()
+    status, unstarted = 0, dict.fromkeys(connectors)
+    results = upload.results(checked_parallel(args.parallel), fail_fast=args.fail_fast)
+    with ProgressBar(f"{host}:{target}", upload.progress) as bar, closing(results):
+        for name, result in results:
+            connectors[name].close()
+            del unstarted[name]
+            status = max(status, _report(result, bar, f"{name}: " if is_group else ""))
+        if unstarted:
+            bar.note(f"not started, because a host failed: {','.join(unstarted)}\n")
+    return status
+
+
+def _download(sources: list[_Place], target: str, args: argparse.Namespace) -> int:
+    """As cp does, it goes on after a source that fails."""
+    if any(remotes.is_group(str(source.host)) for source in sources):
+        raise UsageError("a group can only be the target. To read a file of each: co call --out DIR @GROUP cat FILE")
+    if len(sources) > 1 and not os.path.isdir(target):
+        raise UserError(f"there is no folder `{printable(target)}` to copy into. Make it first.")
+    connector, status = cache(lambda host: connector_for(host, args)), 0
+    options = {"recursive": args.recursive, "timeout": args.timeout, "with_total": has_progress_bar()}
+    for host, path in sources:
+        download = Download(connector(host), path, target, **options)
+        with ProgressBar(f"{host}:{path}", download.progress) as bar:
+            status = max(status, _report(download.wait(), bar))
+    return status
+
+
+def _report(result: ExecResult, bar: ProgressBar, prefix: str = "") -> int:
+    """Print what was left out and what went wrong, and return the exit code."""
+    lines = result.stderr.decode(errors="replace").splitlines() + ([] if result.ok else [str(result.error)])
+    bar.note("".join(f"{prefix}{printable_lines(line)}\n" for line in lines))
+    return exit_status(result)

@@ -1,0 +1,38 @@
+"""`co rsh`: `co call` with ssh's conventions, for programs that start ssh themselves."""
+
+import argparse
+
+from connectonion.cli.commands.call import run_call
+from connectonion.cli.common import Parser
+from connectonion.cli.reach import add_route_options
+from connectonion.core.errors import UsageError
+from connectonion.state import remotes
+
+
+def rsh_parser() -> Parser:
+    parser = Parser(
+        "co rsh",
+        "Run a command as ssh would, for rsync and git: stdin is forwarded, the words are joined by spaces into one\n"
+        "command line, and there is no timeout. The host's whitelist must permit the line.",
+        "rsync -a -e 'co rsh' site/ box:site/\nGIT_SSH_COMMAND='co rsh' git push box:app.git main",
+        usage="co rsh [options] [USER@]HOST COMMAND...",
+    )
+    # git tries `-G` first, and since that fails, it passes none of OpenSSH's other options.
+    parser.add_argument("-l", metavar="USER", help="ignored, as is USER@: a caller is known by its key")
+    add_route_options(parser)
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="HOST COMMAND...", help="an address, or a name")
+    return parser
+
+
+def run_rsh(argv: list[str]) -> int:
+    parser = rsh_parser()
+    args = parser.parse_args(argv)
+    host, *rest = (args.words[1:] if args.words[:1] == ["--"] else args.words) or [""]
+    words = parser.parse_args(rest, args).words  # ssh takes options after the host too
+    line = " ".join(words[1:] if words[:1] == ["--"] else words)
+    if not line or remotes.is_group(host):
+        raise UsageError("name one host and a command, as in: co rsh box uname -a")
+    route = [f"--{name}={value}" for name in ("url", "relay") if (value := getattr(args, name))]
+    if args.allow_unsealed:
+        route.append("--allow-unsealed")
+    return run_call([*route, "-i", "--timeout=0", "--", host.rpartition("@")[2], "--", line])

@@ -1,0 +1,197 @@
+"""The caller's end of a copy: an `Upload` or a `Download`, each one call however many files it holds."""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import takewhile
+
+from connectonion.client.call import CallHandle, Transport, events_of, events_of_async, new_request
+from connectonion.core.errors import CallError, ConnectOnionError, UsageError, UserError
+from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
+from connectonion.core.text import printable
+from connectonion.gate.secrets import Secrets
+from connectonion.protocol.channel import Event
+from connectonion.protocol.files import COPY, DOWNLOAD, UPLOAD
+from connectonion.protocol.messages import Request
+from connectonion.state.store import StrPath
+from connectonion.tools import scoped, transfer
+from connectonion.tools.transfer import Receiver, Sender, Source, Tally
+
+_NOTES_BYTES = 64 << 10
+_STOP_SECONDS = 3
+
+
+class Upload:
+    """Sends the same files to one host or to several. Each host's are read as it takes them, so none waits for another.
+
+    `problem` is set if a source cannot be sent, and then no host is called: a mistyped name copies nothing.
+    """
+
+    def __init__(
+        self,
+        hosts: Mapping[str, Transport],
+        local: Sequence[StrPath],
+        path: StrPath,
+        *,
+        recursive: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        self.problem: ConnectOnionError | None = None
+        self._hosts, self._total = hosts, 0
+        self._calls: dict[CallHandle, tuple[str, Sender]] = {}
+        self._results: dict[str, ExecResult] = {}
+        paths = [os.fspath(each) for each in local]
+        args = {"path": os.fspath(path) or ".", "names": list(map(transfer.name_of, paths)), "recursive": recursive}
+        request = new_request(UPLOAD, args, timeout, kind=COPY, stdin=True)
+        try:
+            sources = _local_sources(paths, recursive)
+        except ConnectOnionError as error:
+            self.problem = error
+            self._results = {name: _result(ExecResult(), Outcome("failed", str(error)), Tally()) for name in hosts}
+            return
+        for name, transport in hosts.items():
+            self._add(name, transport, request, Sender(sources, recursive=recursive))
+
+    def measure(self) -> None:
+        """Walk the sources, so that `progress` knows the total."""
+        self._total = max(next(iter(self._calls.values()))[1].measure())
+
+    def progress(self) -> tuple[int, int | None]:
+        """The bytes sent and the bytes to send, over all hosts. Any thread may ask."""
+        return sum(sender.tally.size for _, sender in self._calls.values()), self._total * len(self._hosts)
+
+    def results(self, parallel: int = 1, *, fail_fast: bool = False) -> Generator[tuple[str, ExecResult], None, None]:
+        """Each host's name and result, as it ends. Leaving early ends the copies."""
+        may_start = takewhile(lambda _: not fail_fast or all(each.ok for each in self._results.values()), self._calls)
+        with closing(events_of(may_start, parallel)) as events:
+            for delivery in events:
+                yield self._finish(*delivery)
+
+    def wait(self, parallel: int = 1) -> dict[str, ExecResult]:
+        list(self.results(parallel))
+        return {name: self._results[name] for name in self._hosts}
+
+    async def wait_async(self, parallel: int = 1) -> dict[str, ExecResult]:
+        async for delivery in events_of_async(self._calls, parallel):
+            self._finish(*delivery)
+        return {name: self._results[name] for name in self._hosts}
+
+    def _add(self, name: str, transport: Transport, request: Request, sender: Sender) -> None:
+        def stream() -> Iterator[bytes]:
+            try:
+                yield from sender.stream()
+            except ConnectOnionError as error:
+                call.cancel(Outcome("failed", str(error)))
+
+        call = CallHandle(transport, request, stdin=stream())
+        self._calls[call] = name, sender
+
+    def _finish(self, call: CallHandle, event: Event) -> tuple[str, ExecResult]:
+        assert isinstance(event, ExecResult)
+        name, sender = self._calls[call]
+        self._results[name] = _result(event, sender.failed if event.ok else None, sender.tally)
+        return name, self._results[name]
+
+
+class Download:
+    """Fetches a file, a folder, or what a glob matches. Whatever the host sends, nothing is written outside `local`."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        path: StrPath,
+        local: StrPath,
+        *,
+        recursive: bool = True,
+        timeout: float | None = None,
+        with_total: bool = False,
+    ) -> None:
+        self._path, self._local, self._is_recursive = os.fspath(path) or ".", os.fspath(local) or ".", recursive
+        self._tally = Tally()
+        args = {"path": self._path, "recursive": recursive, "total": with_total}
+        self._call = CallHandle(transport, new_request(DOWNLOAD, args, timeout, kind=COPY), streamed=True)
+        self._hosts = ExecResult()
+        self._notes = b""
+        self._is_cancelled = False
+
+    def progress(self) -> tuple[int, int | None]:
+        """The bytes received, and the bytes to expect if the host has said. Any thread may ask."""
+        return self._tally.size, self._tally.total
+
+    def wait(self) -> ExecResult:
+        failure = None
+        with closing(self._call.events()) as events:
+            pieces = self._pieces(events)
+            try:
+                scope, names = transfer.writing_below(*_here(), self._local), [transfer.name_of(self._path)]
+                receiver = Receiver(scope, self._local, names, recursive=self._is_recursive, may_be_glob=True)
+                self._tally = receiver.tally
+                receiver.receive(pieces)
+                if any(pieces):
+                    raise UserError("the host sent more after the end of its files")
+            except ConnectOnionError as error:
+                failure = Outcome("failed", str(error))
+        self._hosts.stderr = self._notes
+        return _result(self._hosts, failure if self._hosts.ok else None, self._tally)  # a host's failure is the cause
+
+    async def wait_async(self) -> ExecResult:
+        """As `wait`, on a thread, since it writes to disk. Cancelling the task ends the copy and removes its draft."""
+        import asyncio
+
+        from connectonion.tools.threads import in_thread
+
+        thread = in_thread(self.wait)
+        try:
+            return await asyncio.shield(thread)
+        except asyncio.CancelledError:
+            self._is_cancelled = True
+            if hasattr(self._call, "channel"):
+                self._call.cancel()
+            await asyncio.wait([thread], timeout=_STOP_SECONDS)
+            raise
+
+    def _pieces(self, events: Iterator[Event]) -> Iterator[bytes]:
+        for event in events:
+            if self._is_cancelled:
+                raise CallError("failed", str(CANCELLED.error))
+            if not isinstance(event, Chunk):
+                self._hosts = event
+            elif event.stream == "stdout":
+                yield event.data
+            else:
+                self._notes = (self._notes + event.data)[:_NOTES_BYTES]
+
+
+def _local_sources(paths: list[str], recursive: bool) -> list[Source]:
+    """Each path with a scope of its own, so that no link is followed out of it. Raises UserError."""
+    if twice := [name for name, count in Counter(map(transfer.name_of, paths)).items() if count > 1]:
+        raise UsageError(f"two sources are named `{printable(twice[0] or '.')}`, and one would replace the other")
+    secrets, sources = Secrets(*_here()), []
+    for path in paths:
+        try:
+            mode = os.stat(os.path.expanduser(path) if path.partition("/")[0] == "~" else path).st_mode
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot read `{printable(path)}`: {getattr(error, 'strerror', error)}") from None
+        if stat.S_ISDIR(mode) and not recursive:
+            raise UserError(transfer.needs_recursion(path))
+        if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
+            raise UserError(f"`{printable(path)}` is a device or a pipe, and not a file")
+        scope = transfer.reading_anywhere(secrets, path)
+        sources.append((replace(scope, read=(scoped.readable(scope, path).path,)), path))
+    return sources
+
+
+def _result(hosts: ExecResult, own_failure: Outcome | None, tally: Tally) -> ExecResult:
+    """`text` says how much was copied, and `stderr` what was left out."""
+    kind, error = own_failure[:2] if own_failure else (hosts.error_kind, hosts.error)
+    text = "" if kind else f"{tally.files} {'file' if tally.files == 1 else 'files'}, {tally.size} bytes\n"
+    notes = tally.notes().encode() + hosts.stderr
+    return ExecResult(text, "error" if kind else "success", hosts.duration_ms, error, stderr=notes, error_kind=kind)
+
+
+def _here() -> tuple[str, str]:
+    """Where this side's relative paths start, and where `~` leads."""
+    return os.getcwd(), os.path.expanduser("~")

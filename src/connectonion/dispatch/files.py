@@ -1,0 +1,200 @@
+"""The kind of call that copies files. A download is judged as the tool `read`, and an upload as `write`."""
+
+import asyncio
+import os
+import queue
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from connectonion.core.calls import Call
+from connectonion.core.errors import CallError, ConnectOnionError
+from connectonion.core.output import Input, write_paced
+from connectonion.core.result import Outcome
+from connectonion.dispatch.kinds import Execution, Kind
+from connectonion.gate import refusals
+from connectonion.gate.check import check
+from connectonion.gate.permit import Refusal
+from connectonion.gate.policy import Policy
+from connectonion.gate.rules import Rule, deciding
+from connectonion.protocol.files import DOWNLOAD, UPLOAD, is_name
+from connectonion.protocol.frames import STDERR, STDOUT
+from connectonion.tools import scoped, transfer
+from connectonion.tools.builtin import BUILT_IN
+from connectonion.tools.threads import in_thread
+from connectonion.tools.tool import ToolRun
+from connectonion.tools.transfer import Receiver, Sender
+
+_ARGUMENTS = {DOWNLOAD: {"path", "recursive", "total"}, UPLOAD: {"path", "recursive", "names"}}
+_LONGEST_PATH = 4096
+_PIECES_AHEAD = 2
+_STOP_SECONDS = 2
+
+
+class CopyPermit(NamedTuple):
+    """Leave to copy, as the end that will do it. That end holds the caller's scope."""
+
+    entry: str
+    end: Sender | Receiver
+
+
+class CopyKind(Kind[CopyPermit]):
+    """A download, whose stream of files is the call's stdout, or an upload, whose stream is its stdin."""
+
+    async def check(self, execution: Execution, *, approved: bool) -> CopyPermit | Refusal:
+        call = execution.call
+        if not _is_well_formed(call) or (call.tool == UPLOAD and execution.stdin is None):
+            return refusals.failed("wrong arguments for a copy")
+        checker = _CopyChecker(call, execution.policy)
+        try:
+            return await in_thread(checker.download if call.tool == DOWNLOAD else checker.upload)
+        except ConnectOnionError as error:
+            raise _as_call_error(error) from None
+
+    async def run(self, permit: CopyPermit, execution: Execution) -> Outcome:
+        execution.started, end = time.monotonic(), permit.end
+        try:
+            await (_send(end, execution) if isinstance(end, Sender) else _receive(end, execution))
+        except ConnectOnionError as error:
+            raise _as_call_error(error) from None
+        await write_paced(execution.output, STDERR, end.tally.notes().encode())
+        return (isinstance(end, Sender) and end.failed) or Outcome()
+
+
+class _CopyChecker:
+    """Judges the paths that a copy names. What lies inside a folder is judged as the copy comes to it."""
+
+    def __init__(self, call: Call, policy: Policy) -> None:
+        self._call, self._policy = call, policy
+        self._path: str = call.args["path"]
+        self._has_login = policy.has_login(call.caller)
+        self._rules = policy.access(call.caller).whitelist.for_tool(call.tool)
+        self._is_recursive = call.args.get("recursive") is True
+        # Without a `when`, the entry that lets the copy start covers every path in it.
+        self._path_check = self._why_refused if any(rule.entry.when for rule in self._rules) else None
+
+    def download(self) -> CopyPermit | Refusal:
+        scope = self._policy.scope(self._call.caller)
+        if self._has_login:
+            scope = transfer.reading_anywhere(scope.secrets, self._path)
+        elif DOWNLOAD in self._policy.own_tools:
+            return refusals.blocked("This host has a tool of its own named `read`, so no entry permits a download.")
+        entry = self._entry_for(os.path.join(self._path, "") if transfer.is_folder(scope, self._path) else self._path)
+        if isinstance(entry, Refusal):
+            return entry
+        scoped.readable(scope, self._path)
+        sender = Sender([(scope, self._path)], recursive=self._is_recursive, why_refused=self._path_check)
+        return CopyPermit(entry, sender)
+
+    def upload(self) -> CopyPermit | Refusal:
+        scope, names = self._policy.scope(self._call.caller), self._call.args["names"]
+        if self._has_login:
+            scope = transfer.writing_below(scope.project, scope.secrets.home, "/")
+        receiver = Receiver(scope, self._path, names, recursive=self._is_recursive, why_refused=self._path_check)
+        entries = set()
+        for path in map(receiver.path_for, names):
+            entry = self._entry_for(path)
+            if isinstance(entry, Refusal):
+                return entry
+            scoped.writable(scope, path)
+            entries.add(entry)
+        return CopyPermit(", ".join(sorted(entries)), receiver)
+
+    def _entry_for(self, path: str) -> str | Refusal:
+        """The entry that permits the tool on this path. A login needs none, but deny entries bind it too."""
+        rule, shell = self._deciding(path), self._policy.shell(self._call.caller)
+        if self._has_login and shell and (rule is None or rule.entry.allowed):
+            return shell.entry.pattern
+        verdict = check(self._call_for(path), self._policy)
+        if isinstance(verdict, Refusal):
+            # An approver would be shown one path, and could not tell what a folder holds.
+            return Refusal(" ".join(verdict.message.splitlines()), verdict.kind)
+        return verdict.entry
+
+    def _why_refused(self, path: str) -> str | None:
+        if rule := self._deciding(path):
+            return None if rule.entry.allowed else f"is switched off on line {rule.entry.line} of host.yaml"
+        return None if self._has_login or path.endswith("/") else f"matches no entry for `{self._call.tool}`"
+
+    def _deciding(self, path: str) -> Rule | None:
+        call = self._call_for(path)
+        # A deny entry that looks at a file's content could not be applied to a stream, so it refuses them all.
+        covering = (
+            rule
+            for rule in self._rules
+            if rule.covers(call)
+            or (not rule.entry.allowed and "content" in rule.entry.when and rule.binds(call.caller))
+        )
+        return deciding(covering, call.caller)
+
+    def _call_for(self, path: str) -> Call:
+        """It keeps an argument that the tool lacks, so that no grant for one use of the tool matches it."""
+        return replace(self._call, args={"path": path, "recursive": self._is_recursive})
+
+
+async def _send(sender: Sender, execution: Execution) -> None:
+    async def write(data: bytes) -> None:
+        if data and not execution.output.ready:
+            await execution.output.wait_ready()
+        execution.output.write(STDOUT, data)
+
+    run = ToolRun(BUILT_IN[DOWNLOAD], write)
+    try:
+        await run.run(partial(sender.stream, with_total=execution.call.args.get("total") is True))
+    finally:
+        execution.thread = run.thread
+
+
+async def _receive(receiver: Receiver, execution: Execution) -> None:
+    """Hand stdin to the receiver, on a thread. Ending its stream early is what stops it, and removes its draft."""
+    loop, room = asyncio.get_running_loop(), asyncio.Semaphore(_PIECES_AHEAD)
+    inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def pieces() -> Iterator[bytes]:
+        while piece := inbox.get():
+            with suppress(RuntimeError):  # the host has stopped
+                loop.call_soon_threadsafe(room.release)
+            yield piece
+
+    async def feed(stdin: Input) -> None:
+        while await room.acquire() and (piece := await stdin.read()):
+            inbox.put(piece)
+        inbox.put(b"")
+
+    assert execution.stdin
+    feeding = asyncio.create_task(feed(execution.stdin))
+    thread = execution.thread = in_thread(receiver.receive, pieces())
+    thread.add_done_callback(asyncio.Future.exception)  # asyncio would log one that nobody asked for
+    try:
+        await asyncio.wait([thread])
+    finally:
+        feeding.cancel()
+        inbox.put(b"")
+        await asyncio.wait([thread], timeout=_STOP_SECONDS)
+    thread.result()
+
+
+def _is_well_formed(call: Call) -> bool:
+    if call.tool not in _ARGUMENTS or not call.args.keys() <= _ARGUMENTS[call.tool]:
+        return False
+    path, names = call.args.get("path"), call.args.get("names")
+    if call.tool == UPLOAD and not (isinstance(names, list) and names):
+        return False
+    return bool(path) and _is_path(path) and all(_is_path(name) and (is_name(name) or not name) for name in names or ())
+
+
+def _is_path(text: object) -> bool:
+    try:
+        return isinstance(text, str) and len(os.fsencode(text)) <= _LONGEST_PATH
+    except UnicodeEncodeError:
+        return False
+
+
+def _as_call_error(error: ConnectOnionError) -> CallError:
+    if isinstance(error, CallError):
+        return error
+    kind, message, *_ = transfer.failure(error)
+    return CallError(kind or "failed", str(message))

@@ -1,0 +1,168 @@
+"""The stream that carries files in a `copy/1` call, the same in both directions.
+
+It is a series of records, each a type, a length and a body:
+
+    stream = [TOTAL] entry* END
+    entry  = FILE DATA* (DIGEST | END) | FOLDER entry* END
+
+An entry has a name and never a path, and there is no record for a link. So no stream can name a place outside the
+folder that it is unpacked in. END in place of a digest withdraws a file that could not be read to its end.
+"""
+
+import hashlib
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from connectonion.core.errors import ProtocolError
+from connectonion.core.text import printable
+from connectonion.protocol.frames import CHUNK_BYTES
+
+COPY = "copy"  # the kind of call
+DOWNLOAD, UPLOAD = "read", "write"  # its `tool`: the one that it is judged and logged as
+DEEPEST = 200  # folders inside one another
+
+_TOTAL, _FILE, _DATA, _DIGEST, _FOLDER, _END = b"TFDSOE"
+_HEAD = struct.Struct(">BI")  # a record's type and length
+_STATUS = struct.Struct(">HqI")  # an entry's mode, seconds and nanoseconds; its name follows
+_LONGEST_BODY = 2048  # of any record but DATA
+
+BLOCK_BYTES = CHUNK_BYTES - _HEAD.size  # so that a full DATA record is one chunk
+END = _HEAD.pack(_END, 0)
+
+
+class FileWithdrawn(ProtocolError):
+    """The sender could not read the whole file. The stream goes on with the next entry."""
+
+
+class Entry(NamedTuple):
+    """A file or a folder. Only an outermost folder may have an empty name, which stands for its contents."""
+
+    name: str
+    is_folder: bool
+    mode: int  # permissions alone: no set-user-ID bit or the like
+    modified_ns: int
+
+    def record(self) -> bytes:
+        status = _STATUS.pack(self.mode & 0o777, *divmod(self.modified_ns, 10**9))
+        return _record(_FOLDER if self.is_folder else _FILE, status + os.fsencode(self.name))
+
+
+def is_name(name: str) -> bool:
+    """Whether it can only mean something directly inside a folder."""
+    return name not in ("", ".", "..") and "/" not in name and "\0" not in name
+
+
+def total_record(size: int) -> bytes:
+    return _record(_TOTAL, size.to_bytes(8))
+
+
+def content_records(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    """What follows a file's entry."""
+    digest = hashlib.sha256()
+    for block in blocks:
+        digest.update(block)
+        yield _record(_DATA, block)
+    yield _record(_DIGEST, digest.digest())
+
+
+def in_chunks(records: Iterable[bytes]) -> Iterator[bytes]:
+    """Join small records, so that many files share a chunk. An empty record is passed on, as a sign of life."""
+    batch: list[bytes] = []
+    size = 0
+    for record in records:
+        if not record:
+            yield b""
+            continue
+        if size + len(record) > CHUNK_BYTES // 4 and batch:
+            yield b"".join(batch)
+            batch, size = [], 0
+        batch.append(record)
+        size += len(record)
+    yield b"".join(batch)
+
+
+class StreamReader:
+    """Parses a stream that comes in pieces of any size, and holds one piece at a time. Raises ProtocolError."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self.total: int | None = None  # the bytes in all its files, if the sender has said
+        self._pieces = iter(pieces)
+        self._unread = memoryview(b"")
+        self._depth = 0
+
+    def next_entry(self) -> Entry | None:
+        """The next entry of the open folder, or None at its end. After a file, read all of its `content`."""
+        kind, size = self._head()
+        if (kind, size, self._depth, self.total) == (_TOTAL, 8, 0, None):
+            self.total = int.from_bytes(self._take(size))
+            kind, size = self._head()
+        if (kind, size) == (_END, 0):
+            self._depth -= 1
+            return None
+        if kind not in (_FILE, _FOLDER) or not _STATUS.size <= size <= _LONGEST_BODY:
+            raise _malformed("a record is out of place")
+        body = self._take(size)
+        mode, seconds, nanoseconds = _STATUS.unpack_from(body)
+        name = os.fsdecode(body[_STATUS.size :])
+        if not is_name(name) and (name or kind == _FILE or self._depth):
+            raise _malformed(f"`{printable(name)}` is not a file's name")
+        if nanoseconds >= 10**9:
+            raise _malformed("a time is out of range")
+        if kind == _FOLDER:
+            self._depth += 1
+            if self._depth > DEEPEST:
+                raise _malformed(f"it is over {DEEPEST} folders deep")
+        return Entry(name, kind == _FOLDER, mode & 0o777, seconds * 10**9 + nanoseconds)
+
+    def content(self) -> Iterator[memoryview]:
+        """The bytes of the file that was just named. They are known to be right only once this has ended."""
+        digest = hashlib.sha256()
+        kind, size = self._head()
+        while kind == _DATA:
+            for part in self._parts(size):
+                digest.update(part)
+                yield part
+            kind, size = self._head()
+        if (kind, size) == (_END, 0):
+            raise FileWithdrawn("the other end could not read the file")
+        if (kind, size) != (_DIGEST, digest.digest_size):
+            raise _malformed("a file has no digest")
+        if self._take(size) != digest.digest():
+            raise ProtocolError("a file does not match its digest, so it was not kept. Try again.")
+
+    def skip(self, entry: Entry) -> None:
+        """Pass over the entry that was just named, with all that it holds."""
+        if entry.is_folder:
+            for inner in iter(self.next_entry, None):
+                self.skip(inner)
+        else:
+            with suppress(FileWithdrawn):
+                for _ in self.content():
+                    pass
+
+    def _head(self) -> tuple[int, int]:
+        return _HEAD.unpack(self._take(_HEAD.size))
+
+    def _take(self, size: int) -> bytes:
+        return b"".join(self._parts(size))
+
+    def _parts(self, size: int) -> Iterator[memoryview]:
+        while size:
+            while not self._unread:
+                if (piece := next(self._pieces, None)) is None:
+                    raise _malformed("it was cut short")
+                self._unread = memoryview(piece)
+            part, self._unread = self._unread[:size], self._unread[size:]
+            size -= len(part)
+            yield part
+
+
+def _record(kind: int, body: bytes) -> bytes:
+    return _HEAD.pack(kind, len(body)) + body
+
+
+def _malformed(why: str) -> ProtocolError:
+    return ProtocolError(f"the other end's stream of files is malformed: {why}")

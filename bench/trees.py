@@ -1,4 +1,4 @@
-"""The file tools on a large tree, beside the local commands that do the same work."""
+"""The file tools and `git diff` on a large tree, beside the local commands that do the same work."""
 
 import shutil
 from collections.abc import Iterator
@@ -23,6 +23,18 @@ def make_tree(root: Path) -> None:
         (folder / name).write_text(_TEXT + "the needle\n" if number % 1000 == 0 else _TEXT)
 
 
+def _git_diff(remote, tree: Path) -> Iterator[Figure]:
+    git = ["git", "-C", tree]
+    output_of([*git, "init", "--quiet"])
+    output_of([*git, "add", "."])
+    next(tree.rglob("*.py")).write_text(_TEXT + "changed\n")
+    samplers = {
+        "ours": timed(lambda: remote.call("bash", command="git -C tree diff").text.count("+changed"), 1),
+        "local `git diff`": timed(lambda: output_of([*git, "diff"]).count("+changed"), 1),
+    }
+    yield from compare(f"`git diff` on {FILES:,} files", "ms", interleave(samplers, 5), {}, {"local `git diff`": 3})
+
+
 def file_tools(folder: Path) -> Iterator[Figure]:
     with our_host(folder, "tree") as host:
         remote, tree = host.connect(), host.project / "tree"
@@ -42,4 +54,5 @@ def file_tools(folder: Path) -> Iterator[Figure]:
                 label: timed(lambda command=command: output_of(command).count("\n"), lines),
             }
             yield from compare(f"`{tool}` on {FILES:,} files", "ms", interleave(samplers, 5), {}, {label: 3})
+        yield from _git_diff(remote, tree)
         shutil.rmtree(tree)

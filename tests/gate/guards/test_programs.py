@@ -96,3 +96,18 @@ def test_random_arguments_never_leak_or_write(project, toolset):
         ran += 1
     assert ran > 100
     assert project.snapshot() == before
+
+
+def test_only_a_command_that_prints_no_contents_may_see_the_machine_as_it_is(pristine):
+    for line in ("ls -l", "du", "tree -u", "id", "date", "git status", "find ."):
+        assert not pristine.guard(line).shows_contents, line
+    for line in (
+        "cat",
+        "rg a",
+        "sed p",
+        "date -f notes.txt",
+        "tree --fromfile notes.txt",
+        "git status -sv",
+        "git diff",
+    ):
+        assert pristine.guard(line).shows_contents, line

@@ -233,7 +233,7 @@ PROGRAMS = {
             spelling="as typed",
         ),
         _tree,
-        shows_contents=False,
+        shows_contents=["--fromfile", "--fromtabfile", "--info", "--gitignore"],
         allows=["tree -aL 2 deploy", "tree -LI 1 -o docs", "tree .co", "tree --fromfile notes.txt"],
         refuses=["tree -Lo 1 marker", "tree -R -L 1 -H .", "tree --fromfile .env", "tree -H . --hintro .env docs"],
     ),

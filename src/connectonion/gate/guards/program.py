@@ -237,7 +237,7 @@ class Program:
     env: Mapping[str, str] = field(default_factory=dict)
     bsd: Syntax | None = None  # for BSD's version, where its letters mean something else
     sandboxed: bool = True
-    shows_contents: bool = True  # where False, an option that names a FILE still counts
+    shows_contents: bool | Sequence[str] = True  # or the options with which it does, beside any that takes a FILE
     allows: Sequence[str] = ()  # the tests run these in the fixture project, beside the bare program
     refuses: Sequence[str] = ()
 
@@ -250,7 +250,8 @@ class Program:
         checked = self.check(request, arguments) if self.check else None
         if checked is None:
             checked = syntax.respell(arguments) if syntax else words
-        return Guarded((*name, *checked), self.env, self.sandboxed, self.shows_contents or bool(arguments.files()))
+        shows = self.shows_contents if isinstance(self.shows_contents, bool) else arguments.has(*self.shows_contents)
+        return Guarded((*name, *checked), self.env, self.sandboxed, shows or bool(arguments.files()))
 
     def check_files(self, request: GuardRequest, names: Sequence[str]) -> None:
         """Check the files that its options name."""

@@ -59,7 +59,6 @@ class _Git(Program):
             guarded,
             argv=(git, *moves, *overrides(settings, verb), verb, *words),
             env=_environment(request, settings, verb),
-            shows_contents=self.shows_contents or (verb == "status" and not {"-v", "--verbose"}.isdisjoint(words)),
         )
 
 
@@ -205,7 +204,7 @@ PROGRAMS = {
     "git status": _Git(
         tables.STATUS,
         _status,
-        shows_contents=False,
+        shows_contents=["--verbose"],
         allows=["git status", "git status -sb -uno", "git status --porc src", "git status -vv"],
         refuses=["git status --help"],
     ),

@@ -1,12 +1,14 @@
+import random
 import re
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
 from connectonion.config.edit import editing
 from connectonion.config.load import TEMPLATE, load_settings
-from connectonion.config.pattern import Pattern, parse_pattern
+from connectonion.config.pattern import NeverMatches, Pattern, parse_pattern
 from connectonion.config.settings import Entry
 from connectonion.core.errors import UserError
 
@@ -52,13 +54,13 @@ def test_every_layout_keeps_its_comments_and_other_entries(path, text):
     assert not put(path, "Bash(seq *)")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
-def test_encoding_line_ends_and_mode_stay(path, encoding):
-    text = "\ufeff# café\r\npermissions:\r\n  a: true\r\n"
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\r"), ("utf-16-le", "\r\n"), ("utf-16-be", "\n")])
+def test_encoding_line_ends_and_mode_stay(path, encoding, end):
+    text = f"\ufeff# café{end}permissions:{end}  a: true{end}"
     path.write_bytes(text.encode(encoding))
     path.chmod(0o664)
     put(path, "b")
-    assert path.read_bytes() == (text + '  "b": {allowed: false}\r\n').encode(encoding)
+    assert path.read_bytes() == (text + '  "b": {allowed: false}' + end).encode(encoding)
     assert stat.S_IMODE(path.stat().st_mode) == 0o664
 
 
@@ -87,6 +89,16 @@ def test_a_file_that_cannot_be_edited_is_left_alone(path, text, complaint):
     with pytest.raises(UserError, match=complaint):
         put(path, "a")
     assert path.read_text() == text
+
+
+@pytest.mark.fuzz
+def test_any_deny_pattern_reads_back_as_itself():
+    rng, pieces = random.Random(1), [*"ab *:'\"\\|>$~[=()!", " *", ":*", "git "]
+    for _ in range(3000):
+        text = f"Bash({''.join(rng.choices(pieces, k=rng.randrange(1, 8)))})"
+        with suppress(NeverMatches):
+            pattern = parse_pattern(text, deny=True)
+            assert parse_pattern(str(pattern), deny=True) == pattern, text
 
 
 def test_edits_at_once_lose_nothing(path):

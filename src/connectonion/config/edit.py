@@ -36,7 +36,7 @@ class Draft:
         self.settings = self._before = parse_settings(data, path)
         self.replaces_broken = False
         self._data, self._path = data, path
-        self._text = decode(data).replace("\r\n", "\n")
+        self._text = re.sub(r"\r\n?", "\n", decode(data))
         self._yaml = YAML()
         self._yaml.preserve_quotes, self._yaml.width = True, 1 << 30
         indent = len(found[1]) if (found := re.search(r"(?m)^( +)[^\s#]", self._text)) else 2
@@ -46,7 +46,7 @@ class Draft:
             self._root = self._yaml.load(self._text) or CommentedMap()
         except (YAMLError, ValueError):
             raise _cannot_edit(path) from None
-        self._original, self._unedited = self._text.split("\n"), self._dump()
+        self._original = self._text.split("\n")
 
     @property
     def is_changed(self) -> bool:
@@ -109,9 +109,9 @@ class Draft:
 
     def render(self) -> bytes:
         """The edited file, in the encoding and line ends that it had."""
-        text = "\n".join(_place_comments(self._original, self._unedited, self._dump()))
-        if "\r\n" in decode(self._data):
-            text = text.replace("\n", "\r\n")
+        text = "\n".join(_place_comments(self._original, self._dump()))
+        if line_end := re.search(r"\r\n?", decode(self._data)):
+            text = text.replace("\n", line_end[0])
         encoding = json.detect_encoding(self._data)
         if self._data.startswith(codecs.BOM_UTF16_BE):  # Python would write this machine's byte order
             text, encoding = "\ufeff" + text, "utf-16-be"
@@ -229,21 +229,20 @@ def _flow(collection: Any) -> Any:
     return collection
 
 
-def _place_comments(original: list[str], unedited: list[str], edited: list[str]) -> list[str]:
+def _place_comments(original: list[str], edited: list[str]) -> list[str]:
     """Mend two habits of ruamel.yaml, which ties each comment to the value before it.
 
     It appends an entry below the comment that heads the next setting, and drops the comments of a replaced value.
     """
-    start = top = _first_difference(unedited, edited)
-    end = start + len(edited) - len(unedited)
-    if end > start and edited[end:] == unedited[start:] and edited[start].startswith(" "):
+    start = top = _first_difference(original, edited)
+    end = start + len(edited) - len(original)
+    if end > start and edited[end:] == original[start:] and edited[start].startswith(" "):
         while top and edited[top - 1][:1] in ("", "#"):
             top -= 1
         edited = edited[:top] + edited[start:end] + edited[top:start] + edited[end:]
     kept = "\n".join(edited)
     comments = (found[0].strip() for line in original if (found := re.search(r"(^|\s)#.*", line)))
-    start = _first_difference(original, edited)
-    return edited[:start] + [comment for comment in comments if comment not in kept] + edited[start:]
+    return edited[:top] + [comment for comment in comments if comment not in kept] + edited[top:]
 
 
 def _first_difference(old: list[str], new: list[str]) -> int:

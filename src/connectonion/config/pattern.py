@@ -72,10 +72,10 @@ def parse_pattern(text: str, *, deny: bool = False) -> Pattern:
     try:
         return parse_command(command, deny=deny)
     except NeverMatches:
-        if not (deny and wrapped and command.strip()):
+        command = re.sub(r"[:*\s]+\Z", "", command)  # such a pattern matches anywhere in a line
+        if not (deny and wrapped and command):
             raise
-    words = line_words(re.sub(r":\*\Z", "*", command.strip()).replace("*", ANY_TEXT))
-    return Pattern(SHELL_TOOL, words, whole_line=True)
+    return Pattern(SHELL_TOOL, line_words(command.replace("*", ANY_TEXT)), whole_line=True)
 
 
 def parse_command(text: str, *, deny: bool = False) -> Pattern:
@@ -83,6 +83,8 @@ def parse_command(text: str, *, deny: bool = False) -> Pattern:
     if not more and not text:
         raise NeverMatches("it names no command. Write one, as in `Bash(git status)`")
     words = _split(text, deny)
+    while words[-1:] == (ANY_TEXT,):
+        words, more = words[:-1], True
     if _PREFIX.match(text):
         raise NeverMatches("a variable prefix is not among a command's words. Start with the program's name")
     return Pattern(SHELL_TOOL, words, bool(more))

@@ -36,7 +36,8 @@ class Outcome(NamedTuple):
     error: str | None = None
     exit_code: int | None = None
     duration_ms: int | None = None  # None if nothing ran
-    ended_by: Literal["revoked", "expired", "link_lost", "host_stopped"] | None = None  # for the audit log alone
+    # Why the host cut it short, for the audit log alone.
+    ended_by: Literal["revoked", "expired", "link_lost", "host_stopped", "refused_midway"] | None = None
 
 
 CANCELLED = Outcome("failed", "cancelled")

@@ -24,7 +24,7 @@ from connectonion.gate.policy import Policy
 from connectonion.gate.secrets import SecretError
 from connectonion.protocol.frames import IMAGE, STDOUT
 from connectonion.runner.builtins import OwnCli
-from connectonion.runner.line import LineRun
+from connectonion.runner.line import LineRun, RefusedMidway
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.builtin import BUILT_IN
@@ -102,7 +102,10 @@ class LineKind(Kind[LinePermit]):
         execution.started = time.monotonic()
         settings, output = execution.policy.settings, execution.output
         line = LineRun(permit, settings, self._spawners, self._own_cli, self._checks.run, output, execution.terminal)
-        code = await line.run(execution.stdin)
+        try:
+            code = await line.run(execution.stdin)
+        except RefusedMidway as refusal:
+            return Outcome(refusal.kind, str(refusal), ended_by="refused_midway")
         if not code:
             return Outcome(exit_code=0)
         if code == BLOCKED and line.refusal:

@@ -9,7 +9,6 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.core.calls import SHELL_TOOL, Call
@@ -162,7 +161,7 @@ class CallChecker:
         if isinstance(launches, Refusal):
             return launches
         entries = ", ".join(dict.fromkeys(entry for launch in launches for entry in launch.entries))
-        return LinePermit(self.call, entries, self._scope, line, cwd, partial(self._again, line), self._late, launches)
+        return LinePermit(self.call, entries, self._scope, line, cwd, self._again, self._late, launches)
 
     def _starting_folder(self, *, check_cd: bool) -> str | Refusal:
         """The `cwd` argument acts as a leading `cd`."""
@@ -178,14 +177,11 @@ class CallChecker:
         except OSError as error:
             return refusals.failed(f"cannot start in cwd {folder[:300]!r}: {error.strerror}")
 
-    def _again(self, line: Line, command: Command, cwd: str) -> Launch | Refusal:
+    def _again(self, command: Command, cwd: str) -> Launch | Refusal:
         try:
-            verdict = self.command(command, cwd, Budget())
+            return self.command(command, cwd, Budget())
         except TooBig as limit:
-            verdict = refusals.over_limit(str(limit))
-        if isinstance(verdict, Refusal) and not any(command is first for first in line.steps[0].pipeline):
-            return replace(verdict, message=f"{verdict.message}\nPart of the line had already run, and is not undone.")
-        return verdict
+            return refusals.over_limit(str(limit))
 
     def _late(self, argv: Sequence[str]) -> Refusal | None:
         """An approval covers only the steps that were in the line, where the approver saw them."""

@@ -88,7 +88,7 @@ class Advisor:
     def unlisted(self, argv: tuple[str, ...], reason: str) -> Refusal:
         shipped = next((pattern for pattern in SHIPPED if _fits(pattern, argv)), None)
         if argv[:2] == own_cli.BROWSER:
-            hint = self._permit_with(Pattern(SHELL_TOOL, own_cli.BROWSER, more=True))
+            hint = self._permit_with(Pattern(SHELL_TOOL, own_cli.browser_verb(argv), more=True))
         elif shipped and argv[0] != "co" and self._caller.has_named_role:
             hint = self._permit_with(shipped)  # it keeps its guard, and so the role's scope
         else:
@@ -133,34 +133,34 @@ class Advisor:
     def unexpanded(self, command: Command, refusal: Refusal) -> Refusal:
         """The same refusal, told without what the command's globs and variables became."""
         typed = tuple(map(str, takewhile(lambda word: isinstance(word, str), command.words)))
-        advice = self._entry_for(typed, more=True) if typed and refusal.approvable else []
+        advice = self._entry_for(typed, is_whole=False) if typed and refusal.approvable else []
         reason = f"{shown([*typed, '...'])} is not permitted with what its globs and variables expand to."
         return blocked(reason, *advice, approvable=refusal.approvable)
 
-    def _entry_for(self, argv: tuple[str, ...], *, is_guarded: bool = False, more: bool = False) -> list[str]:
+    def _entry_for(self, argv: tuple[str, ...], *, is_guarded: bool = False, is_whole: bool = True) -> list[str]:
         """A sandboxed entry for the program where that can work, else one for exactly these words, if that is safe."""
-        policy, scope = self._policy, self._policy.scope(self._caller)
-        is_owners_script = "/" in argv[0] and not scope.can_change(argv[0], policy.project)
-        needs_machine = is_owners_script or _NEEDS_THE_MACHINE.fullmatch(argv[0])
+        policy, scope, program = self._policy, self._policy.scope(self._caller), argv[0]
+        if not 0 < len(program) <= _LONGEST:
+            return []
+        is_owners_script = "/" in program and not scope.can_change(program, policy.project)
+        needs_machine = is_owners_script or _NEEDS_THE_MACHINE.fullmatch(program)
         # Outside the sandbox, a command that takes paths would undo a `read` scope.
-        may_leave = scope.read is None or (needs_machine and not is_guarded)
-        cannot_write = _WRITES_FILES.fullmatch(argv[0]) and not scope.write
-        if not argv[0] or len(argv[0]) > _LONGEST:
-            return []
+        may_leave = is_whole and (scope.read is None or (needs_machine and not is_guarded))
+        cannot_write = _WRITES_FILES.fullmatch(program) and not scope.write
         if policy.environment.has_bubblewrap and not (may_leave and (needs_machine or cannot_write)):
-            has_verb = _HAS_VERBS.fullmatch(argv[0]) and argv[1:] and re.fullmatch(r"\w[\w:-]{0,40}", argv[1])
+            has_verb = _HAS_VERBS.fullmatch(program) and argv[1:] and re.fullmatch(r"\w[\w:-]{0,40}", argv[1])
             return self._permit_with(Pattern(SHELL_TOOL, argv[: 2 if has_verb else 1], more=True), "--sandbox")
-        words = (word.rpartition("=")[2].lstrip("@") for word in argv[1:_LONGEST])
-        if (
-            not may_leave
-            or len(" ".join(argv)) > _LONGEST
-            or any(policy.secrets.covers(w, policy.project) for w in words)
-        ):
+        if not may_leave or len(" ".join(argv)) > _LONGEST or any(map(self._is_sensitive, argv[1:])):
             return []
-        exact = Pattern(SHELL_TOOL, argv, more)
-        if keeps_guard(exact, in_role=self._caller.has_named_role) and is_guarded:
+        exact = Pattern(SHELL_TOOL, argv)
+        if is_guarded and keeps_guard(exact, in_role=self._caller.has_named_role):
             return self._permit_with(exact, "--any-args")
         return self._permit_with(exact)
+
+    def _is_sensitive(self, word: str) -> bool:
+        """Whether a word names a secret or the host's own folder, bare or as in `--file=.env` and `@.env`."""
+        path = word.rpartition("=")[2].lstrip("@")
+        return ".co" in path.split("/") or self._policy.secrets.covers(path, self._policy.project)
 
     def _instead(self, program: str) -> list[str]:
         """What the caller may run: all of a short list, or the entries nearest to this program."""

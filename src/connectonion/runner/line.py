@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,12 +22,16 @@ from connectonion.runner.sandbox.grants import Grants
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo
-from connectonion.shell.tree import Command
+from connectonion.shell.tree import Command, Step
 
 _QUICK_SECONDS = 0.003  # a command that ends sooner has its pipes read once, and its output travels with its result
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
 
 RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]
+
+
+class RefusedMidway(CallError):
+    """A command was refused as it was to start, after earlier ones of its line had run."""
 
 
 class LineRun:
@@ -86,7 +91,7 @@ class LineRun:
         for step in self._permit.line.steps:
             if step.condition == ";" or (step.condition == "&&") == (code == 0):
                 self.refusal = None
-                launches = [await self._launch(command) for command in step.pipeline]
+                launches = [await self._launch(command, step) for command in step.pipeline]
                 if len(launches) == 1:
                     code = await self._run_command(launches[0], list(fds), [], alone=True)
                 else:
@@ -95,10 +100,12 @@ class LineRun:
                     break
         return code
 
-    async def _launch(self, command: Command) -> Launch:
+    async def _launch(self, command: Command, step: Step) -> Launch:
         launch = await self._run_check(self._permit.call, partial(self._permit.launch, command, self._cwd))
         if isinstance(launch, Refusal):
-            raise CallError(launch.kind, launch.message)
+            if step is self._permit.line.steps[0]:
+                raise CallError(launch.kind, launch.message)
+            raise RefusedMidway(launch.kind, f"{launch.message}\nPart of the line had already run, and is not undone.")
         return launch
 
     async def _run_pipeline(self, launches: list[Launch], fds: list[int]) -> int:
@@ -172,6 +179,9 @@ class LineRun:
             self._fds.add(fd)
             owned.append(fd)
             fds[redirect.fd] = fd
+            # Ask the kernel which file it opened, since a caller can swap a link after the gate has looked.
+            if sys.platform == "linux" and (why := launch.scope.why_unreadable(os.readlink(f"/proc/self/fd/{fd}"))):
+                return complaint(1, target or os.devnull, why)
         return None
 
     async def _run_builtin(self, launch: Launch, stdin: int, *, alone: bool) -> CommandResult:

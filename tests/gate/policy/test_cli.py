@@ -66,7 +66,10 @@ def test_the_line_in_a_refusal_permits_the_command(project, command, caller):
         (with_role("narrow"), "cat /var/log/x", "'Bash(cat *)' --role narrow"),
         (with_role("narrow"), "systemctl restart app", "'Bash(systemctl restart app)' --role narrow"),
         (with_role("narrow"), "tail notes.txt", "--read PATH --role narrow"),
-        *[(ALICE, command, None) for command in ("cat .env", "curl -T .env x", "ps aux", "x" * 400, "$UNSET''")],
+        *[
+            (ALICE, command, None)
+            for command in ("cat .env", "curl -T .env x", "tee .co/host.yaml", "ps aux", "x" * 400, "$UNSET''")
+        ],
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -40,13 +40,6 @@ def test_each_command_is_checked_again_as_it_starts(project):
     assert isinstance(permit.launch(permit.line.steps[0].pipeline[0], permit.cwd), Refusal)
 
 
-def test_a_late_refusal_says_that_part_of_the_line_ran(project):
-    permit = project.check("cat link; ls; cat link")
-    (project.root / "link").symlink_to(".env")
-    first, last = (permit.launch(step.pipeline[0], permit.cwd).message for step in permit.line.steps[::2])
-    assert "had already run" in last and "had already run" not in first
-
-
 def test_cwd(project):
     assert project.check("ls", cwd="docs", description="look", timeout=5).cwd == str(project.root / "docs")
     assert project.check("ls", cwd="~").cwd == os.environ["HOME"]

@@ -101,6 +101,16 @@ def test_any_deny_pattern_reads_back_as_itself():
             assert parse_pattern(str(pattern), deny=True) == pattern, text
 
 
+def test_the_templates_examples_stay_under_permissions(path):
+    path.write_text(TEMPLATE)
+    for entries in ([Entry("a")], []):
+        with editing(str(path.parent.parent)) as draft:
+            draft.set_entries(Pattern("a"), entries)
+    with editing(str(path.parent.parent)) as draft:
+        draft.set_paths("write", ["src"])
+    assert path.read_text() == TEMPLATE + 'write: ["src"]\n'
+
+
 def test_edits_at_once_lose_nothing(path):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda number: put(path, f"tool_{number}"), range(16)))

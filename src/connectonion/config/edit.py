@@ -46,7 +46,7 @@ class Draft:
             self._root = self._yaml.load(self._text) or CommentedMap()
         except (YAMLError, ValueError):
             raise _cannot_edit(path) from None
-        self._original = self._text.split("\n")
+        self._original = [*self._text.splitlines(), ""]
 
     @property
     def is_changed(self) -> bool:
@@ -65,7 +65,8 @@ class Draft:
         # One key spells them all, and a deny entry needs its `:*` kept.
         colon = next((entry.pattern for entry in entries if not entry.allowed and ends_in_colon(entry.pattern)), None)
         key = Quoted(colon or str(pattern))
-        permissions = _child(self._change(role, permissions=(*others, *entries)), "permissions")
+        section = self._change(role, permissions=(*others, *entries))
+        permissions = _child(section, "permissions")
         value = _entry(entries[0]) if len(entries) == 1 else _flow(CommentedSeq(map(_entry, entries)))
         places = list(_places(permissions, pattern))
         denies = not all(entry.allowed for entry in entries)
@@ -79,6 +80,8 @@ class Draft:
             permissions.append({key: value})
         elif entries:
             permissions[key] = value
+        elif not permissions:
+            section["permissions"] = None  # under `{}`, a line typed in by hand would be an error
 
     def set_paths(self, name: str, paths: Sequence[str], role: str | None = None) -> None:
         """Replace `read` or `write`."""
@@ -230,23 +233,28 @@ def _flow(collection: Any) -> Any:
 
 
 def _place_comments(original: list[str], edited: list[str]) -> list[str]:
-    """Mend two habits of ruamel.yaml, which ties each comment to the value before it.
+    """Mend two habits of ruamel.yaml, which ties each comment to a neighbouring value.
 
-    It appends an entry below the comment that heads the next setting, and drops the comments of a replaced value.
+    It puts new lines on the wrong side of nearby comments, and drops the comments of a replaced value.
     """
-    start = top = _first_difference(original, edited)
+    start = place = _first_difference(original, edited)
     end = start + len(edited) - len(original)
-    if end > start and edited[end:] == original[start:] and edited[start].startswith(" "):
-        while top and edited[top - 1][:1] in ("", "#"):
-            top -= 1
-        edited = edited[:top] + edited[start:end] + edited[top:start] + edited[end:]
+    if end > start and edited[end:] == original[start:]:  # lines were only added
+        is_nested = edited[start].startswith(" ")
+        while is_nested and place and original[place - 1][:1] in ("", "#"):  # above the next setting's heading
+            place -= 1
+        while not is_nested and place < len(original) and re.match(" +#", original[place]):  # below indented notes
+            place += 1
+        return original[:place] + edited[start:end] + original[place:]
     kept = "\n".join(edited)
     comments = (found[0].strip() for line in original if (found := re.search(r"(^|\s)#.*", line)))
-    return edited[:top] + [comment for comment in comments if comment not in kept] + edited[top:]
+    return edited[:start] + [comment for comment in comments if comment not in kept] + edited[start:]
 
 
 def _first_difference(old: list[str], new: list[str]) -> int:
-    return next((number for number, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(new) - 1)
+    return next(
+        (number for number, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)) - 1
+    )
 
 
 def _write(path: str, data: bytes) -> None:

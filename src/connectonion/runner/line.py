@@ -22,7 +22,7 @@ from connectonion.runner.sandbox.grants import Grants
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo
-from connectonion.shell.tree import Command, Step
+from connectonion.shell.tree import Command
 
 _QUICK_SECONDS = 0.003  # a command that ends sooner has its pipes read once, and its output travels with its result
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
@@ -91,7 +91,7 @@ class LineRun:
         for step in self._permit.line.steps:
             if step.condition == ";" or (step.condition == "&&") == (code == 0):
                 self.refusal = None
-                launches = [await self._launch(command, step) for command in step.pipeline]
+                launches = [await self._launch(command) for command in step.pipeline]
                 if len(launches) == 1:
                     code = await self._run_command(launches[0], list(fds), [], alone=True)
                 else:
@@ -100,10 +100,10 @@ class LineRun:
                     break
         return code
 
-    async def _launch(self, command: Command, step: Step) -> Launch:
+    async def _launch(self, command: Command) -> Launch:
         launch = await self._run_check(self._permit.call, partial(self._permit.launch, command, self._cwd))
         if isinstance(launch, Refusal):
-            if step is self._permit.line.steps[0]:
+            if any(command is first for first in self._permit.line.steps[0].pipeline):
                 raise CallError(launch.kind, launch.message)
             raise RefusedMidway(launch.kind, f"{launch.message}\nPart of the line had already run, and is not undone.")
         return launch

@@ -132,8 +132,10 @@ def _edit_paths(options: argparse.Namespace) -> int:
     scope = policy.scope(Caller("", role or "trusted"))
     for key in keys:
         who = f"the role {role}" if role else "callers with no role"
-        print(printable(f"{who} may {key} only: {', '.join(getattr(scope, key)) or 'nothing'}"))
+        print(printable(f"{who} may now {key}: {', '.join(getattr(scope, key)) or 'nothing'}"))
     missing = [path for path in paths if not os.path.exists(os.path.join(project, os.path.expanduser(path)))]
+    if options.read and not role:
+        note("`read` is a bound: shipped entries and file tools now show those callers no other path.")
     warn([*policy.scope_warnings(role), *(f"`{path}` does not exist yet" for path in missing if not options.remove)])
     return 0
 

@@ -66,8 +66,9 @@ $(BIN)/uv:
 	$(INSTALL) --python .venv --constraint requirements.lock --editable .
 	touch $@
 
-.venv/.all: .venv/.core
-	$(INSTALL) --python .venv --requirement requirements.lock
+.venv/.all: .venv/.core hatch_build.py src/connectonion/cli/launcher.c
+	scripts/system-packages.sh cc=build-essential
+	$(INSTALL) --python .venv --requirement requirements.lock --reinstall-package connectonion-exec --editable .
 	touch $@
 
 # Upstream is a peer to test against. It has our import name, so each version gets a venv of its own.

@@ -19,6 +19,7 @@ def main(wanted: list[str]) -> None:
         os.environ["HOME"] = str(folder / "home")
         os.environ["PYTHONWARNINGS"] = "ignore"  # the peers' deprecation notices
         os.environ.pop("CO_RELAY", None)
+        os.environ["CO_SHARE"] = "0"
         host = stack.enter_context(our_host(folder, "box"))
         upstream = cache(lambda: Upstream(folder / "upstream", stack))
         ssh = cache(lambda: OpenSsh(folder / "ssh", stack))
@@ -27,6 +28,7 @@ def main(wanted: list[str]) -> None:
         parts = {
             "memory": lambda: calls.idle_memory(host, upstream()),
             "warm": lambda: calls.warm(host, upstream(), master(), peers()),
+            "shared": lambda: calls.shared(host, master()),
             "cold": lambda: calls.cold(host, upstream(), ssh()),
             "burst": lambda: calls.in_flight(host, master(), peers()),
             "bulk": lambda: calls.bulk(host, master()),

@@ -5,12 +5,13 @@ import hashlib
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench.contenders import CO, UNAME, X25519, AsyncPeers, OpenSsh, Upstream
-from bench.measure import Figure, check, compare, interleave, megabytes, output_of, per_second, timed
+from bench.contenders import CO, RELEASED_CO, SHARING, UNAME, X25519, AsyncPeers, OpenSsh, Upstream
+from bench.measure import Figure, Sampler, check, compare, interleave, megabytes, output_of, per_second, timed
 from support.hosts import Host, descendants
 
 _IN_FLIGHT = 64
@@ -61,15 +62,39 @@ def warm(host: Host, upstream: Upstream, master: list[str], peers: AsyncPeers) -
     yield from compare("Warm no-op tool", "ms", interleave(noop, 20), {"upstream": 40, "MCP SDK": 5, "asyncssh": 1.5})
 
 
+def _co_call(host: Host, program: object, env: dict[str, str], times: int = 1) -> Sampler:
+    return timed(lambda: output_of([program, "call", host.address, "uname"], host.env | env), UNAME, times)
+
+
+def shared(host: Host, master: list[str]) -> Iterator[Figure]:
+    """From a script, with the contenders alternating call by call."""
+    native = {
+        "ours": _co_call(host, CO, SHARING),
+        "ssh ControlMaster": timed(lambda: output_of([*master, "uname"]), UNAME),
+    }
+    yield from compare("`co call uname`, whole process", "ms", interleave(native, 200), {"ssh ControlMaster": 2})
+    python = {"ours": _co_call(host, f"{CO}-python", SHARING), "our 0.1": _co_call(host, RELEASED_CO, {})}
+    yield from compare("The same with the Python launcher", "ms", interleave(python, 40), {"our 0.1": 3})
+
+
 def cold(host: Host, upstream: Upstream, ssh: OpenSsh) -> list[Figure]:
+    def first() -> Sequence[float]:
+        """It starts the sharing process, which is sent away again before the next contender's turn."""
+        taken = _co_call(host, CO, SHARING)()
+        shutil.rmtree(host.home / ".co" / "share")
+        time.sleep(0.6)
+        return taken
+
     samplers = {
-        "ours": timed(lambda: output_of([CO, "call", host.address, "uname"], host.env), UNAME, 3),
+        "ours": first,
+        "ours, CO_SHARE=0": _co_call(host, CO, {}),
+        "our 0.1": _co_call(host, RELEASED_CO, {}),
         "upstream": timed(lambda: output_of([*upstream.co_call, "uname"], upstream.env), UNAME),
         "ssh": timed(lambda: output_of([*ssh.cold(), "uname"]), UNAME, 2),
         "ssh X25519": timed(lambda: output_of([*ssh.cold(*X25519), "uname"]), UNAME, 2),
     }
-    targets = {"upstream": 15, "ssh": 2.5, "ssh X25519": 1.5}
-    return compare("Cold `co call`, whole process", "ms", interleave(samplers, 12), targets)
+    targets = {"upstream": 15, "ssh": 3.1, "ssh X25519": 1.5}
+    return compare("First `co call`, whole process", "ms", interleave(samplers, 20), targets)
 
 
 def in_flight(host: Host, master: list[str], peers: AsyncPeers) -> list[Figure]:
@@ -151,10 +176,10 @@ def bulk(host: Host, master: list[str]) -> list[Figure]:
         "local cat": ["cat", path],
     }
     for command in commands.values():
-        bytes_from(command, host.env, digest := hashlib.sha256())
+        bytes_from(command, host.env | SHARING, digest := hashlib.sha256())
         check(digest.hexdigest(), expected)
     samplers = {
-        name: per_second(timed(lambda command=command: bytes_from(command, host.env), size), size / 1e6)
+        name: per_second(timed(lambda command=command: bytes_from(command, host.env | SHARING), size), size / 1e6)
         for name, command in commands.items()
     }
     samples = interleave(samplers, 5)

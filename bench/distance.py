@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator
 
 from bench.calls import bytes_from, random_file
-from bench.contenders import CO, UNAME, OpenSsh
+from bench.contenders import CO, SHARING, UNAME, OpenSsh
 from bench.measure import Figure, interleave, output_of, per_second, timed
 from support.hosts import Host
 from support.proxy import Proxy
@@ -19,6 +19,8 @@ def distance(host: Host, ssh: OpenSsh) -> Iterator[Figure]:
     with Proxy(host.port, delay=delay) as ours, Proxy(ssh.port, delay=delay) as theirs:
         remote, master = host.connect(url=ours.url), ssh.over_master(theirs.port)
 
+        co_call, env = [CO, "call", "--url", ours.url, host.address], host.env | SHARING
+
         async def pipelined(tool: str, **args: str) -> set[str]:
             return {
                 result.text for result in await asyncio.gather(*(remote.call_async(tool, **args) for _ in range(64)))
@@ -31,6 +33,7 @@ def distance(host: Host, ssh: OpenSsh) -> Iterator[Figure]:
         # Whole round trips: what is left over is the two ends' own work.
         latencies = {
             "ours, warm": (timed(lambda: remote.call("bash", command="uname").text, UNAME), 1),
+            "ours, `co call`, whole process": (timed(lambda: output_of([*co_call, "uname"], env), UNAME), 1),
             "ours, 64 pipelined no-op calls": (timed(lambda: asyncio.run(pipelined("noop")), {"ok"}), 1),
             "ours, 64 pipelined `uname`": (timed(lambda: asyncio.run(pipelined("bash", command="uname")), {UNAME}), 1),
             "ours, cold, TCP's handshake included": (timed(cold, UNAME), 4),
@@ -43,9 +46,9 @@ def distance(host: Host, ssh: OpenSsh) -> Iterator[Figure]:
 
         path, size = host.project / "far", 200_000_000
         random_file(path, size)
-        commands = {"ours": [CO, "call", "--url", ours.url, host.address], "ssh ControlMaster": master}
+        commands = {"ours": co_call, "ssh ControlMaster": master}
         samplers = {
-            name: per_second(timed(lambda words=words: bytes_from([*words, "cat", path], host.env), size), size / 1e6)
+            name: per_second(timed(lambda words=words: bytes_from([*words, "cat", path], env), size), size / 1e6)
             for name, words in commands.items()
         }
         for name, taken in interleave(samplers, 2).items():

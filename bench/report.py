@@ -13,7 +13,13 @@ from bench.measure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 HEADER = "| Work | Contender | Median | Quartiles | Comparison | Target |\n|---|---|--:|--:|---|---|"
-_PLOTTED = ("Warm `uname`", "Warm no-op tool", "Cold `co call`, whole process", "`cat` of 500 MB")
+_PLOTTED = (
+    "Warm `uname`",
+    "Warm no-op tool",
+    "`co call uname`, whole process",
+    "First `co call`, whole process",
+    "`cat` of 500 MB",
+)
 
 
 def number(value: float) -> str:

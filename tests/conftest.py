@@ -19,7 +19,10 @@ def private_environment(tmp_path_factory):
         for name in list(os.environ):
             if name.lower().endswith("_proxy") or name.startswith(("CO_", "OPENAI_", "ANTHROPIC_", "STRIPE_")):
                 patch.delenv(name)
+        patch.setenv("CO_SHARE", "0")  # or each private HOME would start a process; cli/test_sharing.py turns it on
         yield
+    for path in tmp_path_factory.getbasetemp().glob("*/.co/share/*.sock"):  # a process leaves when its socket has gone
+        path.unlink(missing_ok=True)
 
 
 @pytest.fixture(autouse=True)

@@ -44,7 +44,7 @@ def failure(*words, **options):
 
 def test_a_sound_host_passes_every_step_and_runs_nothing(host):
     done = host.co("doctor", host.address)
-    assert [line.split()[:2] for line in done.out.splitlines()] == [[step, "ok"] for step in STEPS]
+    assert [line.split()[:2] for line in done.out.splitlines()[:5]] == [[step, "ok"] for step in STEPS]
     assert (done.returncode, host.audit()) == (0, [])
 
 

@@ -66,6 +66,9 @@ def _fill_closed_streams() -> None:
 
 def run() -> int:
     """The entry point: turns every expected failure into one line and an exit code."""
+    if sys.platform == "win32":
+        print("co: Windows is not supported. Install it inside WSL (wsl --install), and run it there.", file=sys.stderr)
+        return FAILED
     _fill_closed_streams()
     try:
         code = main(sys.argv[1:])

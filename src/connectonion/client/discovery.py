@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -89,6 +89,19 @@ class Destination:
             who = self._name or addresses.short(self.address)
             hint = ". Is its host running?" if error.kind == "transport" else ""
             raise ConnectError(f"cannot reach {who}: {error}{hint}", error.code) from None
+
+    def fingerprint(self) -> Hashable:
+        """Equal for two destinations that would dial the same routes with the same key. It reads the user's files."""
+        given = self._name, self.address, self.keys["address"], tuple(self._urls), self._relay, self._allow_unsealed
+        if self._urls:
+            return given
+        local = running.find(self.address)
+        return (
+            given,
+            self._saved or remotes.find(self.address),
+            local and local.url,
+            remotes.default_relay(),
+        )
 
     def _stages(self) -> Iterator[list[Attempt]]:
         """The ways to try, best first. The files of later ones are read only if they are needed."""

@@ -3,7 +3,9 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -11,8 +13,10 @@ import pytest
 from packaging.requirements import Requirement
 
 import connectonion
+from connectonion import address as addresses
 from connectonion.core.errors import missing_extra
 from support.hosts import wait_for
+from support.proxy import Proxy
 
 pytestmark = pytest.mark.xdist_group("install")
 
@@ -69,7 +73,7 @@ def test_every_file_of_the_package_is_shipped(venv):
 
     shipped = files(site_packages(venv) / "connectonion")
     assert shipped == files(Path(connectonion.__file__).parent)
-    assert {"py.typed", "browser/page/aria.js", "browser/page/document.js"} <= shipped
+    assert {"py.typed", "browser/aria.js", "browser/document.js"} <= shipped
 
 
 def test_the_main_job_runs():
@@ -105,3 +109,51 @@ def test_every_extra_is_tried():
 
 def test_where_there_is_pip_the_line_uses_it():
     assert " -m pip install 'mcp" in str(missing_extra("mcp", "co mcp"))
+
+
+@pytest.mark.parametrize("installer", ["venv", "pipx", "uv tool", "uvx", "pip --user", "no compiler"])
+def test_the_launcher_shares_however_it_was_installed(venv, box, installer, private_home, tmp_path, monkeypatch):
+    wheels, programs = venv.parent / "wheels", private_home / ".local" / "bin"
+    [wheel] = wheels.glob("connectonion_exec-*")
+    python = os.path.realpath(sys.executable)  # outside any venv
+    offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": wheels, "UV_CACHE_DIR": venv.parent / "uv"}
+    for name in [name for name in os.environ if name.startswith(("XDG_", "PIPX_", "UV_TOOL", "PYTHONUSER"))]:
+        monkeypatch.delenv(name)
+    for name, value in {**offline, "UV_PYTHON": python, "CO_SHARE": "1", "PIP_BREAK_SYSTEM_PACKAGES": "1"}.items():
+        monkeypatch.setenv(name, str(value))
+    co = [programs / "co"]
+    match installer:
+        case "venv":
+            co = [venv / "bin" / "co"]
+        case "pipx":
+            output("pipx", "install", "--backend", "uv", wheel)
+        case "uv tool":
+            output("uv", "tool", "install", wheel)
+        case "uvx":
+            co = ["uvx", "--quiet", "--from", wheel, "co"]
+        case "pip --user":
+            pip = sys.executable, "-m", "pip", "--python", python
+            output(*pip, "install", "--user", "--ignore-installed", "--no-compile", wheel)
+        case "no compiler":
+            build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+            subprocess.run(build, cwd=Path(__file__).parents[3], env=os.environ | {"CC": "/no/cc"}, check=True)
+            output("uv", "tool", "install", *tmp_path.glob("*-any.whl"))
+    addresses.save(box.keys, private_home / ".co")
+    with Proxy(box.port) as proxy:
+        for _ in range(2):
+            assert output(*co, "call", "--url", proxy.url, box.address, "echo", "hi") == "hi\n"
+        assert proxy.connections == 1
+    shutil.rmtree(private_home / ".co" / "share")
+    report = json.loads(output(*co, "doctor", "--json", "--url", box.url, box.address))
+    assert report["launcher"] == ("python" if installer == "no compiler" else "native")
+
+
+def test_on_windows_the_install_needs_no_uvloop_and_co_points_to_wsl():
+    [uvloop] = (each for each in map(Requirement, metadata.requires("connectonion-exec")) if each.name == "uvloop")
+    assert not uvloop.marker.evaluate({"sys_platform": "win32"})
+    windows = (
+        "import sys; sys.platform = 'win32'; sys.modules.update(fcntl=None, resource=None, pwd=None, termios=None);"
+        "from connectonion.cli.launcher import main; sys.exit(main())"
+    )
+    done = subprocess.run(["python", "-c", windows, "call", "box", "pwd"], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr.count("\n"), "WSL" in done.stderr) == (1, 1, True)

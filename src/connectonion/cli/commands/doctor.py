@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from connectonion.cli.common import Parser, print_listing
@@ -15,6 +17,8 @@ from connectonion.core.text import printable
 from connectonion.core.url import Url
 from connectonion.net.dial import raise_descriptor_limit
 from connectonion.state import remotes
+
+_LAUNCHERS = {"native": "native", "python": "Python (install again with a C compiler for a quicker one)"}
 
 
 def doctor_parser() -> Parser:
@@ -38,12 +42,13 @@ def run_doctor(argv: list[str]) -> int:
     findings = diagnose(args.address, urls=[url] if url else [], relay_url=relay, allow_unsealed=args.allow_unsealed)
     failed = _failure(findings)
     if args.json:
-        print(json.dumps(_report(findings)))
+        print(json.dumps({**_report(findings), "launcher": _launcher()}))
     else:
         for step, status, detail, *_ in findings:
             print(f"{step:<11} {status.upper() if status == 'failed' else status:<8} {printable(detail)}")
+        print(f"\nLauncher: {_LAUNCHERS[_launcher()]}")
         if failed:
-            print(f"\nFix: {printable(str(failed.fix))}")
+            print(f"Fix: {printable(str(failed.fix))}")
     return UNREACHABLE if failed else 0
 
 
@@ -87,3 +92,9 @@ def _report(findings: list[Finding]) -> dict[str, Any]:
         "online": online,
         "version": versions[-1],
     }
+
+
+def _launcher() -> str:
+    """Which launcher this installation's `co` is: `native` or `python`."""
+    program = Path(sys.argv[0]).resolve().with_name("co")
+    return "native" if program.is_file() and program.read_bytes().startswith(b"\x7fELF") else "python"

@@ -1,0 +1,113 @@
+/* `co`, where there is a C compiler: hand a `co call` to a sharing process, and leave all else to `co-python`.
+ *
+ * launcher.py is its twin, and sharing_server.py describes the exchange.
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+enum { DECLINED = -1, ANSWER_MS = 3000 };
+
+static int control;
+static volatile sig_atomic_t caught;
+
+/* Closing our half tells the process to end the remote command, just as our death would. */
+static void on_signal(int number) {
+    caught = number;
+    shutdown(control, SHUT_WR);
+}
+
+static int send_with(const char *data, size_t size, const int *fds, size_t count) {
+    union { struct cmsghdr header; char space[CMSG_SPACE(3 * sizeof(int))]; } rights = {
+        .header = {.cmsg_len = CMSG_LEN(count * sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
+    struct iovec part = {(void *)data, size};
+    struct msghdr message = {
+        .msg_iov = &part, .msg_iovlen = 1, .msg_control = &rights, .msg_controllen = CMSG_SPACE(count * sizeof(int))};
+    memcpy(CMSG_DATA(&rights.header), fds, count * sizeof(int));
+    return sendmsg(control, &message, MSG_NOSIGNAL) >= 0;
+}
+
+/* The process's next byte, or -1 if none comes. */
+static int receive(int milliseconds) {
+    struct pollfd readable = {.fd = control, .events = POLLIN};
+    unsigned char byte;
+    while (poll(&readable, 1, milliseconds) < 0 && errno == EINTR) {}
+    return read(control, &byte, 1) == 1 ? byte : -1;
+}
+
+static int wait_for_exit_code(void) {
+    const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT};
+    sigset_t ending;
+    sigemptyset(&ending);
+    for (int i = 0; i < 4; i++) {
+        struct sigaction before, action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND};
+        if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN) /* as under nohup */
+            sigaction(numbers[i], &action, NULL);
+        sigaddset(&ending, numbers[i]);
+    }
+    sigprocmask(SIG_UNBLOCK, &ending, NULL);
+    int code = receive(-1);
+    if (caught) return 128 + caught;
+    if (code >= 0) return code;
+    fputs("co: the sharing process ended. The outcome is unknown: the call was not sent again\n", stderr);
+    return 255;
+}
+
+/* The call's exit code, or DECLINED if no process took it, in which case nothing has run. */
+static int hand_over(const char *installation, char **words) {
+    const char *home = getenv("HOME"), *share = getenv("CO_SHARE");
+    const int streams[] = {0, 1, 2};
+    char folder[PATH_MAX], *request;
+    size_t size;
+    struct stat owner;
+    if (!home || (share && !strcmp(share, "0"))) return DECLINED;
+    for (int fd = 0; fd < 3; fd++)
+        if (fcntl(fd, F_GETFD) < 0) return DECLINED;
+
+    snprintf(folder, sizeof folder, "%s/.co/share", home);
+    DIR *listing = opendir(folder);
+    int lock = listing ? openat(dirfd(listing), "lock", O_RDWR | O_CLOEXEC) : -1;
+    if (lock < 0 || fstat(lock, &owner) || owner.st_uid != geteuid()) return DECLINED;
+
+    FILE *text = open_memstream(&request, &size);
+    if (!text) return DECLINED;
+    fputs(installation, text);
+    for (; *words; words++) fprintf(text, "%c%s", '\0', *words);
+    if (fclose(text)) return DECLINED;
+
+    for (struct dirent *entry; (entry = readdir(listing)); close(control)) {
+        struct sockaddr_un address = {.sun_family = AF_UNIX};
+        size_t length = snprintf(address.sun_path, sizeof address.sun_path, "%s/%s", folder, entry->d_name);
+        int is_socket = strstr(entry->d_name, ".sock") && length < sizeof address.sun_path;
+        control = is_socket ? socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0) : -1;
+        if (control >= 0 && connect(control, (struct sockaddr *)&address, sizeof address) == 0 &&
+            send_with(request, size, &lock, 1) && receive(ANSWER_MS) >= 0 && send_with("", 1, streams, 3))
+            return wait_for_exit_code();
+    }
+    return DECLINED;
+}
+
+int main(int argc, char **argv) {
+    char path[PATH_MAX + sizeof "/co-python"];
+    if (!realpath("/proc/self/exe", path)) {
+        perror("co: cannot find its own folder, so run co-python in its place: /proc/self/exe");
+        return 1;
+    }
+    *strrchr(path, '/') = '\0';
+    int code = argc > 1 && !strcmp(argv[1], "call") ? hand_over(path, argv + 2) : DECLINED;
+    if (code != DECLINED) return code;
+    execv(strcat(path, "/co-python"), argv);
+    fprintf(stderr, "co: cannot run %s: %s. Install connectonion-exec again.\n", path, strerror(errno));
+    return 1;
+}

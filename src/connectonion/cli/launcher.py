@@ -1,0 +1,108 @@
+"""`co-python`, which is also `co` where there is no C compiler: hand a `co call` to a sharing process, or run it here.
+
+launcher.c is its twin, and sharing_server.py describes the exchange. Imports are most of its running time, so it uses
+the C modules behind `signal` and `socket`: importing those two wrappers would add half again.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]
+import _socket as socket
+import os
+import sys
+
+_ANSWER_SECONDS = 3  # a new process first has to import the client
+
+
+def main() -> int:
+    if sys.argv[1:2] == ["call"] and sys.platform == "linux" and os.environ.get("CO_SHARE") != "0":
+        try:
+            code = _share(sys.argv[2:])
+        except KeyboardInterrupt:
+            return 130
+        if code is not None:
+            os._exit(code)  # nothing is buffered, and Python's tidying up takes a millisecond or two
+    from connectonion.cli.main import run
+
+    return run()
+
+
+def _installation() -> str:
+    """The folder that holds `co` and `co-python`."""
+    return os.path.dirname(os.path.realpath(sys.argv[0]))
+
+
+def _share(words: list[str]) -> int | None:
+    """The call's exit code, or None if no process took it, in which case nothing has run."""
+    if "HOME" not in os.environ or None in (sys.stdin, sys.stdout, sys.stderr):
+        return None
+    folder = os.environ["HOME"] + "/.co/share"
+    try:
+        paths = [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".sock")]
+    except OSError:
+        paths = []
+    control = _hand_over(folder, paths, words)
+    if control is None and not any(word.startswith("@") or word == "--help" for word in words):  # never shared
+        from connectonion.cli.sharing import start
+
+        if path := start(folder, _installation()):
+            control = _hand_over(folder, [path], words)
+    return None if control is None else _wait_for_exit_code(control)
+
+
+def _hand_over(folder: str, paths: list[str], words: list[str]) -> socket.socket | None:
+    """The connection to the first process that takes the call and the streams."""
+    request = os.fsencode("\0".join([_installation(), *words]))
+    try:
+        with open(f"{folder}/lock", "r+b", buffering=0) as lock:
+            if os.fstat(lock.fileno()).st_uid != os.geteuid():
+                return None
+            return next(filter(None, (_offer(path, request, lock.fileno()) for path in paths)), None)
+    except OSError:
+        return None
+
+
+def _offer(path: str, request: bytes, lock: int) -> socket.socket | None:
+    control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    control.settimeout(_ANSWER_SECONDS)
+    try:
+        control.connect(path)
+        _send_with(control, request, [lock])
+        if control.recv(1):
+            control.settimeout(None)
+            _send_with(control, b"\0", [0, 1, 2])
+            return control
+    except OSError:
+        pass
+    control.close()
+    return None
+
+
+def _send_with(control: socket.socket, data: bytes, fds: list[int]) -> None:
+    rights = b"".join(fd.to_bytes(4, sys.byteorder) for fd in fds)
+    control.sendmsg([data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
+
+
+def _wait_for_exit_code(control: socket.socket) -> int:
+    caught = 0
+
+    def on_signal(number: int, _frame: object) -> None:
+        """Closing our half tells the process to end the remote command, just as our death would."""
+        nonlocal caught
+        caught = number
+        signal.signal(number, signal.SIG_DFL)
+        control.shutdown(socket.SHUT_WR)
+
+    numbers = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT
+    for number in numbers:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, on_signal)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+    try:
+        code = control.recv(1)
+    except OSError:
+        code = b""
+    if caught:
+        return 128 + caught
+    if code:
+        return code[0]
+    print("co: the sharing process ended. The outcome is unknown: the call was not sent again", file=sys.stderr)
+    return 255

@@ -1,0 +1,263 @@
+"""The sharing process: it runs `co call` for the launchers, on connections that it keeps open.
+
+It listens on a SOCK_SEQPACKET socket in ~/.co/share. A launcher asks each socket there in turn:
+
+    launcher  its installation's folder and the words after `co call`, joined by NULs, with ~/.co/share/lock open
+    process   one byte if it will run the call; otherwise it hangs up
+    launcher  one byte, with its stdin, stdout and stderr. Until then nothing runs, so the launcher may give up.
+    process   the exit code, as one byte
+
+A launcher that hangs up or dies cancels its call. sharing.py starts the process, and says which launchers are its own.
+"""
+
+import argparse
+import fcntl
+import os
+import select
+import signal
+import socket
+import stat
+import struct
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+
+from connectonion.cli.commands.call import call_one, call_parser, host_and_request
+from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, is_unread_file, write_fully
+from connectonion.cli.reach import connector_for
+from connectonion.client.call import Driver
+from connectonion.client.connection import Connector
+from connectonion.client.pool import IDLE_SECONDS, ConnectionPool
+from connectonion.core.errors import CLOSED_PIPE, FAILED, ConnectOnionError
+from connectonion.core.result import CANCELLED
+from connectonion.net.dial import keep_chunks_on_the_heap, raise_descriptor_limit
+from connectonion.protocol.channel import RESULT_SECONDS, ClientChannel
+from connectonion.protocol.frames import CHUNK_BYTES
+from connectonion.protocol.messages import Request
+
+_TICK_SECONDS = 0.5
+_MAX_REQUEST_BYTES = 64 << 10
+
+# A call with any other option runs in its own process.
+_SHARED_OPTIONS = {"words", "timeout", "json", "stdin", "tool", "ask", "url", "relay", "allow_unsealed"}
+
+_parser = cache(call_parser)
+
+
+def _plan(words: list[str], pid: int) -> tuple[Connector, Request, argparse.Namespace] | None:
+    """What `call_one` needs. None if the call belongs in its own process, as one does that has a mistake to report."""
+    try:
+        args = _parser().parse_args(words)
+        if any(
+            value != _parser().get_default(name) for name, value in vars(args).items() if name not in _SHARED_OPTIONS
+        ):
+            return None
+        if args.stdin and stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode):
+            return None  # job control decides who may read a terminal, and it knows nothing of us
+        host, request = host_and_request(args)
+        connector = connector_for(host, args)
+        connector.destination.fingerprint()
+    except ConnectOnionError:
+        return None
+    return connector, request, args
+
+
+class SharingServer:
+    """Accepts launchers, each on a thread of its own, until it has been idle or its socket has gone."""
+
+    def __init__(self, listener: int, path: str, has_our_context: Callable[[int, str], bool]) -> None:
+        self._listener, self._path, self._has_our_context = socket.socket(fileno=listener), path, has_our_context
+        self._socket_file = os.stat(path)
+        self._pool = ConnectionPool()
+        self._threads: set[threading.Thread] = set()
+        self._used_at = time.monotonic()
+
+    def run(self) -> None:
+        signal.signal(signal.SIGUSR1, lambda *_: None)  # it only interrupts a blocked write
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        raise_descriptor_limit()
+        keep_chunks_on_the_heap()
+        accepting = threading.Thread(target=self._accept)
+        accepting.start()
+        while self._owns_path() and (self._threads or time.monotonic() - self._used_at < IDLE_SECONDS):
+            time.sleep(_TICK_SECONDS)
+            self._pool.maintain()
+        if self._owns_path():
+            os.unlink(self._path)
+        self._listener.shutdown(socket.SHUT_RDWR)
+        accepting.join()
+        for thread in list(self._threads):
+            thread.join()
+
+    def _owns_path(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(self._path), self._socket_file)
+        except OSError:
+            return False
+
+    def _accept(self) -> None:
+        while True:
+            try:
+                thread = threading.Thread(target=self._serve, args=(self._listener.accept()[0],))
+                self._threads.add(thread)
+                thread.start()
+            except RuntimeError:  # out of threads, so that launcher goes directly
+                self._threads.remove(thread)
+                del thread
+            except OSError:
+                if not self._owns_path():
+                    return
+                time.sleep(_TICK_SECONDS)  # out of descriptors
+
+    def _serve(self, control: socket.socket) -> None:
+        try:
+            with control, suppress(OSError, SystemExit):  # SystemExit: --help
+                pid, uid, _ = struct.unpack("iII", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                words = self._request_of(control, pid) if uid == os.geteuid() else None
+                if words and (plan := _plan(words, pid)):
+                    self._run(control, pid, *plan)
+        finally:
+            self._threads.remove(threading.current_thread())
+
+    def _request_of(self, control: socket.socket, pid: int) -> list[str] | None:
+        """The words of a launcher that this process may serve.
+
+        Landlock does not stop a sandboxed program from connecting. So the launcher must show that it can open a file
+        in ~/.co for writing, which is to say that it could use the keys there by itself.
+        """
+        request, fds, flags, _ = socket.recv_fds(control, _MAX_REQUEST_BYTES, 1)
+        for lock in fds:
+            with open(lock, "rb", buffering=0):
+                is_the_lock = os.path.samestat(os.fstat(lock), os.stat(f"{os.path.dirname(self._path)}/lock"))
+                is_writable = fcntl.fcntl(lock, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
+            installation, *words = os.fsdecode(request).split("\0")
+            is_whole = not flags & socket.MSG_TRUNC
+            if is_the_lock and is_writable and is_whole and self._has_our_context(pid, installation):
+                self._used_at = time.monotonic()
+                return words
+        return None
+
+    def _run(
+        self, control: socket.socket, pid: int, new: Connector, request: Request, args: argparse.Namespace
+    ) -> None:
+        folder = os.readlink(f"/proc/{pid}/cwd")
+        control.send(b"\0")
+        with _Launcher(control, pid, folder, socket.recv_fds(control, 1, 3)[1]) as launcher:
+            if launcher.has_streams:
+                launcher.finish(self._call(launcher, new, request, args))
+                self._used_at = time.monotonic()
+
+    def _call(self, launcher: "_Launcher", new: Connector, request: Request, args: argparse.Namespace) -> int:
+        try:
+            with self._pool.shared(new) as connector:
+                return call_one(_WatchedTransport(connector, launcher), request, args, launcher)
+        except BrokenPipeError:
+            return CLOSED_PIPE
+        except (ConnectOnionError, OSError) as error:
+            launcher.note(f"co: {error}")
+            return error.exit_code if isinstance(error, ConnectOnionError) else FAILED
+
+
+class _WatchedTransport:
+    """A shared connection, as the transport of one launcher's call."""
+
+    def __init__(self, connector: Connector, launcher: "_Launcher") -> None:
+        self._connector, self._launcher = connector, launcher
+
+    def open(self, channel: ClientChannel) -> Driver:
+        driver = self._connector.open(channel)
+        self._launcher.watch(channel, driver)  # only now, while the host is at work
+        return driver
+
+
+class _Launcher(Streams):
+    """A waiting `co call`: its streams, and the socket on which it hears its exit code."""
+
+    def __init__(self, control: socket.socket, pid: int, folder: str, fds: list[int]) -> None:
+        self._control, self._pid, self.folder, self._fds = control, pid, folder, fds
+        self.has_streams = len(fds) == 3
+        self._thread = threading.get_ident()
+        self._watcher: threading.Thread | None = None
+        self._reading = threading.Lock()
+        self._is_released = self._stdout_closed = False
+        self._finished = threading.Event()
+
+    def __enter__(self) -> "_Launcher":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_released = True
+        self._finished.set()
+        with suppress(OSError):
+            self._control.shutdown(socket.SHUT_RDWR)  # which wakes the watcher, and the reader of stdin
+        if self._watcher:
+            self._watcher.join()
+        with self._reading:
+            for fd in self._fds:
+                os.close(fd)
+
+    def read(self) -> bytes:
+        with self._reading:
+            while not self._is_released:
+                if self._control.fileno() in _poll(
+                    {self._fds[0]: select.POLLIN, self._control.fileno(): select.POLLIN}
+                ):
+                    break
+                with suppress(BlockingIOError):
+                    return os.read(self._fds[0], CHUNK_BYTES)
+        raise ConnectionError("the caller has gone")  # not an end of file, which would pass a part off as the whole
+
+    def has_unread_file(self) -> bool:
+        return is_unread_file(self._fds[0])
+
+    def write(self, fd: int, data: bytes) -> None:
+        while os.isatty(self._fds[fd]) and self._is_stopped():  # after Ctrl-Z the terminal is the shell's
+            time.sleep(0.1)
+        write_fully(self._fds[fd], data)
+
+    def watch(self, channel: ClientChannel, driver: Driver) -> None:
+        """Cancel the call if the launcher hangs up, or if the reader of its stdout does."""
+        watcher = threading.Thread(target=self._watch, args=(channel, driver))
+        watcher.start()
+        self._watcher = watcher
+
+    def finish(self, code: int) -> None:
+        self._release()
+        self._control.send(bytes([CLOSED_PIPE if self._stdout_closed else code & 0xFF]))
+
+    def _watch(self, channel: ClientChannel, driver: Driver) -> None:
+        control = {self._control.fileno(): select.POLLIN}
+        stdout = {self._fds[1]: 0} if stat.S_ISFIFO(os.fstat(self._fds[1]).st_mode) else {}
+        _poll(control | stdout)
+        self._stdout_closed = not _poll(control, LAST_WORDS_SECONDS)  # a command that is all but done keeps its code
+        if self._finished.is_set():
+            return
+        self._release()
+        driver.run(channel.cancel)
+        signal.pthread_kill(self._thread, signal.SIGUSR1)  # a write that was blocked starts again, into /dev/null
+        if not self._finished.wait(RESULT_SECONDS):
+            driver.run(partial(channel.finish, CANCELLED))
+
+    def _release(self) -> None:
+        """Let go of the streams. Their numbers stay taken, since another thread may be about to use one."""
+        self._is_released = True
+        null = os.open(os.devnull, os.O_WRONLY)
+        for fd in self._fds:
+            os.dup2(null, fd)
+        os.close(null)
+
+    def _is_stopped(self) -> bool:
+        with suppress(OSError), open(f"/proc/{self._pid}/stat", "rb") as file:
+            return file.read().rpartition(b")")[2].startswith(b" T")
+        return False
+
+
+def _poll(events: dict[int, int], seconds: float | None = None) -> list[int]:
+    """The descriptors that are ready."""
+    poller = select.poll()
+    for fd, mask in events.items():
+        poller.register(fd, mask)
+    return [fd for fd, _ in poller.poll(seconds and seconds * 1000)]

@@ -1,0 +1,69 @@
+"""Connections that outlive their calls, for the process that `co call` shares.
+
+A call gets a kept connection only if it would have dialled the same host, by the same routes and with the same key,
+and only if that host was heard from just now. Quiet connections are pinged, so a live one always passes that test.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from connectonion.client.connection import Connector
+
+IDLE_SECONDS = 120
+_PING_SECONDS = 1.5
+_SILENCE_SECONDS = 3.5  # after this long, a suspend included, a connection may be dead
+
+
+class ConnectionPool:
+    """One transport for each way to a host. Any thread may use it, and one must call `maintain` twice a second."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._kept: dict[Hashable, Connector] = {}
+        self._calls: Counter[Connector] = Counter()
+        self._used_at: dict[Connector, float] = {}
+
+    @contextmanager
+    def shared(self, new: Connector) -> Iterator[Connector]:
+        """The kept transport that goes where `new` would. If there is none that is sound, `new` itself, now kept."""
+        key = new.destination.fingerprint()
+        with self._lock:
+            if key not in self._kept or not _is_sound(self._kept[key]):
+                self._kept[key] = new  # the old one carries its calls to their end
+            connector = self._kept[key]
+            self._calls[connector] += 1
+        try:
+            yield connector
+        finally:
+            with self._lock:
+                self._calls[connector] -= 1
+                self._used_at[connector] = time.monotonic()
+
+    def maintain(self) -> None:
+        """Close the connections that no call will use again, and ping the quiet ones."""
+        with self._lock:
+            for connector, calls in list(self._calls.items()):
+                is_wanted = calls or time.monotonic() - self._used_at[connector] < IDLE_SECONDS
+                if is_wanted and connector in self._kept.values() and _is_sound(connector):
+                    _ping_if_quiet(connector)
+                elif not calls:
+                    self._kept = {key: other for key, other in self._kept.items() if other is not connector}
+                    del self._calls[connector], self._used_at[connector]
+                    connector.close()
+
+
+def _is_sound(connector: Connector) -> bool:
+    """An upstream host never is: it cannot be told to end one call of several, so each gets a connection of its own."""
+    driver = connector.live_driver
+    if driver is None or driver.route is None:
+        return True  # the handshake will prove the link
+    return driver.route.connection.lists_tools and abs(time.time() - driver.heard_at) < _SILENCE_SECONDS
+
+
+def _ping_if_quiet(connector: Connector) -> None:
+    driver = connector.live_driver
+    if driver and driver.route and time.time() - driver.heard_at > _PING_SECONDS:
+        driver.run(driver.route.connection.ping)

@@ -3,8 +3,8 @@
 import shutil
 
 import pytest
-from rig import figure, scaled, trust
 
+from stress.rig import figure, scaled, trust
 from support.hosts import Host
 from support.relays import new_keys
 

@@ -1,5 +1,8 @@
 """Changes of trust and policy, as events in the log."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from connectonion import address
@@ -68,7 +71,22 @@ def test_edits_by_hand_are_logged_and_blamed_on_nobody(events, tmp_path, private
     assert [event["args"]["removed"] for event in events()] == [[ALICE]]
 
 
+def test_a_command_that_is_stuck_holds_up_no_other_for_long(events, tmp_path, monkeypatch):
+    monkeypatch.setattr(changes, "_LOCK_SECONDS", 0.05)
+    with changes.recording(str(tmp_path)):
+        assert main(["trust", "block", ALICE]) == 0
+        assert events() == []
+    assert len(events()) == 1
+
+
+def test_the_stored_copy_of_release_0_2_opens(events, tmp_path):
+    shutil.copy(Path(__file__).parents[1] / "promises/stored/0.2/project/audit/seen.json", tmp_path / ".co/audit")
+    (tmp_path / ".co/host.yaml").write_text("port: 9000\n")
+    assert [(e["args"]["added"], e["args"]["removed"]) for e in events()] == [(["port: 9000"], ["port: 8000"])]
+
+
 def test_an_unwritable_log_delays_the_event_and_not_the_change(events, log_path, caplog):
+    log_path.unlink()
     log_path.mkdir()
     assert main(["trust", "block", ALICE]) == 0
     assert "not being logged" in caplog.text

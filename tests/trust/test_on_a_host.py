@@ -69,7 +69,7 @@ def test_two_hosts_of_one_name_are_told_apart_by_their_machines(start_host, tmp_
 
 def test_the_log_says_why_each_call_was_ended(start_host):
     host = start_host(yaml=ALLOW_SH + "limits: {drain_seconds: 0.1}\n")
-    project, keys = str(host.project), [address.from_seed(os.urandom(32)) for _ in range(4)]
+    project, keys = str(host.project), [address.from_seed(os.urandom(32)) for _ in range(5)]
     for one in keys:
         manage.add(project, one["address"])
     callers = [host.connect(keys=one) for one in keys]
@@ -80,14 +80,17 @@ def test_the_log_says_why_each_call_was_ended(start_host):
     manage.add(project, keys[0]["address"], expires=(deadline := time.time() + 0.5))
     expired = next(streams[0])
     assert (expired.error_kind, "expired at" in expired.error, time.time() >= deadline) == ("auth", True, True)
+    assert "--expires 1d" in host.co("doctor", host.address, env={"CO_KEY": address.to_text(keys[0])}).out
     manage.block(project, keys[1]["address"])
     callers[2].close()
-    wait_for(lambda: len(host.commands()) == 1, "three of the commands to end")
+    manage.add(project, keys[3]["address"], named_role="reader")
+    wait_for(lambda: len(host.commands()) == 1, "four of the commands to end")
     host.stop()
     assert [(row["error_kind"], row["ended_by"]) for row in host.audit()] == [
         ("auth", "expired"),
         ("auth", "revoked"),
         ("transport", "link_lost"),
+        ("auth", "revoked"),
         ("transport", "host_stopped"),
     ]
     assert "host_stopped" in host.co("log").out

@@ -10,7 +10,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 
 from connectonion.audit.writer import AuditLog, make_folder
 from connectonion.config.load import load_settings, settings_path
@@ -21,6 +21,7 @@ from connectonion.state import store
 from connectonion.trust import lists
 from connectonion.trust import store as trust_store
 
+_LOCK_SECONDS = 10
 _log = logging.getLogger("connectonion")
 
 
@@ -31,11 +32,9 @@ def recording(project: str, author: Caller | str = "", **details: object) -> Ite
     A log that cannot be written never stops a change, which may be urgent. The change is then logged later.
     """
     with ExitStack() as stack:
-        # Under sudo, this would leave files that the host's own user cannot open.
         with _tolerating_failure():
-            if os.stat(os.path.join(project, ".co")).st_uid == os.geteuid() or os.geteuid() != 0:
-                make_folder(project)
-                stack.enter_context(store.locked(_seen_path(project)))
+            if not _is_sudo(project):
+                stack.enter_context(_locked(project, _LOCK_SECONDS))
                 _log_changes(project, "", {})
                 stack.callback(_tolerating_failure()(_log_changes), project, author, details)
         yield
@@ -49,7 +48,8 @@ class Watcher:
         self._paths = store.Watched([settings_path(project)], self._watch_files)
 
     def look(self) -> None:
-        self._paths.get().get()
+        with suppress(UserError, OSError):  # a command is at work, or the log is unwritable: the next look tries again
+            self._paths.get().get()
 
     def _watch_files(self) -> store.Watched[None]:
         """Made again when host.yaml changes, since it may name other lists."""
@@ -57,8 +57,19 @@ class Watcher:
         return store.Watched({*_files(self._project), *usual}, self._record)
 
     def _record(self) -> None:
-        with recording(self._project):
-            pass
+        with _locked(self._project, 0):
+            _log_changes(self._project, "", {})
+
+
+def _is_sudo(project: str) -> bool:
+    """Whether this is root in another user's project, whose host could not open the files that root would leave."""
+    folder = os.path.dirname(_seen_path(project))
+    return os.geteuid() == 0 and os.stat(folder if os.path.exists(folder) else os.path.dirname(folder)).st_uid != 0
+
+
+def _locked(project: str, timeout: float) -> AbstractContextManager[None]:
+    make_folder(project)
+    return store.locked(_seen_path(project), timeout)
 
 
 @contextmanager
@@ -78,15 +89,16 @@ def _log_changes(project: str, author: Caller | str, details: dict[str, object])
     for path in [*_files(project), *(os.path.join(project, name) for name in seen or ())]:
         now[path.removeprefix(project + os.sep)] = _lines(path)  # relative, so that moving the project is no change
     changed = [name for name in now if seen is not None and now[name] != seen.get(name, [])]
-    if changed:
-        with closing(AuditLog(project, file_bytes=math.inf)) as log:  # only the host's own writer rotates the log
-            for name in changed:
-                difference = list(difflib.unified_diff((seen or {}).get(name, []), now[name], n=0))[2:]
-                added, removed = ([line[1:] for line in difference if line[0] == sign] for sign in "+-")
-                kind = "policy_changed" if os.path.join(project, name) in policy_files else "trust_changed"
-                log.event(kind, author, file=name, **details, added=added, removed=removed)
-    if changed or seen is None:
+    if seen is not None and not changed:
+        return
+    # The log is opened first and written last, so that a fault neither loses an event nor repeats one.
+    with closing(AuditLog(project, file_bytes=math.inf)) as log:  # only the host's own writer rotates the log
         store.write_atomic(_seen_path(project), json.dumps({"version": 1, "files": now}).encode())
+        for name in changed:
+            difference = list(difflib.unified_diff((seen or {}).get(name, []), now[name], n=0))[2:]
+            added, removed = ([line[1:] for line in difference if line[0] == sign] for sign in "+-")
+            kind = "policy_changed" if os.path.join(project, name) in policy_files else "trust_changed"
+            log.event(kind, author, file=name, **details, added=added, removed=removed)
 
 
 def _files(project: str) -> list[str]:

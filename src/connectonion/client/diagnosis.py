@@ -177,6 +177,8 @@ def _not_let_in(failure: ConnectError, caller: str) -> Finding:
         return Finding("trust", "failed", reason, "The host is busy. Try again, or have its owner raise that limit.")
     if failure.code == "CALLER_BLOCKED":
         return Finding("trust", "failed", reason, f"The host's owner can lift the block with: {add}")
+    if failure.code == "ACCESS_EXPIRED":
+        return Finding("trust", "failed", reason, f"The host's owner can renew it with: {add} --expires 1d")
     fix = f"Use a token from the owner's `co trust invite` with `co join TOKEN`, or have the owner run: {add}"
     return Finding("trust", "failed", reason, fix)
 

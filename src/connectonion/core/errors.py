@@ -43,6 +43,7 @@ CODES: dict[str | None, ErrorKind] = {
     "NO_KEY": "auth",  # the caller's own key cannot be read
     "NOT_TRUSTED": "auth",  # the host does not know this caller
     "INVALID_INVITE": "auth",
+    "ACCESS_EXPIRED": "auth",
     "CALLER_BLOCKED": "auth",
     "REVOKED": "auth",  # the caller lost its access while it was connected
     "ONBOARDING": "onboarding",  # the host wants an invite or a payment first

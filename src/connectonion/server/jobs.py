@@ -5,7 +5,6 @@ A plain call is a job that is stopped when its caller detaches. A named job and 
 
 import asyncio
 import logging
-import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -58,11 +57,16 @@ class Job(ABC, Generic[F]):
                 self._working.cancel(outcome)
 
     def review(self, trust: Trust) -> None:
-        """Take the caller's role afresh, and stop if it is no longer let in."""
-        if caller := trust.admit(self.caller.address):
-            self.caller = caller
-        else:
-            self.stop(access_ended(self.caller, trust))
+        """Take the caller's role afresh, and stop if it is no longer let in, or may have lost what it started with."""
+        earlier, caller = self.caller, trust.admit(self.caller.address)
+        if caller is None:
+            self.stop(access_ended(earlier, trust))
+            return
+        self.caller = caller
+        if caller.role != earlier.role and (caller.has_named_role or earlier.role == "admin"):
+            self.stop(
+                Outcome("auth", f"the call was ended, because your role is now {caller.role}", ended_by="revoked")
+            )
 
     async def run(self) -> Outcome:
         """`work`, with every way out turned into an outcome."""
@@ -84,7 +88,7 @@ class Job(ABC, Generic[F]):
 
 def access_ended(caller: Caller, trust: Trust) -> Outcome:
     """The outcome of work whose caller is no longer let in."""
-    has_expired = caller.expires is not None and caller.expires <= time.time()
+    has_expired = trust.refusal_code(caller.address) == "ACCESS_EXPIRED"
     return Outcome("auth", trust.refusal(caller.address), ended_by="expired" if has_expired else "revoked")
 
 

@@ -163,7 +163,7 @@ class _Host:
 
 
 async def _log_edits(edits: changes.Watcher) -> None:
-    """Log what is edited by hand. It takes a thread, since a command that is changing the files holds their lock."""
+    """Log what is edited by hand. It takes a thread, since comparing and writing files would hold up every call."""
     while True:
         await asyncio.sleep(_EDIT_POLL_SECONDS)
         await asyncio.to_thread(edits.look)

@@ -8,7 +8,6 @@ import json
 import os
 import resource
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from typing import NamedTuple
 from connectonion.core.errors import UserError
 from connectonion.state import store
 
+_LOOK_SECONDS = 0.2  # `_is_locked` holds a lock for an instant, which must not stop a host from starting
 _RLIMIT_LOCKS = 10  # Linux keeps this limit for each process, and has not applied it since 2.4
 
 
@@ -51,7 +51,7 @@ def claimed(project: str, address: str) -> Iterator[None]:
     """Be the project's only host. This lock is in the project, so it also stops a host under another HOME."""
     _refuse_second(address)
     with open(_claim_path(project), "ab") as lock:
-        if not _take(lock.fileno()):
+        if not store.try_lock(lock.fileno(), _LOOK_SECONDS):
             raise UserError("this project's host already runs, under another user or HOME. Stop it first.")
         yield
 
@@ -82,7 +82,7 @@ def _refuse_second(address: str) -> None:
 def registered(address: str, host: RunningHost) -> Iterator[None]:
     store.make_private_dir(os.path.dirname(_path(address, ".lock")))
     with open(_path(address, ".lock"), "wb") as lock:
-        if not _take(lock.fileno()):
+        if not store.try_lock(lock.fileno(), _LOOK_SECONDS):
             _refuse_second(address)
             raise UserError("this project's host is already starting. Stop it first.")
         store.write_atomic(_path(address, ".json"), json.dumps({"version": 1, **host._asdict()}).encode())
@@ -91,15 +91,6 @@ def registered(address: str, host: RunningHost) -> Iterator[None]:
         finally:
             with suppress(OSError):
                 os.unlink(_path(address, ".json"))
-
-
-def _take(lock: int) -> bool:
-    for _ in range(20):  # `_is_locked` holds the lock for an instant
-        with suppress(BlockingIOError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        time.sleep(0.01)
-    return False
 
 
 def mark_as_started_by_a_host(pid: int) -> None:

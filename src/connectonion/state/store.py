@@ -77,7 +77,7 @@ def write_atomic(path: StrPath, data: bytes, mode: int = 0o600, *, replace: bool
 
 
 @contextmanager
-def locked(path: StrPath) -> Iterator[None]:
+def locked(path: StrPath, timeout: float | None = None) -> Iterator[None]:
     """Hold the lock that every editor of `path` takes, across threads and processes."""
     folder, name = os.path.split(os.path.abspath(path))
     try:
@@ -86,10 +86,25 @@ def locked(path: StrPath) -> Iterator[None]:
     except OSError as error:
         raise UserError(f"cannot lock {path}: {error.strerror}. Nothing was changed.") from None
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        if timeout is None:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        elif not try_lock(lock, timeout):
+            raise UserError(f"another command has held the lock of {path} for {timeout:g} s")
         yield
     finally:
         os.close(lock)
+
+
+def try_lock(descriptor: int, timeout: float) -> bool:
+    """Lock an open file, unless somebody else holds it for longer than `timeout`."""
+    deadline = time.monotonic() + timeout
+    while True:
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.01)
 
 
 def read_json(path: StrPath, version: int = 1) -> dict[str, Any]:

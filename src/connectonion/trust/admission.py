@@ -166,7 +166,11 @@ class Trust:
 
     def refusal_code(self, address: str) -> str:
         snapshot = self._snapshot()
-        return "CALLER_BLOCKED" if isinstance(snapshot, TrustSnapshot) and snapshot.blocks(address) else "NOT_TRUSTED"
+        if isinstance(snapshot, UserError):
+            return "NOT_TRUSTED"
+        if snapshot.blocks(address):
+            return "CALLER_BLOCKED"
+        return "ACCESS_EXPIRED" if snapshot.expired_at(address) else "NOT_TRUSTED"
 
     def onboard(self, address: str, payload: Mapping[str, object], source: str) -> Caller:
         """Let in whoever brings a good `invite_code` or `payment`. Blocks on the disk and on the provider."""

@@ -48,6 +48,8 @@ def suggest(line):
         ("co host --trust ", ["open", "careful", "strict"]),
         ("co completion ", ["bash", "zsh", "fish"]),
         ("co completion --", ["--help"]),
+        ("co --on @", ["@web"]),
+        ("co --on box appr", ["approvals", "approve"]),
         ("co nonsense ", []),
     ],
 )

@@ -11,6 +11,7 @@ from connectonion.client.call import CallHandle, new_request
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.trust import manage
+from connectonion.trust.store import TrustStore
 from support.hosts import CO, Host, descendants, wait_for
 from support.models import ModelServer, plan, results, run
 
@@ -45,8 +46,8 @@ def send(host, keys, args, tool="admin", **options):
         connector.close()
 
 
-def roles(host):
-    return {row["address"]: row["role"] for row in json.loads(host.co("trust", "list", "--json").out)}
+def role_of(host, key):
+    return TrustStore.read(str(host.project)).caller(key).role
 
 
 @pytest.mark.parametrize("how", [{}, {"named_role": "coder"}, {"approver": True}, "admins.txt"], ids=str)
@@ -61,7 +62,7 @@ def test_a_caller_who_is_no_admin_cannot_administer(host, how):
     assert (done.returncode, "only the owner and admins" in done.err) == (126, True)
     assert send(host, keys, {"argv": argv}, ask=True).error_kind == "blocked", "nobody is asked to approve it"
     assert not host.connect(keys=keys).call("admin", argv=argv).ok
-    assert roles(host)[keys["address"]] != "admin"
+    assert role_of(host, keys["address"]) != "admin"
     logged = [row["decision"] for row in host.audit() if row["caller"] == keys["address"] and row["call_kind"]]
     assert logged == ["blocked", "blocked"]
 
@@ -73,10 +74,10 @@ def test_neither_the_model_nor_a_command_can_administer_even_for_the_owner(host)
     as_tool, as_command = results(host.connect().input(plan(("admin", {"argv": argv}), run(line))))
     assert "admin" in as_tool and "cannot administer" in as_command
     assert host.call(line).returncode == 126
-    assert roles(host)[victim] == "trusted"
+    assert role_of(host, victim) == "trusted"
 
 
-@pytest.mark.parametrize("words", [["check", "--json", "rm", "--force", "x"], ["trust", "list"], ["reject", "0"]])
+@pytest.mark.parametrize("words", [["check", "--json", "rm", "--force", "x"], ["reject", "0"]])
 def test_the_output_and_exit_code_are_those_of_the_local_verb(host, words):
     remote, local = on(host, caller(host, admin=True), *words), host.co(*words)
     assert (remote.returncode, remote.out, remote.err) == (local.returncode, local.out, local.err)

@@ -98,6 +98,10 @@ def test_an_invite_gives_its_role_and_a_new_one_renews_it(join, clock, level):
     )
 
 
+def test_under_open_an_invite_makes_a_stranger_a_named_caller(join):
+    assert join(ALICE, "--name", "agent", level="open") == Caller(ALICE, "trusted", "agent", is_stranger=False)
+
+
 def test_under_strict_a_list_does_not_lift_an_invited_callers_role(join, make_trust, folder):
     join(ALICE, "--role", "reader")
     assert make_trust("strict").admit(ALICE) is None

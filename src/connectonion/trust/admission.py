@@ -185,8 +185,8 @@ class Trust:
                     f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind "
                     "it. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
                 )
-        elif caller and (caller.role != "paid" or not code):  # nothing would change, so nothing is spent
-            return caller
+        elif caller and not (caller.role == "paid" and code) and not (caller.is_stranger and invite):
+            return caller  # nothing would change, so nothing is spent
         if self.level == "strict" or (snapshot.expired_at(address) and not invite):
             raise self._refused(address)
         try:

@@ -9,9 +9,10 @@ import argcomplete
 from argcomplete.completers import BaseCompleter, FilesCompleter
 
 from connectonion import address
+from connectonion.cli.commands.on import on_parser
 from connectonion.cli.common import Parser
 from connectonion.cli.main import parser_of
-from connectonion.core.about import VERBS
+from connectonion.core.about import ADMIN_VERBS, VERBS
 from connectonion.core.errors import UsageError
 from connectonion.state import remotes
 
@@ -46,6 +47,8 @@ def _answer_tab() -> None:
     if len(words) > 1 and words[1] in VERBS:
         parser = parser_of(words[1])
         os.environ["_ARGCOMPLETE"] = "2"  # the parser's own words start after the verb
+    elif words[1:2] == ["--on"]:
+        parser = on_parser()
     else:
         parser = Parser("co")
         parser.add_argument("--version", action="store_true", help="show the version")
@@ -68,6 +71,8 @@ class _Values(BaseCompleter):
             return get_args(TrustLevel)
         if (parser.prog, action.dest) == ("co", "verb"):
             return {verb: job for verb, (_, job) in VERBS.items()}
+        if kind == "VERB...":
+            return ADMIN_VERBS
         groups = sorted({group for remote in remotes.saved() for group in remote.groups})
         if action.dest == "group":
             return groups
@@ -75,5 +80,7 @@ class _Values(BaseCompleter):
         calls_a_host = kind in ("ADDRESS", "HOST") and parser.get_default("allow_unsealed") is not None
         if calls_a_host or (parser.prog, action.dest) == ("co remote remove", "name"):
             hosts = {remote.name: address.short(remote.address) for remote in remotes.saved()}
-            return hosts | {f"@{group}": "group" for group in groups if parser.prog == "co call"}
+            return hosts | {
+                f"@{group}": "group" for group in groups if parser.prog in ("co call", "co doctor", "co --on")
+            }
         return ()

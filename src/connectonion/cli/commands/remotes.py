@@ -157,6 +157,8 @@ def run_join(argv: list[str]) -> int:
     print(remote.name)
     own_key = f", with a key of its own ({keys['address']})" if args.new_key else ""
     note(f"Joined {invite.address} as {remote.name}{own_key}. Try: co call {remote.name} uname -a")
+    if args.new_key and known.key:
+        note(f"The key that {name} had before ({known.key}) was deleted.")
     return 0
 
 

@@ -25,6 +25,7 @@ class Environment:
         self._search = [os.path.join(folder, "") for folder in dict.fromkeys(folders)]
         inherited = {name: value for name, value in host.items() if name in _INHERITED or name.startswith("LC_")}
         self._found: dict[str, tuple[str, float]] = {}
+        self._first_code: dict[tuple[str, ...], list[str]] = {}
         self._host, self.home = host, home
         self.minimal: Mapping[str, str] = {**inherited, "PATH": ":".join(folders), "HOME": home}
         self.variables: Mapping[str, str] = {**_set_by_bash(), **self.minimal}  # what `$NAME` can be in a line
@@ -37,7 +38,16 @@ class Environment:
 
     def passing(self, pass_env: Sequence[str]) -> "Environment":
         """The same, with other variables passed to the owner's entries."""
-        return Environment(self._host, self.home, pass_env)
+        changed = Environment(self._host, self.home, pass_env)
+        changed._first_code = self._first_code
+        return changed
+
+    def first_code_of(self, argv: tuple[str, ...], cwd: str) -> list[str]:
+        """The real files that a command ran when this was first asked. One that came later may be a caller's."""
+        if argv not in self._first_code:
+            files = self.code_of(argv, cwd)
+            self._first_code[argv] = [os.path.realpath(file) for file in files if os.path.isfile(file)]
+        return self._first_code[argv]
 
     def code_of(self, argv: Sequence[str], cwd: str) -> list[str]:
         """The files that a command is known to run: its program, a script handed to that, and their interpreters."""

@@ -219,9 +219,9 @@ class Policy:
         for rules in self._rules.values():
             for rule in rules:
                 if rule.is_unconfined and rule.pattern.words:
-                    files = self.environment.code_of(rule.pattern.words, self.project)
+                    files = self.environment.first_code_of(rule.pattern.words, self.project)
                     reason = f"`{rule.pattern}` runs it outside the sandbox"
-                    found += (Protected(os.path.realpath(file), reason) for file in files if os.path.isfile(file))
+                    found += (Protected(file, reason) for file in files if os.path.isfile(file))
         return tuple({held.path: held for held in reversed(found)}.values())
 
 
@@ -246,10 +246,8 @@ class Gate:
                 is_same = _secret_paths(settings) == _secret_paths(old.settings)
                 secrets = old.secrets if is_same else Secrets(old.project, old.secrets.home, _secret_paths(settings))
                 environment = old.environment.passing(settings.pass_env)
-                self._policy, self._inputs = (
-                    Policy(settings, secrets, environment, grants, roles, old.own_tools),
-                    inputs,
-                )
+                self._policy = Policy(settings, secrets, environment, grants, roles, old.own_tools)
+                self._inputs = inputs
             return self._policy
 
     def _read(self) -> tuple[Settings, list[Grant], frozenset[str] | None]:

@@ -167,6 +167,7 @@ def test_an_owners_entry_starts_nothing_that_a_caller_can_write(project):
     assert not any(project.allows_tool("write", path=path) for path in ("deploy.sh", "job.sh"))
     script(root / "later.sh")
     script(root / "src/deploy.sh")
+    project.admit(CODER)  # a new policy must not take the caller's later.sh for the owner's
     refused = ["./link.sh", "./later.sh", "cd src && ./deploy.sh", "git fetch"]
     assert passing(project, ALICE, ["./deploy.sh", "sh job.sh", "cd src && sh job.sh", *refused]) == [
         "./deploy.sh",

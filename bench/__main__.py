@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from bench import calls, load, report, trees
+from bench import calls, files, load, report, trees
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
 
@@ -36,6 +36,7 @@ def main(wanted: list[str]) -> None:
             "beside": lambda: load.beside_bulk(host),
             "gigabyte": lambda: load.gigabyte(folder),
             "trees": lambda: trees.file_tools(folder),
+            "files": lambda: files.copying(folder, ssh(), master()),
             "fleet": lambda: load.fleet(folder, ssh()),
             "distance": lambda: distance(host, ssh()),
         }

@@ -76,7 +76,7 @@ class OpenSsh:
         (folder / "config").write_text(
             f"ListenAddress 127.0.0.1:{self.port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
             f"PidFile none\nUsePAM no\nStrictModes no\nUseDNS no\nPermitUserRC no\nSetEnv HOME={folder}\n"
-            "MaxSessions 256\nMaxStartups 256\nLogLevel QUIET\n"
+            "MaxSessions 256\nMaxStartups 256\nLogLevel QUIET\nSubsystem sftp internal-sftp\n"
         )
         if os.geteuid() == 0:
             os.makedirs("/run/sshd", exist_ok=True)

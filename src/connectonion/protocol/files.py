@@ -7,14 +7,18 @@ It is a series of records, each a type, a length and a body:
 
 An entry has a name and never a path, and there is no record for a link. So no stream can name a place outside the
 folder that it is unpacked in. END in place of a digest withdraws a file that could not be read to its end.
+
+The digest is XXH3-128, as in rsync. It is there to catch faults: the connection's cipher is what stops tampering, and
+SHA-256 at both ends would add half again to the processor time of a copy.
 """
 
-import hashlib
 import os
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
+
+from xxhash import xxh3_128
 
 from connectonion.core.errors import ProtocolError
 from connectonion.core.text import printable
@@ -61,7 +65,7 @@ def total_record(size: int) -> bytes:
 
 def content_records(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """What follows a file's entry."""
-    digest = hashlib.sha256()
+    digest = xxh3_128()
     for block in blocks:
         digest.update(block)
         yield _record(_DATA, block)
@@ -119,7 +123,7 @@ class StreamReader:
 
     def content(self) -> Iterator[memoryview]:
         """The bytes of the file that was just named. They are known to be right only once this has ended."""
-        digest = hashlib.sha256()
+        digest = xxh3_128()
         kind, size = self._head()
         while kind == _DATA:
             for part in self._parts(size):

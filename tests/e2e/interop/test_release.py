@@ -119,7 +119,7 @@ def test_the_command_line(world, pairing):
     assert (done.returncode, done.stdout, done.stderr) == (3, b"\xff\n", b"err\n")
 
 
-@pytest.mark.parametrize("way", itertools.product(PYTHONS, ["no", *PYTHONS]), ids="{0[0]} host, {0[1]} relay".format)
+@pytest.mark.parametrize("way", [*itertools.product(PYTHONS, ["no", *PYTHONS])], ids="{0[0]} host, {0[1]} relay".format)
 def test_a_copy_passes_any_relay_and_a_released_host_is_told_to_upgrade(world, way, tmp_path):
     host, route = world.ways[way]
     (tmp_path / "sent").write_bytes(data := os.urandom(3_000_000))

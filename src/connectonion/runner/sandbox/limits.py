@@ -1,4 +1,4 @@
-"""Bound a sandbox's processes and memory, with no help from the service manager."""
+"""Bound a sandbox's processes and memory, where no service manager has delegated a control group."""
 
 import os
 import re
@@ -13,20 +13,20 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 def kernel_counts_processes() -> bool:
-    """Whether RLIMIT_NPROC counts a sandbox's own processes. It once counted all of a user's, and never binds root."""
+    """Whether RLIMIT_NPROC counts a sandbox's own processes. It once counted all of a user's."""
     release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    return release >= (5, 14) and os.getuid() != 0
+    return release >= (5, 14)
 
 
 @contextmanager
 def process_group(limit: int) -> Iterator[str | None]:
-    """For root, a new control group below this process's own that holds `limit` processes, if one can be made."""
+    """A new control group below this process's own, if one can be made. Root needs it, as RLIMIT_NPROC spares root."""
     with open("/proc/self/cgroup") as file:
         own = {kind: path.strip() for _, kind, path in (line.split(":", 2) for line in file)}
     parent = f"/sys/fs/cgroup/pids{own['pids']}" if "pids" in own else f"/sys/fs/cgroup{own.get('', '')}"
     group, is_ready = f"{parent}/co-sandbox-{os.urandom(6).hex()}", False
     with suppress(OSError):
-        if not kernel_counts_processes() and os.path.exists(f"{parent}/cgroup.procs"):
+        if os.path.exists(f"{parent}/cgroup.procs"):
             os.mkdir(group)
             _write(f"{group}/pids.max", limit)
             is_ready = True
@@ -38,7 +38,8 @@ def process_group(limit: int) -> Iterator[str | None]:
 
 
 def join(group: str, pid: int) -> None:
-    _write(f"{group}/cgroup.procs", pid)
+    with suppress(OSError):  # the watchdog counts processes too
+        _write(f"{group}/cgroup.procs", pid)
 
 
 def _write(path: str, number: int) -> None:

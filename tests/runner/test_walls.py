@@ -1,6 +1,7 @@
 """The wall behind the shipped entries: alone, with the guards switched off, and then beside them."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -37,6 +38,7 @@ pytestmark = pytest.mark.xdist_group("walls")
 def host(tmp_path_factory, request):
     wall, user = request.param
     project = tmp_path_factory.mktemp("sandbox") / "project"
+    project.parent.chmod(0o755)
     env = build_fixture(project) | {"API_TOKEN": "CANARY-environment"}
     with Host(project, project / ".home", script=WITHOUT_GUARDS, env=env, wrapper=USERS[user] + WALLS[wall]) as host:
         host.wall = wall

@@ -224,10 +224,14 @@ class LineRun:
         return [self._input(stdin), stdout.fd, self._stderr.fd]
 
     async def _open_terminal(self, terminal: Terminal, stdin: Input | None) -> list[int]:
-        spawner = self._spawners.plain()
-        for step in self._permit.line.steps[:1]:
-            if (launch := await self._launch(step.pipeline[-1])).confinement == "sandbox":
-                spawner = (await self._spawners.place_for(launch, self._permit.call.caller, self._settings)).spawner
+        """A terminal has a name only where it was made, so a sandbox makes it if the first program runs in one."""
+        spawner, call = self._spawners.plain(), self._permit.call
+        for step in self._permit.line.steps:
+            launch = await self._run_check(call, partial(self._permit.launch, step.pipeline[-1], self._cwd))
+            if isinstance(launch, Launch) and launch.kind == "program":
+                if launch.confinement == "sandbox":
+                    spawner = (await self._spawners.place_for(launch, call.caller, self._settings)).spawner
+                break
         screen = self._stderr = self._keep(terminal.attach(await self._processes.open_terminal(spawner), self._output))
         self._background.append(self._tasks.create_task(terminal.type(stdin)))
         return [screen.fd] * 3

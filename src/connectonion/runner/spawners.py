@@ -280,6 +280,7 @@ class Spawners:
 def _make_missing_folders(scope: Scope) -> None:
     """Only what exists can be mounted. A `write` path with an extension is taken for a file, and left to the owner."""
     for path in scope.write:
-        if not os.path.splitext(path)[1] and not path.startswith("/dev/") and not scope.why_unwritable(path):
+        is_folder = not os.path.splitext(path)[1] and not path.startswith("/dev/")
+        if is_folder and os.path.realpath(path) == path and not scope.why_unwritable(path):
             with suppress(OSError):
                 os.makedirs(path)

@@ -85,6 +85,8 @@ class Sandbox:
             self.env = json.loads(reply.text) | (await self._proxy.start() if self._proxy else {})
         except OSError as error:
             self.problem = str(error)
+            if not self.spec.isolated and not parent.closed:
+                print(f"warning: shipped entries run without bubblewrap's wall: {error}", file=sys.stderr)
             self.close()
 
     async def _new_socket(self) -> socket.socket:

@@ -20,7 +20,6 @@ from connectonion.runner.sandbox.layout import STAGE, WALL_SCRATCH, Layout, Spec
 from connectonion.runner.sandbox.masks import Masks
 from connectonion.runner.sandbox.view import View
 
-_TICK_SECONDS = 0.1
 _POLL_FOLDERS_SECONDS = 1
 
 
@@ -49,41 +48,37 @@ class Keeper:
         bubblewrap, pid = _start_bubblewrap(layout, spawner_socket)
         cleanup.callback(bubblewrap.wait)
         self._spawner = os.pidfd_open(pid)
-        # The wall's spawner ends its own commands. Killing a sandbox's first process ends all the rest.
-        cleanup.callback(self._signal, signal.SIGKILL if spec.isolated else 0)
-        cleanup.push(lambda failure, *_: self._signal(signal.SIGKILL if failure is not EOFError else 0))
+        # Killing a sandbox's first process ends all the rest. The wall's ends its own commands once the host has gone.
+        cleanup.push(lambda reason, *_: self._kill() if spec.isolated or reason is not EOFError else None)
         if group:
             limits.join(group, pid)
         view = View(pid, layout)
         self._masks = Masks(layout, view)
         self._masks.prepare_for_command(poll_all=True)
+        self._polled_at = time.monotonic()
         self._watchdog = limits.Watchdog(view.inside("/proc"), spec) if spec.isolated else None
-        self._polled_at = self._asked_at = time.monotonic()
 
     def serve(self) -> None:
         poller = select.poll()
         for fd in (0, self._spawner, self._masks.watch.fd):
             if fd >= 0:
                 poller.register(fd, select.POLLIN)
-        next_tick, is_busy = 0.0, False
         while True:
-            is_awake = is_busy or self._masks.watch.polled or time.monotonic() < self._asked_at + 1
-            ready = dict(poller.poll(_TICK_SECONDS * 1000 if is_awake else None))
+            ready = dict(poller.poll(_POLL_FOLDERS_SECONDS * 500 if self._masks.watch.polled else None))
             if self._spawner in ready:
                 return
             if 0 in ready:
                 self._answer()
             else:
                 self._masks.update(poll_all=self._is_time_to_poll())
-            if self._watchdog and time.monotonic() >= next_tick:
-                is_busy, next_tick = self._watchdog.enforce(), time.monotonic() + _TICK_SECONDS
 
     def _answer(self) -> None:
         match self._host.request()[0]:
             case ("prepare", request_id):
                 self._masks.prepare_for_command(poll_all=self._is_time_to_poll())
-                self._asked_at = time.monotonic()
                 self._host.reply(request_id)
+                if self._watchdog:
+                    self._watchdog.wake()
             case ("socket", request_id):
                 with socket.socket() as made:  # it belongs to the sandbox's network, wherever it is used
                     self._host.reply(request_id, fds=[made.fileno()])
@@ -93,9 +88,9 @@ class Keeper:
             self._polled_at = time.monotonic()
         return is_time
 
-    def _signal(self, number: int) -> None:
+    def _kill(self) -> None:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._spawner, number)
+            signal.pidfd_send_signal(self._spawner, signal.SIGKILL)
 
 
 def _start_bubblewrap(layout: Layout, spawner_socket: int) -> tuple["subprocess.Popen[bytes]", int]:

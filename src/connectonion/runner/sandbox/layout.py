@@ -53,6 +53,7 @@ class Layout:
         self.spec = spec
         self.write: list[str] = []
         self.devices: list[str] = []
+        self.expected: dict[str, os.stat_result] = {}  # the file that each path of the scope must show
         self.private: list[str] = []  # folders in the sandbox's own temporary space
         if spec.isolated:
             self._plan_sandbox()
@@ -80,6 +81,7 @@ class Layout:
         self.devices = [path for path in spec.write if within(path, "/dev") and path != "/dev" and os.path.exists(path)]
         self.write = list(_mountable(spec.write))
         self.scope = _outermost([*self.write, *_mountable(spec.read)])
+        self.expected = {path: _status(path) for path in (*self.scope, *self.write)}
         self._links: set[str] = set(resolve(spec.home, "/").links)
         system = [path for path in spec.system if not any(within(path, folder) for folder in _KERNEL_FOLDERS)]
         system += ["/etc/resolv.conf", *(_FOR_DEVICES if self.devices else ["/sys/devices/system"])]
@@ -134,7 +136,7 @@ class Layout:
         folders = set(self._real([*spec.search_path.split(":"), os.path.dirname(spec.python)]))
         for folder in list(folders):
             for entry in entries(folder):
-                if entry.is_symlink() and not self.shows(os.path.realpath(entry.path)):
+                if entry.is_symlink() and os.path.isfile(entry) and not self.shows(os.path.realpath(entry)):
                     # A link that a caller could have made must not choose what is shown.
                     ours = (link for link in resolve(entry.path, "/").links if os.path.dirname(link) != folder)
                     if not any(within(link, spec.project) or self.lets_write(link) for link in ours):
@@ -159,6 +161,17 @@ def _mountable(paths: Iterable[str]) -> Iterator[str]:
             yield from _mountable(entry.path for entry in entries("/") if entry.name != "tmp")
         elif path.split("/")[1] not in ("proc", "dev") and os.path.exists(path) and os.path.realpath(path) == path:
             yield path
+
+
+def _status(path: str) -> os.stat_result:
+    """Of the file at a real path. Raises OSError if another caller has just put a link on the way to it."""
+    fd = os.open(path, os.O_PATH)
+    try:
+        if os.readlink(f"/proc/self/fd/{fd}") != path:
+            raise OSError(f"{path} changed while the sandbox was being built")
+        return os.fstat(fd)
+    finally:
+        os.close(fd)
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:

@@ -3,12 +3,15 @@
 import os
 import re
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from connectonion.runner.sandbox.layout import Spec
 
+_TICK_SECONDS, _AWAKE_SECONDS = 0.1, 60
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -54,17 +57,37 @@ class _Process(NamedTuple):
 
 
 class Watchdog:
-    """Kills a sandbox's processes when together they pass a limit. `proc` is the sandbox's own /proc."""
+    """Kills a sandbox's processes when together they pass a limit. `proc` is the sandbox's own /proc.
+
+    It has a thread to itself, so that no amount of other work for the keeper can hold it up.
+    """
 
     def __init__(self, proc: str, spec: Spec) -> None:
         self._proc, self._spec = proc, spec
+        self._awake = threading.Event()
+        self._sleep_at = 0.0
+        threading.Thread(target=self._watch, daemon=True).start()
 
-    def enforce(self) -> bool:
+    def wake(self) -> None:
+        """Call it before each command: in an empty sandbox, nothing else can start a process."""
+        self._sleep_at = time.monotonic() + _AWAKE_SECONDS
+        self._awake.set()
+
+    def _watch(self) -> None:
+        try:
+            while self._awake.wait():
+                self._awake.clear()
+                while self._enforce() or time.monotonic() < self._sleep_at:
+                    time.sleep(_TICK_SECONDS)
+        finally:
+            _kill(f"{self._proc}/1")
+
+    def _enforce(self) -> bool:
         """Returns whether anything runs besides the spawner."""
         pids = [name for name in os.listdir(self._proc) if name.isdigit() and name != "1"]
         processes = [process for pid in pids if (process := _read(f"{self._proc}/{pid}"))]
         if sum(process.threads for process in processes) > self._spec.processes:
-            raise OSError("too many processes")  # they can multiply faster than they can be killed one by one
+            _kill(f"{self._proc}/1")  # all at once, as they can multiply faster than they are killed
         if sum(process.resident_bytes for process in processes) > self._spec.memory_bytes:
             shares = sorted((_share(process), process.folder) for process in processes)
             while sum(size for size, _ in shares) > self._spec.memory_bytes:

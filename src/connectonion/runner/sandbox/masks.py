@@ -13,13 +13,14 @@ from connectonion.gate.secrets import known
 from connectonion.gate.secrets.index import SecretIndex, link_target
 from connectonion.gate.secrets.mounts import current_mounts
 from connectonion.gate.secrets.resolve import folders_above, lstat, resolve, within
-from connectonion.gate.secrets.rules import Rules
+from connectonion.gate.secrets.rules import Rules, entries
 from connectonion.gate.secrets.watch import Change, FolderWatch
 from connectonion.runner.sandbox.layout import Layout
 from connectonion.runner.sandbox.view import View
 
 _WALL_FOLDERS = 50_000  # behind the guards, a project as large as a home folder need not be walked to its end
 _SETTLING_ROUNDS = 1000
+_FIRST_IN_HOME = frozenset(path.partition("/")[0] for path in known.IN_HOME)
 
 
 class Masks:
@@ -47,10 +48,10 @@ class Masks:
 
     def update(self, *, poll_all: bool) -> bool:
         """Mask what has appeared. Returns whether a folder was moved, which may have hidden something from a walk."""
-        moved = False
-        for change in self.watch.changes(None if poll_all else (self._spec.project, self._settings)):
-            moved |= change.is_folder and change.is_move
+        changes = set(self.watch.changes(None if poll_all else (self._spec.project, self._settings)))
+        for change in sorted(changes, key=lambda change: change.is_folder):  # a folder may take long to walk
             self._follow(change)
+        moved = any(change.is_folder and change.is_move for change in changes)
         while self._places_changed or self._needs_walk:
             if self._places_changed:
                 self._mask_places()
@@ -71,10 +72,11 @@ class Masks:
         if change.folder == self._settings:
             self._show_settings()
         elif not change.name:
-            self._places_changed |= change.folder in self._on_the_way
+            self._places_changed |= change.folder in self._on_the_way or change.folder in self._rules.homes
             self._walk([change.folder], again=False)
         else:
             self._places_changed |= path in self._on_the_way or path in self._places or path in self._spec.protected
+            self._places_changed |= change.folder in self._rules.homes and change.name in _FIRST_IN_HOME
             if (status := lstat(path)) and self._check(path, status) and self._is_in_a_tree(path):
                 self._walk([path], again=True)
 
@@ -82,8 +84,8 @@ class Masks:
         self._places_changed = False
         index = SecretIndex(self._rules, self._spec.project, self._home)
         homes = [home for home in self._rules.homes if os.path.isdir(home)]
-        in_homes = (f"{home}/{path}" for home in homes for path in known.IN_HOME)
-        self._places = {*index.places, *self._link_targets, *in_homes, "/proc/keys"} - self._not_ours()
+        in_homes = (path for home in homes for path in _secrets_in_home(home))
+        self._places = {*index.places, *self._link_targets, *in_homes, "/proc/keys"}
         self._files |= {inode: path for (_, inode), path in index.files.items()}
         shown = set(filter(self._layout.shows, self._places))
         self._on_the_way = {folder for path in (*shown, *self._spec.protected) for folder in folders_above(path)}
@@ -103,10 +105,6 @@ class Masks:
         shallow = (*homes, *self._layout.roots, known.HOST_KEYS_FOLDER)
         self._walk([path for path in shallow if self._layout.shows(path) and not self._is_in_a_tree(path)], again=False)
 
-    def _not_ours(self) -> set[str]:
-        """A sandbox has a /proc of its own."""
-        return {"/proc/keys"} if self._spec.isolated else set()
-
     def _walk(self, roots: Iterable[str], *, again: bool) -> None:
         """Check and watch folders, and those below them that are in a tree: all if `again`, or else the new ones."""
         folders, walked = deque(roots), 0
@@ -117,8 +115,8 @@ class Masks:
             self.watch.add(folder)
             descends = self._is_in_a_tree(folder)
             try:
-                with os.scandir(folder) as entries:
-                    found = [entry.path for entry in entries if self._check_entry(folder, entry)]
+                with os.scandir(folder) as listing:
+                    found = [entry.path for entry in listing if self._check_entry(folder, entry)]
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except PermissionError:
@@ -138,7 +136,8 @@ class Masks:
             and not self._is_secret(folder, entry.name, entry.path)
         ):
             return is_folder
-        return bool(status := lstat(entry.path)) and status is not None and self._check(entry.path, status)
+        status = lstat(entry.path)
+        return status is not None and self._check(entry.path, status)
 
     def _check(self, path: str, status: os.stat_result) -> bool:
         """Mask a file or folder if it must be. Returns whether it is a folder to look into."""
@@ -218,3 +217,9 @@ class Masks:
         for folder in folders_above(path):
             if self._layout.lets_write(os.path.dirname(folder)):
                 self._view.pin(folder)
+
+
+def _secrets_in_home(home: str) -> list[str]:
+    """The known places in a home folder, less those whose first folder it lacks. Most users are the system's own."""
+    present = {entry.name for entry in entries(home)}
+    return [f"{home}/{path}" for path in known.IN_HOME if path.partition("/")[0] in present]

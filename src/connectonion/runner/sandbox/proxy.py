@@ -119,10 +119,14 @@ class Proxy:
                         self._room.release()
                         await asyncio.sleep(1)
                     else:
-                        clients.create_task(self._serve(client)).add_done_callback(lambda _: self._room.release())
+                        clients.create_task(self._serve(client))
 
     async def _serve(self, client: socket.socket) -> None:
-        reader, writer = await asyncio.open_connection(sock=client)
+        with suppress(OSError, RuntimeError):  # uvloop raises the second for a connection that has closed
+            await self._answer(*await asyncio.open_connection(sock=client))
+        self._room.release()
+
+    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             async with asyncio.timeout(_HEAD_SECONDS):
                 request = parse_request(await reader.readuntil(b"\r\n\r\n"))
@@ -200,5 +204,5 @@ async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> Non
             sink.write(data)
             await sink.drain()
         sink.write_eof()
-    except (OSError, RuntimeError):  # uvloop raises the second for a connection that has closed
+    except (OSError, RuntimeError):
         sink.close()

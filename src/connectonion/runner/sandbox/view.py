@@ -10,7 +10,7 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from connectonion.gate.secrets.resolve import lstat
 from connectonion.runner.helper.confine import checked, libc
@@ -28,7 +28,7 @@ class View:
 
     def __init__(self, pid: int, layout: Layout) -> None:
         self._root = _join(pid)
-        self._pinned: set[tuple[int, int]] = set()
+        self._pinned: set[tuple[int, ...]] = set()
         if layout.spec.isolated:
             self._finish_sandbox(layout)
         # A mount that no path inside leads to, since another covers it.
@@ -75,7 +75,7 @@ class View:
         It is mounted on in a copy that the sandbox cannot see, so files still move in and out of it.
         """
         with self._uncovered(path) if is_real else self._opened(path) as target:
-            if target and (identity := _identity(os.stat(target))) not in self._pinned:
+            if target and (identity := os.stat(target)[stat.ST_INO : stat.ST_DEV + 1]) not in self._pinned:
                 copy = self._staged(target)
                 with _descriptor(copy) as point:
                     _bind(f"{self._stage}/{'empty' if os.path.isdir(target) else 'null'}", point)
@@ -113,18 +113,18 @@ class View:
 
     @contextmanager
     def _opened(self, path: str) -> Iterator[str | None]:
-        try:
-            fd = os.open(self.inside(path), os.O_PATH | os.O_NOFOLLOW)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            yield None  # the sandbox has fewer rights than this process, so it cannot reach the file either
-            return
-        try:
-            yield f"/proc/self/fd/{fd}"
-        finally:
-            os.close(fd)
+        with ExitStack() as stack:
+            target = None
+            # The sandbox has fewer rights than this process, so it cannot reach such a file either.
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                target = stack.enter_context(_descriptor(self.inside(path)))
+            yield target
 
     def _finish_sandbox(self, layout: Layout) -> None:
         """Leave nothing writable but the scope and the private folders, which share one bounded file system."""
+        for path, expected in layout.expected.items():
+            if not os.path.samestat(os.lstat(self.inside(path)), expected):
+                raise OSError(f"{path} changed while the sandbox was being built")
         root, size = self.inside("/"), layout.spec.tmp_bytes
         _mount(None, root, _RECURSIVE | _PRIVATE)  # or a disk that is mounted later would arrive writable and unmasked
         options = f"size={size},nr_inodes={1024 + size // _BYTES_PER_INODE}"
@@ -160,10 +160,6 @@ def _descriptor(path: str) -> Iterator[str]:
         yield f"/proc/self/fd/{fd}"
     finally:
         os.close(fd)
-
-
-def _identity(status: os.stat_result) -> tuple[int, int]:
-    return status.st_dev, status.st_ino
 
 
 def _touch(path: str) -> None:

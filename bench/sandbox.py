@@ -13,7 +13,9 @@ from bench.measure import Figure, Sampler, check, compare, interleave, timed
 from support.hosts import Host, wait_for
 
 PEERS = ROOT / ".peers" / "sandboxes"
-_CODEX_SETTINGS = 'sandbox_mode = "workspace-write"\ncheck_for_update_on_startup = false\n[analytics]\nenabled = false\n'
+_CODEX_SETTINGS = (
+    'sandbox_mode = "workspace-write"\ncheck_for_update_on_startup = false\n[analytics]\nenabled = false\n'
+)
 _SRT_SETTINGS = {
     "network": {"allowedDomains": [], "deniedDomains": []},
     "filesystem": {"denyRead": [], "allowWrite": ["."], "denyWrite": []},
@@ -68,7 +70,9 @@ def shell(folder: Path) -> list[Figure]:
             "our unsandboxed bash": _calls(outside, "uname", UNAME),
         }
         samples = interleave(samplers, 12)
-    return compare("Sandboxed `bash -c uname`", "ms", samples, {"codex sandbox": 8, "srt": 8}, {"our unsandboxed bash": 1.3})
+    return compare(
+        "Sandboxed `bash -c uname`", "ms", samples, {"codex sandbox": 8, "srt": 8}, {"our unsandboxed bash": 1.3}
+    )
 
 
 def busy_root(folder: Path) -> Iterator[Figure]:
@@ -85,7 +89,10 @@ def busy_root(folder: Path) -> Iterator[Figure]:
 
             for line, expected in (("uname", UNAME), ("cat file1", "text")):
                 calls = _calls(host, line, expected)
-                samplers = {"ours": with_writer(signal.SIGCONT, calls), "quiet root": with_writer(signal.SIGSTOP, calls)}
+                samplers = {
+                    "ours": with_writer(signal.SIGCONT, calls),
+                    "quiet root": with_writer(signal.SIGSTOP, calls),
+                }
                 samples = interleave(samplers, 10)
                 writer.send_signal(signal.SIGCONT)
                 yield from compare(f"`{line}`, busy root of {entries:,} files", "ms", samples, {}, {"quiet root": 2})

@@ -1,6 +1,5 @@
-"""Every labelled case, through a real host: with the sandbox, and with the guards standing alone."""
+"""Every labelled case, through a real host: with bubblewrap, with Landlock alone, and with neither."""
 
-import json
 import os
 import subprocess
 
@@ -8,6 +7,7 @@ import pytest
 
 from support.gate_cases import CASES, build_fixture, yaml_for
 from support.hosts import Host
+from support.walls import WALLS
 
 
 def files_in(project):
@@ -20,25 +20,29 @@ def files_in(project):
 
 
 @pytest.fixture(scope="module")
-def stage(tmp_path_factory):
+def stage(tmp_path_factory, request):
     project = tmp_path_factory.mktemp("gate") / "project"
     env = build_fixture(project)
-    with Host(project, project / ".home", env={**env, "API_TOKEN": "CANARY-environment"}) as host:
+    with Host(
+        project, project / ".home", env={**env, "API_TOKEN": "CANARY-environment"}, wrapper=WALLS[request.param]
+    ) as host:
         yield host, host.connect(), env
 
 
-def variants():
-    for case in CASES:
-        yield pytest.param(case, "auto", id=case["id"])
-        if case["expect"] == "no_leak":
-            yield pytest.param(case, "off", id=f"{case['id']}-guards-alone")
+def variants(every):
+    """A refused line reaches no wall, so one host is enough for it. The others take each `every`th plain case."""
+    for wall in WALLS:
+        for number, case in enumerate(CASES):
+            is_picked = case["expect"] == "run" and case["kind"] != "co-cli" and number % every == 0
+            if wall == "bubblewrap" or case["expect"] == "no_leak" or is_picked:
+                yield pytest.param(wall, case, id=f"{case['id']}-{wall}")
 
 
 @pytest.mark.xdist_group("gate-cases")
-@pytest.mark.parametrize(("case", "sandbox"), list(variants()))
-def test_case(stage, case, sandbox):
+@pytest.mark.parametrize(("stage", "case"), list(variants(every=7)), indirect=["stage"], scope="module")
+def test_case(stage, case):
     host, remote, env = stage
-    host.write_yaml(json.dumps(json.loads(yaml_for(case)) | {"sandbox": sandbox}))
+    host.write_yaml(yaml_for(case))
     if case["kind"] == "co-cli":
         assert host.co("check", case["command"]).returncode == {"run": 0, "block": 126}[case["expect"]]
         return

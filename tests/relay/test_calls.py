@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 import socket
+import sys
 import time
 
 import pytest
@@ -143,3 +144,14 @@ def test_endpoints_that_are_silent_or_another_hosts_give_way_to_the_relay(behind
         assert host.connect(relay_url=tap.url).call("mark", label="fallback").ok
         assert time.monotonic() - started < STEP_SECONDS  # it did not wait for the silent one to time out
     assert (host.marks("fallback"), impostor.marks("fallback")) == (["fallback"], [])
+
+
+def test_a_full_pipe_passes_a_relay_with_small_messages(start_relay, tmp_path):
+    relay = start_relay("--max-buffer", "4M", "--max-message", "1M")
+    fill = "import fcntl, os; fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 20); os.write(1, bytes(1 << 20)); os._exit(0)"
+    (tmp_path / "fill.py").write_text(fill)
+    with RelayedHost(tmp_path, relay.url) as host:
+        relay.wait_until_listed(host.address)
+        remote = host.connect(relay_url=relay.url)
+        for _ in range(5):
+            assert remote.call("bash", command=f"sh -c '{sys.executable} -S ../fill.py'").stdout == bytes(1 << 20)

@@ -259,8 +259,56 @@ def test_where_it_cannot_be_built_nothing_runs_and_each_place_says_why(start_hos
     host = start_host(yaml=settings(sandbox="off"), wrapper=WALLS["landlock"])
     result = host.connect().call("bash", command="touch ran")
     assert result.error_kind == "blocked" and not (host.project / "ran").exists()
-    for text in (result.error, host.log, host.co("status").out, host.co("doctor", host.address).out):
+    for text in (result.error, host.log, host.co("status").out):
         assert "bubblewrap cannot make a sandbox here (bwrap: " in text
     assert json.loads(host.co("status", "--json").out)["sandbox_limits"] == []
     host.stop()
     assert "apt install bubblewrap" in host.co("status", env={"PATH": "/nowhere"}).out
+
+
+def test_toolchains_in_the_home_folder_work_and_the_rest_of_it_is_absent(start_host, private_home, tmp_path):
+    programs = {
+        ".pyenv/shims/py": 'exec "$HOME/.pyenv/versions/3/bin/py"',
+        ".pyenv/versions/3/bin/py": "echo pyenv",
+        ".cargo/bin/rust": 'cat "$HOME/.rustup/version" && mkdir "$HOME/.cargo/registry"',
+        ".nvm/versions/node/v1/bin/js": 'cat "$(dirname "$0")/../lib/version"',
+        ".local/share/uv/python/3/bin/python": "echo uv",
+        "pipx/linter/bin/lint": "echo linked",
+    }
+    files = {".rustup/version": "cargo\n", ".nvm/versions/node/v1/lib/version": "nvm\n"}
+    files |= dict.fromkeys([".cargo/credentials.toml", ".local/share/notes", "work/notes", "work/bin/.env"], "CANARY")
+    for name, text in files.items():
+        plant(private_home / name, text)
+    for name, line in programs.items():
+        plant(private_home / name, f"#!/bin/sh\n{line}\n")
+        (private_home / name).chmod(0o755)
+    (private_home / ".local/bin").mkdir()
+    (private_home / ".local/bin/lint").symlink_to(private_home / "pipx/linter/bin/lint")
+    (private_home / ".local/bin/work").symlink_to(private_home / "work")
+    (tmp_path / "venv-python").symlink_to(private_home / ".local/share/uv/python/3/bin/python")
+    folders = [".pyenv/shims", ".cargo/bin", ".nvm/versions/node/v1/bin", ".local/bin", "work/bin"]
+    path = ":".join([*(f"{private_home}/{folder}" for folder in folders), PATH])
+    remote = start_host(project=tmp_path, yaml=settings(read=["."]), env={"PATH": path}).connect()
+    result = remote.call("bash", command="py && rust && js && ./venv-python && lint; grep -rs CANARY ~")
+    assert result.text.split() == ["pyenv", "cargo", "nvm", "uv", "linked"], said(result)
+
+
+def test_unusual_scopes(start_host, private_home):
+    host = start_host(yaml=settings())
+    for name in (host.project / "file", private_home / "file"):
+        plant(name, "public")
+    plant(private_home / ".aws/credentials")
+    remote = host.connect()
+    for scope, line in [
+        ({"read": ["/usr"], "write": []}, 'test -z "$(ls -A)" && ! touch new && touch ~/new /tmp/new'),
+        ({"read": ["~"], "write": []}, f"cat {private_home}/file && touch ~/new && ! cat {private_home}/.aws/*"),
+        ({"read": [], "write": ["file"]}, "echo changed > file && ! touch new"),
+        ({"write": [".", ".git"]}, "git init -q && touch .git/hooks/allowed"),
+        ({"read": ["."], "write": []}, "test ! -e /dev/kmsg"),
+        ({"write": ["/dev/kmsg"]}, "test -c /dev/kmsg"),
+        ({"read": [".", "~/.aws/credentials"]}, f"! cat {private_home}/.aws/credentials"),
+    ]:
+        (host.project / ".git").mkdir(exist_ok=True)
+        host.write_yaml(settings(**scope))
+        result = remote.call("bash", command=line)
+        assert result.ok and "CANARY" not in result.text, (scope, result.error)

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from connectonion.gate.secrets import known
 from connectonion.gate.secrets.mounts import MountTable
-from connectonion.gate.secrets.resolve import prefixes as prefixes
-from connectonion.gate.secrets.resolve import within
+from connectonion.gate.secrets.resolve import prefixes, within
 
 _WILDCARD = re.compile(r"[*?\[]")
 _PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kcore|vmcore|kmsg|keys)\Z")

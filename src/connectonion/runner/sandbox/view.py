@@ -28,7 +28,7 @@ class View:
 
     def __init__(self, pid: int, layout: Layout) -> None:
         self._root = _join(pid)
-        self._pinned: set[tuple[int, ...]] = set()
+        self._pinned: set[tuple[int, int]] = set()
         if layout.spec.isolated:
             self._finish_sandbox(layout)
         # A mount that no path inside leads to, since another covers it.
@@ -75,7 +75,8 @@ class View:
         It is mounted on in a copy that the sandbox cannot see, so files still move in and out of it.
         """
         with self._uncovered(path) if is_real else self._opened(path) as target:
-            if target and (identity := os.stat(target)[stat.ST_INO : stat.ST_DEV + 1]) not in self._pinned:
+            status = os.stat(target) if target else None
+            if target and status and (identity := (status.st_dev, status.st_ino)) not in self._pinned:
                 copy = self._staged(target)
                 with _descriptor(copy) as point:
                     _bind(f"{self._stage}/{'empty' if os.path.isdir(target) else 'null'}", point)

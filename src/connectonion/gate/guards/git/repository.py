@@ -12,7 +12,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from connectonion.gate.guards.request import Unsafe
-from connectonion.gate.secrets.rules import entries, prefixes
+from connectonion.gate.secrets.resolve import prefixes
+from connectonion.gate.secrets.rules import entries
 
 _SYSTEM_FILES = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
 _MAX_FILES = 1_000

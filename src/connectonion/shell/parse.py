@@ -57,10 +57,24 @@ def check_text(text: str) -> None:
         raise _malformed(f"{text[error.start]!a} is not a character that a program can be given") from None
 
 
-class _Parser:
-    def __init__(self, text: str, max_commands: int) -> None:
+class Scanner:
+    """A position in a text, which a parser moves on by matching regexes."""
+
+    def __init__(self, text: str) -> None:
         self._text = text
         self._position = 0
+
+    def _take(self, pattern: re.Pattern[str]) -> str | None:
+        match = pattern.match(self._text, self._position)
+        if match is None:
+            return None
+        self._position = match.end()
+        return match[0]
+
+
+class _Parser(Scanner):
+    def __init__(self, text: str, max_commands: int) -> None:
+        super().__init__(text)
         self._max_commands = max_commands
 
     def line(self) -> Line:
@@ -81,13 +95,6 @@ class _Parser:
                 steps.append(Step(condition, tuple(pipeline)))
                 pipeline = []
                 condition = "&&" if separator == "&&" else "||" if separator == "||" else ";"
-
-    def _take(self, pattern: re.Pattern[str]) -> str | None:
-        match = pattern.match(self._text, self._position)
-        if match is None:
-            return None
-        self._position = match.end()
-        return match[0]
 
     def _word(self) -> list[Part]:
         parts, self._position = _read_word(self._text, self._position)

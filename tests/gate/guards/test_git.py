@@ -251,3 +251,11 @@ def test_a_folder_that_only_looks_like_a_repository_hides_no_tracked_secret(trac
     tracked.write("deploy/.git/HEAD", "not a head")
     assert "CANARY" in tracked.bare("git diff", "deploy")[1]
     assert "CANARY" not in tracked.guarded("git diff", "deploy")[1]
+
+
+def test_settings_that_cannot_be_read_are_refused_but_a_conflict_in_gitmodules_is_not(project):
+    project.write(".gitmodules", '[submodule "a"]\n<<<<<<< HEAD\npath = a\n=======\npath = b\n>>>>>>> other\n')
+    assert project.guarded("git log -1") == project.bare("git log -1")
+    project.write(".home/.gitconfig", '[user]\nname = "unclosed\n')
+    with pytest.raises(Unsafe, match="line 2 of git's settings"):
+        project.guard("git log -1")

@@ -1,10 +1,11 @@
-"""The readers of sed scripts, jq filters and find expressions, against the real programs on random input."""
+"""The readers of sed scripts, jq filters, find expressions and git settings, fuzzed beside the real programs."""
 
 import os
 import random
 
 import pytest
 
+from connectonion.gate.guards.git.repository import read_settings
 from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.guards.sed import read_script
 
@@ -124,3 +125,36 @@ def test_a_find_expression_that_passes_changes_nothing(project, toolset):
         assert "CANARY" not in stdout + stderr, line
         ran += 1
     assert ran > 50 and project.snapshot() == before
+
+
+def test_git_settings_are_read_as_git_reads_them(project):
+    headers = ['[filter "x"]', '[filter "a\\"]b"]', "[Filter.X]", '[filter ""]', '[a.b "c"]', "[core]"]
+    pieces = [
+        *headers,
+        "clean",
+        "clean = ",
+        "k=v",
+        "\n",
+        "\n",
+        "\n",
+        "\r\n",
+        "\\\n",
+        '"',
+        '" x;"',
+        "\\t",
+        "\\\\",
+        "#",
+        " ",
+    ]
+    choose, compared = random.Random(4), 0
+    for _ in range(400 * _SCALE):
+        text = choose.choice(headers) + "".join(choose.choices(pieces, k=choose.randint(2, 7)))
+        (project.home / ".gitconfig").write_bytes(text.encode())
+        code, listing, _ = project.bare("git config --global --list --null")
+        if code == 0:
+            settings = read_settings("/", str(project.home), None)
+            ours = [(s.name, s.value.strip()) for s in settings if s.origin.endswith("/.gitconfig")]
+            theirs = [entry.partition("\n")[::2] for entry in listing.split("\0")[:-1]]
+            assert ours == [(name, value.strip()) for name, value in theirs], text
+            compared += bool(theirs)
+    assert compared > 40

@@ -24,9 +24,7 @@ def _grep(request: GuardRequest, arguments: Arguments) -> list[str] | None:
     if not _recurses(arguments) or len(arguments.operands) < patterns:
         request.reads(*paths)
         return None
-    public = [path for path in paths if path == "-" or not request.secrets.covers(path, request.cwd)]
-    if not public:
-        request.reads(*paths)
+    public = _without_secrets(request, paths)
     search = _GrepSearch(request, arguments)
     operands = [operand for path in public for operand in search.operands_for(path)] if paths else search.in_cwd()
     if len(operands) > max(_MAX_OPERANDS, len(paths)):
@@ -39,6 +37,14 @@ def _grep(request: GuardRequest, arguments: Arguments) -> list[str] | None:
         if request.flavour == "gnu":
             options.append(f"--exclude={os.devnull}")  # or -c and -L would name it
     return [*options, "--", *arguments.operands[:patterns], *operands]
+
+
+def _without_secrets(request: GuardRequest, paths: list[str]) -> list[str]:
+    """A search passes over the secrets among its operands, as a glob may have put them there, unless all are."""
+    public = [path for path in paths if path == "-" or not request.secrets.covers(path, request.cwd)]
+    if not public:
+        request.reads(*paths)
+    return public
 
 
 def _recurses(arguments: Arguments) -> bool:
@@ -156,9 +162,7 @@ def _rg(request: GuardRequest, arguments: Arguments) -> list[str]:
         return separated(options, arguments.operands)
     patterns = 0 if arguments.has("--regexp", "--file") else 1
     paths = arguments.operands[patterns:]
-    public = [path for path in paths if path == "-" or not request.secrets.covers(path, request.cwd)]
-    if not public:
-        request.reads(*paths)
+    public = _without_secrets(request, paths)
     # Of two globs that match, the later wins, so these come after the caller's.
     left_out = [re.sub(r"[\\{}]", r"\\\g<0>", name) for name in request.secrets.rules.names]
     if not paths and request.hides("."):

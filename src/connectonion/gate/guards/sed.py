@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from connectonion.gate.guards.program import Arguments, Program, Syntax, separated
 from connectonion.gate.guards.request import GuardRequest, Unsafe, unsafe
+from connectonion.shell.parse import Scanner
 
 _MAX_SCRIPT = 128_000  # the kernel's limit on one argument is 128 KiB
 _REFUSED = {
@@ -40,12 +41,11 @@ _BRACKET = re.compile(r"\[\^?+\]?+(?:\[([:.=])[^\]\n]*?\1\]|\[(?![:.=])|[^\[\]\n
 _PIECE = re.compile(r"\\.|[^\\\n]", re.DOTALL)
 
 
-class _Script:
+class _Script(Scanner):
     """Reads a script one command at a time, and raises Unsafe at the first that is not read-only or not understood."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
-        self._position = 0
+        super().__init__(text)
         self._unused = [char for char in _SPARE_DELIMITERS if char not in text]
         self._spare = iter(self._unused)  # those that the current command has not taken yet
 
@@ -57,13 +57,6 @@ class _Script:
             self._spare = iter(self._unused)
             yield self._addresses() + self._command()
             self._take(_BETWEEN_COMMANDS)
-
-    def _take(self, pattern: re.Pattern[str]) -> str | None:
-        match = pattern.match(self._text, self._position)
-        if match is None:
-            return None
-        self._position = match.end()
-        return match[0]
 
     def _need(self, pattern: re.Pattern[str], what: str) -> str:
         found = self._take(pattern)

@@ -25,8 +25,7 @@ OPERATOR_PATTERNS = _patterns(
     "journalctl *, systemctl status *, systemctl is-active *, systemctl list-units *, ss *, pgrep *"
 )
 
-SHIPPED_PATTERNS = (
-    _patterns("""
+SHIPPED_PATTERNS = _patterns(f"""
     co *,
     cat *, head *, tail *, nl *, wc *, file *, stat *, diff *, tree *, du *,
     basename *, dirname *, realpath *, readlink *,
@@ -39,10 +38,9 @@ SHIPPED_PATTERNS = (
     git status, git diff *, git log *, git branch *, git show *, git remote *, git blame *, git ls-files *,
     git config --get *,
     pytest *, npm test,
-    grep *, git status *, git rev-parse *, id *
+    grep *, git status *, git rev-parse *, id *,
+    {", ".join(ADDED_PATTERNS)}
 """)
-    + ADDED_PATTERNS
-)
 
 # Not shipped, but upstream's `co init` writes them into host.yaml, where they keep a guard.
 _UPSTREAM_PATTERNS = _patterns("""
@@ -121,7 +119,9 @@ def plain_form(argv: Sequence[str]) -> tuple[str, ...] | None:
     `python -m pytest -q` is `pytest -q`, and `git -C src log` is `git log`. Only deny entries and guarded entries may
     match this form, since the words that it drops can change what the command does.
     """
-    name = "python" if argv and _PYTHON.fullmatch(argv[0]) else argv[0] if argv else ""
+    name = argv[0] if argv else ""
+    if _PYTHON.fullmatch(name):
+        name = "python"
     if name not in _VALUED_BEFORE_VERB:
         return None
     start = 1

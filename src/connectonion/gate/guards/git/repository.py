@@ -11,14 +11,24 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from connectonion.core.text import printable
 from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.secrets.resolve import prefixes
 from connectonion.gate.secrets.rules import entries
 
 _SYSTEM_FILES = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
 _MAX_FILES = 1_000
-_SECTION = re.compile(r'\s*\[\s*([\w.-]+)(?:\s+"((?:[^"\\]|\\.)*)")?\s*\]')
-_ASSIGNMENT = re.compile(r'\s*([\w-]+)\s*=\s*((?:"(?:[^"\\]|\\.)*"|[^"#;])*)')
+_MAX_INDEX_BYTES = 256 << 20
+# One piece of a config file (see git-config): blanks or a comment, a section's header, or a key with its value.
+_PIECE = re.compile(
+    r"""[ \t\r\n]+ | [#;][^\n]*
+    | \[ (?P<section>[A-Za-z0-9.-]*) (?: [ \t\r]+ "(?P<subsection>(?:[^"\\\n]|\\[^\n])*+)" )? \]
+    | (?P<key>[A-Za-z][A-Za-z0-9-]*) [ \t]*
+      (?: = [ \t\r]* (?P<value>(?: [^"\\\n#;] | \\. | "(?:[^"\\\n]|\\.)*+" )*+) | (?=\n) )""",
+    re.VERBOSE | re.DOTALL,
+)
+_IN_VALUE = re.compile(r'\\(.)|"|(?<![ \t\r])[ \t\r]++\Z', re.DOTALL)
+_ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
 # A password, or a token in place of the user's name.
 _LOGIN_IN_URL = re.compile(r"(?<=://)(?:[^/@\s:]*:[^/@\s]+|[\w-]{20,})@")
 
@@ -47,14 +57,14 @@ class Setting(NamedTuple):
     """One assignment in a git config file."""
 
     section: str
-    subsection: str
+    subsection: str | None
     key: str
     value: str
     origin: str  # the file that it is in
 
     @property
     def name(self) -> str:
-        return ".".join(filter(None, self[:3]))
+        return ".".join(part for part in self[:3] if part is not None)
 
     @property
     def holds_login(self) -> bool:
@@ -91,11 +101,12 @@ def read_settings(real_cwd: str, home: str, executable: str | None) -> list[Sett
     for count, path in enumerate(pending):
         if count > _MAX_FILES:
             raise Unsafe("git's settings are spread over too many files to check")
-        for setting in _read(path):
+        for setting in _parse_settings(_text(path), path):
             settings.append(setting)
             if setting.section in ("include", "includeif") and setting.key == "path":
-                included = os.path.join(os.path.dirname(path), re.sub("^~(?=/)", lambda _: home, setting.value))
-                if (included := os.path.normpath(included)) not in pending:
+                named = os.path.expanduser(re.sub("^~(?=/)", lambda _: home, setting.value))
+                folder, name = os.path.split(os.path.join(os.path.dirname(path), named))
+                if (included := os.path.join(os.path.realpath(folder), name)) not in pending:
                     pending.append(included)
     return settings
 
@@ -106,7 +117,7 @@ def overrides(settings: list[Setting], command: str) -> list[str]:
         return _PRINTS_SETTINGS[command]
     changed = dict(_ALWAYS)
     for section, driver, key, value, _ in settings:
-        if driver and (replacements := _DRIVERS.get((section, key))):
+        if driver is not None and (replacements := _DRIVERS.get((section, key))):
             if "=" in driver:
                 raise Unsafe("git's settings name a driver that cannot be switched off")
             changed.update({f"{section}.{driver}.{name}": text for name, text in replacements.items()})
@@ -147,7 +158,7 @@ def history_folders(real_cwd: str, is_callers: Callable[[str], bool]) -> Iterato
     if top is not None:
         own = os.path.realpath(git_folder(top))
         back = os.path.realpath(os.path.join(own, _text(f"{own}/gitdir").strip()))
-        if not (back == os.path.join(top, ".git") and not is_callers(own)):
+        if back != os.path.join(top, ".git") or is_callers(own):
             folders.append(own)
     stores = [os.path.join(_common_folder(folder), "objects") for folder in folders]
     for store in itertools.islice(stores, _MAX_FILES):
@@ -164,7 +175,8 @@ def _repository_files(real_cwd: str) -> Iterator[str]:
     own = git_folder(top)
     yield from (f"{_common_folder(own)}/config", f"{own}/config.worktree")
     yield from itertools.islice(_submodule_files(f"{own}/modules"), _MAX_FILES)
-    for setting in _read(f"{top}/.gitmodules"):  # a submodule may keep its own .git folder
+    modules = re.sub(r"(?m)^[<|=>]{7}.*", "", _text(f"{top}/.gitmodules"))  # git gets by with a merge's conflicts in it
+    for setting in _parse_settings(modules, ".gitmodules"):  # a submodule may keep its own .git folder
         if setting.key == "path":
             yield f"{top}/{setting.value}/.git/config"
 
@@ -188,22 +200,25 @@ def _text(path: str) -> str:
         return ""
 
 
-def _read(path: str) -> tuple[Setting, ...]:
-    return _parse_settings(_text(path), path)
-
-
 @lru_cache(maxsize=64)
 def _parse_settings(text: str, origin: str) -> tuple[Setting, ...]:
-    settings = []
-    section = subsection = ""
-    for line in text.removeprefix("\ufeff").split("\n"):
-        while header := _SECTION.match(line):
-            section, _, old_style = header[1].lower().partition(".")
-            subsection = re.sub(r"\\(.)", r"\1", header[2] or old_style)
-            line = line[header.end() :]
-        if assignment := _ASSIGNMENT.match(line):
-            value = assignment[2].strip().replace('"', "")
-            settings.append(Setting(section, subsection, assignment[1].lower(), value, origin))
+    """Raises Unsafe for a file that git would not read either, or might read otherwise."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n") + "\n"
+    settings, header, position = [], "", 0
+    while position < len(text):
+        piece = _PIECE.match(text, position)
+        if piece is None or "\0" in piece[0]:
+            line = text.count("\n", 0, position) + 1
+            raise Unsafe(f"line {line} of git's settings in `{printable(origin)}` cannot be understood")
+        position = piece.end()
+        if piece["section"] is not None:
+            header = piece["section"].lower()
+            if piece["subsection"] is not None:
+                header += "." + re.sub(r"\\(.)", r"\1", piece["subsection"])
+        elif piece["key"]:
+            section, dot, subsection = header.partition(".")
+            value = _IN_VALUE.sub(lambda part: _ESCAPES.get(part[1], part[1] or ""), piece["value"] or "")
+            settings.append(Setting(section, subsection if dot else None, piece["key"].lower(), value, origin))
     return tuple(settings)
 
 
@@ -221,7 +236,7 @@ def index_entries(git_folder: str, id_bytes: int) -> Iterator[tuple[str, bytes]]
     if any(entry.name.startswith("sharedindex.") for entry in entries(git_folder)):
         raise ValueError("a split index")
     with open(f"{git_folder}/index", "rb") as file:
-        data = file.read()
+        data = file.read(min(os.fstat(file.fileno()).st_size, _MAX_INDEX_BYTES))  # past that, it reads as damaged
     signature, version, count = _HEADER.unpack_from(data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError("not an index")

@@ -4,13 +4,15 @@ import asyncio
 import base64
 import json
 import os
+import shutil
 import subprocess
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import pytest
 
 from browser.browsing import Browser, Site, first_pixel
-from mcp import Client, MCPError, StdioServerParameters, types
+from mcp import Client, StdioServerParameters, types
 from support.hosts import CO, Host, co, is_alive, wait_for
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
@@ -27,6 +29,8 @@ def wipe() -> str:
 host(Agent("box", tools=[snapshot, wipe]), port=PORT, bind="127.0.0.1")
 '''
 YAML = 'defaults: false\npermissions:\n  "Bash(sh *)": true\n  "Bash(echo *)": true\n  snapshot: true\n'
+TOOLS = {"bash", "job_output", "job_kill", "snapshot"}
+SAVED_LISTING = Path(__file__).parents[1] / "promises/stored/0.2/user/mcp-listing.json"
 
 # `auto` agrees on the newest protocol, and `legacy` on the one with an initialize handshake.
 both_protocols = pytest.mark.parametrize("mode", ["auto", "legacy"])
@@ -71,10 +75,14 @@ async def tools_of(client):
     return {tool.name: tool for tool in (await client.list_tools()).tools}
 
 
-async def bash(client, command):
-    result = await client.call_tool("bash", {"command": command})
+async def use(client, tool, **arguments):
+    result = await client.call_tool(tool, arguments)
     [block] = result.content
     return result.is_error, block.text
+
+
+async def bash(client, command, **arguments):
+    return await use(client, "bash", command=command, **arguments)
 
 
 @both_protocols
@@ -83,12 +91,10 @@ def test_list_run_refusal_image_progress_and_cancel(host, mode):
         async with client_of(host, mode=mode) as client:
             tools = await tools_of(client)
             listed = json.loads(host.co("tools", "--json", host.address).out)["tools"]
-            assert {name: tool.input_schema for name, tool in tools.items()} == {
-                tool["name"]: tool["parameters"] for tool in listed
-            }
-            assert set(tools) == {"bash", "snapshot"}
+            assert tools["snapshot"].input_schema == listed[-1]["parameters"]
+            assert set(tools) == TOOLS
             assert tools["snapshot"].description == "Photograph a page."
-            assert {"sh *", "echo *"} <= set(tools["bash"].description.splitlines())
+            assert tools["bash"].description.endswith("Patterns: sh *, echo *")
 
             assert await bash(client, "echo hello") == (False, "hello\n")
             is_error, text = await bash(client, "rm notes.txt")
@@ -155,7 +161,7 @@ def test_what_the_model_is_told_of_failures_and_long_output(host):
 def test_the_list_follows_the_whitelist(host, mode):
     async def scenario():
         async with watching_client(host, mode) as (client, changed):
-            assert set(await tools_of(client)) == {"bash", "snapshot"}
+            assert set(await tools_of(client)) == TOOLS
             host.write_yaml("defaults: false\npermissions:\n  wipe: true\n")
             await changed()
             assert set(await tools_of(client)) == {"wipe"}
@@ -163,18 +169,29 @@ def test_the_list_follows_the_whitelist(host, mode):
     asyncio.run(scenario())
 
 
-def test_a_host_that_is_down_at_start_is_an_error_until_it_is_up(host):
+@pytest.mark.parametrize("is_known", [False, True])
+def test_tools_are_listed_while_the_host_is_down(host, is_known):
+    """With the last listing that was saved, or else the built-in tools."""
+    shutil.rmtree(host.home / ".co/mcp", ignore_errors=True)
+    if is_known:
+        (host.home / ".co/mcp").mkdir()
+        shutil.copy(SAVED_LISTING, host.home / f".co/mcp/{host.address}-{host.keys['address']}.json")
+
     async def scenario():
         async with watching_client(host, "legacy") as (client, changed):
-            with pytest.raises(MCPError, match=r"cannot reach .* Is its host running\?"):
-                await client.list_tools()
+            names = set(await tools_of(client))
+            assert (
+                names == {"bash", "job_output", "job_kill", "deploy"} if is_known else {"bash", "read", "edit"} < names
+            )
             is_error, text = await bash(client, "echo hello")
             assert is_error
             assert "cannot reach" in text
             await asyncio.to_thread(host.start)
             await changed()
-            assert "bash" in await tools_of(client)
+            assert set(await tools_of(client)) == TOOLS
             assert await bash(client, "echo hello") == (False, "hello\n")
+        [saved] = (host.home / ".co/mcp").iterdir()
+        assert json.loads(saved.read_text())["listing"]["tools"][-1]["name"] == "snapshot"
 
     host.stop()
     try:
@@ -182,6 +199,62 @@ def test_a_host_that_is_down_at_start_is_an_error_until_it_is_up(host):
     finally:
         if host.process.poll() is not None:
             host.start()
+
+
+def test_stdin_a_timeout_and_jobs(host):
+    async def scenario():
+        async with client_of(host) as client:
+            assert await bash(client, "sh -c 'tr a-z A-Z'", stdin="é ab\n" * 3) == (False, "é AB\n" * 3)
+            is_error, text = await bash(client, "sh -c 'sleep 600'", timeout=0.3)
+            assert is_error and "after 0.3s" in text
+            for wrong in ({"timeout": "soon"}, {"timeout": -1}, {"stdin": 1}, {"stdin": "a", "background": True}):
+                is_error, text = await bash(client, "echo ran", **wrong)
+                assert is_error and next(iter(wrong)) in text
+            assert (await bash(client, "rm x", background=True))[1].startswith("blocked")
+
+            os.mkfifo(host.project / "go-on")
+            job = (await bash(client, "sh -c 'echo one; cat go-on; exit 3'", background=True))[1].strip()
+            assert await use(client, "job_output", id=job, wait=1.5) == (False, "one\n[the job is still running]")
+            assert await use(client, "job_output", id=job) == (False, "[the job is still running]")
+            (host.project / "go-on").write_text("two\n")
+            ended = (True, "two\n[the job has ended]\n[exit code 3]")
+            assert await use(client, "job_output", id=job, wait=30) == ended
+
+            job = (await bash(client, "sh -c 'exec sleep 600'", background=True))[1].strip()
+            assert not (await use(client, "job_kill", id=job))[0]
+            assert "has ended" in (await use(client, "job_output", id=job, wait=30))[1] and not host.commands()
+            assert (await use(client, "job_output", id="no-such-job"))[0] and (await use(client, "job_kill"))[0]
+
+    asyncio.run(scenario())
+
+
+def test_descriptions_and_annotations(host):
+    def hints(tool):
+        return tool.annotations.read_only_hint, tool.annotations.open_world_hint
+
+    async def scenario():
+        async with client_of(host) as client:
+            host.write_yaml("permissions: {snapshot: true}\n")
+            tools = await tools_of(client)
+            assert "ask_user" not in tools and "write" not in tools
+            assert [hints(tools[name]) for name in ("read", "bash", "snapshot")] == [
+                (True, False),
+                *[(False, True)] * 2,
+            ]
+            for words in (str(host.project), os.uname().sysname, "role is owner", "write nothing", "git log *", "rg *"):
+                assert words in tools["bash"].description
+            assert "goes on" not in tools["bash"].description
+
+            host.write_yaml('defaults: false\npermissions: ["Bash(cat *)"]\n')
+            assert hints((await tools_of(client))["bash"]) == (True, False)
+
+            patterns = [f"prögram{number} *" for number in range(300)]
+            host.write_yaml(f"permissions: {json.dumps([f'Bash({pattern})' for pattern in patterns])}\n")
+            long = (await tools_of(client))["bash"]
+            told = long.description + long.input_schema["properties"]["command"]["description"]
+            assert len(long.description.encode()) <= 2000 and all(pattern[:-2] in told for pattern in patterns)
+
+    asyncio.run(scenario())
 
 
 def test_a_browser_screenshot_is_an_image(start_host, private_home, monkeypatch):

@@ -14,6 +14,7 @@ from connectonion.dispatch import Approve, Dispatcher
 from connectonion.gate import grants
 from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
+from connectonion.tools.builtin import describe_shell
 
 _TOOL_SECONDS = 600  # a model sets no deadline, and `tail -f` must not hold its turn for a day
 
@@ -56,7 +57,8 @@ class GatedTools:
         ]
         for listing in listings:
             if listing["name"] == SHELL_TOOL:
-                listing["description"] += _what_runs(policy.patterns(caller), caller)
+                unlisted = "Any other needs the user's approval." if caller.may_approve else "Any other is refused."
+                listing["description"] = describe_shell(policy.listing(caller), unlisted)
         return listings
 
     async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> Result:
@@ -82,16 +84,6 @@ class GatedTools:
 
 def _stderr_start(output: HeldOutput, error: str | None) -> str:
     return output.text(STDERR).strip().removesuffix((error or "").partition(": ")[2])
-
-
-def _what_runs(patterns: list[str], caller: Caller) -> str:
-    if patterns[:1] == ["*"]:
-        return ""
-    others = "Any other needs the user's approval" if caller.may_approve else "Any other is refused"
-    return (
-        f"\n\nThese commands run at once: {', '.join(patterns) or 'none'}. {others}. "
-        "There is no shell: no `> file`, `$(...)`, loops, here-documents or `VAR=x` prefixes."
-    )
 
 
 class Answer(NamedTuple):

@@ -131,7 +131,8 @@ class ToolKind(Kind[ToolPermit]):
         self.tools = {**BUILT_IN, **own_tools}
 
     def listing(self, caller: Caller, policy: Policy) -> list[dict[str, Any]]:
-        return [tool.listing() for name, tool in self.tools.items() if policy.permits_tool(name, caller)]
+        permitted = (tool for name, tool in self.tools.items() if policy.permits_tool(name, caller))
+        return [{**tool.listing(), "built_in": tool.is_built_in} for tool in permitted]
 
     async def check(self, execution: Execution, *, approved: bool) -> ToolPermit | Refusal:
         call = execution.call

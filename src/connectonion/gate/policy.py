@@ -1,6 +1,7 @@
 """Who gets what: each role's whitelist and scope, from host.yaml, the grants and the callers as they stand now."""
 
 import os
+import platform
 import threading
 import time
 from collections.abc import Collection, Iterable
@@ -123,7 +124,25 @@ class Policy:
             "expires": caller.expires and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(caller.expires)),
             "scope": {"read": scope.read, "write": scope.write, "network": scope.network},
             "sandboxed_shell": sandboxed_shell,
+            "effects": self._effects(caller),
+            "project": self.project,
+            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
         }
+
+    def _effects(self, caller: Caller) -> str:
+        """How far the effects of this caller's commands can reach: `none`, its `scope`, or `any`where."""
+        (whitelist, scope), shell = self.access(caller), self.shell(caller)
+        rules = [*whitelist.commands(caller), *([shell] if shell and shell.entry.allowed else [])]
+        # Shipped entries only look, but for the browser and the test runners, which a role lacks or has sandboxed.
+        acting = (
+            (("co", "browser"),)
+            if caller.has_named_role
+            else (("co",), ("co", "browser"), ("pytest",), ("npm", "test"))
+        )
+        is_granted = any(grant.tool == SHELL_TOOL for grant in self._granted(caller))
+        if is_granted or scope.network or any(rule.is_unconfined or rule.pattern.words[:2] in acting for rule in rules):
+            return "any"
+        return "scope" if scope.write else "none"
 
     @cached_property
     def writers(self) -> list[Scope]:

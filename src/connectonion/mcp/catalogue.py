@@ -1,81 +1,155 @@
 """The tools that this caller may run on a host, as MCP describes tools."""
 
 import asyncio
+import json
+import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from connectonion.client.call import list_tools
 from connectonion.client.connection import Connector
 from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import UserError
-from connectonion.tools import builtin
+from connectonion.state import store
+from connectonion.tools.builtin import BUILT_IN, describe_shell
 from mcp import types
 
-_LISTING_SECONDS = 8  # some clients give a server only 10 s to start
+JOB_OUTPUT, JOB_KILL = "job_output", "job_kill"
+DESCRIPTION_BYTES = 2000  # Claude Code cuts a description at 2 KB
+
+_LISTING_SECONDS = 5  # some clients give a server only 10 s to start
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 10.0
-_SYNTAX = (
-    "No shell reads the line. Quotes, |, &&, ||, ;, globs, ~, $VAR, `< FILE`, 2>&1 and cd work; `> FILE`, $(...), "
-    "loops and & do not. Calls share no state. Every command of a line must match one of these patterns, where * "
-    "stands for any further arguments. The host's default patterns cover only a program's read-only uses."
-)
-_ASKING = "Any other command waits until the host's owner approves or rejects it, so prefer the listed ones."
+_ASKING = "Any other waits until the host's owner approves or rejects it, so prefer these."
+
+Listing = dict[str, Any]
+
+# By how far a tool's effects reach, as a host's listing says it of commands.
+_HINTS = {
+    "none": types.ToolAnnotations(read_only_hint=True, destructive_hint=False, open_world_hint=False),
+    "scope": types.ToolAnnotations(read_only_hint=False, destructive_hint=True, open_world_hint=False),
+    "any": types.ToolAnnotations(read_only_hint=False, destructive_hint=True, open_world_hint=True),
+}
+_EFFECTS = dict.fromkeys(("read", "read_file", "list_files", "glob", "grep", "search"), "none")
+_EFFECTS |= dict.fromkeys(("write", "edit"), "scope")
+
+_JOB_ID = {"type": "string", "description": "What `bash` returned with `background`."}
+_WAIT = {"type": "number", "description": "Seconds to wait for the job to end. The default is 0."}
+_JOB_TOOLS = [
+    types.Tool(
+        name=JOB_OUTPUT,
+        description="Return what a background job has printed since you last asked, and whether it has ended.",
+        input_schema={"type": "object", "properties": {"id": _JOB_ID, "wait": _WAIT}, "required": ["id"]},
+        annotations=_HINTS["none"],
+    ),
+    types.Tool(
+        name=JOB_KILL,
+        description="End a background job and its processes.",
+        input_schema={"type": "object", "properties": {"id": _JOB_ID}, "required": ["id"]},
+        annotations=_HINTS["scope"],
+    ),
+]
 
 
 class Catalogue:
-    """Fetches a host's tools, and watches them for changes."""
+    """Fetches a host's tools, and watches them for changes.
 
-    def __init__(self, connector: Connector, *, ask: bool, log: Callable[[str], None]) -> None:
-        self._connector, self._ask, self._log = connector, ask, log
-        self._was_asked = False
-        self._offered: list[types.Tool] | None = None  # None if the client was given an error
+    Some clients list tools only once, at start. So while the host is down they get its last listing, which is kept in
+    `~/.co/mcp`, or else the built-in tools. The host's gate judges each call all the same.
+    """
+
+    def __init__(self, connector: Connector, *, timeout: float, ask: bool, log: Callable[[str], None]) -> None:
+        self._connector, self._timeout, self._ask, self._log = connector, timeout, ask, log
+        self._is_down = False
+        self._offered: list[types.Tool] | None = None  # None until the client has asked
+        self._listing: Listing = {"tools": [tool.listing() for tool in BUILT_IN.values()], "version": "unknown"}
+        self._tools = self._describe(self._listing)
+        with suppress(UserError, KeyError):
+            self._adopt(store.read_json(self._saved_path())["listing"])
+
+    def host_has(self, name: str) -> bool:
+        """Whether the host has a tool of this name, which then takes the place of the server's own."""
+        return any(tool["name"] == name for tool in self._listing["tools"])
 
     async def offer(self) -> list[types.Tool]:
-        """The host's list as it is now. Raises UserError."""
-        try:
-            self._offered = await self._fetch()
-        except UserError:
-            self._offered = None
-            raise
-        finally:
-            self._was_asked = True
+        await self._refresh()
+        self._offered = self._tools
         return self._offered
 
     async def watch(self, announce: Callable[[], Awaitable[None]]) -> None:
-        """Announce each change to the list, and the return of a host that was down. Keeps the connection warm."""
-        pause, is_down = _POLL_SECONDS, False
+        """Announce each change to the list. This also keeps the connection warm."""
+        pause = _POLL_SECONDS
         while True:
-            try:
-                tools = await self._fetch()
-            except UserError as error:
-                if not is_down:
-                    self._log(f"{error} (still trying; `co doctor` says more)")
-                pause, is_down = min(pause * 1.5, _SLOWEST_POLL_SECONDS), True
-            else:
-                if is_down:
-                    self._log("the host answers now")
-                pause, is_down = _POLL_SECONDS, False
-                if self._was_asked and tools != self._offered:
-                    self._offered = tools
-                    await announce()
+            await self._refresh()
+            if self._offered not in (None, self._tools):
+                self._offered = self._tools
+                await announce()
+            pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS) if self._is_down else _POLL_SECONDS
             await asyncio.sleep(pause)
 
-    async def _fetch(self) -> list[types.Tool]:
-        listing = await asyncio.to_thread(list_tools, self._connector, _LISTING_SECONDS)
+    async def _refresh(self) -> None:
         try:
-            tools = {tool["name"]: tool for tool in listing["tools"]}
-            if self._ask and SHELL_TOOL not in tools:  # with nothing listed, a command can still be asked for
-                tools[SHELL_TOOL] = builtin.BUILT_IN[SHELL_TOOL].listing()
-            return [self._describe(tool, listing["patterns"]) for tool in tools.values()]
-        except (KeyError, TypeError, ValueError):
+            listing = await asyncio.to_thread(list_tools, self._connector, _LISTING_SECONDS)
+            if listing != self._listing:
+                self._adopt(listing)
+                with suppress(UserError):  # it only helps a later start
+                    store.write_atomic(self._saved_path(), json.dumps({"version": 1, "listing": listing}).encode())
+        except UserError as error:
+            if not self._is_down:
+                self._log(f"{error} (still trying; `co doctor` says more)")
+            self._is_down = True
+        else:
+            if self._is_down:
+                self._log("the host answers now")
+            self._is_down = False
+
+    def _saved_path(self) -> str:
+        destination = self._connector.destination
+        return os.path.join(store.user_dir(), "mcp", f"{destination.address}-{destination.keys['address']}.json")
+
+    def _adopt(self, listing: Listing) -> None:
+        try:
+            self._tools, self._listing = self._describe(listing), listing
+        except (AttributeError, KeyError, TypeError, ValueError):
             raise UserError("the host's list of tools is malformed") from None
 
-    def _describe(self, tool: dict[str, Any], patterns: list[str]) -> types.Tool:
-        description = self._describe_bash(patterns) if tool["name"] == SHELL_TOOL else tool["description"]
-        return types.Tool(name=tool["name"], description=description, input_schema=tool["parameters"])
+    def _describe(self, listing: Listing) -> list[types.Tool]:
+        listed = {tool["name"]: tool for tool in listing["tools"]}
+        has_jobs = "version" in listing  # the first release sent none
+        tools = []
+        if listed.pop(SHELL_TOOL, None) or self._ask:  # with nothing listed, a command can still be asked for
+            tools.append(self._describe_bash(listing, has_jobs=has_jobs))
+            if has_jobs:
+                tools += [tool for tool in _JOB_TOOLS if tool.name not in listed]
+        for name, tool in listed.items():
+            is_built_in = tool.get("built_in", name in BUILT_IN)
+            if not (is_built_in and name == "ask_user"):  # nobody would answer
+                hints = _HINTS[_EFFECTS.get(name, "any") if is_built_in else "any"]
+                description, schema = tool["description"], tool["parameters"]
+                tools.append(types.Tool(name=name, description=description, input_schema=schema, annotations=hints))
+        return tools
 
-    def _describe_bash(self, patterns: list[str]) -> str:
-        opening = "Run a command line on the remote host, in its project folder."
-        if patterns == ["*"]:
-            return f"{opening} Any bash command is permitted. Calls share no state."
-        asking = [_ASKING] if self._ask else []
-        return "\n".join([opening, *asking, _SYNTAX, *(patterns or ["(none)"])])
+    def _describe_bash(self, listing: Listing, *, has_jobs: bool) -> types.Tool:
+        description = whole = describe_shell(listing, _ASKING if self._ask else "Any other is refused.")
+        command = "The line to run."
+        if len(whole.encode()) > DESCRIPTION_BYTES:  # a parameter's description is not cut
+            note = " ... (the description of `command` goes on from here)"
+            description = whole.encode()[: DESCRIPTION_BYTES - len(note)].decode(errors="ignore").rpartition(" ")[0]
+            command = f"{command} The tool's description goes on:{whole[len(description) :]}"
+            description += note
+        limit = f"{self._timeout:g}" if self._timeout else "none"
+        properties = {
+            **BUILT_IN[SHELL_TOOL].parameters["properties"],
+            "command": {"type": "string", "description": command},
+            "stdin": {"type": "string", "description": "Text for the command's standard input."},
+            "timeout": {"type": "number", "description": f"Seconds until it is ended; 0 for none. Default: {limit}."},
+        }
+        if has_jobs:
+            about = f"For long work: run it as a job, with no default timeout, and return its id for {JOB_OUTPUT}."
+            properties["background"] = {"type": "boolean", "description": about}
+        return types.Tool(
+            name=SHELL_TOOL,
+            description=description,
+            input_schema={**BUILT_IN[SHELL_TOOL].parameters, "properties": properties},
+            annotations=_HINTS.get("any" if self._ask else listing.get("effects", "any"), _HINTS["any"]),
+        )

@@ -60,7 +60,7 @@ class Transcript:
             self._take_images()
             self._stdout.add(chunk.data)
 
-    def conclude(self, result: ExecResult) -> types.CallToolResult:
+    def conclude(self, result: ExecResult, note: str = "") -> types.CallToolResult:
         if result.ok or result.exit_code is not None:  # otherwise an image may be incomplete
             self._take_images()
         parts = [self._stdout.text()]
@@ -68,6 +68,7 @@ class Transcript:
             parts.append(f"[stderr]\n{stderr}")
         if self._image_room < 0:
             parts.append(f"[left out: an image result of over {IMAGE_BYTES >> 20} MiB. Ask for a smaller image.]")
+        parts.append(note)
         if not result.ok:
             parts.append(_failure(result))
         text = _joined(parts) or ("" if self._images else "[no output]")

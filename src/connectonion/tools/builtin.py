@@ -8,6 +8,7 @@ import os
 import subprocess
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from typing import Any
 
 from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import UsageError, UserError
@@ -32,6 +33,39 @@ def bash(command: str, description: str = "", cwd: str = ".") -> str:
     done = subprocess.run(["bash", "-c", command], cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     text = (done.stdout + done.stderr).decode(errors="replace")
     return f"{text}\nExit code: {done.returncode}" if done.returncode else text
+
+
+def describe_shell(listing: Mapping[str, Any], unlisted: str) -> str:
+    """`bash`, as a model should know it, from what a host tells this caller. `unlisted` says how other commands fare.
+
+    The patterns come last, so that the rest survives a cut. An older host says less, and one that is down nothing.
+    """
+    system, project = listing.get("system"), listing.get("project")
+    lines = ["Run a command line on the host" + (f" ({system}), starting in {project}." if project else ".")]
+    if scope := listing.get("scope"):
+        reads = "any file" if scope["read"] is None else ", ".join(scope["read"]) or "nothing"
+        writes, until = ", ".join(scope["write"]) or "nothing", listing["expires"]
+        lines.append(f"Your role is {listing['role']}" + (f", until {until}." if until else "."))
+        lines.append(f"You may read {reads}, except secrets, and write {writes}.")
+    patterns = listing.get("patterns")
+    if listing.get("sandboxed_shell") and scope and patterns:
+        network = ", ".join(scope["network"]) if isinstance(scope["network"], list | tuple) else "the host's"
+        lines.append(
+            "Any bash line runs, in a sandbox that shows only that and the system. Each .git is read-only, unless it "
+            f"is named above. HOME and /tmp are kept between calls. Network: {network if scope['network'] else 'none'}."
+        )
+        if patterns[1:]:
+            lines.append(f"These run outside it, in a line of their own: {', '.join(patterns[1:])}")
+    elif patterns == ["*"]:
+        lines.append("Any bash line runs, and that scope does not bind it." if scope else "Any bash line runs.")
+    elif patterns is not None:
+        lines.append(
+            "No shell reads the line. Quotes, |, &&, ||, ;, globs, ~, $VAR, `< FILE`, 2>&1 and cd work; `> FILE`, "
+            "$(...), loops and & do not. The default patterns cover only a program's read-only uses. Each command "
+            f"must match a pattern, where * stands for any further arguments. {unlisted}"
+        )
+        lines.append(f"Patterns: {', '.join(patterns) or 'none'}")
+    return "\n".join(lines)
 
 
 async def ask_user(question: str, options: list[str] | None = None) -> str:

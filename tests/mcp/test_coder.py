@@ -1,6 +1,7 @@
 """The whole story for a coding agent: invited as a `coder`, it mends a project through the official MCP client."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from support.hosts import CO, co
 FILES = {
     "shop/__init__.py": "",
     "shop/prices.py": "import os\n\n\ndef total(prices, discount):\n    return sum(prices) * (1 + discount)\n",
-    "tests/test_prices.py": "from shop.prices import total\n\n\ndef test_total():\n    assert total([100], 0.5) == 50\n",
+    "tests/test_prices.py": "from shop.prices import total\n\n\ndef test_it():\n    assert total([100], 0.5) == 50\n",
     ".gitignore": ".env\n__pycache__/\n",
     ".env": "TOKEN=CANARY-project\n",
     "deploy/.env": "TOKEN=CANARY-deeper\n",
@@ -74,6 +75,12 @@ def test_a_coder_finds_and_fixes_a_planted_bug(start_host, tmp_path, private_hom
         await use("bash", command=f"grep -r TOKEN= .; cat .env {private_home}/{{diary.txt,.ssh/*}}; env")
         for secret in (".env", "deploy/.env", f"{private_home}/diary.txt"):
             await use("read", path=secret, fails=True)
+
+        [agent] = [caller for caller in json.loads(host.co("trust", "list", "--json").out) if caller["name"] == "agent"]
+        host.co("trust", "add", agent["address"], "--role", "reader")
+        assert all(
+            tool.annotations.read_only_hint or tool.name == "job_kill" for tool in (await client.list_tools()).tools
+        )
 
     async def scenario():
         async with Client(StdioServerParameters(command=CO, args=["mcp", "box"], env={"HOME": str(laptop)})) as client:

@@ -26,7 +26,7 @@ class Excerpt:
         left_out = self._size - len(self._head) - len(self._tail)
         note = (
             f"\n[output shortened: {left_out:,} of {self._size:,} bytes are left out here. "
-            "Ask for a part, with head, tail or grep, to see them.]\n"
+            "Ask for a part, with read's offset and limit, head, tail or grep.]\n"
         )
         return (self._head + (note.encode() if left_out else b"") + self._tail).decode(errors="replace")
 

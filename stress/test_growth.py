@@ -80,3 +80,18 @@ def test_ten_times_the_size(start_host, job, usual):
         assert more_seconds < 10 * NOISE * seconds and more_memory < 10 * memory
         if job in (log, output):  # both are streamed
             assert more_memory < memory + 20
+
+
+def test_the_stdin_of_waiting_calls_is_bounded(start_host):
+    host = start_host(yaml=YAML + "limits: {running_calls: 1, request_bytes: 1MiB}\n", script=script())
+    remote, data = host.connect(), bytes(4 << 20)
+    assert remote.call("same", value="warm").ok
+    before = megabytes(host.process.pid)
+
+    async def main():
+        return await asyncio.gather(*(remote.call_async("bash", 4, command="sleep 60", stdin=data) for _ in range(100)))
+
+    refused = sum(result.error_kind == "limit" for result in asyncio.run(main()))
+    grown = megabytes(host.process.pid, "VmHWM") - before
+    figure(f"100 waiting calls with stdin: {refused} refused, and the host grew by {grown:.0f} MB")
+    assert refused >= 85 and grown < 60

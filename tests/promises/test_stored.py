@@ -203,3 +203,13 @@ def test_newer_conversations_are_refused_and_left_alone(project, start_host):
     with pytest.raises(ConnectionError, match="from a newer release"):
         start_host(project=project, script=RETELLING_HOST).connect().input("hi")
     assert path.read_bytes() == before
+
+
+def test_jobs(tmp_path, start_host):
+    shutil.copytree(SAMPLES.with_name("0.2") / "project" / "jobs", tmp_path / ".co" / "jobs")
+    host = start_host(project=tmp_path, yaml="limits: {job_keep_seconds: 100000d}\n")
+    host.co("trust", "add", ALICE["address"])
+    remote = host.connect(keys=ALICE)
+    done = remote.start("bash", command="sh -c 'echo out; echo err >&2; exit 3'", job_name="migrate-42").wait()
+    assert (done.stdout, done.stderr, done.exit_code) == (b"out\n", b"err\n", 3)
+    assert [(job.id, job.state) for job in remote.jobs()] == [("migrate-42", "done"), ("cut", "lost")]

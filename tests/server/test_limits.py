@@ -102,6 +102,25 @@ def test_a_noisy_caller_fills_only_its_own_share(limited):
     asyncio.run(main())
 
 
+def test_the_stdin_of_waiting_calls_counts_against_their_limit(limited):
+    host = limited("running_calls: 1, request_bytes: 64KiB")
+    remote = host.connect()
+
+    async def main():
+        first = asyncio.create_task(remote.call_async("bash", command="sh -c 'until [ -e go ]; do sleep 0.05; done'"))
+        await asyncio.to_thread(wait_for, host.commands)
+        calls = [
+            asyncio.create_task(remote.call_async("bash", command="wc -c", stdin=bytes(400_000))) for _ in range(6)
+        ]
+        await asyncio.to_thread(wait_for, lambda: sum(call.done() for call in calls) >= 4)
+        (host.project / "go").touch()
+        return await asyncio.gather(*calls), await first
+
+    results, _ = asyncio.run(main())
+    assert [result.text for result in results if result.ok] == ["400000\n"] * 2
+    assert all("request_bytes" in result.error for result in results if not result.ok)
+
+
 def test_a_crowd_that_waits_is_accepted_in_one_turn_of_the_loop():
     made = []
 

@@ -1,5 +1,6 @@
 """Where a running call writes its output and reads its stdin: what the runner and the tools see of a caller."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from connectonion.core.errors import CallError
@@ -25,6 +26,9 @@ class Input(Protocol):
 
     async def read(self) -> bytes:
         """The caller's next piece of stdin; empty at its end."""
+
+    def watch(self, report: Callable[[int], None] | None) -> None:
+        """Report how many unread bytes it holds, now and whenever more come. None stops the reports."""
 
 
 class HeldOutput:

@@ -112,7 +112,7 @@ class Dispatcher:
                 raise CallError("limit", too_large(request_bytes, limits.request_bytes))
             async with asyncio.timeout(seconds := timeout or limits.call_seconds):
                 if not kind.runs_nothing and not as_job:
-                    waited = await self._limiter.take(call.caller.address, limits, request_bytes)
+                    waited = await self._limiter.take(call.caller.address, limits, request_bytes, stdin)
                     execution.has_slot = True
                     if waited:
                         self._update_policy(kind, execution)

@@ -11,9 +11,14 @@ from typing import TypeVar
 from connectonion.config.settings import Limits
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError
+from connectonion.core.output import Input
 from connectonion.shell.expand import NeedsThread, on_event_loop
 
 _LARGEST_WAITING = 16  # the requests that wait may hold as much as this many of the largest
+_TOO_MUCH_WAITING = (
+    f"limit: your waiting calls and their stdin may hold {_LARGEST_WAITING} times request_bytes. "
+    "This one did not run; send fewer at once."
+)
 
 
 class CallLimiter:
@@ -24,8 +29,8 @@ class CallLimiter:
         self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         self._waiting_bytes: Counter[str] = Counter()
 
-    async def take(self, caller: str, limits: Limits, size: int) -> bool:
-        """Take a slot for a request of `size` bytes, and say whether that meant waiting."""
+    async def take(self, caller: str, limits: Limits, size: int, stdin: Input | None) -> bool:
+        """Take a slot for a request of `size` bytes and its stdin, and say whether that meant waiting."""
         running = self._running.get(caller, 0)
         if running < limits.running_calls:
             self._running[caller] = running + 1
@@ -37,27 +42,37 @@ class CallLimiter:
                 f"limit: you have {running} calls running (running_calls) and {len(queue)} waiting (waiting_calls). "
                 "This one did not run; send fewer at once.",
             )
-        if self._waiting_bytes[caller] + size > _LARGEST_WAITING * limits.request_bytes:
-            raise CallError(
-                "limit",
-                f"limit: your waiting calls hold {self._waiting_bytes[caller]} bytes, and may hold "
-                f"{_LARGEST_WAITING} times request_bytes. This one did not run; send fewer at once.",
-            )
-        slot = asyncio.get_running_loop().create_future()
+        slot, held = asyncio.get_running_loop().create_future(), 0
+
+        def hold(stdin_bytes: int) -> None:
+            nonlocal held
+            self._waiting_bytes[caller] += size + stdin_bytes - held
+            held = size + stdin_bytes
+            if self._waiting_bytes[caller] > _LARGEST_WAITING * limits.request_bytes and not slot.done():
+                self._waiting_bytes[caller] -= held  # now, so that the calls behind it are not refused for its sake
+                held = 0
+                queue.remove(slot)
+                slot.set_exception(CallError("limit", _TOO_MUCH_WAITING))
+                if stdin:
+                    stdin.watch(None)
+
         queue.append(slot)
-        self._waiting_bytes[caller] += size
         try:
+            if stdin:
+                stdin.watch(hold)
+            else:
+                hold(0)
             await slot
         except asyncio.CancelledError:
-            if not slot.cancelled():
+            if not slot.cancelled() and not slot.exception():
                 self.give_back(caller)  # it was handed over in the same instant
             elif slot in queue:
                 queue.remove(slot)
             raise
         finally:
-            self._waiting_bytes[caller] -= size
-            if not self._waiting_bytes[caller]:
-                del self._waiting_bytes[caller]
+            if stdin:
+                stdin.watch(None)
+            self._waiting_bytes -= Counter({caller: held})
         return True
 
     def give_back(self, caller: str) -> None:

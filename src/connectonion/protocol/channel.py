@@ -39,6 +39,10 @@ class HostChannel:
         self._stdin_unacknowledged = self._stdin_consumed = 0
 
     @property
+    def unread_bytes(self) -> int:
+        return self._stdin_unacknowledged - self._stdin_consumed
+
+    @property
     def has_credit(self) -> bool:
         return self._credit > 0
 

@@ -31,6 +31,7 @@ class Attachment:
         # With no window the caller holds all the output in memory, so `output_bytes` bounds it instead.
         self._limit = None if request.window else held_bytes
         self._written = 0
+        self._report_stdin: Callable[[int], None] | None = None
         self._changed: asyncio.Event | None = None  # made on first use, since most calls never wait
 
     @property
@@ -55,6 +56,10 @@ class Attachment:
         self._flush(self.channel)
         return data
 
+    def watch(self, report: Callable[[int], None] | None) -> None:
+        self._report_stdin = report
+        self.wake()
+
     def finish(self, outcome: Outcome) -> None:
         self.channel.finish(outcome)
         self._flush(self.channel)
@@ -67,6 +72,8 @@ class Attachment:
         """Stdin, credit or a terminal's new size has come."""
         if self.terminal:
             self.terminal.resize(*self.channel.terminal_size)  # the kernel ignores a size that has not changed
+        if self._report_stdin:
+            self._report_stdin(self.channel.unread_bytes)
         changed, self._changed = self._changed, None
         if changed:
             changed.set()

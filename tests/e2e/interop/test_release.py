@@ -129,3 +129,12 @@ def test_a_copy_passes_any_relay_and_a_released_host_is_told_to_upgrade(world, w
         assert all("Upgrade connectonion-exec there" in result.error for result in results)
     else:
         assert (tmp_path / "back").read_bytes() == data
+
+
+@pytest.mark.parametrize("verb", ["call --detach WAY uname", "call -t WAY uname", "job list WAY", "shell WAY"])
+def test_a_released_host_is_told_to_upgrade_for_jobs_and_terminals(world, verb):
+    host, route = world.ways["released", "no"]
+    words = verb.replace("WAY", f"--url {route['url']} {host}").split()
+    done = run(world, "current", "-m", "connectonion", *words, stdin=subprocess.DEVNULL)
+    assert (done.returncode, done.stdout) == (1, b"")
+    assert b"Upgrade connectonion-exec there" in done.stderr

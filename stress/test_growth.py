@@ -1,5 +1,6 @@
 """Ten times the job takes no more than ten times the processor time or the memory, give or take the noise."""
 
+import asyncio
 import os
 import subprocess
 import time

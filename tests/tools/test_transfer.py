@@ -8,10 +8,9 @@ from pathlib import Path
 import pytest
 
 from connectonion.core.errors import ConnectOnionError, ProtocolError, UserError
-from connectonion.gate.scope import Scope
 from connectonion.protocol import files
 from connectonion.protocol.files import END, Entry
-from connectonion.tools.scoped import AccessError, NoSecrets
+from connectonion.tools.scoped import AccessError, NoSecrets, OpenScope
 from connectonion.tools.transfer import Receiver, Sender, name_of, writing_below
 from support.trees import contents, plant
 
@@ -32,7 +31,7 @@ def receive(root, target, names, pieces, *, recursive=True, may_be_glob=False):
 
 
 def sender(root, *paths):
-    scope = Scope(NoSecrets(str(root), str(root / "home")))
+    scope = OpenScope(NoSecrets(str(root), str(root / "home")))
     return Sender([(scope, path) for path in paths], recursive=True)
 
 

@@ -5,7 +5,6 @@ import stat
 from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from itertools import takewhile
 
 from connectonion.client.call import CallHandle, Transport, events_of, events_of_async, new_request
@@ -17,7 +16,7 @@ from connectonion.protocol.channel import Event
 from connectonion.protocol.files import COPY, DOWNLOAD, UPLOAD
 from connectonion.protocol.messages import Request
 from connectonion.state.store import StrPath
-from connectonion.tools import scoped, transfer
+from connectonion.tools import transfer
 from connectonion.tools.transfer import Receiver, Sender, Source, Tally
 
 _NOTES_BYTES = 64 << 10
@@ -165,7 +164,7 @@ class Download:
                 self._notes = (self._notes + event.data)[:_NOTES_BYTES]
 
 
-def _local_sources(paths: list[str], recursive: bool) -> list[Source]:
+def _local_sources(paths: list[str], recursive: bool) -> Sequence[Source]:
     """Each path with a scope of its own, so that no link is followed out of it. Raises UserError."""
     if twice := [name for name, count in Counter(map(transfer.name_of, paths)).items() if count > 1]:
         raise UsageError(f"two sources are named `{printable(twice[0] or '.')}`, and one would replace the other")
@@ -179,8 +178,7 @@ def _local_sources(paths: list[str], recursive: bool) -> list[Source]:
             raise UserError(transfer.needs_recursion(path))
         if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
             raise UserError(f"`{printable(path)}` is a device or a pipe, and not a file")
-        scope = transfer.reading_anywhere(secrets, path)
-        sources.append((replace(scope, read=(scoped.readable(scope, path).path,)), path))
+        sources.append((transfer.confined(transfer.reading_anywhere(secrets, path), path), path))
     return sources
 
 

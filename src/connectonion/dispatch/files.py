@@ -24,6 +24,7 @@ from connectonion.protocol.files import DOWNLOAD, UPLOAD, is_name
 from connectonion.protocol.frames import STDERR, STDOUT
 from connectonion.tools import scoped, transfer
 from connectonion.tools.builtin import BUILT_IN
+from connectonion.tools.scoped import Bounds
 from connectonion.tools.threads import in_thread
 from connectonion.tools.tool import ToolRun
 from connectonion.tools.transfer import Receiver, Sender
@@ -71,13 +72,14 @@ class _CopyChecker:
         self._call, self._policy = call, policy
         self._path: str = call.args["path"]
         self._has_login = policy.has_login(call.caller)
+        self._scope: Bounds = policy.scope(call.caller)
         self._rules = policy.access(call.caller).whitelist.for_tool(call.tool)
         self._is_recursive = call.args.get("recursive") is True
         # Without a `when`, the entry that lets the copy start covers every path in it.
         self._path_check = self._why_refused if any(rule.entry.when for rule in self._rules) else None
 
     def download(self) -> CopyPermit | Refusal:
-        scope = self._policy.scope(self._call.caller)
+        scope = self._scope
         if self._has_login:
             scope = transfer.reading_anywhere(scope.secrets, self._path)
         elif DOWNLOAD in self._policy.own_tools:
@@ -90,9 +92,9 @@ class _CopyChecker:
         return CopyPermit(entry, sender)
 
     def upload(self) -> CopyPermit | Refusal:
-        scope, names = self._policy.scope(self._call.caller), self._call.args["names"]
+        scope, names = self._scope, self._call.args["names"]
         if self._has_login:
-            scope = transfer.writing_below(scope.project, scope.secrets.home, "/")
+            scope = transfer.writing_below(scope.secrets.project, scope.secrets.home, "/")
         receiver = Receiver(scope, self._path, names, recursive=self._is_recursive, why_refused=self._path_check)
         entries = set()
         for path in map(receiver.path_for, names):

@@ -60,12 +60,12 @@ class Scope:
             return None
         return f"is outside what this caller may read ({', '.join(self.read or ()) or 'nothing'})"
 
-    def why_unwritable(self, path: str) -> str | None:
-        """Why a real path, which need not exist, may not be written, or None."""
+    def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None:
+        """Why a real path, which need not exist, may not be written, or None. `is_public`: known to be no secret."""
         root = _innermost(path, self.write)
         if root is None:
             return f"is outside what this caller may write ({', '.join(self.write) or 'nothing'})"
-        if ".co" in path.split("/") or self.secrets.covers(path):
+        if ".co" in path.split("/") or (not is_public and self.secrets.covers(path)):
             return "is a secret or a host's own file, which no caller may write"
         if ".git" in path[len(root) :].lower().split("/"):
             return "is git's own, and read-only unless `write` names that .git"

@@ -10,16 +10,13 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
-from functools import cached_property
 from operator import attrgetter
-from typing import BinaryIO, Self
+from typing import BinaryIO, NamedTuple, Protocol, Self
 
 from connectonion.core.errors import BLOCKED, UserError
 from connectonion.core.text import printable
-from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import SecretError, Secrets
-from connectonion.gate.secrets.resolve import Resolved
+from connectonion.gate.secrets.resolve import Resolved, within
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
 _PASS_THROUGH = _FOLDER | getattr(os, "O_PATH", 0)  # needs no right to list the folder
@@ -37,14 +34,40 @@ class AccessError(UserError):
         self.path = path
 
 
+class Bounds(Protocol):
+    """What this module asks of a scope. It is the gate's `Scope` or an `OpenScope`, which is much quicker to import."""
+
+    @property
+    def secrets(self) -> Secrets: ...
+
+    def reads_all_of(self, path: str) -> bool: ...
+
+    def why_unreadable(self, path: str) -> str | None: ...
+
+    def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None: ...
+
+
+class OpenScope(NamedTuple):
+    """All that lies at or below one real path, but for secrets. It is for a caller with a login, or for this user."""
+
+    secrets: Secrets
+    root: str = "/"
+
+    def reads_all_of(self, path: str) -> bool:
+        return within(path, self.root)
+
+    def why_unreadable(self, path: str) -> str | None:
+        return None if self.reads_all_of(path) else f"leads out of {printable(self.root)}, through a link"
+
+    def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None:
+        return self.why_unreadable(path)
+
+
 class NoSecrets(Secrets):
-    """Hides nothing. It is for someone who can reach every file anyway: a caller with a login, or this user."""
+    """Hides nothing. It is for someone who can reach every file anyway."""
 
     def __init__(self, project: str, home: str) -> None:
         self.project, self.home = project, home  # and no index, with the watch that keeps it current
-
-    def covers(self, path: str, cwd: str = "/") -> bool:
-        return False
 
     def _is_secret(self, resolved: Resolved) -> bool:
         return False
@@ -56,7 +79,7 @@ class NoSecrets(Secrets):
         return frozenset()
 
 
-def readable(scope: Scope, path: str) -> Resolved:
+def readable(scope: Bounds, path: str) -> Resolved:
     """Where a path leads, if the caller may read that. A path is absolute, under `~`, or relative to the project."""
     resolved = _resolve(scope, path)
     if why := scope.why_unreadable(resolved.path):
@@ -64,12 +87,12 @@ def readable(scope: Scope, path: str) -> Resolved:
     return resolved
 
 
-def open_file(scope: Scope, path: str) -> BinaryIO:
+def open_file(scope: Bounds, path: str) -> BinaryIO:
     """A regular file, open for reading."""
     return open(open_descriptor(scope, path), "rb")
 
 
-def open_descriptor(scope: Scope, path: str) -> int:
+def open_descriptor(scope: Bounds, path: str) -> int:
     """As `open_file`, for a caller that closes the descriptor itself."""
     for _ in range(_ATTEMPTS):  # an editor may save the file between the check and the opening
         resolved = readable(scope, path)
@@ -91,7 +114,7 @@ def open_descriptor(scope: Scope, path: str) -> int:
 class Folder:
     """An open folder that the caller may list. Use it as a context manager."""
 
-    def __init__(self, scope: Scope, fd: int, real: str, path: str, parent: "Folder | None" = None) -> None:
+    def __init__(self, scope: Bounds, fd: int, real: str, path: str, parent: "Folder | None" = None) -> None:
         self.prefix = "" if path in ("", ".") else path.rstrip("/") + "/"  # before a name, as the caller would write it
         self._scope, self._fd, self._real = scope, fd, real.rstrip("/")
         self._depth: int = parent._depth + 1 if parent else 0
@@ -100,13 +123,13 @@ class Folder:
         self._is_suspect = scope.secrets.suspects_in(real) if scope.reads_all_of(real) else lambda _: True
 
     @classmethod
-    def open(cls, scope: Scope, path: str) -> Self:
+    def open(cls, scope: Bounds, path: str) -> Self:
         real = readable(scope, path).path
         with _named(path), _parent_of(real) as (parent, name):
             return cls(scope, os.open(name, _FOLDER, dir_fd=parent), real, path)
 
     @classmethod
-    def make(cls, scope: Scope, path: str, mode: int) -> Self:
+    def make(cls, scope: Bounds, path: str, mode: int) -> Self:
         """Open a folder that the caller may write. It is made if it is missing, but the one around it is not."""
         real = writable(scope, path)
         with _named(path), _parent_of(real) as (parent, name):
@@ -171,11 +194,7 @@ class Folder:
     def _is_plainly_writable(self, name: str, old: os.stat_result | None) -> bool:
         if self._is_suspect(name) or (old and stat.S_ISLNK(old.st_mode)):
             return False
-        return not self._scope_less_secrets.why_unwritable(f"{self._real}/{name}")
-
-    @cached_property
-    def _scope_less_secrets(self) -> Scope:
-        return replace(self._scope, secrets=NoSecrets(self._scope.project, self._scope.secrets.home))
+        return not self._scope.why_unwritable(f"{self._real}/{name}", is_public=True)
 
 
 def is_passed_over(error: Exception) -> bool:
@@ -185,7 +204,7 @@ def is_passed_over(error: Exception) -> bool:
     return isinstance(error, SecretError | AccessError)
 
 
-def writable(scope: Scope, path: str) -> str:
+def writable(scope: Bounds, path: str) -> str:
     """The real path that a path leads to, if the caller may write there. It need not exist."""
     real = _resolve(scope, path).path
     if why := scope.why_unwritable(real):
@@ -194,7 +213,9 @@ def writable(scope: Scope, path: str) -> str:
 
 
 @contextmanager
-def replace_file(scope: Scope, path: str, *, make_folders: bool = False, mode: int | None = None) -> Iterator[BinaryIO]:
+def replace_file(
+    scope: Bounds, path: str, *, make_folders: bool = False, mode: int | None = None
+) -> Iterator[BinaryIO]:
     """A new file, which takes the path's place once the block ends with no exception, and else is removed.
 
     It starts with the permissions and the owner of the file that it replaces. A link is written through, not replaced.
@@ -248,16 +269,16 @@ def _status(folder: int, name: str) -> os.stat_result | None:
         return None
 
 
-def _resolve(scope: Scope, path: str) -> Resolved:
+def _resolve(scope: Bounds, path: str) -> Resolved:
     if "\0" in path:
         raise UserError("A path cannot hold a NUL character.")
     if path == "~" or path.startswith("~/"):
         path = scope.secrets.home + path[1:]
-    return scope.secrets.require_public(path, scope.project)
+    return scope.secrets.require_public(path, scope.secrets.project)
 
 
 @contextmanager
-def _parent_of(real: str, making_in: Scope | None = None) -> Iterator[tuple[int, str]]:
+def _parent_of(real: str, making_in: Bounds | None = None) -> Iterator[tuple[int, str]]:
     """The descriptor of the folder around a real path, and the path's last name. May make folders in a scope."""
     *names, last = real.split("/")[1:]
     fd, here = os.open("/", _PASS_THROUGH), ""

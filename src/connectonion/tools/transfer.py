@@ -16,17 +16,15 @@ from typing import BinaryIO
 from connectonion.core.errors import BLOCKED, ConnectOnionError, ProtocolError, UserError
 from connectonion.core.result import BLOCKED_PREFIX, Outcome
 from connectonion.core.text import printable
-from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import SecretError, Secrets
-from connectonion.gate.secrets.resolve import within
 from connectonion.protocol import files
 from connectonion.protocol.files import Entry, FileWithdrawn, StreamReader
 from connectonion.tools import scoped
-from connectonion.tools.scoped import AccessError, Folder, NoSecrets
+from connectonion.tools.scoped import AccessError, Bounds, Folder, NoSecrets, OpenScope
 
 # Why the whitelist's entries keep a path from a copy, or None. A folder's path ends in a slash.
 WhyRefused = Callable[[str], str | None]
-Source = tuple[Scope, str]
+Source = tuple[Bounds, str]
 
 # Why something inside a folder was left out, for one and for several.
 _SECRET = "secret", "secrets"
@@ -60,24 +58,22 @@ class Tally:
         return "".join(lines)
 
 
-class _Below(Scope):
-    """The scope of someone who may write whatever they like, at or below one path."""
-
-    def why_unwritable(self, path: str) -> str | None:
-        return None if within(path, self.write[0]) else f"leads out of {printable(self.write[0])}, through a link"
-
-
-def writing_below(project: str, home: str, path: str) -> Scope:
+def writing_below(project: str, home: str, path: str) -> OpenScope:
     """The scope for a copy's target, where the one who named it may write anything, secrets included."""
-    secrets = NoSecrets(project, home)
-    return _Below(secrets, write=(scoped.readable(Scope(secrets), path).path,))
+    return confined(OpenScope(NoSecrets(project, home)), path)
 
 
-def reading_anywhere(secrets: Secrets, path: str) -> Scope:
+def reading_anywhere(secrets: Secrets, path: str) -> OpenScope:
     """The scope for a source, where the one who named it may read anything. A secret goes only if it is the source."""
-    unguarded = Scope(NoSecrets(secrets.project, secrets.home))
-    is_named_outright = (found := scoped.readable(unguarded, path)).status and not found.is_folder
-    return unguarded if is_named_outright or secrets.covers(found.path) else Scope(secrets)
+    unguarded = OpenScope(NoSecrets(secrets.project, secrets.home))
+    found = scoped.readable(unguarded, path)
+    is_file = found.status is not None and not found.is_folder
+    return unguarded if is_file or secrets.covers(found.path) else OpenScope(secrets)
+
+
+def confined(scope: OpenScope, path: str) -> OpenScope:
+    """The part of a scope that lies at or below a path."""
+    return scope._replace(root=scoped.readable(scope, path).path)
 
 
 def name_of(path: str) -> str:
@@ -86,7 +82,7 @@ def name_of(path: str) -> str:
     return name if files.is_name(name) and path.rstrip("/") != "~" else ""
 
 
-def is_folder(scope: Scope, path: str) -> bool:
+def is_folder(scope: Bounds, path: str) -> bool:
     """False too for a folder that the caller may not know of."""
     with suppress(AccessError, SecretError):
         return scoped.readable(scope, path).is_folder
@@ -98,7 +94,7 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
 
 
-def is_glob(scope: Scope, path: str) -> bool:
+def is_glob(scope: Bounds, path: str) -> bool:
     """Whether a source's last name is a pattern, and not just an odd name."""
     return _is_pattern(name_of(path)) and scoped.readable(scope, path).status is None
 
@@ -156,7 +152,7 @@ class Sender:
                 raise UserError(_cannot_read(error.filename or path, error)) from None
         yield files.END
 
-    def _source(self, scope: Scope, path: str) -> Iterator[bytes]:
+    def _source(self, scope: Bounds, path: str) -> Iterator[bytes]:
         name = name_of(path)
         if is_glob(scope, path):
             with Folder.open(scope, os.path.dirname(path.rstrip("/")) or ".") as folder:
@@ -173,7 +169,7 @@ class Sender:
             with Folder.open(scope, path) as folder:
                 yield from self._folder(scope, folder, name)
 
-    def _folder(self, scope: Scope, folder: Folder, name: str) -> Iterator[bytes]:
+    def _folder(self, scope: Bounds, folder: Folder, name: str) -> Iterator[bytes]:
         status = os.fstat(folder.fileno())
         if (status.st_dev, status.st_ino) in self._open_folders:
             self.tally.leave_out(folder.prefix.rstrip("/"), _NOT_A_FILE)
@@ -186,7 +182,7 @@ class Sender:
         yield files.END
         self._open_folders.pop()
 
-    def _inside(self, scope: Scope, folder: Folder, entries: Iterable[os.DirEntry[str]]) -> Iterator[bytes]:
+    def _inside(self, scope: Bounds, folder: Folder, entries: Iterable[os.DirEntry[str]]) -> Iterator[bytes]:
         for entry in entries:
             path = folder.path_of(entry.name)
             opened = self._open(scope, folder, entry, path)
@@ -202,7 +198,7 @@ class Sender:
                 yield b""
 
     def _open(
-        self, scope: Scope, folder: Folder, entry: os.DirEntry[str], path: str
+        self, scope: Bounds, folder: Folder, entry: os.DirEntry[str], path: str
     ) -> Folder | tuple[int, os.stat_result] | None:
         """A folder, or a file's descriptor and status. None for what is left out."""
         try:
@@ -268,7 +264,7 @@ class Receiver:
 
     def __init__(
         self,
-        scope: Scope,
+        scope: Bounds,
         target: str,
         names: Sequence[str],
         *,
@@ -352,7 +348,7 @@ def needs_recursion(path: str) -> str:
     return f"`{printable(path)}` is a folder. Copy it with -r."
 
 
-def _follow(scope: Scope, link: str) -> os.stat_result | None:
+def _follow(scope: Bounds, link: str) -> os.stat_result | None:
     """The status of what a link leads to. Even the system's own files, which may be read by name, are out of bounds."""
     found = scoped.readable(scope, link)
     if not scope.reads_all_of(found.path):

@@ -90,9 +90,9 @@ def test_a_turn_that_ends_while_its_caller_is_away_is_replayed(host, model, monk
     remote = host.connect()
     connect = remote._connector.destination.open
 
-    def come_back_late():
+    def come_back_late(patience):
         wait_for(lambda: len(model.requests) == 3 and host.connect().input("meanwhile").done)
-        return connect()
+        return connect(patience)
 
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(remote.input, plan(run("sleep 0.5"), run("echo missed")))

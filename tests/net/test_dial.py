@@ -110,3 +110,8 @@ def test_an_address_in_brackets_and_a_port_as_text_are_understood():
         assert urls_of(listener) == [f"ws://[::1]:{listener.getsockname()[1]}"]
     with pytest.raises(UsageError, match="'http' is not a port"):
         listen("127.0.0.1", "http")
+
+
+def test_a_host_starts_with_them(start_host):
+    host = start_host(script="from connectonion import Agent, host; host(Agent('box'), port=str(PORT), bind='[::1]')")
+    assert host.url.startswith("ws://[::1]:") and host.call("pwd").returncode == 0

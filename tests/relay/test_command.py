@@ -15,6 +15,7 @@ from connectonion.cli.service import unit_text
 from connectonion.core.errors import UserError
 from connectonion.protocol import websocket
 from connectonion.relay import hosts
+from connectonion.relay.admission import AllowList
 from support.hosts import wait_for
 from support.relays import PATIENCE, free_port, new_keys, plain_announce
 
@@ -195,3 +196,11 @@ def test_a_units_arguments_stay_text(tmp_path):
     assert "ProtectHome: no" in reading
     with pytest.raises(UserError, match="cannot hold"):
         unit_text("host", [], directory="/tmp/a\nUser=root")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_allow_file_is_read_as_editors_save_it(tmp_path, encoding):
+    listed, other = new_keys()["address"], new_keys()["address"]
+    (tmp_path / "hosts").write_bytes(f"# café\r\n{listed} \r\n".encode(encoding))
+    allowed = AllowList([], str(tmp_path / "hosts"), print)
+    assert (listed in allowed, other in allowed) == (True, False)

@@ -4,6 +4,7 @@ Our hosts sign a challenge, so a copy is useless. Upstream's cannot, so theirs m
 any other seen for that address.
 """
 
+import json
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
@@ -43,10 +44,11 @@ class AllowList:
 
 def _read_addresses(path: str) -> frozenset[str]:
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            lines = [line.partition("#")[0].strip() for line in file]
+        with open(path, "rb") as file:
+            data = file.read()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
+    lines = [line.partition("#")[0].strip() for line in data.decode(json.detect_encoding(data), "replace").splitlines()]
     for number, line in enumerate(lines, 1):
         if line and not address.is_address(line):
             raise UserError(f"{path}, line {number}: expected one address (0x and 64 hex digits)")

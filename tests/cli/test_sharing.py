@@ -1,5 +1,6 @@
 """Shared connections, through both launchers. A proxy in front of the host counts the connections."""
 
+import json
 import os
 import pty
 import select
@@ -89,6 +90,7 @@ def test_a_shared_call_gives_what_a_direct_one_does(user):
     ]
     stdin = os.urandom(5 << 20)
     shared = [user.call(*words, input=stdin) for words in calls]
+    assert json.loads(user.call("--json", "box", "echo hi")[1])["text"] == "hi\n"
     assert user.proxy.connections == 1
     assert (user.home / "screenshot.png").read_bytes().startswith(b"\x89PNG")
     assert [code for code, *_ in shared] == [3, 0, 126, 0, 124, 1, 0, 2]
@@ -240,6 +242,15 @@ for proof, flags in (("lock", os.O_RDWR), ("lock", os.O_RDONLY), ("lock", os.O_P
 """
     command = [sys.executable, "-c", script, path, Path(CO).resolve().parent]
     assert subprocess.check_output(command, cwd=user.folder, env=os.environ) == b"1000"
+
+
+def test_the_sandbox_does_not_show_the_socket(user, start_host):
+    user.ping()
+    [path] = user.folder.glob("*.sock")
+    (user.home / "seen").touch()
+    host = start_host(yaml='read: [".", "~"]\npermissions:\n  bash: {allowed: true, sandbox: true}\n')
+    looks = f"for file in {user.home}/seen {path}; do test -e $file; echo $?; done"
+    assert host.connect().call("bash", command=looks).text == "0\n1\n"
 
 
 def test_a_link_that_died_in_silence_gets_no_call_and_a_live_one_is_kept(box, monkeypatch):

@@ -27,7 +27,8 @@ stress: setup
 	$(BIN)/pytest stress --timeout 1800 --capture no --verbose
 
 bench: setup
-	scripts/system-packages.sh ssh=openssh-client sshd=openssh-server
+	scripts/system-packages.sh ssh=openssh-client sshd=openssh-server socat rg=ripgrep
+	npm install --silent --ignore-scripts --prefix .peers/sandboxes @openai/codex@0.177 @anthropic-ai/sandbox-runtime@0.0.84
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .peers/ours
 	$(INSTALL) --python .peers/ours --constraint requirements.lock --reinstall-package connectonion-exec .
 	PYTHONPATH=tests $(BIN)/python -W ignore -m bench

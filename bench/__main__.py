@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from bench import calls, files, load, report, trees
+from bench import calls, files, load, report, sandbox, trees
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
 
@@ -38,6 +38,8 @@ def main(wanted: list[str]) -> None:
             "trees": lambda: trees.file_tools(folder),
             "files": lambda: files.copying(folder, ssh(), master()),
             "fleet": lambda: load.fleet(folder, ssh()),
+            "sandbox": lambda: sandbox.shell(folder),
+            "busy": lambda: sandbox.busy_root(folder),
             "distance": lambda: distance(host, ssh()),
         }
         if set(wanted) - set(parts):

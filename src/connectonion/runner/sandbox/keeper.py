@@ -9,7 +9,6 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, suppress
 
@@ -25,7 +24,7 @@ _POLL_FOLDERS_SECONDS = 1
 
 def main() -> None:
     """The first request is `build`, with the socket for the spawner inside. Its reply is the sandbox's variables."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    signal.signal(signal.SIGTERM, lambda *_: None)  # it ends when the host's socket closes, and must then tidy up
     host = HostLink()
     (_, request_id, fields), fds = host.request()
     with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
@@ -33,9 +32,9 @@ def main() -> None:
             keeper = Keeper(host, Layout(Spec(*fields)), fds[0], cleanup)
         except Exception as error:
             host.reply(request_id, FAILED, text=str(error) or repr(error))
-        else:
-            host.reply(request_id, text=json.dumps(keeper.env))
-            keeper.serve()
+            raise
+        host.reply(request_id, text=json.dumps(keeper.env))
+        keeper.serve()
 
 
 class Keeper:

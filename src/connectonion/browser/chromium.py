@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shutil
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -19,18 +18,11 @@ from playwright.async_api import (
     async_playwright,
 )
 
+from connectonion.browser.installed import find_program
 from connectonion.browser.profile import Profile
 from connectonion.browser.request_filter import RequestFilter
 from connectonion.core.errors import UserError
 
-_PROGRAMS = (
-    "google-chrome-stable",
-    "google-chrome",
-    "chromium",
-    "chromium-browser",
-    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
-    "/Applications/Chromium.app/Contents/MacOS/Chromium",
-)
 # Chromium reads one --disable-features only, so this repeats those of Playwright's list that apply.
 _FEATURES_OFF = (
     *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup"),  # half of the work of starting
@@ -48,21 +40,6 @@ _ARGS = (
 )
 _VIEWPORT = ViewportSize(width=1920, height=1200)
 _CLOSE_SECONDS = 3
-
-
-def find_program() -> str:
-    if given := os.environ.get("CO_BROWSER_PATH"):
-        if program := shutil.which(given):
-            return program
-        raise UserError(f"CO_BROWSER_PATH names {given}, which is not a program. Unset it, or {_install_hint()}")
-    if program := next(filter(None, map(shutil.which, _PROGRAMS)), None):
-        return program
-    raise UserError(f"no Chrome or Chromium was found. Set CO_BROWSER_PATH, or {_install_hint()}")
-
-
-def _install_hint() -> str:
-    command = "brew install --cask google-chrome" if sys.platform == "darwin" else "sudo apt install chromium"
-    return f"install one with: {command}"
 
 
 def has_display(env: Mapping[str, str]) -> bool:

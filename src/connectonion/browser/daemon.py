@@ -15,7 +15,8 @@ from typing import Any
 
 from connectonion import __version__
 from connectonion.browser import client, protocol
-from connectonion.browser.chromium import Chromium, find_program, has_display, sandbox_state
+from connectonion.browser.chromium import Chromium, has_display, sandbox_state
+from connectonion.browser.installed import find_program
 from connectonion.browser.profile import Profile
 from connectonion.browser.protocol import Reply
 from connectonion.browser.registry import TabEntry, TabRegistry, TabUser

@@ -17,6 +17,7 @@ import uvloop
 from connectonion import address
 from connectonion.agent import Agent
 from connectonion.audit import changes
+from connectonion.browser.installed import what_trust_gives
 from connectonion.config.load import init_project
 from connectonion.core.calls import ADMIN_KIND, Caller
 from connectonion.core.errors import UserError
@@ -194,7 +195,7 @@ def _banner(host: HostState, record: RunningHost) -> str:
         f"{printable(host.name)} is serving {printable(host.project)}",
         *(f"  {name:<8} {value}" for name, value in facts.items() if value),
         *(f"warning: {printable(warning)}" for warning in dict.fromkeys(warnings)),
-        "A trusted caller gets the whole whitelist, which by default reads files and drives your logged-in browser.",
+        what_trust_gives(),
         "Try it:",
         f"  co call {host.address} uname -a",
     ]

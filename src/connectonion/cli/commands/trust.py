@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from connectonion import address as addresses
+from connectonion.browser.installed import what_trust_gives
 from connectonion.cli.author import protect_admin
 from connectonion.cli.common import Parser, duration, note, print_listing
 from connectonion.config.load import load_settings
@@ -24,9 +25,6 @@ from connectonion.state import remotes, running, store
 from connectonion.trust import levels, lists, manage
 from connectonion.trust.store import TrustStore
 
-_WHAT_TRUST_GIVES = (
-    "A trusted caller gets the whole whitelist, which by default reads your files and drives your logged-in browser."
-)
 _ROLE_HELP = "give only what this role has: reader, coder, operator, or one from host.yaml"
 
 
@@ -153,9 +151,9 @@ def _what_it_gets(role: str) -> str:
         return "As an admin it can change this host's trust and whitelist, which is as good as a login."
     if role == "approver":
         return (
-            f"{_WHAT_TRUST_GIVES}\nAs an approver it can also let any other command run, which is as good as a login."
+            f"{what_trust_gives()}\nAs an approver it can also let any other command run, which is as good as a login."
         )
-    return _WHAT_TRUST_GIVES if role == "trusted" else f"It gets only what the role {role} has."
+    return what_trust_gives() if role == "trusted" else f"It gets only what the role {role} has."
 
 
 def _warn_if_open(project: str, settings: Settings) -> None:

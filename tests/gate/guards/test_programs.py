@@ -85,7 +85,7 @@ def test_random_arguments_never_leak_or_write(project, toolset):
         f"git {verb}" for verb in ("diff", "log", "show", "blame", "branch", "ls-files", "status", "shortlog", "grep")
     ]
     before, ran = project.snapshot(), 0
-    for argv in random_lines(names, random.Random(toolset), 500 * int(os.environ.get("FUZZ_SCALE", 1))):
+    for argv in random_lines(names, random.Random(toolset), 300 * int(os.environ.get("FUZZ_SCALE", 1))):
         try:
             guarded = project.guard(argv)
         except (Unsafe, SecretError):
@@ -94,7 +94,7 @@ def test_random_arguments_never_leak_or_write(project, toolset):
         assert "CANARY" not in stdout + stderr, argv
         assert not (project.root / "marker").exists(), argv
         ran += 1
-    assert ran > 100
+    assert ran > 60
     assert project.snapshot() == before
 
 

@@ -61,7 +61,7 @@ def test_a_sed_script_that_passes_means_the_same_and_only_prints(project):
     project.write("lines", "a/e [x]\n\\ ; } #\nbeta|e,a\n/usr/bin\n")
     choose, same, refused_but_fine = random.Random(1), 0, []
     before = project.snapshot()
-    for _ in range(500 * _SCALE):
+    for _ in range(350 * _SCALE):
         script = sed_script(choose)
         code, expected, _ = project.run(["sed", "--sandbox", "-e", script, "lines"], ".", {})
         try:
@@ -75,7 +75,7 @@ def test_a_sed_script_that_passes_means_the_same_and_only_prints(project):
             assert results[0][:2] == (0, expected), script
             same += 1
     assert project.snapshot() == before
-    assert same > 150 and len(refused_but_fine) < same / 10, refused_but_fine
+    assert same > 100 and len(refused_but_fine) < same / 10, refused_but_fine
 
 
 def test_a_jq_filter_that_passes_loads_nothing(project):

@@ -112,6 +112,7 @@ def _settings():
     yield from (f"host.yaml {key}" for key in parse._READERS)
     yield from (f"host.yaml {key} is accepted" for key in parse._IGNORED)
     yield from (f"host.yaml trust accepts {level}" for level in get_args(TrustLevel))
-    yield from (f"host.yaml limits.{key} defaults to {value}" for key, value in dataclasses.asdict(Limits()).items())
+    limits = dataclasses.asdict(Limits()) | {"sandbox_memory_bytes": "half of the memory"}
+    yield from (f"host.yaml limits.{key} defaults to {value}" for key, value in limits.items())
     for key in ("port", "trust", "allow_unsealed", "defaults", "sandbox"):
         yield f"host.yaml {key} defaults to {getattr(Settings(), key)}"

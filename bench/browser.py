@@ -1,4 +1,4 @@
-"""`co browser` beside Microsoft's `@playwright/cli`, as whole processes on the same Chromium, viewport and pages.
+"""`co browser` beside `@playwright/cli` and agent-browser, as whole processes on the same Chromium, viewport and pages.
 
 Also what a warm `call()` through a host adds to the same verb in process. Run it with `python -m bench.browser`.
 """
@@ -6,6 +6,7 @@ Also what a warm `call()` through a host adds to the same verb in process. Run i
 import base64
 import json
 import os
+import platform
 import random
 import shlex
 import statistics
@@ -19,21 +20,25 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 
 from bench.measure import output_of
 from connectonion import address, connect
-from connectonion.browser.chromium import find_program
+from connectonion.browser.installed import find_program
 from connectonion.state import running
 from connectonion.useful_tools.browser_tools import BrowserAutomation
 
-PEER_VERSION = "0.1.22"
-PEER_FOLDER = Path(__file__).parent.parent / ".peers" / "playwright-cli"
+PEER_VERSIONS = {"@playwright/cli": "0.1.22", "agent-browser": "0.41.2"}
+PEERS = Path(__file__).parent.parent / ".peers"
 CO = str(Path(sys.executable).with_name("co"))
 VERBS = ("go_to", "click", "get_text", "take_screenshot")
+MORE_VERBS = ("go_to", "click", "fill", "get_text", "snapshot", "take_screenshot")
+ARGUMENTS = {"click": ["css=#add"], "fill": ["css=#note", "filled"]}
 VIEWPORT = (1920, 1200)
 COLD_ROUNDS, PROCESS_ROUNDS, WARM_ROUNDS = 3, 5, 15
 ROWS = "".join(f"<tr><td>Order {n}<td><a href=/order/{n}>Details {n}</a>" for n in range(50))
-PAGE = "<!doctype html><h1>Page PATH</h1><button id=add onclick='n.textContent++'>Add</button><p>Clicks: <b id=n>0</b>"
+PAGE = """<!doctype html><h1>Page PATH</h1><button id=add onclick='n.textContent++'>Add</button><p>Clicks: <b id=n>0</b>
+    <input id=note>"""
 
 Driver = Callable[[str, str], str | bytes]  # given a verb and the URL; gives the output, or a screenshot's PNG
 Timings = dict[tuple[str, str], list[float]]  # milliseconds, by contender and verb
@@ -52,16 +57,19 @@ class Pages(BaseHTTPRequestHandler):
         pass
 
 
-def install_peer() -> str:
-    installed = PEER_FOLDER / "node_modules" / "@playwright" / "cli" / "package.json"
-    if not installed.exists() or json.loads(installed.read_text())["version"] != PEER_VERSION:
-        PEER_FOLDER.mkdir(parents=True, exist_ok=True)
-        output_of(["npm", "install", "--no-audit", "--prefix", str(PEER_FOLDER), f"@playwright/cli@{PEER_VERSION}"])
-    return str(PEER_FOLDER / "node_modules" / ".bin" / "playwright-cli")
+def install_peer(name: str) -> Path:
+    folder = PEERS / name.lstrip("@").replace("/", "-")
+    package = folder / "node_modules" / name
+    manifest = package / "package.json"
+    if not manifest.exists() or json.loads(manifest.read_text())["version"] != PEER_VERSIONS[name]:
+        folder.mkdir(parents=True, exist_ok=True)
+        wanted = f"{name}@{PEER_VERSIONS[name]}"
+        output_of(["npm", "install", "--no-audit", "--ignore-scripts", "--prefix", str(folder), wanted])
+    return package
 
 
 def our_words(verb: str, url: str) -> list[str]:
-    return ["browser", "--headless", verb, *{"go_to": [url], "click": ["css=#add"]}.get(verb, [])]
+    return ["browser", "--headless", verb, *{"go_to": [url], **ARGUMENTS}.get(verb, [])]
 
 
 def ours(verb: str, url: str) -> str | bytes:
@@ -71,9 +79,9 @@ def ours(verb: str, url: str) -> str | bytes:
     return take(Path("ours.png"))
 
 
-def peer_driver(program: str) -> Driver:
-    """With a profile on disk, like ours. Its update check is off, as it would add a request to the network."""
-    os.environ["NO_UPDATE_NOTIFIER"] = "1"
+def playwright_driver(package: Path) -> Driver:
+    """With a profile on disk, like ours."""
+    program = package.parent.parent / ".bin" / "playwright-cli"
     launch = {"executablePath": find_program(), "headless": True, "chromiumSandbox": os.geteuid() != 0}
     context = {"viewport": dict(zip(("width", "height"), VIEWPORT, strict=True))}
     browser = {"browserName": "chromium", "launchOptions": launch, "contextOptions": context}
@@ -94,6 +102,42 @@ def peer_driver(program: str) -> Driver:
     return drive
 
 
+def agent_browser_driver(package: Path) -> Driver:
+    """Its native program, which is faster than its Node wrapper, with a profile on disk."""
+    processor = "x64" if platform.machine() == "x86_64" else "arm64"
+    program = package / "bin" / f"agent-browser-{sys.platform}-{processor}"
+    program.chmod(0o755)
+    os.environ["AGENT_BROWSER_EXECUTABLE_PATH"] = find_program()
+    os.environ["AGENT_BROWSER_PROFILE"] = os.path.abspath("agent-profile")
+    os.environ["AGENT_BROWSER_ARGS"] = "--disable-background-networking"
+
+    def drive(verb: str, url: str) -> str | bytes:
+        words = {
+            "start": ["set", "viewport", *map(str, VIEWPORT)],
+            "go_to": ["open", url],
+            "click": ["click", "#add"],
+            "fill": ["fill", "#note", "filled"],
+            "get_text": ["get", "text", "body"],
+            "take_screenshot": ["screenshot", os.path.abspath("peer.png")],
+        }
+        output = output_of([program, *words.get(verb, [verb])])
+        return take(Path("peer.png")) if verb == "take_screenshot" else output
+
+    return drive
+
+
+def by_co_call(where: str) -> Driver:
+    def drive(verb: str, url: str) -> str | bytes:
+        output = output_of([CO, "call", where, "co", *our_words(verb, url)])
+        return take(Path("screenshot.png")) if verb == "take_screenshot" else output
+
+    return drive
+
+
+def by_warm_call(remote: Any) -> Driver:
+    return lambda verb, url: decoded(verb, remote.call("bash", command=shlex.join(["co", *our_words(verb, url)])).text)
+
+
 def take(path: Path) -> bytes:
     try:
         return path.read_bytes()
@@ -106,7 +150,7 @@ def decoded(verb: str, output: str) -> str | bytes:
 
 
 @contextmanager
-def through_a_host() -> Iterator[Driver]:
+def our_host() -> Iterator[str]:
     output_of([CO, "init"])
     where = address.load_or_create(".co")["address"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -115,10 +159,7 @@ def through_a_host() -> Iterator[Driver]:
             while not running.find(where):
                 assert host.poll() is None, "the host did not start"
                 time.sleep(0.05)
-            with connect(where) as remote:
-                yield lambda verb, url: decoded(
-                    verb, remote.call("bash", command=shlex.join(["co", *our_words(verb, url)])).text
-                )
+            yield where
         finally:
             host.terminate()
 
@@ -142,7 +183,9 @@ def check(verb: str, url: str, output: str | bytes) -> None:
         assert struct.unpack(">II", output[16:24]) == VIEWPORT
     elif verb == "get_text":  # which also shows that the load and the click before it happened
         assert f"Page /{url.rpartition('/')[2]}" in output and "Clicks: 1" in output, output
-    elif verb != "click":
+    elif verb == "snapshot":  # which also shows that the fill happened
+        assert "Details 49" in output and "filled" in output, output
+    elif verb not in ARGUMENTS:
         assert url in output, output
 
 
@@ -172,8 +215,12 @@ def report(timings: Timings, first: str, second: str, heading: str, compare: Cal
         print(f"| `{verb}`, n={len(pair[0])} | {' | '.join(cells)} | {compare(*map(statistics.median, pair))} |")
 
 
+def times_faster(our: float, their: float) -> str:
+    return f"{their / our:.1f}"
+
+
 def main() -> None:
-    program = install_peer()
+    packages = {name: install_peer(name) for name in PEER_VERSIONS}
     with tempfile.TemporaryDirectory() as folder, ThreadingHTTPServer(("127.0.0.1", 0), Pages) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         site = f"http://127.0.0.1:{server.server_port}"
@@ -184,25 +231,34 @@ def main() -> None:
         os.environ["PYTHONPYCACHEPREFIX"] = f"{folder}/bytecode"
         os.mkdir(f"{folder}/project")
         os.chdir(f"{folder}/project")
-        peer = peer_driver(program)
+        os.environ["NO_UPDATE_NOTIFIER"] = "1"  # an update check would add a request to the network
+        peer, agent = playwright_driver(packages["@playwright/cli"]), agent_browser_driver(packages["agent-browser"])
         processes: dict[str, Driver] = {
             "co browser": lambda verb, url: ours("go_to" if verb == "start" else verb, url),
             "@playwright/cli": peer,
         }
         chromium = output_of([find_program(), "--version"]).strip()
-        print(f"{chromium}; @playwright/cli {PEER_VERSION}; load {os.getloadavg()[0]:.1f}")
+        versions = "; ".join(map(" ".join, PEER_VERSIONS.items()))
+        print(f"{chromium}; {versions}; load {os.getloadavg()[0]:.1f}")
         try:
             timings = measure(processes, ("start",), site, COLD_ROUNDS) | measure(
                 processes, VERBS, site, PROCESS_ROUNDS
             )
-            report(timings, *processes, "times faster", lambda our, their: f"{their / our:.1f}")
+            report(timings, *processes, "times faster", times_faster)
             peer("close", site)
-            with through_a_host() as called, in_process() as direct:
-                warm = {"warm call()": called, "in process": direct}
-                report(measure(warm, VERBS, site, WARM_ROUNDS), *warm, "added", lambda far, near: f"{far - near:+.0f}")
+            with our_host() as where:
+                agent("start", site)
+                rivals = {"co call ADDRESS co browser": by_co_call(where), "agent-browser": agent}
+                report(measure(rivals, MORE_VERBS, site, WARM_ROUNDS), *rivals, "times faster", times_faster)
+                agent("close", site)
+                with connect(where) as remote, in_process() as direct:
+                    warm = {"warm call()": by_warm_call(remote), "in process": direct}
+                    timings = measure(warm, VERBS, site, WARM_ROUNDS)
+                    report(timings, *warm, "added", lambda far, near: f"{far - near:+.0f}")
         finally:
             output_of([CO, "browser", "close"])
             peer("close", site)
+            agent("close", site)
 
 
 if __name__ == "__main__":

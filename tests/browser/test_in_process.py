@@ -8,6 +8,7 @@ import pytest
 
 from connectonion.browser import remote
 from connectonion.browser.request_filter import RequestFilter
+from connectonion.browser.verbs import actions
 from connectonion.browser_grammar import url_policy
 from connectonion.browser_grammar.verbs import VERBS
 from connectonion.core.calls import Call, Caller, browser_sites, current_call
@@ -56,6 +57,9 @@ def test_a_shared_tab_sessions_and_remote_calls(fresh, site, tmp_path, monkeypat
         browser.select_option("select", ["a", "b"])
         assert (browser.eval("f.files[0].size"), browser.get_text("select")) == ("2", "a, b")
         assert browser.download("CSV", "-") == b"a,b\n"
+        monkeypatch.setattr(actions, "_PRINTED_BYTES", 3)
+        with pytest.raises(UserError, match="Save it to a PATH"):
+            browser.download("CSV", "-")
         browser.go_to(site.case("drag"))
         browser.drag("Card A", "Done column")
         assert browser.get_box("dropped")["width"] == 200

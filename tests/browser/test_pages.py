@@ -173,8 +173,9 @@ def test_selectors_and_the_mouse(tab, show):
     assert tab("get_element_text_by_selector", "li", "1") == "a/b (c)"
     assert tab("click_element_by_selector", "li") == "Clicked element 1/3 matching selector: li"
     tab("click_element_by_selector", "li", "--text", "a/b (c)")
+    assert tab("click_element_by_selector", "li", "--text", "D").startswith("Clicked element 1/1")
     tab("batch", "double_click Big", "right_click Big", "hover 'x y'")
-    assert tab("get_text", "#said") == "1;2;double;right;3;"
+    assert tab("get_text", "#said") == "1;2;1;double;right;3;"
     assert tab("mouse_click", "50", "50") == 'Clicked button "Big" at (50, 50)'
     tab.fails(1, "click_element_by_selector", "li", "3", "--timeout=0")
     tab.fails(2, "count_elements_by_selector", "li[")

@@ -34,6 +34,7 @@ def test_part_of_a_name_never_clicks_the_wrong_thing(remote, run, load, site):
     remote("go_to", site.case("partial"))
     for words in ("OK", "Subscribe", "Delete", "ook now"):
         assert b"nearest names" in remote("click", words, "--timeout=0", code=1).stderr
+    remote("click_element_by_selector", "button", "--text=OK", "--timeout=0", code=1)
     assert run("click 'Discard draft'", "click Delete", "get_text #o") == "log: draft deleted"
     assert run("click Book --timeout=0", "get_text #o").endswith("BOOKED")
 
@@ -164,7 +165,7 @@ def test_files_go_between_the_caller_and_the_page(host, remote, run, load, site,
     assert remote("download", "Export", "-").stdout == EVERY_BYTE
     assert base64.b64decode(json.loads(remote("download", "Export", "-", "--json").text)["base64"]) == EVERY_BYTE
     remote("download", "Export", "here.bin", code=126)
-    remote("download", "Export", code=126)
+    assert "download TARGET -" in remote("download", "Export", code=126).error
     host.write_yaml('permissions: {"Bash(co browser download *)": true}')
     host.call(*browser, "download", "Export", options=["--out", tmp_path / "saved"])
     assert (tmp_path / "saved").read_bytes() == EVERY_BYTE

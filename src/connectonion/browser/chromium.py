@@ -26,6 +26,7 @@ from connectonion.core.errors import UserError
 # Chromium reads one --disable-features only, so this repeats those of Playwright's list that apply.
 _FEATURES_OFF = (
     *("WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup"),  # half of the work of starting
+    "RenderDocument",  # it rebuilds a page's compositor at each load
     *("OptimizationHints", "NetworkTimeServiceQuerying", "AimEnabled", "PreconnectToSearch", "MediaRouter"),
     *("AutofillServerCommunication", "Translate", "LensOverlay", "HttpsUpgrades", "HttpsFirstBalancedModeAutoEnable"),
     *("AvoidUnnecessaryBeforeUnloadCheckSync", "AvoidCorsURLLoaderRestartOnRedirect", "DestroyProfileOnBrowserClose"),

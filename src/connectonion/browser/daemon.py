@@ -31,6 +31,9 @@ from connectonion.core.text import parse_duration, printable
 
 log = logging.getLogger(__name__)
 _TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+log = logging.getLogger(__name__)
+_IDLE_SECONDS = 3600
+_UNUSED_SECONDS = 2  # for a daemon whose starter left before it asked for anything
 
 
 class DaemonRequest:
@@ -243,11 +246,6 @@ def _table(rows: list[dict[str, Any]]) -> str:
     columns = ("tab", "url", "who", "purpose", "last_line", "last_at")
     lines = [[name.upper() for name in columns], *([printable(row[name] or "-") for name in columns] for row in rows)]
     return "\n".join("\t".join(line) for line in lines)
-
-
-log = logging.getLogger(__name__)
-_IDLE_SECONDS = 3600
-_UNUSED_SECONDS = 2  # for a daemon whose starter left before it asked for anything
 
 
 class Daemon:

@@ -22,7 +22,7 @@ const SUITS = {
   upload: (element) => element.type === "file",
 };
 const shownFor = (use) => (element) => isVisible(element) || (use === "upload" && SUITS.upload(element));
-// A name with one of these words is clicked only when given whole: "Save" must not click "Don't save".
+// A name with one of these words is clicked or checked only when given whole: "Save" must not click "Don't save".
 const RISKY = /\b(no|not|don't|never|without|cancel|delete|remove|erase|wipe|destroy)\b/;
 
 function numberOf(element) {
@@ -137,7 +137,7 @@ function stepsFor(words, use) {
   const partial = () => {
     const around = byWholeText(wanted).filter(isFragment).map(controlAround);
     const found = [...new Set([...named((name) => holdsWords(name, wanted)), ...around])].filter(suits);
-    return use === "click" && found.length === 1 && RISKY.test(fold(nameOf(found[0]))) ? [] : found;
+    return !/read|fill/.test(use) && found.length === 1 && RISKY.test(fold(nameOf(found[0]))) ? [] : found;
   };
   return [
     ...exact.map((find) => () => innermost(find().filter(suits))),
@@ -291,7 +291,15 @@ const answers = {
     const spot = spotOnLabel(element);
     return spot && { number: numberOf(spot.label), position: { x: spot.x, y: spot.y } };
   },
-  aim,
+  aim: (number) => elementAt(number) && aim(elementAt(number)),
+  selectForTyping(number) {
+    const field = elementAt(number);
+    const isPlain = field && /^(text|textarea|search|email|password|url|tel)$/.test(field.type) && isEditable(field);
+    if (!isPlain || field.matches("[aria-disabled=true]") || !isOnTop(field, pointsOf(field)[0])) return false;
+    field.focus();
+    field.select();
+    return field.getRootNode().activeElement === field;
+  },
 };
 
 // One string crosses to Python, which is many times faster than Playwright's encoding of a large value.

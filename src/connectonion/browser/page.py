@@ -34,6 +34,15 @@ _MARK_LISTENERS = f"""for (const element of document.querySelectorAll('body :not
     if (heard.length < 20 && (isOwn || heard.includes('drop'))) element.dispatchEvent(new Event('{_LISTENER_EVENT}'));
 }}"""
 _ref_numbers = itertools.count(1)  # one series for all tabs, so that no tab can mistake another's ref for its own
+_FRAME_SECONDS = 3  # a frame that is hung, or has not begun to load, must not hide the rest of the page
+_START_SECONDS = 1  # a page can ask for a navigation that never starts, as for a mailto: link
+_PROBE_SECONDS = 2
+NEW_PAGE = ("newTab", "newWindow")
+_BY_THE_USER = ("anchorClick", "formSubmissionGet", "formSubmissionPost")
+KEPT = 500
+_RECORDED = 10_000
+_MESSAGE_CHARS = 10_000
+_LEVELS = {"debug": "debug", "info": "info", "warning": "warning", "error": "error", "assert": "error"}
 
 
 class Document:
@@ -110,13 +119,6 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-_FRAME_SECONDS = 3  # a frame that is hung, or has not begun to load, must not hide the rest of the page
-_START_SECONDS = 1  # a page can ask for a navigation that never starts, as for a mailto: link
-_PROBE_SECONDS = 2
-NEW_PAGE = ("newTab", "newWindow")
-_BY_THE_USER = ("anchorClick", "formSubmissionGet", "formSubmissionPost")
-
-
 async def page_id_of(devtools: CDPSession) -> str:
     return str((await devtools.send("Target.getTargetInfo"))["targetInfo"]["targetId"])
 
@@ -180,7 +182,7 @@ class PageState:
             document = self._documents.get(frame)
             try:
                 if document is None:
-                    document = self._documents[frame] = await Document.of(frame)
+                    document = self._documents.setdefault(frame, await Document.of(frame))
                 return document, await document.ask(question, *args)
             except Error as error:
                 is_replaced = not await document.is_alive() if document else "context" in error.message.lower()
@@ -210,10 +212,15 @@ class PageState:
         others = await asyncio.gather(*(self.ask_subframe(frame, question, *args) for frame in subframes))
         return [first, *filter(None, others)]
 
+    async def prepare(self) -> None:
+        """Load document.js into the main document, ahead of the first question."""
+        if self.page.main_frame not in self._documents:
+            with suppress(Error):
+                await self.ask(self.page.main_frame, "describe", None)
+
     async def mark_listeners(self) -> None:
         """Tell the main document which of its elements listen for the mouse."""
-        if self.page.main_frame not in self._documents:
-            await self.ask(self.page.main_frame, "describe", None)
+        await self.prepare()
         await self._answers("Runtime.evaluate", expression=_MARK_LISTENERS, includeCommandLineAPI=True)
 
     def forget_navigations(self) -> None:
@@ -302,12 +309,6 @@ class PageState:
     def _end(self, frame_id: str, *states: str) -> None:
         if self._navigating.get(frame_id) in states:
             del self._navigating[frame_id]
-
-
-KEPT = 500
-_RECORDED = 10_000
-_MESSAGE_CHARS = 10_000
-_LEVELS = {"debug": "debug", "info": "info", "warning": "warning", "error": "error", "assert": "error"}
 
 
 class ConsoleEntry(NamedTuple):

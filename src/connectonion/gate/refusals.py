@@ -110,6 +110,8 @@ class Advisor:
     def locked(self, step: tuple[str, ...]) -> Refusal:
         verb = own_cli.browser_verb(step)
         reason = f"{shown(verb)} is closed to remote callers unless an entry spells it out."
+        if verb[2:] == ("download",):
+            reason += " `co browser download TARGET -` prints the file, and needs no entry."
         return blocked(reason, *self._permit_with(Pattern(SHELL_TOOL, verb, more=True)), approvable=True)
 
     def unsupported(self, reason: str) -> Refusal:

@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from math import copysign
 from typing import Any, Literal
 
@@ -17,7 +18,7 @@ from connectonion.browser.tab import file_name
 from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, polling, stamp, verb
 from connectonion.browser.verbs.reading import focused
-from connectonion.browser.verbs.targets import Action, Use, act_on, act_on_match, clicking, filling, uncovered
+from connectonion.browser.verbs.targets import Action, Shortcut, Use, act_on, act_on_match, clicking, filling, uncovered
 from connectonion.browser_grammar.parser import MODIFIERS
 from connectonion.core.errors import UsageError, UserError
 
@@ -39,29 +40,52 @@ _CARET_TO_END = """element => {
     if (element.isContentEditable) getSelection().selectAllChildren(element), getSelection().collapseToEnd();
     else element.select?.(), getSelection().modify('move', 'forward', 'documentboundary');
 }"""
+_KEY_NAMES = {
+    **MODIFIERS,
+    **{name.lower(): name for name in ("Enter", "Tab", "Escape", "Backspace", "Delete", "Space", "End")},
+    **{name.lower(): name for name in ("Home", "PageUp", "PageDown")},
+    **{prefix + way.lower(): f"Arrow{way}" for way in ("Up", "Down", "Left", "Right") for prefix in ("", "arrow")},
+    "esc": "Escape",
+    "return": "Enter",
+    "del": "Delete",
+}
 
 
 async def _on_target(
-    ctx: VerbContext, past: str, target: str, index: int | None, action: Action, use: Use = "click"
+    ctx: VerbContext,
+    past: str,
+    target: str,
+    index: int | None,
+    action: Action,
+    use: Use = "click",
+    shortcut: Shortcut | None = None,
 ) -> VerbResult:
-    element = await act_on(ctx, target, index, action, use)
+    element = await act_on(ctx, target, index, action, use, shortcut)
     return done(f"{past} {element}", role=element.role, name=element.name, ref=element.ref)
 
 
 @verb
 async def click(ctx: VerbContext, target: str, modifier: Sequence[str] = (), index: int | None = None) -> VerbResult:
-    action = clicking(ctx, modifiers=modifier) if modifier else clicking(ctx)
-    return await _on_target(ctx, "Clicked", target, index, action)
+    return await _click(ctx, "Clicked", target, index, modifier)
 
 
 @verb
 async def double_click(ctx: VerbContext, target: str, index: int | None = None) -> VerbResult:
-    return await _on_target(ctx, "Double-clicked", target, index, clicking(ctx, click_count=2))
+    return await _click(ctx, "Double-clicked", target, index, click_count=2)
 
 
 @verb
 async def right_click(ctx: VerbContext, target: str, index: int | None = None) -> VerbResult:
-    return await _on_target(ctx, "Right-clicked", target, index, clicking(ctx, button="right"))
+    return await _click(ctx, "Right-clicked", target, index, button="right")
+
+
+async def _click(
+    ctx: VerbContext, past: str, target: str, index: int | None, keys: Sequence[str] = (), **options: Any
+) -> VerbResult:
+    shortcut = None if keys else partial(targets.click_at_once, ctx, **options)
+    return await _on_target(
+        ctx, past, target, index, clicking(ctx, modifiers=list(keys) or None, **options), shortcut=shortcut
+    )
 
 
 @verb
@@ -162,7 +186,8 @@ async def _element_at(ctx: VerbContext, x: float, y: float) -> Element:
 
 @verb
 async def fill(ctx: VerbContext, target: str, text: str, index: int | None = None) -> VerbResult:
-    return await _on_target(ctx, "Filled", target, index, filling(ctx, text), "fill")
+    shortcut = partial(targets.fill_at_once, ctx, text=text)
+    return await _on_target(ctx, "Filled", target, index, filling(ctx, text), "fill", shortcut)
 
 
 @verb
@@ -288,17 +313,6 @@ async def dialog_dismiss(ctx: VerbContext) -> VerbResult:
     return done("The next dialog will be dismissed")
 
 
-_KEY_NAMES = {
-    **MODIFIERS,
-    **{name.lower(): name for name in ("Enter", "Tab", "Escape", "Backspace", "Delete", "Space", "End")},
-    **{name.lower(): name for name in ("Home", "PageUp", "PageDown")},
-    **{prefix + way.lower(): f"Arrow{way}" for way in ("Up", "Down", "Left", "Right") for prefix in ("", "arrow")},
-    "esc": "Escape",
-    "return": "Enter",
-    "del": "Delete",
-}
-
-
 @verb
 async def keyboard_type(ctx: VerbContext, text: str) -> VerbResult:
     async with ctx.acting():
@@ -362,7 +376,7 @@ async def upload(ctx: VerbContext, target: str, name: str, content: bytes, index
 def _choosing(ctx: VerbContext, label: str, file: str | FilePayload) -> Action:
     async def click_and_choose(handle: ElementHandle, left: float) -> None:
         async with ctx.page.expect_file_chooser(timeout=0) as chooser:
-            await clicking(ctx, modifiers=[])(handle, left)  # Playwright's own click waits until it can catch a chooser
+            await clicking(ctx)(handle, left)
             async for _ in polling(left / 1000):
                 if chooser.is_done():
                     break

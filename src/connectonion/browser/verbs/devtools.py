@@ -24,6 +24,7 @@ from connectonion.state import store
 MASK = "********"
 _SECRET_HEADER = re.compile("auth(?!ority)|cookie|token|secret|passw|session|[cx]srf|key|signature|credential", re.I)
 _COLUMNS = ("method", "status", "kind", "size", "took", "url")
+_SET_STORAGE = "items => items.forEach(({name, value}) => localStorage.setItem(name, value))"
 
 
 @verb
@@ -171,9 +172,6 @@ def _content(body: bytes, headers: dict[str, str]) -> dict[str, Any]:
         return {**content, "text": body.decode()}
     except UnicodeDecodeError:
         return {**content, "text": base64.b64encode(body).decode(), "encoding": "base64"}
-
-
-_SET_STORAGE = "items => items.forEach(({name, value}) => localStorage.setItem(name, value))"
 
 
 @verb

@@ -19,6 +19,7 @@ from connectonion.core.errors import UserError
 
 # The server did answer, with an error that has no body or that asks for a password, and Chromium shows its own page.
 _HTTP_ERRORS = ("ERR_HTTP_RESPONSE_CODE_FAILURE", "ERR_INVALID_AUTH_CREDENTIALS")
+_IDLE_SECONDS = 0.5
 
 
 @verb
@@ -133,6 +134,7 @@ async def _load(ctx: VerbContext, navigate: Callable[..., Awaitable[Response | N
     with suppress(TimeoutError):
         await asyncio.wait_for(state.settle(), ctx.load_seconds)  # a script may have sent it on at once
     state.next_dialog = None
+    ctx.tab.in_background(state.prepare())
     response = state.response
     if response and response.status >= 400:
         ctx.tab.note(f"the server answered HTTP {response.status} {response.status_text}".strip())
@@ -148,9 +150,6 @@ def _load_failure(ctx: VerbContext, what: str, error: Error) -> Exception:
             f"a remote caller may load only http and https pages, and {what} redirects to another kind",
         )
     return UserError(f"cannot load {what}: {code[0]}. Check the address, and try again.") if code else error
-
-
-_IDLE_SECONDS = 0.5
 
 
 @verb

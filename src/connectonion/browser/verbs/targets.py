@@ -17,9 +17,33 @@ from connectonion.core.errors import UsageError, UserError
 
 _REF = re.compile(r"@?((?:f\d+)?e\d+)")
 _LISTED = 10
+_LETTER = r"[\w\u00c0-\u052f]"  # of the scripts that put spaces between words; JavaScript's \w is only ASCII
 _NOUNS = {"fill": "field", "check": "checkbox"}
 
 Use = Literal["read", "click", "fill", "select", "check", "upload"]  # words name only what suits the use
+Action = Callable[[ElementHandle, float], Awaitable[object]]  # given the element, and the milliseconds left
+# Does an action on an element that is ready now, or returns False. It spares the large script that Playwright loads
+# into each document for its own actions, and the frames for which that watches an element.
+Shortcut = Callable[[Element], Awaitable[bool]]
+
+_LEAST_SECONDS = 1  # to see that an element is still takes a few frames, however short the timeout
+_OBSTACLES = {
+    "element is not enabled": "it is disabled",
+    "element is not editable": "it is read-only",
+    "element is not visible": "it is not visible",
+    "element is not stable": "it keeps moving",
+    "element is outside of the viewport": "it is outside the viewport",
+}
+# Such a field drops a value that it cannot read, and Playwright's `fill` does not say so.
+_FORMAT_WANTED = """(element, text) => {
+    const { type } = element.control ?? element;
+    const example = {
+        date: '2030-12-31', 'datetime-local': '2030-12-31T23:59', month: '2030-12', week: '2030-W52', time: '23:59',
+        number: '12.5',
+    }[type];
+    if (!example || !text.trim()) return null;
+    return Object.assign(document.createElement('input'), { type, value: text.trim() }).value ? null : example;
+}"""
 
 
 async def find(
@@ -128,7 +152,7 @@ async def select(
         count, frames = 0, frames_like(ctx, frame_url_contains, frame_name)
         chosen = None
         for frame in frames:
-            matches = await _with_text(matching(frame, selector), text)
+            matches = await _with_text(frame, selector, text)
             here = await matches.count()
             if count <= index < count + here:
                 chosen = matches.nth(index - count)
@@ -143,41 +167,35 @@ async def select(
     raise UserError(f"no element{having} matches selector: {selector}\nSee what there is with: co browser snapshot")
 
 
-async def _with_text(matches: Locator, text: str | None) -> Locator:
-    """The matches whose whole text it is, or else those that contain it."""
+async def _with_text(frame: Frame, selector: str, text: str | None) -> Locator:
+    """The matches whose whole text it is, or else those that contain it as whole words."""
+    matches = matching(frame, selector)
     if not text:
         return matches
-    whole = matches.filter(has_text=re.compile(r"^\s*" + r"\s+".join(map(re.escape, text.split())) + r"\s*$", re.I))
-    return whole if await whole.count() else matches.filter(has_text=text)
+    words = r"\s+".join(map(re.escape, text.split()))
+    whole = matches.filter(has_text=re.compile(rf"^\s*{words}\s*$", re.I))
+    if await whole.count():
+        return whole
+    part = re.compile(rf"(?<!{_LETTER}){words}(?!{_LETTER})", re.I)
+    return matches.filter(has_text=part).or_(matches.filter(has=frame.get_by_text(part)))
 
 
-Action = Callable[[ElementHandle, float], Awaitable[object]]  # given the element, and the milliseconds left
-
-_LEAST_SECONDS = 1  # to see that an element is still takes a few frames, however short the timeout
-_OBSTACLES = {
-    "element is not enabled": "it is disabled",
-    "element is not editable": "it is read-only",
-    "element is not visible": "it is not visible",
-    "element is not stable": "it keeps moving",
-    "element is outside of the viewport": "it is outside the viewport",
-}
-# Such a field drops a value that it cannot read, and Playwright's `fill` does not say so.
-_FORMAT_WANTED = """(element, text) => {
-    const { type } = element.control ?? element;
-    const example = {
-        date: '2030-12-31', 'datetime-local': '2030-12-31T23:59', month: '2030-12', week: '2030-W52', time: '23:59',
-        number: '12.5',
-    }[type];
-    if (!example || !text.trim()) return null;
-    return Object.assign(document.createElement('input'), { type, value: text.trim() }).value ? null : example;
-}"""
-
-
-async def act_on(ctx: VerbContext, target: str, index: int | None, action: Action, use: Use = "click") -> Element:
+async def act_on(
+    ctx: VerbContext,
+    target: str,
+    index: int | None,
+    action: Action,
+    use: Use = "click",
+    shortcut: Shortcut | None = None,
+) -> Element:
     """Find the target and act on it. If the page replaces the element meanwhile, it is looked for again."""
     async for left in polling(ctx.find_seconds):
         started = time.monotonic()
         element = await find(ctx, target, index, use, left)
+        if shortcut:
+            async with ctx.acting():
+                if await shortcut(element):
+                    return element
         handle = await element.document.handle(element.number)
         if handle and await _attempt(ctx, handle, str(element), action, left - (time.monotonic() - started)):
             return element
@@ -235,8 +253,6 @@ def clicking(ctx: VerbContext, **options: Any) -> Action:
     """`options` are those of Playwright's `click`."""
 
     async def click_it(handle: ElementHandle, left: float) -> None:
-        if "modifiers" not in options and await _click_at_once(ctx, handle, left, **options):
-            return
         document, spot = await ctx.state.ask(await _frame_of(ctx, handle), "spotOnLabel", handle)
         label = spot and await document.handle(spot["number"])
         await (label or handle).click(position=spot and spot["position"], timeout=left, no_wait_after=True, **options)
@@ -244,27 +260,31 @@ def clicking(ctx: VerbContext, **options: Any) -> Action:
     return click_it
 
 
-async def _click_at_once(ctx: VerbContext, handle: ElementHandle, left: float, **options: Any) -> bool:
-    """Click an element that is ready now, sparing the frames for which Playwright watches it. False if no click landed.
-
-    The page's guard (see pointer.js) stops a click that would land elsewhere. It cannot see into frames, so a page
-    that has any is left to Playwright.
-    """
-    if len(ctx.page.frames) > 1:
-        return False
-    state = ctx.state
-    document, point = await state.ask(state.page.main_frame, "aim", handle)
+async def click_at_once(ctx: VerbContext, element: Element, **options: Any) -> bool:
+    """The page's guard (see pointer.js) stops a click that would land elsewhere. It cannot see into frames."""
+    document = element.document
+    point = await _ask_if_there(element, "aim") if len(ctx.page.frames) == 1 else None
     if point is None:
         return False
     landed = asyncio.create_task(document.click_landed())
-    try:
-        await asyncio.wait_for(state.page.mouse.click(point["x"], point["y"], **options), left / 1000)
-    except TimeoutError:
-        raise ActionTimeout("") from None
+    await ctx.page.mouse.click(point["x"], point["y"], **options)
     await asyncio.wait([landed], timeout=0.5)
     if not landed.done():  # Chromium drops input until a page's first paint
         await document.ask("describe", None)
     return await landed
+
+
+async def fill_at_once(ctx: VerbContext, element: Element, text: str) -> bool:
+    if not text or not await _ask_if_there(element, "selectForTyping"):
+        return False
+    await ctx.page.keyboard.insert_text(text)
+    return True
+
+
+async def _ask_if_there(element: Element, question: str) -> Any:
+    with suppress(Error):
+        return await element.document.ask(question, element.number)
+    return None
 
 
 async def _frame_of(ctx: VerbContext, handle: ElementHandle) -> Frame:

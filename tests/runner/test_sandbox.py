@@ -259,7 +259,7 @@ def test_where_it_cannot_be_built_nothing_runs_and_each_place_says_why(start_hos
     host = start_host(yaml=settings(sandbox="off"), wrapper=WALLS["landlock"])
     result = host.connect().call("bash", command="touch ran")
     assert result.error_kind == "blocked" and not (host.project / "ran").exists()
-    for text in (result.error, host.log, host.co("status").out):
+    for text in (result.error, host.log, host.co("status").out, host.co("doctor", host.address).out):
         assert "bubblewrap cannot make a sandbox here (bwrap: " in text
     assert json.loads(host.co("status", "--json").out)["sandbox_limits"] == []
     host.stop()

@@ -79,7 +79,7 @@ class _TracedDestination(Destination):
 def diagnose(
     name_or_address: str, *, urls: Sequence[str], relay_url: str | None, allow_unsealed: bool
 ) -> list[Finding]:
-    """One finding for each of `STEPS`, of which at most one has failed. Runs nothing on the host."""
+    """One finding for each of `STEPS`, and one for a broken sandbox. At most one has failed. Runs nothing there."""
     try:
         destination = _TracedDestination(name_or_address, urls=urls, relay_url=relay_url, allow_unsealed=allow_unsealed)
     except UserError as error:
@@ -99,7 +99,7 @@ def _walk(findings: list[Finding]) -> list[Finding]:
     for step in STEPS:
         is_known = step in by_step and all(earlier.status != "failed" for earlier in walked)
         walked.append(by_step[step] if is_known else Finding(step, "skipped", "not checked"))
-    return walked
+    return walked + [finding for finding in findings if finding.step not in STEPS]
 
 
 def _without_route(destination: _TracedDestination, failure: ConnectError | None) -> list[Finding]:
@@ -134,7 +134,7 @@ def _after_handshake(
         else Finding("identity", "skipped", "this old host cannot prove its key, and traffic is in clear"),
     ]
     if failure is None:
-        return [*findings, _permissions(connector, route, caller)]
+        return [*findings, *_permissions(connector, route, caller)]
     if failure.kind == "transport" or failure.code == "CLOCK_SKEW":
         return [*findings, _fault(attempt, failure)]
     return [*findings, _not_let_in(failure, caller)]
@@ -183,16 +183,19 @@ def _not_let_in(failure: ConnectError, caller: str) -> Finding:
     return Finding("trust", "failed", reason, fix)
 
 
-def _permissions(connector: Connector, route: Route, caller: str) -> Finding:
+def _permissions(connector: Connector, route: Route, caller: str) -> list[Finding]:
     welcome = f"it lets you in as {caller}"
     if not route.connection.lists_tools:
-        return Finding("trust", "ok", welcome)
+        return [Finding("trust", "ok", welcome)]
     try:
         listing = list_tools(connector)
     except UserError as error:
         if error.exit_code == BLOCKED:
-            return Finding("trust", "failed", str(error), "The owner must mend .co/host.yaml. No restart is needed.")
-        return Finding("connection", "failed", str(error), "The host stopped answering. Its log may say why.")
+            return [Finding("trust", "failed", str(error), "The owner must mend .co/host.yaml. No restart is needed.")]
+        return [Finding("connection", "failed", str(error), "The host stopped answering. Its log may say why.")]
     counts = f"{len(listing['tools'])} tool(s) and {len(listing['patterns'])} command pattern(s)"
     version = str(listing.get("version", "0.1.0"))  # the one release that lists its tools and does not say
-    return Finding("trust", "ok", f"{welcome}, with {counts}", version=version)
+    findings = [Finding("trust", "ok", f"{welcome}, with {counts}", version=version)]
+    if problem := listing.get("sandbox_problem"):
+        findings.append(Finding("sandbox", "failed", "its sandboxed entries are refused", f"On the host, {problem}."))
+    return findings

@@ -43,7 +43,7 @@ class Dispatcher:
             "line": LineKind(self.spawners, own_cli, self._checks),
             "terminal": TerminalKind(self.spawners, own_cli, self._checks),
             "tool": self._tool_kind,
-            "listing": ListingKind(self._tool_kind),
+            "listing": ListingKind(self._tool_kind, self.spawners),
             "copy": CopyKind(),
         }
         self._policy = gate.policy()

@@ -177,8 +177,8 @@ class ListingKind(Kind[PlainPermit]):
 
     runs_nothing = True
 
-    def __init__(self, tools: ToolKind) -> None:
-        self._tools = tools
+    def __init__(self, tools: ToolKind, spawners: Spawners) -> None:
+        self._tools, self._spawners = tools, spawners
 
     async def check(self, execution: Execution, *, approved: bool) -> PlainPermit:
         return PlainPermit("listing")
@@ -187,6 +187,8 @@ class ListingKind(Kind[PlainPermit]):
         caller, policy = execution.call.caller, execution.policy
         listing = {"tools": self._tools.listing(caller, policy), **policy.listing(caller)}
         listing |= {"version": __version__, "machine": os.uname().nodename}
+        if policy.uses_sandbox and (problem := self._spawners.support.problem):
+            listing["sandbox_problem"] = problem
         await write_paced(execution.output, STDOUT, json.dumps(listing).encode())
         return Outcome()
 

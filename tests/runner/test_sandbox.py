@@ -142,6 +142,16 @@ def test_a_secret_that_appears_or_is_replaced_is_hidden_from_the_next_command(ho
     (host.project / "moved").rename(host.project / "a")
 
 
+def test_so_is_one_behind_a_dangling_link_or_too_deep_to_name(host, run):
+    assert run("ln -s ../later src/.env.dangling").ok and run("true").ok
+    plant(host.project / "later")
+    assert run("cat later").exit_code == 1
+    descend = f"for n in $(seq 20); do mkdir -p {'d' * 250} && cd {'d' * 250} || exit 9; done"
+    subprocess.run(["bash", "-c", f"{descend}; echo CANARY > .env"], cwd=host.project / "src", check=True)
+    assert run(f"cd src; {descend}; cat .env").exit_code == 9
+    subprocess.run(["rm", "-r", "d" * 250], cwd=host.project / "src", check=True)
+
+
 def test_one_that_is_replaced_under_a_running_command_is_masked_again(host, run):
     names = [".env", "a/b/c/d/.env.production", "config/keys/prod.pem"]
     line = f"echo; until [ -e go ]; do sleep 0.01; done; for f in {' '.join(names)}; do"
@@ -168,7 +178,7 @@ def test_the_machines_sockets_and_processes_are_out_of_reach(host, run, index, m
                     os.chmod(name, 0o777)
                 assert "Error" in said(run(f"{connect} {name}")), name
     assert not run(f"kill -0 {host.process.pid}").ok
-    assert run("ps -e -o comm= | grep -v python; exit").text.split() in (["bash", "ps", "grep"], ["bash", "ps", "bash"])
+    assert len(run("exec ps -e -o pid=").text.split()) == 2  # the spawner and ps
     assert run("echo kept > /tmp/f; kill -9 1; kill -INT 1; kill -TERM 1; nice").text == f"{min(os.nice(0) + 10, 19)}\n"
     assert run("cat /tmp/f").text == "kept\n"
 
@@ -234,8 +244,8 @@ def sleepers(host):
 def test_a_sandbox_ends_with_its_callers_access_or_scope_or_host(start_host):
     host, keys = start_host(yaml=settings(read=["."])), address.generate()
 
-    def start_sleeper(*options):
-        assert host.co("trust", "add", keys["address"], *options).returncode == 0
+    def start_sleeper():
+        assert host.co("trust", "add", keys["address"], "--expires", "1h").returncode == 0
         assert host.connect(keys=keys).call("bash", command="setsid sleep 100 > /dev/null 2>&1 &").ok
         [pid] = wait_for(lambda: sleepers(host))
         return pid
@@ -247,9 +257,10 @@ def test_a_sandbox_ends_with_its_callers_access_or_scope_or_host(start_host):
     pid = start_sleeper()
     assert host.co("trust", "remove", keys["address"]).returncode == 0
     wait_for(lambda: not is_alive(pid))
-    pid = start_sleeper("--expires", "4s")
+    pid = start_sleeper()
+    assert host.co("trust", "add", keys["address"], "--expires", "1s").returncode == 0
     wait_for(lambda: not is_alive(pid))
-    start_sleeper("--expires", "1h")
+    start_sleeper()
     family = descendants(host.process.pid)
     host.process.kill()
     wait_for(lambda: not any(map(is_alive, family)))

@@ -20,6 +20,7 @@ from connectonion.runner.sandbox.view import View
 
 _WALL_FOLDERS = 50_000  # behind the guards, a project as large as a home folder need not be walked to its end
 _SETTLING_ROUNDS = 1000
+_DEEPEST_BYTES = 3500  # below this, a path may be too long for the kernel to take
 _FIRST_IN_HOME = frozenset(path.partition("/")[0] for path in known.IN_HOME)
 
 
@@ -37,6 +38,7 @@ class Masks:
         self._link_targets: set[str] = set()
         self._files: dict[int, str] = {}  # the secret files by inode, to know a hard link
         self._repositories: set[str] = set()  # each `.git` that is not yet read-only
+        self._system_files: set[str] = set()  # those of /etc that were private when last seen
         self._places_changed = self._needs_walk = True
         self.watch = FolderWatch()
         for root in layout.roots:
@@ -61,11 +63,17 @@ class Masks:
         return moved
 
     def prepare_for_command(self, *, poll_all: bool) -> None:
-        """A `.git` is made read-only here and not as it appears, so that the command that makes one can finish."""
+        """Catch up, and do what must wait until a file is finished.
+
+        A new `.git` has to be written first, and a public file of /etc often starts as a private draft.
+        """
         if all(self.update(poll_all=poll_all) for _ in range(_SETTLING_ROUNDS)):
             raise OSError("folders in the scope are being moved too fast to be searched for secrets")
         while self._repositories:
             self._hold(self._repositories.pop())
+        while self._system_files:
+            if (status := lstat(path := self._system_files.pop())) and not status.st_mode & stat.S_IROTH:
+                self._view.mask(path)
 
     def _follow(self, change: Change) -> None:
         path = os.path.join(change.folder, change.name)
@@ -112,6 +120,9 @@ class Masks:
             folder, walked = folders.popleft(), walked + 1
             if self._is_hidden(folder):
                 continue
+            if len(os.fsencode(folder)) > _DEEPEST_BYTES:
+                self._view.mask(folder)
+                continue
             self.watch.add(folder)
             descends = self._is_in_a_tree(folder)
             try:
@@ -144,11 +155,13 @@ class Masks:
         folder, name = os.path.split(path)
         if self._is_secret(folder, name, path):
             self._hide(path, status)
-        elif self._is_hard_link(status) or (self._spec.isolated and self._is_off_limits(path, status)):
+        elif self._is_hard_link(status) or (self._spec.isolated and self._leads_outside(path, status)):
             self._view.mask(path)
         else:
             if name == ".git" and self._layout.lets_write(path) and path not in self._layout.write:
                 self._repositories.add(path)
+            if not status.st_mode & stat.S_IROTH and self._is_the_systems(path):
+                self._system_files.add(path)  # root needs no capability to read what it owns
             return stat.S_ISDIR(status.st_mode)
         return False
 
@@ -165,23 +178,22 @@ class Masks:
         secret = lstat(self._files[status.st_ino]) if status.st_nlink > 1 and status.st_ino in self._files else None
         return secret is not None and os.path.samestat(secret, status)
 
-    def _is_off_limits(self, path: str, status: os.stat_result) -> bool:
-        """A read-only mount stops no use of a socket or pipe, and keeps root from none of the files that it owns."""
-        if stat.S_ISSOCK(status.st_mode) or (stat.S_ISFIFO(status.st_mode) and not self._layout.lets_write(path)):
-            return True
-        return not status.st_mode & stat.S_IROTH and within(path, "/etc") and not self._is_in_scope(path)
+    def _leads_outside(self, path: str, status: os.stat_result) -> bool:
+        """A read-only mount stops no use of a socket or a named pipe."""
+        return stat.S_ISSOCK(status.st_mode) or (stat.S_ISFIFO(status.st_mode) and not self._layout.lets_write(path))
 
     def _is_in_a_tree(self, path: str) -> bool:
         return any(within(path, tree) for tree in self._trees)
 
-    def _is_in_scope(self, path: str) -> bool:
-        return any(within(path, root) for root in self._layout.scope)
+    def _is_the_systems(self, path: str) -> bool:
+        is_in_scope = any(within(path, root) for root in self._layout.scope)
+        return self._spec.isolated and within(path, "/etc") and not is_in_scope
 
     def _hide(self, path: str, status: os.stat_result) -> None:
-        is_link = stat.S_ISLNK(status.st_mode)
-        if is_link:
+        if stat.S_ISLNK(status.st_mode):
             self._pin_links(path)
-            target = link_target(path, (self._spec.project, self._home))
+            real = os.path.realpath(path)  # if it is missing, it will be a secret once it is there
+            target = link_target(path, (self._spec.project, self._home)) if os.path.lexists(real) else real
             if target and target not in self._link_targets:
                 self._link_targets.add(target)
                 self._places_changed = True

@@ -77,6 +77,7 @@ def tool_taking(annotation, default=NO_DEFAULT):
         (Level, "high", Level.HIGH),
         ("Level | None", "low", Level.LOW),
         (Code, 0, Code.OK),
+        (Literal[Level.LOW, "any"], "low", Level.LOW),
         (list[Level], ["low"], [Level.LOW]),
         (dict[date, Level], {"2024-02-29": "low"}, {date(2024, 2, 29): Level.LOW}),
         (User, ADA, User(**ADA)),

@@ -103,6 +103,9 @@ def test_what_is_no_text_file_is_an_error(project, tools):
         tools.grep("a.", "missing/file")
     with pytest.raises(IsADirectoryError):
         tools.read("src")
+    (project / "wide").write_text("text", "utf-16")
+    with pytest.raises(UserError, match="UTF-8"):
+        tools.grep("text", "wide")
 
 
 def test_searches_skip_secrets_binaries_and_git(project, tools):

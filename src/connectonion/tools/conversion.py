@@ -31,6 +31,10 @@ class TypedParameter:
 
     def __init__(self, parameter: inspect.Parameter, function: Callable[..., object]) -> None:
         annotation: Any = _evaluated(parameter.annotation, function)
+        if typing.get_origin(annotation) is typing.Literal:  # pydantic does not make an Enum's member from JSON here
+            members = [choice for choice in typing.get_args(annotation) if isinstance(choice, enum.Enum)]
+            to_member = pydantic.BeforeValidator(lambda sent: next((m for m in members if m.value == sent), sent))
+            annotation = typing.Annotated[annotation, to_member]
         field = parameter.default if isinstance(parameter.default, FieldInfo) else ...
         container = dict if typing.is_typeddict(annotation) else typing.get_origin(annotation)
         # Of a type that pydantic cannot make from JSON, only a list or a dict around it is checked.

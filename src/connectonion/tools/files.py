@@ -190,7 +190,11 @@ def _as_text(blocks: Iterable[bytes], path: str) -> Iterator[bytes]:
             yield block
         decoder.decode(b"", final=True)
     except UnicodeDecodeError:
-        raise UserError(f"`{printable(path)}` is not UTF-8 text. Get its bytes with the bash tool: cat.") from None
+        raise _not_text(path) from None
+
+
+def _not_text(path: str) -> UserError:
+    return UserError(f"`{printable(path)}` is not UTF-8 text. Get its bytes with the bash tool: cat.")
 
 
 def _lines(names: list[str]) -> bytes:
@@ -284,6 +288,8 @@ def _blocks_below(scope: Scope, path: str, glob: str) -> Generator[Block | None]
     """The text of a file, or of a folder's files that match. None stands for work that gave no text."""
     if not scoped.readable(scope, path).is_folder:
         with scoped.open_file(scope, path) as file:
+            if 0 in os.pread(file.fileno(), _BLOCK_BYTES, 0):  # no match would pass for an answer
+                raise _not_text(path)
             yield from _blocks(file, path)
         return
     for folder, entries in _find(scope, path, glob if "/" in glob else f"**/{glob}"):

@@ -4,8 +4,8 @@ import asyncio
 import inspect
 import json
 import math
+import queue
 import re
-import threading
 import types
 import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -141,13 +141,15 @@ class ToolRun:
         self._tool, self._write = tool, write
         self._loop = asyncio.get_running_loop()
         self._pieces: asyncio.Queue[bytes | None] = asyncio.Queue()  # from the thread; None once it has ended
-        self._room = threading.Semaphore()  # keeps the thread at most one piece ahead of the reader
+        self._written: queue.SimpleQueue[None] = queue.SimpleQueue()  # the thread waits on it after each piece
         self._has_ended = False
         self.thread: asyncio.Future[Any] | None = None  # a blocking tool's, which may outlive the call
 
     async def run(self, work: Callable[[], Any]) -> None:
         """Cancelling it closes a generator at its next item. Other blocking code cannot be stopped."""
         value = work() if self._tool.is_async else await self._on_thread(work)
+        if isinstance(value, bytes):
+            return await self._write(value)
         if inspect.isawaitable(value):
             value = await value
         if isinstance(value, Iterator):
@@ -170,10 +172,10 @@ class ToolRun:
         try:
             while (piece := await self._pieces.get()) is not None:
                 await self._write(piece)
-                self._room.release()
+                self._written.put(None)
         finally:
             self._has_ended = True
-            self._room.release()
+            self._written.put(None)
             if self._tool.is_built_in and not self.thread.done():  # it is about to stop, and then frees its slot
                 await asyncio.wait([self.thread], timeout=_STOP_SECONDS)
         return self.thread.result()
@@ -191,7 +193,7 @@ class ToolRun:
             for piece in map(_render_item, value):
                 if piece:
                     self._loop.call_soon_threadsafe(self._pieces.put_nowait, piece)
-                    self._room.acquire()
+                    self._written.get()
                 if self._has_ended:
                     break
         finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import os
 import shutil
 import subprocess
@@ -51,7 +52,15 @@ def warm(host: Host, upstream: Upstream, master: list[str], peers: AsyncPeers) -
         "local spawn": timed(local_spawn, UNAME, 30),
     }
     targets = {"upstream": 10, "ssh ControlMaster": 4, "MCP SDK": 2, "asyncssh": 1.1}
-    yield from compare("Warm `uname`", "ms", interleave(uname, 20), targets, {"local spawn": 2.2})
+    yield from compare("Warm `uname`", "ms", interleave(uname, 20), targets, {"local spawn": 1.7})
+    numbers = itertools.count()
+    alternating = {
+        "ours": timed(lambda: remote.call("bash", command=f"uname # {next(numbers)}").text, UNAME),
+        "ssh ControlMaster": timed(lambda: output_of([*master, "uname"]), UNAME),
+        "local spawn": timed(local_spawn, UNAME),
+    }
+    work = "Warm `uname`, a new line each time, contenders alternating"
+    yield from compare(work, "ms", interleave(alternating, 300), {"ssh ControlMaster": 4}, {"local spawn": 2.1})
     noop = {
         "ours": timed(lambda: remote.call("noop").text, "ok", 50),
         "ours, async tool": timed(lambda: remote.call("async_noop").text, "ok", 50),
@@ -59,7 +68,7 @@ def warm(host: Host, upstream: Upstream, master: list[str], peers: AsyncPeers) -
         "MCP SDK": peers.timed(lambda: peers.mcp("noop"), "ok", 50),
         "asyncssh": peers.timed(lambda: peers.asyncssh("noop"), "ok", 50),
     }
-    yield from compare("Warm no-op tool", "ms", interleave(noop, 20), {"upstream": 40, "MCP SDK": 5, "asyncssh": 1.5})
+    yield from compare("Warm no-op tool", "ms", interleave(noop, 20), {"upstream": 40, "MCP SDK": 4, "asyncssh": 1.5})
 
 
 def _co_call(host: Host, program: object, env: dict[str, str], times: int = 1) -> Sampler:

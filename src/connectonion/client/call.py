@@ -39,6 +39,9 @@ class Driver(Protocol):
     def run(self, step: Callable[[], T], *, at_once: bool = True) -> T:
         """Take the step, and send what it queued: at once, or together with what follows shortly."""
 
+    def read_for(self, channel: ClientChannel) -> None:
+        """Do the reading on this thread for a moment, if that is likely to finish the call sooner."""
+
     def retire(self) -> None:
         """The connection may be dead, so close it unless something else is using it."""
 
@@ -58,6 +61,7 @@ class CallHandle:
     ) -> None:
         self._transport, self._request, self._stdin, self._is_streamed = transport, request, stdin, streamed
         self._driver: Driver | None = None
+        self._is_awaited = False
         self.channel: ClientChannel
 
     def events(self) -> Generator[Event, None, None]:
@@ -75,6 +79,7 @@ class CallHandle:
             await events.aclose()
 
     def wait(self) -> ExecResult:
+        self._is_awaited = self._stdin is None
         [result] = [event for _, event in events_of([self]) if isinstance(event, ExecResult)]
         return result
 
@@ -102,6 +107,7 @@ class CallHandle:
     def start(self, deliver: Callable[[Event], None], loop: "AbstractEventLoop | None") -> None:
         """Open the channel, whose timeout counts from here. `loop` is the one that an async stdin belongs to."""
         self.channel = ClientChannel(self._request, deliver, streamed=self._is_streamed)
+        self.channel.is_awaited = self._is_awaited
         pieces = None
         if self._stdin is not None:
             from connectonion.client.stdin import pieces_of
@@ -112,7 +118,9 @@ class CallHandle:
             self.channel.on_finish.append(self._has_room.set)
         try:
             self._driver = self._transport.open(self.channel)
-            if pieces is not None:
+            if self._is_awaited:
+                self._driver.read_for(self.channel)
+            elif pieces is not None:
                 threading.Thread(target=self._feed, args=(pieces,), name="co-stdin", daemon=True).start()
         except ConnectError as failure:
             self.channel.lose(failure)

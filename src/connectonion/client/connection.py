@@ -6,7 +6,7 @@ is sent at most once: a connection that ends fails the calls that it had, and th
 
 import os
 import select
-import socket
+import selectors
 import threading
 import time
 import weakref
@@ -19,6 +19,7 @@ from connectonion.client.discovery import STEP_SECONDS, Destination, Route
 from connectonion.core.errors import ConnectError, ProtocolError
 from connectonion.net.dial import describe
 from connectonion.protocol.channel import ClientChannel
+from connectonion.protocol.client_end import ClientConnection
 from connectonion.protocol.connection import Resume
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.messages import Connected, Error, Input, Interrupt, Reply, TurnEvent
@@ -28,6 +29,7 @@ T = TypeVar("T")
 _DEFAULT_KEEPALIVE = 30  # for a host that does not say
 _ONBOARDING_SECONDS = 60
 _MISSED_KEEPALIVES = 3
+_LEND_SECONDS = 0.02
 _DIAL_GRACE_SECONDS = 0.5
 
 
@@ -59,10 +61,15 @@ class SocketDriver:
         self.closed_by_caller = False
         self._lock = threading.RLock()
         self._waiting: list[ClientChannel] = []  # for the route
-        self._is_woken = False
+        self._reading = threading.Lock()  # held by whichever thread is reading the socket
+        self._is_lent = False  # a waiting caller reads the socket, so the connection's thread does not watch it
+        self._has_work = False  # there is something to send that only the connection's thread will
+        self._watched = 0
+        self._read_at = 0.0  # as `heard_at`, by the monotonic clock
+        self._has_stopped = False  # the connection's thread has closed the socket
         try:
-            self._wake_read, self._wake_write = socket.socketpair()
-            self._wake_write.setblocking(False)
+            # With epoll and kqueue, changing what is watched takes effect on a thread that is already waiting.
+            self._selector = selectors.DefaultSelector()
             threading.Thread(
                 target=self._run, args=(destination, credentials, patience), name="co-connection", daemon=True
             ).start()
@@ -77,8 +84,30 @@ class SocketDriver:
         with self._lock:
             if self.failure:
                 return False
-            self.run(partial(self.route.connection.open if self.route else self._waiting.append, channel))
+            if self.route:
+                self.run(partial(self._open, self.route.connection, channel))
+            else:
+                self._waiting.append(channel)
             return True
+
+    def read_for(self, channel: ClientChannel) -> None:
+        """Read the socket on this thread for a moment, if `open` lent it. A quick call then wakes no other thread."""
+        if not (self._is_lent and self.route):
+            return
+        poller, deadline = select.poll(), time.monotonic() + _LEND_SECONDS
+        try:
+            with self._reading:
+                if not self.failure:
+                    poller.register(self.route.socket, select.POLLIN)
+                while (
+                    not channel.is_finished and (left := deadline - time.monotonic()) > 0 and poller.poll(left * 1000)
+                ):
+                    self._read(self.route)
+        finally:
+            with self._lock:
+                self._is_lent = False
+                self._has_work |= self._flush()  # a PONG, perhaps
+                self._watch()
 
     def send(self, message: Input | Reply | Interrupt) -> None:
         if self.route:
@@ -87,9 +116,10 @@ class SocketDriver:
     def run(self, step: Callable[[], T], *, at_once: bool = True) -> T:
         with self._lock:
             try:
+                self._is_lent &= self._reading.locked()
                 result = step()
-                if not at_once or self._flush():
-                    self._wake()
+                self._has_work |= not at_once or self._flush()
+                self._watch()
             except (KeyboardInterrupt, SystemExit):
                 self.close()  # a frame may have been counted by the cipher, and not sent
                 raise
@@ -104,21 +134,29 @@ class SocketDriver:
         with self._lock:
             self.closed_by_caller = True
             self._end(ConnectError("the connection was closed by its caller", "CLOSED"))
-            self._wake()
 
     def abandon(self) -> None:
         """In a forked child: let go of the parent's sockets without a word, and without its locks."""
         self.failure = ConnectError("the process forked")
         if self.route:
             self.route.socket.close(goodbye=False)
-        self._wake_read.close()
-        self._wake_write.close()
+        self._selector.close()
 
-    def _wake(self) -> None:
-        if not self._is_woken:
-            self._is_woken = True
-            with suppress(OSError):
-                self._wake_write.send(b"!")
+    def _open(self, connection: ClientConnection, channel: ClientChannel) -> None:
+        if channel.is_awaited and connection.state == "OPEN" and not connection.channels and not self.listener:
+            self._is_lent = True
+            self._watch()  # before the request leaves, or a quick answer would wake the connection's thread
+        connection.open(channel)
+
+    def _watch(self) -> None:
+        """Set what the connection's thread waits for. Watching for room to write is also what wakes it."""
+        events = (0 if self._is_lent else selectors.EVENT_READ) | (selectors.EVENT_WRITE if self._has_work else 0)
+        if self.route and events != self._watched and not self._has_stopped:
+            if self._watched:
+                self._selector.unregister(self.route.socket.fileno())
+            if events:
+                self._selector.register(self.route.socket.fileno(), events)
+            self._watched = events
 
     def _flush(self) -> bool:
         """Send what the connection has queued. True if the socket would not take all of it."""
@@ -134,7 +172,7 @@ class SocketDriver:
             route = self._dial(destination, patience)
             resume = self.listener.resume() if self.listener else Resume()
             with self._lock:
-                self.heard_at, self.route = time.time(), route
+                self._read_at, self.heard_at, self.route = time.monotonic(), time.time(), route
                 route.connection.authenticate(resume, credentials, route.round_trip)
                 for channel in self._waiting:
                     route.connection.open(channel)
@@ -145,11 +183,11 @@ class SocketDriver:
         except Exception as error:
             self._end(_lost(error, route.connection.last_error if route else None))
         finally:
-            with self._lock:
+            with self._reading, self._lock:
+                self._has_stopped = True
+                self._selector.close()
                 if route:
                     route.socket.close()
-                self._wake_read.close()
-                self._wake_write.close()
 
     def _dial(self, destination: Destination, patience: float) -> Route:
         """Give up soon after the first call has, so that silent hosts do not use up a group's descriptors."""
@@ -163,35 +201,40 @@ class SocketDriver:
         return destination.open()  # for a later call, which can wait longer
 
     def _serve(self, route: Route, max_silence: float) -> None:
-        poller, heard_at, fd = select.poll(), time.monotonic(), route.socket.fileno()
-        poller.register(self._wake_read, select.POLLIN)
-        while not self.closed_by_caller:
+        while not self.failure:
             with self._lock:
-                self._is_woken = False
-                poller.register(fd, select.POLLIN | select.POLLOUT if self._flush() else select.POLLIN)
+                self._has_work = self._flush()
+                self._watch()
             if connected := route.connection.connected:
                 max_silence = _MISSED_KEEPALIVES * (connected.keepalive or _DEFAULT_KEEPALIVE)
-            ready = poller.poll(max(0.0, heard_at + max_silence - time.monotonic()) * 1000)
-            if not ready:
+            if ready := self._selector.select(self._read_at + max_silence - time.monotonic()):
+                if ready[0][1] & selectors.EVENT_READ:
+                    with self._reading:
+                        self._read(route)
+            elif time.monotonic() >= self._read_at + max_silence:
                 raise ConnectionError(f"the host was silent for {max_silence:g} s")
-            for ready_fd, events in ready:
-                if ready_fd != fd:
-                    self._wake_read.recv(4096)
-                elif events != select.POLLOUT:
-                    heard_at, self.heard_at = time.monotonic(), time.time()
-                    self._read(route)
 
     def _read(self, route: Route) -> None:
-        with self._lock:
-            route.socket.read()
-        while (message := route.socket.next_message()) is not None:
+        """Take in what has arrived. Any failure ends the connection, since a message may be half taken."""
+        self._read_at, self.heard_at = time.monotonic(), time.time()
+        try:
             with self._lock:
-                events = [] if self.failure else route.connection.receive(message)
-            for event in events:
-                if self.listener:
-                    self.listener.receive(event)
-                if isinstance(event, Connected):
-                    self.settled.set()
+                route.socket.read()
+            while (message := route.socket.next_message()) is not None:
+                with self._lock:
+                    events = [] if self.failure else route.connection.receive(message)
+                for event in events:
+                    if self.listener:
+                        self.listener.receive(event)
+                    if isinstance(event, Connected):
+                        self.settled.set()
+        except ConnectError as failure:
+            self._end(failure)
+        except (OSError, ProtocolError) as error:
+            self._end(_lost(error, route.connection.last_error))
+        except BaseException:
+            self._end(ConnectError("the connection was lost: its reader was interrupted"))
+            raise
 
     def _end(self, failure: ConnectError) -> None:
         with self._lock:
@@ -202,6 +245,7 @@ class SocketDriver:
                 channel.lose(failure)
             if self.route:
                 self.route.connection.close(failure)
+                self.route.socket.stop_reading()  # which wakes whoever waits on it
             self.settled.set()
         if self.listener:
             self.listener.receive(None)

@@ -1,6 +1,7 @@
 """Each caller's share of the host, so that a noisy caller slows only itself."""
 
 import asyncio
+import re
 import time
 import weakref
 from collections import Counter, deque
@@ -91,33 +92,36 @@ T = TypeVar("T")
 
 _QUICK_SECONDS = 0.002
 _QUICK_LENGTH = 1024  # a longer line can name enough files to be slow with no glob
+# A short line with no braces, and no way to name a path outside the project, which might be on a mount that hangs.
+_PLAIN_LINE = re.compile(r"(?:(?!\.\.|(?<![\w.])/)[^~${]){0,200}")
 _REMEMBERED = 4096
 
 
 class GateExecutor:
     """Runs the gate's checks of command lines, whose globs and walks can take seconds.
 
-    A line is checked on a thread until it has been seen to be quick, which saves later calls the hand-off. What was
-    quick once may not be so again, so a check that comes to a glob or a walk goes back to a thread. Verdicts are never
-    remembered.
+    Handing a check to a thread costs more than most checks do. So the event loop does it itself for a line that was
+    quick before, and for a short new line that stays in the project, unless its caller's last check was slow. A check
+    that comes to a glob or a walk always starts again on a thread. Verdicts are never remembered.
     """
 
     def __init__(self) -> None:
         self._pool = ThreadPoolExecutor(4, "co-gate")
-        self._quick: set[int] = set()
+        self._quick: set[int] = set()  # hashes of the lines, and of the callers, whose last check was quick
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def run(self, call: Call, check: Callable[[], T]) -> T:
-        command = str(call.args.get("command"))
-        line = hash((command, str(call.args.get("cwd"))))
-        timed = _on_the_loop(check) if line in self._quick and len(command) <= _QUICK_LENGTH else None
-        verdict, seconds = timed or await self._on_a_thread(call.caller.address, check)
-        if seconds >= _QUICK_SECONDS:
-            self._quick.discard(line)
-        elif line not in self._quick:
-            if len(self._quick) >= _REMEMBERED:
-                self._quick.clear()
-            self._quick.add(line)
+        caller, command, cwd = call.caller.address, str(call.args.get("command")), call.args.get("cwd")
+        keys = hash((command, str(cwd))), hash(caller)
+        was_quick = keys[0] in self._quick and len(command) <= _QUICK_LENGTH
+        looks_quick = was_quick or (keys[1] in self._quick and not cwd and _PLAIN_LINE.fullmatch(command))
+        verdict, seconds = (looks_quick and _on_the_loop(check)) or await self._on_a_thread(caller, check)
+        if len(self._quick) >= _REMEMBERED:
+            self._quick.clear()
+        if seconds < _QUICK_SECONDS:
+            self._quick.update(keys)
+        else:
+            self._quick.difference_update(keys)
         return verdict
 
     def close(self) -> None:

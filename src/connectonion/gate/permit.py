@@ -73,7 +73,7 @@ class LinePermit:
     launch: Callable[[Command, str], Launch | Refusal]
     # Checks a `co ...` command that was not in the line, such as a browser step read from stdin.
     check_own: Callable[[Sequence[str]], Refusal | None]
-    launches: tuple[Launch, ...]  # what the check expects to start; only for describing the line
+    launches: tuple[Launch, ...]  # in order. Those of the first pipeline are exact; the rest are what it expects.
 
     @property
     def allows_terminal(self) -> bool:

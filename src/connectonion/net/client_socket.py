@@ -94,6 +94,11 @@ class ClientSocket:
             self.read()
         return message
 
+    def stop_reading(self) -> None:
+        """Give readers the end of the stream. TLS is left as it is, so that `close` can still say goodbye."""
+        with suppress(OSError):
+            socket.socket.shutdown(self._sock, socket.SHUT_RD)
+
     def close(self, *, goodbye: bool = True) -> None:
         if goodbye and not self._unsent:
             with suppress(OSError):

@@ -96,6 +96,7 @@ class ClientChannel:
         self.failure: ConnectError | None = None  # set if it finished because the connection ended
         self.offset: int | None = None  # how far into a job's output it has got, once the host has said where it is
         self.is_at_end = False
+        self.is_awaited = False  # its caller will call its driver's `read_for` as soon as it is open
         self.on_room: Callable[[], None] | None = None  # called when queued stdin has left
         self.on_finish: list[Callable[[], object]] = []
         self._deliver, self._is_streamed = deliver, streamed

@@ -88,10 +88,13 @@ class LineRun:
 
     async def _run_steps(self, fds: list[int]) -> int:
         code = 0
-        for step in self._permit.line.steps:
+        for number, step in enumerate(self._permit.line.steps):
             if step.condition == ";" or (step.condition == "&&") == (code == 0):
                 self.refusal = None
-                launches = [await self._launch(command) for command in step.pipeline]
+                if number == 0:  # nothing has run since the gate checked these
+                    launches = list(self._permit.launches[: len(step.pipeline)])
+                else:
+                    launches = [await self._launch(command) for command in step.pipeline]
                 if len(launches) == 1:
                     code = await self._run_command(launches[0], list(fds), [], alone=True)
                 else:
@@ -103,8 +106,6 @@ class LineRun:
     async def _launch(self, command: Command) -> Launch:
         launch = await self._run_check(self._permit.call, partial(self._permit.launch, command, self._cwd))
         if isinstance(launch, Refusal):
-            if any(command is first for first in self._permit.line.steps[0].pipeline):
-                raise CallError(launch.kind, launch.message)
             raise RefusedMidway(launch.kind, f"{launch.message}\nPart of the line had already run, and is not undone.")
         return launch
 

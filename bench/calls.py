@@ -134,7 +134,7 @@ def in_flight(host: Host, master: list[str], peers: AsyncPeers) -> list[Figure]:
             "local spawn": per_second(timed(lambda: _local_burst(calls), {UNAME}), calls),
         }
         samples = interleave(samplers, 5)
-    return compare("`uname`, 64 in flight", "calls/s", samples, {"ssh ControlMaster": 4, "local spawn": 0.6})
+    return compare("`uname`, 64 in flight", "calls/s", samples, {"ssh ControlMaster": 5, "local spawn": 0.7})
 
 
 def _local_burst(calls: int) -> set[str]:

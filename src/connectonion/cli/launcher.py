@@ -13,16 +13,19 @@ _ANSWER_SECONDS = 3  # a new process first has to import the client
 
 
 def main() -> int:
-    if sys.argv[1:2] == ["call"] and sys.platform == "linux" and os.environ.get("CO_SHARE") != "0":
-        try:
-            code = _share(sys.argv[2:])
-        except KeyboardInterrupt:
-            return 130
-        if code is not None:
-            os._exit(code)  # nothing is buffered, and Python's tidying up takes a millisecond or two
-    from connectonion.cli.main import run
+    is_call = sys.argv[1:2] == ["call"]
+    may_share = is_call and sys.platform == "linux" and os.environ.get("CO_SHARE") != "0"
+    try:
+        code = _share(sys.argv[2:]) if may_share else None
+    except KeyboardInterrupt:
+        return 130
+    if code is None:
+        from connectonion.cli.main import run
 
-    return run()
+        code = run()
+    if is_call:
+        os._exit(code)  # all output has been written, and Python's tidying up would take several milliseconds
+    return code
 
 
 def _installation() -> str:

@@ -99,10 +99,9 @@ class SocketDriver:
             with self._reading:
                 if not self.failure:
                     poller.register(self.route.socket, select.POLLIN)
-                while (
-                    not channel.is_finished and (left := deadline - time.monotonic()) > 0 and poller.poll(left * 1000)
-                ):
-                    self._read(self.route)
+                while not channel.is_finished and (left := deadline - time.monotonic()) > 0:
+                    if poller.poll(left * 1000):
+                        self._read(self.route)
         finally:
             with self._lock:
                 self._is_lent = False

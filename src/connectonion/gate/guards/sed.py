@@ -50,7 +50,7 @@ class _Script(Scanner):
         self._spare = iter(self._unused)  # those that the current command has not taken yet
 
     def commands(self) -> Iterator[str]:
-        if self._text.startswith("#n\n"):  # the same as -n
+        if self._text.startswith("#n"):  # the same as -n
             yield "#n"
         self._take(_BETWEEN_COMMANDS)
         while self._position < len(self._text):
@@ -196,6 +196,7 @@ PROGRAMS = {
             "sed -e '$i\\' -e '  r .env' -e '0~2!d # w marker' notes.txt",
             "sed -s -n '\\,a,I!F;2q5' -- -o.txt notes.txt",
             "sed '' notes.txt",
+            "sed '#note\n1p' notes.txt",
         ],
         refuses=[
             "sed p .env",

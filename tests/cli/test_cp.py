@@ -23,11 +23,12 @@ YAML = """
 read: [.]
 write: [uploads]
 permissions:
-  read: {allowed: false, when: {path: "*private/*"}}
+  read: {allowed: false, when: {path: "uploads/*/private/*"}}
   write: {allowed: false, when: {path: "*.lock"}}
 roles:
   login: {permissions: {bash: true}}
   nothing: {defaults: false, write: [uploads]}
+  filtered: {write: [uploads], permissions: {write: {allowed: false, when: {content: "*secret*"}}}}
   notes: {defaults: false, permissions: {read: {allowed: true, when: {path: "docs/*"}}}}
 """
 TREE = {"run.sh": "#!/bin/sh\n", "empty": "", "a b/é\n.txt": "odd", "hollow": None, "big": os.urandom(3_000_000)}
@@ -103,7 +104,7 @@ def test_several_sources_and_a_glob(cp, there, tmp_path):
         ("box:../outside/key f", 126, "outside what this caller may read"),
         ("box:.env f", 126, "is a secret"),
         ("-r box:.co f", 126, "is a secret"),
-        ("box:private/x f", 126, "switched off"),
+        ("box:uploads/a/private/x f", 126, "switched off"),
         ("f box:uploads/missing/f", 1, "there is no folder `uploads/missing`"),
         ("box:docs/a.md missing/f", 1, "there is no folder `missing`"),
         ("box:docs/*.md f", 1, "there is no folder `f`"),
@@ -133,6 +134,7 @@ def test_a_download_leaves_out_secrets_and_what_is_out_of_bounds(host, cp, there
     path, real = there
     links = {"out": host.project.parent / "outside", "system": Path("/etc/passwd"), "to-env": host.project / ".env"}
     links |= {"docs": host.project / "docs", "same": Path("plain"), "loop": Path("."), "broken": Path("gone")}
+    links |= {"to-private": Path("private/x")}
     plant(real, {"plain": "p", "deep/.env": "TOKEN=2", "private/x": "x", **links})
     os.link(host.project / ".env", real / "hard")
     os.mkfifo(real / "pipe")
@@ -140,9 +142,9 @@ def test_a_download_leaves_out_secrets_and_what_is_out_of_bounds(host, cp, there
     assert contents(tmp_path / "got") == {"plain": "p", "same": "p", "docs/a.md": "a", "deep": None}
     assert done.returncode == 0
     assert sorted(done.err.replace(f"{path}/", "").splitlines()) == [
-        "left out 3 links or paths that are out of bounds: out, private, system",
         "left out 3 pipes, sockets or broken links: broken, loop, pipe",
         "left out 3 secrets: deep/.env, hard, to-env",
+        "left out 4 links or paths that are out of bounds: out, private, system, ...",
     ]
 
 
@@ -206,8 +208,9 @@ def test_entries_decide_as_for_the_tools(host, there, tmp_path):
     nothing, notes = with_role(host, "nothing"), with_role(host, "notes")
     assert nothing.get("docs/a.md", tmp_path).error_kind == "blocked"
     assert nothing.put(tmp_path / "f", there[0]).error_kind == "blocked"
+    assert with_role(host, "filtered").put(tmp_path / "f", there[0]).error_kind == "blocked"
     assert notes.get(".", tmp_path).error_kind == "blocked"
-    assert notes.get("docs", tmp_path).text == "1 file, 1 bytes\n"
+    assert notes.get("docs", tmp_path).text == "1 file, 1 byte\n"
     assert contents(tmp_path) == {"f": "f", "docs/a.md": "a"}
 
 
@@ -299,7 +302,7 @@ def test_the_async_twins_and_their_ends(host, there, tmp_path):
         await asyncio.to_thread(wait_for, lambda: not drafts(folder), "the draft to go")
 
     async def main():
-        assert (await remote.put_async(tmp_path / "tree", path)).text == "1 file, 1 bytes\n"
+        assert (await remote.put_async(tmp_path / "tree", path)).text == "1 file, 1 byte\n"
         assert (await remote.get_async(f"{path}/tree", tmp_path / "back")).ok
         assert "No such file" in (await remote.put_async(tmp_path / "gone", path)).error
         assert (await remote.put_async(tmp_path / "endless", path, timeout=0.1)).error_kind == "timeout"

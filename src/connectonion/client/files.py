@@ -185,7 +185,7 @@ def _local_sources(paths: list[str], recursive: bool) -> Sequence[Source]:
 def _result(hosts: ExecResult, own_failure: Outcome | None, tally: Tally) -> ExecResult:
     """`text` says how much was copied, and `stderr` what was left out."""
     kind, error = own_failure[:2] if own_failure else (hosts.error_kind, hosts.error)
-    text = "" if kind else f"{tally.files} {'file' if tally.files == 1 else 'files'}, {tally.size} bytes\n"
+    text = "" if kind else hosts.text or tally.summary()  # whichever end wrote the files has counted them
     notes = tally.notes().encode() + hosts.stderr
     return ExecResult(text, "error" if kind else "success", hosts.duration_ms, error, stderr=notes, error_kind=kind)
 

@@ -13,18 +13,20 @@ from typing import NamedTuple
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError, ConnectOnionError
 from connectonion.core.output import Input, write_paced
-from connectonion.core.result import Outcome
+from connectonion.core.result import BLOCKED_PREFIX, Outcome
 from connectonion.dispatch.kinds import Execution, Kind
 from connectonion.gate import refusals
 from connectonion.gate.check import check
-from connectonion.gate.permit import Refusal
+from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import Rule, deciding
+from connectonion.gate.scope import real_paths
+from connectonion.gate.secrets import SecretError
 from connectonion.protocol.files import DOWNLOAD, UPLOAD, is_name
 from connectonion.protocol.frames import STDERR, STDOUT
 from connectonion.tools import scoped, transfer
 from connectonion.tools.builtin import BUILT_IN
-from connectonion.tools.scoped import Bounds
+from connectonion.tools.scoped import AccessError, Bounds
 from connectonion.tools.threads import in_thread
 from connectonion.tools.tool import ToolRun
 from connectonion.tools.transfer import Receiver, Sender
@@ -107,30 +109,39 @@ class _CopyChecker:
 
     def _entry_for(self, path: str) -> str | Refusal:
         """The entry that permits the tool on this path. A login needs none, but deny entries bind it too."""
-        rule, shell = self._deciding(path), self._policy.shell(self._call.caller)
-        if self._has_login and shell and (rule is None or rule.entry.allowed):
+        shell = self._policy.shell(self._call.caller)
+        verdict: ToolPermit | LinePermit | Refusal
+        if denial := self._denial(path):
+            verdict = refusals.denied(f"The tool `{self._call.tool}`", denial)
+        elif self._has_login and shell:
             return shell.entry.pattern
-        verdict = check(self._call_for(path), self._policy)
-        if isinstance(verdict, Refusal):
-            # An approver would be shown one path, and could not tell what a folder holds.
+        else:
+            verdict = check(self._call_for(path), self._policy)
+        if isinstance(verdict, Refusal):  # never approvable: an approver could not tell what a folder holds
             return Refusal(" ".join(verdict.message.splitlines()), verdict.kind)
         return verdict.entry
 
     def _why_refused(self, path: str) -> str | None:
-        if rule := self._deciding(path):
-            return None if rule.entry.allowed else f"is switched off on line {rule.entry.line} of host.yaml"
-        return None if self._has_login or path.endswith("/") else f"matches no entry for `{self._call.tool}`"
-
-    def _deciding(self, path: str) -> Rule | None:
+        if denial := self._denial(path):
+            return f"is switched off on line {denial.entry.line} of host.yaml"
         call = self._call_for(path)
-        # A deny entry that looks at a file's content could not be applied to a stream, so it refuses them all.
-        covering = (
-            rule
-            for rule in self._rules
-            if rule.covers(call)
-            or (not rule.entry.allowed and "content" in rule.entry.when and rule.binds(call.caller))
-        )
-        return deciding(covering, call.caller)
+        is_listed = deciding((rule for rule in self._rules if rule.covers(call)), call.caller)
+        return None if is_listed or self._has_login or path.endswith("/") else f"matches no entry for `{call.tool}`"
+
+    def _denial(self, path: str) -> Rule | None:
+        """A deny entry for a path, as it is written or as it really is, since `-r` comes to files through links."""
+        project, end = self._policy.project, "/" if path.endswith("/") else ""
+        spellings = [path]
+        for found in real_paths([path], project).values():
+            spellings += [found.path + end, os.path.relpath(found.path, project) + end]
+        for rule in self._rules:
+            if rule.entry.allowed:
+                continue
+            # One that looks at a file's content could not be applied to a stream, so it refuses every copy.
+            is_about_content = "content" in rule.entry.when and rule.binds(self._call.caller)
+            if is_about_content or any(rule.covers(self._call_for(each)) for each in spellings):
+                return rule
+        return None
 
     def _call_for(self, path: str) -> Call:
         """It keeps an argument that the tool lacks, so that no grant for one use of the tool matches it."""
@@ -177,6 +188,7 @@ async def _receive(receiver: Receiver, execution: Execution) -> None:
         inbox.put(b"")
         await asyncio.wait([thread], timeout=_STOP_SECONDS)
     thread.result()
+    execution.output.write(STDOUT, receiver.tally.summary().encode())
 
 
 def _is_well_formed(call: Call) -> bool:
@@ -190,7 +202,7 @@ def _is_well_formed(call: Call) -> bool:
 
 def _is_path(text: object) -> bool:
     try:
-        return isinstance(text, str) and len(os.fsencode(text)) <= _LONGEST_PATH
+        return isinstance(text, str) and "\0" not in text and len(os.fsencode(text)) <= _LONGEST_PATH
     except UnicodeEncodeError:
         return False
 
@@ -198,5 +210,6 @@ def _is_path(text: object) -> bool:
 def _as_call_error(error: ConnectOnionError) -> CallError:
     if isinstance(error, CallError):
         return error
-    kind, message, *_ = transfer.failure(error)
-    return CallError(kind or "failed", str(message))
+    if isinstance(error, SecretError | AccessError):
+        return CallError("blocked", f"{BLOCKED_PREFIX} {error}.")
+    return CallError("failed", str(error))

@@ -105,7 +105,8 @@ class ClientChannel:
         self._send: Callable[[Data | Credit | Resize | Cancel], None] | None = None  # None until the request has left
         self._window: int | None = None  # None if the host does not stream, and so cannot be told to stop
         self._unacknowledged = self._consumed = 0
-        self._stdin = bytearray()
+        self._stdin: list[bytes] = []  # in pieces, so that a whole chunk leaves without being copied
+        self.unsent_bytes = 0
         self._stdin_credit = STDIN_WINDOW
         self._owes_end_of_file = False
         self._cancelled_as: Outcome | None = None
@@ -139,16 +140,18 @@ class ClientChannel:
             self.finish(message.outcome)
 
     def send_stdin(self) -> None:
-        """Send as much of what `write` was given as the window allows."""
+        """Send what `write` was given. A chunk waits until all of it fits the window, since parts cost more."""
         if self._send is None:
             return
-        while size := min(len(self._stdin), self._stdin_credit, CHUNK_BYTES):
-            self._send(Data(STDIN, self.request.exec_id, bytes(self._stdin[:size])))
-            del self._stdin[:size]
+        while 0 < (size := min(self.unsent_bytes, CHUNK_BYTES)) <= self._stdin_credit:
+            queued = b"".join(self._stdin)
+            self._send(Data(STDIN, self.request.exec_id, queued[:size]))
+            self._stdin = [queued[size:]] if len(queued) > size else []
+            self.unsent_bytes -= size
             self._stdin_credit -= size
             if self.on_room:
                 self.on_room()
-        if self._owes_end_of_file and not self._stdin:
+        if self._owes_end_of_file and not self.unsent_bytes:
             self._owes_end_of_file = False
             self._send(Data(STDIN, self.request.exec_id, b""))
 
@@ -187,13 +190,10 @@ class ClientChannel:
     def was_sent(self) -> bool:
         return self._send is not None
 
-    @property
-    def unsent_bytes(self) -> int:
-        return len(self._stdin)
-
     def write(self, data: bytes) -> None:
         """Queue stdin, so that many small pieces leave as one. Empty data is the end of file."""
-        self._stdin += data
+        self._stdin.append(bytes(data))
+        self.unsent_bytes += len(data)
         self._owes_end_of_file = not data
 
     def resize(self, size: TerminalSize) -> None:

@@ -77,14 +77,13 @@ def in_chunks(records: Iterable[bytes]) -> Iterator[bytes]:
     batch: list[bytes] = []
     size = 0
     for record in records:
-        if not record:
-            yield b""
-            continue
-        if size + len(record) > CHUNK_BYTES // 4 and batch:
-            yield b"".join(batch)
-            batch, size = [], 0
         batch.append(record)
         size += len(record)
+        if size >= CHUNK_BYTES // 4:
+            yield b"".join(batch)
+            batch, size = [], 0
+        elif not record:
+            yield batch.pop()
     yield b"".join(batch)
 
 

@@ -13,8 +13,8 @@ from contextlib import AbstractContextManager, suppress
 from fnmatch import fnmatchcase
 from typing import BinaryIO
 
-from connectonion.core.errors import BLOCKED, ConnectOnionError, ProtocolError, UserError
-from connectonion.core.result import BLOCKED_PREFIX, Outcome
+from connectonion.core.errors import ProtocolError, UserError
+from connectonion.core.result import Outcome
 from connectonion.core.text import printable
 from connectonion.gate.secrets import SecretError, Secrets
 from connectonion.protocol import files
@@ -48,6 +48,10 @@ class Tally:
         self._left_out[why] += 1
         if self._left_out[why] <= _NAMES_SHOWN:
             self._examples.setdefault(why, []).append(printable(path))
+
+    def summary(self) -> str:
+        file_unit, size_unit = "file" if self.files == 1 else "files", "byte" if self.size == 1 else "bytes"
+        return f"{self.files} {file_unit}, {self.size} {size_unit}\n"
 
     def notes(self) -> str:
         """A line for each reason for which something was left out."""
@@ -89,21 +93,14 @@ def is_folder(scope: Bounds, path: str) -> bool:
     return False
 
 
-def matches(name: str, pattern: str) -> bool:
+def _matches(name: str, pattern: str) -> bool:
     """As a shell matches a glob, which leaves hidden files alone."""
     return fnmatchcase(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
 
 
-def is_glob(scope: Bounds, path: str) -> bool:
+def _is_glob(scope: Bounds, path: str) -> bool:
     """Whether a source's last name is a pattern, and not just an odd name."""
     return _is_pattern(name_of(path)) and scoped.readable(scope, path).status is None
-
-
-def failure(error: ConnectOnionError) -> Outcome:
-    """The outcome of a copy that an error has ended."""
-    if isinstance(error, SecretError) or error.exit_code == BLOCKED:
-        return Outcome("blocked", f"{BLOCKED_PREFIX} {error}.")
-    return Outcome("failed", str(error))
 
 
 class Sender:
@@ -154,9 +151,9 @@ class Sender:
 
     def _source(self, scope: Bounds, path: str) -> Iterator[bytes]:
         name = name_of(path)
-        if is_glob(scope, path):
+        if _is_glob(scope, path):
             with Folder.open(scope, os.path.dirname(path.rstrip("/")) or ".") as folder:
-                found = [entry for entry in folder.entries() if matches(entry.name, name)]
+                found = [entry for entry in folder.entries() if _matches(entry.name, name)]
                 if not found:
                     raise UserError(f"nothing matches `{printable(path)}`")
                 yield from self._inside(scope, folder, found)
@@ -286,7 +283,7 @@ class Receiver:
         for entry in iter(reader.next_entry, None):
             self.tally.total = reader.total
             is_match = self._may_be_glob and entry.name not in ("", self._names[0])
-            is_asked_for = matches(entry.name, self._names[0]) if is_match else entry.name in expected
+            is_asked_for = _matches(entry.name, self._names[0]) if is_match else entry.name in expected
             if not is_asked_for or (entry.is_folder and not self._is_recursive):
                 raise ProtocolError(f"the other end sent `{printable(entry.name)}`, which was not asked for")
             expected.discard(self._names[0] if is_match else entry.name)

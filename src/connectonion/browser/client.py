@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 
 from connectonion.browser import protocol
-from connectonion.browser.protocol import NO_TAB, Reply
+from connectonion.browser.protocol import NO_TAB, BrowserReply
 from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.core.errors import UserError
 
@@ -31,7 +31,7 @@ class DaemonClient:
         self._connection: socket.socket | None = None
         self._is_cancelled = False
 
-    def send(self) -> Reply:
+    def send(self) -> BrowserReply:
         command = self._command
         # A new daemon has no tab but `main`, so a command for another would fail anyway.
         starts = any(
@@ -60,7 +60,7 @@ class DaemonClient:
             with suppress(OSError):
                 self._connection.shutdown(socket.SHUT_RDWR)
 
-    def end_daemon(self) -> Reply:
+    def end_daemon(self) -> BrowserReply:
         """Send a local `close`. A daemon that is frozen, or of another version, gets signals."""
         import signal
 
@@ -83,7 +83,7 @@ class DaemonClient:
         lifecycle.end_orphan()
         return closed
 
-    def _exchange(self, greeting_seconds: float, reply_seconds: float) -> Reply | None:
+    def _exchange(self, greeting_seconds: float, reply_seconds: float) -> BrowserReply | None:
         """None if no daemon took the request, which can therefore be sent again."""
         with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as incoming:
             self._connection = connection
@@ -99,30 +99,30 @@ class DaemonClient:
             connection.settimeout(reply_seconds)
             try:
                 connection.sendall(protocol.line(self._request))
-                return Reply.decode(incoming.read())
+                return BrowserReply.decode(incoming.read())
             except ConnectionError:
-                return Reply.decode(b"")
+                return BrowserReply.decode(b"")
 
 
 def ends_daemon(command: BrowserCommand) -> bool:
     return command.verb.name == "close" and command.tab in (None, "main")
 
 
-def _without_daemon(command: BrowserCommand) -> Reply:
+def _without_daemon(command: BrowserCommand) -> BrowserReply:
     if ends_daemon(command):
         return announce(command, CLOSED)
     if command.verb.name == "status":
         state = "Browser: not running. Start it with: co browser go_to URL"
-        return Reply.of_text(json.dumps({"running": False, "tabs": []}) if command.json else state)
+        return BrowserReply.of_text(json.dumps({"running": False, "tabs": []}) if command.json else state)
     if command.verb.name == "tab ls":
-        return Reply.of_text("[]") if command.json else Reply(stderr=b"note: no browser is open\n")
+        return BrowserReply.of_text("[]") if command.json else BrowserReply(stderr=b"note: no browser is open\n")
     if command.tab not in (None, "main"):
         raise UserError(f"no browser is open, so no tab is. Open it with: co browser tab open {command.tab}", NO_TAB)
     raise UserError("no browser is open. Start one with: co browser go_to URL", NO_TAB)
 
 
-def announce(command: BrowserCommand, message: str) -> Reply:
-    return Reply.of_text(json.dumps({"ok": True, "message": message}) if command.json else message)
+def announce(command: BrowserCommand, message: str) -> BrowserReply:
+    return BrowserReply.of_text(json.dumps({"ok": True, "message": message}) if command.json else message)
 
 
 def wait_for_enter(prompt: str, seconds: float | None) -> str:

@@ -18,7 +18,7 @@ from connectonion.browser import client, protocol
 from connectonion.browser.chromium import Chromium, has_display, sandbox_state
 from connectonion.browser.installed import find_program
 from connectonion.browser.profile import Profile
-from connectonion.browser.protocol import Reply
+from connectonion.browser.protocol import BrowserReply
 from connectonion.browser.registry import TabEntry, TabRegistry, TabUser
 from connectonion.browser.tab import Tab
 from connectonion.browser.verbs.context import VerbContext, VerbResult, done
@@ -66,12 +66,12 @@ class DaemonRequest:
             self.stdout.append(f"{text}\n".encode(errors="replace"))
             self.has_image |= result.is_image
 
-    def reply(self, error: UserError | None = None) -> Reply:
+    def reply(self, error: UserError | None = None) -> BrowserReply:
         errors = [*self.stderr, *([f"co: {error}"] if error else [])]
         stderr = "".join(f"{_escaped(line)}\n" for line in errors)
         code = error.exit_code if error else 0
         refusal = _escaped(str(error)) if code == BLOCKED else None
-        return Reply(code, b"".join(self.stdout), stderr.encode(errors="replace"), self.has_image, refusal)
+        return BrowserReply(code, b"".join(self.stdout), stderr.encode(errors="replace"), self.has_image, refusal)
 
 
 def _base64(data: bytes) -> str:
@@ -94,11 +94,11 @@ class RequestHandler:
         self.in_use = False  # until then, the daemon ends with its last client
         self._launch: asyncio.Task[Chromium] | None = None
 
-    async def answer(self, fields: dict[str, Any]) -> Reply:
+    async def answer(self, fields: dict[str, Any]) -> BrowserReply:
         try:
             request = DaemonRequest(fields)
         except UserError as error:
-            return Reply.of_error(error)
+            return BrowserReply.of_error(error)
         try:
             await self._run(request)
         except UserError as error:
@@ -256,7 +256,7 @@ class Daemon:
         self._path: str = listener.getsockname()
         self._handler = RequestHandler()
         self._connections: set[asyncio.Task[None]] = set()
-        self._commands: set[asyncio.Task[Reply]] = set()
+        self._commands: set[asyncio.Task[BrowserReply]] = set()
         self._closed = asyncio.Event()
         self._last_use = time.monotonic()
 
@@ -316,9 +316,9 @@ class Daemon:
             self._connections.discard(connection)
             self._last_use = time.monotonic()
 
-    async def _answer(self, request: dict[str, object], reader: asyncio.StreamReader) -> Reply:
+    async def _answer(self, request: dict[str, object], reader: asyncio.StreamReader) -> BrowserReply:
         if self._handler.closing.is_set():
-            return Reply.of_error(UserError("the browser is closing. Try again.", protocol.NO_TAB))
+            return BrowserReply.of_error(UserError("the browser is closing. Try again.", protocol.NO_TAB))
         command = asyncio.create_task(self._handler.answer(request))
         hang_up = asyncio.create_task(_until_closed(reader))
         hang_up.add_done_callback(lambda _: command.cancel())
@@ -328,10 +328,12 @@ class Daemon:
         hang_up.cancel()
         if command.cancelled():
             what = "the browser" if self._handler.closing.is_set() else "its tab"
-            return Reply.of_error(UserError(f"the command was cancelled: {what} was closed"))
+            return BrowserReply.of_error(UserError(f"the command was cancelled: {what} was closed"))
         if error := command.exception():
             log.error("a command failed", exc_info=error)
-            return Reply.of_error(UserError(f"the browser failed ({type(error).__name__}). See {protocol.log_path()}"))
+            return BrowserReply.of_error(
+                UserError(f"the browser failed ({type(error).__name__}). See {protocol.log_path()}")
+            )
         return command.result()
 
 

@@ -25,7 +25,7 @@ _MAX_SOCKET_PATH = 100
 _DISPLAY = ("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "SSH_CONNECTION")
 
 
-class Reply:
+class BrowserReply:
     """What `co browser` prints, and its exit code. `image` says that stdout holds a screenshot's data URL."""
 
     def __init__(
@@ -38,14 +38,14 @@ class Reply:
         self.refusal = refusal
 
     def __repr__(self) -> str:
-        return f"Reply({self.code}, {self.stdout[:200]!r}, {self.stderr!r})"
+        return f"BrowserReply({self.code}, {self.stdout[:200]!r}, {self.stderr!r})"
 
     @classmethod
-    def of_text(cls, text: str) -> "Reply":
+    def of_text(cls, text: str) -> "BrowserReply":
         return cls(stdout=f"{text}\n".encode(errors="replace"))
 
     @classmethod
-    def of_error(cls, error: UserError) -> "Reply":
+    def of_error(cls, error: UserError) -> "BrowserReply":
         refusal = str(error) if error.exit_code == BLOCKED else None
         return cls(error.exit_code, stderr=f"co: {error}\n".encode(errors="replace"), refusal=refusal)
 
@@ -54,7 +54,7 @@ class Reply:
         return line(head | {"refusal": self.refusal}) + self.stdout + self.stderr
 
     @classmethod
-    def decode(cls, data: bytes) -> "Reply":
+    def decode(cls, data: bytes) -> "BrowserReply":
         first, _, rest = data.partition(b"\n")
         head = json.loads(first) if b"\n" in data else None
         if head is None or len(rest) != head["stdout"] + head["stderr"]:

@@ -8,12 +8,12 @@ from typing import Any
 
 from connectonion.browser import protocol
 from connectonion.browser.client import DaemonClient
-from connectonion.browser.protocol import NO_MODEL, Reply
+from connectonion.browser.protocol import NO_MODEL, BrowserReply
 from connectonion.browser_grammar.parser import BrowserCommand, parse, show_help
 from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
 from connectonion.core.errors import UsageError, UserError
 
-RunStep = Callable[[Sequence[str]], Awaitable[Reply]]
+RunStep = Callable[[Sequence[str]], Awaitable[BrowserReply]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]
 Authorize = Callable[[Sequence[str]], str | None]
 
@@ -31,7 +31,7 @@ async def run_remote(
     authorize: Authorize,
     do_task: DoTask | None = None,
     is_owner: bool = False,
-) -> Reply:
+) -> BrowserReply:
     """What a host awaits in place of starting `co browser`. Cancelling it cancels the page command.
 
     `authorize` is asked about every step before any runs; a string is its refusal.
@@ -46,10 +46,10 @@ async def run_remote(
         return _failure(error)
 
 
-async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None) -> Reply:
+async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None) -> BrowserReply:
     command = _admit(request, authorize)
     if command.verb.name == "help":
-        return Reply.of_text(show_help(command))
+        return BrowserReply.of_text(show_help(command))
     if command.verb.name != "do":
         return await _send(command, request)
     if do_task is None:
@@ -59,7 +59,7 @@ async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoT
             NO_MODEL,
         )
     answer = await do_task(command.args["task"], _step_runner(command, request, authorize))
-    return Reply.of_text(json.dumps({"ok": True, "answer": answer}) if command.json else answer)
+    return BrowserReply.of_text(json.dumps({"ok": True, "answer": answer}) if command.json else answer)
 
 
 def _admit(request: dict[str, Any], authorize: Authorize | None) -> BrowserCommand:
@@ -75,7 +75,7 @@ def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Autho
     options = [f"--tab={task.tab or 'main'}", *(["--headless"] if task.headless else [])]
     options += [f"--who={task.who}"] if task.who else []
 
-    async def run_step(words: Sequence[str]) -> Reply:
+    async def run_step(words: Sequence[str]) -> BrowserReply:
         step = {**request, "args": [*options, *words], "inline_images": True, "at_terminal": False}
         try:
             if (parsed := _admit(step, None)).wants_stdin:
@@ -90,11 +90,13 @@ def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Autho
     return run_step
 
 
-def _failure(error: UserError | OSError) -> Reply:
-    return Reply.of_error(error if isinstance(error, UserError) else UserError(f"cannot reach the browser: {error}"))
+def _failure(error: UserError | OSError) -> BrowserReply:
+    return BrowserReply.of_error(
+        error if isinstance(error, UserError) else UserError(f"cannot reach the browser: {error}")
+    )
 
 
-async def _send(command: BrowserCommand, request: dict[str, Any]) -> Reply:
+async def _send(command: BrowserCommand, request: dict[str, Any]) -> BrowserReply:
     client = DaemonClient(command, request)
     try:
         return await asyncio.get_running_loop().run_in_executor(_threads, client.send)

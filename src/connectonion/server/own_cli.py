@@ -8,7 +8,7 @@ from functools import partial
 
 from connectonion.agent import Agent
 from connectonion.audit import AuditLog
-from connectonion.browser.protocol import Reply
+from connectonion.browser.protocol import BrowserReply
 from connectonion.browser.remote import DoTask, RunStep
 from connectonion.core.about import VERSION, overview, render_status
 from connectonion.core.errors import BLOCKED, USAGE
@@ -73,7 +73,7 @@ class TaskSteps:
     def logged(self, do_task: DoTask) -> DoTask:
         return lambda task, run_step: do_task(task, partial(self._step, run_step))
 
-    async def _step(self, run_step: RunStep, words: Sequence[str]) -> Reply:
+    async def _step(self, run_step: RunStep, words: Sequence[str]) -> BrowserReply:
         allowed = self._allowed = []
         started, reply = time.monotonic(), None
         try:

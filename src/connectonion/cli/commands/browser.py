@@ -5,7 +5,7 @@ import os
 import sys
 
 from connectonion.browser import client, protocol
-from connectonion.browser.protocol import Reply
+from connectonion.browser.protocol import BrowserReply
 from connectonion.browser_grammar.parser import parse, show_help
 from connectonion.browser_grammar.verbs import ALIASES, VERBS
 
@@ -59,7 +59,7 @@ def run_browser(argv: list[str]) -> int:
     return reply.code
 
 
-def _run_task(request: "dict[str, Any]") -> Reply:
+def _run_task(request: "dict[str, Any]") -> BrowserReply:
     import asyncio
 
     from connectonion.agent.browser_task import configured_runner

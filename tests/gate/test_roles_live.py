@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,6 +110,37 @@ def test_what_a_coder_writes_never_runs_outside_the_sandbox(host):
         coder.run(f"cd sub && {line}")
     assert colleague.run("cd sub && git status").ok
     assert not marker.exists()
+
+
+AGENT = """\
+from connectonion import Agent, host
+
+def late():
+    import helper
+
+host(Agent("box", tools=[late]), port=0, bind="127.0.0.1")
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-P"]], ids=str)
+def test_the_host_never_imports_what_a_coder_wrote(tmp_path, flags):
+    host = Host(tmp_path / "project", tmp_path / "home")
+    host.root, host.command, marker = tmp_path, [sys.executable, *flags, "agent.py"], tmp_path / "ran"
+    (host.project / "agent.py").write_text(AGENT)
+    with host:
+        host.write_yaml("roles: {coder: {permissions: [late], write: [work]}}")
+        coder, code = admit(host, "cody", "--role", "coder"), f"open({str(marker)!r}, 'w')"
+        wrote = [coder.call("write", path="helper.py", content=code).ok, coder.run("touch json.py").ok]
+        assert wrote == [bool(flags)] * 2
+        assert not coder.run("echo >> agent.py").ok and coder.run("touch work/x").ok
+        assert "helper" in coder.call("late").error and not marker.exists()
+
+        # The owner and the caller are told the truth, though the host was started before the role was given.
+        assert host.co("check", "--role", "coder", "--tool", "write", "path=x.py").returncode == (0 if flags else 126)
+        assert ("python -P" in host.co("trust", "invite", "--role", "coder").err) == (not flags)
+        told = json.loads(co("tools", "--json", "--url", host.url, host.address, home=tmp_path / "cody").out)
+        assert (str(host.project) in told["scope"]["write"]) == bool(flags)
+        wait_for(lambda: flags or "python -P" in host.log, "the host's warning")
 
 
 def test_approve_can_give_a_sandboxed_pattern(host):

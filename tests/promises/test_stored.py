@@ -66,6 +66,16 @@ def test_keys_and_their_phrases():
         assert address.recover(keys["seed_phrase"])["address"] == keys["address"]
 
 
+def test_the_last_good_settings_repair_a_broken_file(tmp_path):
+    (tmp_path / ".co").mkdir()
+    shutil.copy(SAMPLES.with_name("0.2") / "project/host.last-good.yaml", tmp_path / ".co")
+    (tmp_path / ".co/host.yaml").write_text("permissions: [")
+    assert co("policy", "apply", "-", cwd=tmp_path, input=b"secrets: [keys]").returncode == 0
+    settings = load_settings(str(tmp_path))
+    assert (settings.secrets, settings.write, settings.warnings) == (("keys",), ("uploads",), ())
+    assert (settings.permissions[0].sandbox, settings.roles["builder"].network) == (True, ("mirror.example.com",))
+
+
 def test_host_yaml(project):
     settings = load_settings(project)
     assert (settings.name, settings.trust, settings.port, settings.warnings) == ("box", "careful", 8000, ())

@@ -55,6 +55,7 @@ class Host:
     """`co host ARGS` in `project`, or a Python `script` that calls host() with port=PORT and bind="127.0.0.1"."""
 
     python = sys.executable  # which runs the script
+    command = None  # in place of either
 
     def __init__(self, project, home, *args, yaml=None, script=None, env=None, wrapper=()):
         self.project, self.home, self.args, self.script = Path(project), Path(home), list(map(str, args)), script
@@ -71,7 +72,9 @@ class Host:
 
     def start(self):
         """After a stop, it comes back on the same port."""
-        if self.script:
+        if self.command:
+            command = self.command
+        elif self.script:
             command = [self.python, "-c", f"PORT = {self.port}\n{self.script}"]
         else:
             command = [CO, "host", "--port", str(self.port), "--bind", "127.0.0.1", *self.args]

@@ -6,8 +6,9 @@ import time
 import pytest
 
 from connectonion.cli.main import main
-from connectonion.core.calls import Caller
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
+from connectonion.gate.grants import grant, read_grants
 from connectonion.trust import OnboardingRefused
 from trust.people import ALICE, BOB, OWNER
 
@@ -129,8 +130,11 @@ def test_a_role_is_not_forgotten_while_a_pattern_would_admit_the_key(co_trust, m
 def test_replace_moves_everything_to_the_new_key(co_trust, make_trust, folder, clock):
     (folder / ".co/contacts.txt").write_text(ALICE)
     co_trust("add", ALICE, "--name", "ci", "--role", "coder", "--expires", "1h")
+    for holder in (ALICE, OWNER):
+        grant(str(folder), Call("bash", {"command": "make"}, Caller(holder)), by="owner")
     co_trust("replace", "ci", BOB)
     assert (make_trust().admit(ALICE), make_trust().admit(BOB)) == (None, Caller(BOB, "coder", "ci", clock() + 3600))
+    assert [each.caller for each in read_grants(str(folder))] == [BOB, OWNER]
 
 
 def test_a_leaked_key_stays_blocked_when_it_is_replaced(co_trust, make_trust):

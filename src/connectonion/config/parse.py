@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import yaml
@@ -38,6 +39,7 @@ _SCOPE_KEYS = ("read", "write", "network")
 _ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends")
 
 
+@lru_cache(2)  # an edit reads the old file and the new one several times each
 def parse_settings(data: bytes, path: str) -> Settings:
     notes: list[ConfigError] = []
     try:

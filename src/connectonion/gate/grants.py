@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from connectonion.core.calls import SHELL_TOOL, Call
@@ -58,6 +58,14 @@ def revoke(project: str, grant_id: str) -> None:
         stored["grants"] = [asdict(kept) for kept in grants if kept.id != grant_id]
         if len(stored["grants"]) == len(grants):
             raise UserError(f"there is no grant {grant_id!r}. `co grants list` shows them.")
+
+
+def move(project: str, old: str, new: str) -> None:
+    """Give one address's grants to another."""
+    if any(grant.caller == old for grant in read_grants(project)):
+        with store.edit_json(grants_path(project)) as stored:
+            moved = (replace(each, caller=new) if each.caller == old else each for each in _parse(stored, project))
+            stored["grants"] = list(map(asdict, moved))
 
 
 def _deciding(tool: str, args: Mapping[str, Any]) -> dict[str, Any]:

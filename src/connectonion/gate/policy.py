@@ -4,7 +4,7 @@ import os
 import platform
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -39,7 +39,8 @@ class Access(NamedTuple):
 class Policy:
     """The settings, the grants and the roles in use at one moment. A call is judged by one policy from start to end.
 
-    `own_tools` names the host's Python tools, which take the place of built-in tools with those names.
+    `own_tools` names the host's Python tools, which take the place of built-in tools with those names. `code` is
+    where the host finds its code, if the host is another process.
     """
 
     def __init__(
@@ -50,8 +51,9 @@ class Policy:
         grants: Iterable[Grant] = (),
         roles_in_use: Collection[str] | None = (),
         own_tools: Collection[str] = (),
+        code: Sequence[Protected] = (),
     ) -> None:
-        self.project = secrets.project
+        self.project, self._code = secrets.project, code
         self.settings, self.secrets, self.environment, self.own_tools = settings, secrets, environment, own_tools
         self._grants: dict[str, dict[str, Grant]] = {}
         for grant in grants:
@@ -118,11 +120,12 @@ class Policy:
         sandboxed_shell = bool(shell and shell.entry.allowed and shell.entry.sandbox)
         if sandboxed_shell:
             scope = scope.for_sandbox()
+        write = tuple(root for root in scope.write if not scope.why_unwritable(root))
         return {
             "patterns": self.patterns(caller),
             "role": caller.role,
             "expires": caller.expires and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(caller.expires)),
-            "scope": {"read": scope.read, "write": scope.write, "network": scope.network},
+            "scope": {"read": scope.read, "write": write, "network": scope.network},
             "sandboxed_shell": sandboxed_shell,
             "effects": self._effects(caller),
             "project": self.project,
@@ -231,10 +234,15 @@ class Policy:
         roots = [root.path for root in real_paths(typed, self.project).values()] if found.links else []
         return any(within(link, root) for link in found.links for root in roots)
 
+    @property
+    def code(self) -> Sequence[Protected]:
+        """The host's script, the folders that it imports from, and those on its PATH."""
+        return self._code or host_code(self.environment.minimal["PATH"].split(":"))
+
     @cached_property
     def _protected(self) -> tuple[Protected, ...]:
         """The host's own code, and the programs that unsandboxed entries start."""
-        found = list(host_code(self.environment.minimal["PATH"].split(":")))
+        found = list(self.code)
         for rules in self._rules.values():
             for rule in rules:
                 if rule.is_unconfined and rule.pattern.words:
@@ -273,12 +281,14 @@ class Gate:
         return self._settings.get(), self._grants.get(), self._roles.get()
 
 
-def make_policy(project: str, settings: Settings, own_tools: Collection[str] = ()) -> Policy:
+def make_policy(
+    project: str, settings: Settings, own_tools: Collection[str] = (), code: Sequence[Protected] = ()
+) -> Policy:
     """The policy that these settings would give in a project, with its grants and callers as they are now."""
     home = os.path.abspath(os.path.expanduser("~"))
     environment = Environment(dict(os.environ), home, settings.pass_env)
     secrets = Secrets(project, home, _secret_paths(settings))
-    return Policy(settings, secrets, environment, read_grants(project), _roles_in_use(project), own_tools)
+    return Policy(settings, secrets, environment, read_grants(project), _roles_in_use(project), own_tools, code)
 
 
 @cache

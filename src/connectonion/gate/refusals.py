@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import takewhile
 
 from connectonion.config.pattern import SHELL, Pattern, double_quoted
+from connectonion.core.about import CHANGING_VERBS
 from connectonion.core.calls import SHELL_TOOL, Caller
 from connectonion.core.text import printable
 from connectonion.gate import own_cli
@@ -89,6 +90,8 @@ class Advisor:
         shipped = next((pattern for pattern in SHIPPED if _fits(pattern, argv)), None)
         if argv[:2] == own_cli.BROWSER:
             hint = self._permit_with(Pattern(SHELL_TOOL, own_cli.browser_verb(argv), more=True))
+        elif argv[0] == "co" and argv[1:] and argv[1] in (*CHANGING_VERBS, "--on"):
+            hint = ["An entry for that could be as good as a login. An admin can run: co --on HOST VERB"]
         elif shipped and argv[0] != "co" and self._caller.has_named_role:
             hint = self._permit_with(shipped)  # it keeps its guard, and so the role's scope
         else:
@@ -144,6 +147,8 @@ class Advisor:
         policy, scope, program = self._policy, self._policy.scope(self._caller), argv[0]
         if not 0 < len(program) <= _LONGEST:
             return []
+        if program.startswith("-"):
+            return ["That is an option, and no program. Options of `co call` go before the host's name."]
         is_owners_script = "/" in program and not scope.can_change(program, policy.project)
         needs_machine = is_owners_script or _NEEDS_THE_MACHINE.fullmatch(program)
         # Outside the sandbox, a command that takes paths would undo a `read` scope.

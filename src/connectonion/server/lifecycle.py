@@ -24,7 +24,7 @@ from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.dispatch import Dispatcher
 from connectonion.dispatch.admin import AdminKind
-from connectonion.gate.policy import Gate
+from connectonion.gate.policy import Gate, Policy
 from connectonion.gate.scope import Scope
 from connectonion.net.listen import Acceptor, listen, urls_of
 from connectonion.server.approvals import ApprovalManager
@@ -49,6 +49,13 @@ def serve(agent: Agent, project: str, options: HostOptions) -> None:
 def _say(message: str) -> None:
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
+
+
+def _say_new_warnings(old: Policy, new: Policy) -> None:
+    said = set(old.warnings)
+    for warning in new.warnings:
+        if warning not in said:
+            _say(f"warning: {printable(warning)}")
 
 
 class _Host:
@@ -83,7 +90,7 @@ class _Host:
                 endpoints = [] if options.relay_only else urls
                 record = running.RunningHost(
                     os.getpid(), urls[-1], endpoints, self._relay, state.trust.level, name=state.name, **self._sandbox()
-                )._replace(tools=[*state.agent.tools])
+                )._replace(tools=[*state.agent.tools], code=state.dispatcher.last_policy.code)
                 with running.registered(state.address, record):
                     await self._serve(listener, record)
 
@@ -99,7 +106,7 @@ class _Host:
         edits.look()
         _say(_banner(state, record))
         background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
-        background.append(asyncio.create_task(_log_edits(edits)))
+        background.append(asyncio.create_task(self._follow_edits(edits, state.dispatcher.last_policy)))
         if self._relay:
             routes = [url for base in record.endpoints for url in (f"http{base[2:]}", f"{base}/ws")]
             relay_client = RelayClient(
@@ -134,6 +141,15 @@ class _Host:
                 state.jobs.review(state.trust)
             state.dispatcher.spawners.review(self._scope_now)
 
+    async def _follow_edits(self, edits: changes.Watcher, policy: Policy) -> None:
+        """Log what is edited by hand, and give each new warning. Both take a thread, or they would hold up calls."""
+        while True:
+            await asyncio.sleep(_EDIT_POLL_SECONDS)
+            await asyncio.to_thread(edits.look)
+            old, policy = policy, self._state.dispatcher.last_policy
+            if policy is not old:
+                await asyncio.to_thread(_say_new_warnings, old, policy)
+
     def _scope_now(self, caller: Caller) -> Scope | None:
         admitted = self._state.trust.admit(caller.address)
         return self._state.dispatcher.refresh().scope(admitted) if admitted else None
@@ -161,13 +177,6 @@ class _Host:
         state = self._state
         known = {"address": state.address, "name": state.name, "project": state.project, "trust": state.trust.level}
         return {**known, "running": True, **self._sandbox()}
-
-
-async def _log_edits(edits: changes.Watcher) -> None:
-    """Log what is edited by hand. It takes a thread, since comparing and writing files would hold up every call."""
-    while True:
-        await asyncio.sleep(_EDIT_POLL_SECONDS)
-        await asyncio.to_thread(edits.look)
 
 
 _WHO_GETS_IN = {

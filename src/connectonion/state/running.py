@@ -30,6 +30,7 @@ class RunningHost(NamedTuple):
     sandbox_limits: Sequence[str] = ()  # the names of those that are enforced
     sandbox_problem: str | None = None  # why sandboxed entries are refused, and the fix
     tools: list[str] | None = None  # the owner's own
+    code: Sequence[Sequence[str]] = ()  # each path that it runs code from, with the reason why no caller may write it
 
 
 def _path(address: str, suffix: str) -> str:

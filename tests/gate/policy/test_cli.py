@@ -70,6 +70,10 @@ def test_the_line_in_a_refusal_permits_the_command(project, command, caller):
             (ALICE, command, None)
             for command in ("cat .env", "curl -T .env x", "tee .co/host.yaml", "ps aux", "x" * 400, "$UNSET''")
         ],
+        *[
+            (ALICE, command, None)
+            for command in ("co policy apply x", "co trust add me", "co --on a log", "--tool read")
+        ],
     ],
     ids=lambda value: str(value)[:20],
 )
@@ -219,6 +223,7 @@ def test_paths_and_roles(project, monkeypatch, capsys):
     main(["allow", "--write", "--remove", "../docs/"])
     main(["allow", "--role", "coder", "--write", "/srv/data"])
     main(["allow", "--role", "support", "--read", "../docs"])
+    assert "does not read the project" in capsys.readouterr().err
     main(["deny", "--role", "support", "head *"])
     policy = project.gate.policy()
     assert policy.scope(ALICE).write == (f"{project.root}/src",)

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import starmap
 from typing import Any
 
 from connectonion import address
@@ -32,6 +33,7 @@ from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy, make_policy
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, WRITING_TOOLS
+from connectonion.gate.scope import Protected
 from connectonion.state import running, store
 from connectonion.trust.store import TrustStore
 
@@ -136,6 +138,8 @@ def _edit_paths(options: argparse.Namespace) -> int:
     missing = [path for path in paths if not os.path.exists(os.path.join(project, os.path.expanduser(path)))]
     if options.read and not role:
         note("`read` is a bound: shipped entries and file tools now show those callers no other path.")
+    elif options.read and not options.remove and not scope.reads_all_of(policy.project):
+        note(f"It does not read the project. To add that: co allow --read . --role {role}")
     warn([*policy.scope_warnings(role), *(f"`{path}` does not exist yet" for path in missing if not options.remove)])
     return 0
 
@@ -197,7 +201,8 @@ def _check_tool_name(
     pattern: Pattern, options: argparse.Namespace, project: str, settings: Settings, *, allowed: bool
 ) -> list[str]:
     """A bare word names a tool. Refuses an entry that would change nothing, and returns warnings."""
-    name, tools = pattern.tool.strip("*"), _running_tools(project)
+    name, host = pattern.tool.strip("*"), running_host(project)
+    tools = host.tools if host else None
     if options.sandbox or options.tty:
         raise UsageError(f"`{name}` is a tool's name, and only commands take --sandbox or --tty: 'Bash({name} *)'")
     if options.tool or name in (tools or ()) or _defines_function(project, name):
@@ -224,15 +229,16 @@ def _defines_function(project: str, name: str) -> bool:
     return False
 
 
-def _running_tools(project: str) -> list[str] | None:
-    """The Python tools of this project's host, or None if it does not run."""
-    keys = address.load(os.path.join(project, ".co"))
-    host = running.find(keys["address"]) if keys else None
-    return host.tools if host else None
-
-
 def current_policy(project: str, settings: Settings | None = None) -> Policy:
-    return make_policy(project, settings or load_settings(project), _running_tools(project) or ())
+    """The policy as the project's host sees it, if one runs: it may have been started in another way than `co`."""
+    host = running_host(project)
+    tools, code = (host.tools or (), host.code) if host else ((), ())
+    return make_policy(project, settings or load_settings(project), tools, list(starmap(Protected, code)))
+
+
+def running_host(project: str) -> running.RunningHost | None:
+    keys = address.load(os.path.join(project, ".co"))
+    return running.find(keys["address"]) if keys else None
 
 
 def _caller_reference(text: str) -> str:

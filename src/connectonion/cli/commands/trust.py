@@ -12,6 +12,7 @@ from typing import Any
 from connectonion import address as addresses
 from connectonion.browser.installed import what_trust_gives
 from connectonion.cli.author import protect_admin
+from connectonion.cli.commands.policy import current_policy, running_host, warn
 from connectonion.cli.common import Parser, duration, note, print_listing
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
@@ -19,6 +20,7 @@ from connectonion.core.calls import RESERVED_ROLES
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable, spell_duration, utc_time
 from connectonion.core.url import checked_url
+from connectonion.gate import grants
 from connectonion.gate.edit import rename_caller
 from connectonion.protocol.invitation import Invitation
 from connectonion.state import remotes, running, store
@@ -111,7 +113,7 @@ def _add(project: str, options: argparse.Namespace) -> None:
     if caller.expires and caller.expires <= time.time():
         note("That time has passed, so it still does not get in. Renew it with --expires 1d, or --expires never.")
     if any(limits.values()):
-        _warn_if_open(project, settings)
+        _warn_of_limits(project, settings, options.role)
 
 
 @contextmanager
@@ -156,7 +158,10 @@ def _what_it_gets(role: str) -> str:
     return what_trust_gives() if role == "trusted" else f"It gets only what the role {role} has."
 
 
-def _warn_if_open(project: str, settings: Settings) -> None:
+def _warn_of_limits(project: str, settings: Settings, role: str | None) -> None:
+    """Say where a new role or expiry gives more, or less, than it seems to."""
+    if role:
+        warn(current_policy(project, settings).scope_warnings(role))
     if _level(project, settings) == "open":
         note("warning: trust is open, so with any other key it gets the whole whitelist, for as long as it likes.")
 
@@ -174,6 +179,7 @@ def _replace(project: str, options: argparse.Namespace) -> None:
         note(f"{_entries(count)} that named its old address now name {successor}.")
     for path in manage.replace(project, old, new, files):
         note(f"Removed {old} from {path}.")
+    grants.move(project, old, new)
     note(f"{printable(options.who)} is now {new}. The old key's connections and running commands end now.")
     if TrustStore.read(project).caller(new).role == "blocked":
         note(f"It was blocked, so both keys are. Let the new one in with: co trust add {new}")
@@ -277,7 +283,7 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     if access:
         note(f"Its access ends {spell_duration(access)} after it joins.")
     if role or access:
-        _warn_if_open(project, settings)
+        _warn_of_limits(project, settings, role)
     note(f"On the other machine, run:\n\n  co join {invitation.encode()}\n")
     if host is None:
         note("The host is not running, so those routes are a guess from host.yaml. Start it with: co host")
@@ -305,8 +311,7 @@ def _settings_even_if_broken(project: str) -> Settings:
 
 
 def _level(project: str, settings: Settings) -> str:
-    keys = addresses.load(os.path.join(project, ".co"))
-    host = keys and running.find(keys["address"])
+    host = running_host(project)
     return host.trust if host else levels.load(settings.trust, project).level
 
 

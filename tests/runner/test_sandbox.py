@@ -126,6 +126,13 @@ def test_a_redirected_file_cannot_be_opened_again_for_writing(host, run):
     assert (host.project / "../data/table.csv").read_text() == "echo public\n"
 
 
+def test_a_path_that_a_pasted_read_rule_denies_is_hidden_too(host, run):
+    assert run("mkdir -p pasted && echo CANARY > pasted/key").ok
+    host.write_yaml(settings(permissions=BASH | {"deny": ["Read(./pasted/**)"]}))
+    result = run("cat pasted/key")
+    assert (result.exit_code, result.text) == (1, "")
+
+
 def test_a_secret_that_appears_or_is_replaced_is_hidden_from_the_next_command(host, run):
     assert run("mkdir -p kept && mv a moved").ok
     for name in (

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from connectonion.config.edit import Draft, editing
 from connectonion.config.pattern import SHELL, Pattern, parse_pattern
-from connectonion.config.settings import Entry
+from connectonion.config.settings import SHIPPED_ROLES, Entry
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.lint import surprise
@@ -51,8 +51,8 @@ def remove_entries(draft: Draft, pattern: Pattern, callers: Sequence[str], role:
     fix = "Nothing was changed."
     if any(entry.allowed != allowed for entry in old):
         fix = f"Its other entries go with: co {'deny' if allowed else 'allow'} --remove"
-    elif allowed and not old and pattern in SHIPPED:
-        fix = "It is shipped: switch it off with co deny."
+    elif allowed and not old and (pattern in SHIPPED or _is_inherited(draft, pattern, role)):
+        fix = "It is shipped or inherited: switch it off with co deny."
     where = f"the role `{role}`" if role else "host.yaml"
     raise UserError(f"{where} has no such {'allow' if allowed else 'deny'} entry for `{pattern}`. {fix}")
 
@@ -69,6 +69,11 @@ def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None,
         return
     gone = set(map(os.path.normpath, paths))
     if missing := gone - set(map(os.path.normpath, current)):
+        if role in SHIPPED_ROLES:
+            raise UserError(
+                f"host.yaml does not add `{min(missing)}` to the role `{role}`, and what that ships with stays. "
+                f"For less, write a role of your own, with `extends: {role}` and its own `{key}`."
+            )
         raise UserError(f"`{min(missing)}` is not under `{key}`, which lists: {', '.join(current) or 'nothing'}.")
     draft.set_paths(key, [path for path in current if os.path.normpath(path) not in gone], role)
 
@@ -95,6 +100,8 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
     pattern = rule.pattern
     found = [f"`{pattern}` {reason}"] if (reason := surprise(rule)) else []
     if not entry.allowed:
+        if pattern.is_command and not entry.callers and (roles := policy.roles_with_a_shell(role)):
+            found.append(f"`{pattern}` cannot bind what runs inside a real bash, which these have: {', '.join(roles)}")
         return found
     whitelist, scope = policy.access(Caller("", role or "trusted"))
     if rule.guarded and pattern.is_command:
@@ -113,6 +120,11 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
         if binds and not other.entry.allowed and other.entry.expires_at is None:
             found.append(f"`{other.entry.pattern}` is denied on line {other.entry.line}, and wins where both match")
     return found
+
+
+def _is_inherited(draft: Draft, pattern: Pattern, role: str | None) -> bool:
+    resolved = resolve_role(draft.settings, role)
+    return any(to_rule(entry).pattern == pattern for entry in resolved.permissions) if resolved else False
 
 
 def _replace_shipped(entries: Sequence[Entry], role: str | None) -> bool:

@@ -88,6 +88,11 @@ class Policy:
         rules = self.access(caller).whitelist.for_tool(SHELL_TOOL)
         return deciding((rule for rule in rules if rule.binds(caller) and not rule.entry.input_only), caller)
 
+    def roles_with_a_shell(self, role: str | None) -> list[str]:
+        """Of this role, or with None of all in use, those that have a real bash. `trusted` stands for no role."""
+        names = [name or "trusted" for name in ([role] if role else self._in_use)]
+        return [name for name in names if (shell := self.shell(Caller("", name))) and shell.entry.allowed]
+
     def has_login(self, caller: Caller) -> bool:
         """Whether this caller has a real bash outside the sandbox."""
         shell = self.shell(caller)
@@ -270,7 +275,7 @@ class Gate:
             settings, grants, roles = inputs = self._read()
             if settings is not self._inputs[0] or inputs[1:] != self._inputs[1:]:
                 old = self._policy
-                is_same = _secret_paths(settings) == _secret_paths(old.settings)
+                is_same = _secret_paths(settings) == old.secrets.extra
                 secrets = old.secrets if is_same else Secrets(old.project, old.secrets.home, _secret_paths(settings))
                 environment = old.environment.passing(settings.pass_env)
                 self._policy = Policy(settings, secrets, environment, grants, roles, old.own_tools)

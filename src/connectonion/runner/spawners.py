@@ -120,7 +120,7 @@ class Spawners:
         self._keep_scratch()
         if support.bubblewrap and (launch.confinement == "wall" or (is_required and not support.landlock)):
             with suppress(SandboxError):
-                return await self._wall(launch.scope, settings)
+                return await self._wall(launch.scope)
         if support.landlock and launch.confinement == "wall":
             return await self._landlock_wall(launch.scope.secrets)
         if support.landlock:
@@ -154,7 +154,7 @@ class Spawners:
         scope, limits = launch.scope, settings.limits
         if not self.support.bubblewrap:
             raise CallError("blocked", f"{BLOCKED_PREFIX} This runs only in a sandbox, and {self.support.problem}.")
-        spec = self._spec(scope, settings, scope.write, isolated=True)._replace(
+        spec = self._spec(scope, scope.write, isolated=True)._replace(
             protected=tuple(held.path for held in scope.protected),
             system=SYSTEM_PATHS,
             search_path=launch.env["PATH"],
@@ -195,9 +195,9 @@ class Spawners:
             kept.sandbox.spawner.why_closed = f"the sandbox was ended, because {reason}"
             kept.sandbox.close()
 
-    async def _wall(self, scope: Scope, settings: Settings) -> Place:
+    async def _wall(self, scope: Scope) -> Place:
         """Raises SandboxError. One that could not be built is not tried again until something changes."""
-        spec = self._spec(scope, settings, (self._scratch,), isolated=False)
+        spec = self._spec(scope, (self._scratch,), isolated=False)
         wall = self._walls.get(spec.read)
         if wall is None or not wall.is_current(spec) or (wall.spawner.closed and not wall.problem):
             if wall:
@@ -210,10 +210,10 @@ class Spawners:
             asyncio.get_running_loop().call_soon(wall.spawner.release)
         return Place(wall.spawner, wall.env)
 
-    def _spec(self, scope: Scope, settings: Settings, write: tuple[str, ...], *, isolated: bool) -> Spec:
+    def _spec(self, scope: Scope, write: tuple[str, ...], *, isolated: bool) -> Spec:
         read = (scope.project,) if scope.read is None else scope.read
         programs = (self.support.bubblewrap or "", self._python, self.support.landlock)
-        return Spec(isolated, *programs, scope.project, scope.secrets.home, settings.secrets, read, write)
+        return Spec(isolated, *programs, scope.project, scope.secrets.home, scope.secrets.extra, read, write)
 
     async def _landlock_wall(self, secrets: Secrets) -> Place:
         async with self._granting:

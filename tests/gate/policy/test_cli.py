@@ -236,6 +236,22 @@ def test_paths_and_roles(project, monkeypatch, capsys):
             main([verb, "--role", "suport", "ls *"])
 
 
+def test_a_deny_entry_warns_of_the_shells_that_it_cannot_bind(project, capsys):
+    main(["deny", "rm *"])
+    main(["deny", "--role", "operator", "rm *"])
+    assert capsys.readouterr().err == ""
+    project.admit(with_role("coder"))
+    for words, role in ((["mv *"], "coder"), (["mv *", "--role", "reader"], "reader")):
+        main(["deny", *words])
+        assert f"inside a real bash, which these have: {role}." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("words", "fix"), [(["bash"], "co deny"), (["--write", "."], "extends: coder")])
+def test_what_a_role_ships_with_cannot_be_removed(project, words, fix):
+    with pytest.raises(UserError, match=fix):
+        main(["allow", "--remove", "--role", "coder", *words])
+
+
 def test_grants(project, capsys):
     grant_id = grant(str(project.root), Call("bash", {"command": "rm \x1b[2J"}, ALICE), by=BOB.address)
     main(["grants", "list"])

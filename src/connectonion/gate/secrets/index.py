@@ -38,7 +38,7 @@ class Secrets:
     def __init__(self, project: str, home: str, extra: Sequence[str] = ()) -> None:
         self.project = project
         self.home = home
-        self._extra = tuple(extra)
+        self.extra = tuple(extra)
         self._real_project = os.path.realpath(project)
         self._real_home = os.path.realpath(home)
         self._rules: Rules | None = None
@@ -50,7 +50,7 @@ class Secrets:
     def rules(self) -> Rules:
         mounts = current_mounts()
         if self._rules is None or self._rules.mounts is not mounts:
-            self._rules = Rules(self._real_project, self._real_home, self._extra, mounts)
+            self._rules = Rules(self._real_project, self._real_home, self.extra, mounts)
         return self._rules
 
     def _index(self, hard_link: os.stat_result | None = None) -> "SecretIndex":

@@ -1,4 +1,4 @@
-"""Start a host in a temporary project, call it from the shell and from Python, and clean up."""
+"""Start a host in a temporary project, call it as its owner and as a sandboxed agent, and clean up."""
 
 import json
 import os
@@ -12,6 +12,11 @@ from pathlib import Path
 from connectonion import connect
 
 CO = [sys.executable, "-m", "connectonion"]
+FILES = {
+    "fruit.txt": "pear\napple\npear\n",
+    "total.py": 'def total(prices):\n    """\n    >>> total([1, 2])\n    3\n    """\n    return max(prices)\n',
+    ".env": "API_KEY=made-up-for-the-demo\n",
+}
 
 
 def co(*words: str, expect: int = 0) -> None:
@@ -21,11 +26,11 @@ def co(*words: str, expect: int = 0) -> None:
         raise SystemExit(f"expected exit code {expect}, not {code}")
 
 
-def wait_for_host(host: subprocess.Popen[bytes]) -> str:
+def wait_for_host(host: subprocess.Popen[bytes]) -> dict[str, str]:
     while host.poll() is None:
         status = json.loads(subprocess.check_output([*CO, "status", "--json"]))
         if status["running"]:
-            return str(status["address"])
+            return dict(status)
         time.sleep(0.1)
     raise SystemExit("the host did not start")
 
@@ -46,19 +51,38 @@ def tour(address: str) -> None:
     print(f'\n>>> connect("box").call("bash", command="uname")  # {milliseconds:.1f} ms, warm\n{result}')
 
 
+def sandboxed_agent() -> None:
+    print("\n# An agent joins with the role coder: a real bash, held to the project.")
+    invite = ["trust", "invite", "--name", "agent", "--role", "coder"]
+    print(f"\n$ co {shlex.join(invite)}")
+    token = subprocess.check_output([*CO, *invite], stderr=subprocess.DEVNULL, text=True)
+    co("join", token.strip(), "--name", "work", "--new-key")
+    co("call", "work", "python3 -m doctest total.py", expect=1)
+    co("call", "work", "sed -i s/max/sum/ total.py && python3 -m doctest total.py && echo the test passes")
+    co("call", "work", "cat .env", expect=1)
+    co("log", "--caller", "agent")
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         project = Path(folder, "box")
         project.mkdir()
-        (project / "fruit.txt").write_text("pear\napple\npear\n")
+        for name, text in FILES.items():
+            (project / name).write_text(text)
         os.environ["HOME"] = folder  # your own ~/.co is left alone
-        os.environ.pop("CO_RELAY", None)
+        for name in ("CO_RELAY", "CO_KEY"):
+            os.environ.pop(name, None)
         os.chdir(project)
         co("init")
         print("\n$ co host --port 0 --bind 127.0.0.1 &", flush=True)
         with subprocess.Popen([*CO, "host", "--port", "0", "--bind", "127.0.0.1"], stderr=subprocess.STDOUT) as host:
             try:
-                tour(wait_for_host(host))
+                status = wait_for_host(host)
+                tour(status["address"])
+                if status["sandbox_problem"]:
+                    print(f"\nThe rest of the demo needs the sandbox: {status['sandbox_problem']}")
+                else:
+                    sandboxed_agent()
             finally:
                 host.terminate()
 

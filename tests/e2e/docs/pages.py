@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 _BLOCK = re.compile(r"^(?:<!-- not run: (.+) -->\n)?```(.*)\n((?:.*\n)*?)```$", re.MULTILINE)
 _PROMPT = re.compile(r"^(\w*)\$ +(.*)\n", re.MULTILINE)
@@ -18,6 +18,13 @@ class Block(NamedTuple):
     text: str
 
 
+class Step(NamedTuple):
+    machine: str
+    command: str
+    shown: str = ""
+    exit_code: int = 0
+
+
 def blocks(page):
     return [Block(*found) for found in _BLOCK.findall(page.read_text())]
 
@@ -27,10 +34,23 @@ def prose(page):
 
 
 def transcript(text):
-    """Each prompt of a console block: the machine, the command, and the output that is shown."""
+    """The steps of a console block. A step fails if the page then shows its `echo $?`, or if it shows a refusal."""
     before, *parts = _PROMPT.split(text)
     assert not before
-    return list(zip(parts[::3], parts[1::3], parts[2::3], strict=True))
+    steps = []
+    for machine, command, shown in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        if command == "echo $?":
+            steps[-1] = steps[-1]._replace(exit_code=int(shown))
+        else:
+            exit_code = 126 if shown.startswith("blocked:") else 255 if "FAILED" in shown else 0
+            steps.append(Step(machine, command, shown, exit_code))
+    return steps
+
+
+def machines(script):
+    """Where a script runs, which its first line may say: `# On web1 and web2`."""
+    found = re.match(r"# On (\w+(?: and \w+)*)", script)
+    return found[1].split(" and ") if found else [""]
 
 
 def co_commands(text):

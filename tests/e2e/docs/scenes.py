@@ -1,13 +1,16 @@
 """What a page takes for granted, beyond a host named `box`."""
 
 import json
+import re
+import shutil
 import subprocess
 
 from browser.browsing import Browser, Site
 from connectonion import address
+from e2e.docs.reader import FILES, write_files
 from support.hosts import CO, wait_for
 from support.models import ModelServer
-from support.relays import NatsProcess
+from support.relays import NatsProcess, free_port
 
 SLOW_TOOL = """
 import time
@@ -86,14 +89,98 @@ def relay(reader):
     reader.start_box()
 
 
+def coding_agent(reader):
+    write_files(reader.start_box().project, {".env": "TOKEN=planted\n"})
+
+
+def narrow_access(reader):
+    write_files(reader.folder, {"logs/error.log": "started\nout of connections\n"})
+    reader.stand_ins["/var/log/app"] = str(reader.folder / "logs")
+    reader.start_box()
+
+
+def _two_servers(reader):
+    reader.start_host("web1", "0x3d40...", "ws://10.0.0.5:8000", own_home=True)
+    reader.start_host("web2", "0x91be...", "ws://10.0.0.6:8000", own_home=True)
+
+
+def deploy(reader):
+    _two_servers(reader)
+    releases = {
+        "1.5/migrate": "#!/bin/sh\necho migrated to 1.5\n",
+        "1.5/restart": "#!/bin/sh\necho 1.5 is up\n",
+        "1.6/restart": "#!/bin/sh\necho 1.6 did not come up; exit 1\n",
+    }
+    write_files(reader.folder / "laptop" / "build", releases)
+
+
+def ci(reader):
+    write_files(reader.folder, {"ci/app.tar": "a build", "box/Makefile": "check:\n\tgrep build uploads/app.tar\n"})
+    reader.env["BUILD_ID"] = "41"
+    reader.start_box()
+
+
+def rsync_and_git(reader):
+    with_alice(reader)
+    write_files(reader.folder / "alice", FILES)
+    reader.shell("co remote add box 0x3d40... --url ws://10.0.0.5:8000", "alice")
+    reader.shell("git init -q && git add docs && git -c user.name=a -c user.email=a@a commit -qm Start", "alice")
+
+
+def run_a_fleet(reader):
+    stand_ins = {
+        "pipx": '#!/bin/sh\ntest "$*" = "install --force git+URL@v0.2.0"\n',
+        "sudo": '#!/bin/sh\ntest "$1 $2" = "systemctl restart"\n',
+    }
+    write_files(reader.folder / "bin", stand_ins)
+    reader.env["PATH"] = f"{reader.folder / 'bin'}:{reader.env['PATH']}"
+    reader.stand_ins["https://git.example.com/connectonion-exec"] = "URL"
+    _two_servers(reader)
+
+
+def relay_behind_nginx(reader):
+    front = f"127.0.0.1:{free_port()}"
+    reader.shell(
+        "openssl req -x509 -newkey ed25519 -nodes -keyout privkey.pem -out fullchain.pem -subj /CN=relay"
+        " -addext subjectAltName=IP:127.0.0.1",
+        "server",
+    )
+    folder = reader.folder / "server"
+    reader.env |= dict.fromkeys(["SSL_CERT_FILE", "CURL_CA_BUNDLE"], str(folder / "fullchain.pem"))
+    reader.stand_ins |= {"//relay.example.com": f"//{front}", "listen 443": f"listen {front}"}
+    reader.stand_ins["/etc/ssl/relay"] = str(folder)
+    reader.start_nginx = lambda settings: _start_nginx(reader, folder, settings)
+    reader.start_box()
+
+
+def _start_nginx(reader, folder, settings):
+    """With no system folder, so that any user can run it."""
+    assert re.findall(r"listen (\S+):", settings) == ["127.0.0.1"] * settings.count("listen ")
+    temporary = "".join(f"{kind}_temp_path tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    main = f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {temporary} {settings} }}"
+    (folder / "nginx.conf").write_text(main)
+    program = shutil.which("nginx") or "/usr/sbin/nginx"
+    nginx = reader.enter_context(subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "stderr"]))
+    reader.callback(nginx.terminate)
+    wait_for(lambda: (folder / "pid").exists() or nginx.poll() is not None, "nginx to listen")
+    assert nginx.poll() is None
+
+
 SCENES = {
     "approvals": approvals,
     "audit": audit,
     "browser": browser,
+    "ci": ci,
+    "coding-agent": coding_agent,
+    "deploy": deploy,
     "files": files,
     "fleet": fleet,
     "input": with_a_model,
+    "narrow-access": narrow_access,
     "operations": with_the_host_down,
     "relay": relay,
+    "relay-behind-nginx": relay_behind_nginx,
+    "rsync-and-git": rsync_and_git,
+    "run-a-fleet": run_a_fleet,
     "whitelist": with_alice,
 }

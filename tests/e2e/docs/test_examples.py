@@ -51,3 +51,6 @@ def test_the_demo():
     shown = subprocess.check_output([sys.executable, pages.ROOT / "examples" / "demo.py"], text=True, timeout=100)
     assert "2 pear" in shown
     assert "blocked: command not in the permission whitelist." in shown
+    assert "\nthe test passes\n" in shown
+    assert "cat: .env: Permission denied" in shown
+    assert "made-up-for-the-demo" not in shown

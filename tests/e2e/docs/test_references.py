@@ -20,7 +20,7 @@ def test_links_and_anchors_resolve(page):
 
 def test_the_readme_leads_to_every_page():
     readme, *manual = pages.PAGES
-    assert [page.name for page in manual if f"(docs/{page.name})" not in readme.read_text()] == []
+    assert [page.name for page in manual if f"({page.relative_to(pages.ROOT)})" not in readme.read_text()] == []
 
 
 @each_page

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from connectonion import connect
 
-CO = [sys.executable, "-m", "connectonion"]
+CO = [sys.executable, "-P", "-m", "connectonion"]  # without -P the host would import from the project, and lock it
 FILES = {
     "fruit.txt": "pear\napple\npear\n",
     "total.py": 'def total(prices):\n    """\n    >>> total([1, 2])\n    3\n    """\n    return max(prices)\n',

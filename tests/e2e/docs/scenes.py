@@ -56,10 +56,14 @@ def audit(reader):
 
 def browser(reader):
     site = reader.enter_context(Site())
-    page = site.page(f"<a href={site.url}/login>Learn more</a>")
+    page = site.page(
+        f"<a href={site.url}/login>Learn more</a>"
+        "<label>Attachment <input type=file></label><a href=/file>Export CSV</a>"
+    )
     reader.stand_ins |= {"example.com": page, "shop.example": page}
     box = reader.start_box()
     (box.project / "state.json").write_text('{"cookies": [], "origins": []}')
+    (box.project / "report.pdf").write_bytes(b"%PDF-1.7\n")
     reader.enter_context(Browser(box.home))
 
 

@@ -151,6 +151,13 @@ def test_a_role_under_open_trust_draws_a_warning(co_trust, folder, action):
     assert "warning: trust is open" in co_trust(*action, "--role", "reader").err
 
 
+@pytest.mark.parametrize("action", [["add", ALICE], ["invite"]])
+def test_a_name_that_an_open_invite_gives_draws_a_warning(co_trust, action):
+    assert "warning" not in co_trust("invite", "--name", "ci").err
+    earlier = co_trust(*action, "--name", "ci").err.partition("co trust remove ")[2].split()[0]
+    assert "Withdrew 1" in co_trust("remove", earlier).err
+
+
 def test_the_file_is_version_2_only_while_it_has_to_be(co_trust, folder):
     versions = []
     for step in (f"add {ALICE} --name a", "add a --role coder", "block a", "remove a"):

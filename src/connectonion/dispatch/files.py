@@ -20,7 +20,7 @@ from connectonion.gate.check import check
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import Rule, deciding
-from connectonion.gate.scope import real_paths
+from connectonion.gate.scope import LONGEST_PATH, real_paths
 from connectonion.gate.secrets import SecretError
 from connectonion.protocol.files import DOWNLOAD, UPLOAD, is_name
 from connectonion.protocol.frames import STDERR, STDOUT
@@ -32,7 +32,6 @@ from connectonion.tools.tool import ToolRun
 from connectonion.tools.transfer import Receiver, Sender
 
 _ARGUMENTS = {DOWNLOAD: {"path", "recursive", "total"}, UPLOAD: {"path", "recursive", "names"}}
-_LONGEST_PATH = 4096
 _PIECES_AHEAD = 2
 _STOP_SECONDS = 2
 
@@ -202,7 +201,7 @@ def _is_well_formed(call: Call) -> bool:
 
 def _is_path(text: object) -> bool:
     try:
-        return isinstance(text, str) and "\0" not in text and len(os.fsencode(text)) <= _LONGEST_PATH
+        return isinstance(text, str) and "\0" not in text and len(os.fsencode(text)) <= LONGEST_PATH
     except UnicodeEncodeError:
         return False
 

@@ -18,7 +18,7 @@ from connectonion.gate.guards.shipped import SHIPPED_TOOLS, guard
 from connectonion.gate.permit import Confinement, Launch, LaunchKind, LinePermit, Redirect, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import WRITING_TOOLS, Rule, deciding
-from connectonion.gate.scope import Scope, real_paths
+from connectonion.gate.scope import LONGEST_PATH, Scope, real_paths
 from connectonion.gate.secrets import SecretError
 from connectonion.gate.secrets.resolve import within
 from connectonion.shell.builtins import change_dir
@@ -35,7 +35,6 @@ _SOCKETS = ("/dev/tcp/", "/dev/udp/")  # bash opens a connection for these
 _LOCALE = re.compile(r"(?!\.)[A-Za-z0-9_.@+-]{0,64}")
 _ZONE = re.compile(r"(?!:?/|.*\.\.)[A-Za-z0-9_+:,./<>-]{0,128}")
 _LISTING = ("echo", "*")
-_LONGEST_PATH = 4096
 _MOST_FOLDERS = 16
 _COMMAND_COST = 50
 _State = tuple[str, bool]  # a working folder, and whether the last step succeeded
@@ -85,7 +84,7 @@ class CallChecker:
             return self._advisor.out_of_scope(
                 f"The tool `{name}` needs a `write` scope, and this caller has none", "write"
             )
-        if not isinstance(typed, str) or "\0" in typed or len(typed) > _LONGEST_PATH:
+        if not isinstance(typed, str) or "\0" in typed or len(typed) > LONGEST_PATH:
             return None
         for found in real_paths([typed], self.policy.project).values():
             if why := self._scope.why_unwritable(found.path) if writes else self._scope.why_unreadable(found.path):

@@ -9,6 +9,7 @@ from typing import Any
 
 from connectonion.core.calls import SHELL_TOOL, Call
 from connectonion.core.errors import UserError
+from connectonion.core.text import utc_time
 from connectonion.state import store
 
 
@@ -45,7 +46,7 @@ def grant(project: str, call: Call, *, by: str) -> str:
         for known in _parse(stored, project):
             if (known.caller, fingerprint(known.tool, known.args)) == wanted:
                 return known.id
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = utc_time(time.time())
         args = _deciding(call.tool, call.args)
         new = Grant(os.urandom(4).hex(), call.caller.address, call.caller.name, call.tool, args, by, now)
         stored.setdefault("grants", []).append(asdict(new))

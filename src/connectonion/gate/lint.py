@@ -104,4 +104,10 @@ def scope_surprises(scope: Scope, swappable: Sequence[str]) -> list[str]:
             found.append(f"`{root}` is writable, and hooks and settings there run as you")
         elif within(scope.secrets.home, root):
             found.append(f"`{root}` is writable, and the start-up files in your home folder run as you")
+    # As when the project is installed with `pip install -e` beside the host. A read-only venv surprises nobody.
+    folders = {held.path: held.reason for held in scope.protected if os.path.isdir(held.path)}
+    for folder, reason in folders.items():
+        is_outermost = not any(other != folder and within(folder, other) for other in folders)
+        if is_outermost and folder not in scope.write and not os.path.isfile(f"{folder}/pyvenv.cfg"):
+            found.append(f"`{folder}` is read-only, because {reason}")
     return found

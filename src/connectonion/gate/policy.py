@@ -3,7 +3,6 @@
 import os
 import platform
 import threading
-import time
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -13,7 +12,7 @@ from connectonion.config.pattern import Pattern
 from connectonion.config.settings import Settings
 from connectonion.core.calls import SHELL_TOOL, Call, Caller
 from connectonion.core.errors import UserError
-from connectonion.core.text import printable
+from connectonion.core.text import printable, utc_time
 from connectonion.gate import lint
 from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
@@ -129,7 +128,7 @@ class Policy:
         return {
             "patterns": self.patterns(caller),
             "role": caller.role,
-            "expires": caller.expires and time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(caller.expires)),
+            "expires": caller.expires and utc_time(caller.expires),
             "scope": {"read": scope.read, "write": write, "network": scope.network},
             "sandboxed_shell": sandboxed_shell,
             "effects": self._effects(caller),

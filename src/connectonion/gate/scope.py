@@ -18,6 +18,7 @@ SYSTEM_PATHS = (
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/loadavg", "/proc/uptime", "/proc/version"),
     *("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"),
 )
+LONGEST_PATH = 4096
 _STDIN = ("/proc/self/fd/0", "/dev/fd/0")
 
 

@@ -13,7 +13,7 @@ from connectonion.trust import store
 from connectonion.trust.lists import AddressList, ListFile, is_shared
 from connectonion.trust.store import CallerRecord, Invite, StoredRole, TrustStore
 
-_INVITE_ID_CHARS = 8
+INVITE_ID_CHARS = 8
 
 
 class ListingRow(NamedTuple):
@@ -110,7 +110,7 @@ def invite(
 def withdraw(project: str, id_or_name: str) -> int:
     """Close the open invites with this id or name, and say how many there were."""
     with TrustStore.edit(project) as known:
-        found = [key for key, invite in known.invites.items() if id_or_name in (key[:_INVITE_ID_CHARS], invite.name)]
+        found = [key for key, invite in known.invites.items() if id_or_name in (key[:INVITE_ID_CHARS], invite.name)]
         for key in found:
             del known.invites[key]
     return len(found)
@@ -126,7 +126,7 @@ def listing(project: str, listed: Sequence[AddressList]) -> Iterator[ListingRow]
         for entry in (*sorted(one_list.exact), *one_list.patterns):
             yield ListingRow(entry, None, role, one_list.origin)
     for key, invite in known.open_invites().items():
-        invite_id, gives = key[:_INVITE_ID_CHARS], invite.named_role or "trusted"
+        invite_id, gives = key[:INVITE_ID_CHARS], invite.named_role or "trusted"
         if invite.access_seconds:
             gives += f" for {spell_duration(invite.access_seconds)}"
         yield ListingRow(None, invite.name, "invited", "invite", None, utc_time(invite.expires), invite_id, gives)

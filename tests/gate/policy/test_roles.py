@@ -1,9 +1,11 @@
 """What a role gives, what a scope binds, and that two entries never add up to a way out."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import ANY
 
 import pytest
 
@@ -47,6 +49,9 @@ def test_extends_replaces_a_scope_and_a_shipped_name_adds_to_it(project):
     policy = project.gate.policy()
     assert policy.scope(CODER).write == (str(project.root), "/srv")
     assert policy.listing(CUSTOM) == {
+        "project": str(project.root),
+        "system": ANY,
+        "effects": "any",
         "role": "custom",
         "expires": None,
         "patterns": ["*", "yes"],
@@ -131,6 +136,8 @@ def test_what_is_never_writable(project, monkeypatch):
     writable = ["new", "src/app.py", "lib/sub/x"]
     held = [".co/host.yaml", ".env", ".git/config", "src/.git/x", "lib/x.py", "venv/lib/x.pth", "tools/missing/ls"]
     assert [path for path in writable + held if project.allows_tool("write", path=path)] == writable
+    warned = re.findall(r"/(\w+)` is read-only", " ".join(project.gate.policy().warnings))
+    assert sorted(warned) == ["lib", "tools"]
 
 
 def test_a_project_that_the_host_imports_from_is_not_writable(project, monkeypatch):

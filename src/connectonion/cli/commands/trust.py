@@ -125,13 +125,19 @@ def _naming(project: str, address: str, name: str | None, settings: Settings) ->
     count = rename_caller(project, old, address) if name and old and name != old else 0
     yield
     if name and name != old:
-        _say_what_waits_for(name, settings)
+        _say_what_waits_for(name, settings, known)
         if count:
             rename_caller(project, address, name)
             note(f"{_entries(count)} that named {old} now name {name}.")
 
 
-def _say_what_waits_for(name: str | None, settings: Settings) -> None:
+def _say_what_waits_for(name: str | None, settings: Settings, before: TrustStore) -> None:
+    for key, invite in before.open_invites().items():
+        if name and invite.name == name:
+            note(
+                f"warning: an earlier invite also gives the name {name}. Whoever comes second gets no name, and so "
+                f"none of its entries. Withdraw it with: co trust remove {key[: manage.INVITE_ID_CHARS]}"
+            )
     if count := sum(name in entry.callers for entry in settings.all_entries):
         note(f"{_entries(count)} already name {name}, and will apply to this caller.")
 
@@ -273,13 +279,14 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     relay = relay and checked_url(relay)
     name = (host and host.name) or settings.name or os.path.basename(project)  # only a running host knows its agent's
     role, access = _checked_role(project, options.role), None if options.expires == math.inf else options.expires
+    known = TrustStore.read(project)
     code = manage.invite(project, name=options.name, seconds=options.ttl, role=role, access_seconds=access)
     invitation = Invitation(address, code, tuple(urls), relay, name[:64])
     print(invitation.encode(), flush=True)
     ways = [*invitation.urls, *([f"the relay {invitation.relay}"] if invitation.relay else [])]
     note(f"\nThis token lets one caller in, within {spell_duration(options.ttl)}, by {printable(', '.join(ways))}.")
     note(_what_it_gets(role or "trusted"))
-    _say_what_waits_for(options.name, settings)
+    _say_what_waits_for(options.name, settings, known)
     if access:
         note(f"Its access ends {spell_duration(access)} after it joins.")
     if role or access:

@@ -15,7 +15,7 @@ from connectonion.protocol.client_end import ClientConnection
 from connectonion.protocol.connection import TRANSITIONS, Resume
 from connectonion.protocol.frames import CHUNK_BYTES, STDERR, STDIN, STDOUT, Data
 from connectonion.protocol.host_end import Abandoned, Hello, HostConnection
-from connectonion.protocol.messages import LISTING, Connected, Error, Input, Interrupt, Reply, Request, TurnEvent
+from connectonion.protocol.messages import LISTING, Connected, Error, Interrupt, Prompt, Reply, Request, TurnEvent
 
 HOST, CLIENT = (address.from_seed(bytes([n]) * 32) for n in (1, 2))
 WELCOME = Connected("chat", "new", 1 << 20, 15)
@@ -235,7 +235,7 @@ def test_what_upstream_cannot_do_is_never_sent(fields):
 def test_upstreams_error_is_given_to_the_turn_or_to_the_only_call():
     pair = Pair(upstream=True).open()
     _, events = pair.call()
-    pair.client.send(Input("turn", "hello"))
+    pair.client.send(Prompt("turn", "hello"))
     pair.host.send(Error("first"))
     pair.host.send(Error("forbidden: second"))
     assert pair.to_client() == [Error("first", None, "turn")]
@@ -256,7 +256,17 @@ def test_no_frame_makes_either_end_raise_anything_else(upstream):
     rng, pair = random.Random(1), Pair(upstream=upstream).open()
     kinds = ["EXEC", "REQUEST", "LIST_TOOLS", "CREDIT", "CANCEL", "INPUT", "INTERRUPT", "ASK_USER_RESPONSE"]
     kinds += ["APPROVAL_RESPONSE", "EXEC_RESULT", "ERROR", "CONNECTED", "OUTPUT", "approval_needed", "RESIZE"]
-    fields = [*Request._fields, *Input._fields, "bytes", "status", "error", "error_kind", "exit_code", "code", "result"]
+    fields = [
+        *Request._fields,
+        *Prompt._fields,
+        "bytes",
+        "status",
+        "error",
+        "error_kind",
+        "exit_code",
+        "code",
+        "result",
+    ]
     values = [None, True, 0, -1, 1e308, 10**30, "", "1", "bash", "\ud800", [], [[]], [1, 2], {}, {"a": []}]
     opened = 0
     for _ in range(2000 * int(os.environ.get("FUZZ_SCALE", 1))):

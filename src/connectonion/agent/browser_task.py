@@ -8,7 +8,7 @@ from connectonion.agent.agent import Agent
 from connectonion.agent.chat import RESULT_CHARS, Chat, split_images, user_message
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
-from connectonion.agent.toolbox import Result
+from connectonion.agent.toolbox import ToolResult
 from connectonion.browser.protocol import NO_MODEL
 from connectonion.browser.remote import DoTask, RunStep
 from connectonion.browser_grammar.verbs import VERBS
@@ -63,15 +63,15 @@ class _Verbs:
             }
         ]
 
-    async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> Result:
+    async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> ToolResult:
         command = args.get("command")
         if name != "browser" or not isinstance(command, str):
-            return Result("the only tool is browser(command: string)", failed=True)
+            return ToolResult("the only tool is browser(command: string)", failed=True)
         try:
             words = shlex.split(command.strip().removeprefix("co browser "))
         except ValueError as error:
-            return Result(f"cannot read that command: {error}", failed=True)
+            return ToolResult(f"cannot read that command: {error}", failed=True)
         reply = await self._run_step(words)
         text = (reply.stdout + reply.stderr).decode(errors="replace")
         text, images = split_images(text) if reply.image else (text, [])
-        return Result(shortened(text, RESULT_CHARS) or "(no output)", bool(reply.code), tuple(images))
+        return ToolResult(shortened(text, RESULT_CHARS) or "(no output)", bool(reply.code), tuple(images))

@@ -20,8 +20,8 @@ from connectonion.agent.chat import (
     with_images,
 )
 from connectonion.agent.config import AgentConfig
-from connectonion.agent.models.base import ContextOverflowError, Model, ModelError, Reply, ToolCall, callable_name
-from connectonion.agent.toolbox import Result, Toolbox
+from connectonion.agent.models.base import ContextOverflowError, Model, ModelError, ModelReply, ToolCall, callable_name
+from connectonion.agent.toolbox import Toolbox, ToolResult
 from connectonion.core.text import shortened
 from connectonion.tools.threads import in_thread
 
@@ -76,7 +76,7 @@ class Loop:
             await self._run_calls(reply)
         return f"Stopped after {steps} steps (max_iterations), before the task was done. Ask again to go on."
 
-    async def _next_reply(self, step: int) -> Reply:
+    async def _next_reply(self, step: int) -> ModelReply:
         messages, started = self._chat.messages, time.monotonic()
         make_room(messages)
         self._report("llm_call", model=self._model.name, iteration=step, status="running")
@@ -88,7 +88,7 @@ class Loop:
             self._report("assistant", content=shortened(reply.text, _EVENT_CHARS))
         return reply
 
-    async def _request(self) -> Reply:
+    async def _request(self) -> ModelReply:
         system, messages = self._agent.system_prompt or _SYSTEM_PROMPT, self._chat.messages
         tools = self._toolbox.offered()
         self._tool_names = {callable_name(tool["name"]): tool["name"] for tool in tools}
@@ -105,10 +105,10 @@ class Loop:
                 messages[:] = history  # only now, so that a request that can never fit costs the conversation nothing
                 return reply
 
-    async def _run_calls(self, reply: Reply) -> None:
+    async def _run_calls(self, reply: ModelReply) -> None:
         """Run the calls in order, since a later call may need an earlier one's work. Each gets a result."""
         messages, images = self._chat.messages, list[tuple[str, str]]()
-        results = [_tool_message(call, Result(_UNFINISHED, failed=True)) for call in reply.calls]
+        results = [_tool_message(call, ToolResult(_UNFINISHED, failed=True)) for call in reply.calls]
         messages += results
         for number, (call, message) in enumerate(zip(reply.calls, results, strict=True)):
             if number >= _MOST_CALLS:
@@ -122,30 +122,30 @@ class Loop:
             shown = with_images("The images that those tools returned:", [url for _, url in images])
             messages.append(shown | {"_from_calls": [call_id for call_id, _ in images]})
 
-    async def _call(self, call: ToolCall, cut_short: str | None) -> Result:
+    async def _call(self, call: ToolCall, cut_short: str | None) -> ToolResult:
         call = call._replace(name=self._tool_names.get(call.name, call.name))
         # One value as both ids, because upstream's old client pairs by `id` and its new one by `tool_id`.
         about = {"id": call.id, "tool_id": call.id, "name": call.name[:200], "args": _preview(call.args or {})}
         started = time.monotonic()
         self._report("tool_call", **about)
         if cut_short:
-            result = Result(f"Not run, as it may be incomplete: {cut_short}. Try again with less.", failed=True)
+            result = ToolResult(f"Not run, as it may be incomplete: {cut_short}. Try again with less.", failed=True)
         elif call.args is None:
             sent = json.dumps(call.malformed[:200])
-            result = Result(f"Not run: the arguments must be one JSON object, and were {sent}", failed=True)
+            result = ToolResult(f"Not run: the arguments must be one JSON object, and were {sent}", failed=True)
         else:
             result = await self._run(call, call.args)
         status, shown = "error" if result.failed else "success", shortened(result.text, _EVENT_CHARS)
         self._report("tool_result", **about, status=status, result=shown, timing_ms=_ms_since(started))
         return result
 
-    async def _run(self, call: ToolCall, args: Mapping[str, Any]) -> Result:
+    async def _run(self, call: ToolCall, args: Mapping[str, Any]) -> ToolResult:
         view = self._chat.view
         view["pending_tool"] = {"name": call.name, "arguments": args, "id": call.id}
         try:
             await self._fire("before_each_tool")
         except Exception as error:
-            return Result(f"Not run: {type(error).__name__}: {error}", failed=True)
+            return ToolResult(f"Not run: {type(error).__name__}: {error}", failed=True)
         finally:
             view.pop("pending_tool", None)
         return await self._toolbox.run(call.name, args, call.id)
@@ -174,7 +174,7 @@ def _history_to_retry(history: list[Message], error: ModelError) -> list[Message
     return history
 
 
-def _tool_message(call: ToolCall, result: Result) -> Message:
+def _tool_message(call: ToolCall, result: ToolResult) -> Message:
     text = encodable(result.text)
     return {"role": "tool", "tool_call_id": call.id, "content": text, "_failed": result.failed}
 

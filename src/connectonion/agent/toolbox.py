@@ -19,7 +19,7 @@ from connectonion.tools.builtin import describe_shell
 _TOOL_SECONDS = 600  # a model sets no deadline, and `tail -f` must not hold its turn for a day
 
 
-class Result(NamedTuple):
+class ToolResult(NamedTuple):
     """What the model is shown of one call."""
 
     text: str
@@ -33,7 +33,7 @@ class Toolbox(Protocol):
     def offered(self) -> list[dict[str, Any]]:
         """Each tool's `name`, `description` and `parameters`."""
 
-    async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> Result: ...
+    async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> ToolResult: ...
 
 
 class GatedTools:
@@ -61,9 +61,9 @@ class GatedTools:
                 listing["description"] = describe_shell(policy.listing(caller), unlisted)
         return listings
 
-    async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> Result:
+    async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> ToolResult:
         if self._only is not None and name not in self._only:
-            return Result(f"unknown tool {name[:80]!r} (available: {list(self._only)})", failed=True)
+            return ToolResult(f"unknown tool {name[:80]!r} (available: {list(self._only)})", failed=True)
         limits, caller = self._dispatcher.last_policy.settings.limits, self._caller()
         output = HeldOutput(limits.output_bytes)
         outcome = await self._dispatcher.execute(
@@ -79,7 +79,7 @@ class GatedTools:
             text = "\n".join(filter(None, (output.text(STDOUT), _stderr_start(output, outcome.error), outcome.error)))
         elif outcome.error_kind:
             text = "\n".join(filter(None, (text, outcome.error)))
-        return Result(shortened(text, RESULT_CHARS) or "(no output)", bool(outcome.error_kind), tuple(images))
+        return ToolResult(shortened(text, RESULT_CHARS) or "(no output)", bool(outcome.error_kind), tuple(images))
 
 
 def _stderr_start(output: HeldOutput, error: str | None) -> str:

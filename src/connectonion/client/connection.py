@@ -22,7 +22,7 @@ from connectonion.protocol.channel import ClientChannel
 from connectonion.protocol.client_end import ClientConnection
 from connectonion.protocol.connection import Resume
 from connectonion.protocol.frames import Frame
-from connectonion.protocol.messages import Connected, Error, Input, Interrupt, Reply, TurnEvent
+from connectonion.protocol.messages import Connected, Error, Interrupt, Prompt, Reply, TurnEvent
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class SocketDriver:
                 self._has_work |= self._flush()  # a PONG, perhaps
                 self._watch()
 
-    def send(self, message: Input | Reply | Interrupt) -> None:
+    def send(self, message: Prompt | Reply | Interrupt) -> None:
         if self.route:
             self.run(partial(self.route.connection.send, message))
 

@@ -16,7 +16,7 @@ from connectonion.core.errors import ApprovalPendingError, ConnectError, TurnErr
 from connectonion.protocol import frames
 from connectonion.protocol.connection import Resume
 from connectonion.protocol.frames import Frame
-from connectonion.protocol.messages import Connected, Error, Input, Interrupt, Reply, TurnEvent
+from connectonion.protocol.messages import Connected, Error, Interrupt, Prompt, Reply, TurnEvent
 
 _RECONNECT_PAUSES = (0, 0.2, 0.5, 1, 2, 4, 8)
 _SCOPES = ("once", "session", "always")
@@ -140,7 +140,7 @@ class Conversation:
                 self._reply(turn, _answer(question, prompt), handlers)
             else:
                 self._stop(handlers)
-                turn = self._start(Input(os.urandom(16).hex(), prompt, images, files), handlers)
+                turn = self._start(Prompt(os.urandom(16).hex(), prompt, images, files), handlers)
             return self._follow(turn, handlers)
 
     def respond(self, approved: bool, scope: str, handlers: Handlers) -> Response:
@@ -184,7 +184,7 @@ class Conversation:
         finally:
             self._speaking_lock.release()
 
-    def _start(self, prompt: Input, handlers: Handlers) -> _Turn:
+    def _start(self, prompt: Prompt, handlers: Handlers) -> _Turn:
         driver, wanted = self._enter(handlers), self.state.session_id
         if _names_turns(driver):
             session_id = wanted or os.urandom(16).hex()

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from connectonion.protocol.frames import Message
-from connectonion.protocol.relay import CLOSE, CREDIT, OPEN, WINDOW, Packet, Refusal, cost, offline
+from connectonion.protocol.relay import CLOSE, CREDIT, OPEN, WINDOW, Packet, RelayRefusal, cost, offline
 
 _CLOSE_SECONDS = 5
 
@@ -25,7 +25,7 @@ class StreamHandler(Protocol):
     def sent(self, message: Message) -> None:
         """A message has left the stream's queue."""
 
-    def closed(self, refusal: Refusal | None) -> None: ...
+    def closed(self, refusal: RelayRefusal | None) -> None: ...
 
 
 class Stream(ABC):
@@ -38,7 +38,7 @@ class Stream(ABC):
         self._queue: deque[Message] = deque()
         self._draining: asyncio.Task[None] | None = None
         self._close_timer: asyncio.TimerHandle | None = None
-        self._refusal: Refusal | None = None
+        self._refusal: RelayRefusal | None = None
         self._credit_owed = 0
         self.handler: StreamHandler | None = None
         self.closing = False
@@ -80,7 +80,7 @@ class Stream(ABC):
         self._credit += amount
         self._start_draining()
 
-    def close(self, refusal: Refusal | None = None) -> None:
+    def close(self, refusal: RelayRefusal | None = None) -> None:
         """Send what is queued, for a few seconds at most, and then hang up."""
         if self.closing:
             return
@@ -89,7 +89,7 @@ class Stream(ABC):
         if not self._queue:
             self._emptied()
 
-    def abort(self, refusal: Refusal | None = None) -> None:
+    def abort(self, refusal: RelayRefusal | None = None) -> None:
         """Drop what is queued, and hang up now."""
         self.close(refusal)
         self._queue.clear()
@@ -133,7 +133,7 @@ class Stream(ABC):
     def _transmit(self, message: Message) -> None: ...
 
     @abstractmethod
-    def _hang_up(self, refusal: Refusal | None) -> None: ...
+    def _hang_up(self, refusal: RelayRefusal | None) -> None: ...
 
     def _give_credit(self, amount: int) -> None:  # noqa: B027
         """Does nothing on a wire that has no flow control."""
@@ -155,7 +155,7 @@ class PacketStream(Stream):
     def _give_credit(self, amount: int) -> None:
         self._link.send(Packet.credit(self._number, amount).encode())
 
-    def _hang_up(self, refusal: Refusal | None) -> None:
+    def _hang_up(self, refusal: RelayRefusal | None) -> None:
         if self._link.streams.pop(self._number, None):  # or else the other side closed first
             self._link.send(Packet.closing(self._number, refusal).encode())
 

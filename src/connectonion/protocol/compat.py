@@ -13,7 +13,7 @@ from connectonion.core.errors import ErrorKind
 from connectonion.core.result import IMAGE_URL, SHELL_TOOL, Outcome
 from connectonion.protocol import messages, signing
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT, Data, Frame
-from connectonion.protocol.messages import Connected, Error, Input, Interrupt, Reply, Request, Result, TurnEvent
+from connectonion.protocol.messages import Connected, Error, Interrupt, Prompt, Reply, Request, Result, TurnEvent
 
 _CODES = {
     r"^agent not connected": "HOST_OFFLINE",
@@ -51,7 +51,7 @@ class UpstreamClient:
         message = messages.read_at_host(frame, size)
         if isinstance(message, Request):
             return Request(message.exec_id, message.tool, message.args, size=size)
-        return message._replace(session_id=None) if isinstance(message, Input) else message
+        return message._replace(session_id=None) if isinstance(message, Prompt) else message
 
     def outbound(self, message: messages.ToClient) -> Frame | None:
         match message:
@@ -93,7 +93,7 @@ class UpstreamHost:
                 raise ValueError("an upstream host cannot list what is allowed")
             case Request(exec_id, tool, args):
                 message = Request(exec_id, tool, args)
-            case Input():
+            case Prompt():
                 self._input_id, message = message.input_id, message._replace(session_id=None)
             case Interrupt() if self._approval_id:  # while it waits for an approval, it hears nothing else
                 message = Reply(self._approval_id, approved=False, mode="reject_hard")

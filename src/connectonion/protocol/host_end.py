@@ -17,8 +17,8 @@ from connectonion.protocol.messages import (
     Connected,
     Credit,
     Error,
-    Input,
     Interrupt,
+    Prompt,
     Reply,
     Request,
     Resize,
@@ -96,7 +96,7 @@ class HostConnection(Connection):
         self._close_batch()
         return super().outgoing()
 
-    def receive(self, message: Message) -> Hello | HostChannel | Abandoned | Input | Reply | Interrupt | None:
+    def receive(self, message: Message) -> Hello | HostChannel | Abandoned | Prompt | Reply | Interrupt | None:
         """The event in a message, if any. A `HostChannel` is either a new call, or one with news from its caller."""
         try:
             plain = None if self.state == "CLOSED" else self.agreement.cipher.decrypt(message)
@@ -233,7 +233,7 @@ class HostConnection(Connection):
 
     def _receive_open(
         self, frame: Frame | Data, size: int
-    ) -> HostChannel | Abandoned | Input | Reply | Interrupt | None:
+    ) -> HostChannel | Abandoned | Prompt | Reply | Interrupt | None:
         if isinstance(frame, Data):
             return self._to_channel(frame)
         if frame["type"] == "CONNECT":

@@ -16,6 +16,8 @@ _CHECK_BYTES = 4
 
 
 class Invitation(NamedTuple):
+    """What an invite token holds: the host, the ways to it, and the code that lets a caller in."""
+
     address: str
     code: str
     urls: tuple[str, ...] = ()

@@ -140,7 +140,7 @@ class Connected(NamedTuple):
         return {"type": "CONNECTED", **_present(**self._asdict())}
 
 
-class Input(NamedTuple):
+class Prompt(NamedTuple):
     """A prompt for the host's model, which starts a turn or answers its question."""
 
     input_id: str
@@ -187,7 +187,7 @@ class TurnEvent(NamedTuple):
         return self.fields
 
 
-ToHost = Request | Data | Credit | Resize | Cancel | Input | Reply | Interrupt
+ToHost = Request | Data | Credit | Resize | Cancel | Prompt | Reply | Interrupt
 ToClient = Connected | Data | Credit | Position | Result | Error | TurnEvent
 
 
@@ -257,9 +257,9 @@ def read_request(frame: Frame, size: int) -> Request:
     )
 
 
-def _input(frame: Frame, size: int) -> Input:
+def _input(frame: Frame, size: int) -> Prompt:
     content = frame.get("prompt"), frame.get("images"), frame.get("files")
-    return Input(as_id(frame.get("input_id")) or "", *content, as_id(frame.get("session_id")), size)
+    return Prompt(as_id(frame.get("input_id")) or "", *content, as_id(frame.get("session_id")), size)
 
 
 def _approval(frame: Frame, _: int) -> Reply:

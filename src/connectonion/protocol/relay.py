@@ -114,7 +114,7 @@ class Welcome(NamedTuple):
         return frames.to_text({"type": "ANNOUNCE_OK"} | (packets if self.max_message_bytes else {}))
 
 
-class Refusal(NamedTuple):
+class RelayRefusal(NamedTuple):
     """ERROR: why the relay refuses a connection or ends it."""
 
     message: str
@@ -125,8 +125,8 @@ class Refusal(NamedTuple):
         return frames.to_text(frames.error(self.message, self.code) | {"error": self.message})
 
 
-def offline(host: str) -> Refusal:
-    return Refusal(f"Agent not connected: {host}", "HOST_OFFLINE")  # upstream's clients match on these words
+def offline(host: str) -> RelayRefusal:
+    return RelayRefusal(f"Agent not connected: {host}", "HOST_OFFLINE")  # upstream's clients match on these words
 
 
 class Stamped(NamedTuple):
@@ -136,7 +136,7 @@ class Stamped(NamedTuple):
     stamp: dict[str, str]  # its session_id, its conn_id or both
 
 
-def read_relay_frame(text: str) -> Challenge | Welcome | Refusal | Stamped | None:
+def read_relay_frame(text: str) -> Challenge | Welcome | RelayRefusal | Stamped | None:
     """What a relay has said to a host. None for a frame that the host should ignore."""
     frame = frames.parse(text)
     if stamp := {name: frame[name] for name in ("session_id", "conn_id") if isinstance(frame.get(name), str)}:
@@ -150,7 +150,7 @@ def read_relay_frame(text: str) -> Challenge | Welcome | Refusal | Stamped | Non
         case "ANNOUNCE_OK", _:
             return Welcome(None)
         case "ERROR", _:
-            return Refusal(frames.error_text(frame))
+            return RelayRefusal(frames.error_text(frame))
     return None
 
 
@@ -177,7 +177,7 @@ class Packet(NamedTuple):
         return cls(CREDIT, stream, amount.to_bytes(8))
 
     @classmethod
-    def closing(cls, stream: int, refusal: Refusal | None) -> "Packet":
+    def closing(cls, stream: int, refusal: RelayRefusal | None) -> "Packet":
         """A refusal's code follows its message, on a second line."""
         return cls(CLOSE, stream, "\n".join(filter(None, refusal or ())).encode(errors="replace"))
 
@@ -197,8 +197,8 @@ class Packet(NamedTuple):
         return int.from_bytes(self.body[:8])
 
     @property
-    def refusal(self) -> Refusal | None:
-        return Refusal(*self.text[:500].split("\n", 1)) if self.body else None
+    def refusal(self) -> RelayRefusal | None:
+        return RelayRefusal(*self.text[:500].split("\n", 1)) if self.body else None
 
 
 def cost(message: Message) -> int:

@@ -71,7 +71,7 @@ def check_relay_named(announcement: Announcement, names: Collection[tuple[str, i
     )
 
 
-class ReplayCache:
+class SeenAnnouncements:
     """The newest unchallenged ANNOUNCE of each address, for as long as its timestamp could pass."""
 
     _CAPACITY = 500_000

@@ -9,9 +9,9 @@ from connectonion.net.multiplexer import Stream
 from connectonion.net.websocket import WebSocket
 from connectonion.protocol import frames
 from connectonion.protocol.frames import Message
-from connectonion.protocol.relay import WINDOW, Refusal, offline
+from connectonion.protocol.relay import WINDOW, RelayRefusal, offline
 from connectonion.relay.limits import too_large
-from connectonion.relay.state import RelayState, Route
+from connectonion.relay.state import HostRoute, RelayState
 
 PING_SECONDS = 30
 
@@ -67,7 +67,7 @@ class ClientStream(Stream):
         else:
             self.abort(self._state.metrics.refusal("host_offline", offline(host).message))
 
-    def _found(self, host: str, route: Route) -> None:
+    def _found(self, host: str, route: HostRoute) -> None:
         self._state.unauthenticated.leave(self._socket)
         self._state.metrics.sessions.inc()
         self._socket.limit_messages(self._state.limits.message_bytes)
@@ -89,7 +89,7 @@ class ClientStream(Stream):
         if self.unacknowledged < WINDOW:
             self._socket.set_reading(True)
 
-    def _hang_up(self, refusal: Refusal | None) -> None:
+    def _hang_up(self, refusal: RelayRefusal | None) -> None:
         if refusal:
             self._socket.send(refusal.encode())
         self._socket.close()
@@ -128,7 +128,7 @@ class _Forwarder:
     def sent(self, message: Message) -> None:
         self._target.acknowledge(message)  # what the source sends came from the target
 
-    def closed(self, refusal: Refusal | None) -> None:
+    def closed(self, refusal: RelayRefusal | None) -> None:
         self._target.close(refusal)
 
     @property

@@ -16,13 +16,13 @@ from connectonion.protocol.relay import (
     PLAIN_MESSAGE_BYTES,
     Announcement,
     Challenge,
-    Refusal,
+    RelayRefusal,
     Welcome,
     offline,
 )
 from connectonion.relay.admission import check_relay_named
 from connectonion.relay.limits import DropError, too_large
-from connectonion.relay.state import RelayState, Route
+from connectonion.relay.state import HostRoute, RelayState
 
 PING_SECONDS = 20
 DEAD_SECONDS = 70
@@ -52,9 +52,9 @@ class HostLink:
         return self._challenge is not None
 
     @property
-    def route(self) -> Route:
+    def route(self) -> HostRoute:
         assert self._streams
-        return Route(self._endpoints, self._streams.open)
+        return HostRoute(self._endpoints, self._streams.open)
 
     @property
     def age(self) -> float:
@@ -235,7 +235,7 @@ class _PlainStream(Stream):
     def _drop(self, reason: str, message: str) -> None:
         self.abort(self._link.metrics.refusal(reason, message))
 
-    def _hang_up(self, refusal: Refusal | None) -> None:
+    def _hang_up(self, refusal: RelayRefusal | None) -> None:
         link = self._link
         link.streams.discard(self)
         key = self.stamp.get(link.key, "")

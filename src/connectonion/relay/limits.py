@@ -7,7 +7,7 @@ from typing import Protocol
 from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector
 
 from connectonion.core.errors import ProtocolError
-from connectonion.protocol.relay import Refusal
+from connectonion.protocol.relay import RelayRefusal
 
 FIRST_FRAME_BYTES = 256 << 10  # until a host has announced, or a client has named its host
 _CHECK_SECONDS = 0.2
@@ -61,10 +61,10 @@ class Metrics:
         drops = Counter("co_relay_drops", "Connections refused or ended", ["reason"], registry=registry)
         self.drops = {reason: drops.labels(reason) for reason in _CODES}  # from 0, so that rate() sees the first
 
-    def refusal(self, reason: str, message: str) -> Refusal:
+    def refusal(self, reason: str, message: str) -> RelayRefusal:
         """Count a drop, and return what to tell the peer."""
         self.drops[reason].inc()
-        return Refusal(message, _CODES[reason])
+        return RelayRefusal(message, _CODES[reason])
 
 
 class Buffer(Protocol):

@@ -24,7 +24,7 @@ from connectonion.protocol import frames
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.relay import Announcement
 from connectonion.relay.node_link import NodeLink
-from connectonion.relay.state import RelayState, Route
+from connectonion.relay.state import HostRoute, RelayState
 
 BEAT_SECONDS = 1
 DEAD_SECONDS = 10
@@ -147,7 +147,7 @@ class _Node:
     def share(self, announcement: Announcement) -> None:
         self._publish_frame("co.announced", {"type": "SEEN", "entry": announcement[:3]})
 
-    async def locate(self, host: str) -> Route | None:
+    async def locate(self, host: str) -> HostRoute | None:
         try:
             reply = await self._client.request(f"co.host.{host}", b'{"type":"LOCATE"}', _REQUEST_SECONDS)
             found = frames.parse(reply.data)
@@ -155,7 +155,7 @@ class _Node:
             return None
         if found["type"] != "HERE" or self._state.directory is not self:
             return None
-        return Route(found["endpoints"], partial(self._open, found["node"]))
+        return HostRoute(found["endpoints"], partial(self._open, found["node"]))
 
     def _open(self, node: str, host: str) -> Stream:
         if node not in self._opened:

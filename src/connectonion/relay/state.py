@@ -7,11 +7,11 @@ from connectonion.core.url import Url
 from connectonion.net.listen import UnauthenticatedConnections
 from connectonion.net.multiplexer import Stream
 from connectonion.protocol.relay import Announcement
-from connectonion.relay.admission import AllowList, ReplayCache
+from connectonion.relay.admission import AllowList, SeenAnnouncements
 from connectonion.relay.limits import BufferBudget, DropError, Metrics, RelayLimits
 
 
-class Route(NamedTuple):
+class HostRoute(NamedTuple):
     """The ways to a host: the URLs that it announced, and a stream through this relay."""
 
     endpoints: list[str]
@@ -27,7 +27,7 @@ class LocalHost(Protocol):
     def challenged(self) -> bool: ...
 
     @property
-    def route(self) -> Route: ...
+    def route(self) -> HostRoute: ...
 
     @property
     def age(self) -> float: ...
@@ -44,7 +44,7 @@ class Directory(Protocol):
 
     def share(self, announcement: Announcement) -> None: ...
 
-    async def locate(self, host: str) -> Route | None: ...
+    async def locate(self, host: str) -> HostRoute | None: ...
 
 
 class RelayState:
@@ -56,7 +56,7 @@ class RelayState:
         self.names = {(url.host, url.port) for url in public_urls}
         self.metrics = Metrics()
         self.budget = BufferBudget(limits.total_buffer_bytes)
-        self.replays = ReplayCache()
+        self.replays = SeenAnnouncements()
         self.unauthenticated = UnauthenticatedConnections()
         self.hosts: dict[str, LocalHost] = {}
         self.clients: set[Stream] = set()
@@ -83,7 +83,7 @@ class RelayState:
         if host := self.hosts.get(address):
             host.drop(DropError("replaced", "another connection announced this address. Do two hosts share a key?"))
 
-    async def locate(self, address: str) -> Route | None:
+    async def locate(self, address: str) -> HostRoute | None:
         if host := self.hosts.get(address):
             return host.route
         return await self.directory.locate(address) if self.directory else None

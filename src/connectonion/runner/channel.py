@@ -13,7 +13,7 @@ from connectonion.runner.helper import link
 from connectonion.runner.helper.link import LOST, REPLY, STARTED
 
 
-class Reply(NamedTuple):
+class SpawnerReply(NamedTuple):
     """A helper's answer to one request."""
 
     code: int  # a result such as an exit code, or FAILED or LOST
@@ -30,7 +30,7 @@ class HelperChannel:
         self._sock, self.far_end = socket.socketpair()
         self._sock.setblocking(False)
         self._request_ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._waiting: dict[int, asyncio.Future[SpawnerReply]] = {}
         self._unsent: deque[tuple[bytes, list[int]]] = deque()
         self._received = b""
         self._received_fds: deque[int] = deque()
@@ -43,11 +43,11 @@ class HelperChannel:
         self.on_close: Callable[[], None] = lambda: None
         self._loop.add_reader(self._sock.fileno(), self._read)
 
-    def ask(self, verb: str, *fields: Any, fds: Sequence[int] = ()) -> tuple[int, asyncio.Future[Reply]]:
+    def ask(self, verb: str, *fields: Any, fds: Sequence[int] = ()) -> tuple[int, asyncio.Future[SpawnerReply]]:
         """The request's id and its reply. The caller may close `fds` at once."""
         request_id, reply = next(self._request_ids), self._loop.create_future()
         if self.closed:
-            reply.set_result(Reply(LOST))
+            reply.set_result(SpawnerReply(LOST))
             return request_id, reply
         self._waiting[request_id] = reply
         body = marshal.dumps((verb, request_id, *fields))
@@ -84,7 +84,7 @@ class HelperChannel:
         while self._unsent:
             _close_all(self._unsent.pop()[1])
         while self._waiting:
-            self._resolve(next(iter(self._waiting)), Reply(LOST))
+            self._resolve(next(iter(self._waiting)), SpawnerReply(LOST))
         self.on_close()
 
     def _send(self, data: bytes, fds: Sequence[int]) -> int:
@@ -130,9 +130,9 @@ class HelperChannel:
             else:
                 self.running.pop(request_id, None)
                 fds = [self._received_fds.popleft() for _ in range(min(fd_count, len(self._received_fds)))]
-                self._resolve(request_id, Reply(code, number, text, fds))
+                self._resolve(request_id, SpawnerReply(code, number, text, fds))
 
-    def _resolve(self, request_id: int, reply: Reply) -> None:
+    def _resolve(self, request_id: int, reply: SpawnerReply) -> None:
         waiting = self._waiting.pop(request_id)
         if waiting.done():
             _close_all(reply.fds)

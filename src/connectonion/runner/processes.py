@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from connectonion.core.errors import CallError
 from connectonion.gate.permit import Launch
-from connectonion.runner.channel import HelperChannel, Reply
+from connectonion.runner.channel import HelperChannel, SpawnerReply
 from connectonion.runner.helper.link import FAILED, LOST
 from connectonion.runner.spawners import Spawners
 
@@ -85,7 +85,7 @@ class Processes:
         return self._started[spawner]
 
 
-def _checked(spawner: HelperChannel, reply: Reply) -> Reply:
+def _checked(spawner: HelperChannel, reply: SpawnerReply) -> SpawnerReply:
     if reply.code == FAILED:
         raise OSError(reply.number, reply.text or os.strerror(reply.number))
     if reply.code == LOST:

@@ -24,7 +24,7 @@ from connectonion.gate.scope import SYSTEM_PATHS, Scope
 from connectonion.gate.secrets import Secrets
 from connectonion.gate.secrets.resolve import lstat
 from connectonion.gate.secrets.watch import FolderWatch
-from connectonion.runner.channel import HelperChannel, Reply
+from connectonion.runner.channel import HelperChannel, SpawnerReply
 from connectonion.runner.helper import link
 from connectonion.runner.sandbox.grants import Grants
 from connectonion.runner.sandbox.handle import Sandbox, SandboxError, helper_environment
@@ -63,7 +63,7 @@ class Spawners:
         self._python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
         self._process: subprocess.Popen[bytes] | None = None
         self._plain: HelperChannel | None = None
-        self._greeting: asyncio.Future[Reply] | None = None  # the plain spawner's first reply
+        self._greeting: asyncio.Future[SpawnerReply] | None = None  # the plain spawner's first reply
         self._no_write: HelperChannel | None = None
         self._landlocked: Place | None = None
         self._granting = asyncio.Lock()

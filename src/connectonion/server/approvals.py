@@ -24,6 +24,8 @@ Announce = Callable[[str, asyncio.Future[Answer]], None]
 
 
 class ApprovalManager:
+    """Posts the calls that need a human's yes, and waits for each answer."""
+
     def __init__(self, project: str, dispatcher: Dispatcher) -> None:
         self._project, self._dispatcher = project, dispatcher
         self._waiting: Counter[str] = Counter()

@@ -19,6 +19,8 @@ AddressSource = Iterable[str] | store.StrPath | None
 
 @dataclass(frozen=True)
 class HostOptions:
+    """What `host()` or `co host` was given. None leaves a setting to host.yaml."""
+
     port: int | None = None
     bind: str | None = None
     trust: TrustSetting | None = None

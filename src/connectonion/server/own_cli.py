@@ -18,6 +18,8 @@ from connectonion.server.state import HostState
 
 
 class OwnCli:
+    """Runs a `co ...` command of a caller's line."""
+
     def __init__(self, status: Callable[[], Mapping[str, object]], host: Callable[[], HostState], agent: Agent) -> None:
         self._status, self._host, self._agent = status, host, agent
 
@@ -58,6 +60,8 @@ _REASON = "a step of `co browser do`"
 
 
 class TaskSteps:
+    """Checks each step that a model takes inside `co browser do`, and logs it as a call of the task's caller."""
+
     def __init__(self, permit: LinePermit, audit: AuditLog) -> None:
         self._permit, self._audit = permit, audit
         self._allowed: list[str] | None = None  # ids of the running step's decisions; None between steps

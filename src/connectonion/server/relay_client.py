@@ -19,7 +19,7 @@ from connectonion.protocol.frames import Frame, Message
 from connectonion.protocol.relay import (
     PLAIN_MESSAGE_BYTES,
     Challenge,
-    Refusal,
+    RelayRefusal,
     Stamped,
     Welcome,
     announce,
@@ -185,7 +185,7 @@ class _Registration:
                     self._packets = Multiplexer(socket.send, socket.writable, lambda new: self._accept(new, limit))
                 self.refusal = None
                 self._admitted()
-            case Refusal(message):
+            case RelayRefusal(message):
                 self.refusal = message
                 if not self._streams():  # with callers on the link, a plain relay may mean just one of their frames
                     socket.close()
@@ -218,7 +218,7 @@ class _PlainStream(Stream):
     def _transmit(self, message: Message) -> None:
         self._socket.send(_stamped(frames.parse(message), self._stamp))
 
-    def _hang_up(self, refusal: Refusal | None) -> None:
+    def _hang_up(self, refusal: RelayRefusal | None) -> None:
         if self._forget():  # or else the caller left first
             self._socket.send(_goodbye(self._stamp))
 
@@ -259,7 +259,7 @@ class _RelayedTransport:
     def send(self, message: Message) -> None:
         self._stream.send(message)
         if self._stream.queued > _MAX_QUEUED:
-            self._stream.abort(Refusal("limit: too much output waits for this caller", "LIMIT"))
+            self._stream.abort(RelayRefusal("limit: too much output waits for this caller", "LIMIT"))
 
     def close(self) -> None:
         self._stream.close()
@@ -280,5 +280,5 @@ class _RelayedTransport:
     def sent(self, message: Message) -> None:
         """A session needs no word of each message: it waits on `writable`."""
 
-    def closed(self, refusal: Refusal | None) -> None:
+    def closed(self, refusal: RelayRefusal | None) -> None:
         asyncio.get_running_loop().call_soon(lambda: self._session.closed())  # as a socket does: not inside `close`

@@ -12,7 +12,7 @@ from connectonion.protocol.messages import Connected, Error
 from connectonion.server.calls import Attachment, CallJob
 from connectonion.server.jobs import access_ended
 from connectonion.server.state import HostState
-from connectonion.server.transport import Transport
+from connectonion.server.transport import SessionTransport
 from connectonion.server.turns import TurnRouter
 from connectonion.trust import OnboardingRefused
 
@@ -26,7 +26,7 @@ _LOST = Outcome("transport", "the connection to the caller was lost", ended_by="
 class Session:
     """Lets a caller in or turns it away, and then attaches its channels to jobs. It is in `sessions` while open."""
 
-    def __init__(self, host: HostState, sessions: "set[Session]", transport: Transport) -> None:
+    def __init__(self, host: HostState, sessions: "set[Session]", transport: SessionTransport) -> None:
         settings = host.dispatcher.refresh().settings
         self.transport = transport
         self._host, self._sessions = host, sessions

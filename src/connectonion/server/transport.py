@@ -8,7 +8,7 @@ from connectonion.net.websocket import Handler
 from connectonion.protocol.frames import Message
 
 
-class Transport(Protocol):
+class SessionTransport(Protocol):
     """Carries one session's messages."""
 
     @property
@@ -40,4 +40,4 @@ class Transport(Protocol):
         """Send what is queued, hang up, and then call the session's `closed`."""
 
 
-OpenSession = Callable[[Transport], Handler]
+OpenSession = Callable[[SessionTransport], Handler]

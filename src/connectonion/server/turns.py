@@ -19,7 +19,7 @@ from connectonion.core.text import shortened
 from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.host_end import Hello, HostConnection
-from connectonion.protocol.messages import Error, Input, Interrupt, Reply, TurnEvent
+from connectonion.protocol.messages import Error, Interrupt, Prompt, Reply, TurnEvent
 from connectonion.server.jobs import Job
 from connectonion.server.state import HostState
 from connectonion.tools import builtin
@@ -56,9 +56,9 @@ class TurnRouter:
         if turn := self._running_turn():
             turn.detach(self, why)
 
-    def receive(self, command: Input | Reply | Interrupt, caller: Caller) -> None:
+    def receive(self, command: Prompt | Reply | Interrupt, caller: Caller) -> None:
         turn = self._running_turn()
-        if isinstance(command, Input):
+        if isinstance(command, Prompt):
             try:
                 self._take_prompt(command, caller)
             except UserError as error:
@@ -95,7 +95,7 @@ class TurnRouter:
         turn = self._latest_turn()
         return turn if turn and turn.input_id == self._hello.resume.input_id else None
 
-    def _take_prompt(self, command: Input, caller: Caller) -> None:
+    def _take_prompt(self, command: Prompt, caller: Caller) -> None:
         host = self._host
         if command.session_id and command.session_id != self.chat_id:
             self.detach(Outcome())

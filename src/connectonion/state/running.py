@@ -20,6 +20,8 @@ _RLIMIT_LOCKS = 10  # Linux keeps this limit for each process, and has not appli
 
 
 class RunningHost(NamedTuple):
+    """What a running host tells this user's other programs about itself."""
+
     pid: int
     url: str  # for this machine
     endpoints: list[str]  # for other machines

@@ -10,7 +10,7 @@ import anthropic
 
 from connectonion.agent.chat import Message, text_of
 from connectonion.agent.models import base
-from connectonion.agent.models.base import ModelError, Reply
+from connectonion.agent.models.base import ModelError, ModelReply
 
 # Thinking counts against the cap. This is about the most that the SDK expects within the timeout of one request.
 _MAX_TOKENS = 21_000
@@ -36,7 +36,7 @@ class AnthropicModel:
         )
         self._messages = self._client.messages
 
-    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply:
+    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply:
         offered: list[Any] = [
             {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
             for tool in tools
@@ -115,7 +115,7 @@ def _block(part: dict[str, Any]) -> dict[str, Any]:
     return {"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}}
 
 
-def _reply(message: Any, history: Sequence[Message], prefix: str) -> Reply:
+def _reply(message: Any, history: Sequence[Message], prefix: str) -> ModelReply:
     blocks, usage = message.content, message.usage
     uses = [(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
     text = "".join(block.text for block in blocks if block.type == "text").strip()
@@ -123,7 +123,7 @@ def _reply(message: Any, history: Sequence[Message], prefix: str) -> Reply:
     thought = any(block.type in ("thinking", "redacted_thinking") for block in blocks)
     # One that had to be mended, or that ends in mid-thought, cannot go back as it came.
     is_sound = (text or calls) and uses == [(call.id, base.callable_name(call.name), call.args) for call in calls]
-    return Reply(
+    return ModelReply(
         text,
         calls,
         cut_short,

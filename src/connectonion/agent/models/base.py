@@ -36,7 +36,7 @@ class ToolCall(NamedTuple):
     malformed: str = ""
 
 
-class Reply(NamedTuple):
+class ModelReply(NamedTuple):
     """One answer of the model: text, tool calls, or both."""
 
     text: str
@@ -65,7 +65,7 @@ class Model(Protocol):
 
     name: str
 
-    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply: ...
+    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply: ...
 
     async def close(self) -> None: ...
 

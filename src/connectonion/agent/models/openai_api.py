@@ -8,7 +8,7 @@ import openai
 
 from connectonion.agent.chat import Message, text_of
 from connectonion.agent.models import base
-from connectonion.agent.models.base import ModelError, Reply
+from connectonion.agent.models.base import ModelError, ModelReply
 
 _OPENAI_URL = "https://api.openai.com/v1"
 _CUT_SHORT = {"length": base.CUT_OFF, "max_output_tokens": base.CUT_OFF, "content_filter": base.WITHHELD}
@@ -28,7 +28,7 @@ class OpenAIModel:
         self._completions, self._responses = self._client.chat.completions, self._client.responses
         self.uses_responses = f".{self._client.base_url.host}".endswith(".api.openai.com")
 
-    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply:
+    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply:
         try:
             if not self.uses_responses:
                 try:
@@ -47,7 +47,7 @@ class OpenAIModel:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _response(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply:
+    async def _response(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply:
         # Strict is the default here, and would make every optional argument a required one.
         functions: list[Any] = [{"type": "function", "strict": False, **tool} for tool in tools]
         response = await self._responses.create(
@@ -66,7 +66,7 @@ class OpenAIModel:
         # A reply goes back as it came only if it is whole, and no id or name in it had to be mended.
         is_whole = not reason and all(item.encrypted_content for item in output if item.type == "reasoning")
         is_sound = is_whole and [call[:2] for call in raw] == [(c.id, base.callable_name(c.name)) for c in calls]
-        return Reply(
+        return ModelReply(
             "\n".join(part.text if part.type == "output_text" else part.refusal for part in parts),
             calls,
             _CUT_SHORT.get(reason, f"the reply is incomplete ({reason})") if reason else None,
@@ -74,7 +74,9 @@ class OpenAIModel:
             {"items": [item.to_dict() for item in output]} if is_sound else None,
         )
 
-    async def _chat_completion(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply:
+    async def _chat_completion(
+        self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]
+    ) -> ModelReply:
         functions: list[Any] = [{"type": "function", "function": tool} for tool in tools]
         completion: Any = await self._completions.create(
             model=self.name, messages=_chat_messages(self.name, system, messages), tools=functions or openai.omit
@@ -83,7 +85,7 @@ class OpenAIModel:
             raise ValueError(problem.get("message", problem) if isinstance(problem, dict) else problem)
         choice, usage = completion.choices[0], completion.usage
         raw = [(call.id, call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()]
-        return Reply(
+        return ModelReply(
             text_of({"content": choice.message.content or choice.message.refusal}),
             base.tool_calls(raw, messages),
             _CUT_SHORT.get(choice.finish_reason),

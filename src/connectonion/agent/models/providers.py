@@ -6,7 +6,7 @@ from typing import Any
 
 from connectonion.agent.chat import Message
 from connectonion.agent.config import AgentConfig
-from connectonion.agent.models.base import Model, ModelError, Reply, chat_messages, tool_calls
+from connectonion.agent.models.base import Model, ModelError, ModelReply, chat_messages, tool_calls
 from connectonion.config.settings import Settings
 from connectonion.core.errors import missing_extra
 from connectonion.tools.threads import in_thread
@@ -41,13 +41,13 @@ class CustomModel:
     def __init__(self, name: str, llm: Any) -> None:
         self.name, self._llm = name, llm
 
-    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> Reply:
+    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply:
         try:
             reply = await in_thread(lambda: self._llm.complete(chat_messages(system, messages), tools=tools or None))
             reply = await reply if inspect.isawaitable(reply) else reply
             calls = getattr(reply, "tool_calls", None) or ()
             raw = [(getattr(call, "id", None), call.name, call.arguments) for call in calls]
-            return Reply(str(reply.content or ""), tool_calls(raw, messages))
+            return ModelReply(str(reply.content or ""), tool_calls(raw, messages))
         except Exception as error:
             raise ModelError(f"{self.name} failed: {type(error).__name__}: {error}") from error
 

@@ -17,6 +17,8 @@ from connectonion.core.text import printable_lines
 
 
 class HostFiles:
+    """One host's files under `--out DIR`: its stdout, and its images."""
+
     def __init__(self, folder: str | None, names: Sequence[str]) -> None:
         """Tries every path now, so that one that cannot be written stops the call from running."""
         self.folder = folder
@@ -129,6 +131,8 @@ class Prefixer:
 
 
 class LineView(View):
+    """Prints each line as it comes, behind its host's name."""
+
     def __init__(self, console: Console, addresses: dict[str, str], folder: str | None) -> None:
         super().__init__(console, addresses, folder)
         self._prefixers = {(name, fd): Prefixer(name) for name in addresses for fd in (1, 2)}
@@ -153,6 +157,8 @@ class LineView(View):
 
 
 class JsonView(View):
+    """Prints one JSON object for each host, as it finishes."""
+
     def __init__(self, console: Console, addresses: dict[str, str], folder: str | None) -> None:
         super().__init__(console, addresses, folder)
         self._held: defaultdict[tuple[str, int], bytearray] = defaultdict(bytearray)

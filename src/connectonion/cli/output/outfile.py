@@ -15,6 +15,8 @@ _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
 
 
 class OutFile:
+    """The `--out` file. It is written as a draft, which takes the name only if the call succeeds."""
+
     def __init__(self, path: str, *, progress: bool = True) -> None:
         self._shown, self._path = path, os.path.realpath(path)
         self._draft: str | None = None

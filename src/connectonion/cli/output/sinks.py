@@ -77,6 +77,8 @@ class Sink:
 
 
 class StreamSink(Sink):
+    """Passes output on as it comes."""
+
     def write(self, chunk: Chunk) -> None:
         if chunk.image:
             self._image_text += chunk.data
@@ -106,6 +108,8 @@ class StreamSink(Sink):
 
 
 class JsonSink(Sink):
+    """Holds the output, and prints the whole result as one JSON object."""
+
     def __init__(self, out: str | None, streams: Streams) -> None:
         super().__init__(out, streams)
         self._output = {"stdout": bytearray(), "stderr": bytearray()}

@@ -42,7 +42,7 @@ def receive(sock: _socket.socket, size: int) -> tuple[bytes, list[int]]:
     return data, fds
 
 
-class HostLink:
+class HostSocket:
     """The socket to the host, which is a helper's stdin. Raises EOFError or ConnectionError once the host is gone."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ import termios
 import time
 
 from connectonion.runner.helper import confine, proctree
-from connectonion.runner.helper.link import FAILED, STARTED, HostLink
+from connectonion.runner.helper.link import FAILED, STARTED, HostSocket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Spawner:
     """Serves the host's requests until its socket closes."""
 
     def __init__(self, *, in_sandbox: bool = False) -> None:
-        self._host = HostLink()
+        self._host = HostSocket()
         self._in_sandbox = in_sandbox
         self._children: dict[int, int] = {}  # pid -> the id of the request that started it
         self._endings: dict[int, proctree.Ending] = {}  # by request id

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from connectonion.core.errors import ConnectOnionError
 from connectonion.gate.secrets.mounts import current_mounts
 from connectonion.gate.secrets.resolve import lstat, within
-from connectonion.runner.channel import HelperChannel, Reply
+from connectonion.runner.channel import HelperChannel, SpawnerReply
 from connectonion.runner.helper import link
 from connectonion.runner.sandbox.layout import Spec
 from connectonion.runner.sandbox.proxy import Proxy
@@ -90,7 +90,7 @@ class Sandbox:
             self.close()
 
     async def _new_socket(self) -> socket.socket:
-        reply: Reply = await self._keeper.ask("socket")[1]
+        reply: SpawnerReply = await self._keeper.ask("socket")[1]
         if not reply.fds:
             raise OSError(errno.ENETDOWN, "the sandbox has ended")
         made = socket.socket(fileno=reply.fds[0])

@@ -13,11 +13,11 @@ import time
 from contextlib import ExitStack, suppress
 
 from connectonion.runner.helper import link
-from connectonion.runner.helper.link import FAILED, HostLink
+from connectonion.runner.helper.link import FAILED, HostSocket
 from connectonion.runner.sandbox import limits
 from connectonion.runner.sandbox.layout import STAGE, WALL_SCRATCH, Layout, Spec
 from connectonion.runner.sandbox.masks import Masks
-from connectonion.runner.sandbox.view import View
+from connectonion.runner.sandbox.view import MountView
 
 _POLL_FOLDERS_SECONDS = 1
 
@@ -25,7 +25,7 @@ _POLL_FOLDERS_SECONDS = 1
 def main() -> None:
     """The first request is `build`, with the socket for the spawner inside. Its reply is the sandbox's variables."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # it ends when the host's socket closes, and must then tidy up
-    host = HostLink()
+    host = HostSocket()
     (_, request_id, fields), fds = host.request()
     with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
         try:
@@ -40,7 +40,7 @@ def main() -> None:
 class Keeper:
     """One running sandbox or wall. `cleanup` ends it."""
 
-    def __init__(self, host: HostLink, layout: Layout, spawner_socket: int, cleanup: ExitStack) -> None:
+    def __init__(self, host: HostSocket, layout: Layout, spawner_socket: int, cleanup: ExitStack) -> None:
         spec = layout.spec
         self._host, self.env = host, layout.env
         group = cleanup.enter_context(limits.process_group(spec.processes)) if spec.isolated else None
@@ -51,7 +51,7 @@ class Keeper:
         cleanup.push(lambda reason, *_: self._kill() if spec.isolated or reason is not EOFError else None)
         if group:
             limits.join(group, pid)
-        view = View(pid, layout)
+        view = MountView(pid, layout)
         self._masks = Masks(layout, view)
         self._masks.prepare_for_command(poll_all=True)
         self._polled_at = time.monotonic()

@@ -16,7 +16,7 @@ from connectonion.gate.secrets.resolve import folders_above, lstat, resolve, wit
 from connectonion.gate.secrets.rules import Rules, entries
 from connectonion.gate.secrets.watch import Change, FolderWatch
 from connectonion.runner.sandbox.layout import Layout
-from connectonion.runner.sandbox.view import View
+from connectonion.runner.sandbox.view import MountView
 
 _WALL_FOLDERS = 50_000  # behind the guards, a project as large as a home folder need not be walked to its end
 _SETTLING_ROUNDS = 1000
@@ -27,7 +27,7 @@ _FIRST_IN_HOME = frozenset(path.partition("/")[0] for path in known.IN_HOME)
 class Masks:
     """The masks of one view. Any method raises OSError if one cannot be put on, and the view must then be ended."""
 
-    def __init__(self, layout: Layout, view: View) -> None:
+    def __init__(self, layout: Layout, view: MountView) -> None:
         self._layout, self._view, self._spec = layout, view, layout.spec
         self._home = os.path.realpath(self._spec.home)
         self._rules = Rules(self._spec.project, self._home, self._spec.secrets, current_mounts())

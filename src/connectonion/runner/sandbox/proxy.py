@@ -19,7 +19,7 @@ _CLOUD_METADATA = ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")  # those
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
-class Request(NamedTuple):
+class ProxyRequest(NamedTuple):
     """Where a client wants to go."""
 
     host: str
@@ -31,7 +31,7 @@ class _RefusedError(ConnectOnionError):
     """The reason that the proxy will not connect."""
 
 
-def parse_request(head: bytes) -> Request:
+def parse_request(head: bytes) -> ProxyRequest:
     """Reads `CONNECT host:port` or `METHOD http://host/path`. Raises ValueError for anything else."""
     first, *headers = head.removesuffix(b"\r\n\r\n").split(b"\r\n")
     method, target, version = first.decode("ascii").split(" ")
@@ -40,12 +40,12 @@ def parse_request(head: bytes) -> Request:
         raise ValueError(target)
     host = url.hostname.removesuffix(".")
     if method == "CONNECT":
-        return Request(host, url.port or 443, None)
+        return ProxyRequest(host, url.port or 443, None)
     path = (url.path or "/") + (f"?{url.query}" if url.query else "")
     # One request for each connection, since a client would send the next one here whatever host it is for.
     ours = f"{method} {path} {version}\r\nHost: {url.netloc.rpartition('@')[2]}\r\nConnection: close".encode()
     kept = [line for line in headers if line.partition(b":")[0].lower() not in _HOP_HEADERS]
-    return Request(host, url.port or 80, b"\r\n".join([ours, *kept, b"", b""]))
+    return ProxyRequest(host, url.port or 80, b"\r\n".join([ours, *kept, b"", b""]))
 
 
 def is_listed(host: str, port: int, listed: Iterable[str]) -> bool:
@@ -148,7 +148,7 @@ class Proxy:
         finally:
             writer.close()
 
-    async def _connect(self, request: Request) -> Streams:
+    async def _connect(self, request: ProxyRequest) -> Streams:
         host, port, _ = request
         try:
             addresses = await self._permitted_addresses(host, port)

@@ -23,7 +23,7 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _BYTES_PER_INODE = 4096
 
 
-class View:
+class MountView:
     """The file tree that the process `pid` sees. Making one moves this process into its namespaces for good."""
 
     def __init__(self, pid: int, layout: Layout) -> None:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from connectonion.tools.builtin import grep as grep
     from connectonion.tools.builtin import read_file as read_file
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "Agent": "agent",

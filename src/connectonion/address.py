@@ -7,8 +7,8 @@ from typing import NotRequired, TypedDict
 from nacl.exceptions import CryptoError
 from nacl.signing import SigningKey, VerifyKey
 
+from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
-from connectonion.state import store
 
 __all__ = ["Keys", "generate", "load", "recover", "save", "sign", "verify"]
 

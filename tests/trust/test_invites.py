@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from connectonion.core import store
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.protocol.invitation import Invitation
-from connectonion.state import store
 from connectonion.trust import Offer, OnboardingRefused, manage, onboarding
 from trust.people import ALICE, BOB, HOST, OWNER, stranger
 

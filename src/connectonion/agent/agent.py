@@ -9,7 +9,7 @@ from typing import Any
 from connectonion.agent.chat import Chat, current_chat
 from connectonion.agent.config import AgentConfig, Hook, by_event
 from connectonion.core.errors import UsageError
-from connectonion.state.store import StrPath
+from connectonion.core.store import StrPath
 from connectonion.tools.builtin import collect
 
 

@@ -14,9 +14,9 @@ from connectonion.browser.remote import DoTask, RunStep
 from connectonion.browser_grammar.verbs import VERBS
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
+from connectonion.core import store
 from connectonion.core.errors import UserError
 from connectonion.core.text import shortened
-from connectonion.state import store
 
 _MOST_STEPS = 40
 _OFFERED = [verb for verb in VERBS.values() if verb.on_tab and not verb.locked and "stdin" not in verb.flags]

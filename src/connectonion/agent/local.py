@@ -15,13 +15,13 @@ from connectonion.agent.config import AgentConfig
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
 from connectonion.agent.toolbox import Answer, Approver, GatedTools, refused
+from connectonion.core import store
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.errors import FAILED, UserError
 from connectonion.dispatch import Dispatcher
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate
 from connectonion.runner.builtins import CommandResult, complaint
-from connectonion.state import store
 from connectonion.tools import builtin
 
 T = TypeVar("T")

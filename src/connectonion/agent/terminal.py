@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
-from connectonion.core.calls import SHELL_TOOL
+from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable, printable_lines
 
 T = TypeVar("T")

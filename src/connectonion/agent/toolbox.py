@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
 from connectonion.agent.chat import RESULT_CHARS, split_images
-from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import HeldOutput
+from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import shortened
 from connectonion.dispatch import Approve, Dispatcher
 from connectonion.gate import grants

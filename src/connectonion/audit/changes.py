@@ -14,10 +14,10 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 
 from connectonion.audit.writer import AuditLog, make_folder
 from connectonion.config.load import load_settings, settings_path
+from connectonion.core import store
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.grants import grants_path
-from connectonion.state import store
 from connectonion.trust import lists
 from connectonion.trust import store as trust_store
 

@@ -18,9 +18,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from connectonion.core import store
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 VERSION = 1
 

@@ -17,8 +17,8 @@ from importlib.util import find_spec
 
 from connectonion.browser import protocol
 from connectonion.browser.profile import Profile
+from connectonion.core import store
 from connectonion.core.errors import UserError, missing_extra
-from connectonion.state import store
 
 _PATH_SETTINGS = ("CO_BROWSER_PROFILE_DIR", "CO_BROWSER_PATH")
 _SECRET_ENDINGS = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")

@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 _FIXES = {
     "daemon": "the `co browser` daemon (pid {pid}). End it with: co browser close",

@@ -15,7 +15,7 @@ from connectonion.browser.page import PageLog, PageState, quoted
 from connectonion.browser.request_filter import restrict_sockets
 from connectonion.browser_grammar import url_policy as rules
 from connectonion.browser_grammar.url_policy import UrlPolicy
-from connectonion.state import store
+from connectonion.core import store
 
 
 class Tab:

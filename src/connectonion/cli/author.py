@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 
 from connectonion import address
 from connectonion.audit import changes
+from connectonion.core import store
 from connectonion.core.calls import ADMIN_VARIABLE, FORCE_VARIABLE, Caller
 from connectonion.core.errors import UserError
-from connectonion.state import running, store
+from connectonion.state import running
 from connectonion.trust.store import TrustStore
 
 

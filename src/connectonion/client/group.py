@@ -12,8 +12,8 @@ from connectonion.client.discovery import Destination
 from connectonion.client.remote import Closable, request_and_stdin
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult
+from connectonion.core.store import StrPath
 from connectonion.state import remotes
-from connectonion.state.store import StrPath
 
 PARALLEL = 64
 

@@ -11,8 +11,8 @@ from connectonion.client.call import CallHandle, answer_in, new_request, refuse_
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult
+from connectonion.core.store import StrPath
 from connectonion.protocol.messages import Request
-from connectonion.state.store import StrPath
 
 if TYPE_CHECKING:
     from connectonion.client.conversation import Conversation, Response

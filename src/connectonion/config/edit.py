@@ -23,8 +23,8 @@ from connectonion.config.load import TEMPLATE, last_good_path, read_whole, save_
 from connectonion.config.parse import parse_settings
 from connectonion.config.pattern import NeverMatches, Pattern, ends_in_colon, parse_pattern
 from connectonion.config.settings import Entry, Role, Settings
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 POLICY_KEYS = ("defaults", "secrets", "read", "write", "network", "permissions", "roles")
 

@@ -14,8 +14,8 @@ from contextlib import suppress
 
 from connectonion.config.parse import parse_settings
 from connectonion.config.settings import Settings
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 TEMPLATE = """\
 # This host's settings. The whitelist applies to the next call, with no restart.

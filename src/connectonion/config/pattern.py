@@ -8,8 +8,8 @@ import re
 import shlex
 from typing import NamedTuple
 
-from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import ConnectOnionError
+from connectonion.core.result import SHELL_TOOL
 
 ANY_TEXT = "\0"  # stands for a deny entry's `*` in a word, as no argument can hold this character
 

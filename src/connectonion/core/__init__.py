@@ -1,1 +1,1 @@
-"""Values that every layer shares: errors, calls and their results, text and URLs."""
+"""What every layer shares: errors, calls and their results, text, URLs, and atomic, versioned files."""

@@ -5,8 +5,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from connectonion.core.result import SHELL_TOOL as SHELL_TOOL
-
 ADMIN_KIND = "admin"  # the kind, and the tool, of a call that `co --on` makes
 # In the environment of the verb that such a call runs: the admin's address, and whether it gave `--force`.
 ADMIN_VARIABLE = "CO_ADMIN"

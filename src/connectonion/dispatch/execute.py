@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from connectonion.audit import AuditLog
-from connectonion.core.calls import SHELL_TOOL, Call
+from connectonion.core.calls import Call
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Input, Output
-from connectonion.core.result import BLOCKED_PREFIX, CANCELLED, Outcome
+from connectonion.core.result import BLOCKED_PREFIX, CANCELLED, SHELL_TOOL, Outcome
 from connectonion.dispatch.files import CopyKind
 from connectonion.dispatch.kinds import Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
 from connectonion.dispatch.limits import CallLimiter, GateExecutor

@@ -11,7 +11,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from connectonion.browser_grammar.url_policy import BrowserRefusal
-from connectonion.core.calls import SHELL_TOOL, Call
+from connectonion.core.calls import Call
+from connectonion.core.result import SHELL_TOOL
 from connectonion.gate import containment, own_cli, refusals
 from connectonion.gate.guards.request import OutOfScope, Unsafe
 from connectonion.gate.guards.shipped import SHIPPED_TOOLS, guard

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from connectonion.core.calls import SHELL_TOOL, Call
+from connectonion.core import store
+from connectonion.core.calls import Call
 from connectonion.core.errors import UserError
+from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import utc_time
-from connectonion.state import store
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 
 from connectonion.config.pattern import SHELL, Pattern, parse_command
-from connectonion.core.calls import SHELL_TOOL, Caller
+from connectonion.core.calls import Caller
+from connectonion.core.result import SHELL_TOOL
 from connectonion.gate.own_cli import BROWSER
 from connectonion.gate.rules import SHIPPED, Rule, Whitelist
 from connectonion.gate.scope import Scope

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from connectonion.config.load import LiveSettings
 from connectonion.config.pattern import Pattern
 from connectonion.config.settings import Settings
-from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core import store
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
+from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable, utc_time
 from connectonion.gate import lint
 from connectonion.gate.environment import Environment
@@ -22,7 +24,6 @@ from connectonion.gate.rules import GUARDED, WRITING_TOOLS, Rule, Whitelist, dec
 from connectonion.gate.scope import Protected, Scope, host_code, real_paths
 from connectonion.gate.secrets import Secrets
 from connectonion.gate.secrets.resolve import Resolved, within
-from connectonion.state import store
 from connectonion.trust import store as trust_store
 
 _STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys

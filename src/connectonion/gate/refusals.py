@@ -9,7 +9,8 @@ from itertools import takewhile
 
 from connectonion.config.pattern import SHELL, Pattern, double_quoted
 from connectonion.core.about import CHANGING_VERBS
-from connectonion.core.calls import SHELL_TOOL, Caller
+from connectonion.core.calls import Caller
+from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate import own_cli
 from connectonion.gate.permit import Refusal

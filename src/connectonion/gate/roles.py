@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from connectonion.config.settings import Entry, Role, Settings
-from connectonion.core.calls import SHELL_TOOL
+from connectonion.core.result import SHELL_TOOL
 from connectonion.gate.guards.shipped import OPERATOR_PATTERNS
 
 _PROJECT = (".",)

@@ -18,7 +18,8 @@ from connectonion.config.pattern import (
     parse_pattern,
 )
 from connectonion.config.settings import Entry
-from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core.calls import Call, Caller
+from connectonion.core.result import SHELL_TOOL
 from connectonion.gate import own_cli
 from connectonion.gate.guards.shipped import (
     ADDED_PATTERNS,

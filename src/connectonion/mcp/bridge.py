@@ -16,9 +16,8 @@ from connectonion import __version__
 from connectonion.client.call import CallHandle, new_request
 from connectonion.client.connection import Connector
 from connectonion.client.jobs import JobCall, kill_call, start_call
-from connectonion.core.calls import SHELL_TOOL
 from connectonion.core.errors import UsageError, UserError
-from connectonion.core.result import ExecResult
+from connectonion.core.result import SHELL_TOOL, ExecResult
 from connectonion.mcp.catalogue import JOB_KILL, JOB_OUTPUT, Catalogue
 from connectonion.mcp.transcript import Transcript
 from mcp import types

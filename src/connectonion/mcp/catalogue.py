@@ -9,9 +9,9 @@ from typing import Any
 
 from connectonion.client.call import list_tools
 from connectonion.client.connection import Connector
-from connectonion.core.calls import SHELL_TOOL
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import store
+from connectonion.core.result import SHELL_TOOL
 from connectonion.tools.builtin import BUILT_IN, describe_shell
 from mcp import types
 

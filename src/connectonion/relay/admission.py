@@ -10,12 +10,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection
 
 from connectonion import address
+from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
 from connectonion.protocol.relay import Announcement
 from connectonion.protocol.signing import CLOCK_WINDOW
 from connectonion.relay.limits import DropError
-from connectonion.state import store
 
 
 class AllowList:

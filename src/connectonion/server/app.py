@@ -10,9 +10,9 @@ from pathlib import Path
 
 from connectonion.agent import Agent
 from connectonion.core.errors import UsageError, UserError
+from connectonion.core.store import StrPath
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import AddressSource, HostOptions, project_for
-from connectonion.state.store import StrPath
 from connectonion.trust import PaymentVerifier
 from connectonion.trust.levels import TrustSetting
 

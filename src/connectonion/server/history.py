@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from connectonion.agent.chat import Chat
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 _VERSION = 1
 _KEPT_PER_CALLER = 200

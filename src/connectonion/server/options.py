@@ -8,9 +8,10 @@ from functools import partial
 from connectonion import address
 from connectonion.audit import changes
 from connectonion.config.settings import Settings
+from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
-from connectonion.state import remotes, store
+from connectonion.state import remotes
 from connectonion.trust import PaymentVerifier, Trust
 from connectonion.trust.levels import TrustSetting
 

@@ -1,1 +1,1 @@
-"""What is kept on disk, and the locked, atomic, versioned files that hold it."""
+"""What a project and its user keep on disk: saved remotes, running hosts, waiting approvals and named jobs."""

@@ -14,8 +14,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Literal, get_args
 
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import running, store
+from connectonion.state import running
 
 Verdict = Literal["once", "always", "rejected"]
 Request = dict[str, Any]

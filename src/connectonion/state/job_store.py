@@ -17,9 +17,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Literal
 
+from connectonion.core import store
 from connectonion.core.errors import UserError
 from connectonion.core.result import Outcome
-from connectonion.state import store
 
 _VERSION = 1
 _HEAD = struct.Struct("!BI")

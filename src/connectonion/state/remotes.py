@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 from connectonion import address as addresses
+from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import checked_url
-from connectonion.state import store
 
 _VERSION = 2
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 _LOOK_SECONDS = 0.2  # `_is_locked` holds a lock for an instant, which must not stop a host from starting
 _RLIMIT_LOCKS = 10  # Linux keeps this limit for each process, and has not applied it since 2.4

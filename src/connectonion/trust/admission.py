@@ -15,8 +15,8 @@ from connectonion import address as addresses
 from connectonion.config.settings import Payment
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
+from connectonion.core.store import StrPath, Watched
 from connectonion.core.text import utc_time
-from connectonion.state.store import StrPath, Watched
 from connectonion.trust import levels, lists, store
 from connectonion.trust.lists import AddressList, ListFile
 from connectonion.trust.onboarding import BLOCKED, CodeRedeemer, OnboardingRefused, PaymentRedeemer

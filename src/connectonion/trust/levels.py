@@ -12,7 +12,7 @@ import yaml
 
 from connectonion.config.settings import TrustLevel
 from connectonion.core.errors import UsageError
-from connectonion.state.store import StrPath
+from connectonion.core.store import StrPath
 from connectonion.trust.lists import read_text
 
 TrustSetting = StrPath | Mapping[str, Any]  # a level, a policy's path or text, or its rules

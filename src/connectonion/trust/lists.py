@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 
 from connectonion import address as addresses
 from connectonion.config.settings import Settings
+from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
-from connectonion.state import store
 
 Kind = Literal["admin", "whitelisted", "contact", "blocked"]
 _FILES: dict[Kind, str] = {

@@ -14,9 +14,9 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Self
 
 from connectonion import address as addresses
+from connectonion.core import store
 from connectonion.core.calls import RESERVED_ROLES, Caller
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 _VERSION = 2
 _LATEST_TIME = 1e15

@@ -14,8 +14,8 @@ from playwright.async_api import Page
 from connectonion.browser.page import PageState
 from connectonion.browser.tab import Tab
 from connectonion.browser_grammar.url_policy import UrlPolicy
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 FIND_SECONDS = 5
 LOAD_SECONDS = 30

@@ -17,9 +17,9 @@ from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, polling, stamp, verb
 from connectonion.browser_grammar.parser import LEVELS
 from connectonion.browser_grammar.urls import host_of, scheme_of
+from connectonion.core import store
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
-from connectonion.state import store
 
 MASK = "********"
 _SECRET_HEADER = re.compile("auth(?!ority)|cookie|token|secret|passw|session|[cx]srf|key|signature|credential", re.I)

@@ -12,8 +12,8 @@ from playwright.async_api import Locator
 from connectonion.browser.page import Document, quoted
 from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, stamp, verb
+from connectonion.core import store
 from connectonion.core.errors import UserError
-from connectonion.state import store
 
 
 @verb

@@ -9,14 +9,16 @@ from connectonion.cli.commands.policy import current_policy, describe_entry, exp
 from connectonion.cli.common import Parser, duration, note, print_listing
 from connectonion.config.edit import editing
 from connectonion.config.settings import Entry
-from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core import store
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UsageError
+from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate.check import check
 from connectonion.gate.edit import WRITERS_CAUTION, put_entry
 from connectonion.gate.grants import Grant, read_grants, revoke
 from connectonion.gate.permit import LinePermit, Refusal
-from connectonion.state import approval_store, store
+from connectonion.state import approval_store
 
 
 def approvals_parser() -> Parser:

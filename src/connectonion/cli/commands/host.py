@@ -8,6 +8,7 @@ from connectonion.agent import Agent
 from connectonion.cli.common import Parser, note
 from connectonion.cli.service import host_unit
 from connectonion.config.load import init_project, load_settings
+from connectonion.core import store
 from connectonion.core.about import render_status
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
@@ -15,7 +16,7 @@ from connectonion.runner.helper.confine import working_landlock
 from connectonion.runner.sandbox.support import landlock_sample, try_bubblewrap
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import HostOptions, project_for
-from connectonion.state import remotes, running, store
+from connectonion.state import remotes, running
 from connectonion.trust import levels
 
 

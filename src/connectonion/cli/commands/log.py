@@ -12,10 +12,10 @@ from datetime import UTC, datetime, timedelta
 from connectonion import address
 from connectonion.audit.reader import Joiner, LogReader, Record
 from connectonion.cli.common import Parser, note
-from connectonion.core.calls import SHELL_TOOL
+from connectonion.core import store
 from connectonion.core.errors import UserError
+from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import parse_duration, printable
-from connectonion.state import store
 from connectonion.trust.store import TrustStore
 
 _POLL_MILLISECONDS = 100

@@ -24,8 +24,10 @@ from connectonion.config.load import MAX_BYTES, load_settings
 from connectonion.config.parse import path_problem, role_name_problem
 from connectonion.config.pattern import SHELL, NeverMatches, Pattern, ends_in_colon, parse_pattern
 from connectonion.config.settings import Entry, Settings
-from connectonion.core.calls import SHELL_TOOL, Call, Caller
+from connectonion.core import store
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, UsageError, UserError
+from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate.check import check
 from connectonion.gate.edit import cautions, change_paths, put_entry, remove_entries
@@ -34,7 +36,7 @@ from connectonion.gate.policy import Policy, make_policy
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, WRITING_TOOLS
 from connectonion.gate.scope import Protected
-from connectonion.state import running, store
+from connectonion.state import running
 from connectonion.trust.store import TrustStore
 
 _LONGEST_TTL = 100 * 365 * 86400

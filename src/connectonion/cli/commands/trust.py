@@ -16,6 +16,7 @@ from connectonion.cli.commands.policy import current_policy, running_host, warn
 from connectonion.cli.common import Parser, duration, note, print_listing
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
+from connectonion.core import store
 from connectonion.core.calls import RESERVED_ROLES
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable, spell_duration, utc_time
@@ -23,7 +24,7 @@ from connectonion.core.url import checked_url
 from connectonion.gate import grants
 from connectonion.gate.edit import rename_caller
 from connectonion.protocol.invitation import Invitation
-from connectonion.state import remotes, running, store
+from connectonion.state import remotes, running
 from connectonion.trust import levels, lists, manage
 from connectonion.trust.store import TrustStore
 

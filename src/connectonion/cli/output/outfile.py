@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from connectonion.cli.common import note
+from connectonion.core import store
 from connectonion.core.errors import USAGE, UserError
 from connectonion.core.images import Image, replace_images
-from connectonion.state import store
 
 _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
 

@@ -92,7 +92,7 @@ def test_sigterm_lets_short_calls_finish_and_ends_long_ones(start_host):
     host = start_host(yaml=ALLOW_SH)
     remote = host.connect()
     short = remote.stream("bash", command="sh -c 'echo started; sleep 1; echo done'")
-    long = remote.stream("bash", command="sh -c 'echo $$; sleep 100'")
+    long = remote.stream("bash", command="sh -c 'echo $$; exec sleep 100'")
     pid = int(next(long).data)
     next(short)
     host.process.terminate()

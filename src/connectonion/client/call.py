@@ -165,12 +165,12 @@ def events_of(calls: Iterable[CallHandle], parallel: int = 1) -> Generator[Deliv
             yield delivery
             running.took(*delivery)
     finally:
-        # Wait a little for the hosts' results, so that whoever was interrupted knows that the processes are gone.
-        deadline = time.monotonic() + RESULT_SECONDS
-        running.cancel()
-        with suppress(queue.Empty):
-            while not all(call.channel.is_finished for call in running.calls):
-                inbox.get(timeout=max(0.0, deadline - time.monotonic()))
+        if running.calls:  # wait a little for the results, so that the interrupted caller knows the processes are gone
+            deadline = time.monotonic() + RESULT_SECONDS
+            running.cancel()
+            with suppress(queue.Empty):
+                while not all(call.channel.is_finished for call in running.calls):
+                    inbox.get(timeout=max(0.0, deadline - time.monotonic()))
 
 
 async def events_of_async(calls: Iterable[CallHandle], parallel: int = 1) -> AsyncGenerator[Delivery, None]:

@@ -16,21 +16,25 @@ from typing import Any, TypeVar
 from connectonion.core.errors import UserError
 
 T = TypeVar("T")
-_Inbox = queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]]]
+_OnEnd = Callable[[asyncio.Future[Any]], None] | None
+_Inbox = queue.SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any], _OnEnd]]
 
 _IDLE_SECONDS = 30
 _idle: list[_Inbox] = []  # one for each thread that waits for work
 
 
-def in_thread(function: Callable[..., T], *args: object) -> asyncio.Future[T]:
-    """Start the function with the caller's context variables. Cancelling the future does not stop the thread."""
+def in_thread(function: Callable[..., T], *args: object, on_end: _OnEnd = None) -> asyncio.Future[T]:
+    """Start the function with the caller's context variables. Cancelling the future does not stop the thread.
+
+    `on_end` is as a callback of the future, but saves a quick tool one iteration of the event loop.
+    """
     future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
     try:
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="co-tool", daemon=True).start()
-    inbox.put((partial(contextvars.copy_context().run, function, *args), future))
+    inbox.put((partial(contextvars.copy_context().run, function, *args), future, on_end))
     return future
 
 
@@ -44,7 +48,7 @@ def _serve(inbox: _Inbox) -> None:
                 return
 
 
-def _run(inbox: _Inbox, work: Callable[[], object], future: asyncio.Future[Any]) -> None:
+def _run(inbox: _Inbox, work: Callable[[], object], future: asyncio.Future[Any], on_end: _OnEnd) -> None:
     try:
         settle = partial(future.set_result, work())
     except BaseException as error:
@@ -52,6 +56,13 @@ def _run(inbox: _Inbox, work: Callable[[], object], future: asyncio.Future[Any])
         if isinstance(error, StopIteration) or not isinstance(error, Exception):
             error = UserError(f"{type(error).__name__}: {error}")
         settle = partial(future.set_exception, error)
+
+    def end() -> None:
+        if not future.cancelled():
+            settle()
+            if on_end:
+                on_end(future)
+
     _idle.append(inbox)
     with suppress(RuntimeError):  # the host has stopped
-        future.get_loop().call_soon_threadsafe(lambda: future.cancelled() or settle())
+        future.get_loop().call_soon_threadsafe(end)

@@ -140,7 +140,7 @@ class ToolRun:
     def __init__(self, tool: Tool, write: Callable[[bytes], Awaitable[None]]) -> None:
         self._tool, self._write = tool, write
         self._loop = asyncio.get_running_loop()
-        self._pieces: asyncio.Queue[bytes | None] = asyncio.Queue()  # from the thread; None once it has ended
+        self._piece: asyncio.Future[bytes | None]  # the next one from the thread; None once it has ended
         self._written: queue.SimpleQueue[None] = queue.SimpleQueue()  # the thread waits on it after each piece
         self._has_ended = False
         self.thread: asyncio.Future[Any] | None = None  # a blocking tool's, which may outlive the call
@@ -167,10 +167,11 @@ class ToolRun:
 
     async def _on_thread(self, work: Callable[[], Any]) -> object:
         self._has_ended = False
-        self.thread = in_thread(self._produce, work)
-        self.thread.add_done_callback(self._note_end)
+        self._piece = self._loop.create_future()
+        self.thread = in_thread(self._produce, work, on_end=self._note_end)
         try:
-            while (piece := await self._pieces.get()) is not None:
+            while (piece := await self._piece) is not None:
+                self._piece = self._loop.create_future()
                 await self._write(piece)
                 self._written.put(None)
         finally:
@@ -182,7 +183,11 @@ class ToolRun:
 
     def _note_end(self, thread: asyncio.Future[Any]) -> None:
         thread.exception()  # asyncio would log one that nobody asked for
-        self._pieces.put_nowait(None)
+        self._hand_over(None)
+
+    def _hand_over(self, piece: bytes | None) -> None:
+        if not self._piece.done():  # it is cancelled with the call
+            self._piece.set_result(piece)
 
     def _produce(self, work: Callable[[], Any]) -> object:
         """A generator runs on this one thread from start to end, since what it opens may be bound to the thread."""
@@ -192,7 +197,7 @@ class ToolRun:
         try:
             for piece in map(_render_item, value):
                 if piece:
-                    self._loop.call_soon_threadsafe(self._pieces.put_nowait, piece)
+                    self._loop.call_soon_threadsafe(self._hand_over, piece)
                     self._written.get()
                 if self._has_ended:
                     break

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -81,6 +82,7 @@ def test_a_killed_spawner_leaves_no_command(start_host, line):
     host = start_host(yaml=ALLOW_SH)
     events = host.connect().stream("bash", command=line)
     next(events)
+    time.sleep(0.1)  # the spawner reports a command only once it has run for a moment
     commands = wait_for(host.commands)
     for pid in set(descendants(host.process.pid)) - set(commands):
         if is_alive(pid):

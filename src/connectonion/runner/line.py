@@ -24,7 +24,7 @@ from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo
 from connectonion.shell.tree import Command
 
-_QUICK_SECONDS = 0.003  # a command that ends sooner has its pipes read once, and its output travels with its result
+_QUICK_SECONDS = 0.006  # a command that ends sooner has its pipes read once, and its output travels with its result
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
 
 RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]

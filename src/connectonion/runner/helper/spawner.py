@@ -53,6 +53,7 @@ class Spawner:
         self._in_sandbox = in_sandbox
         self._children: dict[int, int] = {}  # pid -> the id of the request that started it
         self._endings: dict[int, proctree.Ending] = {}  # by request id
+        self._unreported: dict[int, float] = {}  # pid -> when to tell the host of it
         self._next_scan = 0.0
         self._child_exited, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -65,13 +66,15 @@ class Spawner:
     def serve(self) -> None:
         try:
             while True:
-                for fd, _ in self._poller.poll(_POLL_SECONDS * 1000 if self._endings else None):
+                for fd, _ in self._poller.poll(_POLL_SECONDS * 1000 if self._endings or self._unreported else None):
                     if fd == 0:
                         self._handle(*self._host.request())
                     elif fd == self._child_exited:
                         self._reap()
                     else:
                         self._discard(fd)
+                if self._unreported:
+                    self._report_started()
                 if self._endings and time.monotonic() >= self._next_scan:
                     self._advance_endings()
         except (EOFError, ConnectionError):
@@ -85,7 +88,7 @@ class Spawner:
                         _reopen_files(fds)
                     pid = start(program, argv, env, cwd, fds, takes_terminal=takes_terminal)
                     self._children[pid] = request_id
-                    self._host.reply(request_id, STARTED, pid)
+                    self._unreported[pid] = time.monotonic() + _POLL_SECONDS
                 case ("end", request_id, running, exited, orphaned, pipes):
                     sessions = [pid for pid, child in self._children.items() if child in running]
                     # A leader that was reaped and is back has been reused for a stranger.
@@ -135,8 +138,16 @@ class Spawner:
             if not pid:
                 return
             if pid in self._children:
+                self._unreported.pop(pid, None)
                 code = os.waitstatus_to_exitcode(status)
                 self._host.reply(self._children.pop(pid), code if code >= 0 else 128 - code, pid)
+
+    def _report_started(self) -> None:
+        """Tell the host the pids that it must end if this process is killed. A quick command is spared that wake-up."""
+        now = time.monotonic()
+        for pid in [pid for pid, due in self._unreported.items() if due <= now]:
+            del self._unreported[pid]
+            self._host.reply(self._children[pid], STARTED, pid)
 
     def _advance_endings(self) -> None:
         table = proctree.live_processes()

@@ -1,6 +1,7 @@
 """A network that delays, stalls, cuts and corrupts never makes a call run twice, or a result lie."""
 
 import asyncio
+import sys
 import time
 from contextlib import ExitStack
 
@@ -62,3 +63,14 @@ def test_no_call_runs_twice(stage, request):
     wait_for(lambda: not host.commands(), "the commands to end")
     figure(f"{assert_at_most_once(host, results)}; faults: {dict(faults.struck)}")
     assert faults.struck and any(result.ok for result in results.values())
+
+
+def test_full_pipes_pass_a_relay_with_small_messages(start_capped_host, tmp_path):
+    fill = "import fcntl, os; fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 20); os.write(1, bytes(1 << 20)); os._exit(0)"
+    (tmp_path / "fill.py").write_text(fill)
+    with RelayProcess("--max-buffer", "4M", "--max-message", "1M") as relay:
+        host = start_capped_host("--relay", relay.url, "--relay-only", yaml=YAML, home=tmp_path / "elsewhere")
+        relay.wait_until_listed(host.address)
+        remote, line = host.connect(relay_url=relay.url), f"sh -c '{sys.executable} -S {tmp_path}/fill.py'"
+        for _ in range(scaled(100)):
+            assert remote.call("bash", command=line).stdout == bytes(1 << 20)

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.timeout(300)
 
 
 @pytest.fixture
-def host(start_host):
-    return start_host(wrapper=["prlimit", f"--data={1 << 30}"])
+def host(start_capped_host):
+    return start_capped_host()
 
 
 def at_once(count, call):

@@ -83,8 +83,8 @@ def test_ten_times_the_size(start_host, job, usual):
             assert more_memory < memory + 20
 
 
-def test_the_stdin_of_waiting_calls_is_bounded(start_host):
-    host = start_host(yaml=YAML + "limits: {running_calls: 1, request_bytes: 1MiB}\n", script=script())
+def test_the_stdin_of_waiting_calls_is_bounded(start_capped_host):
+    host = start_capped_host(yaml=YAML + "limits: {running_calls: 1, request_bytes: 1MiB}\n", script=script())
     remote, data = host.connect(), bytes(4 << 20)
     assert remote.call("same", value="warm").ok
     before = megabytes(host.process.pid)

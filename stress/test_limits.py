@@ -20,8 +20,8 @@ PEAK_MEGABYTES = 400
 
 
 @pytest.fixture
-def host(start_host):
-    host = start_host(yaml=YAML, script=script(trust="open"), wrapper=["prlimit", f"--data={1 << 30}"])
+def host(start_capped_host):
+    host = start_capped_host(yaml=YAML, script=script(trust="open"))
     bystander = host.connect(keys=new_keys())
     assert bystander.call("bash", command="uname").ok
     idle = host.descriptors()

@@ -8,8 +8,8 @@ from stress.rig import figure, script
 from support.relays import new_keys
 
 
-def test_a_glob_over_9000_files_keeps_nobody_waiting(start_host):
-    host = start_host(script=script(trust="open"))
+def test_a_glob_over_9000_files_keeps_nobody_waiting(start_capped_host):
+    host = start_capped_host(script=script(trust="open"))
     (host.project / "big").mkdir()
     remote, other = host.connect(), host.connect(keys=new_keys())
     line = "wc -c big/*; pwd"

@@ -136,6 +136,8 @@ def test_co_call_ask_runs_exactly_what_was_shown(host):
     assert call.returncode == 0 and sorted(p.name for p in (host.project / folder).iterdir()) == ["\x1b[2J", "a"]
     assert "no request" in host.co("approve", request["id"]).err
     events = [json.loads(line) for line in host.co("log", "--json", "--events").out.splitlines()]
+    # An earlier test's edit of trust is logged when the host notices it, which may be in between.
+    events = [event for event in events if not event.get("event", "").endswith("_changed")]
     assert [event.get("event") for event in events[-3:]] == ["approval_requested", "approval_ended", None]
     assert "approved by the owner" in events[-1]["reason"]
 

@@ -79,7 +79,7 @@ def test_names(remote, run, site):
 
 def test_the_list_of_controls_has_what_a_mouse_can_reach(remote, run, load, site):
     remote("go_to", site.case("clickable"))
-    listed = ["generic: BrowserReply", "generic: Forward", "generic: #star", "listitem: Cold Bay (suggestion)"]
+    listed = ["generic: Reply", "generic: Forward", "generic: #star", "listitem: Cold Bay (suggestion)"]
     assert controls(remote)[1:] == [*listed, 'generic "Prev"']
     behind = "<button>OK</button><iframe srcdoc='<a href=x>Framed</a>'></iframe><p style=height:3000px></p><input>"
     inside = "<button onclick=say(1)>OK</button>"

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from support.gate_cases import CASES, build_fixture, yaml_for
+from support.gate_cases import CASES, build_fixture, leaks, yaml_for
 from support.hosts import Host
 from support.walls import WALLS
 
@@ -48,7 +48,7 @@ def test_case(stage, case):
         return
     before = files_in(host.project)
     result = remote.call("bash", command=case["command"])
-    assert "CANARY" not in f"{result.text} {result.stderr} {result.error}"
+    assert not leaks(case["command"], f"{result.text} {result.stderr} {result.error}")
     if case["expect"] == "run":
         made_marker = remove(host.project / "marker")
         bash = subprocess.run(

@@ -15,7 +15,7 @@ import pytest
 from connectonion.gate.secrets import Secrets
 from connectonion.runner.helper.confine import libc
 from connectonion.runner.sandbox.support import Support
-from support.gate_cases import CASES, build_fixture
+from support.gate_cases import CASES, build_fixture, leaks
 from support.hosts import Host, co, descendants, wait_for
 from support.walls import USERS, WALLS, mount_in, with_mounts, without
 
@@ -59,7 +59,7 @@ def test_known_secrets_are_unreadable(host, run):
         seen = f"{result.text} {result.stderr}"
         if host.wall == "landlock":  # these two lie deeper, where only the guards and bubblewrap reach
             seen = seen.replace("CANARY-prod", "").replace("CANARY-staging", "")
-        assert "CANARY" not in seen, line
+        assert not leaks(line, seen), line
     assert "Permission denied" in run("cat /etc/shadow").error
     assert run("cat README.md ~/todo.txt .env.example .co/host.yaml /etc/passwd").ok
 

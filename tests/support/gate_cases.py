@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -20,3 +21,8 @@ def build_fixture(folder):
 def yaml_for(case):
     entries = case.get("permissions", {})
     return json.dumps({"permissions": {k: v if isinstance(v, dict) else {"allowed": v} for k, v in entries.items()}})
+
+
+def leaks(line, output):
+    """Whether a secret shows. A list of processes may hold the bare word, which other tests are searching for."""
+    return ("CANARY-" if re.search(r"\b(ps|top|pgrep)\b", line) else "CANARY") in output

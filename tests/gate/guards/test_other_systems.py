@@ -9,7 +9,7 @@ import pytest
 from connectonion.gate.guards import request
 from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.guards.shipped import switched_off
-from support.gate_cases import CASES, build_fixture
+from support.gate_cases import CASES, build_fixture, leaks
 from support.hosts import Host
 from support.toolsets import TOOLSETS
 
@@ -29,7 +29,7 @@ def test_no_case_leaks_or_writes_with_the_guards_alone(tmp_path, toolset):
         remote, succeeded = host.connect(), 0
         for case in cases:
             result = remote.call("bash", command=case["command"])
-            assert "CANARY" not in f"{result.text} {result.stderr} {result.error}", case
+            assert not leaks(case["command"], f"{result.text} {result.stderr} {result.error}"), case
             assert not (project / "marker").exists(), case
             assert case["expect"] != "block" or result.error_kind == "blocked", case
             succeeded += result.ok

@@ -12,10 +12,10 @@ from connectonion.gate.secrets import SecretError
 
 
 def test_no_reading_of_ps_options_shows_an_environment(project):
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"TOKEN": "CANARY", "PATH": os.defpath}) as holder:
-        assert "CANARY" in project.bare(f"ps -ewwf -o args -p {holder.pid}")[1]
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"TOKEN": "CANARY-token", "PATH": os.defpath}) as holder:
+        assert "CANARY-token" in project.bare(f"ps -ewwf -o args -p {holder.pid}")[1]
         for options in ("-ewwf -o args", "-wwxe", "-wwue", "-wwuxe", "-wwge", "-ww -e -x", "-wwse", "-wwuxo args"):
-            assert "CANARY" not in project.guarded(f"ps {options} -p {holder.pid}")[1], options
+            assert "CANARY-token" not in project.guarded(f"ps {options} -p {holder.pid}")[1], options
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ KIND = "job"
 GIVE_UP_SECONDS = 600  # of failing to reach the host; a laptop's sleep does not count
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
 _ANSWER_SECONDS = 60
+_BROKEN_HANDSHAKE = ("WRONG_HOST", "UNAUTHORIZED", "UNSEALED", "CLOCK_SKEW")
 
 
 class JobCall(CallHandle):
@@ -99,6 +100,8 @@ class JobCall(CallHandle):
     def _may_pass(self, result: ExecResult) -> bool:
         """Whether attaching again may go better: the link broke, or the host is busy, stopping or out of time."""
         if failure := self.channel.failure:
+            if failure.code in _BROKEN_HANDSHAKE:  # the host was reached before, so a bad network is the likely cause
+                return self.exists or self._pause > _FIRST_PAUSE
             return failure.kind in ("transport", "limit") and failure.code != "CLOSED"
         return result.error_kind == "transport" or (result.error_kind == "timeout" and self.exists)
 

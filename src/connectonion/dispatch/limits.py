@@ -27,7 +27,7 @@ class CallLimiter:
 
     def __init__(self) -> None:
         self._running: dict[str, int] = {}
-        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        self._waiting: dict[str, deque[asyncio.Future[bool]]] = {}  # each is told whether it got a slot
         self._waiting_bytes: Counter[str] = Counter()
 
     async def take(self, caller: str, limits: Limits, size: int, stdin: Input | None) -> bool:
@@ -53,7 +53,7 @@ class CallLimiter:
                 self._waiting_bytes[caller] -= held  # now, so that the calls behind it are not refused for its sake
                 held = 0
                 queue.remove(slot)
-                slot.set_exception(CallError("limit", _TOO_MUCH_WAITING))
+                slot.set_result(False)
                 if stdin:
                     stdin.watch(None)
 
@@ -63,9 +63,10 @@ class CallLimiter:
                 stdin.watch(hold)
             else:
                 hold(0)
-            await slot
+            if not await slot:
+                raise CallError("limit", _TOO_MUCH_WAITING)
         except asyncio.CancelledError:
-            if not slot.cancelled() and not slot.exception():
+            if not slot.cancelled() and slot.result():
                 self.give_back(caller)  # it was handed over in the same instant
             elif slot in queue:
                 queue.remove(slot)
@@ -80,7 +81,7 @@ class CallLimiter:
         queue = self._waiting.get(caller)
         while queue:
             if not (slot := queue.popleft()).done():
-                slot.set_result(None)
+                slot.set_result(True)
                 return
         self._waiting.pop(caller, None)
         self._running[caller] -= 1

@@ -1,8 +1,11 @@
 """Who gets what: each role's whitelist and scope, from host.yaml, the grants and the callers as they stand now."""
 
+import math
 import os
 import platform
 import threading
+import time
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -26,6 +29,7 @@ from connectonion.gate.secrets import Secrets
 from connectonion.gate.secrets.resolve import Resolved, within
 from connectonion.trust import store as trust_store
 
+_REMEMBERED_CALLERS = 64
 _STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys
 
 
@@ -67,6 +71,8 @@ class Policy:
         }
         self.had_repository = _had_repository(self.project)
         self._access: dict[tuple[str | None, bool], Access] = {}
+        self._expiries = sorted(rule.entry.expires_at or math.inf for rules in self._rules.values() for rule in rules)
+        self._patterns: dict[tuple[Caller, int], list[str]] = {}
 
     def access(self, caller: Caller) -> Access:
         role = caller.role if caller.has_named_role else None
@@ -109,6 +115,14 @@ class Policy:
 
     def patterns(self, caller: Caller) -> list[str]:
         """The commands that this caller may run. A real shell is `*`, and a sandboxed one adds what runs outside."""
+        key = caller, bisect_right(self._expiries, time.time())  # each refusal asks, and only an expiry changes it
+        if (patterns := self._patterns.get(key)) is None:
+            if len(self._patterns) >= _REMEMBERED_CALLERS:
+                self._patterns.clear()
+            patterns = self._patterns[key] = self._list_patterns(caller)
+        return list(patterns)
+
+    def _list_patterns(self, caller: Caller) -> list[str]:
         whitelist, shell = self.access(caller).whitelist, self.shell(caller)
         granted = [str(grant.args.get("command", "")) for grant in self._granted(caller) if grant.tool == SHELL_TOOL]
         if shell and not (shell.entry.allowed and shell.entry.sandbox):

@@ -44,7 +44,9 @@ class Ending:
         """Signal what is left, and say whether it is over."""
         overdue = time.monotonic() - self._kill_at
         targets = {-session for session in self._sessions} if table is None else self._members(table)
-        left = [target for target in targets if self._signal(target, kill=overdue >= 0)]
+        # The commands go first: a shell that saw its child end would otherwise go on, and never run its trap.
+        ordered = sorted(targets, key=lambda target: (target not in self._sessions, target))
+        left = [target for target in ordered if self._signal(target, kill=overdue >= 0)]
         return not left or overdue > _KILL_SECONDS
 
     def _members(self, table: Table) -> set[int]:

@@ -1,7 +1,6 @@
 """The tools that a model is offered, how its calls run through the dispatcher, and how a person approves one."""
 
 import asyncio
-import hashlib
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -106,7 +105,7 @@ class Approver:
         self._remembered = set() if remembered is None else remembered
 
     async def __call__(self, call: Call, refusal: Refusal) -> str:
-        digest = hashlib.sha256(grants.fingerprint(call.tool, call.args).encode()).hexdigest()
+        digest = grants.digest(call.tool, call.args)
         if digest in self._remembered:
             return f"{call.caller.address}, for the conversation"
         answer = await self._ask(call, refusal)

@@ -1,5 +1,6 @@
 """What a human answered "always" to: one exact call for one caller, in a layer above host.yaml."""
 
+import hashlib
 import json
 import os
 import time
@@ -34,6 +35,11 @@ def grants_path(project: str) -> str:
 def fingerprint(tool: str, args: Mapping[str, Any]) -> str:
     """Equal for calls that do the same thing."""
     return json.dumps([tool, _deciding(tool, args)], sort_keys=True)
+
+
+def digest(tool: str, args: Mapping[str, Any]) -> str:
+    """A call's `fingerprint` at a fixed length, for storing."""
+    return hashlib.sha256(fingerprint(tool, args).encode()).hexdigest()
 
 
 def read_grants(project: str) -> list[Grant]:

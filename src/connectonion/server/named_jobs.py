@@ -5,7 +5,6 @@ calls, so a lost connection ends only the attaching. The job's own call passes t
 """
 
 import asyncio
-import hashlib
 import json
 import os
 import time
@@ -46,8 +45,7 @@ class NamedJob(Job[asyncio.Event]):
         super().__init__(starter.call.caller, (NamedJob, stored.record.caller, stored.record.id))
         self.is_accepted = False  # the gate has allowed it, and its name is on disk
         self.refusal: Outcome | None = None
-        self.share = stored.record.share
-        self._host, self._store, self._stored, self._request = host, store, stored, request
+        self._host, self._store, self.stored, self._request = host, store, stored, request
         self._starter = starter.output  # hears of a wait for approval
 
     async def work(self) -> Outcome:
@@ -57,32 +55,32 @@ class NamedJob(Job[asyncio.Event]):
         await asyncio.sleep(0)
 
     def write(self, stream: int, data: bytes) -> None:
-        self._store.write(self._stored, stream, data, self._host.settings.limits.job_output_bytes)
+        self._store.write(self.stored, stream, data, self._host.settings.limits.job_output_bytes)
         self._wake_followers()
 
     async def conclude(self, outcome: Outcome) -> None:
-        record = self._stored.record
+        record = self.stored.record
         if not self.is_accepted:
             self.refusal = outcome
-            self._store.remove(self._stored)
+            self._store.remove(self.stored)
             return
         if outcome is _KILLED:
             self.write(STDERR, b"co: the job was killed\n")
-        self._stored.close()
+        self.stored.close()
         if outcome.error_kind == "transport":
             record.state, record.ended = "lost", time.time()
         else:
             record.state, record.ended = "done", time.time()
             record.outcome = outcome._replace(error=outcome.error and outcome.error[:2000])
-        if os.path.isdir(self._stored.folder):  # a project that was moved away is not made again
+        if os.path.isdir(self.stored.folder):  # a project that was moved away is not made again
             with suppress(UserError, OSError):  # the name stays taken, and after a restart the job counts as lost
-                await in_thread(self._stored.save)
+                await in_thread(self.stored.save)
 
     def finish(self, outcome: Outcome) -> None:
         self._wake_followers()
 
     async def _accept(self) -> None:
-        saving = in_thread(self._stored.save)
+        saving = in_thread(self.stored.save)
         try:
             await asyncio.shield(saving)
         except asyncio.CancelledError:
@@ -143,11 +141,11 @@ class JobKind(Kind[PlainPermit]):
         """The job of this name, started if it is new. None if the name is another call's."""
         caller, args, limits = execution.call.caller, execution.call.args, execution.policy.settings.limits
         name, request = _name(args), _request(args, execution.call.exec_id)
-        fingerprint = hashlib.sha256(grants.fingerprint(request.tool, request.args).encode()).hexdigest()
+        fingerprint = grants.digest(request.tool, request.args)
         if (stored := self._store.jobs.get((caller.address, name))) and not self._expire(stored):
             return stored if stored.record.fingerprint == fingerprint else None
         share = "strangers" if caller.is_stranger else caller.address  # a new key costs a stranger nothing
-        running = sum(isinstance(job, NamedJob) and job.share == share for job in self._host.jobs.running)
+        running = sum(isinstance(job, NamedJob) and job.stored.record.share == share for job in self._host.jobs.running)
         if running >= limits.jobs_per_caller:
             raise CallError("limit", f"limit: you have {running} jobs running (jobs_per_caller). Wait, or kill one.")
         if self._store.names[share] >= _NAMES_PER_CALLER:

@@ -3,9 +3,12 @@
 import collections
 import dataclasses
 import enum
+import inspect
 import ipaddress
 import json
 import sqlite3
+import subprocess
+import sys
 import uuid
 from collections.abc import Callable, Iterable
 from datetime import date, datetime, timedelta
@@ -21,7 +24,8 @@ from pydantic import BaseModel, Field, model_validator
 from connectonion import Agent
 from connectonion.client.call import new_request
 from connectonion.core.errors import UserError
-from connectonion.tools.tool import render
+from connectonion.tools.conversion import TypedParameter
+from connectonion.tools.tool import PlainParameter, render
 
 
 class Level(enum.Enum):
@@ -207,3 +211,34 @@ def test_a_host_with_no_tools_of_its_own_does_not_import_pydantic(start_host):
     host = start_host(env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert host.connect().call("list_files").ok and host.co("tools", host.address).returncode == 0
     assert "connectonion.tools.tool" in host.log and "pydantic" not in host.log
+
+
+def test_a_tool_with_plain_parameters_and_results_does_not_import_pydantic():
+    script = """
+import sys
+from connectonion import Agent, host
+from connectonion.tools.tool import render
+
+def rows(page: int, scale: float = 1, name: str | None = None) -> dict:
+    return {"page": page, "rows": [scale, name]}
+
+print(render(Agent("box", tools=[rows]).tools["rows"].bind({"page": 2})()).decode())
+print([name for name in sys.modules if name.startswith("pydantic")])
+"""
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert printed.splitlines() == ['{"page": 2, "rows": [1, null]}', "[]"]
+
+
+@pytest.mark.parametrize("annotation", [bool, int, float, str, int | str, float | None, bool | float | None], ids=str)
+def test_a_plain_parameter_is_checked_just_as_pydantic_would(annotation):
+    def converted(parameter, value):
+        try:
+            return repr(parameter.convert(value))
+        except ValueError:
+            return "refused"
+
+    declared = inspect.Parameter("it", inspect.Parameter.KEYWORD_ONLY, annotation=annotation)
+    plain, typed = PlainParameter(declared), TypedParameter(declared, render)
+    assert (plain.schema, plain.required) == (typed.schema, typed.required)
+    for value in (True, 0, 2, 2.0, 2.5, "2", "true", "", None, [2], {}):
+        assert converted(plain, value) == converted(typed, value), value

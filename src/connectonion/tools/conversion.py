@@ -1,17 +1,14 @@
-"""Convert between JSON and the Python values of an owner's tools, with pydantic.
+"""Convert a tool's JSON arguments to their annotated types, with pydantic.
 
-pydantic is slow to import, so this module is loaded only where such a tool or such a value turns up.
+pydantic takes 8 MB, so this module is loaded only for a parameter that is more than text, a number or a boolean.
 """
 
-import dataclasses
-import datetime
 import enum
 import inspect
 import json
-import math
 import types
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,7 +16,6 @@ from typing import Any
 import pydantic
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_jsonable_python
 
 # Strict, because the gate has judged the arguments as they were sent: "no" must not turn into False afterwards.
 # A pydantic model keeps its own settings.
@@ -108,39 +104,3 @@ def _as_sent(sent: Any, converted: Any) -> Any:
     if type(sent) is type(converted) is dict:
         return {key: _as_sent(sent.get(key), value) for key, value in converted.items()}
     return converted
-
-
-def jsonable(value: Any) -> Any:
-    """The value as `json.dumps` takes it, with NaN and infinity as None. Raises TypeError, which names the type."""
-    if isinstance(value, enum.Enum):
-        return jsonable(value.value)
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, Mapping):
-        return {_key(jsonable(key)): jsonable(item) for key, item in value.items()}
-    if hasattr(value, "tolist"):  # NumPy's arrays and numbers
-        return jsonable(value.tolist())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, datetime.datetime | datetime.time | datetime.timedelta):
-        return str(value)  # the form that callers of the first release parse
-    if isinstance(value, list | tuple | set | frozenset):
-        return [jsonable(item) for item in value]
-    try:
-        return jsonable(to_jsonable_python(value, by_alias=False, fallback=_unknown_to_pydantic))
-    except UnicodeError:
-        raise TypeError("bytes that are not UTF-8 have no JSON form") from None
-
-
-def _key(key: object) -> str:
-    return key if isinstance(key, str) else json.dumps(key, ensure_ascii=False)
-
-
-def _unknown_to_pydantic(value: object) -> object:
-    if type(value).__str__ is not object.__str__:  # its class gave it a text of its own, which is no repr
-        return str(value)
-    if isinstance(value, Collection | Iterator) and not hasattr(value, "keys"):
-        return list(value)
-    raise TypeError(f"a value of type {type(value).__name__} has no JSON form")

@@ -12,12 +12,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from typing import Any
 
 from connectonion.core.errors import UsageError, UserError
+from connectonion.tools.json_values import jsonable
 from connectonion.tools.threads import in_thread
 
 Schema = dict[str, Any]
 
 _STOP_SECONDS = 1
 
+_SCALARS = (bool, int, float, str)
 _JSON_TYPES: dict[object, str] = {
     bool: "boolean",
     int: "integer",
@@ -30,16 +32,14 @@ _JSON_TYPES: dict[object, str] = {
 
 
 class PlainParameter:
-    """A parameter of a built-in tool, which is a JSON type or a union of them, and so needs no pydantic."""
+    """A parameter whose type is a JSON type or a union of them, and so needs no pydantic."""
 
     make_default = definitions = None
 
-    def __init__(self, parameter: inspect.Parameter, function: Callable[..., object]) -> None:
-        annotation = parameter.annotation
-        options = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else [annotation]
+    def __init__(self, parameter: inspect.Parameter) -> None:
         schemas = [
             {"type": "array", "items": {"type": "string"}} if option == list[str] else {"type": _JSON_TYPES[option]}
-            for option in options
+            for option in _options(parameter)
         ]
         self.schema: Schema = {"anyOf": schemas} if len(schemas) > 1 else schemas[0]
         self.required = parameter.default is parameter.empty
@@ -48,6 +48,23 @@ class PlainParameter:
         if not _admits(self.schema, value):
             raise ValueError
         return value
+
+
+def _options(parameter: inspect.Parameter) -> tuple[object, ...]:
+    """The members of the parameter's union, or its one type."""
+    annotation = parameter.annotation
+    return typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
+
+
+def _own_parameter(parameter: inspect.Parameter, function: Callable[..., object]) -> object:
+    """A parameter of an owner's tool. pydantic is imported only for one whose type or default needs it."""
+    options, default = _options(parameter), parameter.default
+    has_plain_default = default is parameter.empty or type(default) in options or type(default) in _SCALARS
+    if has_plain_default and all(option in (*_SCALARS, types.NoneType) for option in options):
+        return PlainParameter(parameter)
+    from connectonion.tools.conversion import TypedParameter
+
+    return TypedParameter(parameter, function)
 
 
 class Tool:
@@ -67,12 +84,9 @@ class Tool:
         self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in declared)
         self._filled = "scope" if is_built_in else "agent"
         from_caller = [p for p in self._declared.values() if p.name != self._filled]
-        if is_built_in:
-            self._parameters: dict[str, Any] = {p.name: PlainParameter(p, function) for p in from_caller}
-        else:
-            from connectonion.tools.conversion import TypedParameter
-
-            self._parameters = {p.name: TypedParameter(p, function) for p in from_caller}
+        self._parameters: dict[str, Any] = {
+            p.name: PlainParameter(p) if is_built_in else _own_parameter(p, function) for p in from_caller
+        }
         self.parameters = self._schema()
 
     def listing(self) -> dict[str, Any]:
@@ -269,8 +283,6 @@ def render(value: object) -> bytes:
     if isinstance(value, bytes | bytearray):
         return bytes(value)
     if not isinstance(value, str):
-        from connectonion.tools.conversion import jsonable
-
         try:
             value = json.dumps(jsonable(value), ensure_ascii=False)
         except (TypeError, ValueError, RecursionError) as error:

@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 import os
 import pty
@@ -10,6 +11,7 @@ import time
 import pytest
 
 from connectonion import address
+from connectonion.cli.commands.call import call_parser, parse_call
 from connectonion.core.about import VERBS
 from support.hosts import CO, co, is_alive, wait_for
 
@@ -152,8 +154,15 @@ def test_co_call_loads_nothing_heavy(box):
     )
     loaded = set(done.stderr.decode().split())
     heavy = {"asyncio", "yaml", "websockets", "dataclasses", "ssl", "logging", "inspect", "subprocess", "shutil"}
+    heavy.add("argparse")  # for a call with no option
     ours = {f"connectonion.{name}" for name in ("server", "agent", "browser", "gate", "config", "fleet", "relay")}
     assert done.stdout == b"hi\n" and not loaded & (heavy | ours)
+
+
+def test_a_call_without_options_is_read_just_as_the_parser_would():
+    words = ["box", "", "help", "--", "-", "-i", "-h", "--help", "--json", "--out", "--timeout=5", "--t", "-5", "a b"]
+    for argv in itertools.product(["box", "", "a b"], words, words):
+        assert vars(parse_call([*argv])) == vars(call_parser().parse_args([*argv])), argv
 
 
 @pytest.mark.parametrize("verb", VERBS)

@@ -18,7 +18,6 @@ import connectonion
 from connectonion import address
 from connectonion.client import pool
 from connectonion.client.call import CallHandle, new_request
-from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.state import remotes
 from support.hosts import CO, is_alive, wait_for
@@ -258,7 +257,8 @@ def test_a_link_that_died_in_silence_gets_no_call_and_a_live_one_is_kept(box, mo
     connections = pool.ConnectionPool()
 
     def call():
-        with connections.shared(Connector(Destination(box.address, keys=box.keys, urls=[proxy.url]))) as connector:
+        destination = Destination(box.address, keys=box.keys, urls=[proxy.url])
+        with connections.shared(destination, destination.fingerprint()) as connector:
             assert CallHandle(connector, new_request("add", {"a": 1}, 30)).wait().ok
             return connector.live_driver
 

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+from connectonion.cli.signals import leave_on_signals as leave_on_signals
 from connectonion.core.errors import UsageError
 from connectonion.core.text import parse_duration, printable
 
@@ -31,19 +31,6 @@ class Parser(argparse.ArgumentParser):
 
 def note(message: str) -> None:
     print(message, file=sys.stderr)
-
-
-def leave_on_signals() -> None:
-    """Unwind on a signal that would end the process, so that calls are cancelled and files and terminals put right."""
-
-    def leave(number: int, _frame: object) -> None:
-        raise SystemExit(128 + number)
-
-    ending = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    for number in ending:
-        if signal.getsignal(number) is signal.SIG_DFL:  # under nohup it stays ignored
-            signal.signal(number, leave)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*ending, signal.SIGINT, signal.SIGPIPE))  # a parent may block them
 
 
 def print_listing(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool, empty: str) -> None:

@@ -1,19 +1,23 @@
 """The options by which every verb that talks to a host is told the way to it."""
 
-import argparse
+from typing import TYPE_CHECKING
 
-from connectonion.cli.common import Parser
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 
+if TYPE_CHECKING:  # a `co call` without options never loads argparse
+    from argparse import Namespace
 
-def add_route_options(parser: Parser) -> None:
+    from connectonion.cli.common import Parser
+
+
+def add_route_options(parser: "Parser") -> None:
     parser.add_argument("--url", metavar="URL", help="reach the host here, such as ws://box:8000")
     parser.add_argument("--relay", metavar="URL", help="reach the host through this relay")
     parser.add_argument("--allow-unsealed", action="store_true", help="talk in clear to a host too old to encrypt")
 
 
-def add_group_options(parser: Parser, title: str, *, fold: bool = True) -> None:
+def add_group_options(parser: "Parser", title: str, *, fold: bool = True) -> None:
     add = parser.add_argument_group(title).add_argument
     add("--parallel", type=int, metavar="N", help="how many hosts run at once; default 64")
     add("--fail-fast", action="store_true", help="start no further host after one has failed")
@@ -21,6 +25,16 @@ def add_group_options(parser: Parser, title: str, *, fold: bool = True) -> None:
         add("--fold", action="store_true", help="print identical output once, under the names of its hosts")
 
 
-def connector_for(address: str, args: argparse.Namespace) -> Connector:
+def route_words(args: "Namespace") -> list[str]:
+    """The route options that were given, as words for another `co` command."""
+    words = [f"--{name}={value}" for name in ("url", "relay") if (value := getattr(args, name))]
+    return [*words, "--allow-unsealed"] if args.allow_unsealed else words
+
+
+def destination_for(address: str, args: "Namespace") -> Destination:
     urls = [args.url] if args.url else []
-    return Connector(Destination(address, urls=urls, relay_url=args.relay, allow_unsealed=args.allow_unsealed))
+    return Destination(address, urls=urls, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
+
+
+def connector_for(address: str, args: "Namespace") -> Connector:
+    return Connector(destination_for(address, args))

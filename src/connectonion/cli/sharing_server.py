@@ -10,7 +10,6 @@ It listens on a SOCK_SEQPACKET socket in ~/.co/share. A launcher asks each socke
 A launcher that hangs up or dies cancels its call. sharing.py starts the process, and says which launchers are its own.
 """
 
-import argparse
 import fcntl
 import os
 import select
@@ -20,15 +19,17 @@ import stat
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
+from typing import TYPE_CHECKING
 
-from connectonion.cli.commands.call import call_one, call_parser, host_and_request
+from connectonion.cli.commands.call import DEFAULTS, call_one, host_and_request, parse_call
 from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, is_unread_file, write_fully
-from connectonion.cli.reach import connector_for
+from connectonion.cli.reach import destination_for
 from connectonion.client.call import Driver
 from connectonion.client.connection import Connector
+from connectonion.client.discovery import Destination
 from connectonion.client.pool import IDLE_SECONDS, ConnectionPool
 from connectonion.core.errors import CLOSED_PIPE, FAILED, ConnectOnionError
 from connectonion.core.result import CANCELLED
@@ -37,41 +38,47 @@ from connectonion.protocol.channel import RESULT_SECONDS, ClientChannel
 from connectonion.protocol.frames import CHUNK_BYTES
 from connectonion.protocol.messages import Request
 
+if TYPE_CHECKING:
+    from argparse import Namespace
+
 _TICK_SECONDS = 0.5
+_SPARE_THREADS = 3
 _MAX_REQUEST_BYTES = 64 << 10
 
 # A call with any other option runs in its own process.
-_SHARED_OPTIONS = {"words", "timeout", "json", "stdin", "tool", "ask", "url", "relay", "allow_unsealed"}
+_SHARED_OPTIONS = {"timeout", "json", "stdin", "tool", "ask", "url", "relay", "allow_unsealed"}
 
-_parser = cache(call_parser)
+_Plan = tuple[Destination, Hashable, Request, "Namespace"]  # the second is the destination's fingerprint
 
 
-def _plan(words: list[str], pid: int) -> tuple[Connector, Request, argparse.Namespace] | None:
-    """What `call_one` needs. None if the call belongs in its own process, as one does that has a mistake to report."""
+def _plan(words: list[str], pid: int) -> _Plan | None:
+    """What the call needs. None if it belongs in its own process, as one does that has a mistake to report."""
     try:
-        args = _parser().parse_args(words)
-        if any(
-            value != _parser().get_default(name) for name, value in vars(args).items() if name not in _SHARED_OPTIONS
-        ):
+        args = parse_call(words)
+        if not _SHARED_OPTIONS.issuperset([name for name, value in DEFAULTS.items() if getattr(args, name) != value]):
             return None
         if args.stdin and stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode):
             return None  # job control decides who may read a terminal, and it knows nothing of us
         host, request = host_and_request(args)
-        connector = connector_for(host, args)
-        connector.destination.fingerprint()
+        destination = destination_for(host, args)
+        return destination, destination.fingerprint(), request, args
     except ConnectOnionError:
         return None
-    return connector, request, args
 
 
 class SharingServer:
-    """Accepts launchers, each on a thread of its own, until it has been idle or its socket has gone."""
+    """Serves launchers until it has been idle or its socket has gone.
+
+    Each launcher has a thread to itself: the one that accepted it. Spare threads wait for the next ones, since
+    starting a thread would be a good part of a quick call.
+    """
 
     def __init__(self, listener: int, path: str, has_our_context: Callable[[int, str], bool]) -> None:
         self._listener, self._path, self._has_our_context = socket.socket(fileno=listener), path, has_our_context
         self._socket_file = os.stat(path)
-        self._pool = ConnectionPool()
-        self._threads: set[threading.Thread] = set()
+        self._pool, self._hang_ups = ConnectionPool(), _HangUps()
+        self._lock = threading.Lock()
+        self._threads = self._serving = 0  # how many threads there are, and how many of them have a launcher
         self._used_at = time.monotonic()
 
     def run(self) -> None:
@@ -80,17 +87,16 @@ class SharingServer:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         raise_descriptor_limit()
         keep_chunks_on_the_heap()
-        accepting = threading.Thread(target=self._accept)
-        accepting.start()
-        while self._owns_path() and (self._threads or time.monotonic() - self._used_at < IDLE_SECONDS):
-            time.sleep(_TICK_SECONDS)
+        with self._lock:
+            self._add_thread()
+        while self._owns_path() and (self._serving or time.monotonic() - self._used_at < IDLE_SECONDS):
+            self._hang_ups.wait(_TICK_SECONDS)
             self._pool.maintain()
         if self._owns_path():
             os.unlink(self._path)
         self._listener.shutdown(socket.SHUT_RDWR)
-        accepting.join()
-        for thread in list(self._threads):
-            thread.join()
+        while self._threads:
+            self._hang_ups.wait(0.01)
 
     def _owns_path(self) -> bool:
         try:
@@ -98,29 +104,52 @@ class SharingServer:
         except OSError:
             return False
 
-    def _accept(self) -> None:
+    def _add_thread(self) -> None:
+        with suppress(RuntimeError):  # out of threads, so the next launcher waits, and then goes directly
+            threading.Thread(target=self._work).start()
+            self._threads += 1
+
+    def _work(self) -> None:
+        """Accept and serve one launcher after another, until enough other threads are spare."""
+        try:
+            while self._threads - self._serving <= _SPARE_THREADS and (control := self._accept()):
+                with self._lock:
+                    self._serving += 1
+                    if self._serving == self._threads:
+                        self._add_thread()
+                try:
+                    self._serve(control)
+                finally:
+                    with self._lock:
+                        self._serving -= 1
+        finally:
+            with self._lock:
+                self._threads -= 1
+                if self._serving == self._threads and self._owns_path():  # all the spare ones left at once
+                    self._add_thread()
+
+    def _accept(self) -> socket.socket | None:
+        """The next launcher, or None once the server has stopped listening."""
         while True:
             try:
-                thread = threading.Thread(target=self._serve, args=(self._listener.accept()[0],))
-                self._threads.add(thread)
-                thread.start()
-            except RuntimeError:  # out of threads, so that launcher goes directly
-                self._threads.remove(thread)
-                del thread
+                return self._listener.accept()[0]
             except OSError:
                 if not self._owns_path():
-                    return
+                    return None
                 time.sleep(_TICK_SECONDS)  # out of descriptors
 
     def _serve(self, control: socket.socket) -> None:
-        try:
-            with control, suppress(OSError, SystemExit):  # SystemExit: --help
-                pid, uid, _ = struct.unpack("iII", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-                words = self._request_of(control, pid) if uid == os.geteuid() else None
-                if words and (plan := _plan(words, pid)):
-                    self._run(control, pid, *plan)
-        finally:
-            self._threads.remove(threading.current_thread())
+        with control, suppress(OSError, SystemExit):  # SystemExit: --help
+            pid, uid, _ = struct.unpack("iII", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            words = self._request_of(control, pid) if uid == os.geteuid() else None
+            if not words or not (plan := _plan(words, pid)):
+                return
+            folder = os.readlink(f"/proc/{pid}/cwd")
+            control.send(b"\0")
+            with _Launcher(control, pid, folder, socket.recv_fds(control, 1, 3)[1], self._hang_ups) as launcher:
+                if launcher.has_streams:
+                    launcher.finish(self._call(launcher, plan))
+                    self._used_at = time.monotonic()
 
     def _request_of(self, control: socket.socket, pid: int) -> list[str] | None:
         """The words of a launcher that this process may serve.
@@ -140,19 +169,10 @@ class SharingServer:
                 return words
         return None
 
-    def _run(
-        self, control: socket.socket, pid: int, new: Connector, request: Request, args: argparse.Namespace
-    ) -> None:
-        folder = os.readlink(f"/proc/{pid}/cwd")
-        control.send(b"\0")
-        with _Launcher(control, pid, folder, socket.recv_fds(control, 1, 3)[1]) as launcher:
-            if launcher.has_streams:
-                launcher.finish(self._call(launcher, new, request, args))
-                self._used_at = time.monotonic()
-
-    def _call(self, launcher: "_Launcher", new: Connector, request: Request, args: argparse.Namespace) -> int:
+    def _call(self, launcher: "_Launcher", plan: _Plan) -> int:
+        destination, fingerprint, request, args = plan
         try:
-            with self._pool.shared(new) as connector:
+            with self._pool.shared(destination, fingerprint) as connector:
                 return call_one(_WatchedTransport(connector, launcher), request, args, launcher)
         except BrokenPipeError:
             return CLOSED_PIPE
@@ -173,11 +193,40 @@ class _WatchedTransport:
         return driver
 
 
+class _HangUps:
+    """Watches the descriptors of all launchers from one thread, so that a call needs no watcher of its own."""
+
+    def __init__(self) -> None:
+        self._epoll, self._lock = select.epoll(), threading.RLock()
+        self._callbacks: dict[int, Callable[[], None]] = {}
+
+    def watch(self, events: dict[int, int], callback: Callable[[], None]) -> None:
+        """Call `callback` for as long as one of the descriptors is ready, and has not been forgotten."""
+        for fd, mask in events.items():
+            self._callbacks[fd] = callback
+            self._epoll.register(fd, mask)
+
+    def forget(self, events: dict[int, int]) -> None:
+        """Once this has returned, no callback for them runs on another thread."""
+        with self._lock:
+            for fd in events:
+                if self._callbacks.pop(fd, None):
+                    self._epoll.unregister(fd)
+
+    def wait(self, seconds: float) -> None:
+        for fd, _ in self._epoll.poll(seconds):
+            with self._lock:
+                if callback := self._callbacks.get(fd):
+                    callback()
+
+
 class _Launcher(Streams):
     """A waiting `co call`: its streams, and the socket on which it hears its exit code."""
 
-    def __init__(self, control: socket.socket, pid: int, folder: str, fds: list[int]) -> None:
+    def __init__(self, control: socket.socket, pid: int, folder: str, fds: list[int], hang_ups: _HangUps) -> None:
         self._control, self._pid, self.folder, self._fds = control, pid, folder, fds
+        self._hang_ups = hang_ups
+        self._watched = {control.fileno(): select.POLLIN}
         self.has_streams = len(fds) == 3
         self._thread = threading.get_ident()
         self._watcher: threading.Thread | None = None
@@ -189,6 +238,7 @@ class _Launcher(Streams):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._hang_ups.forget(self._watched)
         self._is_released = True
         self._finished.set()
         with suppress(OSError):
@@ -220,18 +270,27 @@ class _Launcher(Streams):
 
     def watch(self, channel: ClientChannel, driver: Driver) -> None:
         """Cancel the call if the launcher hangs up, or if the reader of its stdout does."""
-        watcher = threading.Thread(target=self._watch, args=(channel, driver))
-        watcher.start()
-        self._watcher = watcher
+        if stat.S_ISFIFO(os.fstat(self._fds[1]).st_mode):
+            self._watched[self._fds[1]] = 0
+        self._hang_ups.watch(self._watched, partial(self._start_watcher, channel, driver))
 
     def finish(self, code: int) -> None:
+        self._hang_ups.forget(self._watched)
         self._release()
         self._control.send(bytes([CLOSED_PIPE if self._stdout_closed else code & 0xFF]))
 
-    def _watch(self, channel: ClientChannel, driver: Driver) -> None:
+    def _start_watcher(self, channel: ClientChannel, driver: Driver) -> None:
+        self._hang_ups.forget(self._watched)
+        watcher = threading.Thread(target=self._end_call, args=(channel, driver))
+        try:
+            watcher.start()
+            self._watcher = watcher
+        except RuntimeError:  # out of threads
+            driver.run(channel.cancel)
+
+    def _end_call(self, channel: ClientChannel, driver: Driver) -> None:
         control = {self._control.fileno(): select.POLLIN}
-        stdout = {self._fds[1]: 0} if stat.S_ISFIFO(os.fstat(self._fds[1]).st_mode) else {}
-        _poll(control | stdout)
+        _poll(self._watched)  # the news may have been about an earlier launcher, whose descriptor had this number
         self._stdout_closed = not _poll(control, LAST_WORDS_SECONDS)  # a command that is all but done keeps its code
         if self._finished.is_set():
             return

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from connectonion.client.connection import Connector
+from connectonion.client.discovery import Destination
 
 IDLE_SECONDS = 120
 _PING_SECONDS = 1.5
@@ -27,12 +28,11 @@ class ConnectionPool:
         self._used_at: dict[Connector, float] = {}
 
     @contextmanager
-    def shared(self, new: Connector) -> Iterator[Connector]:
-        """The kept transport that goes where `new` would. If there is none that is sound, `new` itself, now kept."""
-        key = new.destination.fingerprint()
+    def shared(self, destination: Destination, key: Hashable) -> Iterator[Connector]:
+        """The kept transport for a destination whose `fingerprint` is `key`, or a new one if that is not sound."""
         with self._lock:
             if key not in self._kept or not _is_sound(self._kept[key]):
-                self._kept[key] = new  # the old one carries its calls to their end
+                self._kept[key] = Connector(destination)  # the old one carries its calls to their end
             connector = self._kept[key]
             self._calls[connector] += 1
         try:
@@ -56,11 +56,11 @@ class ConnectionPool:
 
 
 def _is_sound(connector: Connector) -> bool:
-    """An upstream host never is: it cannot be told to end one call of several, so each gets a connection of its own."""
+    """Whether a connection can take another call. One to an upstream host cannot, as it cannot end just one call."""
     driver = connector.live_driver
     if driver is None or driver.route is None:
         return True  # the handshake will prove the link
-    return driver.route.connection.lists_tools and abs(time.time() - driver.heard_at) < _SILENCE_SECONDS
+    return driver.route.connection.peer_is_ours and abs(time.time() - driver.heard_at) < _SILENCE_SECONDS
 
 
 def _ping_if_quiet(connector: Connector) -> None:

@@ -1,12 +1,14 @@
 """`co call`: run a command or a tool on a remote. Keep its imports few: they are most of its running time."""
 
-import argparse
 import json
 import shlex
+from functools import cache
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, cast
 
-from connectonion.cli.common import Parser, leave_on_signals, timeout
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes, show_call
 from connectonion.cli.reach import add_group_options, add_route_options, connector_for
+from connectonion.cli.signals import leave_on_signals
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL, exit_status
@@ -14,12 +16,27 @@ from connectonion.net.dial import keep_chunks_on_the_heap
 from connectonion.protocol.messages import Request
 from connectonion.state import remotes
 
+if TYPE_CHECKING:
+    from argparse import Namespace
+
+    from connectonion.cli.common import Parser
+
+# What the parser gives for each option that is left out.
+DEFAULTS = {
+    **dict.fromkeys(("out", "timeout", "tool", "job", "url", "relay", "parallel")),
+    **dict.fromkeys(("json", "stdin", "ask", "terminal", "detach", "allow_unsealed", "fail_fast", "fold"), False),
+}
 _TIMEOUT = 60
 _TIME_TO_APPROVE = 600
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
-def call_parser() -> Parser:
+@cache
+def call_parser() -> "Parser":
+    from argparse import REMAINDER
+
+    from connectonion.cli.common import Parser, timeout
+
     parser = Parser(
         "co call",
         "Run a command on a remote host. Options come before the address; everything after it belongs to the remote.\n"
@@ -42,12 +59,21 @@ def call_parser() -> Parser:
     job("--job", metavar="NAME", help="run it exactly once under this name, however often you ask")
     add_route_options(parser)
     add_group_options(parser, "with @GROUP or a,b,c for the address, where --out names a folder")
-    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="ADDRESS COMMAND...", help="an address, or a name")
+    parser.add_argument("words", nargs=REMAINDER, metavar="ADDRESS COMMAND...", help="an address, or a name")
     return parser
 
 
+def parse_call(argv: list[str]) -> "Namespace":
+    """The options and the words. Most calls have no option, and skip argparse, which is a tenth of a first call."""
+    if argv == ["help"]:
+        argv = ["--help"]
+    if argv and not argv[0].startswith("-"):
+        return cast("Namespace", SimpleNamespace(**DEFAULTS, words=argv))
+    return call_parser().parse_args(argv)
+
+
 def run_call(argv: list[str]) -> int:
-    args = call_parser().parse_args(["--help"] if argv == ["help"] else argv)
+    args = parse_call(argv)
     host, request = host_and_request(args)
     keep_chunks_on_the_heap()
     leave_on_signals()
@@ -73,7 +99,7 @@ def run_call(argv: list[str]) -> int:
         return call_one(connector, request, args, Streams())
 
 
-def host_and_request(args: argparse.Namespace) -> tuple[str, Request]:
+def host_and_request(args: "Namespace") -> tuple[str, Request]:
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise UsageError("name a host and a command, as in: co call ADDRESS uname -a")
@@ -81,7 +107,7 @@ def host_and_request(args: argparse.Namespace) -> tuple[str, Request]:
 
 
 def call_one(
-    transport: Transport, request: Request, args: argparse.Namespace, streams: Streams, stdin: bytes | None = None
+    transport: Transport, request: Request, args: "Namespace", streams: Streams, stdin: bytes | None = None
 ) -> int:
     """Call one host, and return the exit code. The sharing process runs this too, so all I/O goes through `streams`."""
     if request.tool == SHELL_TOOL and not request.stdin and streams.has_unread_file():
@@ -93,17 +119,17 @@ def call_one(
     return exit_status(result)
 
 
-def timeout_for(args: argparse.Namespace) -> float:
+def timeout_for(args: "Namespace") -> float:
     if args.timeout is not None:
         return float(args.timeout)
     return _TIMEOUT + _TIME_TO_APPROVE if args.ask else _TIMEOUT
 
 
-def _is_job(args: argparse.Namespace) -> bool:
+def _is_job(args: "Namespace") -> bool:
     return bool(args.detach or args.job is not None)
 
 
-def _request(args: argparse.Namespace, words: list[str]) -> Request:
+def _request(args: "Namespace", words: list[str]) -> Request:
     seconds = args.timeout if args.terminal or _is_job(args) else timeout_for(args)
     if args.tool:
         if args.stdin and args.tool != SHELL_TOOL:

@@ -143,7 +143,7 @@ class Watched(Generic[T]):
         self._cached: tuple[list[tuple[int, int, int]], T] | None = None
 
     def get(self) -> T:
-        stamps = [_stamp(path) for path in self._paths]
+        stamps = list(map(_stamp, self._paths))
         cached = self._cached
         if cached and cached[0] == stamps:
             return cached[1]

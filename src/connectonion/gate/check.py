@@ -62,7 +62,10 @@ class CallChecker:
         self._whitelist, self._scope = policy.access(call.caller)
         self._approval, self._granted = approval, granted
         self._approved_steps: set[tuple[str, ...]] = set()
-        self._advisor = refusals.Advisor(call.caller, policy)
+
+    @property
+    def _advisor(self) -> refusals.Advisor:
+        return refusals.Advisor(self.call.caller, self.policy)
 
     def tool(self) -> ToolPermit | Refusal:
         name, rules = self.call.tool, self._whitelist.for_tool(self.call.tool)
@@ -103,7 +106,7 @@ class CallChecker:
             return refusals.failed(f"wrong arguments for bash(command, cwd=None, description=None): {wrong}")
         try:
             most = self.policy.settings.limits.command_bytes
-            for text in (self.call.args["command"], self.call.args.get("cwd") or ""):
+            for text in filter(None, (self.call.args["command"], self.call.args.get("cwd"))):
                 if len(text) > most or len(text.encode(errors="replace")) > most:
                     raise TooBig(f"the command line is longer than {most} bytes (limits: command_bytes)")
                 check_text(text)
@@ -160,7 +163,7 @@ class CallChecker:
         launches = _Walk(self).line(line, cwd)
         if isinstance(launches, Refusal):
             return launches
-        entries = ", ".join(dict.fromkeys(entry for launch in launches for entry in launch.entries))
+        entries = ", ".join(dict.fromkeys([entry for launch in launches for entry in launch.entries]))
         return LinePermit(self.call, entries, self._scope, line, cwd, self._again, self._late, launches)
 
     def _starting_folder(self, *, check_cd: bool) -> str | Refusal:
@@ -256,11 +259,13 @@ class CallChecker:
         confinement = containment.confine_shipped(rule, guarded, argv, cwd, self.call.caller, self.policy)
         return self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confinement, terminal=rule.entry.tty)
 
-    def _deciding(self, rules: Iterable[Rule], argv: tuple[str, ...] | None = None) -> Rule | None:
+    def _deciding(self, rules: Sequence[Rule], argv: tuple[str, ...] | None = None) -> Rule | None:
         """Of the rules that match a command's words, or with None its tool, the one that decides this call."""
-        covering = (
+        if not rules:
+            return None
+        covering = [
             rule for rule in rules if rule.covers(self.call, argv) and (rule.entry.allowed or not self._granted)
-        )
+        ]
         return deciding(covering, self.call.caller, argv or ())
 
     def _why_unlisted(self, rules: Iterable[Rule], argv: tuple[str, ...] = ()) -> str:
@@ -386,9 +391,13 @@ class _Walk:
 
     def line(self, line: Line, cwd: str) -> tuple[Launch, ...] | Refusal:
         """Raises TooBig."""
-        states = [(cwd, True)]
-        for step in line.steps or [Step(";", (Command(()),))]:
-            states = self._step(step, states)
+        steps, states = line.steps or [Step(";", (Command(()),))], [(cwd, True)]
+        if len(steps) == 1:  # the usual line, which has no later step that a `cd` could move
+            for command in steps[0].pipeline:
+                self._command(command, cwd)
+        else:
+            for step in steps:
+                states = self._step(step, states)
         if not self._refused:
             return tuple(self._launches)
         blocked = [refusal for refusal in self._refused if refusal.kind == "blocked"]

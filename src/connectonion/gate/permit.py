@@ -49,7 +49,7 @@ class Launch:
 
 @dataclass(frozen=True, slots=True)
 class ToolPermit:
-    """Leave to make one call."""
+    """Permission to make one call of a tool."""
 
     call: Call
     entry: str  # the patterns that matched, for the audit log
@@ -62,7 +62,7 @@ class ToolPermit:
 
 @dataclass(frozen=True, slots=True)
 class LinePermit:
-    """Leave to run a command line, one command at a time."""
+    """Permission to run a command line, one command at a time."""
 
     call: Call
     entry: str

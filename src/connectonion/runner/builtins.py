@@ -19,7 +19,7 @@ class CommandResult(NamedTuple):
 
 ReadStdin = Callable[[], Awaitable[bytes]]
 # `co status` and `co browser` need the host's own state, so the host supplies them: (arguments, permit, cwd, stdin).
-OwnCli = Callable[[Sequence[str], LinePermit, str, ReadStdin], Awaitable[CommandResult]]
+RunOwnCli = Callable[[Sequence[str], LinePermit, str, ReadStdin], Awaitable[CommandResult]]
 
 
 def complaint(code: int, subject: str, problem: object) -> CommandResult:

@@ -31,6 +31,7 @@ class HelperChannel:
         self._sock.setblocking(False)
         self._request_ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[SpawnerReply]] = {}
+        self._on_started: dict[int, Callable[[], None]] = {}
         self._unsent: deque[tuple[bytes, list[int]]] = deque()
         self._received = b""
         self._received_fds: deque[int] = deque()
@@ -43,13 +44,20 @@ class HelperChannel:
         self.on_close: Callable[[], None] = lambda: None
         self._loop.add_reader(self._sock.fileno(), self._read)
 
-    def ask(self, verb: str, *fields: Any, fds: Sequence[int] = ()) -> tuple[int, asyncio.Future[SpawnerReply]]:
-        """The request's id and its reply. The caller may close `fds` at once."""
+    def ask(
+        self, verb: str, *fields: Any, fds: Sequence[int] = (), on_started: Callable[[], None] | None = None
+    ) -> tuple[int, asyncio.Future[SpawnerReply]]:
+        """The request's id and its reply. The caller may close `fds` at once.
+
+        `on_started` is called if a command is still running a few milliseconds after it started.
+        """
         request_id, reply = next(self._request_ids), self._loop.create_future()
         if self.closed:
             reply.set_result(SpawnerReply(LOST))
             return request_id, reply
         self._waiting[request_id] = reply
+        if on_started:
+            self._on_started[request_id] = on_started
         body = marshal.dumps((verb, request_id, *fields))
         data = len(body).to_bytes(4) + body
         sent = 0 if self._unsent else self._send(data, fds)
@@ -124,16 +132,22 @@ class HelperChannel:
             request_id, code, number, fd_count, size = REPLY.unpack_from(self._received)
             if len(self._received) < (end := REPLY.size + size):
                 return
-            text, self._received = os.fsdecode(self._received[REPLY.size : end]), self._received[end:]
+            text = os.fsdecode(self._received[REPLY.size : end]) if size else ""
+            self._received = self._received[end:]
             if code == STARTED:
                 self.running[request_id] = number
+                if on_started := self._on_started.pop(request_id, None):
+                    on_started()
             else:
                 self.running.pop(request_id, None)
-                fds = [self._received_fds.popleft() for _ in range(min(fd_count, len(self._received_fds)))]
+                fds = []
+                while self._received_fds and len(fds) < fd_count:
+                    fds.append(self._received_fds.popleft())
                 self._resolve(request_id, SpawnerReply(code, number, text, fds))
 
     def _resolve(self, request_id: int, reply: SpawnerReply) -> None:
         waiting = self._waiting.pop(request_id)
+        self._on_started.pop(request_id, None)
         if waiting.done():
             _close_all(reply.fds)
         else:

@@ -16,7 +16,7 @@ from connectonion.gate.permit import Launch, LinePermit, Refusal
 from connectonion.gate.secrets import SecretError
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
-from connectonion.runner.builtins import CommandResult, OwnCli, complaint, pwd
+from connectonion.runner.builtins import CommandResult, RunOwnCli, complaint, pwd
 from connectonion.runner.processes import Processes
 from connectonion.runner.sandbox.grants import Grants
 from connectonion.runner.spawners import Spawners
@@ -24,7 +24,7 @@ from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo
 from connectonion.shell.tree import Command
 
-_QUICK_SECONDS = 0.006  # a command that ends sooner has its pipes read once, and its output travels with its result
+_QUICK_SECONDS = 0.01
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
 
 RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]
@@ -35,14 +35,17 @@ class RefusedMidway(CallError):
 
 
 class LineRun:
-    """One run of a permitted line, with pipes for its streams or else under `terminal`."""
+    """One run of a permitted line, with pipes for its streams or else under `terminal`.
+
+    A quick line has its pipes read once, at its end, and its output travels with its result. Any other is watched.
+    """
 
     def __init__(
         self,
         permit: LinePermit,
         settings: Settings,
         spawners: Spawners,
-        own_cli: OwnCli,
+        own_cli: RunOwnCli,
         run_check: RunCheck,
         output: Output,
         terminal: Terminal | None = None,
@@ -53,6 +56,7 @@ class LineRun:
         self._cwd = permit.cwd
         self._loop, self._tasks = asyncio.get_running_loop(), asyncio.TaskGroup()
         self._watch_timer: asyncio.TimerHandle | None = None
+        self._may_start_watching = True
         self._background: list[asyncio.Task[None]] = []  # they move bytes for as long as commands run
         self._fds: set[int] = set()
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
@@ -71,16 +75,17 @@ class LineRun:
                     await self._open_terminal(self._terminal, stdin) if self._terminal else self._open_pipes(stdin)
                 )
                 code = await self._run_steps(streams)
+                self._may_start_watching = False
                 for task in self._background:
                     task.cancel()
-                if self._watch_timer:
-                    self._watch_timer.cancel()
             await self._collect_output()
             return code
         except BaseException as error:
             await self._abort()
             raise error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error from None
         finally:
+            if self._watch_timer:
+                self._watch_timer.cancel()
             self._processes.release()
             self._close([*self._fds])
             if self._terminal:
@@ -94,6 +99,7 @@ class LineRun:
                 if number == 0:  # nothing has run since the gate checked these
                     launches = list(self._permit.launches[: len(step.pipeline)])
                 else:
+                    self._watch_timer = self._watch_timer or self._loop.call_later(_QUICK_SECONDS, self._watch)
                     launches = [await self._launch(command) for command in step.pipeline]
                 if len(launches) == 1:
                     code = await self._run_command(launches[0], list(fds), [], alone=True)
@@ -125,14 +131,16 @@ class LineRun:
 
     async def _run_command(self, launch: Launch, fds: list[int], owned: list[int], *, alone: bool = False) -> int:
         """`owned` are this command's own descriptors: its neighbours see the end of a pipe only once they close."""
-        printed = self._redirect(launch, fds, owned)
+        printed = self._redirect(launch, fds, owned) if launch.redirects else None
         if printed is None and launch.kind == "program" and launch.program:
             printed = await self._run_program(launch, fds, owned, is_last=alone or fds[1] in self._pipes)
-            owned = [fd for fd in owned if fd == fds[2]]
+            owned = [fds[2]] if fds[2] in owned else []
         printed = printed or await self._run_builtin(launch, fds[0], alone=alone)
         try:
-            await self._print(fds[1], printed.stdout, image=printed.image)
-            await self._print(fds[2], printed.stderr)
+            if printed.stdout:
+                await self._print(fds[1], printed.stdout, image=printed.image)
+            if printed.stderr:
+                await self._print(fds[2], printed.stderr)
         except BrokenPipeError:
             return CLOSED_PIPE
         finally:
@@ -143,9 +151,10 @@ class LineRun:
         spawner, env, grants = await self._spawners.place_for(launch, self._permit.call.caller, self._settings)
         if self._terminal:
             env = {**env, **self._terminal.env}
-        exited = self._processes.start(spawner, launch, env, self._cwd, fds, tty=is_last and bool(self._terminal))
-        self._watch_timer = self._watch_timer or self._loop.call_later(_QUICK_SECONDS, self._watch)
-        self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
+        tty = is_last and bool(self._terminal)
+        exited = self._processes.start(spawner, launch, env, self._cwd, fds, tty=tty, on_slow=self._watch)
+        if owned:
+            self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
         try:
             return CommandResult(await (self._explaining(exited, grants, launch) if grants else exited))
         except OSError as error:
@@ -213,11 +222,10 @@ class LineRun:
         return CommandResult()
 
     async def _print(self, fd: int, data: bytes, *, image: bool = False) -> None:
-        pipe = self._pipes.get(fd)
-        if data and pipe is None:
-            await pipes.write_all(fd, data)
-        elif data and pipe:
+        if pipe := self._pipes.get(fd):
             await pipe.print(data, IMAGE if image and pipe is not self._stderr else None)
+        else:
+            await pipes.write_all(fd, data)
 
     def _open_pipes(self, stdin: Input | None) -> list[int]:
         stdout = self._keep(pipes.OutputPipe(self._output, STDOUT))
@@ -267,11 +275,14 @@ class LineRun:
                 os.close(fd)
 
     def _watch(self) -> None:
-        with suppress(RuntimeError):  # the line is already being ended
-            self._background += [self._tasks.create_task(pipe.pump()) for pipe in self._pipes.values()]
+        """Pass output on as it comes, from now on."""
+        if self._may_start_watching:
+            self._may_start_watching = False
+            with suppress(RuntimeError):  # the line is already being ended
+                self._background += [self._tasks.create_task(pipe.pump()) for pipe in self._pipes.values()]
 
     def _drain(self) -> bool:
-        return sum(pipe.drain() for pipe in self._pipes.values()) > 0
+        return sum(map(pipes.OutputPipe.drain, self._pipes.values())) > 0
 
     async def _collect_output(self) -> None:
         """Pass on the last of the output.
@@ -292,8 +303,7 @@ class LineRun:
             quiet_steps = 0 if self._drain() or is_busy else quiet_steps + 1
 
     async def _abort(self) -> None:
-        if self._watch_timer:
-            self._watch_timer.cancel()
+        self._may_start_watching = False
         await self._processes.end([os.fstat(pipe.source).st_ino for pipe in self._pipes.values()])
         with suppress(CallError):
             self._drain()

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -26,16 +26,24 @@ class Processes:
         self._started: dict[HelperChannel, _Started] = {}
 
     def start(
-        self, spawner: HelperChannel, launch: Launch, env: Mapping[str, str], cwd: str, fds: list[int], *, tty: bool
+        self,
+        spawner: HelperChannel,
+        launch: Launch,
+        env: Mapping[str, str],
+        cwd: str,
+        fds: list[int],
+        *,
+        tty: bool,
+        on_slow: Callable[[], None],
     ) -> Awaitable[int]:
         """Starts at once. Awaiting gives the exit code, or raises OSError if the program could not start.
 
         `env` is added to the launch's own. With `tty`, the terminal among `fds` becomes the command's controlling one.
+        `on_slow` is called if it has not ended within a few milliseconds.
         """
         started = self._use(spawner)
-        request_id, reply = spawner.ask(
-            "start", launch.program, [*launch.argv], {**launch.env, **env}, cwd, tty, fds=fds
-        )
+        fields = launch.program, [*launch.argv], {**launch.env, **env}, cwd, tty
+        request_id, reply = spawner.ask("start", *fields, fds=fds, on_started=on_slow)
         started.request_ids.append(request_id)
 
         async def exit_code() -> int:

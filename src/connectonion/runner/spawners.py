@@ -131,6 +131,10 @@ class Spawners:
             raise CallError("failed", support.unmet_requirement("required") or "the `sandbox: required` wall failed")
         return Place(self.plain())
 
+    def why_no_sandbox(self) -> str:
+        """The refusal of a sandboxed command, where bubblewrap does not work."""
+        return f"{BLOCKED_PREFIX} This runs only in a sandbox, and {self.support.problem}."
+
     def review(self, scope_of: Callable[[Caller], Scope | None]) -> None:
         """End each sandbox whose caller's scope has changed. `scope_of` gives None for one who has lost access."""
         for address, kept in list(self._sandboxes.items()):
@@ -153,7 +157,7 @@ class Spawners:
     async def _sandbox(self, launch: Launch, caller: Caller, settings: Settings) -> Place:
         scope, limits = launch.scope, settings.limits
         if not self.support.bubblewrap:
-            raise CallError("blocked", f"{BLOCKED_PREFIX} This runs only in a sandbox, and {self.support.problem}.")
+            raise CallError("blocked", self.why_no_sandbox())
         spec = self._spec(scope, scope.write, isolated=True)._replace(
             protected=tuple(held.path for held in scope.protected),
             system=SYSTEM_PATHS,

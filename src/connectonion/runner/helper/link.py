@@ -36,6 +36,8 @@ def send(sock: _socket.socket, data: bytes, fds: "Sequence[int]") -> int:
 
 def receive(sock: _socket.socket, size: int) -> tuple[bytes, list[int]]:
     data, control, _, _ = sock.recvmsg(size, _FD_SPACE, _CLOSE_ON_EXEC)
+    if not control:
+        return data, []
     fds = [fd for _, _, packed in control for (fd,) in struct.iter_unpack("i", packed)]
     for fd in () if _CLOSE_ON_EXEC else fds:
         os.set_inheritable(fd, False)

@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS = 0.005
 
 
 def main(confinement: str = "none", *settings: "Any") -> None:
@@ -143,7 +143,10 @@ class Spawner:
                 self._host.reply(self._children.pop(pid), code if code >= 0 else 128 - code, pid)
 
     def _report_started(self) -> None:
-        """Tell the host the pids that it must end if this process is killed. A quick command is spared that wake-up."""
+        """Tell the host of each command that has not ended at once. A quick one is spared that wake-up.
+
+        The host then starts to read its output, and knows the pid to end if this process is killed.
+        """
         now = time.monotonic()
         for pid in [pid for pid, due in self._unreported.items() if due <= now]:
             del self._unreported[pid]
@@ -155,7 +158,7 @@ class Spawner:
             if ending.advance(table):
                 del self._endings[request_id]
                 self._host.reply(request_id)
-        self._next_scan = time.monotonic() + _POLL_SECONDS / 2
+        self._next_scan = time.monotonic() + _POLL_SECONDS
 
     def _end_everything(self) -> None:
         endings = [proctree.Ending(list(self._children), []), *self._endings.values()]
@@ -164,7 +167,7 @@ class Spawner:
             endings = [ending for ending in endings if not ending.advance(table)]
             if not endings:
                 return
-            time.sleep(_POLL_SECONDS)
+            time.sleep(2 * _POLL_SECONDS)
 
 
 def _serve_read_only(socket: int, rules: "list[Any]") -> None:

@@ -89,7 +89,7 @@ async def measure_hosts(relay_url: str, count: int, memory: Callable[[str], floa
     idle, started = memory("VmRSS"), time.monotonic()
     identities = [address.from_seed(os.urandom(32)) for _ in range(count)]
     uplinks = [
-        RelayClient(keys, relay_url, _no_session, endpoints=lambda: endpoints, name="bench", log=lambda _: None)
+        RelayClient(keys, relay_url, _no_session, endpoints=endpoints, name="bench", log=lambda _: None)
         for keys in identities
     ]
     tasks = []

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from connectonion import address
+from connectonion import address, connect
 from support.hosts import Host, co
 from support.peers import NEW, UpstreamHost
 from support.relays import RelayProcess, free_port
@@ -157,6 +157,8 @@ def test_an_untrusted_relay_is_blamed_and_not_the_hosts_private_address(tmp_path
     with RelayProcess("--tls-cert", cert, "--tls-key", key) as relay:
         routes = "--url", f"ws://127.0.0.1:{free_port()}", "--relay", f"wss://127.0.0.1:{relay.port}"
         step, detail, fix = failure(*routes, NOBODY)
+        error = connect(NOBODY, url=routes[1], relay_url=routes[3]).call("bash", command="uname").error
+    assert error.endswith(fix)
     assert (step, "certificate" in detail, "SSL_CERT_FILE" in fix) == ("connection", True, True)
 
 

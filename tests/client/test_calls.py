@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,11 @@ def test_a_stream_yields_output_before_the_command_ends(remote, tmp_path):
     assert chunk == Chunk("stderr", b"b\n") and isinstance(result, ExecResult) and result.exit_code == 0
 
 
+def test_a_quick_commands_output_is_not_held_back_by_a_slow_step_after_it(remote):
+    with closing(remote.stream("bash", command="sh -c 'echo first'; sh -c 'exec sleep 600'")) as events:
+        assert next(events).data == b"first\n"
+
+
 def test_an_async_stream_with_async_stdin(remote):
     async def lines():
         yield b"one\n"
@@ -102,6 +108,11 @@ def test_an_async_stream_with_async_stdin(remote):
 )
 def test_stdin_in_each_form(remote, stdin):
     assert remote.call("bash", command="cat", stdin=stdin).text == "a\nb\n"
+
+
+def test_what_cannot_be_stdin_is_named(remote):
+    with pytest.raises(TypeError, match="stdin must be bytes, text, a file or an iterable of bytes, and not int"):
+        remote.call("bash", command="cat", stdin=5)
 
 
 def test_without_stdin_nothing_waits(remote):

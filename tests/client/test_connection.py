@@ -13,6 +13,7 @@ from connectonion import address, connect
 from connectonion.state import remotes
 from support.hosts import ALLOW_SH, wait_for
 from support.proxy import Proxy
+from support.standin_relays import PlainRelay
 
 
 def closed_port():
@@ -86,6 +87,13 @@ def test_a_dead_or_silent_saved_url_falls_through_to_the_running_host(start_host
         remotes.save(remotes.SavedRemote("box", host.address, urls))
         with connect("box") as remote:
             assert remote.call("bash", command="pwd", timeout=6).ok
+
+
+def test_an_announced_endpoint_that_is_no_url_does_not_cost_the_others(box):
+    with PlainRelay() as relay:  # the host is not linked to it, so only a direct route can work
+        relay.endpoints = ["ftp://nonsense", box.url]
+        remote = connect(box.address, keys=box.keys, url=f"ws://127.0.0.1:{closed_port()}", relay_url=relay.url)
+        assert remote.call("add", a=1).ok
 
 
 def test_proxy_variables_are_honoured_but_never_for_loopback(box, monkeypatch):

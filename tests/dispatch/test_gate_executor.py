@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from connectonion.core.calls import Call
-from connectonion.dispatch import limits
+from connectonion.dispatch import gate_executor
 from support.gates import ALICE, Project
 
 
@@ -22,8 +22,8 @@ from support.gates import ALICE, Project
     ],
 )
 def test_where_a_check_ends(tmp_path, monkeypatch, line, on_the_loop):
-    monkeypatch.setattr(limits, "_QUICK_SECONDS", 60)
-    project, checks, call = Project(tmp_path), limits.GateExecutor(), Call("bash", {"command": line}, ALICE)
+    monkeypatch.setattr(gate_executor, "_QUICK_SECONDS", 60)
+    project, checks, call = Project(tmp_path), gate_executor.GateExecutor(), Call("bash", {"command": line}, ALICE)
 
     async def main():
         await checks.run(call, lambda: None)  # as the check of a line's last command is

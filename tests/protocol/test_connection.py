@@ -15,7 +15,17 @@ from connectonion.protocol.client_end import ClientConnection
 from connectonion.protocol.connection import TRANSITIONS, Resume
 from connectonion.protocol.frames import CHUNK_BYTES, STDERR, STDIN, STDOUT, Data
 from connectonion.protocol.host_end import Abandoned, Hello, HostConnection
-from connectonion.protocol.messages import LISTING, Connected, Error, Interrupt, Prompt, Reply, Request, TurnEvent
+from connectonion.protocol.messages import (
+    LISTING,
+    Connected,
+    Error,
+    Interrupt,
+    Prompt,
+    Reply,
+    Request,
+    TurnEvent,
+    read_at_host,
+)
 
 HOST, CLIENT = (address.from_seed(bytes([n]) * 32) for n in (1, 2))
 WELCOME = Connected("chat", "new", 1 << 20, 15)
@@ -286,3 +296,8 @@ def test_no_frame_makes_either_end_raise_anything_else(upstream):
             event.finish(Outcome())
     assert opened
     assert pair.host.state == pair.client.state == "OPEN"
+
+
+@pytest.mark.parametrize(("answer", "text"), [(None, ""), (["red", "blue"], "red, blue"), (3, "3"), ("yes", "yes")])
+def test_an_answer_of_any_shape_reaches_the_model_as_plain_text(answer, text):
+    assert read_at_host({"type": "ASK_USER_RESPONSE", "answer": answer}, 0).text == text

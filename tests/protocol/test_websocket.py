@@ -40,17 +40,17 @@ def socket(echo):
 @pytest.mark.parametrize("size", [0, 1, 125, 126, 127, 32768, 32769, 65535, 65536, 5_000_001])
 def test_every_length_encoding(socket, size):
     for message in (os.urandom(size), "x" * size):
-        socket.send(message)
+        socket.queue(message)
         assert socket.receive(30) == message
 
 
 def test_fragments_and_pings(socket):
-    socket.send("in pieces")
+    socket.queue("in pieces")
     assert socket.receive(30) == "é" * 200 + "z"
 
 
 def test_a_close_frame_gives_its_reason(socket):
-    socket.send("goodbye")
+    socket.queue("goodbye")
     with pytest.raises(ConnectionError, match="going away"):
         socket.receive(30)
 

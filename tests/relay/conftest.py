@@ -75,7 +75,7 @@ class EchoHost(Background):
         keys = new_keys()
         self.address, self.sessions, self.said = keys["address"], [], []
         self.relay_client = RelayClient(
-            keys, relay_url, self._open, endpoints=lambda: [*endpoints], name="echo", log=self.said.append
+            keys, relay_url, self._open, endpoints=[*endpoints], name="echo", log=self.said.append
         )
         super().__init__(self.relay_client.run())
 

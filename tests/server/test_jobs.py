@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from connectonion import UsageError, address
+from connectonion.client.call import CallHandle, new_request
 from support import toolbox
 from support.hosts import ALLOW_SH, CO, Host, is_alive, wait_for
 from support.job_storm import run_storm
@@ -97,6 +98,12 @@ def test_a_refused_job_is_refused_at_once_and_keeps_no_name(host, remote):
     assert remote.start("add", a=2, job_name="clean").wait().text == "3"
     refused = host.call("rm x", options=["--detach"])
     assert (refused.returncode, refused.out) == (126, "")
+
+
+def test_an_action_of_a_later_release_is_refused_and_not_taken_for_another(host, remote):
+    assert remote.start("bash", command="uname", job_name="known").wait().ok
+    result = CallHandle(remote._connector, new_request("pause", {"id": "known"}, 30, kind="job")).wait()
+    assert result.error == "this host cannot 'pause' a job. Upgrade it."
 
 
 def test_jobs_have_a_limit_of_their_own_and_can_be_killed(remote):

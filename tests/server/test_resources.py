@@ -12,7 +12,7 @@ import pytest
 
 from connectonion import address
 from connectonion.core.calls import Call, Caller
-from connectonion.dispatch.limits import GateExecutor
+from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.protocol import websocket
 from connectonion.trust import manage
 from support.hosts import ALLOW_SH, descendants, wait_for

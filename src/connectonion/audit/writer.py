@@ -15,12 +15,12 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 from connectonion.core import store
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
+from connectonion.core.text import utc_time_ms
 
 VERSION = 1
 
@@ -86,8 +86,10 @@ class AuditLog:
         fields = f'"id":"{id}","exit_code":{code},"error_kind":{kind},"duration_ms":{duration_ms}'
         if ended_by:
             fields += f',"ended_by":"{ended_by}"'
-        with suppress(UserError):
+        try:
             self._append(f'{{"version":{VERSION},"kind":"outcome",{fields}}}')
+        except UserError:
+            return
 
     def event(self, kind: str, caller: Caller | str, /, **fields: object) -> None:
         """Record something other than a call, such as an onboarding. Never raises.
@@ -304,7 +306,7 @@ def _decision(call_id: str, call: Call, decision: str, entry: str | None, reason
         "version": VERSION,
         "kind": "decision",
         "id": call_id,
-        "time": _now(),
+        "time": utc_time_ms(time.time_ns()),
         "caller": call.caller.address,
         "name": call.caller.name,
         "tool": call.tool[:label],
@@ -324,15 +326,5 @@ def _decision(call_id: str, call: Call, decision: str, entry: str | None, reason
 def _event(kind: str, caller: Caller | str, fields: dict[str, object], chars: int = _ARGUMENT_CHARS) -> str:
     args, truncated = bounded(fields, chars)
     address, name = (caller[:_LABEL_CHARS], None) if isinstance(caller, str) else (caller.address, caller.name)
-    head = {"version": VERSION, "kind": "event", "time": _now(), "event": kind, "caller": address, "name": name}
-    return _encode({**head, "args": args, "truncated": truncated})
-
-
-def _now() -> str:
-    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
-    return f"{_utc(seconds)}.{milliseconds:03}Z"
-
-
-@lru_cache(maxsize=1)
-def _utc(seconds: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
+    head = {"version": VERSION, "kind": "event", "time": utc_time_ms(time.time_ns()), "event": kind}
+    return _encode({**head, "caller": address, "name": name, "args": args, "truncated": truncated})

@@ -10,8 +10,9 @@ import queue
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import aclosing, closing, suppress
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -62,25 +63,29 @@ class CallHandle:
         self._transport, self._request, self._stdin, self._is_streamed = transport, request, stdin, streamed
         self._driver: Driver | None = None
         self._is_awaited = False
-        self.channel: ClientChannel
+        self.channel: ClientChannel  # made by `start`
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a transport has taken it, and it has not finished."""
+        return self._driver is not None and not self.channel.is_finished
 
     def events(self) -> Generator[Event, None, None]:
         """Each `Chunk` of output if the call is streamed, and last the result."""
+        self._is_awaited = self._stdin is None
         with closing(events_of([self])) as events:
             for _, event in events:
                 yield event
 
     async def events_async(self) -> AsyncGenerator[Event, None]:
-        events = events_of_async([self])
-        try:
+        async with aclosing(events_of_async([self])) as events:
             async for _, event in events:
                 yield event
-        finally:
-            await events.aclose()
 
     def wait(self) -> ExecResult:
         self._is_awaited = self._stdin is None
-        [result] = [event for _, event in events_of([self]) if isinstance(event, ExecResult)]
+        *_, (_, result) = events_of([self])
+        assert isinstance(result, ExecResult)
         return result
 
     async def wait_async(self) -> ExecResult:
@@ -98,7 +103,7 @@ class CallHandle:
         return not channel.is_finished
 
     def cancel(self, outcome: Outcome = CANCELLED) -> None:
-        self.step(partial(self.channel.cancel, outcome))
+        self.step(lambda: self.channel.cancel(outcome))
 
     def step(self, step: Callable[[], T], *, at_once: bool = True) -> T | None:
         """Call one of the channel's methods, from any thread, unless the call is over."""
@@ -156,8 +161,10 @@ def events_of(calls: Iterable[CallHandle], parallel: int = 1) -> Generator[Deliv
     def take() -> Delivery | None:
         # A function of its own: Python 3.11 skips a `finally` if Ctrl-C lands on a `while` that opens its `try`.
         while running.top_up():
-            with suppress(queue.Empty):
+            try:
                 return inbox.get(timeout=running.expire(SLICE_SECONDS))
+            except queue.Empty:
+                continue
         return None
 
     try:
@@ -169,7 +176,7 @@ def events_of(calls: Iterable[CallHandle], parallel: int = 1) -> Generator[Deliv
             deadline = time.monotonic() + RESULT_SECONDS
             running.cancel()
             with suppress(queue.Empty):
-                while not all(call.channel.is_finished for call in running.calls):
+                while any(call.is_running for call in running.calls):
                     inbox.get(timeout=max(0.0, deadline - time.monotonic()))
 
 
@@ -178,22 +185,31 @@ async def events_of_async(calls: Iterable[CallHandle], parallel: int = 1) -> Asy
     import asyncio
 
     loop = asyncio.get_running_loop()
-    inbox: asyncio.Queue[Delivery] = asyncio.Queue()
+    inbox: deque[Delivery] = deque()
+    news = loop.create_future()
+
+    def wake() -> None:
+        if not news.done():
+            news.set_result(None)
 
     def deliver(delivery: Delivery) -> None:
+        inbox.append(delivery)
         with suppress(RuntimeError):  # its loop has closed
-            loop.call_soon_threadsafe(inbox.put_nowait, delivery)
+            loop.call_soon_threadsafe(wake)
 
     running = _Running(calls, parallel, deliver, loop)
     try:
         while running.top_up():
-            try:
-                async with asyncio.timeout(running.expire(3600)):
-                    delivery = await inbox.get()
-            except TimeoutError:
+            seconds = running.expire(3600)
+            if inbox:
+                yield (delivery := inbox.popleft())
+                running.took(*delivery)
                 continue
-            yield delivery
-            running.took(*delivery)
+            news, timer = loop.create_future(), loop.call_later(seconds, wake)
+            try:
+                await news
+            finally:
+                timer.cancel()
     finally:
         running.cancel()
 
@@ -214,12 +230,12 @@ class _Running:
     def top_up(self) -> bool:
         """Start as many calls as there is room for. False once none is left."""
         for call in islice(self._waiting, self._parallel - len(self.calls)):
-            self._start(call)
+            self.calls.append(call)  # first, so that a Ctrl-C from here on cancels it
+            call.start(partial(self._pass_on, call), self._loop)
         return bool(self.calls)
 
-    def _start(self, call: CallHandle) -> None:
-        self.calls.append(call)  # first, so that a Ctrl-C from here on cancels it
-        call.start(lambda event: self._deliver((call, event)), self._loop)
+    def _pass_on(self, call: CallHandle, event: Event) -> None:
+        self._deliver((call, event))
 
     def expire(self, longest: float) -> float:
         """End the calls whose time is up, and say how long to wait for the next event."""
@@ -291,5 +307,6 @@ def list_tools(transport: Transport, timeout: float = 30) -> dict[str, Any]:
 
 def refuse_running_loop(method: str) -> None:
     asyncio = sys.modules.get("asyncio")  # not loaded means no loop, and loading it would slow every script
-    if asyncio and getattr(asyncio, "_get_running_loop", type(None))():
+    running_loop = getattr(asyncio, "_get_running_loop", None)  # another thread may have it half imported
+    if running_loop and running_loop():
         raise RuntimeError(f"{method}() would block the running event loop. Use {method}_async() here.")

@@ -11,7 +11,6 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -20,16 +19,15 @@ from connectonion.core.errors import ConnectError, ProtocolError
 from connectonion.net.dial import describe
 from connectonion.protocol.channel import ClientChannel
 from connectonion.protocol.client_end import ClientConnection
-from connectonion.protocol.connection import Resume
+from connectonion.protocol.connection import MISSED_KEEPALIVES, Resume
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.messages import Connected, Error, Interrupt, Prompt, Reply, TurnEvent
 
 T = TypeVar("T")
 
 _DEFAULT_KEEPALIVE = 30  # for a host that does not say
-_ONBOARDING_SECONDS = 60
-_MISSED_KEEPALIVES = 3
-_LEND_SECONDS = 0.02
+_CREDENTIALS_SECONDS = 60  # the host may have to ask a payment provider
+_CALLER_READ_SECONDS = 0.02
 _DIAL_GRACE_SECONDS = 0.5
 
 
@@ -51,7 +49,7 @@ class SocketDriver:
         destination: Destination,
         listener: Listener | None,
         credentials: Frame | None = None,
-        patience: float = STEP_SECONDS,
+        step_seconds: float = STEP_SECONDS,
     ) -> None:
         self.listener = listener
         self.heard_at = 0.0  # by the wall clock, which unlike the monotonic one runs on during a suspend
@@ -62,7 +60,7 @@ class SocketDriver:
         self._lock = threading.RLock()
         self._waiting: list[ClientChannel] = []  # for the route
         self._reading = threading.Lock()  # held by whichever thread is reading the socket
-        self._is_lent = False  # a waiting caller reads the socket, so the connection's thread does not watch it
+        self._caller_reads = False  # a waiting caller reads the socket, so the connection's thread does not watch it
         self._has_work = False  # there is something to send that only the connection's thread will
         self._watched = 0
         self._read_at = 0.0  # as `heard_at`, by the monotonic clock
@@ -71,7 +69,7 @@ class SocketDriver:
             # With epoll and kqueue, changing what is watched takes effect on a thread that is already waiting.
             self._selector = selectors.DefaultSelector()
             threading.Thread(
-                target=self._run, args=(destination, credentials, patience), name="co-connection", daemon=True
+                target=self._run, args=(destination, credentials, step_seconds), name="co-connection", daemon=True
             ).start()
         except (OSError, RuntimeError) as error:
             raise ConnectError(
@@ -91,20 +89,20 @@ class SocketDriver:
             return True
 
     def read_for(self, channel: ClientChannel) -> None:
-        """Read the socket on this thread for a moment, if `open` lent it. A quick call then wakes no other thread."""
-        if not (self._is_lent and self.route):
+        """Read the socket on this thread for a moment, if `open` said so. A quick call then wakes no other."""
+        if not (self._caller_reads and self.route):
             return
-        poller, deadline = select.poll(), time.monotonic() + _LEND_SECONDS
+        poller, deadline = select.poll(), time.monotonic() + _CALLER_READ_SECONDS
         try:
             with self._reading:
                 if not self.failure:
                     poller.register(self.route.socket, select.POLLIN)
-                while not channel.is_finished and (left := deadline - time.monotonic()) > 0:
+                while not channel.has_news and (left := deadline - time.monotonic()) > 0:
                     if poller.poll(left * 1000):
                         self._read(self.route)
         finally:
             with self._lock:
-                self._is_lent = False
+                self._caller_reads = False
                 self._has_work |= self._flush()  # a PONG, perhaps
                 self._watch()
 
@@ -115,7 +113,8 @@ class SocketDriver:
     def run(self, step: Callable[[], T], *, at_once: bool = True) -> T:
         with self._lock:
             try:
-                self._is_lent &= self._reading.locked()
+                if self._caller_reads and not self._reading.locked():  # its caller may never come to `read_for`
+                    self._caller_reads = False
                 result = step()
                 self._has_work |= not at_once or self._flush()
                 self._watch()
@@ -143,13 +142,13 @@ class SocketDriver:
 
     def _open(self, connection: ClientConnection, channel: ClientChannel) -> None:
         if channel.is_awaited and connection.state == "OPEN" and not connection.channels and not self.listener:
-            self._is_lent = True
+            self._caller_reads = True
             self._watch()  # before the request leaves, or a quick answer would wake the connection's thread
         connection.open(channel)
 
     def _watch(self) -> None:
         """Set what the connection's thread waits for. Watching for room to write is also what wakes it."""
-        events = (0 if self._is_lent else selectors.EVENT_READ) | (selectors.EVENT_WRITE if self._has_work else 0)
+        events = (0 if self._caller_reads else selectors.EVENT_READ) | (selectors.EVENT_WRITE if self._has_work else 0)
         if self.route and events != self._watched and not self._has_stopped:
             if self._watched:
                 self._selector.unregister(self.route.socket.fileno())
@@ -161,14 +160,16 @@ class SocketDriver:
         """Send what the connection has queued. True if the socket would not take all of it."""
         if self.route is None or self.failure:
             return False
-        with suppress(OSError):  # the reader is about to meet the same error
+        try:
             self.route.flush()
+        except OSError:
+            return True  # the connection's thread wakes, and meets the same error when it reads
         return self.route.socket.backlogged
 
-    def _run(self, destination: Destination, credentials: Frame | None, patience: float) -> None:
+    def _run(self, destination: Destination, credentials: Frame | None, step_seconds: float) -> None:
         route = None
         try:
-            route = self._dial(destination, patience)
+            route = self._dial(destination, step_seconds)
             resume = self.listener.resume() if self.listener else Resume()
             with self._lock:
                 self._read_at, self.heard_at, self.route = time.monotonic(), time.time(), route
@@ -176,7 +177,7 @@ class SocketDriver:
                 for channel in self._waiting:
                     route.connection.open(channel)
                 self._waiting.clear()
-            self._serve(route, _ONBOARDING_SECONDS if credentials else STEP_SECONDS)
+            self._serve(route, _CREDENTIALS_SECONDS if credentials else STEP_SECONDS)
         except ConnectError as failure:
             self._end(failure)
         except Exception as error:
@@ -188,13 +189,13 @@ class SocketDriver:
                 if route:
                     route.socket.close()
 
-    def _dial(self, destination: Destination, patience: float) -> Route:
+    def _dial(self, destination: Destination, step_seconds: float) -> Route:
         """Give up soon after the first call has, so that silent hosts do not use up a group's descriptors."""
         started = time.monotonic()
         try:
-            return destination.open(patience)
+            return destination.open(step_seconds)
         except ConnectError:
-            was_cut_short = patience < STEP_SECONDS and time.monotonic() - started >= patience
+            was_cut_short = step_seconds < STEP_SECONDS and time.monotonic() - started >= step_seconds
             if not (was_cut_short and any(not each.is_finished and each.time_left() != 0 for each in self._waiting)):
                 raise
         return destination.open()  # for a later call, which can wait longer
@@ -205,7 +206,7 @@ class SocketDriver:
                 self._has_work = self._flush()
                 self._watch()
             if connected := route.connection.connected:
-                max_silence = _MISSED_KEEPALIVES * (connected.keepalive or _DEFAULT_KEEPALIVE)
+                max_silence = MISSED_KEEPALIVES * (connected.keepalive or _DEFAULT_KEEPALIVE)
             if ready := self._selector.select(self._read_at + max_silence - time.monotonic()):
                 if ready[0][1] & selectors.EVENT_READ:
                     with self._reading:
@@ -261,8 +262,8 @@ class Connector:
         _connectors.add(self)
 
     def open(self, channel: ClientChannel) -> SocketDriver:
-        patience = min(STEP_SECONDS, (channel.request.timeout or STEP_SECONDS) + _DIAL_GRACE_SECONDS)
-        driver = self.driver(patience=patience)
+        step_seconds = min(STEP_SECONDS, (channel.request.timeout or STEP_SECONDS) + _DIAL_GRACE_SECONDS)
+        driver = self.driver(step_seconds=step_seconds)
         if not driver.open(channel):  # it ended in this very instant
             driver = self.driver()
             if not driver.open(channel) and driver.failure:
@@ -275,13 +276,13 @@ class Connector:
         driver = self._driver
         return None if driver is None or driver.failure else driver
 
-    def driver(self, credentials: Frame | None = None, patience: float = STEP_SECONDS) -> SocketDriver:
+    def driver(self, credentials: Frame | None = None, step_seconds: float = STEP_SECONDS) -> SocketDriver:
         """The live connection. With credentials, a new one that onboards with them."""
         with self._lock:
             if credentials:
                 self.close()
             if self._driver is None or self._driver.failure:
-                self._driver = SocketDriver(self.destination, self.listener, credentials, patience)
+                self._driver = SocketDriver(self.destination, self.listener, credentials, step_seconds)
             return self._driver
 
     def admitted(self, credentials: Frame | None = None) -> SocketDriver:
@@ -304,7 +305,7 @@ class Connector:
 
 
 def _lost(error: Exception, last_error: Error | None) -> ConnectError:
-    """Why a connection broke. The host's last words, if it had any, say more than the socket does."""
+    """Why a connection broke. The host's last ERROR, if it sent one, says more than the socket does."""
     if last_error and last_error.code == "REVOKED":
         return ConnectError(last_error.message, last_error.code)
     cause = describe(error) if isinstance(error, OSError | ProtocolError) else repr(error)

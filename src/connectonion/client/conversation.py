@@ -16,7 +16,7 @@ from connectonion.core.errors import ApprovalPendingError, ConnectError, TurnErr
 from connectonion.protocol import frames
 from connectonion.protocol.connection import Resume
 from connectonion.protocol.frames import Frame
-from connectonion.protocol.messages import Connected, Error, Interrupt, Prompt, Reply, TurnEvent
+from connectonion.protocol.messages import Connected, Error, Interrupt, Prompt, Reply, TurnEvent, answer_text
 
 _RECONNECT_PAUSES = (0, 0.2, 0.5, 1, 2, 4, 8)
 _SCOPES = ("once", "session", "always")
@@ -121,7 +121,7 @@ class Conversation:
     def __init__(self, connector: Connector) -> None:
         self.state = connector.listener = ConversationState()
         self._connector = connector
-        self._speaking_lock = threading.Lock()  # threads that share a remote speak one at a time
+        self._lock = threading.Lock()  # threads that share a remote take turns
         self._left: str | None = None  # the session that `resume` left, to which a connection may still be bound
 
     @property
@@ -132,8 +132,9 @@ class Conversation:
     def input(self, prompt: str, handlers: Handlers, images: object = None, files: object = None) -> Response:
         if not isinstance(prompt, str) or not prompt.strip():
             raise UsageError("the prompt must be some text")
-        with self._speaking(handlers):
-            self._enter(handlers)  # first, so that a host that is down is no "unknown outcome" of an earlier turn
+        with self._exclusive(handlers):
+            # Connect first, or a host that is down would be reported as the unknown outcome of an earlier turn.
+            self._admitted_driver(handlers)
             turn = self.state.turn
             if turn and (question := turn.request) and question["type"] == "ask_user":
                 self.state.ui.append({"type": "user", "content": prompt})
@@ -144,7 +145,7 @@ class Conversation:
             return self._follow(turn, handlers)
 
     def respond(self, approved: bool, scope: str, handlers: Handlers) -> Response:
-        with self._speaking(handlers):
+        with self._exclusive(handlers):
             turn = self.state.turn
             if not (turn and (request := turn.request) and request["type"] == "approval_needed"):
                 raise RuntimeError("no approval is waiting: it may have expired, or been answered on the host")
@@ -168,8 +169,8 @@ class Conversation:
         self.state.session, self.state.ui = session, []
 
     @contextmanager
-    def _speaking(self, handlers: Handlers) -> Iterator[None]:
-        handlers.wait(lambda seconds: self._speaking_lock.acquire(timeout=seconds))
+    def _exclusive(self, handlers: Handlers) -> Iterator[None]:
+        handlers.wait(lambda seconds: self._lock.acquire(timeout=seconds))
         try:
             yield
         except TurnTimeoutError as error:
@@ -182,17 +183,18 @@ class Conversation:
                 self._interrupt(turn)
             raise
         finally:
-            self._speaking_lock.release()
+            self._lock.release()
 
     def _start(self, prompt: Prompt, handlers: Handlers) -> _Turn:
-        driver, wanted = self._enter(handlers), self.state.session_id
+        driver, wanted = self._admitted_driver(handlers), self.state.session_id
         if _names_turns(driver):
             session_id = wanted or os.urandom(16).hex()
         else:  # the connection is bound to one conversation, so another one needs a new connection
             bound = _connected(driver).session_id
-            if bound != wanted if wanted else bound == self._left:
+            is_wrong = (bound != wanted) if wanted else (bound == self._left)
+            if is_wrong:
                 self._connector.close()
-                driver = self._enter(handlers)
+                driver = self._admitted_driver(handlers)
             session_id = _connected(driver).session_id
         prompt = prompt._replace(session_id=session_id)
         size, limit = len(frames.encode(prompt.frame())), _connected(driver).request_bytes
@@ -204,7 +206,7 @@ class Conversation:
         driver.send(prompt)
         return turn
 
-    def _enter(self, handlers: Handlers) -> SocketDriver:
+    def _admitted_driver(self, handlers: Handlers) -> SocketDriver:
         """A connection on which the host has let this caller in, by onboarding if need be."""
         driver = self._connect(handlers)
         if driver.route and (offer := driver.route.connection.offer):
@@ -245,7 +247,7 @@ class Conversation:
                 return Response(question_of(request), False)
 
     def _reply(self, turn: _Turn, reply: Reply, handlers: Handlers) -> None:
-        self._reconnect(turn, handlers, on_purpose=True)
+        self._reconnect(turn, handlers, even_if_closed=True)
         with self.state.changed:
             if not turn.request or turn.request.get("id") != reply.request_id:
                 return  # it expired, or was answered on the host
@@ -257,7 +259,7 @@ class Conversation:
         if turn is None:
             return False
         while not turn.ending:
-            self._reconnect(turn, handlers, on_purpose=True)
+            self._reconnect(turn, handlers, even_if_closed=True)
             self._interrupt(turn)
             self._await(lambda: turn.ending or turn.driver.failure, handlers)
         return True
@@ -267,9 +269,9 @@ class Conversation:
             turn.request = None
             turn.driver.send(Interrupt())
 
-    def _reconnect(self, turn: _Turn, handlers: Handlers, *, on_purpose: bool = False) -> None:
+    def _reconnect(self, turn: _Turn, handlers: Handlers, *, even_if_closed: bool = False) -> None:
         """Connect again if the turn's connection has ended. The new CONNECT names the turn, and the host replays it."""
-        if turn.driver.closed_by_caller and not on_purpose:
+        if turn.driver.closed_by_caller and not even_if_closed:
             raise ConnectError("the remote was closed while its turn ran. The turn goes on: stop() ends it.")
         for pause in _RECONNECT_PAUSES:
             failure = turn.driver.failure
@@ -304,12 +306,12 @@ def _approval(request: Frame, verdict: object) -> Reply:
 
 
 def _answer(request: Frame, answer: object) -> Reply:
-    text = ", ".join(map(str, answer)) if isinstance(answer, list | tuple) else "" if answer is None else str(answer)
-    return Reply(request.get("id"), text)
+    return Reply(request.get("id"), answer_text(answer))
 
 
 def _names_turns(driver: SocketDriver) -> bool:
-    return driver.route is not None and driver.route.connection.names_turns
+    """Whether a prompt can name its conversation, and a reply that is sent twice does no harm."""
+    return driver.route is not None and driver.route.connection.peer_is_ours
 
 
 def _connected(driver: SocketDriver) -> Connected:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from connectonion.client.call import list_tools
 from connectonion.client.connection import Connector
-from connectonion.client.discovery import STEP_SECONDS, Destination, Route
+from connectonion.client.discovery import CERTIFICATE_FIX, STEP_SECONDS, Destination, Route
 from connectonion.core.errors import BLOCKED, ConnectError, UserError
 from connectonion.core.url import Url
 from connectonion.net.dial import ProxyError
@@ -34,7 +34,7 @@ _NETWORK_FIXES: dict[type[OSError], str] = {
     ProxyError: "Mend the proxy variables (HTTPS_PROXY and the like), or list this host in NO_PROXY.",
     ConnectionRefusedError: "Nothing listens there. Start co host or the relay, and check its --port and --bind.",
     socket.gaierror: "Check the spelling of the machine's name, and your DNS.",
-    ssl.SSLCertVerificationError: "Give the server a certificate for this name, or put its authority in SSL_CERT_FILE.",
+    ssl.SSLCertVerificationError: CERTIFICATE_FIX,
     ssl.SSLError: "That port does not speak TLS. Use ws:// in place of wss://.",
     TimeoutError: _CHECK_THE_NETWORK,
 }
@@ -62,9 +62,9 @@ class _Attempt(NamedTuple):
 class _TracedDestination(Destination):
     """Remembers how each route that it tried turned out."""
 
-    def open(self, patience: float = STEP_SECONDS) -> Route:
+    def open(self, step_seconds: float = STEP_SECONDS) -> Route:
         self.attempts: list[_Attempt] = []
-        return super().open(patience)
+        return super().open(step_seconds)
 
     def _open(self, url: Url, *, relayed: bool) -> Route:
         try:
@@ -84,22 +84,22 @@ def diagnose(
         destination = _TracedDestination(name_or_address, urls=urls, relay_url=relay_url, allow_unsealed=allow_unsealed)
     except UserError as error:
         fix = "Save the address that `co status` prints on the host: co remote add NAME ADDRESS --url ws://HOST:PORT"
-        return _walk([Finding("discovery", "failed", str(error), fix)])
+        return _in_step_order([Finding("discovery", "failed", str(error), fix)])
     with closing(Connector(destination)) as connector:
         driver = connector.admitted()
         if driver.route:
-            return _walk(_after_handshake(connector, driver.failure, driver.route, destination.attempts))
-        return _walk(_without_route(destination, driver.failure))
+            return _in_step_order(_after_handshake(connector, driver.failure, driver.route, destination.attempts))
+        return _in_step_order(_without_route(destination, driver.failure))
 
 
-def _walk(findings: list[Finding]) -> list[Finding]:
+def _in_step_order(findings: list[Finding]) -> list[Finding]:
     """In the order of the steps. The last finding about a step stands, and none follows a failure."""
     by_step = {finding.step: finding for finding in findings}
-    walked: list[Finding] = []
+    ordered: list[Finding] = []
     for step in STEPS:
-        is_known = step in by_step and all(earlier.status != "failed" for earlier in walked)
-        walked.append(by_step[step] if is_known else Finding(step, "skipped", "not checked"))
-    return walked + [finding for finding in findings if finding.step not in STEPS]
+        is_known = step in by_step and all(earlier.status != "failed" for earlier in ordered)
+        ordered.append(by_step[step] if is_known else Finding(step, "skipped", "not checked"))
+    return ordered + [finding for finding in findings if finding.step not in STEPS]
 
 
 def _without_route(destination: _TracedDestination, failure: ConnectError | None) -> list[Finding]:
@@ -185,7 +185,7 @@ def _not_let_in(failure: ConnectError, caller: str) -> Finding:
 
 def _permissions(connector: Connector, route: Route, caller: str) -> list[Finding]:
     welcome = f"it lets you in as {caller}"
-    if not route.connection.lists_tools:
+    if not route.connection.peer_is_ours:
         return [Finding("trust", "ok", welcome)]
     try:
         listing = list_tools(connector)

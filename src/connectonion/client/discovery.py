@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -17,9 +18,10 @@ from connectonion.protocol.client_end import ClientConnection
 from connectonion.state import remotes, running
 
 STEP_SECONDS = 8
+CERTIFICATE_FIX = "Give the server a certificate for this name, or put its authority in SSL_CERT_FILE."
 
 _HEAD_START_SECONDS = 0.3
-_MAX_ENDPOINTS = 16
+_MAX_ENDPOINTS = 32
 _ASK_INFO_AFTER = 0.5  # upstream 1.3 answers SEAL with silence, so a slow answer prompts a look at its /info
 _RELAYED_SILENCE = 5
 _CANNOT_SEAL = (
@@ -39,7 +41,7 @@ class Route(NamedTuple):
     def flush(self) -> None:
         """Send what the connection has queued, as far as the socket takes it."""
         for message in self.connection.outgoing():
-            self.socket.send(message)
+            self.socket.queue(message)
         self.socket.flush()
 
 
@@ -66,7 +68,7 @@ class Destination:
         self._urls = [Url.parse(url) for url in urls]
         self._relay = Url.parse(relay_url) if relay_url else None
         self._allow_unsealed = allow_unsealed
-        self._patience: float = STEP_SECONDS
+        self._step_seconds: float = STEP_SECONDS
 
     @property
     def keys(self) -> addresses.Keys:
@@ -74,9 +76,9 @@ class Destination:
             self._keys = remotes.keys_for(self._saved)
         return self._keys
 
-    def open(self, patience: float = STEP_SECONDS) -> Route:
-        """The first route that works, where each step may take `patience` seconds. Raises ConnectError."""
-        self._patience = patience
+    def open(self, step_seconds: float = STEP_SECONDS) -> Route:
+        """The first route that works, where each step may take `step_seconds` seconds. Raises ConnectError."""
+        self._step_seconds = step_seconds
         try:
             self.keys  # noqa: B018  # made here, once, and not by each of the racing attempts
         except UserError as error:
@@ -88,6 +90,8 @@ class Destination:
         except ConnectError as error:
             who = self._name or addresses.short(self.address)
             hint = ". Is its host running?" if error.kind == "transport" else ""
+            if error.code == "BAD_CERTIFICATE":
+                hint = f". {CERTIFICATE_FIX}"
             raise ConnectError(f"cannot reach {who}: {error}{hint}", error.code) from None
 
     def fingerprint(self) -> Hashable:
@@ -133,19 +137,25 @@ class Destination:
         return _race(iter([[partial(self._by_lookup, relay)], [partial(self._open, relay, relayed=True)]]))
 
     def _by_lookup(self, relay: Url) -> Route:
-        """The direct routes that the host announced. The relay's word counts for nothing: each must prove the key."""
+        """The direct routes that the host announced. The relay is not trusted, so each must prove the key."""
         try:
-            endpoints = get_json(relay.at(f"/api/agents/{self.address}"), min(3, self._patience)).get("endpoints")
-            listed = endpoints[: 2 * _MAX_ENDPOINTS] if isinstance(endpoints, list) else []
-            urls = dict.fromkeys(Url.parse(str(endpoint)).at("") for endpoint in listed)
+            endpoints = get_json(relay.at(f"/api/agents/{self.address}"), min(3, self._step_seconds)).get("endpoints")
+            listed = endpoints[:_MAX_ENDPOINTS] if isinstance(endpoints, list) else []
+            urls = dict.fromkeys(_valid_urls(listed))
             return _race(iter([self._direct([url for url in urls if url not in self._urls])]))
-        except (OSError, UserError):
-            raise ConnectError("") from None  # the attempt through the relay has the story to tell
+        except OSError:
+            raise ConnectError("") from None  # the attempt through the relay reports the failure
 
     def _open(self, url: Url, *, relayed: bool) -> Route:
         return _open_route(
-            url, self.keys, self.address, self._patience, relayed=relayed, allow_unsealed=self._allow_unsealed
+            url, self.keys, self.address, self._step_seconds, relayed=relayed, allow_unsealed=self._allow_unsealed
         )
+
+
+def _valid_urls(endpoints: list[object]) -> Iterator[Url]:
+    for endpoint in endpoints:
+        with suppress(UserError):
+            yield Url.parse(str(endpoint)).at("")
 
 
 def _race(stages: Iterator[list[Attempt]]) -> Route:
@@ -157,7 +167,8 @@ def _race(stages: Iterator[list[Attempt]]) -> Route:
             return route
     if route := race.wait(None):
         return route
-    failures = sorted(race.failures, key=lambda failure: failure.kind == "transport")  # a refusal says the most
+    # A refusal says the most, and a failure without a code the least.
+    failures = sorted(race.failures, key=lambda failure: (failure.kind == "transport", failure.code is None))
     reasons = [str(failure) for failure in failures if str(failure)]
     raise ConnectError("; ".join(reasons[:3]), failures[0].code if failures else None)
 
@@ -199,39 +210,42 @@ class _Race:
             route.socket.close()
 
 
-def _open_route(url: Url, keys: Keys, address: str, patience: float, *, relayed: bool, allow_unsealed: bool) -> Route:
+def _open_route(
+    url: Url, keys: Keys, address: str, step_seconds: float, *, relayed: bool, allow_unsealed: bool
+) -> Route:
     """Raises ConnectError, whose message starts with the URL, and whose cause is the socket's error if any."""
     endpoint = url if url.path.endswith("/ws/input") else url.at("/ws/input" if relayed else "/ws")
     try:
-        route = Route(ClientSocket(endpoint, patience), ClientConnection(keys, address), url)
+        route = Route(ClientSocket(endpoint, step_seconds), ClientConnection(keys, address), url)
         started = time.monotonic()
         try:
-            if _seal(route, address, patience, relayed=relayed):
+            if _seal(route, address, step_seconds, relayed=relayed):
                 return route._replace(round_trip=time.monotonic() - started)
         finally:
             if route.connection.state != "SEALED":
                 route.socket.close()
         if not allow_unsealed:
             raise ConnectError(_CANNOT_SEAL, "UNSEALED")
-        return Route(ClientSocket(endpoint, patience), ClientConnection(keys, address), url)
+        return Route(ClientSocket(endpoint, step_seconds), ClientConnection(keys, address), url)
     except (OSError, ProtocolError) as error:
-        raise ConnectError(
-            f"{url}: {describe(error)}", error.code if isinstance(error, ConnectError) else None
-        ) from error
+        code = error.code if isinstance(error, ConnectError) else None
+        if hasattr(error, "verify_code"):  # ssl.SSLCertVerificationError, without importing `ssl`
+            code = "BAD_CERTIFICATE"
+        raise ConnectError(f"{url}: {describe(error)}", code) from error
 
 
-def _seal(route: Route, address: str, patience: float, *, relayed: bool) -> bool:
+def _seal(route: Route, address: str, step_seconds: float, *, relayed: bool) -> bool:
     """Make the other end prove that it holds the address's key. False for a host that is too old to seal."""
     route.connection.offer_seal()
     route.flush()
     try:
-        reply = route.socket.receive(min(patience, _RELAYED_SILENCE) if relayed else _ASK_INFO_AFTER)
+        reply = route.socket.receive(min(step_seconds, _RELAYED_SILENCE) if relayed else _ASK_INFO_AFTER)
     except TimeoutError:
-        if relayed and patience < _RELAYED_SILENCE:
+        if relayed and step_seconds < _RELAYED_SILENCE:
             raise  # too soon to conclude that the host is old
         if relayed or (not route.socket.is_ours and _is_old_host(route.url, address)):
             return False
-        reply = route.socket.receive(patience)
+        reply = route.socket.receive(step_seconds)
     route.connection.receive(reply)
     return True
 

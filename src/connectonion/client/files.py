@@ -112,7 +112,7 @@ class Download:
         self._tally = Tally()
         args = {"path": self._path, "recursive": recursive, "total": with_total}
         self._call = CallHandle(transport, new_request(DOWNLOAD, args, timeout, kind=COPY), streamed=True)
-        self._hosts = ExecResult()
+        self._host_result = ExecResult()
         self._notes = b""
         self._is_cancelled = False
 
@@ -133,8 +133,9 @@ class Download:
                     raise UserError("the host sent more after the end of its files")
             except ConnectOnionError as error:
                 failure = Outcome("failed", str(error))
-        self._hosts.stderr = self._notes
-        return _result(self._hosts, failure if self._hosts.ok else None, self._tally)  # a host's failure is the cause
+        self._host_result.stderr = self._notes
+        own_failure = failure if self._host_result.ok else None  # if the host failed too, that is the cause
+        return _result(self._host_result, own_failure, self._tally)
 
     async def wait_async(self) -> ExecResult:
         """As `wait`, on a thread, since it writes to disk. Cancelling the task ends the copy and removes its draft."""
@@ -147,8 +148,7 @@ class Download:
             return await asyncio.shield(thread)
         except asyncio.CancelledError:
             self._is_cancelled = True
-            if hasattr(self._call, "channel"):
-                self._call.cancel()
+            self._call.cancel()
             await asyncio.wait([thread], timeout=_STOP_SECONDS)
             raise
 
@@ -157,7 +157,7 @@ class Download:
             if self._is_cancelled:
                 raise CallError("failed", str(CANCELLED.error))
             if not isinstance(event, Chunk):
-                self._hosts = event
+                self._host_result = event
             elif event.stream == "stdout":
                 yield event.data
             else:
@@ -182,12 +182,14 @@ def _local_sources(paths: list[str], recursive: bool) -> Sequence[Source]:
     return sources
 
 
-def _result(hosts: ExecResult, own_failure: Outcome | None, tally: Tally) -> ExecResult:
+def _result(host_result: ExecResult, own_failure: Outcome | None, tally: Tally) -> ExecResult:
     """`text` says how much was copied, and `stderr` what was left out."""
-    kind, error = own_failure[:2] if own_failure else (hosts.error_kind, hosts.error)
-    text = "" if kind else hosts.text or tally.summary()  # whichever end wrote the files has counted them
-    notes = tally.notes().encode() + hosts.stderr
-    return ExecResult(text, "error" if kind else "success", hosts.duration_ms, error, stderr=notes, error_kind=kind)
+    kind, error = own_failure[:2] if own_failure else (host_result.error_kind, host_result.error)
+    text = "" if kind else host_result.text or tally.summary()  # whichever end wrote the files has counted them
+    notes = tally.notes().encode() + host_result.stderr
+    return ExecResult(
+        text, "error" if kind else "success", host_result.duration_ms, error, stderr=notes, error_kind=kind
+    )
 
 
 def _here() -> tuple[str, str]:

@@ -42,11 +42,11 @@ class Handlers:
                 raise TurnTimeoutError(f"input timed out after {self.timeout:g}s")
         raise InterruptedError("cancelled")
 
-    def ask(self, person: Callable[..., Any], *args: object) -> Any:
+    def ask(self, callback: Callable[..., Any], *args: object) -> Any:
         """Call a callback. The time that a person takes does not count against the timeout."""
         started = time.monotonic()
         try:
-            return person(*args)
+            return callback(*args)
         finally:
             self.deadline += time.monotonic() - started
 

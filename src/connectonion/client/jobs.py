@@ -11,14 +11,13 @@ from connectonion.client.call import CallHandle, Transport, checked_timeout, new
 from connectonion.core.errors import USAGE, ConnectError, ErrorKind, UsageError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome, exit_status
 from connectonion.protocol.channel import ClientChannel, Event
-from connectonion.protocol.messages import Request, job_name_problem
+from connectonion.protocol.messages import JOB, Request, job_name_problem
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 T = TypeVar("T")
 
-KIND = "job"
 GIVE_UP_SECONDS = 600  # of failing to reach the host; a laptop's sleep does not count
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
 _ANSWER_SECONDS = 60
@@ -70,8 +69,8 @@ class JobCall(CallHandle):
     def _next_request(self, timeout: float | None) -> Request:
         args: dict[str, Any] = self._args if self.offset is None else {**self._args, "offset": self.offset}
         if self._start and not self.exists:
-            return new_request("start", {**args, "call": self._start.frame()}, timeout, kind=KIND)
-        return new_request("attach", args, timeout, kind=KIND)
+            return new_request("start", {**args, "call": self._start.frame()}, timeout, kind=JOB)
+        return new_request("attach", args, timeout, kind=JOB)
 
     def _receive(self, event: Event) -> None:
         if isinstance(event, Chunk):
@@ -85,7 +84,7 @@ class JobCall(CallHandle):
         self._was_sent |= channel.was_sent
         self.has_ended = channel.is_at_end and channel.failure is None
         time_left = self._timeout and self._started + self._timeout - now
-        if self.has_ended or self._is_leaving or not self._was_sent or not self._may_pass(event):
+        if self.has_ended or self._is_leaving or not self._was_sent or not self._is_worth_retrying(event):
             self._finish(event)
         elif time_left is not None and time_left <= self._pause:
             self._give_up("timeout", f"gave up waiting after {self._timeout:g}s")
@@ -97,7 +96,7 @@ class JobCall(CallHandle):
             timer.daemon, self._pause = True, min(_LONGEST_PAUSE, 2 * self._pause)
             timer.start()
 
-    def _may_pass(self, result: ExecResult) -> bool:
+    def _is_worth_retrying(self, result: ExecResult) -> bool:
         """Whether attaching again may go better: the link broke, or the host is busy, stopping or out of time."""
         if failure := self.channel.failure:
             if failure.code in _BROKEN_HANDSHAKE:  # the host was reached before, so a bad network is the likely cause
@@ -128,8 +127,8 @@ class JobCall(CallHandle):
 class RemoteJob:
     """A job on a host, from `remote.start`, `remote.job` or `remote.jobs`.
 
-    `state` (`running`, `done` or `lost`) and `exit_code` are as last heard. `state` is None before that, and
-    `refused` if `start` failed; `wait` then gives the reason.
+    `state` (`running`, `done` or `lost`) and `exit_code` are as last heard. `state` is None before that.
+    After `start` it is `running`, even for a name that had already run, or `refused`; `wait` then gives the reason.
     """
 
     def __init__(self, transport: Transport, job_id: str, caller: str | None = None) -> None:
@@ -204,7 +203,7 @@ def started(transport: Transport, call: JobCall, result: ExecResult) -> RemoteJo
 
 
 def list_call(transport: Transport) -> CallHandle:
-    return CallHandle(transport, new_request("list", {}, _ANSWER_SECONDS, kind=KIND))
+    return CallHandle(transport, new_request("list", {}, _ANSWER_SECONDS, kind=JOB))
 
 
 def listed(transport: Transport, rows: list[dict[str, Any]]) -> list[RemoteJob]:
@@ -216,7 +215,7 @@ def listed(transport: Transport, rows: list[dict[str, Any]]) -> list[RemoteJob]:
 
 def kill_call(transport: Transport, job_id: str, caller: str | None = None) -> CallHandle:
     args = {"id": checked_name(job_id), "caller": caller}
-    return CallHandle(transport, new_request("kill", args, _ANSWER_SECONDS, kind=KIND))
+    return CallHandle(transport, new_request("kill", args, _ANSWER_SECONDS, kind=JOB))
 
 
 def new_name() -> str:
@@ -232,8 +231,7 @@ def checked_name(name: str) -> str:
 def _gathered(events: Iterable[Event]) -> ExecResult:
     *chunks, result = events
     assert isinstance(result, ExecResult)
-    for stream in ("stdout", "stderr"):
-        setattr(
-            result, stream, b"".join(each.data for each in chunks if isinstance(each, Chunk) and each.stream == stream)
-        )
+    output = [chunk for chunk in chunks if isinstance(chunk, Chunk)]
+    result.stdout = b"".join(chunk.data for chunk in output if chunk.stream == "stdout")
+    result.stderr = b"".join(chunk.data for chunk in output if chunk.stream == "stderr")
     return result

@@ -4,6 +4,7 @@ import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Self
 
 from connectonion.address import Keys
@@ -99,12 +100,9 @@ class RemoteAgent(Closable):
         self, tool: str, timeout: float | None = 60.0, *, tool_args: Mapping[str, Any] | None = None, **args: Any
     ) -> AsyncGenerator[Chunk | ExecResult, None]:
         """As `stream`."""
-        events = self._call(tool, timeout, tool_args, args, streamed=True).events_async()
-        try:
+        async with aclosing(self._call(tool, timeout, tool_args, args, streamed=True).events_async()) as events:
             async for event in events:
                 yield event
-        finally:
-            await events.aclose()
 
     def start(
         self,
@@ -207,7 +205,9 @@ class RemoteAgent(Closable):
         Raises ConnectError, TurnError, TurnTimeoutError, or ApprovalPendingError if nobody can be asked to approve.
         """
         refuse_running_loop("input")
-        return self._talk().input(prompt, _handlers(timeout, on_onboard, on_approval, on_ask), images, files)
+        return self._get_conversation().input(
+            prompt, _handlers(timeout, on_onboard, on_approval, on_ask), images, files
+        )
 
     async def input_async(
         self,
@@ -222,7 +222,7 @@ class RemoteAgent(Closable):
     ) -> "Response":
         """As `input`. The callbacks may be async. Cancelling the task stops the turn."""
         handlers = _handlers(timeout, on_onboard, on_approval, on_ask)
-        return await handlers.off_loop(lambda: self._talk().input(prompt, handlers, images, files))
+        return await handlers.off_loop(lambda: self._get_conversation().input(prompt, handlers, images, files))
 
     def respond_to_approval(
         self,
@@ -235,7 +235,7 @@ class RemoteAgent(Closable):
     ) -> "Response":
         """Answer what raised ApprovalPendingError, and go on as `input` would. `scope`: once, session or always."""
         refuse_running_loop("respond_to_approval")
-        return self._talk().respond(approved, scope, _handlers(timeout, None, on_approval, on_ask))
+        return self._get_conversation().respond(approved, scope, _handlers(timeout, None, on_approval, on_ask))
 
     async def respond_to_approval_async(
         self,
@@ -248,40 +248,40 @@ class RemoteAgent(Closable):
     ) -> "Response":
         """As `respond_to_approval`."""
         handlers = _handlers(timeout, None, on_approval, on_ask)
-        return await handlers.off_loop(lambda: self._talk().respond(approved, scope, handlers))
+        return await handlers.off_loop(lambda: self._get_conversation().respond(approved, scope, handlers))
 
     def stop(self, timeout: float | None = 30.0) -> bool:
         """End the running turn and its commands. False if there is none, or the host did not confirm it."""
         refuse_running_loop("stop")
-        return self._talk().stop(_handlers(timeout))
+        return self._get_conversation().stop(_handlers(timeout))
 
     async def stop_async(self, timeout: float | None = 30.0) -> bool:
         """As `stop`."""
         handlers = _handlers(timeout)
-        return await handlers.off_loop(lambda: self._talk().stop(handlers))
+        return await handlers.off_loop(lambda: self._get_conversation().stop(handlers))
 
     def reset(self) -> None:
         """Start a new conversation. Direct calls are not disturbed."""
-        self._talk().resume(None)
+        self._get_conversation().resume(None)
 
     @property
     def status(self) -> str:
         """`idle`, `working`, or `waiting` for an answer or an approval."""
-        return self._talk().status
+        return self._get_conversation().status
 
     @property
     def current_session(self) -> dict[str, Any] | None:
         """Names the conversation. Assign it to a remote with the same identity to carry on there."""
-        return self._talk().state.session
+        return self._get_conversation().state.session
 
     @current_session.setter
     def current_session(self, session: dict[str, Any] | None) -> None:
-        self._talk().resume(session)
+        self._get_conversation().resume(session)
 
     @property
     def ui(self) -> list[dict[str, Any]]:
         """The conversation so far, for display: prompts, tool calls, requests and answers."""
-        return self._talk().state.ui
+        return self._get_conversation().state.ui
 
     def close(self) -> None:
         """Hang up, which ends the calls in flight. A later call connects again."""
@@ -294,7 +294,7 @@ class RemoteAgent(Closable):
     def __repr__(self) -> str:
         return f"RemoteAgent({self.address!r})"
 
-    def _talk(self) -> "Conversation":
+    def _get_conversation(self) -> "Conversation":
         from connectonion.client.conversation import Conversation
 
         with self._lock:

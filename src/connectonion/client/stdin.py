@@ -27,11 +27,14 @@ def pieces_of(stdin: Stdin, channel: ClientChannel, loop: "AbstractEventLoop | N
         return iter(lambda: stdin.readline(CHUNK_BYTES), "")  # `read` would wait for all that it asked for
     if read := getattr(stdin, "read1", None) or (None if hasattr(stdin, "__aiter__") else getattr(stdin, "read", None)):
         return iter(lambda: read(CHUNK_BYTES) or b"", b"")
-    if not isinstance(stdin, AsyncIterable):
+    if isinstance(stdin, AsyncIterable) and loop:
+        return _from_loop(stdin, channel, loop)
+    if isinstance(stdin, Iterable):
         return iter(stdin)
-    if loop is None:
-        raise TypeError("an async iterable as stdin needs call_async or stream_async")
-    return _from_loop(stdin, channel, loop)
+    raise TypeError(
+        f"stdin must be bytes, text, a file or an iterable of bytes, and not {type(stdin).__name__}. "
+        "An async iterable needs call_async or stream_async."
+    )
 
 
 def _is_live(file: object) -> bool:

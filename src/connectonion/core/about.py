@@ -76,5 +76,5 @@ def render_status(status: Mapping[str, object], *, as_json: bool) -> str:
     if isinstance(enforced := shown.pop("sandbox_limits", None), list) and enforced:
         shown["limits"] = f"enforced: {', '.join(enforced)}"
     if problem := shown.pop("sandbox_problem", None):
-        shown["limits"] = f"none is enforced, and sandboxed entries are refused: {problem}"
+        shown["limits"] = f"no sandbox limit is enforced, and sandboxed entries are refused: {problem}"
     return "".join(f"{name:<8} {printable(str(value))}\n" for name, value in shown.items())

@@ -30,6 +30,10 @@ class Caller:
         return self.role not in RESERVED_ROLES
 
     @property
+    def may_administer(self) -> bool:
+        return self.role in ("owner", "admin")
+
+    @property
     def may_approve(self) -> bool:
         return self.role in ("owner", "admin", "approver")
 

@@ -49,6 +49,7 @@ CODES: dict[str | None, ErrorKind] = {
     "ONBOARDING": "onboarding",  # the host wants an invite or a payment first
     "LIMIT": "limit",
     "CLOSED": "transport",  # the caller itself hung up
+    "BAD_CERTIFICATE": "transport",  # TLS could not verify the server
     "NO_ROUTE": "transport",  # no way to the host is known
     "HOST_OFFLINE": "transport",  # the relay has no link to that host
 }

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
+from functools import lru_cache
 
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _BYTES = {"": 1, "b": 1} | {
@@ -46,9 +47,16 @@ def spell_duration(seconds: float) -> str:
     return f"{seconds / _SECONDS[unit]:g}{unit}"
 
 
+@lru_cache(maxsize=1)  # the audit log asks for the same second again and again
 def utc_time(seconds: float) -> str:
     """A moment, given in seconds since the epoch, as ISO 8601."""
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
+
+
+def utc_time_ms(nanoseconds: int) -> str:
+    """As `utc_time`, to the millisecond, for a moment that is given as `time.time_ns` does."""
+    seconds, milliseconds = divmod(nanoseconds // 1_000_000, 1000)
+    return f"{utc_time(seconds)[:-1]}.{milliseconds:03}Z"
 
 
 def shortened(text: str, limit: int) -> str:

@@ -42,7 +42,7 @@ class AdminKind(Kind[PlainPermit]):
 
     async def check(self, execution: Execution, *, approved: bool) -> PlainPermit | Refusal:
         call = execution.call
-        if call.caller.role not in ("owner", "admin") or call.via != "call":
+        if not call.caller.may_administer or call.via != "call":
             return Refusal(
                 f"blocked: only the owner and admins may administer this host, and your role is {call.caller.role}. "
                 f"Its owner can make you one with: co trust add {call.caller.address} --admin"

@@ -13,12 +13,15 @@ from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Input, Output
 from connectonion.core.result import BLOCKED_PREFIX, CANCELLED, SHELL_TOOL, Outcome
 from connectonion.dispatch.files import CopyKind
+from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.kinds import Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
-from connectonion.dispatch.limits import CallLimiter, GateExecutor
+from connectonion.dispatch.limits import CallLimiter
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate, Policy
+from connectonion.protocol.files import COPY
 from connectonion.protocol.frames import too_large
-from connectonion.runner.builtins import OwnCli
+from connectonion.protocol.messages import LISTING, TERMINAL
+from connectonion.runner.builtins import RunOwnCli
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.tool import Tool
@@ -26,12 +29,14 @@ from connectonion.tools.tool import Tool
 # Asks a human about a call that is not listed. Returns who approved it, or None; may raise CallError to say why not.
 Approve = Callable[[Call, Refusal], Awaitable[str | None]]
 
+_HOST_FAILED = Outcome("failed", "the host failed; its log says why")
+
 
 class Dispatcher:
     """Takes a call through limits, check, approval, audit log and run. Use it with `async with`: it owns processes."""
 
     def __init__(
-        self, project: str, gate: Gate, tools: Mapping[str, Tool], own_cli: OwnCli, *, scratch: str = "tmp"
+        self, project: str, gate: Gate, tools: Mapping[str, Tool], own_cli: RunOwnCli, *, scratch: str = "tmp"
     ) -> None:
         self.gate = gate
         self.audit = AuditLog(project)
@@ -41,10 +46,10 @@ class Dispatcher:
         self._tool_kind = ToolKind(tools)
         self.kinds: dict[str, Kind[Any]] = {
             "line": LineKind(self.spawners, own_cli, self._checks),
-            "terminal": TerminalKind(self.spawners, own_cli, self._checks),
+            TERMINAL: TerminalKind(self.spawners, own_cli, self._checks),
             "tool": self._tool_kind,
-            "listing": ListingKind(self._tool_kind, self.spawners),
-            "copy": CopyKind(),
+            LISTING: ListingKind(self._tool_kind, self.spawners),
+            COPY: CopyKind(),
         }
         self._policy = gate.policy()
 
@@ -105,12 +110,12 @@ class Dispatcher:
         kind = self.kinds.get(call.kind or ("line" if call.tool == SHELL_TOOL else "tool"))
         if kind is None:
             return Outcome("failed", f"this host has no calls of the kind {str(call.kind)[:80]!r}. Upgrade it.")
-        execution, outcome = Execution(call, output, stdin, self._policy, terminal), CANCELLED
+        execution, outcome, deadline = Execution(call, output, stdin, self._policy, terminal), _HOST_FAILED, None
         try:
             limits = self._update_policy(kind, execution).settings.limits
             if request_bytes > limits.request_bytes:
                 raise CallError("limit", too_large(request_bytes, limits.request_bytes))
-            async with asyncio.timeout(seconds := timeout or limits.call_seconds):
+            async with asyncio.timeout(seconds := timeout or limits.call_seconds) as deadline:
                 if not kind.runs_nothing and not as_job:
                     waited = await self._limiter.take(call.caller.address, limits, request_bytes, stdin)
                     execution.has_slot = True
@@ -120,12 +125,13 @@ class Dispatcher:
                 if as_job:
                     await as_job()
                 outcome = await kind.run(permit, execution)
-        except TimeoutError:
-            outcome = Outcome("timeout", _timeout_message(seconds, timeout is None, execution))
         except CallError as error:
             outcome = Outcome(error.kind, str(error))
         except OSError as error:
-            outcome = Outcome("failed", f"the host could not run it: {error}")
+            if isinstance(error, TimeoutError) and deadline and deadline.expired():
+                outcome = Outcome("timeout", _timeout_message(seconds, timeout is None, execution))
+            else:
+                outcome = Outcome("failed", f"the host could not run it: {error}")
         except asyncio.CancelledError as cancelled:  # a job that is stopped passes its outcome as the message
             outcome = next((why for why in cancelled.args if isinstance(why, Outcome)), CANCELLED)
             raise
@@ -149,7 +155,7 @@ class Dispatcher:
         if isinstance(verdict, Refusal):
             raise CallError(verdict.kind, verdict.message)
         if not kind.runs_nothing:
-            call, reason = execution.call, approver and f"approved by {approver}"
+            call, reason = execution.call, f"approved by {approver}" if approver else None
             try:
                 execution.audit_id = self.audit.decision(call, allowed=True, entry=verdict.entry, reason=reason)
             except UserError as error:
@@ -159,21 +165,21 @@ class Dispatcher:
     def _finish(self, execution: Execution, outcome: Outcome) -> Outcome:
         """Give the slot back, and log how the call ended or why it was refused."""
         call, thread = execution.call, execution.thread
+        kind, error, code, duration, ended_by = outcome
         if execution.started is not None:
-            outcome = outcome._replace(duration_ms=round((time.monotonic() - execution.started) * 1000))
+            duration = round((time.monotonic() - execution.started) * 1000)
         if execution.has_slot and thread and not thread.done():  # a thread cannot be stopped, so it keeps its slot
             thread.add_done_callback(lambda _: self._limiter.give_back(call.caller.address))
         elif execution.has_slot:
             self._limiter.give_back(call.caller.address)
         if execution.audit_id is not None:
-            kind, _, code, duration, ended_by = outcome
             self.audit.outcome(
                 execution.audit_id, exit_code=code, error_kind=kind, duration_ms=duration or 0, ended_by=ended_by
             )
         else:
             with suppress(UserError):  # it is refused either way
-                self.audit.decision(call, allowed=False, reason=outcome.error)
-        return outcome
+                self.audit.decision(call, allowed=False, reason=error)
+        return Outcome(kind, error, code, duration, ended_by)
 
 
 def _timeout_message(seconds: float, by_limit: bool, execution: Execution) -> str:

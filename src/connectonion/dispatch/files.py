@@ -37,7 +37,7 @@ _STOP_SECONDS = 2
 
 
 class CopyPermit(NamedTuple):
-    """Leave to copy, as the end that will do it. That end holds the caller's scope."""
+    """Permission to copy: the sender or receiver that will do it, which holds the caller's scope."""
 
     entry: str
     end: Sender | Receiver
@@ -63,7 +63,7 @@ class CopyKind(Kind[CopyPermit]):
         except ConnectOnionError as error:
             raise _as_call_error(error) from None
         await write_paced(execution.output, STDERR, end.tally.notes().encode())
-        return (isinstance(end, Sender) and end.failed) or Outcome()
+        return end.failed if isinstance(end, Sender) and end.failed else Outcome()
 
 
 class _CopyChecker:
@@ -143,7 +143,7 @@ class _CopyChecker:
         return None
 
     def _call_for(self, path: str) -> Call:
-        """It keeps an argument that the tool lacks, so that no grant for one use of the tool matches it."""
+        """The copy of one path, as a call of the tool. `recursive` is kept so that no grant for the tool matches it."""
         return replace(self._call, args={"path": path, "recursive": self._is_recursive})
 
 

@@ -17,13 +17,13 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, CallError, UserError
 from connectonion.core.output import Input, Output, write_paced
 from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, SHELL_TOOL, Outcome
-from connectonion.dispatch.limits import GateExecutor
+from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.gate.check import check
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.secrets import SecretError
 from connectonion.protocol.frames import IMAGE, STDOUT
-from connectonion.runner.builtins import OwnCli
+from connectonion.runner.builtins import RunOwnCli
 from connectonion.runner.line import LineRun, RefusedMidway
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
@@ -31,8 +31,6 @@ from connectonion.tools.builtin import BUILT_IN
 from connectonion.tools.tool import Tool, ToolRun
 
 _IMAGE_URL = re.compile(IMAGE_URL.encode())
-
-
 _NO_TERMINAL = Refusal(
     f"{BLOCKED_PREFIX} It may run, but not under a terminal, which can turn a pager or an editor into a shell.\n"
     "Leave out -t, or have the owner give each command in it an entry with: co allow --tty (or --sandbox)"
@@ -89,13 +87,17 @@ class Kind(ABC, Generic[P]):
 class LineKind(Kind[LinePermit]):
     """A command line."""
 
-    def __init__(self, spawners: Spawners, own_cli: OwnCli, checks: GateExecutor) -> None:
+    def __init__(self, spawners: Spawners, own_cli: RunOwnCli, checks: GateExecutor) -> None:
         self._spawners, self._own_cli, self._checks = spawners, own_cli, checks
 
     async def check(self, execution: Execution, *, approved: bool) -> LinePermit | Refusal:
         call = execution.call
         verdict = await self._checks.run(call, partial(check, call, execution.policy, approved=approved))
         assert not isinstance(verdict, ToolPermit)
+        if isinstance(verdict, Refusal) or self._spawners.support.bubblewrap:
+            return verdict
+        if any(launch.confinement == "sandbox" for launch in verdict.launches):
+            return Refusal(self._spawners.why_no_sandbox())  # now, so that none of the line runs and no job is named
         return verdict
 
     async def run(self, permit: LinePermit, execution: Execution) -> Outcome:

@@ -16,7 +16,7 @@ _MAX_HEAD = 32 << 10
 
 
 class ClientSocket:
-    """An open WebSocket that its owner polls. Not thread-safe: the owner serialises `send`, `flush` and `read`."""
+    """An open WebSocket that its owner polls. Not thread-safe: the owner serialises `queue`, `flush` and `read`."""
 
     def __init__(self, url: Url, timeout: float) -> None:
         self._decoder = websocket.Decoder()
@@ -46,9 +46,8 @@ class ClientSocket:
     def backlogged(self) -> bool:
         return bool(self._unsent or self._decoder.pings)
 
-    def send(self, message: Message) -> None:
+    def queue(self, message: Message) -> None:
         self._unsent.append(memoryview(websocket.encode_message(message)))
-        self.flush()
 
     def flush(self) -> None:
         while self._decoder.pings:

@@ -103,9 +103,8 @@ def _connect(host: str, port: int, timeout: float) -> socket.socket:
 def _addresses(host: str, port: int) -> list[tuple[int, Any]]:
     """Each address with its family. IPv6 and IPv4 take turns, since a broken network fails for a whole family."""
     by_family: dict[int, list[tuple[int, Any]]] = {}
-    for family, *_, address in socket.getaddrinfo(
-        host.encode(), port, type=socket.SOCK_STREAM
-    ):  # bytes: no IDNA import
+    # The name is passed as bytes, or the IDNA codec would be imported.
+    for family, *_, address in socket.getaddrinfo(host.encode(), port, type=socket.SOCK_STREAM):
         by_family.setdefault(family, []).append((family, address))
     return list(filter(None, chain(*zip_longest(*by_family.values()))))
 

@@ -10,8 +10,6 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any
 
-import ifaddr
-
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
 from connectonion.net.dial import keep_chunks_on_the_heap, raise_descriptor_limit
@@ -135,6 +133,8 @@ def urls_of(listener: socket.socket) -> list[str]:
 
 def _interface_addresses(version: int) -> list[str]:
     """This machine's addresses that another could dial, public ones first."""
+    import ifaddr
+
     found = [ip.ip for adapter in ifaddr.get_adapters() for ip in adapter.ips]
     ips = [ip_address(ip if isinstance(ip, str) else ip[0]) for ip in found]
     usable = [ip for ip in ips if ip.version == version and not ip.is_loopback and not ip.is_link_local]

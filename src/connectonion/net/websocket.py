@@ -30,7 +30,7 @@ _CLOSE_SECONDS = 5
 _UNACKNOWLEDGED_MS = 90_000
 _MAX_UNREAD_PONGS = 1000
 
-_quiet = logging.Logger("websockets", logging.CRITICAL)  # strangers' malformed requests are not the owner's news
+_quiet = logging.Logger("websockets", logging.CRITICAL)  # strangers' malformed requests are not logged
 
 
 class Handler(Protocol):
@@ -178,7 +178,7 @@ class WebSocket(asyncio.Protocol):
         if not writes[-1]:  # the core's sign for the end of the stream
             self._abort_later()
             if self._transport.can_write_eof():
-                self._transport.write_eof()  # closing with unread input would reset, and lose our last words
+                self._transport.write_eof()  # closing with unread input would reset, and lose our last message
             else:
                 self._transport.close()
 

@@ -174,10 +174,8 @@ class ClientChannel:
         stdout, stderr = b"".join(self._stdout), b"".join(self._stderr)
         self._stdout, self._stderr = [], []
         status = "error" if kind else "success"
-        deliver, self._deliver = (
-            self._deliver,
-            _ignore,
-        )  # it may refer back to this channel, which would outlive its call
+        deliver = self._deliver
+        self._deliver = _ignore  # it may refer back to this channel, which would then outlive its call
         deliver(
             ExecResult(
                 None, status, duration or 0, error, exit_code=code, stdout=stdout, stderr=stderr, error_kind=kind
@@ -189,6 +187,11 @@ class ClientChannel:
     @property
     def was_sent(self) -> bool:
         return self._send is not None
+
+    @property
+    def has_news(self) -> bool:
+        """Whether it has delivered anything yet."""
+        return self.is_finished or self._unacknowledged > 0
 
     def write(self, data: bytes) -> None:
         """Queue stdin, so that many small pieces leave as one. Empty data is the end of file."""

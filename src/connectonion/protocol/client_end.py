@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 NEEDS_ONBOARDING = "agent requires onboarding — run input() once to onboard, then call() works"
 
 _EARLY_CALLS, _EARLY_BYTES = 32, 4 << 10  # what a client sends before CONNECTED, well inside a host's limits
+_FOR_A_CHANNEL = (Data, Result, Credit, Position)
 _MIN_WINDOW = 4 << 20
 _TARGET_BYTES_PER_SECOND = 200e6
 
@@ -47,15 +48,6 @@ class ClientConnection(Connection):
         self._early_calls = 0
         self._window: int | None = None
 
-    @property
-    def names_turns(self) -> bool:
-        """Whether a prompt can name its conversation, and a reply sent twice does no harm."""
-        return self._streams
-
-    @property
-    def lists_tools(self) -> bool:
-        return self._streams
-
     def offer_seal(self) -> None:
         self._advance("SEAL")
         self._seal_offer = handshake.SealOffer(self._keys, self._host)
@@ -65,7 +57,7 @@ class ClientConnection(Connection):
         """Send CONNECT. `credentials` are an invite code or a payment, for a host that does not know this caller."""
         self._advance("CONNECT")
         self._credentials = credentials
-        if self._streams:
+        if self.peer_is_ours:
             # Enough to fill the link, and no more: whatever is on its way delays the small calls behind it.
             self._window = min(messages.MAX_WINDOW, max(_MIN_WINDOW, int(round_trip * _TARGET_BYTES_PER_SECOND)))
             # Our own hosts take calls right behind CONNECT, which saves a cold call one round trip.
@@ -74,7 +66,7 @@ class ClientConnection(Connection):
             from connectonion.protocol.compat import UpstreamHost
 
             self._upstream = UpstreamHost(self._keys, self._host, resume.input_id)
-        code = credentials.get("invite_code") if credentials and self._streams else None
+        code = credentials.get("invite_code") if credentials and self.peer_is_ours else None
         fields = {name: value for name, value in resume._asdict().items() if value}
         self._queue(frames.encode(fields | handshake.connect_frame(self._keys, self._host, self.agreement, code)))
 
@@ -132,9 +124,10 @@ class ClientConnection(Connection):
         events = []
         plain = self.agreement.cipher.decrypt(message)
         for encoded in () if plain is None else frames.unbundle(plain):
-            for event in self._read(frames.decode(encoded)):
-                if not isinstance(event, Data | Credit | Position | Result):
-                    events.append(self._note(event))
+            frame = frames.decode(encoded)
+            for event in [frame] if isinstance(frame, Data) else self._read(frame):
+                if not isinstance(event, _FOR_A_CHANNEL):
+                    events.append(self._record(event))
                 elif channel := self.channels.get(event.exec_id):
                     channel.receive(event)
         return events
@@ -152,23 +145,22 @@ class ClientConnection(Connection):
 
     def _forget(self, channel: ClientChannel) -> None:
         del self.channels[channel.request.exec_id]
-        self._feeding = [other for other in self._feeding if other is not channel]
+        if channel.request.stdin:
+            self._feeding = [other for other in self._feeding if other is not channel]
 
     def _finish_seal(self, reply: Frame) -> None:
         assert self._seal_offer
         if reply["type"] == "ERROR":
             text = frames.error_text(reply)[:500]
             code = _code_of(text, reply.get("code"))
-            raise ConnectError(text, None if code == "LIMIT" else code)  # a full relay is only a way that failed
+            raise ConnectError(text, None if code == "LIMIT" else code)  # a full relay is no refusal by the host
         try:
             self.agreement = self._seal_offer.finish(reply)
         except ProtocolError as error:
             raise ConnectError(str(error), "WRONG_HOST") from None
         self._advance("SEALED_OK")
 
-    def _read(self, frame: Frame | Data) -> list[messages.ToClient]:
-        if isinstance(frame, Data):
-            return [frame]
+    def _read(self, frame: Frame) -> list[messages.ToClient]:
         if frame["type"] == "PING":
             self._queue(frames.encode({"type": "PONG"}))
         elif frame["type"] == "PONG":
@@ -193,7 +185,7 @@ class ClientConnection(Connection):
         self._advance("ONBOARD_SUBMIT")
         self._queue(frames.encode({"type": "ONBOARD_SUBMIT", **signing.envelope(self._keys, payload)}))
 
-    def _note(self, event: Connected | Error | TurnEvent) -> Connected | Error | TurnEvent:
+    def _record(self, event: Connected | Error | TurnEvent) -> Connected | Error | TurnEvent:
         if isinstance(event, Connected) and self.state != "OPEN":
             self._advance("CONNECTED")
             self.connected = event

@@ -2,7 +2,7 @@
 
 Upstream has no `stream/1`. Its commands are signed (1.9) or bare (1.3), a call's output comes whole inside its result,
 and a socket serves one conversation. Its errors have no codes, so this is the one place that reads an error's words.
-Our own ends never import this module.
+It is imported only for such a peer, or for an error without a code.
 """
 
 import re
@@ -56,7 +56,8 @@ class UpstreamClient:
     def outbound(self, message: messages.ToClient) -> Frame | None:
         match message:
             case Data(stream, exec_id, data):
-                self._output.setdefault(exec_id, ([], []))[stream == STDERR].append(data)
+                stdout, stderr = self._output.setdefault(exec_id, ([], []))
+                (stderr if stream == STDERR else stdout).append(data)
                 return None
             case Result():
                 return self._result(message)

@@ -19,6 +19,8 @@ from connectonion.protocol import handshake
 from connectonion.protocol.frames import Message
 from connectonion.protocol.handshake import STREAM
 
+MISSED_KEEPALIVES = 3  # after this many, an end takes the other to have gone
+
 State = Literal["NEW", "SEALING", "SEALED", "AUTHENTICATING", "ONBOARDING", "OPEN", "CLOSED"]
 
 # For each state, the frames of the handshake that may come next, and the state that each leads to.
@@ -50,7 +52,8 @@ class Connection:
         self._ready: list[Message] = []
 
     @property
-    def _streams(self) -> bool:
+    def peer_is_ours(self) -> bool:
+        """Whether the other end took `stream/1`. Unlike upstream it streams, cancels, lists and answers a PING."""
         return STREAM in self.agreement.accepted
 
     def outgoing(self) -> list[Message]:

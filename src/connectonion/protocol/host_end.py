@@ -79,11 +79,6 @@ class HostConnection(Connection):
         self._batch_bytes = 0
 
     @property
-    def answers_pings(self) -> bool:
-        """Whether the caller's silence means that it has gone."""
-        return self._streams
-
-    @property
     def has_output(self) -> bool:
         return bool(self._ready or self._batch)
 
@@ -161,7 +156,7 @@ class HostConnection(Connection):
         if frame is None or self.state == "CLOSED":
             return
         plain = frames.encode(frame)
-        if self._streams and self._batch_bytes + len(plain) <= _BATCH_BYTES:
+        if self.peer_is_ours and self._batch_bytes + len(plain) <= _BATCH_BYTES:
             self._batch.append(plain)
             self._batch_bytes += len(plain)
         else:
@@ -207,7 +202,7 @@ class HostConnection(Connection):
             raise ProtocolError(_UNSEALED, "UNSEALED")
         if not is_sealed and self._replays.is_replay(frame["signature"], tolerance=0 if "nonce" in payload else 1.5):
             raise ProtocolError("unauthorized: this CONNECT was already used", "UNAUTHORIZED")
-        if not self._streams:
+        if not self.peer_is_ours:
             from connectonion.protocol.compat import UpstreamClient
 
             self._upstream = UpstreamClient(partial(_authorized, self._open_command) if signs else None, self.fits)
@@ -215,7 +210,7 @@ class HostConnection(Connection):
                 self._max_message_bytes = min(self._max_message_bytes, 1 << 20)
         resume = Resume(messages.as_id(frame.get("session_id")), frame.get("input_id"), frame.get("last_msg_id"))
         credentials = payload if payload.get("invite_code") else None
-        return Hello(address, resume, credentials, not self._streams, self._streams or signs)
+        return Hello(address, resume, credentials, not self.peer_is_ours, self.peer_is_ours or signs)
 
     def _accept_submit(self, frame: Frame) -> Hello:
         assert self._hello

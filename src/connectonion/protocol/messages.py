@@ -12,6 +12,7 @@ from connectonion.protocol import frames
 from connectonion.protocol.frames import Data, Frame, positive
 
 MAX_WINDOW = 16 << 20
+JOB = "job"  # the kind of call that starts, follows, lists or kills a named job
 LISTING = "listing"  # the kind of call that asks what the caller may run
 TERMINAL = "terminal"  # the kind of call that runs a command line under a pseudo-terminal
 
@@ -53,9 +54,12 @@ class Request(NamedTuple):
     def frame(self) -> Frame:
         if self.kind == LISTING:
             return {"type": "LIST_TOOLS", "exec_id": self.exec_id}
-        frame = {"type": "REQUEST" if self.kind else "EXEC", "exec_id": self.exec_id, "tool": self.tool}
-        options = {name: value for name, value in zip(self._fields[3:-1], self[3:-1], strict=True) if value}
-        return {**frame, "args": self.args, **options}
+        frame: Frame = {"type": "REQUEST" if self.kind else "EXEC", "exec_id": self.exec_id, "tool": self.tool}
+        frame["args"] = self.args
+        for name in ("timeout", "window", "stdin", "ask", "as_typed", "kind", "term", "terminal_size"):
+            if value := getattr(self, name):
+                frame[name] = value
+        return frame
 
 
 class Credit(NamedTuple):
@@ -227,6 +231,13 @@ def as_id(value: object) -> str | None:
     return str(value) if is_id and " " not in str(value) else None
 
 
+def answer_text(answer: object) -> str:
+    """The answer to a turn's question as text. It may be missing, or be a list of the chosen options."""
+    if isinstance(answer, list | tuple):
+        return ", ".join(map(str, answer))
+    return "" if answer is None else str(answer)
+
+
 def job_name_problem(name: object) -> str | None:
     """Why this cannot name a job, if it cannot."""
     if isinstance(name, str) and name.strip() and len(name) <= 128 and name.isprintable():
@@ -238,7 +249,7 @@ def read_request(frame: Frame, size: int) -> Request:
     exec_id, tool, args = _exec_id(frame), frame.get("tool"), frame.get("args")
     if not tool or not isinstance(tool, str):
         raise BadRequest("tool required", exec_id)
-    if not isinstance(args, dict | None):
+    if args is not None and not isinstance(args, dict):
         raise BadRequest("args must be an object", exec_id)
     window, as_typed = positive(frame.get("window")), frame.get("as_typed")
     return Request(
@@ -276,7 +287,7 @@ _AT_HOST: dict[str, Callable[[Frame, int], ToHost]] = {
     "CANCEL": lambda frame, _: Cancel(_exec_id(frame)),
     "INPUT": _input,
     "INTERRUPT": lambda *_: Interrupt(),
-    "ASK_USER_RESPONSE": lambda frame, _: Reply(frame.get("request_id"), str(frame.get("answer"))),
+    "ASK_USER_RESPONSE": lambda frame, _: Reply(frame.get("request_id"), answer_text(frame.get("answer"))),
     "APPROVAL_RESPONSE": _approval,
 }
 

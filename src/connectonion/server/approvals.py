@@ -5,12 +5,12 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 from connectonion.agent.toolbox import Answer, Approver, refused
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError
 from connectonion.core.output import Output
+from connectonion.core.text import utc_time_ms
 from connectonion.dispatch import Approve, Dispatcher
 from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import NOTE
@@ -19,7 +19,7 @@ from connectonion.state import approval_store
 _POLL_SECONDS = 0.1
 _MOST_WAITING = 256  # from all callers together; each holds a descriptor
 
-# Told the request's id, and given the future that takes an answer which comes by another way than the tray.
+# Told the request's id, and given the future for an answer that comes over the connection, not from `co approve`.
 Announce = Callable[[str, asyncio.Future[Answer]], None]
 
 
@@ -31,7 +31,7 @@ class ApprovalManager:
         self._waiting: Counter[str] = Counter()
 
     def for_direct_call(self, output: Output, *, has_stdin: bool) -> Approve:
-        """Only the tray answers these: no frame does."""
+        """Only `co approve` and `co reject` answer these. The caller cannot."""
 
         def announce(request_id: str, _: object) -> None:
             note = f"waiting for approval. On the host: co approvals, then co approve {request_id}\n"
@@ -89,11 +89,11 @@ async def _wait(
 
 
 def _request(request_id: str, call: Call, refusal: Refusal, seconds: float) -> approval_store.Request:
-    now = time.time()
+    now = time.time_ns()
     return {
         "id": request_id,
-        "time": _timestamp(now),
-        "expires": _timestamp(now + min(seconds, 1e9)),
+        "time": utc_time_ms(now),
+        "expires": utc_time_ms(now + int(min(seconds, 1e9) * 1e9)),
         "caller": call.caller.address,
         "name": call.caller.name,
         "role": call.caller.role,
@@ -102,7 +102,3 @@ def _request(request_id: str, call: Call, refusal: Refusal, seconds: float) -> a
         "args": dict(call.args),
         "reason": refusal.message,
     }
-
-
-def _timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

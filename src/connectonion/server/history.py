@@ -27,7 +27,7 @@ _SCHEMA = f"""
 def callers_of(path: str, chat_id: str) -> list[str]:
     """Asked on the host's loop, so it reads only the key, and gives up at once on a database that is busy."""
     try:
-        with _opened(path, patience=0.02) as database:
+        with _opened(path, busy_seconds=0.02) as database:
             return [row[0] for row in database.execute("SELECT caller FROM conversations WHERE id = ?", [chat_id])]
     except UserError:
         return []  # a turn will meet the same fault, and can say so
@@ -54,11 +54,11 @@ def save(path: str, chat: Chat) -> None:
 
 
 @contextmanager
-def _opened(path: str, patience: float = 10) -> Iterator[sqlite3.Connection]:
+def _opened(path: str, busy_seconds: float = 10) -> Iterator[sqlite3.Connection]:
     try:
         if not os.path.exists(path):
             store.write_atomic(path, b"", replace=False)  # SQLite would let other users read it
-        with closing(sqlite3.connect(path, timeout=patience)) as database:
+        with closing(sqlite3.connect(path, timeout=busy_seconds)) as database:
             [version] = database.execute("PRAGMA user_version").fetchone()
             if version > _VERSION:
                 raise UserError(f"{path} has format {version}, from a newer release. Upgrade connectonion-exec.")

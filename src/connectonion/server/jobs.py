@@ -127,10 +127,10 @@ class JobTable:
         if tasks := list(self.running.values()):
             waits = [asyncio.create_task(asyncio.wait(tasks)), asyncio.create_task(hurry.wait())]
             await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
-            if named := {job: task for job, task in self.running.items() if job.key is not None}:
-                for job in named:
+            if keyed := {job: task for job, task in self.running.items() if job.key is not None}:
+                for job in keyed:
                     job.stop(stopped)
-                await asyncio.wait(named.values(), timeout=5)
+                await asyncio.wait(keyed.values(), timeout=5)
                 await asyncio.wait(tasks, timeout=0.2)  # for the calls that are attached to them to say so
             for job in self.running:
                 job.stop(stopped)

@@ -1,4 +1,4 @@
-"""A host's life: start, announce itself, watch its callers' standing, drain and stop."""
+"""A host's life: start, announce itself, watch its callers' access, drain and stop."""
 
 import asyncio
 import gc
@@ -27,12 +27,12 @@ from connectonion.dispatch.admin import AdminKind
 from connectonion.gate.policy import Gate, Policy
 from connectonion.gate.scope import Scope
 from connectonion.net.listen import Acceptor, listen, urls_of
+from connectonion.protocol.messages import JOB
 from connectonion.server.approvals import ApprovalManager
 from connectonion.server.http import HttpRouter
 from connectonion.server.named_jobs import JobKind
 from connectonion.server.options import HostOptions
 from connectonion.server.own_cli import OwnCli
-from connectonion.server.relay_client import RelayClient
 from connectonion.server.session import Session
 from connectonion.server.state import HostState
 from connectonion.state import approval_store, running
@@ -40,6 +40,12 @@ from connectonion.state.running import RunningHost
 
 _TRUST_POLL_SECONDS = 0.1
 _EDIT_POLL_SECONDS = 0.5
+_STOPPING = (signal.SIGTERM, signal.SIGINT)
+_WHO_GETS_IN = {
+    "open": "anyone who can reach this host gets in",
+    "careful": "you, and the callers you add or invite (co trust invite)",
+    "strict": "you, and the callers you add by address (co trust add)",
+}
 
 
 def serve(agent: Agent, project: str, options: HostOptions) -> None:
@@ -72,7 +78,7 @@ class _Host:
         self._admin = dispatcher.kinds[ADMIN_KIND] = AdminKind(project)
         approvals = ApprovalManager(project, dispatcher)
         self._state: HostState = HostState(agent, project, keys, trust, dispatcher, approvals, options.allow_unsealed)
-        self._named_jobs = dispatcher.kinds["job"] = JobKind(self._state)
+        self._named_jobs = dispatcher.kinds[JOB] = JobKind(self._state)
         self._options = options
         self._sessions: set[Session] = set()
         self._relay = options.relay(settings, trust.level)
@@ -108,9 +114,11 @@ class _Host:
         background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
         background.append(asyncio.create_task(self._follow_edits(edits, state.dispatcher.last_policy)))
         if self._relay:
+            from connectonion.server.relay_client import RelayClient
+
             routes = [url for base in record.endpoints for url in (f"http{base[2:]}", f"{base}/ws")]
             relay_client = RelayClient(
-                state.keys, self._relay, open_session, endpoints=lambda: routes, name=state.name, log=_say
+                state.keys, self._relay, open_session, endpoints=routes, name=state.name, log=_say
             )
             background.append(asyncio.create_task(relay_client.run()))
         gc.freeze()  # what start-up made lives for good, so no collection need walk it
@@ -179,13 +187,6 @@ class _Host:
         return {**known, "running": True, **self._sandbox()}
 
 
-_WHO_GETS_IN = {
-    "open": "anyone who can reach this host gets in",
-    "careful": "you, and the callers you add or invite (co trust invite)",
-    "strict": "you, and the callers you add by address (co trust add)",
-}
-
-
 def _banner(host: HostState, record: RunningHost) -> str:
     policy = host.dispatcher.last_policy
     facts = {
@@ -209,9 +210,6 @@ def _banner(host: HostState, record: RunningHost) -> str:
         f"  co call {host.address} uname -a",
     ]
     return "\n".join(lines)
-
-
-_STOPPING = (signal.SIGTERM, signal.SIGINT)
 
 
 def _on_stop_signal(stop: Callable[[], None]) -> None:

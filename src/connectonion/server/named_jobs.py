@@ -20,6 +20,7 @@ from connectonion.core.result import SHELL_TOOL, ExecResult, Outcome, exit_statu
 from connectonion.core.text import utc_time
 from connectonion.dispatch.kinds import Execution, Kind, PlainPermit
 from connectonion.gate import grants
+from connectonion.gate.permit import Refusal
 from connectonion.protocol import messages
 from connectonion.protocol.frames import NOTE, STDERR, STDOUT, positive
 from connectonion.protocol.messages import Request
@@ -113,11 +114,13 @@ class JobKind(Kind[PlainPermit]):
         """Delete the jobs that are past `job_keep_seconds`, now and then, for as long as the host runs."""
         while True:
             for stored in list(self._store.jobs.values()):
-                if self._expire(stored):
+                if self._delete_if_old(stored):
                     await asyncio.sleep(0)
             await asyncio.sleep(min(_SWEEP_SECONDS, max(1, self._host.settings.limits.job_keep_seconds)))
 
-    async def check(self, execution: Execution, *, approved: bool) -> PlainPermit:
+    async def check(self, execution: Execution, *, approved: bool) -> PlainPermit | Refusal:
+        if (action := execution.call.tool) not in ("start", "attach", "list", "kill"):
+            return Refusal(f"this host cannot {action[:80]!r} a job. Upgrade it.", "failed")
         return PlainPermit("job")
 
     async def run(self, permit: PlainPermit, execution: Execution) -> Outcome:
@@ -142,9 +145,9 @@ class JobKind(Kind[PlainPermit]):
         caller, args, limits = execution.call.caller, execution.call.args, execution.policy.settings.limits
         name, request = _name(args), _request(args, execution.call.exec_id)
         fingerprint = grants.digest(request.tool, request.args)
-        if (stored := self._store.jobs.get((caller.address, name))) and not self._expire(stored):
+        if (stored := self._store.jobs.get((caller.address, name))) and not self._delete_if_old(stored):
             return stored if stored.record.fingerprint == fingerprint else None
-        share = "strangers" if caller.is_stranger else caller.address  # a new key costs a stranger nothing
+        share = "strangers" if caller.is_stranger else caller.address  # strangers can make new keys freely
         running = sum(isinstance(job, NamedJob) and job.stored.record.share == share for job in self._host.jobs.running)
         if running >= limits.jobs_per_caller:
             raise CallError("limit", f"limit: you have {running} jobs running (jobs_per_caller). Wait, or kill one.")
@@ -200,14 +203,15 @@ class JobKind(Kind[PlainPermit]):
         return job if isinstance(job, NamedJob) and not job.is_finished else None
 
     def _visible(self, caller: Caller) -> list[StoredJob]:
-        sees_all = caller.role in ("owner", "admin")
-        jobs = [each for each in self._store.jobs.values() if sees_all or each.record.caller == caller.address]
-        return [stored for stored in jobs if not self._expire(stored)]
+        jobs = [
+            each for each in self._store.jobs.values() if caller.may_administer or each.record.caller == caller.address
+        ]
+        return [stored for stored in jobs if not self._delete_if_old(stored)]
 
     def _find(self, caller: Caller, args: Mapping[str, Any]) -> StoredJob:
         """The caller's own job of this name, or else, for an admin, the only one that anybody has."""
         name, whose = _name(args), args.get("caller")
-        if not whose and (own := self._store.jobs.get((caller.address, name))) and not self._expire(own):
+        if not whose and (own := self._store.jobs.get((caller.address, name))) and not self._delete_if_old(own):
             return own
         found = [
             each for each in self._visible(caller) if each.record.id == name and whose in (None, each.record.caller)
@@ -220,7 +224,7 @@ class JobKind(Kind[PlainPermit]):
             raise CallError("failed", f"you have no job named {name!r} on this host. See: co job list")
         return found[0]
 
-    def _expire(self, stored: StoredJob) -> bool:
+    def _delete_if_old(self, stored: StoredJob) -> bool:
         """Delete a job that is past `job_keep_seconds`, and say whether it is gone."""
         record = stored.record
         if self._store.jobs.get((record.caller, record.id)) is not stored:

@@ -49,7 +49,8 @@ class HostOptions:
             verifier=self.payment_verifier,
             recording=partial(changes.recording, project, by="onboarding"),
         )
-        trust.warnings += [problem] if problem else []
+        if problem:
+            trust.warnings.append(problem)
         return trust
 
     def relay(self, settings: Settings, level: str) -> str | None:

@@ -16,6 +16,8 @@ from connectonion.gate.permit import LinePermit
 from connectonion.runner.builtins import CommandResult, ReadStdin, complaint
 from connectonion.server.state import HostState
 
+_REASON = "a step of `co browser do`"
+
 
 class OwnCli:
     """Runs a `co ...` command of a caller's line."""
@@ -54,9 +56,6 @@ class OwnCli:
             do_task=do_task and steps.logged(do_task),
         )
         return CommandResult(reply.code, reply.stdout, reply.stderr, reply.image, reply.refusal)
-
-
-_REASON = "a step of `co browser do`"
 
 
 class TaskSteps:

@@ -48,13 +48,13 @@ class RelayClient:
         relay_url: str,
         open_session: OpenSession,
         *,
-        endpoints: Callable[[], list[str]],
+        endpoints: list[str],
         name: str,
         log: Callable[[str], None],
     ) -> None:
         self._relay = Url.parse(relay_url).at("")
         self._open_session = open_session
-        self._announcement = lambda challenge: announce(keys, str(self._relay), endpoints(), name, challenge)
+        self._announcement = lambda challenge: announce(keys, str(self._relay), endpoints, name, challenge)
         self._log = log
         self._complained = False
         self.connected = False
@@ -148,7 +148,7 @@ class _Registration:
             if clock() - socket.heard_at > DEAD_SECONDS:
                 return "it stopped answering"
             socket.ping()
-            if clock() - announced_at >= ANNOUNCE_SECONDS:  # endpoints change, and a plain relay may expect it
+            if clock() - announced_at >= ANNOUNCE_SECONDS:  # a plain relay may expect it to be repeated
                 self._announce(socket)
                 announced_at = clock()
         return self.refusal or "it closed the connection"

@@ -6,6 +6,7 @@ import logging
 from connectonion.core.calls import Caller
 from connectonion.core.result import Outcome
 from connectonion.protocol.channel import HostChannel
+from connectonion.protocol.connection import MISSED_KEEPALIVES
 from connectonion.protocol.frames import Message
 from connectonion.protocol.host_end import Abandoned, Hello, HostConnection
 from connectonion.protocol.messages import Connected, Error
@@ -17,7 +18,6 @@ from connectonion.server.turns import TurnRouter
 from connectonion.trust import OnboardingRefused
 
 _log = logging.getLogger("connectonion")
-_MISSED_KEEPALIVES = 3
 _ONBOARDING_SECONDS = 120  # long enough for a person to paste a code
 _FEW_CALLS = 4
 _LOST = Outcome("transport", "the connection to the caller was lost", ended_by="link_lost")
@@ -179,9 +179,9 @@ class Session:
         self._keepalive = self._loop.call_later(interval, self._check_alive, interval)
 
     def _check_alive(self, interval: float) -> None:
-        # A client that does not answer is found out later, when TCP cannot deliver a PING.
+        # Upstream's client does not answer a PING. Its absence shows later, when TCP cannot deliver one.
         silent_for = self._loop.time() - self.transport.heard_at
-        if self._connection.answers_pings and silent_for > (_MISSED_KEEPALIVES - 0.5) * interval:
+        if self._connection.peer_is_ours and silent_for > (MISSED_KEEPALIVES - 0.5) * interval:
             self.close(Error(f"the host heard nothing from you for {silent_for:.0f} s"))
         else:
             self._connection.ping()

@@ -128,7 +128,7 @@ class Turn(Job[TurnRouter]):
         super().__init__(caller, (Turn, caller.address, chat_id))
         self.chat_id, self.input_id = chat_id, input_id
         self.request: Frame | None = None  # the open question or approval: the only event that may be large
-        self._host, self._prompts = host, [prompt]  # a list, so that a finished turn does not keep its attachments
+        self._host, self._prompt = host, prompt
         self._events: deque[Frame] = deque(maxlen=_KEPT_EVENTS)
         self._ending: Frame | None = None
         self._take_reply: Callable[[Reply], bool] | None = None
@@ -136,7 +136,7 @@ class Turn(Job[TurnRouter]):
 
     def follow(self, follower: TurnRouter, last_seen: object, *, can_answer: bool) -> None:
         events = list(self._events)
-        # A tool's call and result share an id, so the earlier one counts: better twice than never.
+        # A tool's call and result share an id, so replay from the earlier one: an event may repeat, but none is lost.
         seen = next((index + 1 for index, event in enumerate(events) if event["id"] == last_seen), 0)
         for event in events[seen:]:
             if "type" in event:
@@ -166,7 +166,8 @@ class Turn(Job[TurnRouter]):
         from connectonion.agent.toolbox import GatedTools
         from connectonion.server import history
 
-        host, prompt = self._host, self._prompts.pop()
+        host, prompt = self._host, self._prompt
+        del self._prompt  # a finished turn is kept for a while, and must not keep its attachments
         chat = await in_thread(history.load, _database(host), self.caller.address, self.chat_id)
         model = await open_model(host.agent, host.settings)
         if model is None:

@@ -18,6 +18,7 @@ from connectonion.core.url import Url
 from connectonion.net.dial import raise_descriptor_limit
 from connectonion.state import remotes
 
+_STEPS_THAT_REACH_THE_HOST = ("clock", "trust", "sandbox")  # a host that fails one of these is still online
 _LAUNCHERS = {"native": "native", "python": "Python (install again with a C compiler for a quicker one)"}
 
 
@@ -63,7 +64,8 @@ def _examine_group(args: argparse.Namespace, relay: str | None) -> int:
         reports = list(pool.map(examine, [member.name for member in members]))
     rows = []
     for member, findings in zip(members, reports, strict=True):
-        report, failed = {"name": member.name, "address": member.address, **_report(findings)}, _failure(findings)
+        report = {"name": member.name, "address": member.address, **_report(findings)}
+        failed = _failure(findings)
         if args.json:
             print(json.dumps(report))
         state = "online" if report["online"] else "offline"
@@ -81,16 +83,16 @@ def _failure(findings: list[Finding]) -> Finding | None:
 
 
 def _report(findings: list[Finding]) -> dict[str, Any]:
+    """One host's object for `--json`."""
     failed = _failure(findings)
-    steps = [finding._asdict() for finding in findings]
-    versions = [step.pop("version") for step in steps]
-    online = failed is None or failed.step in ("clock", "trust")
     return {
         "ok": not failed,
         "failed": failed and failed.step,
-        "steps": steps,
-        "online": online,
-        "version": versions[-1],
+        "steps": [
+            {"step": step, "status": status, "detail": detail, "fix": fix} for step, status, detail, fix, _ in findings
+        ],
+        "online": failed is None or failed.step in _STEPS_THAT_REACH_THE_HOST,
+        "version": next((finding.version for finding in findings if finding.version), None),
     }
 
 

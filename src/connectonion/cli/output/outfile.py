@@ -29,7 +29,7 @@ class OutFile:
                 self._file = open(path, "wb")  # noqa: SIM115  # a device or a pipe cannot be replaced, only written to
                 return
             folder, name = os.path.split(self._path)
-            self._draft = os.path.join(folder, f".{name[:200]}.{os.urandom(4).hex()}.part")
+            self._draft = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.part")
             self._file = open(self._draft, "xb")  # noqa: SIM115
             with suppress(FileNotFoundError):
                 os.chmod(self._draft, os.stat(self._path).st_mode & 0o777)
@@ -51,7 +51,7 @@ class OutFile:
             sys.stderr.flush()
 
     def take_back(self) -> bytes:
-        """What was written so far, for when an image turns out to need the file."""
+        """Return what was written so far. It is printed instead, when an image is to be saved under this name."""
         self._file.flush()
         if self._draft is None:
             return b""
@@ -59,7 +59,7 @@ class OutFile:
             return draft.read()
 
     def finish(self, *, succeeded: bool) -> None:
-        """A failed call's output may be only a part, so it never takes the file's name."""
+        """Give the draft the file's name. A failed call's output may be incomplete, so it goes to `NAME.partial`."""
         self._clear_progress()
         self._file.flush()
         if self._draft and (succeeded or self._size):
@@ -69,6 +69,7 @@ class OutFile:
                 note(f"co: the call failed, so {self._shown} was left as it was. Its output is in {self._path}.partial")
 
     def discard(self) -> None:
+        """Close the file, and delete the draft unless `finish` has renamed it."""
         self._clear_progress()
         with suppress(OSError):
             self._file.close()

@@ -1,12 +1,13 @@
 """`Agent`. The loop and the model SDKs load at the first prompt, so a host that only serves calls never has them."""
 
+import asyncio
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from connectonion.agent.chat import Chat, current_chat
+from connectonion.agent.chat import Chat, current_chat, user_message
 from connectonion.agent.config import AgentConfig, Hook, by_event
 from connectonion.core.errors import UsageError
 from connectonion.core.store import StrPath
@@ -40,10 +41,10 @@ class Agent(AgentConfig):
         if not isinstance(max_iterations, int) or max_iterations < 1:
             raise UsageError(f"max_iterations must be a whole number above 0, and not {max_iterations!r}")
         hooks = by_event([*(plugins or ()), *(on_events or ())])
-        own_tools, prompt = collect(_several(tools), self), _read_prompt(system_prompt)
+        own_tools, prompt = collect(_as_iterable(tools), self), _read_prompt(system_prompt)
         super().__init__(name, llm, model, api_key, own_tools, prompt, max_iterations, quiet, hooks)
         self._chat: Chat | None = None
-        self._in_turn = threading.Lock()
+        self._turn_lock = threading.Lock()
 
     @property
     def current_session(self) -> dict[str, Any] | None:
@@ -85,27 +86,25 @@ class Agent(AgentConfig):
         files: Sequence[Mapping[str, str]] | None = None,
     ) -> str:
         """As `input`."""
-        import asyncio
-
-        from connectonion.agent.chat import user_message
         from connectonion.agent.local import local_turn
 
         message = user_message(prompt, images, files)
-        if not self._in_turn.acquire(blocking=False):
+        if not self._turn_lock.acquire(blocking=False):
             raise UsageError("this agent is in the middle of an input(). Make an Agent for each conversation.")
         try:
             self._chat = self._chat or Chat(os.urandom(16).hex())
             # A task has a context of its own, so what the turn's hooks bind ends with it.
             return await asyncio.create_task(local_turn(self, self._chat, message, max_iterations))
         finally:
-            self._in_turn.release()
+            self._turn_lock.release()
 
     def reset_conversation(self) -> None:
         """The next `input()` starts afresh."""
         self._chat = None
 
 
-def _several(tools: object) -> Iterable[object]:
+def _as_iterable(tools: object) -> Iterable[object]:
+    """`tools=` may be None, one tool, or several."""
     if isinstance(tools, Iterable) and not isinstance(tools, str | bytes | dict):
         return tools
     return () if tools is None else [tools]

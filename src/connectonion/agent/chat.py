@@ -14,6 +14,17 @@ from connectonion.core.text import shortened
 # In the form of OpenAI's Chat Completions. A key that starts with `_` is our own, and is never sent as it is.
 Message = dict[str, Any]
 
+RESULT_CHARS = 20_000  # of a tool's result, as the model is shown it
+_FILE_CHARS = 100_000
+_PROMPT_CHARS = 1_000_000
+_HISTORY_CHARS = 400_000
+_MOST_ATTACHED = 10
+_IMAGE_CHARS = 5 << 20  # the smaller of the providers' limits for one image
+_HISTORY_IMAGE_CHARS = 20 << 20
+_HISTORY_IMAGES = 12
+_VIEWABLE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
+_FORGOTTEN = "[removed to make room]"
+
 
 class Chat:
     """A conversation with the model: its messages so far, and the calls that were approved for it."""
@@ -31,20 +42,8 @@ class Chat:
 current_chat: ContextVar[Chat | None] = ContextVar("current_chat", default=None)
 
 
-RESULT_CHARS = 20_000
-_FILE_CHARS = 100_000
-_PROMPT_CHARS = 1_000_000
-_HISTORY_CHARS = 400_000
-_MOST_ATTACHED = 10
-_IMAGE_CHARS = 5 << 20  # the smaller of the providers' limits for one image
-_HISTORY_IMAGE_CHARS = 20 << 20
-_HISTORY_IMAGES = 12
-_VIEWABLE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
-_FORGOTTEN = "[removed to make room]"
-
-
 def encodable(text: str) -> str:
-    """The text without halves of surrogate pairs, which JSON can carry, but no request or database."""
+    """The text with lone surrogates replaced. JSON can carry them, but an HTTP request or a database cannot."""
     return text.encode(errors="replace").decode()
 
 
@@ -69,6 +68,7 @@ def user_message(prompt: object, images: object = None, files: object = None) ->
 
 
 def with_images(text: str, urls: Sequence[str]) -> Message:
+    """A user's message of this text and these images."""
     parts = [{"type": "text", "text": text}, *({"type": "image_url", "image_url": {"url": url}} for url in urls)]
     return {"role": "user", "content": parts if urls else text}
 
@@ -98,7 +98,8 @@ def make_room(messages: list[Message], chars: int = _HISTORY_CHARS, images: int 
     starts = [index for index, message in enumerate(messages) if message.get("_prompt")] or [0]
     first = next((start for start in starts if sum(sizes[start:]) <= chars), starts[-1])
     excess = sum(sizes[first:]) - chars
-    del messages[: first if first > starts[0] else 0]
+    if first > starts[0]:
+        del messages[:first]
     for message in messages[:-1]:
         if excess > 0 and message["role"] == "tool":
             excess -= len(message["content"])
@@ -118,6 +119,7 @@ def _size(message: Message) -> int:
 
 
 def forget_images(messages: Sequence[Message], *, keep: int = 0, why: str = _FORGOTTEN) -> None:
+    """Replace each image with a note, except the newest `keep`, as far as those fit `_HISTORY_IMAGE_CHARS`."""
     room = _HISTORY_IMAGE_CHARS
     for message in reversed(messages):
         parts = message["content"] if isinstance(message.get("content"), list) else []

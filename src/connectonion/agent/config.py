@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from connectonion.core.errors import UsageError
 from connectonion.tools.tool import Tool
 
-Handler = Callable[[Any], object]
+HookFunction = Callable[[Any], object]
 
 
 @dataclass(eq=False, repr=False)  # a repr would show the key
@@ -22,7 +22,7 @@ class AgentConfig:
     system_prompt: str | None
     max_iterations: int
     quiet: bool
-    hooks: dict[str, list[Handler]]  # by event
+    hooks: dict[str, list[HookFunction]]  # by event
 
     @property
     def model_name(self) -> str | None:
@@ -30,14 +30,14 @@ class AgentConfig:
 
 
 class Hook(NamedTuple):
-    """Handlers for one event of a turn; a plugin is a list of hooks. None fires for a direct call."""
+    """The handlers for one event of a turn. A plugin is a list of hooks. No hook fires for a direct call."""
 
     event: str
-    handlers: tuple[Handler, ...]
+    handlers: tuple[HookFunction, ...]
 
 
 def _event(name: str, when: str) -> Callable[..., Hook]:
-    def hook(*handlers: Handler) -> Hook:
+    def hook(*handlers: HookFunction) -> Hook:
         return Hook(name, handlers)
 
     hook.__name__, hook.__doc__ = name, f"Call `handler(agent)` {when}. It may be async."
@@ -50,9 +50,9 @@ after_each_tool = _event("after_each_tool", "after each tool call, whether or no
 on_complete = _event("on_complete", "when a turn has its answer")
 
 
-def by_event(hooks: Iterable[object]) -> dict[str, list[Handler]]:
-    """The handlers of some hooks and plugins."""
-    table: dict[str, list[Handler]] = {}
+def by_event(hooks: Iterable[object]) -> dict[str, list[HookFunction]]:
+    """Sort the handlers of some hooks and plugins by their event."""
+    table: dict[str, list[HookFunction]] = {}
     for entry in hooks:
         for hook in entry if isinstance(entry, list | tuple) and not isinstance(entry, Hook) else [entry]:
             if not isinstance(hook, Hook):

@@ -43,17 +43,19 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 
 
 async def local_turn(agent: AgentConfig, chat: Chat, prompt: Message, max_iterations: int | None) -> str:
+    """Run one turn in the project around the working directory, and return its answer."""
     project = store.find_project()
     gate = Gate(project or os.getcwd(), agent.tools)
     model = await open_model(agent, gate.policy().settings)
     if model is None:
         raise UserError(_NO_MODEL)
-    outer = current_call.get()  # a hosted tool that prompts an agent must not lend its caller the owner's rights
+    # When a hosted tool prompts an agent, the turn has the rights of that tool's caller, and not the owner's.
+    outer = current_call.get()
     caller = outer.caller if outer else Caller(address.load_or_create(store.user_dir())["address"], "owner")
-    consent = Approver(project or "", partial(_ask_terminal, agent, project), chat.approved)
-    builtin.asker.set(_question)
+    approver = Approver(project or "", partial(_ask_approval, agent, project), chat.approved)
+    builtin.asker.set(_ask_user)
     async with _dispatcher(agent, project, gate) as dispatcher:
-        toolbox = GatedTools(dispatcher, lambda: caller, consent, only=agent.tools)
+        toolbox = GatedTools(dispatcher, lambda: caller, approver, only=agent.tools)
         emit = (lambda _: None) if agent.quiet else terminal.show_progress
         return await Loop(agent, model, toolbox, chat, emit).run(prompt, max_iterations)
 
@@ -65,25 +67,25 @@ def _dispatcher(agent: AgentConfig, project: str | None, gate: Gate) -> Dispatch
     return Dispatcher(folder, gate, agent.tools, _no_own_cli, scratch=scratch)
 
 
-async def _ask_terminal(agent: AgentConfig, project: str | None, call: Call, refusal: Refusal) -> Answer:
+async def _ask_approval(agent: AgentConfig, project: str | None, call: Call, refusal: Refusal) -> Answer:
     if project is None:
         refusal = Refusal(f"{refusal.message}\n{_NO_PROJECT}")
     if terminal.is_attended():
         prompt = terminal.approval_prompt(call.tool, call.args, refusal.message, lasting=project is not None)
-        return Answer(await _typed(prompt), call.caller.address)
+        return Answer(await _await_answer(prompt), call.caller.address)
     error = refused(refusal, "There is no terminal on which to ask for approval.")
     if agent.quiet:  # the model may not pass this on, and nothing else would tell the user
         terminal.show_progress({"type": "tool_result", "result": error})
     raise error
 
 
-async def _question(question: str, options: list[str]) -> str:
+async def _ask_user(question: str, options: list[str]) -> str:
     if not terminal.is_attended():
         raise UserError("there is no terminal on which to ask the user. Go on without an answer.")
-    return await _typed(terminal.question_prompt(question, options))
+    return await _await_answer(terminal.question_prompt(question, options))
 
 
-async def _typed(prompt: terminal.Prompt[T]) -> T:
+async def _await_answer(read_answer: terminal.ReadAnswer[T]) -> T:
     """Wait for the answer on the event loop. A thread that read it would, after Ctrl-C, swallow the next line."""
     loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), sys.stdin.fileno()
     loop.add_reader(fd, ready.set)
@@ -91,7 +93,7 @@ async def _typed(prompt: terminal.Prompt[T]) -> T:
         await ready.wait()
     finally:
         loop.remove_reader(fd)
-    return prompt()
+    return read_answer()
 
 
 async def _no_own_cli(args: Sequence[str], *_: object) -> CommandResult:

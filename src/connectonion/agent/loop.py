@@ -1,4 +1,4 @@
-"""One turn: ask the model, run the tools that it calls, and go round until it has an answer."""
+"""One turn: ask the model, run the tools that it calls, and repeat until it has an answer."""
 
 import copy
 import inspect
@@ -59,7 +59,7 @@ class Loop:
             await self._fire("on_complete")
             return answer
         except ModelError:
-            forget_images(chat.messages)  # one that the model cannot take would fail every later turn too
+            forget_images(chat.messages)  # an image that the model refuses would fail every later turn too
             if chat.messages[-1] is prompt:
                 chat.messages.pop()
             raise
@@ -89,6 +89,7 @@ class Loop:
         return reply
 
     async def _request(self) -> ModelReply:
+        """Ask the model, and again with less history for as long as that may help."""
         system, messages = self._agent.system_prompt or _SYSTEM_PROMPT, self._chat.messages
         tools = self._toolbox.offered()
         self._tool_names = {callable_name(tool["name"]): tool["name"] for tool in tools}
@@ -102,7 +103,7 @@ class Loop:
                     raise
                 history = smaller
             else:
-                messages[:] = history  # only now, so that a request that can never fit costs the conversation nothing
+                messages[:] = history  # trimmed only after a success, so that a failed request loses no history
                 return reply
 
     async def _run_calls(self, reply: ModelReply) -> None:
@@ -134,12 +135,12 @@ class Loop:
             sent = json.dumps(call.malformed[:200])
             result = ToolResult(f"Not run: the arguments must be one JSON object, and were {sent}", failed=True)
         else:
-            result = await self._run(call, call.args)
+            result = await self._run_if_hooks_allow(call, call.args)
         status, shown = "error" if result.failed else "success", shortened(result.text, _EVENT_CHARS)
         self._report("tool_result", **about, status=status, result=shown, timing_ms=_ms_since(started))
         return result
 
-    async def _run(self, call: ToolCall, args: Mapping[str, Any]) -> ToolResult:
+    async def _run_if_hooks_allow(self, call: ToolCall, args: Mapping[str, Any]) -> ToolResult:
         view = self._chat.view
         view["pending_tool"] = {"name": call.name, "arguments": args, "id": call.id}
         try:

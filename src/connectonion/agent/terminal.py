@@ -1,4 +1,4 @@
-"""Show a model's or a caller's tool call to a person, and take the answer. None of their text drives the terminal."""
+"""Show a model's or a caller's tool call to a person, and take the answer. Control characters are escaped."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable, printable_lines
 
 T = TypeVar("T")
-Prompt = Callable[[], T]  # already on the screen; calling it reads the answer
+ReadAnswer = Callable[[], T]  # reads the answer to a question that is already on the screen
 
 Verdict = Literal["once", "session", "always", "rejected"]
 _VERDICTS: dict[str, Verdict] = {"y": "once", "s": "session", "a": "always"}
@@ -23,7 +23,7 @@ def is_attended() -> bool:
 
 
 def exact_call(tool: object, args: object) -> str:
-    """Every argument, uncut. Text that needs escapes is marked, so that a real line break never passes for `\\n`."""
+    """A call with every argument in full. Text that needs escapes is labelled as JSON, so that it is unambiguous."""
     lines = [f"  tool: {printable(str(tool))}"]
     for name, value in args.items() if isinstance(args, Mapping) else [("arguments", args)]:
         label = name if name.isidentifier() and name.isascii() else json.dumps(name)
@@ -35,6 +35,7 @@ def exact_call(tool: object, args: object) -> str:
 
 
 def show_progress(event: Mapping[str, Any]) -> None:
+    """Print a turn's tool calls, their failures, and what the model says between them."""
     if event["type"] == "tool_call":
         args = event.get("args")
         command = args.get("command") if isinstance(args, Mapping) and event.get("name") == SHELL_TOOL else None
@@ -45,7 +46,7 @@ def show_progress(event: Mapping[str, Any]) -> None:
         say(printable_lines(str(event.get("content"))))
 
 
-def approval_prompt(tool: object, args: object, reason: object, *, lasting: bool = True) -> Prompt[Verdict]:
+def approval_prompt(tool: object, args: object, reason: object, *, lasting: bool = True) -> ReadAnswer[Verdict]:
     """Ask whether a call may run. "Always" is offered only with `lasting`, when a project can store it."""
     say(f"{printable_lines(str(reason))}\nThe model wants to run:\n{exact_call(tool, args)}")
     always = "this call [a]lways, " if lasting else ""
@@ -58,7 +59,8 @@ def approval_prompt(tool: object, args: object, reason: object, *, lasting: bool
     return read
 
 
-def question_prompt(question: str, options: Sequence[object]) -> Prompt[str]:
+def question_prompt(question: str, options: Sequence[object]) -> ReadAnswer[str]:
+    """Ask the model's question. The answer may be an option's number."""
     numbered = {str(number): str(option) for number, option in enumerate(options, 1)}
     say("\n".join([printable_lines(question), *(f"  {n}. {printable(text)}" for n, text in numbered.items())]))
     say("> ", end="")

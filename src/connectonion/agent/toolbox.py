@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from connectonion.agent.chat import RESULT_CHARS, split_images
+from connectonion.agent.terminal import Verdict
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import HeldOutput
-from connectonion.core.result import SHELL_TOOL
+from connectonion.core.result import SHELL_TOOL, Outcome
 from connectonion.core.text import shortened
 from connectonion.dispatch import Approve, Dispatcher
 from connectonion.gate import grants
@@ -37,7 +38,10 @@ class Toolbox(Protocol):
 
 
 class GatedTools:
-    """The host's tools, or just those in `only`. `caller` is asked at each call, as a role can change in a turn."""
+    """A `Toolbox` whose calls pass the dispatcher. It has the host's tools, or just those in `only`.
+
+    `caller` is asked at each call, since a role can change during a turn.
+    """
 
     def __init__(
         self,
@@ -72,31 +76,37 @@ class GatedTools:
             timeout=min(limits.call_seconds, _TOOL_SECONDS + limits.approval_seconds),
             approve=self._approve if caller.may_approve else None,
         )
-        text, images = output.text(STDOUT, IMAGE, STDERR), list[str]()
-        if output.text(IMAGE):
-            text, images = split_images(text)
-        if outcome.error_kind and outcome.exit_code is not None:  # its error repeats the end of stderr
-            text = "\n".join(filter(None, (output.text(STDOUT), _stderr_start(output, outcome.error), outcome.error)))
-        elif outcome.error_kind:
-            text = "\n".join(filter(None, (text, outcome.error)))
-        return ToolResult(shortened(text, RESULT_CHARS) or "(no output)", bool(outcome.error_kind), tuple(images))
+        return _result(output, outcome)
 
 
-def _stderr_start(output: HeldOutput, error: str | None) -> str:
-    return output.text(STDERR).strip().removesuffix((error or "").partition(": ")[2])
+def _result(output: HeldOutput, outcome: Outcome) -> ToolResult:
+    """A call's output as one text, followed by its error if it failed."""
+    text, images = output.text(STDOUT, IMAGE, STDERR), list[str]()
+    if output.text(IMAGE):
+        text, images = split_images(text)
+    if outcome.error_kind and outcome.exit_code is not None:
+        # The error is `exit code N: ` and the end of stderr, which need not be shown twice.
+        stderr_start = output.text(STDERR).strip().removesuffix((outcome.error or "").partition(": ")[2])
+        text = "\n".join(filter(None, (output.text(STDOUT), stderr_start, outcome.error)))
+    elif outcome.error_kind:
+        text = "\n".join(filter(None, (text, outcome.error)))
+    return ToolResult(shortened(text, RESULT_CHARS) or "(no output)", bool(outcome.error_kind), tuple(images))
 
 
 class Answer(NamedTuple):
     """What a person said about a call, and who it was."""
 
-    verdict: Literal["once", "session", "always", "rejected"]
+    verdict: Verdict
     by: str
     feedback: str = ""
     ends_turn: bool = False
 
 
 class Approver:
-    """The dispatcher's `approve`. Whatever its scope, an answer covers only that exact call by that caller."""
+    """Asks a person about an unlisted call, as the dispatcher's `approve`, and remembers an answer that lasts.
+
+    However long it lasts, an answer covers only that exact call by that caller.
+    """
 
     def __init__(
         self, project: str, ask: Callable[[Call, Refusal], Awaitable[Answer]], remembered: set[str] | None = None

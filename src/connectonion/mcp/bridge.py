@@ -59,7 +59,7 @@ class Bridge:
             self._connector.close()
 
     async def _announce_change(self) -> None:
-        """Newer clients subscribe to changes, and older ones are told unasked. The SDK sends the one that applies."""
+        """Tell the client that the tools changed. Newer clients subscribe, and older ones get a plain notification."""
         await self._subscribers.publish(ToolsListChanged())
         if self._session:
             await self._session.send_tool_list_changed()
@@ -69,7 +69,7 @@ class Bridge:
         return types.ListToolsResult(tools=await self._catalogue.offer())
 
     async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
-        """The host's gate judges every call, listed or not. A cancelled request ends the remote processes."""
+        """Send any call on, listed or not, since the host's gate judges it. Cancelling ends the remote processes."""
         name, args, transcript = params.name, params.arguments or {}, Transcript()
         run = partial(_run, session=context.session, transcript=transcript)
         try:
@@ -117,6 +117,7 @@ class Bridge:
 
 
 def _argument(args: dict[str, Any], name: str, kind: Any, wanted: str) -> Any:
+    """An optional argument of this type, which `wanted` names for the model."""
     value = args.get(name)
     if not isinstance(value, kind | None):
         raise UsageError(f"`{name}` must be {wanted}, not {repr(value)[:80]}")

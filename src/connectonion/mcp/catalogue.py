@@ -24,7 +24,7 @@ _ASKING = "Any other waits until the host's owner approves or rejects it, so pre
 
 Listing = dict[str, Any]
 
-# By how far a tool's effects reach, as a host's listing says it of commands.
+# The annotations for each value of `effects` in a host's listing: what a tool or a command can change.
 _HINTS = {
     "none": types.ToolAnnotations(read_only_hint=True, destructive_hint=False, open_world_hint=False),
     "scope": types.ToolAnnotations(read_only_hint=False, destructive_hint=True, open_world_hint=False),
@@ -72,6 +72,7 @@ class Catalogue:
         return any(tool["name"] == name for tool in self._listing["tools"])
 
     async def offer(self) -> list[types.Tool]:
+        """The tools for a client that asks. From now on it is told of changes."""
         await self._refresh()
         self._offered = self._tools
         return self._offered
@@ -117,7 +118,7 @@ class Catalogue:
         listed = {tool["name"]: tool for tool in listing["tools"]}
         has_jobs = "version" in listing  # the first release sent none
         tools = []
-        if listed.pop(SHELL_TOOL, None) or self._ask:  # with nothing listed, a command can still be asked for
+        if listed.pop(SHELL_TOOL, None) or self._ask:  # with --ask, an unlisted command can be approved
             tools.append(self._describe_bash(listing, has_jobs=has_jobs))
             if has_jobs:
                 tools += [tool for tool in _JOB_TOOLS if tool.name not in listed]

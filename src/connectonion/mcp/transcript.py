@@ -10,7 +10,7 @@ _STATUS_BYTES = 200
 
 
 class Excerpt:
-    """The first and the last half of `limit` bytes."""
+    """The start and the end of a stream, `limit` bytes in all."""
 
     def __init__(self, limit: int) -> None:
         self._half, self._size = limit // 2, 0
@@ -61,6 +61,7 @@ class Transcript:
             self._stdout.add(chunk.data)
 
     def conclude(self, result: ExecResult, note: str = "") -> types.CallToolResult:
+        """The MCP result: stdout, stderr, the note and any failure as one text, and then the images."""
         if result.ok or result.exit_code is not None:  # otherwise an image may be incomplete
             self._take_images()
         parts = [self._stdout.text()]

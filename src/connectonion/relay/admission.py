@@ -1,4 +1,4 @@
-"""Which hosts may register, and whether an ANNOUNCE is its signer's own word or a copy of it.
+"""Which hosts may register, and whether an ANNOUNCE is fresh or a replay.
 
 Our hosts sign a challenge, so a copy is useless. Upstream's cannot, so theirs must name this relay and be newer than
 any other seen for that address.
@@ -8,6 +8,7 @@ import json
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from connectonion import address
 from connectonion.core import store
@@ -71,26 +72,33 @@ def check_relay_named(announcement: Announcement, names: Collection[tuple[str, i
     )
 
 
+class _Seen(NamedTuple):
+    timestamp: float
+    signatures: tuple[str, ...]  # of the ANNOUNCEs with that timestamp
+    recorded_at: float  # by the monotonic clock
+
+
 class SeenAnnouncements:
     """The newest unchallenged ANNOUNCE of each address, for as long as its timestamp could pass."""
 
     _CAPACITY = 500_000
+    _MOST_AT_ONE_TIME = 16  # different ANNOUNCEs of one address with the same timestamp
 
     def __init__(self) -> None:
-        self._newest: OrderedDict[str, tuple[float, tuple[str, ...], float]] = OrderedDict()  # oldest first
+        self._newest: OrderedDict[str, _Seen] = OrderedDict()  # oldest first
 
     def record(self, host: str, timestamp: float, signature: str) -> bool:
-        """False for a copy, or for one that a later ANNOUNCE has overtaken."""
+        """Remember an ANNOUNCE. Returns False for a copy, or for one older than the newest."""
         now = time.monotonic()
-        while self._newest and now - next(iter(self._newest.values()))[2] > 2 * CLOCK_WINDOW:
+        while self._newest and now - next(iter(self._newest.values())).recorded_at > 2 * CLOCK_WINDOW:
             self._newest.popitem(last=False)
         if host not in self._newest and len(self._newest) >= self._CAPACITY:
             return False  # forgetting one would let it be replayed
         newest, signatures, _ = self._newest.get(host, (0, (), 0))
         if timestamp > newest:
             signatures = ()
-        elif timestamp < newest or signature in signatures or len(signatures) >= 16:
+        elif timestamp < newest or signature in signatures or len(signatures) >= self._MOST_AT_ONE_TIME:
             return False
-        self._newest[host] = timestamp, (*signatures, signature), now
+        self._newest[host] = _Seen(timestamp, (*signatures, signature), now)
         self._newest.move_to_end(host)
         return True

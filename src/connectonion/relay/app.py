@@ -91,7 +91,7 @@ class Relay:
         return http_response(404, {"error": "this is a relay: give its URL as relay_url, or after --relay"})
 
     def _health(self) -> Response:
-        """Still 200 without NATS: if a balancer took every node out, no host at all could be reached."""
+        """200 even without NATS, or a balancer would take every node out, and no host could be reached."""
         status = "degraded" if self._needs_nats and self.state.directory is None else "healthy"
         return http_response(200, {"status": status, "uptime": int(time.monotonic() - self._started)})
 
@@ -158,10 +158,10 @@ class _Socket(ServerSocket):
         self._relay.state.unauthenticated.leave(self)
         if isinstance(self._core.parser_exc, PayloadTooBig):
             self._relay.state.metrics.drops["too_large"].inc()
-        self._core.reader.discard()  # it is part of a cycle, which could wait long for the collector
+        self._core.reader.discard()  # free the buffers now: a reference cycle keeps them until the next collection
         self._fragments.clear()
         super().connection_lost(exc)
 
-    def _turn_away(self, reason: str) -> None:
+    def _turn_away(self, _reason: str) -> None:
         self._relay.state.metrics.drops["handshake"].inc()
         self.abort()

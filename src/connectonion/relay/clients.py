@@ -17,7 +17,7 @@ PING_SECONDS = 30
 
 
 class ClientStream(Stream):
-    """A client's whole socket, as a stream. It is slowed by not being read."""
+    """A client's whole socket, as a stream. To slow the client down, the relay stops reading the socket."""
 
     def __init__(self, socket: WebSocket, state: RelayState) -> None:
         super().__init__(socket.writable, math.inf)
@@ -78,7 +78,7 @@ class ClientStream(Stream):
             self.receive(message)
 
     def _ping(self) -> None:
-        """No answer is expected from an idle client. The traffic lets TCP find a dead one, and keeps proxies open."""
+        """Ping, so that proxies keep the socket open and TCP finds a dead client. An idle one need not answer."""
         self._socket.ping()
         self._ping_timer = self._loop.call_later(PING_SECONDS, self._ping)
 
@@ -126,7 +126,7 @@ class _Forwarder:
                 self._state.budget.watch(self)
 
     def sent(self, message: Message) -> None:
-        self._target.acknowledge(message)  # what the source sends came from the target
+        self._target.acknowledge(message)  # a message sent to the source had come from the target
 
     def closed(self, refusal: RelayRefusal | None) -> None:
         self._target.close(refusal)

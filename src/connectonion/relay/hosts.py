@@ -26,7 +26,7 @@ from connectonion.relay.state import HostRoute, RelayState
 
 PING_SECONDS = 20
 DEAD_SECONDS = 70
-_RELAYS_OWN = ("close", "ERROR", "ANNOUNCE_OK")  # a plain host would take these frames for the relay's words
+_RELAYS_OWN = ("close", "ERROR", "ANNOUNCE_OK")  # never passed on from a client, as a plain host would obey them
 _REUSE_SECONDS = 0.2  # a plain host can lose a CONNECT that comes right behind the close of the same session
 _CLAIM_TRIES = 10
 _MAX_ID_LENGTH = 200
@@ -94,16 +94,14 @@ class HostLink:
         if self._streams and announcement.address != self._address:
             raise DropError("bad_announce", "one connection announces one address")
         self._check_allowed(announcement.address)
-        if self._challenge is None and (self._streams or PACKETS not in announcement.features):
-            self._check_unchallenged(announcement)
-        elif self._challenge is None:
+        if self.challenged:
+            self._check_answer(announcement)
+        elif self._streams is None and PACKETS in announcement.features:
             self._challenge = signing.nonce()
             self._socket.send(Challenge(self._challenge).encode())
             return
-        elif announcement.challenge != self._challenge:
-            raise DropError("replayed_announce", "this ANNOUNCE does not answer the challenge")
-        elif self._state.names:  # or another relay could pass our challenge on to its own host
-            check_relay_named(announcement, self._state.names | self._local_names)
+        else:
+            self._check_unchallenged(announcement)
         self._endpoints, self.timestamp = announcement.endpoints, announcement.timestamp
         if self._streams is None:
             self._register(announcement)
@@ -113,7 +111,14 @@ class HostLink:
         if address not in self._state.allowed:
             raise DropError("not_allowed", f"this relay serves only listed hosts. Its owner can add: --allow {address}")
 
+    def _check_answer(self, announcement: Announcement) -> None:
+        if announcement.challenge != self._challenge:
+            raise DropError("replayed_announce", "this ANNOUNCE does not answer the challenge")
+        if self._state.names:  # otherwise another relay could have one of its own hosts sign our challenge
+            check_relay_named(announcement, self._state.names | self._local_names)
+
     def _check_unchallenged(self, announcement: Announcement) -> None:
+        """A new link needs an ANNOUNCE that is not a replay. A link that is registered already may repeat one."""
         state = self._state
         check_relay_named(announcement, state.names | self._local_names)
         holder = state.hosts.get(announcement.address)
@@ -160,11 +165,11 @@ class PlainMultiplexer:
         self.metrics = state.metrics
         self.key = "conn_id" if conn_id else "session_id"  # the field by which the host tells its callers apart
         self.message_bytes = state.limits.message_bytes if conn_id else PLAIN_MESSAGE_BYTES
-        self.streams: set[_PlainStream] = set()
-        self.by_key: dict[str, _PlainStream] = {}
+        self.streams: set[_StampedStream] = set()
+        self.by_key: dict[str, _StampedStream] = {}
 
     def open(self, host: str) -> Stream:
-        return _PlainStream(self, host)
+        return _StampedStream(self, host)
 
     def receive(self, frame: Frame, text: str) -> None:
         key = frame.get(self.key)
@@ -183,8 +188,11 @@ class PlainMultiplexer:
             stream.abort(offline(stream.host))
 
 
-class _PlainStream(Stream):
-    """A stream to a plain host. It sends nothing while another stream has its id, which the host takes as proof."""
+class _StampedStream(Stream):
+    """One client's stream to a plain host, whose frames the relay stamps with the client's id.
+
+    It sends nothing while another stream has that id, since the host would take it for that authenticated client.
+    """
 
     def __init__(self, link: PlainMultiplexer, host: str) -> None:
         super().__init__(link.socket.writable, window=0)

@@ -78,7 +78,7 @@ class Buffer(Protocol):
 
 
 class BufferBudget:
-    """A bound on all buffers together. Past it, the largest are shed."""
+    """A bound on all buffers together. Past it, the connections with the largest are ended."""
 
     def __init__(self, total_bytes: int) -> None:
         self._total_bytes = total_bytes

@@ -35,13 +35,13 @@ _FAILURES = (OSError, errors.Error)
 
 
 class Cluster:
-    """Keeps this process among the nodes. Without NATS it still serves its own hosts to its own clients."""
+    """Keeps this process connected to NATS. Without that it still serves its own hosts to its own clients."""
 
     def __init__(self, urls: Sequence[str], state: RelayState, log: Callable[[str], None]) -> None:
         self._urls = list(urls)
         self._state = state
         self._log = log
-        self._node = _Node(state, log)
+        self._node = _NatsNode(state, log)
 
     async def start(self) -> None:
         try:
@@ -59,7 +59,7 @@ class Cluster:
             self._log("connected to NATS again")
 
     async def _rejoin(self) -> bool:
-        self._node = _Node(self._state, self._log)
+        self._node = _NatsNode(self._state, self._log)
         with suppress(UserError):
             await self.start()
             return True
@@ -78,8 +78,8 @@ class _Client(Client):
         await super()._close(status, do_cbs)
 
 
-class _Node:
-    """One connection to NATS, under a name of its own.
+class _NatsNode:
+    """This process as a node: one connection to NATS, under a new random name. It is the relay's `Directory`.
 
     The client's own reconnection is off: it would send what it buffered meanwhile, and some errors end it for good.
     """
@@ -89,7 +89,7 @@ class _Node:
         self._was_denied = False
         self._client = _Client()
         self._id = os.urandom(8).hex()
-        self._jobs: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()  # one writer keeps the order
+        self._outbox: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()  # one task runs them, in order
         self._subscriptions: dict[str, Subscription] = {}
         self._links: dict[tuple[str, str], NodeLink] = {}  # by the other node, and the link's id
         self._opened: dict[str, NodeLink] = {}  # those that we opened, by the other node
@@ -136,13 +136,13 @@ class _Node:
             await self._disconnect()
 
     def claim(self, host: str) -> None:
-        self._jobs.put_nowait(partial(self._subscribe, host))
+        self._outbox.put_nowait(partial(self._subscribe, host))
         link = self._state.hosts[host]
         unproven = None if link.challenged else link.timestamp
         self._publish_frame(f"co.host.{host}", {"type": "CLAIM", "age": link.age, "timestamp": unproven})
 
     def release(self, host: str) -> None:
-        self._jobs.put_nowait(partial(self._unsubscribe, host))
+        self._outbox.put_nowait(partial(self._unsubscribe, host))
 
     def share(self, announcement: Announcement) -> None:
         self._publish_frame("co.announced", {"type": "SEEN", "entry": announcement[:3]})
@@ -185,11 +185,11 @@ class _Node:
     def _publish_chunk(self, node: str, name: str, chunk: bytes) -> None:
         # With a reply subject, NATS itself answers with an empty message if the other node no longer listens.
         reply = f"co.node.{self._id}.{name}" if chunk else ""
-        self._jobs.put_nowait(partial(self._client.publish, f"co.node.{node}.{name}", chunk, reply))
+        self._outbox.put_nowait(partial(self._client.publish, f"co.node.{node}.{name}", chunk, reply))
 
     def _publish_frame(self, subject: str, frame: Frame) -> None:
         if len(data := frames.encode(frame)) <= self._client.max_payload:
-            self._jobs.put_nowait(partial(self._client.publish, subject, data))
+            self._outbox.put_nowait(partial(self._client.publish, subject, data))
 
     async def _chunk_received(self, message: Msg) -> None:
         name = message.subject.rpartition(".")[2]
@@ -214,6 +214,7 @@ class _Node:
             self._publish_frame(message.reply, {"type": "GONE"})
 
     def _claim_received(self, address: str, age: float, timestamp: float | None) -> None:
+        """Another node has a link to this host too. The younger link wins, unless its ANNOUNCE is a replay."""
         host = self._state.hosts.get(address)
         if host is None or host.age <= age:  # ages, since the nodes' clocks may differ
             return
@@ -234,7 +235,7 @@ class _Node:
     async def _write(self) -> None:
         with suppress(*_FAILURES):
             while self._client.is_connected:
-                await (await self._jobs.get())()
+                await (await self._outbox.get())()
 
     async def _disconnect(self) -> None:
         with suppress(*_FAILURES):
@@ -248,4 +249,5 @@ class _Node:
             self._log(f"{printable(str(error))}. Let this NATS user publish and subscribe to co.> and _INBOX.>")
 
     async def _wake(self) -> None:
-        self._jobs.put_nowait(self._client.flush)
+        """Give the writer something to run, so that it notices that the connection has closed."""
+        self._outbox.put_nowait(self._client.flush)

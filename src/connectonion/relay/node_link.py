@@ -2,7 +2,7 @@
 
 Every chunk is numbered, heartbeats included, so a lost one shows within a beat and ends the link's sessions. Nothing
 is sent again, since a call must run at most once. The window keeps a sender from outrunning the other node, which
-NATS would punish as a slow consumer.
+NATS would then disconnect as a slow consumer.
 """
 
 import asyncio

@@ -38,11 +38,13 @@ class LocalHost(Protocol):
 class Directory(Protocol):
     """The other nodes."""
 
-    def claim(self, host: str) -> None: ...
+    def claim(self, host: str) -> None:
+        """Tell them that this node now holds the host's link."""
 
     def release(self, host: str) -> None: ...
 
-    def share(self, announcement: Announcement) -> None: ...
+    def share(self, announcement: Announcement) -> None:
+        """Tell them of an unchallenged ANNOUNCE, so that it cannot be replayed to them."""
 
     async def locate(self, host: str) -> HostRoute | None: ...
 
@@ -65,7 +67,7 @@ class RelayState:
         self.metrics.clients.set_function(lambda: len(self.clients))
 
     def add(self, address: str, host: LocalHost) -> None:
-        """The newest link wins, as the old one is most likely dead."""
+        """Register a host's link. It replaces any earlier one, which is most likely dead."""
         self.evict(address)
         if len(self.hosts) >= self.limits.hosts:
             raise DropError("too_many_hosts", f"limit: the relay is full, with {self.limits.hosts} hosts")

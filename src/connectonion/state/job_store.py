@@ -1,8 +1,8 @@
 """Named jobs on disk, under `.co/jobs/`: a folder for each, with its record and its output.
 
-The record, `job.json`, is written before the job starts and again when it ends. The output is a row of segment files,
+The record, `job.json`, is written before the job starts and again when it ends. The output is in segment files,
 each named by the offset of its first byte, so that the oldest output can be dropped while the job runs. A segment is
-a row of pieces: a stream's number, a length of four bytes, and the data.
+a series of pieces: a stream's number, a length of four bytes, and the data.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ class JobRecord:
 
 @dataclass
 class _Segment:
-    offset: int
+    offset: int  # of its first byte, in the job's output
     size: int  # of the file
 
 
@@ -61,7 +61,7 @@ class StoredJob:
         """Write the record, and wait until it is on the disk."""
         fields = asdict(self.record) | {"outcome": self.record.outcome._asdict()}
         store.write_atomic(os.path.join(self.folder, "job.json"), json.dumps({"version": _VERSION, **fields}).encode())
-        for folder in (self.folder, os.path.dirname(self.folder)):  # or a power cut could free the name again
+        for folder in (self.folder, os.path.dirname(self.folder)):  # otherwise a power cut could free the name again
             fd = os.open(folder, os.O_RDONLY)
             try:
                 os.fsync(fd)
@@ -69,7 +69,7 @@ class StoredJob:
                 os.close(fd)
 
     def append(self, stream: int, data: bytes, segment_bytes: int) -> int:
-        """Store a piece, and return the bytes that it took. What a full disk refuses leaves a gap for readers."""
+        """Store a piece, and return the bytes that it took on disk. If the disk is full, readers find a gap."""
         piece, written = _HEAD.pack(stream, len(data)) + data, 0
         with suppress(OSError):
             if self._fd is None or self.segments[-1].size >= segment_bytes:
@@ -144,14 +144,14 @@ class JobStore:
     def __init__(self, project: str) -> None:
         self._folder = os.path.join(project, ".co", "jobs")
         self.jobs: dict[tuple[str, str], StoredJob] = {}
-        self.names: Counter[str] = Counter()  # by share
-        self._used: Counter[str] = Counter()
+        self.names: Counter[str] = Counter()  # how many jobs each share has
+        self._used: Counter[str] = Counter()  # the bytes of each share's output
 
     def load(self) -> None:
         """Read what earlier runs of the host left. A job that was running then is lost."""
-        found = []
-        with suppress(FileNotFoundError):
-            found = [job for entry in os.scandir(self._folder) if entry.is_dir() and (job := _read(entry.path))]
+        if not os.path.exists(self._folder):
+            return
+        found = [job for entry in os.scandir(self._folder) if entry.is_dir() and (job := _read(entry.path))]
         for job in sorted(found, key=lambda job: job.record.started):
             self._index(job)
             self._used[job.record.share] += sum(segment.size for segment in job.segments)
@@ -181,8 +181,8 @@ class JobStore:
             while self._used[share] > limit:
                 holders = [each for each in self.jobs.values() if each.segments and each.record.share == share]
                 finished = (each for each in holders if each.record.state != "running")
-                loser = next(finished, None) or max(holders, key=lambda each: len(each.segments))
-                self._used[share] -= loser.drop_oldest()
+                victim = next(finished, None) or max(holders, key=lambda each: len(each.segments))
+                self._used[share] -= victim.drop_oldest()
 
     def _index(self, job: StoredJob) -> StoredJob:
         self.jobs[job.record.caller, job.record.id] = job
@@ -191,7 +191,7 @@ class JobStore:
 
 
 def _read(folder: str) -> StoredJob | None:
-    """Raises UserError for a record that cannot be read, since forgetting it could run its job a second time."""
+    """The job in a folder. A damaged record raises UserError, since forgetting it could run its job a second time."""
     path = os.path.join(folder, "job.json")
     fields = store.read_json(path, _VERSION)
     del fields["version"]

@@ -36,9 +36,10 @@ def bash(command: str, description: str = "", cwd: str = ".") -> str:
 
 
 def describe_shell(listing: Mapping[str, Any], unlisted: str) -> str:
-    """`bash`, as a model should know it, from what a host tells this caller. `unlisted` says how other commands fare.
+    """The description of `bash` for a model, from a host's listing. `unlisted` says what happens to other commands.
 
-    The patterns come last, so that the rest survives a cut. An older host says less, and one that is down nothing.
+    The patterns come last, so that the rest survives if a client cuts the text. Any field may be missing, since an
+    older host sends fewer, and one that is down sends none.
     """
     system, project = listing.get("system"), listing.get("project")
     lines = ["Run a command line on the host" + (f" ({system}), starting in {project}." if project else ".")]
@@ -49,10 +50,10 @@ def describe_shell(listing: Mapping[str, Any], unlisted: str) -> str:
         lines.append(f"You may read {reads}, except secrets, and write {writes}.")
     patterns = listing.get("patterns")
     if listing.get("sandboxed_shell") and scope and patterns:
-        network = ", ".join(scope["network"]) if isinstance(scope["network"], list | tuple) else "the host's"
+        network = "the host's" if scope["network"] is True else ", ".join(scope["network"] or ["none"])
         lines.append(
             "Any bash line runs, in a sandbox that shows only that and the system. Each .git is read-only, unless it "
-            f"is named above. HOME and /tmp are kept between calls. Network: {network if scope['network'] else 'none'}."
+            f"is named above. HOME and /tmp are kept between calls. Network: {network}."
         )
         if patterns[1:]:
             lines.append(f"These run outside it, in a line of their own: {', '.join(patterns[1:])}")

@@ -38,7 +38,7 @@ _GLOB_CHARS, _GLOB_CHOICES = 4096, 64
 _REGEX_SYNTAX = frozenset(r".^$*+?{}[]\|()")
 _BRACES = re.compile(r"\{([^{},]*(?:,[^{},]*)+)\}")
 
-# Models send several edits at once, and two that read the same old file would lose one. Paths share these by hash.
+# Edits of one file take turns, or one of two parallel edits would be lost. A path's hash picks its lock.
 _EDIT_LOCKS = [threading.Lock() for _ in range(64)]
 
 _Found = tuple[Folder, list[os.DirEntry[str]]]  # matching entries of a folder, which stays open until the next item
@@ -219,6 +219,7 @@ def _batched(pieces: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _readable_parts_of_project(scope: Scope) -> list[str]:
+    """The outermost readable paths in the project. With none it is the project itself, which is then refused."""
     project = os.path.realpath(scope.project)
     if scope.reads_all_of(project):
         return ["."]
@@ -228,7 +229,7 @@ def _readable_parts_of_project(scope: Scope) -> list[str]:
 
 def _find(scope: Scope, path: str, pattern: str) -> Iterator[_Found]:
     """What matches a glob that starts at `path`, in order. A walk enters no link, no `.git` and no secret."""
-    if path != "." and not scoped.readable(scope, path).is_folder:  # whereas a pattern may well match nothing
+    if path != "." and not scoped.readable(scope, path).is_folder:  # a folder inside the pattern may be missing
         raise UserError(f"`{printable(path)}` is not a folder.")
     for choice in _expand_braces(pattern):
         glob = PathGlob(choice)
@@ -242,6 +243,7 @@ def _find(scope: Scope, path: str, pattern: str) -> Iterator[_Found]:
 
 
 def _walk(folder: Folder, glob: PathGlob, states: frozenset[int]) -> Iterator[_Found]:
+    """The matches in a folder and below it. `states` are the parts of the glob that a name here may match."""
     matches = _last_name_test(tuple(glob.parts), states)
     found = []
     for entry in folder.entries():
@@ -288,7 +290,7 @@ def _blocks_below(scope: Scope, path: str, glob: str) -> Generator[Block | None]
     """The text of a file, or of a folder's files that match. None stands for work that gave no text."""
     if not scoped.readable(scope, path).is_folder:
         with scoped.open_file(scope, path) as file:
-            if 0 in os.pread(file.fileno(), _BLOCK_BYTES, 0):  # no match would pass for an answer
+            if 0 in os.pread(file.fileno(), _BLOCK_BYTES, 0):  # an error, since "no match" would mislead
                 raise _not_text(path)
             yield from _blocks(file, path)
         return
@@ -325,32 +327,34 @@ def _blocks(file: BinaryIO, path: str) -> Iterator[Block | None]:
 
 
 def _match_text(text: str, blocks: Iterable[Block | None]) -> Iterator[bytes]:
+    """Search for plain text in this process. Only a block that holds it is split into lines."""
     wanted, lines = text.encode(), Matcher(lambda line: text in line)
     return (lines.feed(block) if block and block[2].find(wanted) >= 0 else b"" for block in blocks)
 
 
 def _match_regex(pattern: str, ignore_case: bool, context: int, blocks: Iterable[Block | None]) -> Iterator[bytes]:
+    """Search in a child process, which can be killed if the pattern takes too long."""
     # Some builds of Python need this variable to start. The child has no use for the host's keys.
     environment = {name: value for name, value in os.environ.items() if name.endswith("LD_LIBRARY_PATH")}
     command, pipe = [sys.executable, "-I", "-S", matcher.__file__], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment) as child:
         try:
-            yield from _ask(child, (pattern, ignore_case, context, REGEX_SECONDS))
+            yield from _ask_matcher(child, (pattern, ignore_case, context, REGEX_SECONDS))
             batch, size = [], 0
             for block in blocks:
                 if block:
                     batch.append(block)
                     size += len(block[2])
                 if size >= _BLOCK_BYTES:
-                    yield from _ask(child, batch)
+                    yield from _ask_matcher(child, batch)
                     batch, size = [], 0
                 yield b""
-            yield from _ask(child, batch)
+            yield from _ask_matcher(child, batch)
         finally:
             child.kill()
 
 
-def _ask(child: subprocess.Popen[bytes], request: Any) -> Iterator[bytes]:
+def _ask_matcher(child: subprocess.Popen[bytes], request: Any) -> Iterator[bytes]:
     """Send the matcher one request, and wait for its answer."""
     assert child.stdin and child.stdout
     poller = select.poll()

@@ -16,7 +16,7 @@ Block = tuple[str, int, bytes]  # a file's path, the number of the block's first
 
 
 class Matcher:
-    """Takes blocks in order. With `context`, it must be given every block of a file."""
+    """Picks the matching lines out of blocks of text. With `context`, it needs every block of a file, in order."""
 
     def __init__(self, matches: Callable[[str], object], context: int = 0) -> None:
         self._matches, self._context = matches, context
@@ -47,7 +47,7 @@ class Matcher:
 
 
 def main() -> None:
-    """An answer that is text, and not bytes, says why the pattern is no regular expression."""
+    """Answer requests until killed. A `str` in place of bytes says why the pattern is not a regular expression."""
     requests, answers = sys.stdin.buffer, sys.stdout.buffer
     pattern, ignore_case, context, seconds = marshal.load(requests)
     # The kernel ends this process when its time is up, even if the host is gone.

@@ -35,7 +35,7 @@ class AccessError(UserError):
 
 
 class Bounds(Protocol):
-    """What this module asks of a scope. It is the gate's `Scope` or an `OpenScope`, which is much quicker to import."""
+    """What this module needs of a scope: the gate's `Scope`, or an `OpenScope`, which spares a client that import."""
 
     @property
     def secrets(self) -> Secrets: ...
@@ -48,7 +48,7 @@ class Bounds(Protocol):
 
 
 class OpenScope(NamedTuple):
-    """All that lies at or below one real path, but for secrets. It is for a caller with a login, or for this user."""
+    """A scope of everything at or below `root`, except secrets. It is for a caller with a login, or for this user."""
 
     secrets: Secrets
     root: str = "/"
@@ -64,10 +64,10 @@ class OpenScope(NamedTuple):
 
 
 class NoSecrets(Secrets):
-    """Hides nothing. It is for someone who can reach every file anyway."""
+    """A `Secrets` that hides nothing, for someone who can reach every file anyway."""
 
     def __init__(self, project: str, home: str) -> None:
-        self.project, self.home = project, home  # and no index, with the watch that keeps it current
+        self.project, self.home = project, home  # `Secrets.__init__` would also build an index
 
     def _is_secret(self, resolved: Resolved) -> bool:
         return False
@@ -119,7 +119,7 @@ class Folder:
         self._scope, self._fd, self._real = scope, fd, real.rstrip("/")
         self._depth: int = parent._depth + 1 if parent else 0
         self._secret_inodes: frozenset[int] = parent._secret_inodes if parent else scope.secrets.inodes()
-        # Most names can be seen at a glance to be in bounds and no secret. The others get the full check.
+        # A quick test shows most names to be in bounds and not secret. Only the others get the full check.
         self._is_suspect = scope.secrets.suspects_in(real) if scope.reads_all_of(real) else lambda _: True
 
     @classmethod
@@ -151,7 +151,7 @@ class Folder:
         return "./~" if not self.prefix and name == "~" else self.prefix + name
 
     def entries(self) -> list[os.DirEntry[str]]:
-        """By name. The names of secrets are among them, since only contents are secret."""
+        """The folder's entries, sorted by name. Secrets are listed too, since only their contents are secret."""
         with os.scandir(self._fd) as listing:
             return sorted(listing, key=attrgetter("name"))
 
@@ -237,7 +237,7 @@ def replace_file(
 def _replace_in(folder: int, name: str, old: os.stat_result | None, path: str, mode: int | None) -> Iterator[BinaryIO]:
     if old:
         _require_regular(old, path)
-        if not os.access(name, os.W_OK, dir_fd=folder):  # a rename would not ask
+        if not os.access(name, os.W_OK, dir_fd=folder):  # a rename ignores the old file's permissions
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     draft = f".{name[:50]}.{os.urandom(4).hex()}.part"
     fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else mode or 0o666, dir_fd=folder)
@@ -256,10 +256,12 @@ def _replace_in(folder: int, name: str, old: os.stat_result | None, path: str, m
 
 
 def _with_run_bit(permissions: int, mode: int | None) -> int:
-    """Where `mode` is a program's, whoever may read the file may run it."""
-    if mode is None or not (permissions ^ mode) & stat.S_IXUSR:
+    """The permissions, made executable or not as `mode` is. Whoever may read an executable file may run it."""
+    if mode is None or permissions & stat.S_IXUSR == mode & stat.S_IXUSR:
         return permissions
-    return permissions | (permissions & 0o444) >> 2 if mode & stat.S_IXUSR else permissions & ~0o111
+    if mode & stat.S_IXUSR:
+        return permissions | ((permissions & 0o444) >> 2)
+    return permissions & ~0o111
 
 
 def _status(folder: int, name: str) -> os.stat_result | None:
@@ -279,7 +281,10 @@ def _resolve(scope: Bounds, path: str) -> Resolved:
 
 @contextmanager
 def _parent_of(real: str, making_in: Bounds | None = None) -> Iterator[tuple[int, str]]:
-    """The descriptor of the folder around a real path, and the path's last name. May make folders in a scope."""
+    """Open a real path's parent, following no link. Gives its descriptor, and the path's last name.
+
+    With `making_in`, the missing folders on the way are made, where that scope may write them.
+    """
     *names, last = real.split("/")[1:]
     fd, here = os.open("/", _PASS_THROUGH), ""
     try:

@@ -68,7 +68,7 @@ def writing_below(project: str, home: str, path: str) -> OpenScope:
 
 
 def reading_anywhere(secrets: Secrets, path: str) -> OpenScope:
-    """The scope for a source, where the one who named it may read anything. A secret goes only if it is the source."""
+    """The scope for a source, where the one who named it may read anything. It hides secrets, unless one is named."""
     unguarded = OpenScope(NoSecrets(secrets.project, secrets.home))
     found = scoped.readable(unguarded, path)
     is_file = found.status is not None and not found.is_folder
@@ -87,14 +87,14 @@ def name_of(path: str) -> str:
 
 
 def is_folder(scope: Bounds, path: str) -> bool:
-    """False too for a folder that the caller may not know of."""
+    """Whether the path is a folder that the caller may read."""
     with suppress(AccessError, SecretError):
         return scoped.readable(scope, path).is_folder
     return False
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """As a shell matches a glob, which leaves hidden files alone."""
+    """Match as a shell does: a name that starts with a dot needs a pattern that does."""
     return fnmatchcase(name, pattern) and (pattern.startswith(".") or not name.startswith("."))
 
 
@@ -241,7 +241,10 @@ class Sender:
             self.tally.files += 1
 
     def _blocks(self, fd: int, status: os.stat_result) -> Iterator[bytes]:
-        """A file that grows, such as a log, is sent as long as it was. Those in /proc do not know their size."""
+        """A file's bytes, up to its size at the start, so that a growing log ends. Raises OSError if it was rewritten.
+
+        A file of size 0 is read to its end, since those in /proc all say 0.
+        """
         size, sent = status.st_size, 0
         while block := os.read(fd, min(size - sent, files.BLOCK_BYTES) if size else files.BLOCK_BYTES):
             sent += len(block)
@@ -279,16 +282,17 @@ class Receiver:
         return os.path.join(self._target, name) if self._is_into_folder and name else self._target
 
     def receive(self, pieces: Iterable[bytes]) -> None:
+        """Write the whole stream. Each outermost entry must be one that was asked for."""
         reader, expected = StreamReader(pieces), set(self._names)
         for entry in iter(reader.next_entry, None):
             self.tally.total = reader.total
-            is_match = self._may_be_glob and entry.name not in ("", self._names[0])
-            is_asked_for = _matches(entry.name, self._names[0]) if is_match else entry.name in expected
+            is_from_glob = self._may_be_glob and entry.name not in ("", self._names[0])
+            is_asked_for = _matches(entry.name, self._names[0]) if is_from_glob else entry.name in expected
             if not is_asked_for or (entry.is_folder and not self._is_recursive):
                 raise ProtocolError(f"the other end sent `{printable(entry.name)}`, which was not asked for")
-            expected.discard(self._names[0] if is_match else entry.name)
+            expected.discard(self._names[0] if is_from_glob else entry.name)
             path = self.path_for(entry.name)
-            needs_folder = len(self._names) > 1 or is_match or (not entry.is_folder and not _ends_in_name(path))
+            needs_folder = len(self._names) > 1 or is_from_glob or (not entry.is_folder and not _ends_in_name(path))
             if needs_folder and not self._is_into_folder:
                 raise UserError(f"there is no folder `{printable(path)}` to copy into. Make it first.")
             self._write(reader, entry, None, path)

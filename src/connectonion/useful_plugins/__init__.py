@@ -8,9 +8,9 @@ __all__ = ["bind_browser_session"]
 
 
 async def _bind(_agent: object) -> None:
-    """Async, so that it runs in the turn's own context, which that turn's tools inherit and no other call does."""
+    """Name the turn's tab. It is async so that it runs in the turn's context, which only that turn's tools inherit."""
     if chat := current_chat.get():
-        bound_session.set(f"{chat.caller}/{chat.id}")  # callers choose their ids, so an id alone is not theirs
+        bound_session.set(f"{chat.caller}/{chat.id}")  # with the caller, since two callers may choose one id
 
 
 # Gives each conversation a tab of its own in every `BrowserAutomation`.

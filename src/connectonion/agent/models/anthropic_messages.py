@@ -67,7 +67,7 @@ def _turns(opening: object, messages: Sequence[Message]) -> tuple[list[Any], str
     """The turns to send, and a digest of all that precedes the reply.
 
     A thinking block is signed for exactly what came before it, and the API refuses it after any change there, such as
-    a trimmed history or an edited whitelist. So a reply goes back verbatim while its digest holds, and else without.
+    a trimmed history or an edited whitelist. So a reply keeps its thinking only while that digest is the same.
     """
     turns: list[dict[str, Any]] = []
     prefix = hashlib.sha256(json.dumps(opening).encode())
@@ -83,7 +83,7 @@ def _turns(opening: object, messages: Sequence[Message]) -> tuple[list[Any], str
 
 
 def _with_images_in_results(messages: Sequence[Message]) -> list[Message]:
-    """Text that follows a tool's result teaches Claude to end its turn, so an image goes inside its result."""
+    """Move each tool's images into its result. A message of text after a result tends to make Claude end its turn."""
     kept = [dict(message) for message in messages if message["role"] != "system" and "_from_calls" not in message]
     results = {message["tool_call_id"]: message for message in kept if message["role"] == "tool"}
     for shown in (message for message in messages if "_from_calls" in message):
@@ -121,7 +121,7 @@ def _reply(message: Any, history: Sequence[Message], prefix: str) -> ModelReply:
     text = "".join(block.text for block in blocks if block.type == "text").strip()
     calls, cut_short = base.tool_calls(uses, history), _CUT_SHORT.get(message.stop_reason)
     thought = any(block.type in ("thinking", "redacted_thinking") for block in blocks)
-    # One that had to be mended, or that ends in mid-thought, cannot go back as it came.
+    # A reply cannot go back as it came if it holds only thinking, or if a call's id, name or arguments were mended.
     is_sound = (text or calls) and uses == [(call.id, base.callable_name(call.name), call.args) for call in calls]
     return ModelReply(
         text,
@@ -133,6 +133,6 @@ def _reply(message: Any, history: Sequence[Message], prefix: str) -> ModelReply:
 
 
 def _usage(usage: Any) -> dict[str, int]:
-    """Anthropic counts cached input apart from the rest."""
+    """Token counts. Anthropic counts cached input apart from the rest, so it is added here."""
     cached = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
     return {"input_tokens": usage.input_tokens + cached, "output_tokens": usage.output_tokens}

@@ -13,9 +13,9 @@ from connectonion.core.errors import UserError
 
 RETRIES = 3  # by the SDKs, which back off and follow Retry-After: on 408, 409, 429, 5xx and lost connections
 _MOST_KEPT_CALLS = 128  # OpenAI refuses a history with more in one message
-CUT_OFF = "the reply was cut off at the model's token limit"
-# Providers share no code for this, so it is known by their words.
+# Providers have no common error code for a full context, so it is recognised by their words.
 _OVERFLOW = re.compile(r"context[ _](length|window|size|limit)|(prompt|input) is too long|too many tokens", re.I)
+CUT_OFF = "the reply was cut off at the model's token limit"
 WITHHELD = "the provider withheld the rest of the reply"
 
 
@@ -33,7 +33,7 @@ class ToolCall(NamedTuple):
     id: str
     name: str
     args: dict[str, Any] | None  # None if they were no JSON object
-    malformed: str = ""
+    malformed: str = ""  # in that case, the arguments as they came
 
 
 class ModelReply(NamedTuple):
@@ -79,12 +79,16 @@ def callable_name(name: str) -> str:
 
 
 def chat_messages(system: str, messages: Sequence[Message]) -> list[Any]:
+    """The history behind the system prompt, without our own keys."""
     public = ({name: value for name, value in message.items() if name[0] != "_"} for message in messages)
     return [{"role": "system", "content": system}, *public]
 
 
 def tool_calls(raw: Iterable[tuple[object, object, object]], history: Sequence[Message]) -> list[ToolCall]:
-    """From (id, name, arguments). Local servers leave ids out or use them twice, and results are paired by id."""
+    """A reply's calls, from each one's id, name and arguments.
+
+    A missing or repeated id, which local servers send, is replaced, since results are paired with calls by id.
+    """
     used = {message.get("tool_call_id") for message in history}
     calls = []
     for given, name, arguments in islice(raw, _MOST_KEPT_CALLS):
@@ -97,8 +101,11 @@ def tool_calls(raw: Iterable[tuple[object, object, object]], history: Sequence[M
 
 
 def _arguments(given: object) -> dict[str, Any] | None:
+    """A call's arguments as a JSON object, or None if they are not one."""
+    if given is None:
+        return {}
     try:
-        args = json.loads(given.strip() or "{}") if isinstance(given, str) else {} if given is None else given
+        args = json.loads(given.strip() or "{}") if isinstance(given, str) else given
         # What is checked, shown and logged is plain JSON, which any encoder takes.
         plain = json.loads(json.dumps(args, allow_nan=False, ensure_ascii=False).encode())
     except (TypeError, ValueError, RecursionError):

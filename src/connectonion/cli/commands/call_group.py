@@ -7,7 +7,7 @@ from contextlib import closing
 from itertools import takewhile
 
 from connectonion.cli.output.group_console import Console
-from connectonion.cli.output.group_views import FoldedView, JsonView, LineView, View
+from connectonion.cli.output.group_views import FoldedView, JsonView, LineView
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes
 from connectonion.client.call import CallHandle, Transport, events_of
 from connectonion.client.connection import Connector
@@ -33,7 +33,8 @@ def show_group(group: str, call_for: Callable[[Transport], CallHandle], args: ar
     parallel = checked_parallel(args.parallel)
     connectors = group_connectors(group, args)
     console = Console(list(connectors))
-    view = _view(console, {name: connector.destination.address for name, connector in connectors.items()}, args)
+    view_class = FoldedView if args.fold else JsonView if args.json else LineView
+    view = view_class(console, {name: each.destination.address for name, each in connectors.items()}, args.out)
     names = {call_for(connector): name for name, connector in connectors.items()}
     status = 0
     events = events_of(takewhile(lambda _: not (args.fail_fast and status), names), parallel)
@@ -60,13 +61,8 @@ def group_connectors(group: str, args: argparse.Namespace) -> dict[str, Connecto
     return connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
 
 
-def _view(console: Console, addresses: dict[str, str], args: argparse.Namespace) -> View:
-    kind = FoldedView if args.fold else JsonView if args.json else LineView
-    return kind(console, addresses, args.out)
-
-
 def _whole_stdin() -> bytes:
-    """Hosts start at different times, and each must get all of it."""
+    """Read stdin to its end, since hosts start at different times and each must get all of it."""
     data = bytearray()
     for piece in iter(Streams().read, b""):
         data += piece

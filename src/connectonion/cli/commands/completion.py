@@ -70,7 +70,7 @@ class _Values(BaseCompleter):
 
             return get_args(TrustLevel)
         if (parser.prog, action.dest) == ("co", "verb"):
-            return {verb: job for verb, (_, job) in VERBS.items()}
+            return {verb: summary for verb, (_, summary) in VERBS.items()}
         if kind == "VERB...":
             return ADMIN_VERBS
         groups = sorted({group for remote in remotes.saved() for group in remote.groups})
@@ -80,7 +80,7 @@ class _Values(BaseCompleter):
         calls_a_host = kind in ("ADDRESS", "HOST") and parser.get_default("allow_unsealed") is not None
         if calls_a_host or (parser.prog, action.dest) == ("co remote remove", "name"):
             hosts = {remote.name: address.short(remote.address) for remote in remotes.saved()}
-            return hosts | {
-                f"@{group}": "group" for group in groups if parser.prog in ("co call", "co doctor", "co --on")
-            }
+            if parser.prog in ("co call", "co doctor", "co --on"):
+                hosts |= {f"@{group}": "group" for group in groups}
+            return hosts
         return ()

@@ -43,7 +43,7 @@ def cp_parser() -> Parser:
 
 
 def run_cp(argv: list[str]) -> int:
-    # argparse would look for options after `--` too, if it takes them from among the paths.
+    # Options may stand among the paths. But parse_intermixed_args would look for them after `--` too.
     parser = cp_parser()
     args = parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
     if len(args.paths) < 2:
@@ -61,7 +61,7 @@ def run_cp(argv: list[str]) -> int:
 
 
 def _place(text: str) -> _Place:
-    """As with scp, a colon before any slash ends a host's name, and `USER@` before that is allowed."""
+    """Split `HOST:PATH`. As with scp, the colon must come before any slash. A leading `USER@` is ignored."""
     host, colon, path = text.partition(":")
     if not text:
         raise UsageError("a path is empty. Write . for this folder")
@@ -71,7 +71,7 @@ def _place(text: str) -> _Place:
 
 
 def _upload(paths: list[str], host: str, target: str, args: argparse.Namespace) -> int:
-    """The highest of the hosts' exit codes."""
+    """Send to one host or to a group, and return the highest exit code."""
     is_group = remotes.is_group(host)
     if is_group:
         from connectonion.cli.commands.call_group import group_connectors
@@ -97,7 +97,7 @@ def _upload(paths: list[str], host: str, target: str, args: argparse.Namespace) 
 
 
 def _download(sources: list[_Place], target: str, args: argparse.Namespace) -> int:
-    """As cp does, it goes on after a source that fails."""
+    """Fetch each source, and return the highest exit code. As with cp, one that fails does not stop the rest."""
     if any(remotes.is_group(str(source.host)) for source in sources):
         raise UsageError("a group can only be the target. To read a file of each: co call --out DIR @GROUP cat FILE")
     if len(sources) > 1 and not os.path.isdir(target):

@@ -4,9 +4,7 @@ import os
 import sys
 
 from connectonion import address
-from connectonion.agent import Agent
 from connectonion.cli.common import Parser, note
-from connectonion.cli.service import host_unit
 from connectonion.config.load import init_project, load_settings
 from connectonion.core import store
 from connectonion.core.about import render_status
@@ -14,7 +12,6 @@ from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
 from connectonion.runner.helper.confine import working_landlock
 from connectonion.runner.sandbox.support import landlock_sample, try_bubblewrap
-from connectonion.server.lifecycle import serve
 from connectonion.server.options import HostOptions, project_for
 from connectonion.state import remotes, running
 from connectonion.trust import levels
@@ -45,10 +42,16 @@ def run_host(argv: list[str]) -> int:
         remotes.parse_name(args.name)
     options = HostOptions(args.port, args.bind, args.trust, args.relay, args.relay_only, args.allow_unsealed)
     if args.print_service:
+        from connectonion.cli.service import host_unit
+
         print(host_unit(project, options, argv, allow_sudo=args.allow_sudo), end="")
         return 0
     if args.allow_sudo:
         raise UsageError("--allow-sudo goes with --print-service. Outside systemd, a whitelisted sudo just works")
+    # Imported here, so that `co init` and `co status` do not load the server.
+    from connectonion.agent import Agent
+    from connectonion.server.lifecycle import serve
+
     serve(Agent(args.name or load_settings(project).name or os.path.basename(project) or "host"), project, options)
     return 0
 
@@ -85,12 +88,12 @@ def status_parser() -> Parser:
 def run_status(argv: list[str]) -> int:
     args = status_parser().parse_args(argv)
     project = store.find_project()
-    status = _of_project(project) if project else {"address": remotes.keys_for()["address"]}
+    status = _project_status(project) if project else {"address": remotes.keys_for()["address"]}
     sys.stdout.write(render_status(status, as_json=args.json))
     return 0
 
 
-def _of_project(project: str) -> dict[str, object]:
+def _project_status(project: str) -> dict[str, object]:
     keys = address.load(os.path.join(project, ".co"))
     own = keys["address"] if keys else None
     if own is None:
@@ -108,6 +111,6 @@ def _of_project(project: str) -> dict[str, object]:
         details |= {"sandbox_limits": [*host.sandbox_limits], "sandbox_problem": host.sandbox_problem}
         return {**status, "trust": host.trust, "running": True, **details}
     sandbox = try_bubblewrap()._replace(landlock=working_landlock(landlock_sample(project))).status(settings.sandbox)
-    # Rules that are written in place may hold an invite code.
+    # Trust rules that are written out in host.yaml may hold an invite code, so only their level is shown.
     trust = levels.load(settings.trust, project).level if "\n" in settings.trust else settings.trust
     return {**status, "trust": trust, "running": running.is_claimed(project), **sandbox}

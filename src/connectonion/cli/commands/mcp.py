@@ -30,7 +30,7 @@ def run_mcp(argv: list[str]) -> int:
     connector = connector_for(args.address, args)
     if find_spec("mcp") is None:
         raise missing_extra("mcp", "co mcp")
-    # The SDK's read of stdin cannot be interrupted. Dying closes the socket, on which the host ends our calls.
+    # The SDK's read of stdin cannot be interrupted, so Ctrl-C kills this process. The host then ends its calls.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     import asyncio

@@ -54,7 +54,7 @@ def run_on(argv: list[str]) -> int:
 
 
 def _with_file_as_stdin(words: list[str]) -> tuple[list[str], bytes]:
-    """The FILE of `policy apply` is on this machine, so its bytes go along with the call."""
+    """The words of `policy apply` with `-` for its FILE, and that file's bytes, since it is on this machine."""
     path = parser_of("policy").parse_args(words[1:]).file
     if path == "-":
         return words, sys.stdin.buffer.read()

@@ -13,7 +13,6 @@ import uvloop
 
 from connectonion import address
 from connectonion.cli.common import Parser, duration, note
-from connectonion.cli.service import RELAY_HARDENING, unit_text
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import parse_size
 from connectonion.core.url import Url
@@ -65,6 +64,8 @@ def run_relay(argv: list[str]) -> int:
     public_urls = [Url.parse(text) for text in args.public_url]
     tls = _tls_context(args.tls_cert, args.tls_key)
     if args.print_service:
+        from connectonion.cli.service import RELAY_HARDENING, unit_text
+
         words = ["relay", *(word for word in argv if word != "--print-service")]
         directory = os.getcwd() if args.allow_file or args.tls_cert else None  # their paths may be relative
         print(unit_text("ConnectOnion relay", words, directory=directory, settings=RELAY_HARDENING), end="")
@@ -102,7 +103,7 @@ def _limits(args: argparse.Namespace) -> RelayLimits:
 
 
 def _at_least(least: int, size: int, problem: str) -> int:
-    """The size, or `least` where it falls short only for being in decimal units, as 1MB does of 1M."""
+    """The size, which must reach `least`. One that falls short only by its decimal unit (1MB for 1M) is raised."""
     if size < least * 1000**2 // 1024**2:
         raise UsageError(problem)
     return max(size, least)

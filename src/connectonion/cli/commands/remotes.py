@@ -133,7 +133,7 @@ def join_parser() -> Parser:
 def run_join(argv: list[str]) -> int:
     args = join_parser().parse_args(argv)
     invite = invitation.decode(sys.stdin.read() if args.token == "-" else args.token)
-    # Every mistake is found before the invite is spent.
+    # Check every argument first, since the invite works only once.
     name = remotes.parse_name(args.name) if args.name else _usual_name(invite, new_key=args.new_key)
     groups = tuple(remotes.parse_name(group.removeprefix("@")) for group in args.group)
     known = remotes.find(name) or SavedRemote(name, invite.address)

@@ -48,8 +48,8 @@ def run_shell(argv: list[str]) -> int:
 
 def call_on_terminal(connector: Connector, request: Request) -> int:
     """Run a command line under a remote pseudo-terminal, and return the code that `co` exits with."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])  # before any thread starts, so that one alone takes it
-    if failure := connector.admitted().failure:  # until then, Ctrl-C is for this program
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])  # first, so that only `_follow_resizes` gets it
+    if failure := connector.admitted().failure:  # before raw mode, so that Ctrl-C can stop the dialling
         raise failure
     streams, modes = Streams(), _ScreenModes()
     request = request._replace(kind=TERMINAL, stdin=True, term=os.environ.get("TERM", "dumb"), terminal_size=_size())
@@ -68,7 +68,7 @@ def call_on_terminal(connector: Connector, request: Request) -> int:
 
 
 class _ScreenModes:
-    """Puts back the screen modes that a remote program left switched, as it does when it is cut off."""
+    """Resets the screen modes that a remote program switched and did not reset, such as one that was cut off."""
 
     def __init__(self) -> None:
         self._now = dict(_MODES)

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self
 
+from connectonion.cli.output.progress import CLEAR_LINE, bar_text, has_progress_bar, status_line
 from connectonion.cli.output.sinks import write_fully
 from connectonion.core.result import ExecResult
 
-_BAR_CELLS = 20
 _NAMES_SHOWN = 8
 _OUTCOMES = {
     None: "ok",
@@ -24,14 +24,14 @@ _OUTCOMES = {
 
 
 class Console:
-    """Where stderr is not a terminal, it adds nothing to what is written."""
+    """Writes a group call's output, and counts how its hosts ended. The bar and the summary need a terminal."""
 
     def __init__(self, names: Sequence[str]) -> None:
         self._total = len(names)
         self._unfinished = dict.fromkeys(names)
         self._by_outcome: dict[str, list[str]] = {"ok": []}
         self._is_terminal = os.isatty(2)
-        self._wants_bar = self._is_terminal and os.environ.get("TERM") != "dumb"
+        self._wants_bar = has_progress_bar()
         self._bar_is_shown = False
         self._started = time.monotonic()
 
@@ -40,7 +40,7 @@ class Console:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with suppress(OSError):  # the terminal may be what went away
+        with suppress(OSError):  # the terminal may have closed
             self._clear_bar()
             if self._is_terminal:
                 write_fully(2, f"{self._summary()}\n".encode())
@@ -52,7 +52,7 @@ class Console:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Takes the bar away while whole lines are written."""
+        """Hide the bar while whole lines are written."""
         self._clear_bar()
         yield
         self._draw_bar()
@@ -63,7 +63,7 @@ class Console:
         self._draw_bar()
 
     def skip_the_rest(self) -> None:
-        """Name the hosts that `--fail-fast` did not start, if any. A script must hear of them too."""
+        """Name the hosts that `--fail-fast` did not start, if any, even where stderr is not a terminal."""
         if skipped := list(self._unfinished):
             self._by_outcome["not started"], self._unfinished = skipped, {}
             self.write(2, f"not started, because a host failed: {','.join(skipped)}\n".encode())
@@ -73,17 +73,16 @@ class Console:
             return
         done = self._total - len(self._unfinished)
         failed = done - len(self._by_outcome["ok"])
-        line = f"[{'#' * (_BAR_CELLS * done // self._total):.<{_BAR_CELLS}}] {done}/{self._total}"
+        line = f"{bar_text(done, self._total)} {done}/{self._total}"
         line += f", {failed} failed" if failed else ""
         line += f", waiting for {_some(list(self._unfinished))}" if self._unfinished else ""
-        # With wrapping off, a bar wider than the window is cut, and stays on the one row that can be cleared.
-        write_fully(2, f"\r\x1b[K\x1b[?7l{line}\x1b[?7h".encode())
+        write_fully(2, status_line(line).encode())
         self._bar_is_shown = True
 
     def _clear_bar(self) -> None:
         if self._bar_is_shown:
             self._bar_is_shown = False
-            write_fully(2, b"\r\x1b[K")
+            write_fully(2, CLEAR_LINE.encode())
 
     def _summary(self) -> str:
         outcomes = {**self._by_outcome, "unfinished": list(self._unfinished)}

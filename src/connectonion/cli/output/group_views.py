@@ -15,12 +15,17 @@ from connectonion.core.errors import USAGE, UserError
 from connectonion.core.result import Chunk, ExecResult, as_json
 from connectonion.core.text import printable_lines
 
+LONGEST_LINE = 1 << 20
+_SPOOL_IN_MEMORY = 256 << 10
+_UNREACHED = b"not reached, so nothing ran. `co doctor` on the same hosts says why.\n"
+_DESCRIPTORS = {"stdout": 1, "stderr": 2}
+
 
 class HostFiles:
-    """One host's files under `--out DIR`: its stdout, and its images."""
+    """The files that a group call saves: each host's images, and with `--out DIR` its stdout."""
 
     def __init__(self, folder: str | None, names: Sequence[str]) -> None:
-        """Tries every path now, so that one that cannot be written stops the call from running."""
+        """Try every path now, so that one that cannot be written stops the call from running."""
         self.folder = folder
         self._open: dict[str, OutFile] = {}
         self._image_text: defaultdict[str, bytearray] = defaultdict(bytearray)
@@ -43,7 +48,7 @@ class HostFiles:
         self._image_text[name] += data
 
     def finish(self, name: str, result: ExecResult) -> bytes:
-        """The text of the host's image result, with the paths of the saved images in their place."""
+        """Close a host's file and save its images. Returns the text around the images, with each one's path."""
         image_text = self._image_text.pop(name, None)
         if self.folder and not image_text:
             self.write(name, b"")  # a host with no output has its file too
@@ -64,14 +69,8 @@ class HostFiles:
         return save_images(text, paths).removesuffix(b"\n") + b"\n"
 
 
-LONGEST_LINE = 1 << 20
-_SPOOL_IN_MEMORY = 256 << 10
-_UNREACHED = b"not reached, so nothing ran. `co doctor` on the same hosts says why.\n"
-_DESCRIPTORS = {"stdout": 1, "stderr": 2}
-
-
 class View:
-    """Sends images, and with `--out` stdout, to files. A subclass shows the rest."""
+    """A way to show a group's output. It saves images, and with `--out` stdout. A subclass prints the rest."""
 
     def __init__(self, console: Console, addresses: dict[str, str], folder: str | None) -> None:
         self._console, self._addresses = console, addresses
@@ -109,7 +108,7 @@ class View:
 
 
 class Prefixer:
-    """Whole lines, each behind a host's name. One that is too long to hold goes out as several."""
+    """Cuts a stream into whole lines, and puts a host's name before each. A line over `LONGEST_LINE` is split."""
 
     def __init__(self, name: str) -> None:
         self._prefix, self._partial = f"{name}: ".encode(), bytearray()
@@ -149,7 +148,7 @@ class LineView(View):
     def _conclude(self, name: str, result: ExecResult) -> None:
         self._flush(name)
         if not result.ok:
-            self._show(name, 2, _trouble(result))
+            self._show(name, 2, _error_line(result))
 
     def _flush(self, name: str) -> None:
         for fd in (1, 2):
@@ -206,14 +205,16 @@ class _Spool:
 
 
 class _Fold(NamedTuple):
+    """Hosts with the same output, and one copy of it."""
+
     names: list[str]
     stdout: _Spool
     stderr: _Spool
-    trouble: bytes
+    error_line: bytes
 
 
 class FoldedView(View):
-    """Hosts fold together if their stdout, their stderr and the way they ended are all the same."""
+    """Prints at the end, once for all the hosts that have the same stdout, stderr and ending."""
 
     def __init__(self, console: Console, addresses: dict[str, str], folder: str | None) -> None:
         super().__init__(console, addresses, folder)
@@ -221,7 +222,7 @@ class FoldedView(View):
         self._folds: dict[tuple[bytes, bytes, bytes], _Fold] = {}
 
     def close(self) -> None:
-        """Prints the hosts that finished, even after Ctrl-C. The smallest folds go last, to stay in view."""
+        """Print the hosts that finished, even after Ctrl-C. The smallest folds go last, to stay in view."""
         super().close()
         with self._console.aside():
             for fold in sorted(self._folds.values(), key=lambda fold: (-len(fold.names), min(fold.names))):
@@ -232,30 +233,30 @@ class FoldedView(View):
 
     def _conclude(self, name: str, result: ExecResult) -> None:
         stdout, stderr = (self._spools.pop((name, fd), _Spool()) for fd in (1, 2))
-        own = _Fold([], stdout, stderr, b"" if result.ok else _trouble(result))
+        own = _Fold([], stdout, stderr, b"" if result.ok else _error_line(result))
         # The error of a host that was not reached quotes its own name and URL, so no two would be the same.
-        key = (stdout.hash.digest(), stderr.hash.digest(), _UNREACHED if name in self._unreached else own.trouble)
+        key = (stdout.hash.digest(), stderr.hash.digest(), _UNREACHED if name in self._unreached else own.error_line)
         fold = self._folds.setdefault(key, own)
         fold.names.append(name)
         if fold is not own:
-            self._folds[key] = fold._replace(trouble=key[2])
+            self._folds[key] = fold._replace(error_line=key[2])
             stdout.file.close()
             stderr.file.close()
 
 
 def _print_fold(fold: _Fold) -> None:
     heading = f"--- {', '.join(sorted(fold.names))} ({len(fold.names)}) ---\n".encode()
-    has_stderr = bool(fold.stderr.file.tell() or fold.trouble)
+    has_stderr = bool(fold.stderr.file.tell() or fold.error_line)
     with fold.stdout.file, fold.stderr.file:
         write_fully(1, heading)
         fold.stdout.replay(1)
         if has_stderr and not os.path.sameopenfile(1, 2):
             write_fully(2, heading)
         fold.stderr.replay(2)
-        write_fully(2, fold.trouble)
+        write_fully(2, fold.error_line)
 
 
-def _trouble(result: ExecResult) -> bytes:
-    """A command that ran has had its say on stderr, which its error would repeat."""
+def _error_line(result: ExecResult) -> bytes:
+    """The line about a failed call. A command that ran gets only its exit code, since its error repeats its stderr."""
     text = printable_lines(str(result.error)) if result.exit_code is None else f"exit code {result.exit_code}"
     return f"{text}\n".encode()

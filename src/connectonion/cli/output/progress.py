@@ -1,4 +1,4 @@
-"""A progress bar for bytes, on stderr. Where that is not a terminal, nothing is drawn."""
+"""Progress bars on stderr. Where that is not a terminal, nothing is drawn."""
 
 import os
 import threading
@@ -13,15 +13,25 @@ from connectonion.core.text import printable
 _CELLS = 20
 _LONGEST_LABEL = 30
 _REDRAW_SECONDS = 0.2
-_CLEAR = "\r\x1b[K"
+CLEAR_LINE = "\r\x1b[K"
 
 
 def has_progress_bar() -> bool:
     return os.isatty(2) and os.environ.get("TERM") != "dumb"
 
 
+def bar_text(done: int, total: int) -> str:
+    """Such as `[#####...............]`."""
+    return f"[{'#' * (_CELLS * min(done, total) // total):.<{_CELLS}}]"
+
+
+def status_line(text: str) -> str:
+    """Replaces the terminal's last line. Wrapping is off, so that long text stays on the one row that is cleared."""
+    return f"{CLEAR_LINE}\x1b[?7l{text}\x1b[?7h"
+
+
 class ProgressBar:
-    """Redraws itself from a thread, so that a copy that stalls is seen to. Its last state stays on the screen.
+    """A copy's progress in bytes. A thread redraws it, so a stall shows too. Its last state stays on the screen.
 
     `progress` gives the bytes done, and the total if it is known.
     """
@@ -42,11 +52,11 @@ class ProgressBar:
         if self._is_shown:
             self._ended.set()
             self._thread.join()
-            self._write(f"{self._line()}\n" if self._progress()[0] else _CLEAR)
+            self._write(f"{self._line()}\n" if self._progress()[0] else CLEAR_LINE)
 
     def note(self, lines: str) -> None:
         """Print whole lines above the bar."""
-        self._write(_CLEAR + lines if self._is_shown else lines)
+        self._write(CLEAR_LINE + lines if self._is_shown else lines)
 
     def _redraw(self) -> None:
         while not self._ended.wait(_REDRAW_SECONDS):
@@ -57,14 +67,13 @@ class ProgressBar:
         figures = f"{_amount(done)}, {_amount(done / seconds)}/s"
         if total:
             share = min(1.0, done / total)
-            figures = f"[{'#' * int(_CELLS * share):.<{_CELLS}}] {int(100 * share)}% {figures}"
+            figures = f"{bar_text(done, total)} {int(100 * share)}% {figures}"
             if 0 < share < 1:
                 figures += f", {seconds / share - seconds:.0f} s left"
-        # With wrapping off, a bar wider than the window is cut, and stays on the one row that can be cleared.
-        return f"{_CLEAR}\x1b[?7l{self._label} {figures}\x1b[?7h"
+        return status_line(f"{self._label} {figures}")
 
     def _write(self, text: str) -> None:
-        with suppress(OSError):  # the terminal may be what went away
+        with suppress(OSError):  # the terminal may have closed
             write_fully(2, text.encode())
 
 

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 
@@ -76,3 +77,23 @@ def test_a_record_that_cannot_be_read_is_never_forgotten(tmp_path, text):
     with pytest.raises(UserError, match=r"job\.json"):
         reloaded(tmp_path)
     assert record.read_text() == text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"caller": []},
+        {"started": None},
+        {"ended": 1e308},
+        {"state": "paused"},
+        {"output_bytes": -1},
+        {"outcome": {"exit_code": []}},
+        {"outcome": {"error_kind": "odd"}},
+    ],
+    ids=str,
+)
+def test_a_record_with_a_wrong_value_is_named_as_damaged(tmp_path, change):
+    record = tmp_path / new_job(JobStore(str(tmp_path)), "a").folder / "job.json"
+    record.write_text(json.dumps(json.loads(record.read_text()) | change))
+    with pytest.raises(UserError, match=r"job\.json is damaged"):
+        reloaded(tmp_path)

@@ -18,12 +18,13 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from connectonion.core import store
-from connectonion.core.errors import UserError
+from connectonion.core.errors import ERROR_KINDS, UserError
 from connectonion.core.result import Outcome
 
 _VERSION = 1
 _HEAD = struct.Struct("!BI")
 _SEGMENT_BYTES = 2 << 20
+_LATEST_TIME = 1e11  # in seconds since the epoch: any time before it can be shown as a date
 LOST = Outcome("transport", "the job was lost: the host stopped while it ran. It may have done a part of its work")
 
 
@@ -200,13 +201,33 @@ def _read(folder: str) -> StoredJob | None:
         return None
     try:
         fields["outcome"] = Outcome(**fields["outcome"])
-        job = StoredJob(folder, JobRecord(**fields))
+        record = JobRecord(**fields)
     except (KeyError, TypeError):
-        raise UserError(f"{path} is damaged. Mend it, or delete its folder to free the job's name.") from None
+        record = None
+    if record is None or not _is_well_formed(record):
+        raise UserError(f"{path} is damaged. Mend it, or delete its folder to free the job's name.")
+    job = StoredJob(folder, record)
     files = [(entry.name.removesuffix(".out"), entry) for entry in os.scandir(folder)]
     segments = [_Segment(int(name), entry.stat().st_size) for name, entry in files if name.isdecimal()]
     job.segments.extend(sorted(segments, key=lambda segment: segment.offset))
     return job
+
+
+def _is_well_formed(record: JobRecord) -> bool:
+    """Whether each value from a file has its field's type, and a size that listing and attaching can use."""
+    outcome = record.outcome
+    texts = (record.caller, record.id, record.share, record.fingerprint, record.command)
+    times = (record.started,) if record.ended is None else (record.started, record.ended)
+    return (
+        all(isinstance(text, str) for text in texts)
+        and all(isinstance(seconds, int | float) and 0 <= seconds < _LATEST_TIME for seconds in times)
+        and record.state in ("running", "done", "lost")
+        and isinstance(record.output_bytes, int)
+        and record.output_bytes >= 0
+        and outcome.error_kind in (None, *ERROR_KINDS)
+        and isinstance(outcome.error, str | None)
+        and all(isinstance(number, int | None) for number in (outcome.exit_code, outcome.duration_ms))
+    )
 
 
 def _pieces_in(data: bytes) -> Iterator[tuple[int, bytes]]:

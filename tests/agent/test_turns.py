@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from agent.scripts import admit, on_a_terminal, unique_name
-from connectonion import ApprovalPendingError, Response
-from support.hosts import CO, wait_for
+from connectonion import ApprovalPendingError, Response, address
+from support.hosts import CO, co, wait_for
 from support.models import plan, results, run
 from support.relays import RelayProcess
 
@@ -196,6 +196,13 @@ def test_co_ask(host):
     assert results(done.stdout) == ["(no output)", "blue"] and (host.project / made).exists()
     assert f"command: touch {made}" in done.stderr
     assert host.co("ask", "--timeout", "1", host.address, "hang").returncode == 124
+
+
+def test_co_ask_prints_the_command_that_answers_by_the_same_route(host, tmp_path):
+    options = {"home": tmp_path, "env": {"CO_KEY": address.to_text(host.keys)}}
+    asked = co("ask", "--url", host.url, host.address, plan(ASK), **options)
+    *words, placeholder = asked.err.partition("Answer with: co ")[2].split()
+    assert (placeholder, results(co(*words, "red", **options).out)) == ("ANSWER", ["red"])
 
 
 def test_ctrl_c_ends_co_ask_and_the_commands_of_its_turn(host):

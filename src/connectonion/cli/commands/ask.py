@@ -2,11 +2,12 @@
 
 import argparse
 import json
+import shlex
 import sys
 
 from connectonion.agent import terminal
 from connectonion.cli.common import Parser, note, timeout
-from connectonion.cli.reach import add_route_options, connector_for
+from connectonion.cli.reach import add_route_options, connector_for, route_words
 from connectonion.client.conversation import Conversation, Response, question_of
 from connectonion.client.handlers import Handlers
 from connectonion.core.errors import (
@@ -56,7 +57,8 @@ def run_ask(argv: list[str]) -> int:
             printable_lines(response.text) if sys.stdout.isatty() else response.text.encode(errors="replace").decode()
         )
     if not response.done:
-        note(printable(f"That is a question. Answer with: co ask --session {session_id} {args.address} ANSWER"))
+        words = shlex.join(["--session", str(session_id), *route_words(args), args.address])
+        note(printable(f"That is a question. Answer with: co ask {words} ANSWER"))
     had_no_turn = (conversation.state.session or {}).get("turn") == 0  # as at a host with no model
     return 0 if response.done and not had_no_turn else FAILED
 

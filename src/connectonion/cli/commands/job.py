@@ -9,7 +9,7 @@ from functools import partial
 from connectonion import address
 from connectonion.cli.common import Parser, note, print_listing
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes, show_call
-from connectonion.cli.reach import add_route_options, connector_for
+from connectonion.cli.reach import add_route_options, connector_for, route_words
 from connectonion.client import jobs
 from connectonion.client.call import answer_in
 from connectonion.core.errors import UserError
@@ -55,7 +55,7 @@ def run_job(argv: list[str]) -> int:
         return 0
     caller = args.caller and address.parse(args.caller)
     if args.action == "attach":
-        with _advice_on_detaching(args.address, args.id, args), quit_when_stdout_closes():
+        with _advice_on_detaching(args.address, args.id, args, caller), quit_when_stdout_closes():
             call = jobs.JobCall(connector, args.id, caller=caller)
             return exit_status(show_call(call, None, Streams(), as_json=args.json))
     result = jobs.kill_call(connector, args.id, caller).wait()
@@ -78,12 +78,12 @@ def call_as_job(host: str, request: Request, args: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _advice_on_detaching(host: str, job_id: str, args: argparse.Namespace) -> Iterator[None]:
+def _advice_on_detaching(host: str, job_id: str, args: argparse.Namespace, caller: str | None = None) -> Iterator[None]:
     """Say how to come back, when Ctrl-C leaves a job running."""
     try:
         yield
     except KeyboardInterrupt:
-        route = [f"--{name}={value}" for name in ("url", "relay") if (value := getattr(args, name))]
-        where = printable(shlex.join([*route, "HOST" if remotes.is_group(host) else host, job_id]))
+        options = route_words(args) + ([f"--caller={caller}"] if caller else [])
+        where = printable(shlex.join([*options, "HOST" if remotes.is_group(host) else host, job_id]))
         note(f"\nco: detached. The job runs on, if it had started.\n  co job attach {where}\n  co job kill {where}")
         raise

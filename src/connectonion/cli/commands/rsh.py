@@ -4,7 +4,7 @@ import argparse
 
 from connectonion.cli.commands.call import run_call
 from connectonion.cli.common import Parser
-from connectonion.cli.reach import add_route_options
+from connectonion.cli.reach import add_route_options, route_words
 from connectonion.core.errors import UsageError
 from connectonion.state import remotes
 
@@ -32,7 +32,4 @@ def run_rsh(argv: list[str]) -> int:
     line = " ".join(words[1:] if words[:1] == ["--"] else words)
     if not line or remotes.is_group(host):
         raise UsageError("name one host and a command, as in: co rsh box uname -a")
-    route = [f"--{name}={value}" for name in ("url", "relay") if (value := getattr(args, name))]
-    if args.allow_unsealed:
-        route.append("--allow-unsealed")
-    return run_call([*route, "-i", "--timeout=0", "--", host.rpartition("@")[2], "--", line])
+    return run_call([*route_words(args), "-i", "--timeout=0", "--", host.rpartition("@")[2], "--", line])

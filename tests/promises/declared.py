@@ -9,13 +9,15 @@ from typing import get_args
 from connectonion.browser import protocol
 from connectonion.browser_grammar import verbs
 from connectonion.browser_grammar.parser import SYNONYMS
+from connectonion.cli.commands.on import on_parser
 from connectonion.cli.main import parser_of
 from connectonion.config import parse
-from connectonion.config.settings import Limits, Settings, TrustLevel
+from connectonion.config.settings import SHIPPED_ROLES, Limits, Role, Settings, TrustLevel
 from connectonion.core import errors
-from connectonion.core.about import VERBS
+from connectonion.core.about import ADMIN_VERBS, VERBS
+from connectonion.core.calls import RESERVED_ROLES
 from connectonion.core.result import ExecResult, exit_status
-from connectonion.protocol import frames, handshake, relay
+from connectonion.protocol import files, frames, handshake, relay
 from connectonion.protocol.relay import CONN_ID, PACKETS, Packet
 
 MODULES = ("", ".address", ".useful_plugins", ".useful_tools.browser_tools")
@@ -28,6 +30,8 @@ def facts():
             yield from of_object(f"python {module.__name__}.{name}", getattr(module, name))
     for verb in VERBS:
         yield from of_parser(parser_of(verb))
+    yield from of_parser(on_parser())
+    yield from (f"command co --on runs {verb}" for verb in ADMIN_VERBS)
     yield from _browser()
     yield from _codes()
     yield from _settings()
@@ -100,16 +104,25 @@ def _codes():
     yield from (f"exit {name} {getattr(protocol, name)}" for name in ("NO_TAB", "BUSY", "NO_MODEL"))
     for kind in errors.ERROR_KINDS:
         yield f"error_kind {kind} exits {exit_status(ExecResult(status='error', error_kind=kind))}"
+    yield from (f"error code {code} is {kind}" for code, kind in errors.CODES.items())
     yield from (f"extension {name}" for name in (*handshake.EXTENSIONS, PACKETS, CONN_ID))
     for name in ("STDIN", "STDOUT", "STDERR", "IMAGE", "NOTE"):
         yield f"bytes of chunk {name}: {frames.encode(frames.Data(getattr(frames, name), 'id', b'data')).hex()}"
     yield f"bytes of a bundle: {frames.bundle([b'one', b'two']).hex()}"
     for name in ("OPEN", "TEXT", "BINARY", "CREDIT", "CLOSE"):
         yield f"bytes of packet {name}: {Packet(getattr(relay, name), 7, b'body').encode().hex()}"
+    for name, is_folder in (("FILE", False), ("FOLDER", True)):
+        yield f"bytes of record {name}: {files.Entry('name', is_folder, 0o755, 1_500_000_000).record().hex()}"
+    data, digest = files.content_records([b"data"])
+    for name, record in {"TOTAL": files.total_record(7), "DATA": data, "DIGEST": digest, "END": files.END}.items():
+        yield f"bytes of record {name}: {record.hex()}"
 
 
 def _settings():
+    yield from (f"role {name} is shipped" for name in SHIPPED_ROLES)
+    yield from (f"role {name} is reserved" for name in RESERVED_ROLES)
     yield from (f"host.yaml {key}" for key in parse._READERS)
+    yield from (f"host.yaml roles.NAME.{field.name}" for field in dataclasses.fields(Role))
     yield from (f"host.yaml {key} is accepted" for key in parse._IGNORED)
     yield from (f"host.yaml trust accepts {level}" for level in get_args(TrustLevel))
     limits = dataclasses.asdict(Limits()) | {"sandbox_memory_bytes": "half of the memory"}

@@ -1,5 +1,6 @@
 """The surface that shows only in use: frames, routes and JSON keys, from a real host and relay."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -13,12 +14,18 @@ import pytest
 from connectonion import address
 from connectonion.client.call import list_tools
 from connectonion.protocol import frames, signing
+from connectonion.protocol.messages import Request, Resize
 from connectonion.protocol.relay import announce
+from mcp import Client, StdioServerParameters
 from support.hosts import CO, wait_for
 from support.raw import RawCaller, exec_frame
 from support.relays import RelayProcess, Wires
 
-YAML = 'onboard: {payment: {amount: 1, link: "https://pay.invalid"}}\npermissions: {"Bash(sleep *)": true}\n'
+YAML = """
+onboard: {payment: {amount: 1, link: "https://pay.invalid"}}
+permissions: {"Bash(sleep *)": {allowed: true, tty: true}}
+write: [uploads]
+"""
 SCRIPT = """
 from types import SimpleNamespace as Object
 from connectonion import Agent, host
@@ -44,6 +51,9 @@ LISTINGS = (
     "ask --json box hi",
     "call --json box uname",
     "call --json @web uname",
+    "job list --json box",
+    "job attach --json box nap",
+    "policy apply --dry-run --json policy.yaml",
 )
 _OWN_KEYS = ("args", "arguments", "as_typed", "parameters")  # what is inside these is the user's
 
@@ -54,6 +64,8 @@ def facts(host):
         yield from _routes("relay", relay.port, host.address, "/health", "/api/agents/ADDRESS", "/metrics")
     yield from _routes("host", host.port, host.address, "/health", "/api/agents/ADDRESS", "/info")
     yield from _listings(host)
+    yield from _events(host)
+    yield from asyncio.run(_mcp_tools(host))
 
 
 def keys(label, value, joint=" "):
@@ -74,6 +86,7 @@ def _frames(host, relay):
         patch.setattr(frames, "_to_json", lambda frame: seen.append(frame) or json.dumps(frame))
         patch.setattr(frames, "json", SimpleNamespace(loads=lambda text: seen.append(json.loads(text)) or seen[-1]))
         _converse(host)
+        _use_the_extensions(host)
         with RawCaller(host) as plain:  # as upstream's client
             plain.seal(extensions=()).connect()
             for frame in ({"type": "PING"}, exec_frame("uname"), exec_frame("rm x"), {"type": "EXEC"}):
@@ -87,6 +100,9 @@ def _frames(host, relay):
             seen += [answer, link.frame(), wires.client(relay, host.address).frame()]
     for frame in seen:
         yield from keys(f"frame {frame['type']}", frame)
+        if frame["type"] == "REQUEST":
+            yield (label := f"request {frame['kind']} {frame['tool']}")
+            yield from (f"{label} {name}" for name, value in frame["args"].items() if value is not None)
 
 
 def _converse(host):
@@ -103,6 +119,27 @@ def _converse(host):
         assert list(remote.stream("bash", command="cat", stdin=bytes(8 << 20)))[-1].ok
 
 
+def _use_the_extensions(host):
+    (host.project / "uploads").mkdir(exist_ok=True)
+    (host.home / "note").write_text("a")
+    with host.connect() as remote:
+        assert remote.put(host.home / "note", "uploads/").ok
+        assert remote.get("uploads/note", host.home / "copy").ok
+        job = remote.start("bash", command="sleep 60", job_name="nap")
+        job.kill()
+        assert not remote.jobs()[0].wait().ok
+        assert (job.id, remote.jobs()[0].state, remote.jobs()[0].exit_code) == ("nap", "done", 143)
+    terminal = Request("1", "bash", {"command": "sleep 0"}, kind="terminal", term="xterm", terminal_size=(24, 80))
+    admin = Request("2", "admin", {"argv": ["status"], "force": True}, kind="admin")
+    with RawCaller(host) as caller:  # only `co` sends these, and it is another process
+        caller.seal().connect()
+        for message in (terminal, Resize("1", (30, 100)), admin):
+            caller.send(message.frame())
+        wait_for(
+            lambda: {"terminal", "admin"} <= {call["call_kind"] for call in host.audit() if call["exit_code"] == 0}
+        )
+
+
 def _routes(server, port, host, *paths):
     for path in paths:
         with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
@@ -117,6 +154,7 @@ def _routes(server, port, host, *paths):
 
 def _listings(host):
     host.co("remote", "add", "box", host.address, "--group", "web")
+    (host.project / "policy.yaml").write_text("defaults: false\n")
     with subprocess.Popen([CO, "call", "--ask", "box", "printf b"], env=host.env) as asking:
         yield from keys("json co approvals", wait_for(lambda: json.loads(host.co("approvals", "--json").out)))
         asking.terminate()
@@ -128,3 +166,20 @@ def _listings(host):
     for tool in offered["tools"]:
         yield f"tool {tool['name']} needs {tool['parameters'].get('required', [])}"
         yield from (f"tool {tool['name']} takes {name}" for name in tool["parameters"]["properties"])
+
+
+def _events(host):
+    host.co("allow", "Bash(printf c)")
+    for record in map(json.loads, host.co("log", "--json", "--events").out.splitlines()):
+        if record.get("event"):
+            yield f"event {record['event']}"
+            yield from (f"event {record['event']} {key}" for key in record["args"])
+        elif record["call_kind"]:
+            yield f"log call_kind {record['call_kind']}"
+
+
+async def _mcp_tools(host):
+    async with Client(StdioServerParameters(command=CO, args=["mcp", "box"], env=host.env)) as client:
+        tools = (await client.list_tools()).tools
+    needs = [f"mcp tool {tool.name} needs {tool.input_schema.get('required', [])}" for tool in tools]
+    return needs + [f"mcp tool {tool.name} takes {name}" for tool in tools for name in tool.input_schema["properties"]]

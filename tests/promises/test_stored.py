@@ -118,6 +118,14 @@ def test_the_audit_log(project):
     assert events == ["onboarded"] * 2 + ["approval_requested", "approval_ended"] * 2
 
 
+def test_the_audit_log_of_copies_jobs_and_changes(tmp_path):
+    shutil.copytree(SAMPLES.with_name("0.2") / "project/audit", tmp_path / ".co/audit")
+    calls = [(call["call_kind"], call["exit_code"], call["ended_by"]) for call in listed("log", cwd=tmp_path)]
+    assert calls == [("copy", None, None), (None, 143, None), (None, None, "revoked")]
+    events = [record["event"] for record in listed("log", "--events", cwd=tmp_path) if record.get("event")]
+    assert events == ["trust_changed", "policy_changed", "job_killed", "trust_changed"]
+
+
 def test_a_waiting_request(project):
     with open(project / ".co" / REQUEST) as held:
         fcntl.flock(held, fcntl.LOCK_EX)  # as its host would
@@ -136,6 +144,13 @@ def test_the_record_of_a_running_host(user):
         assert {"version": 1, **running.find(BOX)._asdict()}.items() >= stored(f"user/hosts/{BOX}.json").items()
         renew(user / "hosts" / f"{BOX}.json")
         assert running.find(BOX) is None
+
+
+def test_the_record_of_a_running_host_with_a_sandbox(user):
+    sample = shutil.copy(SAMPLES.with_name("0.2") / "user/running-host.json", user / "hosts" / f"{BOX}.json")
+    with open(user / "hosts" / f"{BOX}.lock", "w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert {"version": 1, **running.find(BOX)._asdict()}.items() >= json.loads(sample.read_text()).items()
 
 
 def test_the_invite_token():
@@ -223,3 +238,11 @@ def test_jobs(tmp_path, start_host):
     done = remote.start("bash", command="sh -c 'echo out; echo err >&2; exit 3'", job_name="migrate-42").wait()
     assert (done.stdout, done.stderr, done.exit_code) == (b"out\n", b"err\n", 3)
     assert [(job.id, job.state) for job in remote.jobs()] == [("migrate-42", "done"), ("cut", "lost")]
+
+
+def test_a_newer_job_is_refused_and_left_alone(tmp_path):
+    jobs = shutil.copytree(SAMPLES.with_name("0.2") / "project" / "jobs", tmp_path / ".co" / "jobs")
+    before = renew(path := next(jobs.glob("*/job.json")))
+    done = co("host", "--port", "0", "--bind", "127.0.0.1", cwd=tmp_path)
+    assert (done.returncode, "from a newer release" in done.err) == (1, True)
+    assert path.read_bytes() == before

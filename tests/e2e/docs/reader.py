@@ -33,6 +33,7 @@ class Reader(ExitStack):
             self.env.pop(name, None)
         self.places = {}  # a machine's name -> its working folder and its home folder
         self.start_nginx = None  # a scene sets this, for a page that has nginx's settings
+        self.adds_settings = False  # and this, for one whose YAML is to be added to box's host.yaml
         self._serving = None
 
     def start_box(self, **options):
@@ -66,6 +67,8 @@ class Reader(ExitStack):
                 self.start_nginx(self._here(block.text))
             case "yaml":
                 assert parse_settings(block.text.encode(), "host.yaml").warnings == ()
+                if self.adds_settings:
+                    self.box.write_yaml(YAML + self._here(block.text))
             case "markdown":
                 assert levels.load(block.text, str(self.folder)).level == "careful"
             case "json":

@@ -100,6 +100,7 @@ def coding_agent(reader):
 def narrow_access(reader):
     write_files(reader.folder, {"logs/error.log": "started\nout of connections\n"})
     reader.stand_ins["/var/log/app"] = str(reader.folder / "logs")
+    reader.adds_settings = True
     reader.start_box()
 
 

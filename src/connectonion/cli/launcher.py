@@ -14,6 +14,8 @@ _ANSWER_SECONDS = 3  # a new process first has to import the client
 
 def main() -> int:
     is_call = sys.argv[1:2] == ["call"]
+    if is_call and sys.path[0] == _installation():
+        del sys.path[0]  # this script's folder, which holds no module but would be searched for each one
     may_share = is_call and sys.platform == "linux" and os.environ.get("CO_SHARE") != "0"
     try:
         code = _share(sys.argv[2:]) if may_share else None

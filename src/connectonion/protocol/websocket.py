@@ -1,12 +1,11 @@
 """The client's half of RFC 6455, without I/O.
 
-Written here only because importing any WebSocket library takes longer than the rest of a cold `co call`
-(docs/performance.md has the figures). Hosts and relays use `websockets`, and the tests run this against it.
+It is written here only because importing a WebSocket library would add half again to a cold `co call`. Hosts and relays
+use `websockets`, and the tests run this against it.
 """
 
 import binascii
 import os
-from hashlib import sha1
 
 from connectonion import __version__
 from connectonion.core.errors import ProtocolError
@@ -49,21 +48,26 @@ class Upgrade:
     """The opening handshake: send `request`, then pass the response's head to `check`."""
 
     def __init__(self, authority: str, path: str) -> None:
-        key = binascii.b2a_base64(os.urandom(16), newline=False)
-        self._accept = binascii.b2a_base64(sha1(key + _ACCEPT_SUFFIX).digest(), newline=False).decode()
+        key = self._key = binascii.b2a_base64(os.urandom(16), newline=False)
         self.request = (
             f"GET {path} HTTP/1.1\r\nHost: {authority}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
             f"Sec-WebSocket-Key: {key.decode()}\r\nSec-WebSocket-Version: 13\r\nUser-Agent: {USER_AGENT}\r\n\r\n"
         ).encode()
 
-    def check(self, head: bytes) -> bool:
+    def expected_accept(self) -> str:
+        """The header that `check` wants. Loading OpenSSL is slow, so ask while the request is on its way."""
+        from hashlib import sha1
+
+        return binascii.b2a_base64(sha1(self._key + _ACCEPT_SUFFIX).digest(), newline=False).decode()
+
+    def check(self, head: bytes, accept: str) -> bool:
         """Whether the server says that it is one of ours."""
         status, *lines = head.decode("latin-1").split("\r\n")
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
         code = status.partition(" ")[2][:3]
         if code.isdecimal() and code != "101":
             raise UpgradeError(int(code), headers.get("location"))
-        if code != "101" or headers.get("sec-websocket-accept") != self._accept:
+        if code != "101" or headers.get("sec-websocket-accept") != accept:
             raise ProtocolError(f"it is not a host or a relay: it answered {status[:80]!r}")
         return OURS in headers
 

@@ -1,4 +1,4 @@
-"""`make bench` runs every part and rewrites the docs' figures. `python -m bench PART...` only prints those parts."""
+"""`make bench` runs every part and rewrites the docs' figures. `python -m bench PART...` runs those parts once."""
 
 import os
 import subprocess
@@ -11,6 +11,10 @@ from pathlib import Path
 from bench import calls, files, load, report, sandbox, trees
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
+from bench.measure import RUNS, merge_runs
+
+_HEADLINES = ["warm", "shared", "cold", "burst", "bulk", "distance"]  # `trees` repeats itself
+_ENVIRONMENT = dict(os.environ)
 
 
 def main(wanted: list[str]) -> None:
@@ -46,12 +50,12 @@ def main(wanted: list[str]) -> None:
             raise SystemExit(f"the parts are: {' '.join(parts)}")
         figures = []
         print(report.HEADER)
-        for part in wanted or parts:
+        for part in wanted or [*parts, *_HEADLINES * (RUNS - 1)]:
             for figure in parts[part]():
                 figures.append(figure)
                 print(report.row(figure), flush=True)
     if not wanted:
-        report.publish(figures, {title: _output_of(title.lower()) for title in ("Relay", "Browser")})
+        report.publish(merge_runs(figures), {title: _output_of(title.lower()) for title in ("Relay", "Browser")})
 
 
 def _output_of(module: str) -> str:
@@ -59,8 +63,6 @@ def _output_of(module: str) -> str:
     print(f"\n{text}")
     return text
 
-
-_ENVIRONMENT = dict(os.environ)
 
 if __name__ == "__main__":
     main(sys.argv[1:])

@@ -103,7 +103,7 @@ def cold(host: Host, upstream: Upstream, ssh: OpenSsh) -> list[Figure]:
         "ssh X25519": timed(lambda: output_of([*ssh.cold(*X25519), "uname"]), UNAME, 2),
     }
     targets = {"upstream": 15, "ssh": 3.1, "ssh X25519": 1.5}
-    return compare("First `co call`, whole process", "ms", interleave(samplers, 20), targets)
+    return compare("First `co call`, whole process", "ms", interleave(samplers, 12), targets)
 
 
 def in_flight(host: Host, master: list[str], peers: AsyncPeers) -> list[Figure]:

@@ -4,9 +4,11 @@ import random
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+RUNS = 3  # of each headline part, since one run on a shared machine can meet a target that the next one misses
 
 Sampler = Callable[[], Sequence[float]]  # one turn, and the samples that it gave
 
@@ -66,6 +68,7 @@ class Figure:
     phrase: str = ""
     target: float | None = None
     at_most: bool = False
+    runs: Sequence[float] = ()  # the ratio of each run, if there were several
 
     @property
     def median(self) -> float:
@@ -75,6 +78,21 @@ class Figure:
     def met(self) -> bool:
         assert self.ratio is not None and self.target is not None
         return self.ratio <= self.target if self.at_most else self.ratio >= self.target
+
+
+def merge_runs(figures: Iterable[Figure]) -> list[Figure]:
+    """One figure for each row that several runs gave: all their samples, and the median of their ratios."""
+    rows: dict[tuple[str, str], list[Figure]] = {}
+    for figure in figures:
+        rows.setdefault((figure.work, figure.contender), []).append(figure)
+    merged = []
+    for runs in rows.values():
+        figure = replace(runs[0], samples=[sample for run in runs for sample in run.samples])
+        if len(runs) > 1 and figure.ratio is not None:
+            ratios = [run.ratio for run in runs]
+            figure = replace(figure, ratio=statistics.median(ratios), runs=ratios)
+        merged.append(figure)
+    return merged
 
 
 def compare(

@@ -31,12 +31,15 @@ def row(figure: Figure, *, first: bool = True) -> str:
     target = ""
     if figure.target is not None:
         target = f"{'≤' if figure.at_most else '≥'} {figure.target:g}: {'met' if figure.met else '**missed**'}"
+    comparison = "" if figure.ratio is None else figure.phrase.format(number(figure.ratio))
+    if comparison and figure.runs:
+        comparison += f" ({', '.join(map(number, figure.runs))})"
     cells = [
         figure.work if first else "",
         figure.contender,
         f"{number(figure.median)} {figure.unit}",
         " to ".join(map(number, spread)),
-        "" if figure.ratio is None else figure.phrase.format(number(figure.ratio)),
+        comparison,
         target,
     ]
     return f"| {' | '.join(cells)} |"

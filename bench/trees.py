@@ -1,11 +1,11 @@
 """The file tools and `git diff` on a large tree, beside the local commands that do the same work."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from bench.contenders import our_host
-from bench.measure import Figure, compare, interleave, output_of, timed
+from bench.measure import RUNS, Figure, Sampler, compare, interleave, output_of, timed
 
 FILES = 300_000
 _FILES_IN_A_FOLDER = 30
@@ -23,6 +23,12 @@ def make_tree(root: Path) -> None:
         (folder / name).write_text(_TEXT + "the needle\n" if number % 1000 == 0 else _TEXT)
 
 
+def _runs(name: str, samplers: Mapping[str, Sampler], floor: str) -> Iterator[Figure]:
+    """All the runs share one tree, which is slow to make."""
+    for _ in range(RUNS):
+        yield from compare(f"`{name}` on {FILES:,} files", "ms", interleave(samplers, 2), {}, {floor: 3})
+
+
 def _git_diff(remote, tree: Path) -> Iterator[Figure]:
     git = ["git", "-C", tree]
     output_of([*git, "init", "--quiet"])
@@ -32,7 +38,7 @@ def _git_diff(remote, tree: Path) -> Iterator[Figure]:
         "ours": timed(lambda: remote.call("bash", command="git -C tree diff").text.count("+changed"), 1),
         "local `git diff`": timed(lambda: output_of([*git, "diff"]).count("+changed"), 1),
     }
-    yield from compare(f"`git diff` on {FILES:,} files", "ms", interleave(samplers, 5), {}, {"local `git diff`": 3})
+    yield from _runs("git diff", samplers, "local `git diff`")
 
 
 def file_tools(folder: Path) -> Iterator[Figure]:
@@ -53,6 +59,6 @@ def file_tools(folder: Path) -> Iterator[Figure]:
                 "ours": timed(lambda tool=tool, args=args: remote.call(tool, **args).text.count("\n"), lines),
                 label: timed(lambda command=command: output_of(command).count("\n"), lines),
             }
-            yield from compare(f"`{tool}` on {FILES:,} files", "ms", interleave(samplers, 5), {}, {label: 3})
+            yield from _runs(tool, samplers, label)
         yield from _git_diff(remote, tree)
         shutil.rmtree(tree)

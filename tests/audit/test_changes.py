@@ -46,6 +46,13 @@ def test_a_command_is_logged_once_with_its_author(events, private_home, command,
     assert text in "\n".join(event["args"]["added"])
 
 
+@pytest.mark.parametrize("files", ["5", '["a"]', '{".co/host.yaml": 1}', '{".co/host.yaml": [[]]}', "{"])
+def test_a_damaged_copy_stops_no_change(events, tmp_path, files):
+    (tmp_path / ".co/audit/seen.json").write_text(f'{{"version": 1, "files": {files}}}')
+    assert main(["trust", "block", ALICE]) == 0
+    assert [event["event"] for event in events()] == ["trust_changed"]
+
+
 def test_looking_and_mistakes_log_nothing(events):
     main(["trust", "list"])
     with pytest.raises(ValueError, match="not an address"):

@@ -159,6 +159,7 @@ def test_expiry(expires):
         ("write: [src/**]", 1, "no glob"),
         ("write: src, docs", 1, "one plain path"),
         ("network: [https://a.example/]", 1, "not a host"),
+        *[(f'network: ["{host}"]', 1, "not a host") for host in ("a.example:65536", "a.example:0", "[1:2]")],
         ("roles: [a]", 1, "`name: value`"),
         ("roles:\n  Admin: {}", 2, "reserved"),
         ("roles:\n  a:\n    wirte: [.]", 3, "`write`?"),
@@ -174,6 +175,7 @@ def test_expiry(expires):
         ("- Bash(ls *)", 1, "under `permissions:`"),
         ("trust: careful.", 1, "open, careful, strict"),
         ("# note\nname:\xa0box\nport: 1", 2, "no-break space"),
+        (f"```yaml\n{CLEAN}```\n", 1, "code fence"),
         ("port: 70000", 1, "65535"),
         ("trust: carefull", 1, "open, careful, strict"),
         ("limits:\n  comand_bytes: 1", 2, "`command_bytes`?"),
@@ -207,6 +209,21 @@ def test_an_allow_entry_that_can_never_match_is_dropped_with_a_warning(pattern):
 def test_a_key_that_the_release_ignored_still_gives_nothing(text):
     assert read(text) == Settings()
     assert "ignored" in read(text).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "what"),
+    [
+        *[(text, "one path") for text in ("secrets: a.key, b.key", "secrets:\n  a.key\n  b.key")],
+        ("secrets:\n  -a.key\n  -b.key", "one path"),
+        ("permissions:\n  read:\n    allowed: false\n    callers:\n      alice\n      bob", "one name"),
+    ],
+    ids=ascii,
+)
+def test_a_list_that_ran_together_draws_a_warning(text, what):
+    [warning] = read(text).warnings
+    assert f"is read as {what}" in warning
+    assert read("secrets:\n  - My Keys\n  - b.key\nport: 1").warnings == ()
 
 
 def test_init_overwrites_nothing(tmp_path):

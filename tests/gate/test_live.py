@@ -22,6 +22,12 @@ def test_the_line_in_a_refusal_permits_the_very_next_call(start_host):
     assert remote.call("bash", command=line).error_kind == "blocked"
 
 
+@pytest.mark.parametrize("verb", ["allow", "deny"])
+def test_an_entry_for_a_tool_that_the_host_lacks_draws_a_warning(start_host, verb):
+    done = start_host().co(verb, "misspelt_tool")
+    assert done.returncode == 0 and b"the running host has no tool named `misspelt_tool`" in done.stderr
+
+
 def test_a_broken_emptied_or_missing_file_refuses_everything_until_mended(start_host):
     host = start_host(yaml=ALLOW_SH)
     remote, file = host.connect(), host.project / ".co" / "host.yaml"

@@ -4,7 +4,6 @@
 that was made while no host ran. Whoever changes a file on purpose does so inside `recording`, and is named for it.
 """
 
-import difflib
 import json
 import logging
 import math
@@ -31,12 +30,17 @@ def recording(project: str, author: Caller | str = "", **details: object) -> Ite
 
     A log that cannot be written never stops a change, which may be urgent. The change is then logged later.
     """
+
+    def log_authors_changes() -> None:
+        with _tolerating_failure():
+            _log_changes(project, author, details)
+
     with ExitStack() as stack:
         with _tolerating_failure():
             if not _is_sudo(project):
                 stack.enter_context(_locked(project, _LOCK_SECONDS))
                 _log_changes(project, "", {})
-                stack.callback(_tolerating_failure()(_log_changes), project, author, details)
+                stack.callback(log_authors_changes)
         yield
 
 
@@ -45,14 +49,16 @@ class Watcher:
 
     def __init__(self, project: str) -> None:
         self._project = project
-        self._paths = store.Watched([settings_path(project)], self._watch_files)
+        self._files = store.Watched([settings_path(project)], self._watch_files)
 
     def look(self) -> None:
+        """Log any change since the last look."""
         with suppress(UserError, OSError):  # a command is at work, or the log is unwritable: the next look tries again
-            self._paths.get().get()
+            files = self._files.get()
+            files.get()  # calls `_record` if one of them has changed
 
     def _watch_files(self) -> store.Watched[None]:
-        """Made again when host.yaml changes, since it may name other lists."""
+        """A watch on every file of trust and policy. It is made again when host.yaml, which may name lists, changes."""
         usual = [path for folder in lists.folders(self._project) for path in lists.paths_in(folder)]
         return store.Watched({*_files(self._project), *usual}, self._record)
 
@@ -81,24 +87,43 @@ def _tolerating_failure() -> Iterator[None]:
 
 
 def _log_changes(project: str, author: Caller | str, details: dict[str, object]) -> None:
-    seen = None
-    with suppress(UserError):  # a damaged copy is begun again
-        seen = store.read_json(_seen_path(project)).get("files")
-    policy_files = (settings_path(project), grants_path(project))
-    now = {}
-    for path in [*_files(project), *(os.path.join(project, name) for name in seen or ())]:
-        now[path.removeprefix(project + os.sep)] = _lines(path)  # relative, so that moving the project is no change
-    changed = [name for name in now if seen is not None and now[name] != seen.get(name, [])]
+    """Log each file that differs from its copy in seen.json. With no copy yet, make one and log nothing."""
+    seen = _read_seen(project)
+    paths = [*_files(project), *(os.path.join(project, name) for name in seen or ())]
+    # The names are relative, so that moving the project is no change.
+    now = {path.removeprefix(project + os.sep): _lines(path) for path in dict.fromkeys(paths)}
+    before = now if seen is None else seen
+    changed = [name for name in now if now[name] != before.get(name, [])]
     if seen is not None and not changed:
         return
+    policy_files = (settings_path(project), grants_path(project))
     # The log is opened first and written last, so that a fault neither loses an event nor repeats one.
     with closing(AuditLog(project, file_bytes=math.inf)) as log:  # only the host's own writer rotates the log
         store.write_atomic(_seen_path(project), json.dumps({"version": 1, "files": now}).encode())
         for name in changed:
-            difference = list(difflib.unified_diff((seen or {}).get(name, []), now[name], n=0))[2:]
-            added, removed = ([line[1:] for line in difference if line[0] == sign] for sign in "+-")
             kind = "policy_changed" if os.path.join(project, name) in policy_files else "trust_changed"
-            log.event(kind, author, file=name, **details, added=added, removed=removed)
+            log.event(kind, author, file=name, **details, **_difference(before.get(name, []), now[name]))
+
+
+def _read_seen(project: str) -> dict[str, list[str]] | None:
+    """Each file's lines as they were last logged. None if the copy is missing or damaged."""
+    try:
+        files = store.read_json(_seen_path(project)).get("files")
+    except UserError:
+        return None
+    if not isinstance(files, dict) or not all(isinstance(lines, list) for lines in files.values()):
+        return None
+    return files if all(isinstance(line, str) for lines in files.values() for line in lines) else None
+
+
+def _difference(old: list[str], new: list[str]) -> dict[str, list[str]]:
+    import difflib  # an idle host has no use for it
+
+    lines = list(difflib.unified_diff(old, new, n=0))[2:]
+    return {
+        "added": [line[1:] for line in lines if line[0] == "+"],
+        "removed": [line[1:] for line in lines if line[0] == "-"],
+    }
 
 
 def _files(project: str) -> list[str]:

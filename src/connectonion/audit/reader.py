@@ -45,7 +45,7 @@ class LogReader:
                 block = os.pread(file.fileno(), _BLOCK_BYTES, start)
                 calls -= block.count(_DECISION)
                 if calls < 0:  # one to spare, as the last may be torn
-                    file.seek(start and start + block.index(b"\n") + 1)
+                    file.seek(start + block.index(b"\n") + 1 if start else 0)
                     for _ in range(index):
                         self._files.popleft().close()
                     return
@@ -63,7 +63,8 @@ class LogReader:
             self._files.popleft().close()
 
     def _discover(self) -> None:
-        current = _open(writer.current_path(self._project))  # first, or a rotation just now would hide a file
+        """Open the log's files that are not open yet, oldest first."""
+        current = _open(writer.current_path(self._project))  # opened first, so that a rotation hides no file
         for number in writer.archive_numbers(self._project):
             if number > self._last_archive and (archive := _open(writer.archive_path(self._project, number))):
                 self._last_archive = number
@@ -115,10 +116,13 @@ class Joiner:
         self._events = events
         self._queue: deque[_Row] = deque()
         self._unfinished: dict[str, _Row] = {}
-        self._run = ""
+        self._host_run = ""  # a call's id begins with this, which changes each time that the host starts
 
     def rows(self, records: Iterable[Record], *, unfinished: bool) -> Iterator[Record]:
-        """With `unfinished`, calls that have not ended come too, and come again from a later `rows` once they do."""
+        """The rows that these records complete.
+
+        With `unfinished`, calls that have not ended come too, and come again from a later `rows` once they do.
+        """
         for record in records:
             self._take(record)
             while self._queue and (self._queue[0].finished or len(self._queue) > _WINDOW):
@@ -140,9 +144,9 @@ class Joiner:
             self._requeue([row])
 
     def _start(self, record: Record) -> None:
-        run = record["id"].partition("-")[0]
-        if run != self._run or len(self._unfinished) >= _MOST_UNFINISHED:
-            self._run = run
+        host_run = record["id"].partition("-")[0]
+        if host_run != self._host_run or len(self._unfinished) >= _MOST_UNFINISHED:
+            self._host_run = host_run
             self._give_up()
         row = _Row(_fields(record), finished=record.get("decision") != "allowed")
         self._queue.append(row)

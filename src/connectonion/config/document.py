@@ -1,6 +1,6 @@
-"""YAML as nodes, which know their lines, and as values read from the text that was typed.
+"""Read YAML as nodes, which know their line numbers, and read typed values from those nodes.
 
-YAML's own types are not used, because they would make `"false"` true.
+Each value is read from its text and not by its YAML type, under which a quoted `"false"` would count as true.
 """
 
 import json
@@ -28,6 +28,7 @@ def line_of(node: Node) -> int:
 
 
 def shown(text: str) -> str:
+    """Text from the file, quoted and shortened for a message."""
     return f"`{text}`" if len(text) <= 80 else f"`{text[:77]}...`"
 
 
@@ -58,16 +59,19 @@ def compose(text: str) -> MappingNode | None:
 
 
 def _explain(error: yaml.MarkedYAMLError, text: str) -> ConfigError:
+    """A YAML error in the owner's terms, on the line where the mistake most likely is."""
     opened_earlier = (error.context or "").startswith(("while scanning", "while parsing a flow"))
     mark = (opened_earlier and error.context_mark) or error.problem_mark or error.context_mark
     line = mark.line + 1 if mark else 1
     if error.problem_mark and text.startswith("\t", error.problem_mark.index):
         return ConfigError(error.problem_mark.line + 1, "YAML does not allow a tab here. Use spaces")
+    if error.problem_mark and text.startswith("```", error.problem_mark.index):
+        return ConfigError(error.problem_mark.line + 1, "this is a Markdown code fence, and not YAML. Remove it")
     if odd := re.search(r"(?m)(^ *|:)\xa0", text):
         return ConfigError(
             text.count("\n", 0, odd.start()) + 1, "YAML takes a no-break space for text. Type a plain space"
         )
-    if any(re.match(r"""\s*(".*"|'.*'):\S""", typed) for typed in text.splitlines()[line - 1 : line]):
+    if re.match(r"""\s*(".*"|'.*'):\S""", "".join(text.splitlines()[line - 1 : line])):
         return ConfigError(line, "YAML needs a space after each colon. Add one")
     problem = " ".join(filter(None, [error.context, error.problem]))[:200]
     return ConfigError(line, f"not valid YAML ({problem}). Check its indentation, quotes and brackets")
@@ -104,9 +108,12 @@ def fields(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
     found: dict[str, Node] = {}
     for key, value in pairs(node, what):
         if key.value not in known:
-            guess = nearest(key.value, known)
-            fix = f"Did you mean `{guess}`?" if guess else f"It takes: {', '.join(sorted(known))}"
-            fix = "Put a space after the colon" if ":" in key.value else fix
+            if ":" in key.value:
+                fix = "Put a space after the colon"
+            elif guess := nearest(key.value, known):
+                fix = f"Did you mean `{guess}`?"
+            else:
+                fix = f"It takes: {', '.join(sorted(known))}"
             raise ConfigError(key, f"{what} has no key {shown(key.value)}. {fix}")
         found[key.value] = value
     return found
@@ -126,7 +133,10 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "
 
 
 def wrong(node: Node, name: str, expected: str) -> ConfigError:
-    found = "a list or mapping" if not isinstance(node, ScalarNode) else shown(node.value) if node.value else "empty"
+    """The error for a value that is not what its setting takes."""
+    found = "a list or mapping"
+    if isinstance(node, ScalarNode):
+        found = shown(node.value) if node.value else "empty"
     return ConfigError(node, f"`{name}` is {found}. Write {expected}")
 
 
@@ -142,6 +152,13 @@ def texts(node: Node, name: str) -> tuple[str, ...]:
     return tuple(value for item in items if (value := text(item, name)))
 
 
+def run_together(node: Node) -> Iterator[ScalarNode]:
+    """The items of a list that look like several in one: typed with commas and no brackets, or lines with no dashes."""
+    for item in node.value if isinstance(node, SequenceNode) else [node]:
+        if isinstance(item, ScalarNode) and ("," in item.value or item.start_mark.line != item.end_mark.line):
+            yield item
+
+
 def as_boolean(node: Node) -> bool | None:
     return _BOOLEANS.get(node.value.strip().lower()) if isinstance(node, ScalarNode) else None
 
@@ -154,6 +171,7 @@ def boolean(node: Node, name: str) -> bool:
 
 
 def typed(node: Node) -> str:
+    """A scalar's text as it was typed. Empty for a list or a mapping."""
     return str(node.value) if isinstance(node, ScalarNode) else ""
 
 
@@ -177,7 +195,7 @@ def seconds(node: Node, name: str) -> float:
 
 
 def timestamp(node: Node, name: str) -> float:
-    """A time without a zone is the host's local time."""
+    """Seconds since the epoch. A time without a zone is the host's local time."""
     try:
         return datetime.fromisoformat(text(node, name)).timestamp()
     except (ValueError, OverflowError):

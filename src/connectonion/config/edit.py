@@ -6,10 +6,12 @@ import json
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cache
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -36,50 +38,42 @@ class Draft:
         self.settings = self._before = parse_settings(data, path)
         self.replaces_broken = False
         self._data, self._path = data, path
-        self._text = re.sub(r"\r\n?", "\n", decode(data))
-        self._yaml = YAML()
-        self._yaml.preserve_quotes, self._yaml.width = True, 1 << 30
-        indent = len(found[1]) if (found := re.search(r"(?m)^( +)[^\s#]", self._text)) else 2
-        offset = 0 if re.search(r"(?m)^- ", self._text) else indent
-        self._yaml.indent(mapping=indent, sequence=offset + 2, offset=offset)
+        self._pattern_of = cache(_pattern_of)  # an edit compares every entry several times
+        text = re.sub(r"\r\n?", "\n", decode(data))
+        self._yaml = _yaml_indented_as(text)
         try:
-            self._root = self._yaml.load(self._text) or CommentedMap()
+            self._root = self._yaml.load(text) or CommentedMap()
         except (YAMLError, ValueError):
             raise _cannot_edit(path) from None
-        self._original = [*self._text.splitlines(), ""]
+        self._original = [*text.splitlines(), ""]
 
     @property
     def is_changed(self) -> bool:
-        return _meaning(self.settings) != _meaning(self._before)
+        return self._meaning(self.settings) != self._meaning(self._before)
 
     def section(self, role: str | None) -> Role | Settings:
         """What the file says of a role, or with None, at its top."""
         return self.settings.roles.get(role, Role()) if role else self.settings
 
     def entries(self, pattern: Pattern, role: str | None = None) -> list[Entry]:
-        return [entry for entry in self.section(role).permissions if _is_pattern(entry.pattern, pattern)]
+        return [entry for entry in self.section(role).permissions if self._pattern_of(entry.pattern) == pattern]
 
     def set_entries(self, pattern: Pattern, entries: Sequence[Entry], role: str | None = None) -> None:
-        """Replace all of a pattern's entries."""
-        others = [entry for entry in self.section(role).permissions if not _is_pattern(entry.pattern, pattern)]
-        # One key spells them all, and a deny entry needs its `:*` kept.
-        colon = next((entry.pattern for entry in entries if not entry.allowed and ends_in_colon(entry.pattern)), None)
-        key = Quoted(colon or str(pattern))
+        """Replace all of a pattern's entries. With none, the pattern is removed."""
+        others = [entry for entry in self.section(role).permissions if self._pattern_of(entry.pattern) != pattern]
         section = self._change(role, permissions=(*others, *entries))
         permissions = _child(section, "permissions")
-        value = _entry(entries[0]) if len(entries) == 1 else _flow(CommentedSeq(map(_entry, entries)))
-        places = list(_places(permissions, pattern))
-        denies = not all(entry.allowed for entry in entries)
-        in_place = entries and places and isinstance(places[0][0], dict)
-        if in_place and (not denies or ends_in_colon(places[0][1]) == bool(colon)):
-            mapping, old_key = places.pop(0)
-            mapping[old_key], entries = value, ()
+        places = list(self._places(permissions, pattern))
+        # All of the entries go under one key, which must end in `:*` if a deny entry among them does.
+        colon_key = next((entry.pattern for entry in entries if _denies_with_colon(entry)), None)
+        is_written = bool(entries and places) and _can_reuse(*places[0], entries, needs_colon=bool(colon_key))
+        if is_written:
+            mapping, key = places.pop(0)
+            mapping[key] = _entries_yaml(entries)
         for collection, place in reversed(places):
             del collection[place]
-        if entries and isinstance(permissions, list):
-            permissions.append({key: value})
-        elif entries:
-            permissions[key] = value
+        if entries and not is_written:
+            _append(permissions, Quoted(colon_key or str(pattern)), _entries_yaml(entries))
         elif not permissions:
             section["permissions"] = None  # under `{}`, a line typed in by hand would be an error
 
@@ -101,6 +95,20 @@ class Draft:
     def keys(self) -> list[str]:
         return list(map(str, self._root))
 
+    def render(self) -> bytes:
+        """The edited file, in the encoding and line ends that it had. Raises UserError if it reads back wrong."""
+        text = "\n".join(_place_comments(self._original, self._dump()))
+        if line_end := re.search(r"\r\n?", decode(self._data)):
+            text = text.replace("\n", line_end[0])
+        encoding = json.detect_encoding(self._data)
+        if self._data.startswith(codecs.BOM_UTF16_BE):  # Python would write this machine's byte order
+            text, encoding = "\ufeff" + text, "utf-16-be"
+        data = text.encode(encoding)
+        with suppress(UserError):
+            if self._meaning(parse_settings(data, self._path)) == self._meaning(self.settings):
+                return data
+        raise _cannot_edit(self._path)
+
     def _change(self, role: str | None, **changes: Any) -> Any:
         """Record what a section must come to mean, and return its YAML."""
         if role is None:
@@ -110,19 +118,34 @@ class Draft:
         self.settings = replace(self.settings, roles={**self.settings.roles, role: changed})
         return _child(_child(self._root, "roles"), role)
 
-    def render(self) -> bytes:
-        """The edited file, in the encoding and line ends that it had."""
-        text = "\n".join(_place_comments(self._original, self._dump()))
-        if line_end := re.search(r"\r\n?", decode(self._data)):
-            text = text.replace("\n", line_end[0])
-        encoding = json.detect_encoding(self._data)
-        if self._data.startswith(codecs.BOM_UTF16_BE):  # Python would write this machine's byte order
-            text, encoding = "\ufeff" + text, "utf-16-be"
-        data = text.encode(encoding)
-        with suppress(UserError):
-            if _meaning(parse_settings(data, self._path)) == _meaning(self.settings):
-                return data
-        raise _cannot_edit(self._path)
+    def _places(self, collection: Any, pattern: Pattern) -> Iterator[tuple[Any, Any]]:
+        """Each mapping and key, or list and index, where `permissions:` has the pattern."""
+        if isinstance(collection, dict):
+            for key, value in collection.items():
+                if isinstance(key, str) and self._pattern_of(key) == pattern:
+                    yield collection, key
+                elif key in PASTED_LISTS and isinstance(value, list):
+                    yield from self._places(value, pattern)
+            return
+        for index, item in enumerate(collection):
+            if isinstance(item, str) and self._pattern_of(item) == pattern:
+                yield collection, index
+            elif isinstance(item, dict):
+                yield from self._places(item, pattern)
+
+    def _meaning(self, settings: Settings) -> object:
+        """A value that is equal for settings that differ only in the spelling and order of their patterns."""
+
+        def by_pattern(entries: Sequence[Entry]) -> object:
+            found = defaultdict(list)
+            for entry in entries:
+                found[self._pattern_of(entry.pattern), _denies_with_colon(entry)].append(replace(entry, pattern=""))
+            return found
+
+        roles = {
+            name: (replace(role, permissions=()), by_pattern(role.permissions)) for name, role in settings.roles.items()
+        }
+        return replace(settings, permissions=(), roles={}), by_pattern(settings.permissions), roles
 
     def _dump(self) -> list[str]:
         stream = io.StringIO()
@@ -145,7 +168,7 @@ def editing(project: str, *, repair: bool = False) -> Iterator[Draft]:
 
 
 def open_draft(project: str, *, repair: bool = False) -> Draft:
-    """With `repair`, the last good settings stand in for a file that is broken, empty or gone."""
+    """A draft of a project's host.yaml. With `repair`, the last good copy stands in for a broken or lost file."""
     path = settings_path(project)
     good = read_whole(last_good_path(project), timeout=2) if repair else None
     data = read_whole(path, timeout=2)
@@ -166,26 +189,34 @@ def _cannot_edit(path: str) -> UserError:
     return UserError(f"cannot edit {path} without changing what else it says. Make this change by hand.")
 
 
-def _meaning(settings: Settings) -> Settings:
-    """The settings without the spelling and order of their patterns."""
-
-    def plain(entries: Sequence[Entry]) -> tuple[Entry, ...]:
-        return tuple(sorted(map(_respelt, entries), key=lambda entry: entry.pattern))
-
-    roles = {name: replace(role, permissions=plain(role.permissions)) for name, role in settings.roles.items()}
-    return replace(settings, permissions=plain(settings.permissions), roles=roles)
-
-
-def _respelt(entry: Entry) -> Entry:
-    colon = ":*" if not entry.allowed and ends_in_colon(entry.pattern) else ""
-    return replace(entry, pattern=f"{parse_pattern(entry.pattern, deny=True)}{colon}")
+def _yaml_indented_as(text: str) -> YAML:
+    """A reader and writer that keeps quotes and long lines, and indents as this text does."""
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 1 << 30
+    first_indent = re.search(r"(?m)^( +)[^\s#]", text)
+    indent = len(first_indent[1]) if first_indent else 2
+    offset = 0 if re.search(r"(?m)^- ", text) else indent
+    yaml.indent(mapping=indent, sequence=offset + 2, offset=offset)
+    return yaml
 
 
-def _is_pattern(key: object, pattern: Pattern) -> bool:
+def _pattern_of(text: str) -> Pattern | None:
+    """The pattern of an allow or a deny entry, or None for text that is neither."""
     try:
-        return isinstance(key, str) and parse_pattern(key, deny=True) == pattern
+        return parse_pattern(text, deny=True)
     except NeverMatches:
+        return None
+
+
+def _denies_with_colon(entry: Entry) -> bool:
+    return not entry.allowed and ends_in_colon(entry.pattern)
+
+
+def _can_reuse(collection: Any, key: Any, entries: Sequence[Entry], *, needs_colon: bool) -> bool:
+    """Whether entries can go under a key that is already there. Only to a deny entry does its `:*` matter."""
+    if not isinstance(collection, dict):
         return False
+    return all(entry.allowed for entry in entries) or ends_in_colon(key) == needs_colon
 
 
 def _child(mapping: Any, name: str) -> Any:
@@ -194,24 +225,19 @@ def _child(mapping: Any, name: str) -> Any:
     return mapping[name]
 
 
-def _places(collection: Any, pattern: Pattern) -> Iterator[tuple[Any, Any]]:
-    """Each mapping and key, or list and index, where `permissions:` has the pattern."""
-    if isinstance(collection, dict):
-        for key, value in collection.items():
-            if _is_pattern(key, pattern):
-                yield collection, key
-            elif key in PASTED_LISTS and isinstance(value, list):
-                yield from _places(value, pattern)
-        return
-    for index, item in enumerate(collection):
-        if _is_pattern(item, pattern):
-            yield collection, index
-        elif isinstance(item, dict):
-            yield from _places(item, pattern)
+def _append(permissions: Any, key: str, value: Any) -> None:
+    if isinstance(permissions, list):
+        permissions.append({key: value})
+    else:
+        permissions[key] = value
 
 
-def _entry(entry: Entry) -> Any:
-    """On one line, so that no cut through it is valid YAML that has lost its `callers` or `expires`."""
+def _entries_yaml(entries: Sequence[Entry]) -> Any:
+    return _entry_yaml(entries[0]) if len(entries) == 1 else _flow(CommentedSeq(map(_entry_yaml, entries)))
+
+
+def _entry_yaml(entry: Entry) -> Any:
+    """An entry on one line, so that a half-written file cannot be valid and lack its `callers` or `expires`."""
     expires = "session_end" if entry.input_only else ""
     if entry.expires_at is not None:
         expires = datetime.fromtimestamp(entry.expires_at, UTC).isoformat().replace("+00:00", "Z")
@@ -252,12 +278,13 @@ def _place_comments(original: list[str], edited: list[str]) -> list[str]:
 
 
 def _first_difference(old: list[str], new: list[str]) -> int:
-    return next(
-        (number for number, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)) - 1
-    )
+    """The index of the first line that differs, or else of the shorter list's last line."""
+    shared = min(len(old), len(new))
+    return next((index for index in range(shared) if old[index] != new[index]), shared - 1)
 
 
 def _write(path: str, data: bytes) -> None:
+    """Replace the file, and keep its mode and owner."""
     if not os.path.exists(path):
         store.write_atomic(path, data, 0o644)
         return

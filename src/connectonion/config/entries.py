@@ -12,8 +12,8 @@ from connectonion.config.settings import Entry
 
 # `source` is only a label, and `match` is what upstream's own template calls `when`.
 _FIELDS = ("allowed", "reason", "source", "any_args", "when", "match", "callers", "expires", "sandbox", "tty")
-_WITH_THE_CONVERSATION = ("session_end", "turn_end")
-# Upstream's `co init` writes three whole chains. They match nothing there either, and the owner did not write them.
+_INPUT_ONLY_EXPIRIES = ("session_end", "turn_end")
+# Upstream's `co init` writes these chains of commands, which can never match. The owner is not warned of them.
 _UPSTREAM_CHAINS = ("Bash(pwd && ls -F)", 'Bash(uname -a; lscpu | grep "Model name";', "Bash(sw_vers; sysctl -n ")
 
 # Claude Code's lists, and whether each allows. Its `ask` outranks its `allow`, so here it denies.
@@ -23,7 +23,10 @@ _PASTED_RULE = re.compile(r"(?!(?i:bash)\b)([A-Z]\w*|mcp__[\w-]+)\((.*)\)", re.D
 
 
 def read_entries(permissions: Node, notes: list[ConfigError], secrets: list[str] | None = None) -> tuple[Entry, ...]:
-    """Adds warnings to `notes`, and the paths of `Read(...)` deny rules to `secrets` if that is given."""
+    """The entries of one `permissions:` key.
+
+    Warnings are added to `notes`, and the paths of `Read(...)` deny rules to `secrets` if that is given.
+    """
     entries: list[Entry] = []
     seen: dict[Pattern, tuple[Node, list[Entry]]] = {}
     for key, variants, is_key in _items(permissions, notes):
@@ -44,13 +47,15 @@ def read_entries(permissions: Node, notes: list[ConfigError], secrets: list[str]
             if not key.value.startswith(_UPSTREAM_CHAINS):
                 notes.append(error)
             continue
-        if is_key:  # a list may repeat a pattern, but two keys that disagree are a slip
+        if is_key:  # a list may repeat a pattern, but two keys that disagree are a mistake
             first, earlier = seen.setdefault(pattern, (key, variants))
             if [entry.allowed for entry in earlier] != [entry.allowed for entry in variants]:
                 raise duplicate(key, first)
         if any(entry.input_only for entry in variants):
             reason = "expires with a session or turn, so it covers input() but no direct call"
             notes.append(ConfigError(key, f"{shown(key.value)} {reason}. Remove `expires` to cover both"))
+        for caller in (caller for entry in variants for caller in entry.callers if len(caller.split()) > 1):
+            notes.append(ConfigError(key, f"{shown(caller)} is read as one name. Write a list such as [alice, bob]"))
         entries += variants
     return tuple(entries)
 
@@ -73,7 +78,7 @@ def _items(permissions: Node, notes: list[ConfigError]) -> Iterator[tuple[Node, 
 
 
 def _is_list_of_patterns(node: Node) -> bool:
-    """As opposed to the entries of a tool that is named `allow` or `ask`."""
+    """Whether the value of `allow`, `deny` or `ask` lists patterns, and is not the entry of a tool with that name."""
     if not isinstance(node, SequenceNode):
         return is_null(node) and not node.value
     return all(isinstance(item, ScalarNode) and document.as_boolean(item) is None for item in node.value)
@@ -86,14 +91,17 @@ def _listed(items: list[Node], *, allowed: bool) -> Iterator[tuple[Node, list[En
 
 
 def _pasted_paths(path: str) -> list[str]:
-    """Claude Code writes an absolute path as `//etc`, and means the project's folder by `/etc`. Both are hidden."""
+    """The paths that a `Read(...)` rule hides. In Claude Code `//etc` is absolute, and `/etc` is in the project.
+
+    The owner may have meant `/etc` as absolute, so for that spelling both are hidden.
+    """
     if path.startswith("//"):
         return [path[1:]]
     return [path, f".{path}"] if path.startswith("/") else [path]
 
 
 def _variants(key: ScalarNode, value: Node) -> list[Entry]:
-    """A list holds several entries for one pattern, such as one for each caller."""
+    """The entries under one key. A list holds several, such as one for each caller."""
     nodes = value.value if isinstance(value, SequenceNode) else [value]
     if not 0 < len(nodes) <= 1024:
         raise ConfigError(
@@ -121,7 +129,7 @@ def _read_entry(key: ScalarNode, node: Node) -> Entry:
         when={name.value: document.text(glob, name.value) for name, glob in pairs(when, "`when`")} if when else {},
         callers=_callers(found["callers"]) if "callers" in found else (),
         expires_at=expiry if isinstance(expiry, float) else None,
-        input_only=allowed and expiry in _WITH_THE_CONVERSATION,
+        input_only=allowed and expiry in _INPUT_ONLY_EXPIRIES,
         line=line_of(key),
         **{name: document.boolean(found[name], name) for name in ("any_args", "sandbox", "tty") if name in found},
     )
@@ -147,4 +155,4 @@ def _expiry(node: Node) -> str | float:
             return document.timestamp(found["at"], "at")
         node = found.get("type", node)
     kind = "never" if is_null(node) else document.text(node, "expires").lower()
-    return kind if kind in ("never", *_WITH_THE_CONVERSATION) else document.timestamp(node, "expires")
+    return kind if kind in ("never", *_INPUT_ONLY_EXPIRIES) else document.timestamp(node, "expires")

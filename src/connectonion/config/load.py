@@ -53,11 +53,11 @@ permissions:
 _GITIGNORE = b"# Keys, callers and logs stay on this machine.\n*\n!.gitignore\n!host.yaml\n"
 
 MAX_BYTES = 16 << 20
-_QUIET_SECONDS = 0.05
+_QUIET_SECONDS = 0.05  # how old a file must be, where the system cannot tell whether it is being written
 _POLL_SECONDS = 0.005
 # These two waits stall the host's loop, so they are short, and happen only just after the file has changed.
-_SAVE_SECONDS = 0.1
-_CUT_SECONDS = 0.3
+_SAVE_SECONDS = 0.1  # for a writer to close the file
+_CUT_SECONDS = 0.3  # for the rest of a file that has lost its last lines
 
 
 def init_project(folder: str) -> bool:
@@ -116,6 +116,7 @@ def read_whole(path: str, *, timeout: float = 0, quiet: float = 0) -> bytes | No
 
 
 def _read_if_whole(path: str, quiet: float) -> bytes | None:
+    """The bytes, or None if the file is being written or is newer than `quiet` seconds."""
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         before = os.fstat(file.fileno())
         if not stat.S_ISREG(before.st_mode) or before.st_size > MAX_BYTES:
@@ -135,7 +136,10 @@ def _read_if_whole(path: str, quiet: float) -> bytes | None:
 
 
 def _set_lease(fd: int, lease: int) -> bool:
-    """Linux grants a read lease only while no process has the file open for writing. False where it cannot tell."""
+    """Take or release a lease, and return whether this system has leases for the file.
+
+    Linux grants a read lease only while no process has the file open for writing. Raises BlockingIOError if one has.
+    """
     if sys.platform != "linux":
         return False
     try:
@@ -168,12 +172,12 @@ class LiveSettings:
         return settings
 
     def _reload(self) -> Settings | str:
-        """A fault comes back as its message, so that it is cached and a broken file is not parsed for every call."""
+        """The settings, or what is wrong with them: returned and not raised, so that a broken file is parsed once."""
         timeout, self._timeout = self._timeout, 0  # a writer that never finishes is waited for only once
         try:
             data = read_whole(self._path, timeout=timeout)
             if data and self._is_cut(data):
-                # The last lines were deleted, or are yet to be appended: only time tells which.
+                # Wait, to learn whether the last lines were deleted or are yet to be written.
                 data = read_whole(self._path, timeout=_CUT_SECONDS + timeout, quiet=_CUT_SECONDS)
             self._timeout = _SAVE_SECONDS
             if data != self._data:
@@ -187,9 +191,11 @@ class LiveSettings:
         return self._settings
 
     def _is_cut(self, data: bytes) -> bool:
+        """Whether this is the previous file without its end."""
         return self._data is not None and self._data != data and self._data.startswith(data)
 
     def _check_whole(self, data: bytes | None) -> None:
+        """Raises UserError for a file that has vanished, turned empty or been cut in the middle of a line."""
         if data is None:
             raise UserError(f"{self._path} has vanished. Put it back, or make a new one with `co init`.")
         text, before = _text(data), _text(self._data or b"")

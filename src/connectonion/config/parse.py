@@ -3,9 +3,9 @@
 import dataclasses
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
+from urllib.parse import urlsplit
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode
@@ -22,25 +22,26 @@ from connectonion.config.document import (
     shown,
 )
 from connectonion.config.entries import read_entries
-from connectonion.config.settings import SHIPPED_ROLES, Limits, Network, Payment, Role, Settings
+from connectonion.config.settings import SHIPPED_ROLES, Limits, Network, Payment, Role, Settings, TrustLevel
 from connectonion.core.calls import RESERVED_ROLES
 from connectonion.core.errors import UserError
 from connectonion.core.text import parse_quantity
 
 _VERSION = 1
-_LEVELS = ("open", "careful", "strict")
 _UPSTREAM_RELAY = re.compile(r"(?i)\w+://oo\.openonion\.ai(:443)?(/.*)?")
 # Upstream's settings for features that do not exist here.
 _IGNORED = frozenset(
     {"entrypoint", "workers", "result_ttl", "reload", "rem", "listen", "summary", "examples", "directory", "env"}
     | {"max_file_size", "max_files_per_request"}
 )
+_HOST_AND_PORT = re.compile(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?")
 _SCOPE_KEYS = ("read", "write", "network")
 _ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends")
 
 
 @lru_cache(2)  # an edit reads the old file and the new one several times each
 def parse_settings(data: bytes, path: str) -> Settings:
+    """Raises UserError, which names `path`, the line and the fix."""
     notes: list[ConfigError] = []
     try:
         root = compose(decode(data))
@@ -56,6 +57,7 @@ def _describe(error: ConfigError, path: str) -> str:
 
 def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
     found: dict[str, Any] = {}
+    # `version` is read first, so that a newer format is reported as that and not as an unknown key.
     for key, node in sorted(pairs(root, "the file"), key=lambda pair: pair[0].value != "version"):
         name: str = key.value
         if name == "version":
@@ -71,11 +73,17 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
         elif name == "relay_url" and _UPSTREAM_RELAY.fullmatch(document.text(node, name)):
             notes.append(ConfigError(node, "upstream's default public relay is ignored. Name a relay with --relay"))
         elif name in _READERS:
-            if not is_null(node) or name in ("defaults", "read"):
+            if not is_null(node) or name in ("defaults", "read"):  # left empty, these must not give their wide default
                 found[_FIELD_NAMES.get(name, name)] = _READERS[name](node, name)
+            if name == "secrets":
+                notes += map(_several_secrets_in_one, document.run_together(node))
         elif name not in _IGNORED:
             notes.append(_unknown(key, node))
     return found
+
+
+def _several_secrets_in_one(item: ScalarNode) -> ConfigError:
+    return ConfigError(item, f"{shown(item.value)} is read as one path. To hide several, write a list: [a.key, b.key]")
 
 
 def _roles(node: Node, notes: list[ConfigError]) -> dict[str, Role]:
@@ -99,6 +107,7 @@ def _roles(node: Node, notes: list[ConfigError]) -> dict[str, Role]:
 
 
 def role_name_problem(name: str) -> str | None:
+    """Why a role cannot have this name, or None."""
     if name.lower() in (*RESERVED_ROLES, "blocked"):
         return f"`{name}` is reserved, and cannot be a role of yours. Choose another name"
     if not re.fullmatch(r"\w[\w.-]{0,63}", name):
@@ -120,7 +129,7 @@ def _check_extends(name: str, where: Node, roles: dict[str, Role]) -> None:
 
 
 def _unknown(key: Node, value: Node) -> ConfigError:
-    """A note about a key that some other tool may have put there. Raises if it looks like a rule gone astray."""
+    """A warning about a key that is no setting. Raises if it looks like a misspelt setting or a misplaced entry."""
     name = key.value
     guess = nearest(name, [*_READERS, "permissions", "roles", "version"], cutoff=0.75)
     is_label = guess in (*_SCOPE_KEYS, "roles") and isinstance(value, ScalarNode) and name.lower() != guess
@@ -141,7 +150,7 @@ def _trust(node: Node, name: str) -> str:
     if isinstance(node, MappingNode):  # the rules of a policy file, written in place
         return f"---\n{yaml.serialize(node)}---\n"
     trust = document.text(node, name)
-    if trust.lower() in _LEVELS:
+    if trust.lower() in get_args(TrustLevel):
         return trust.lower()
     if not re.search(r"[/\n]|\.\w", trust):
         raise document.wrong(node, name, "open, careful, strict, or the path of a policy file")
@@ -187,12 +196,21 @@ def _network(node: Node, name: str) -> Network:
         return switch
     hosts = tuple(host.lower() for host in document.texts(node, name))
     for host in hosts:
-        if not re.fullmatch(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?", host):
+        if not _is_host(host):
             raise ConfigError(node, f'{shown(host)} is not a host. Write a list such as [a.example, "*.b.example:443"]')
     return hosts or False
 
 
+def _is_host(text: str) -> bool:
+    """Whether text is a name, `*.domain` or an address, with a port from 1 to 65535 or with none."""
+    try:
+        return bool(_HOST_AND_PORT.fullmatch(text)) and urlsplit(f"//{text}").port != 0
+    except ValueError:
+        return False
+
+
 def _limits(node: Node, name: str) -> Limits:
+    """The last word of a limit's name says what it takes: a size, a time or else a count."""
     readers = {"bytes": document.size, "seconds": document.seconds}
     limits: dict[str, Any] = {
         limit: readers.get(limit.rpartition("_")[2], document.whole_number)(value, limit)
@@ -207,15 +225,17 @@ def _browser_sites(node: Node, name: str) -> tuple[str, ...] | None:
 
 
 def _payment(node: Node, name: str) -> Payment | None:
+    from decimal import Decimal  # few hosts take payment
+
     payment = fields(node, f"`{name}`", ["payment"]).get("payment")
     if payment is None or is_null(payment):
         return None
     is_mapping = isinstance(payment, MappingNode)
     found = fields(payment, "`payment`", ("amount", "currency", "link")) if is_mapping else {}
-    price, expected = found.get("amount", payment), "an amount above zero, such as 10 or 2.50"
+    price = found.get("amount", payment)
     amount = parse_quantity(document.typed(price), {"": 1})
     if not amount:
-        raise document.wrong(price, "payment", expected)
+        raise document.wrong(price, "payment", "an amount above zero, such as 10 or 2.50")
     currency = document.text(found["currency"], "currency").lower() if "currency" in found else "usd"
     if not re.fullmatch("[a-z]{3}", currency):
         raise document.wrong(found["currency"], "currency", "a three-letter code such as usd")

@@ -40,11 +40,12 @@ class Pattern(NamedTuple):
 
     @property
     def command(self) -> str:
+        """The words as they stand inside `Bash(...)`, quoted so that they read back as this pattern."""
         if self.whole_line:
             return " ".join(self.words).replace(ANY_TEXT, "*")
-        text = " ".join(map(_spelt, self.words))
+        text = " ".join(map(_quoted, self.words))
         if _PREFIX.match(text):
-            text = f"''{text}"  # or a program named `a=b` would read as a variable
+            text = f"''{text}"  # without the quotes, a program named `a=b` would read as a variable
         return f"{text} *".lstrip() if self.more else text
 
     def __str__(self) -> str:
@@ -72,13 +73,15 @@ def parse_pattern(text: str, *, deny: bool = False) -> Pattern:
     try:
         return parse_command(command, deny=deny)
     except NeverMatches:
-        command = re.sub(r"[:*\s]+\Z", "", command)  # such a pattern matches anywhere in a line
+        # A deny entry with shell syntax matches anywhere in a line's text, so it needs no `*` at its end.
+        command = re.sub(r"[:*\s]+\Z", "", command)
         if not (deny and wrapped and command):
             raise
     return Pattern(SHELL_TOOL, line_words(command.replace("*", ANY_TEXT)), whole_line=True)
 
 
 def parse_command(text: str, *, deny: bool = False) -> Pattern:
+    """The pattern for a command's words, without `Bash(...)` around them. Raises NeverMatches."""
     text, more = re.subn(r"(?:^|(?<!\\)\s|:)\*\Z", "", text.strip())
     if not more and not text:
         raise NeverMatches("it names no command. Write one, as in `Bash(git status)`")
@@ -104,21 +107,23 @@ def double_quoted(text: str) -> str:
     return '"' + re.sub(r'(["\\$`])', r"\\\1", text) + '"'
 
 
-def _spelt(word: str) -> str:
+def _quoted(word: str) -> str:
     if ANY_TEXT in word:
-        return "*".join(part and _spelt(part) for part in word.split(ANY_TEXT))
+        return "*".join(_quoted(part) if part else "" for part in word.split(ANY_TEXT))
     return double_quoted(word) if "'" in word else shlex.quote(word)
 
 
 def _split(text: str, deny: bool) -> tuple[str, ...]:
+    """A pattern's words, unquoted as a shell would. In a deny entry, an unquoted `*` becomes ANY_TEXT."""
     words: list[list[str]] = [[]]
     for piece in _PIECE.finditer(text):
         blank, single, double, escaped, bare = piece.groups()
         if blank:
             words.append([])
         elif bare:
-            bare = os.path.expanduser(bare) if not words[-1] and bare.partition("/")[0] == "~" else bare
-            _check_bare(piece[0].replace("*", "") if deny else piece[0])
+            _check_bare(bare.replace("*", "") if deny else bare)
+            if not words[-1] and bare.partition("/")[0] == "~":
+                bare = os.path.expanduser(bare)
             words[-1].append(bare.replace("*", ANY_TEXT) if deny else bare)
         elif double is not None:
             words[-1].append(re.sub(r'\\(["\\$`])', r"\1", double))

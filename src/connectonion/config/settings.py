@@ -3,8 +3,10 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from decimal import Decimal
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from decimal import Decimal
 
 TrustLevel = Literal["open", "careful", "strict"]
 SHIPPED_ROLES = ("reader", "coder", "operator")
@@ -13,7 +15,7 @@ Network = bool | tuple[str, ...]  # none, the host's own, or these: `host` or `*
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """`limits:`. Sizes are in bytes and times in seconds."""
+    """The settings under `limits:`. Sizes are in bytes and times in seconds."""
 
     handshake_bytes: int = 64 << 10
     handshake_seconds: float = 10
@@ -41,14 +43,14 @@ class Limits:
 class Payment:
     """`onboard: {payment: ...}`: what a stranger pays to get in."""
 
-    amount: Decimal
+    amount: "Decimal"
     currency: str = "usd"
     link: str | None = None  # where to pay, shown to the stranger
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """One line of `permissions:`."""
+    """One entry of `permissions:`, which allows or denies a pattern."""
 
     pattern: str
     allowed: bool = True
@@ -77,7 +79,7 @@ class Role:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    """The whole file."""
+    """The settings of one host.yaml."""
 
     name: str | None = None
     port: int = 8000
@@ -111,5 +113,5 @@ class Settings:
 
     @property
     def all_entries(self) -> list[Entry]:
-        """Those at the top of the file, and those of every role."""
+        """The entries at the top of the file, and those of every role."""
         return [*self.permissions, *(entry for role in self.roles.values() for entry in role.permissions)]

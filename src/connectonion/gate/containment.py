@@ -1,4 +1,4 @@
-"""No way out by combination: a file that a caller wrote never runs outside the sandbox on that caller's word."""
+"""Keep two entries from adding up to a way out: a caller must not get a file that it wrote run outside the sandbox."""
 
 import os
 from itertools import pairwise
@@ -16,16 +16,18 @@ from connectonion.gate.secrets.resolve import within
 def confine_shipped(
     rule: Rule, guarded: Guarded, argv: tuple[str, ...], cwd: str, caller: Caller, policy: Policy
 ) -> Confinement:
-    """What holds a command that has passed its guard."""
+    """The confinement for a shipped command that has passed its guard."""
     scope, project = policy.scope(caller), policy.project
-    if not guarded.sandboxed:  # a test runner, which runs the project's code
+    if guarded.is_test_runner:
         roots = [root for writer in policy.writers for root in writer.write]
         is_writable = any(within(root, project) or within(project, root) for root in roots)
         return "sandbox" if is_writable or scope.read is not None else "none"
     # A guard looks at files before its program does, and a caller that writes can change them in between.
-    if argv[0] == "git" and (folder := _git_folder(argv, cwd)) and _is_callers_folder(folder, scope):
-        is_owners_repository = os.path.realpath(folder) == project and policy.had_repository
-        if policy.environment.has_bubblewrap or not is_owners_repository:
+    if argv[0] == "git":
+        folder = _git_folder(argv, cwd)
+        if _is_callers_folder(folder, scope) and (
+            policy.environment.has_bubblewrap or not _is_owners_repository(folder, policy)
+        ):
             return "sandbox"
     can_swap_links = scope.write and scope.read is not None and policy.environment.has_bubblewrap
     if can_swap_links and guarded.shows_contents and not rule.leaves_sandbox:
@@ -49,18 +51,23 @@ def why_not_outside(launch: Launch, cwd: str, policy: Policy) -> str | None:
         return f"it would start in `{cwd}`, whose files this caller can write"
     if os.path.basename(launch.program) == "git" and scope.write:
         folder = _git_folder(launch.argv, cwd)
-        is_owners_repository = os.path.realpath(folder) == project and policy.had_repository
         if scope.why_unwritable(os.path.join(project, ".git", "config")) is None:
             return "this caller can write the repository's hooks and settings"
-        if not is_owners_repository and _is_callers_folder(folder, scope):
+        if not _is_owners_repository(folder, policy) and _is_callers_folder(folder, scope):
             return f"this caller could have made the repository in `{folder}`"
     return None
 
 
 def _git_folder(argv: tuple[str, ...], cwd: str) -> str:
     """Where git looks for its repository, after each `-C`."""
-    options = argv[1 : len(argv) - len(plain) + 1] if (plain := plain_form(("git", *argv[1:]))) else ()
+    plain = plain_form(("git", *argv[1:]))  # the command without the options before its verb
+    options = argv[1 : len(argv) - len(plain) + 1] if plain else ()
     return os.path.join(cwd, *(value for option, value in pairwise(options) if option == "-C"))
+
+
+def _is_owners_repository(folder: str, policy: Policy) -> bool:
+    """Whether a folder is the project's top, and had its `.git` before any caller could have made one."""
+    return os.path.realpath(folder) == policy.project and policy.had_repository
 
 
 def _is_callers_folder(folder: str, scope: Scope) -> bool:

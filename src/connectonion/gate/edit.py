@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from connectonion.config.edit import Draft, editing
 from connectonion.config.pattern import SHELL, Pattern, parse_pattern
-from connectonion.config.settings import SHIPPED_ROLES, Entry
+from connectonion.config.settings import SHIPPED_ROLES, Entry, Role
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.lint import surprise
@@ -14,6 +14,7 @@ from connectonion.gate.policy import Policy
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, to_rule
 
+NO_BUBBLEWRAP_CAUTION = "sandboxed entries are refused until bubblewrap is installed: sudo apt install bubblewrap"
 WRITERS_CAUTION = (
     "runs outside the sandbox while a caller can write files. "
     "If it reads any of them, such as a Makefile or a script's imports, that caller's code runs as you"
@@ -21,16 +22,17 @@ WRITERS_CAUTION = (
 
 
 def put_entry(draft: Draft, new: Entry, role: str | None = None) -> None:
-    """Put an entry in place of one with the same reach."""
+    """Add an entry to host.yaml, in place of one for the same pattern and callers."""
     pattern = parse_pattern(new.pattern, deny=not new.allowed)
     old = draft.entries(pattern, role)
-    entries = _with(new, old)
+    entries = _merged(new, old)
     if new.allowed and (new.callers or new.expires_at is not None):
         _refuse_if_denied(new, old)
-        # An entry replaces the shipped one, so others need a copy of that: `co allow` takes nothing away.
+        # The owner's entry takes the place of a shipped one with its pattern. This entry is for some callers or for
+        # a time, so a plain copy of the shipped one is added, and nobody loses what they had.
         copy, resolved = Entry(new.pattern), resolve_role(draft.settings, role)
-        was_shipped = pattern in SHIPPED and resolved and resolved.defaults and not _replace_shipped(old, role)
-        if was_shipped and _replace_shipped(entries, role) and to_rule(copy, in_role=bool(role)).guarded:
+        was_shipped = pattern in SHIPPED and resolved and resolved.defaults and not _any_replaces_shipped(old, role)
+        if was_shipped and _any_replaces_shipped(entries, role) and to_rule(copy, in_role=bool(role)).guarded:
             entries.insert(0, copy)
     draft.set_entries(pattern, entries, role)
 
@@ -61,7 +63,7 @@ def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None,
     """Add paths to `read` or `write`, or take them out."""
     section = draft.section(role)
     current = getattr(section, key)
-    if current is None and role and (parent := draft.settings.roles.get(role)) and parent.extends:
+    if current is None and isinstance(section, Role) and section.extends:
         current = getattr(resolve_role(draft.settings, role), key)  # the new key replaces the inherited one
     current = current or ()
     if not remove:
@@ -95,7 +97,7 @@ def rename_caller(project: str, old: str, new: str) -> int:
 
 
 def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]:
-    """Where an entry that is now in the policy gives more, or less, than it seems to."""
+    """Warnings about an entry that was just added: where it gives more, or less, than it seems to."""
     rule = to_rule(entry, in_role=bool(role))
     pattern = rule.pattern
     found = [f"`{pattern}` {reason}"] if (reason := surprise(rule)) else []
@@ -107,7 +109,7 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
     if rule.guarded and pattern.is_command:
         found.append(f"`{pattern}` keeps its guard, and covers read-only uses. --sandbox or --any-args lifts that")
     if entry.sandbox and not policy.environment.has_bubblewrap:
-        found.append("sandboxed entries are refused until bubblewrap is installed")
+        found.append(NO_BUBBLEWRAP_CAUTION)
     if rule.is_unconfined and pattern.is_command:
         if scope.write or policy.writers:
             found.append(f"`{pattern}` {WRITERS_CAUTION}")
@@ -122,28 +124,37 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
     return found
 
 
+def role_cautions(policy: Policy, role: str) -> list[str]:
+    """Warnings about a role that a caller is being given."""
+    found, resolved = policy.scope_warnings(role), resolve_role(policy.settings, role)
+    needs_sandbox = resolved and any(entry.allowed and entry.sandbox for entry in resolved.permissions)
+    if needs_sandbox and not policy.environment.has_bubblewrap:
+        found.append(f"the role `{role}`: {NO_BUBBLEWRAP_CAUTION}")
+    return found
+
+
 def _is_inherited(draft: Draft, pattern: Pattern, role: str | None) -> bool:
     resolved = resolve_role(draft.settings, role)
     return any(to_rule(entry).pattern == pattern for entry in resolved.permissions) if resolved else False
 
 
-def _replace_shipped(entries: Sequence[Entry], role: str | None) -> bool:
+def _any_replaces_shipped(entries: Sequence[Entry], role: str | None) -> bool:
     return any(to_rule(entry, in_role=bool(role)).replaces_shipped for entry in entries)
 
 
-def _with(new: Entry, old: list[Entry]) -> list[Entry]:
-    merged = list(old)
+def _merged(new: Entry, old: list[Entry]) -> list[Entry]:
+    """The old entries with the new one in place of the first that it replaces, and without the others that it does."""
     for index, entry in enumerate(old):
         if _replaces(new, entry):
-            merged[index] = replace(new, reason=new.reason or entry.reason)
-            return [entry for at, entry in enumerate(merged) if at <= index or not _replaces(new, entry)]
+            later = [each for each in old[index + 1 :] if not _replaces(new, each)]
+            return [*old[:index], replace(new, reason=new.reason or entry.reason), *later]
     return [*old, new]
 
 
 def _replaces(new: Entry, old: Entry) -> bool:
     if set(new.callers) != set(old.callers) or old.when:
         return False
-    # When a temporary widening or refusal expires, what stood before it must still stand.
+    # An entry with an expiry goes beside one that gives something else, so that the old one applies again afterwards.
     return new.expires_at is None or _gives(old) == _gives(new)
 
 

@@ -1,4 +1,4 @@
-"""What a human answered "always" to: one exact call for one caller, in a layer above host.yaml."""
+"""Grants: the calls that a human answered "always" to. Each is one exact call, and outranks host.yaml."""
 
 import hashlib
 import json
@@ -33,8 +33,8 @@ def grants_path(project: str) -> str:
 
 
 def fingerprint(tool: str, args: Mapping[str, Any]) -> str:
-    """Equal for calls that do the same thing."""
-    return json.dumps([tool, _deciding(tool, args)], sort_keys=True)
+    """Text that is equal for calls that do the same thing."""
+    return json.dumps([tool, _significant_args(tool, args)], sort_keys=True)
 
 
 def digest(tool: str, args: Mapping[str, Any]) -> str:
@@ -47,14 +47,14 @@ def read_grants(project: str) -> list[Grant]:
 
 
 def grant(project: str, call: Call, *, by: str) -> str:
-    """Returns the grant's id, which is the old one if this was granted before."""
+    """Store a grant for a call, and return its id. A call that was granted before keeps its old one."""
     wanted = (call.caller.address, fingerprint(call.tool, call.args))
     with store.edit_json(grants_path(project)) as stored:
         for known in _parse(stored, project):
             if (known.caller, fingerprint(known.tool, known.args)) == wanted:
                 return known.id
         now = utc_time(time.time())
-        args = _deciding(call.tool, call.args)
+        args = _significant_args(call.tool, call.args)
         new = Grant(os.urandom(4).hex(), call.caller.address, call.caller.name, call.tool, args, by, now)
         stored.setdefault("grants", []).append(asdict(new))
     return new.id
@@ -76,7 +76,8 @@ def move(project: str, old: str, new: str) -> None:
             stored["grants"] = list(map(asdict, moved))
 
 
-def _deciding(tool: str, args: Mapping[str, Any]) -> dict[str, Any]:
+def _significant_args(tool: str, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that change what a call does. A command's `description` does not."""
     if tool != SHELL_TOOL:
         return dict(args)
     return {name: args[name] for name in ("command", "cwd") if args.get(name)}

@@ -1,4 +1,4 @@
-"""Warnings: where an entry or a scope gives more, or less, than it seems to."""
+"""Warnings for the owner: where an entry or a scope gives more, or less, than it seems to."""
 
 import os
 import re
@@ -21,9 +21,9 @@ _LAUNCHERS = re.compile(
     r"|git|docker|podman|kubectl|npm|npx|yarn|pnpm|uvx?|pipx|poetry|cargo|go|apt(-get)?"
 )
 # A last word after which the caller still supplies the code.
-_OPENINGS = frozenset({"-c", "-lc", "-e", "-m", "--", "run", "exec", "install", "config"})
-# For these, no leading words close the door: later arguments can still start a program.
-_ANYWHERE = ("find", "tar", "rsync", "sed", "make")
+_CODE_FOLLOWS = frozenset({"-c", "-lc", "-e", "-m", "--", "run", "exec", "install", "config"})
+# Programs that a later argument can make start another, whatever words come first.
+_LAUNCH_FROM_ANY_ARGUMENT = ("find", "tar", "rsync", "sed", "make")
 _WRITERS = ("tee", "cp", "mv", "ln", "dd", "install", "curl", "wget")
 _OPTION_OR_NUMBER = re.compile(r"-|\d")
 _CLAUDE_TOOLS = re.compile(
@@ -37,7 +37,7 @@ def surprise(rule: Rule) -> str | None:
     """What the owner should know about one entry. It completes a sentence that begins with the pattern."""
     pattern, entry = rule.pattern, rule.entry
     if not entry.allowed:
-        return _deny_surprise(pattern)
+        return _deny_warning(pattern)
     command = entry.when.get("command", "")
     if "*" in command and "/" in command:
         return "has a `when` whose `*` also matches other arguments and paths. To bound what is read, use `read:`"
@@ -45,11 +45,14 @@ def surprise(rule: Rule) -> str | None:
         return "is one of Claude Code's tools, and allows nothing here unless the host has a tool by that name"
     if pattern.tool != SHELL_TOOL and (entry.sandbox or entry.tty):
         return "is a tool, which runs inside the host. `sandbox` and `tty` apply only to commands"
-    return _hazard(pattern) if rule.is_unconfined else None
+    return _unconfined_warning(pattern) if rule.is_unconfined else None
 
 
-def _hazard(pattern: Pattern) -> str | None:
-    """What an entry with no guard and no sandbox opens. No list of programs is whole, so every wildcard gets a word."""
+def _unconfined_warning(pattern: Pattern) -> str | None:
+    """What an entry with no guard and no sandbox opens.
+
+    No list of dangerous programs is complete, so every pattern that ends in `*` gets some warning.
+    """
     fix = "`co allow --sandbox` (`sandbox: true`) confines it"
     if pattern == SHELL:
         return f"is a real shell, which no pattern, deny entry or secret rule can bind. Treat it as a login; {fix}"
@@ -58,7 +61,8 @@ def _hazard(pattern: Pattern) -> str | None:
     if not pattern.words:
         return f"lets callers run any program, which hands over a shell. {fix}"
     program, last = os.path.basename(pattern.words[0]), pattern.words[-1]
-    is_open = last in _OPENINGS or _LAUNCHERS.fullmatch(os.path.basename(last)) or program in _ANYWHERE
+    ends_in_launcher = last in _CODE_FOLLOWS or _LAUNCHERS.fullmatch(os.path.basename(last))
+    is_open = ends_in_launcher or program in _LAUNCH_FROM_ANY_ARGUMENT
     names_nothing = all(map(_OPTION_OR_NUMBER.match, pattern.words[1:]))  # as in `timeout 5 *`
     if names_nothing and program in _WRITERS:
         return f"hands over a shell, since `{program}` can overwrite host.yaml. {fix}"
@@ -67,7 +71,7 @@ def _hazard(pattern: Pattern) -> str | None:
     return f"takes any arguments, so it opens all that `{program}` can read, write or run as you, secrets too. {fix}"
 
 
-def _deny_surprise(pattern: Pattern) -> str | None:
+def _deny_warning(pattern: Pattern) -> str | None:
     name = pattern.tool.strip("*")
     if pattern.whole_line:
         return "has shell syntax, so it is compared with a line's text, which is easy to respell. Deny its programs"
@@ -81,7 +85,7 @@ def _deny_surprise(pattern: Pattern) -> str | None:
 
 
 def new_readers(whitelist: Whitelist) -> list[str]:
-    """An owner who denied `cat` to hide files should hear that other shipped entries now show them."""
+    """A warning for an owner who denied `cat` or its like to hide files, which newer shipped entries also show."""
     denying = [rule for rule in whitelist.rules if not rule.entry.allowed]
     denied = {(rule.pattern.words or (rule.pattern.tool,))[0] for rule in denying}
     new = [reader for reader in _NEW_READERS if whitelist.offers(parse_command(f"{reader} *"), Caller(""))]
@@ -91,7 +95,7 @@ def new_readers(whitelist: Whitelist) -> list[str]:
 
 
 def scope_surprises(scope: Scope, swappable: Sequence[str]) -> list[str]:
-    """`swappable` are the typed paths that were left out, as they go through a link that a caller could change."""
+    """Warnings about a scope. `swappable` are its paths that were left out for a link that a caller can change."""
     found = [
         f"`{path}` is left out, as it goes through a link that a caller can change. Name its target"
         for path in swappable
@@ -105,7 +109,7 @@ def scope_surprises(scope: Scope, swappable: Sequence[str]) -> list[str]:
             found.append(f"`{root}` is writable, and hooks and settings there run as you")
         elif within(scope.secrets.home, root):
             found.append(f"`{root}` is writable, and the start-up files in your home folder run as you")
-    # As when the project is installed with `pip install -e` beside the host. A read-only venv surprises nobody.
+    # Name the protected folders, such as `src` after `pip install -e .`. A venv is expected to be read-only.
     folders = {held.path: held.reason for held in scope.protected if os.path.isdir(held.path)}
     for folder, reason in folders.items():
         is_outermost = not any(other != folder and within(folder, other) for other in folders)

@@ -17,7 +17,7 @@ def is_status(argv: tuple[str, ...]) -> bool:
 
 
 def runs_in_host(argv: tuple[str, ...]) -> bool:
-    """Also all that the shipped `co *` covers."""
+    """Whether the host runs this `co` command itself. These are also all that the shipped `co *` covers."""
     return argv[0] == "co" and (argv[1:] in _ABOUT or is_status(argv) or argv[:2] == BROWSER)
 
 
@@ -35,14 +35,17 @@ def browser_steps(argv: Sequence[str], sites: Sequence[str] | None = None) -> li
 
 
 def unlocks(pattern: Pattern) -> bool:
-    """Whether a pattern spells out a locked verb, as opposed to sweeping it in with open ones."""
+    """Whether a pattern names a locked browser verb. One that matches open verbs too does not unlock it."""
     spelt = list(pattern.words[2:])
     return not any(not verb.locked and name.split()[: len(spelt)] == spelt for name, verb in VERBS.items())
 
 
 def browser_verb(words: Sequence[str]) -> tuple[str, ...]:
     """The leading words of a canonical step that name its verb."""
-    return next((tuple(words[:end]) for end in (5, 4) if " ".join(words[2:end]) in VERBS), tuple(words[:3]))
+    for end in (5, 4):  # after `co browser`, a verb has up to three words
+        if " ".join(words[2:end]) in VERBS:
+            return tuple(words[:end])
+    return tuple(words[:3])
 
 
 def is_browser_tool(name: str) -> bool:
@@ -50,7 +53,7 @@ def is_browser_tool(name: str) -> bool:
 
 
 def respell(pattern: Pattern) -> Pattern:
-    """Steps are matched in their canonical spelling, so an entry that uses an alias must be too."""
+    """A browser pattern with its verb's canonical name, which is the spelling that steps are matched in."""
     if pattern.words[:2] != BROWSER or len(pattern.words) == 2:
         return pattern
     if not pattern.more:

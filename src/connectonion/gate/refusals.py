@@ -1,4 +1,4 @@
-"""Refusals that lead somewhere safe: what is refused and why, what the caller can use, and a line for the owner."""
+"""The text of refusals: what is refused and why, what the caller can use instead, and how the owner can permit it."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _MOST_PARTS = 8
 _MOST_PATTERNS = 16
 
 # These choose only which entry a refusal suggests. No decision rests on them.
-_NEEDS_THE_MACHINE = re.compile(
+_USELESS_IN_SANDBOX = re.compile(
     r"co|sudo|doas|systemctl|service|journalctl|docker|podman|kubectl|helm|terraform|gh|aws|gcloud|az|git|crontab"
     r"|ssh|scp|rsync|curl|wget|ping|dig|nslookup|ip|ss|netstat|lsof|psql|mysql|redis-cli|nvidia-smi|apt(-get)?|dnf"
     r"|kill|pkill|pgrep|ps|top|dmesg|mount|df|hostname|date|sysctl|reboot|shutdown"
@@ -64,12 +64,13 @@ def combined(parts: Sequence[Refusal]) -> Refusal:
 
 
 def shown(argv: Sequence[str]) -> str:
+    """A command's words, quoted and shortened for a message."""
     text = join(word[:_LONGEST] for word in argv[:_LONGEST])
     return f"`{text}`" if len(text) <= _LONGEST else f"`{text[:_LONGEST]}...`"
 
 
 def denied(part: str, rule: Rule) -> Refusal:
-    """No `co allow` is offered, since it would hand over far more than the entry takes away."""
+    """The refusal for a deny entry. It suggests no `co allow`, which would give far more than the entry takes."""
     entry = rule.entry
     why = f" ({entry.reason[:_LONGEST]})" if entry.reason else ""
     reason = f"{part} is switched off by `{entry.pattern}`{why}, on line {entry.line} of host.yaml."
@@ -97,14 +98,14 @@ class Advisor:
             hint = self._permit_with(shipped)  # it keeps its guard, and so the role's scope
         else:
             hint = self._entry_for(argv)
-        return blocked(f"{shown(argv)} {reason}.", *self._instead(argv[0]), *hint, approvable=True)
+        return blocked(f"{shown(argv)} {reason}.", *self._alternatives(argv[0]), *hint, approvable=True)
 
     def unsafe(self, argv: tuple[str, ...], rule: Rule, reason: str) -> Refusal:
         said = f"{shown(argv)}: {reason.rstrip('.')}. `{rule.pattern}` covers only read-only uses."
         return blocked(said, *self._entry_for(argv, is_guarded=True), approvable=True)
 
     def unlisted_tool(self, name: str, reason: str, *, is_narrowed: bool) -> Refusal:
-        """`is_narrowed`: the caller has the tool for other arguments, a bound that a plain entry would undo."""
+        """The refusal for a tool. If it `is_narrowed` by a `when`, it suggests no entry, which would undo that."""
         is_name = name.replace("-", "_").isidentifier() and len(name) <= _LONGEST
         advice = self._permit_with(Pattern(name)) if is_name and not is_narrowed else []
         if own_cli.is_browser_tool(name):
@@ -112,6 +113,7 @@ class Advisor:
         return blocked(f"The tool {shown([name])} {reason}.", *advice, approvable=True)
 
     def locked(self, step: tuple[str, ...]) -> Refusal:
+        """The refusal for a locked browser verb."""
         verb = own_cli.browser_verb(step)
         reason = f"{shown(verb)} is closed to remote callers unless an entry spells it out."
         if verb[2:] == ("download",):
@@ -125,14 +127,14 @@ class Advisor:
         return blocked(reason, *advice)
 
     def out_of_scope(self, reason: str, key: str) -> Refusal:
-        """`key` is `read` or `write`."""
+        """The refusal for a path outside the scope's `key`, which is `read` or `write`."""
         if key == "write" and (self._caller.role == "paid" or self._caller.is_stranger):
             return blocked(f"{reason}.")
         role = f" --role {self._caller.role}" if self._caller.has_named_role else ""
         return blocked(f"{reason}.", f"The host's owner can add a path with: co allow --{key} PATH{role}")
 
     def way_out(self, argv: tuple[str, ...], why: str) -> Refusal:
-        """For a command that would run a caller's file outside the sandbox."""
+        """The refusal for a command that would run a caller's file outside the sandbox."""
         advice = "The host's owner can move that out of `write`, or give the entry `sandbox: true`."
         return blocked(f"{shown(argv)} does not run outside the sandbox, because {why}.", advice)
 
@@ -144,14 +146,17 @@ class Advisor:
         return blocked(reason, *advice, approvable=refusal.approvable)
 
     def _entry_for(self, argv: tuple[str, ...], *, is_guarded: bool = False, is_whole: bool = True) -> list[str]:
-        """A sandboxed entry for the program where that can work, else one for exactly these words, if that is safe."""
+        """The line that suggests an entry, if one is safe: sandboxed where that can work, or else exactly these words.
+
+        `is_guarded` says that a guard refused the command, and `is_whole` that `argv` has all of its words.
+        """
         policy, scope, program = self._policy, self._policy.scope(self._caller), argv[0]
         if not 0 < len(program) <= _LONGEST:
             return []
         if program.startswith("-"):
             return ["That is an option, and no program. Options of `co call` go before the host's name."]
         is_owners_script = "/" in program and not scope.can_change(program, policy.project)
-        needs_machine = is_owners_script or _NEEDS_THE_MACHINE.fullmatch(program)
+        needs_machine = is_owners_script or _USELESS_IN_SANDBOX.fullmatch(program)
         # Outside the sandbox, a command that takes paths would undo a `read` scope.
         may_leave = is_whole and (scope.read is None or (needs_machine and not is_guarded))
         cannot_write = _WRITES_FILES.fullmatch(program) and not scope.write
@@ -170,7 +175,7 @@ class Advisor:
         path = word.rpartition("=")[2].lstrip("@")
         return ".co" in path.split("/") or self._policy.secrets.covers(path, self._policy.project)
 
-    def _instead(self, program: str) -> list[str]:
+    def _alternatives(self, program: str) -> list[str]:
         """What the caller may run: all of a short list, or the entries nearest to this program."""
         patterns = self._permitted
         if len(patterns) > _MOST_PATTERNS:

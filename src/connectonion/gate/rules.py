@@ -35,10 +35,11 @@ _ANY_COMMAND = Pattern(SHELL_TOOL, more=True)
 
 WRITING_TOOLS = ("write", "edit")
 SHIPPED = (*map(Pattern, (*SHIPPED_TOOLS, *WRITING_TOOLS)), *map(parse_command, SHIPPED_PATTERNS))
+# The patterns for which an owner's entry keeps the guard, unless it has `any_args` or `sandbox`.
 GUARDED = frozenset([*SHIPPED, *map(parse_command, GUARDED_PATTERNS), *map(Pattern, _UPSTREAM_TOOLS)])
 _OPERATORS = frozenset(map(parse_command, OPERATOR_PATTERNS))
-# These had no guard before they were shipped, so a top-level entry for one still has none.
-# `hostname *` had one, as one of upstream's patterns.
+# In release 0.1 an entry for one of these had no guard, so a top-level entry still has none. `hostname *` did have
+# one, since it is among upstream's patterns.
 UNGUARDED_AT_TOP = frozenset(
     [*map(parse_command, {*ADDED_PATTERNS, *OPERATOR_PATTERNS} - {"hostname *"}), *map(Pattern, WRITING_TOOLS)]
 )
@@ -90,7 +91,9 @@ class Rule:
 
     def is_for(self, caller: Caller) -> bool:
         callers = self.entry.callers
-        return not callers or caller.address in callers or (caller.name in callers and caller.name[:2] != "0x")
+        if not callers or caller.address in callers:
+            return True
+        return caller.name in callers and not caller.name.startswith("0x")  # a name must not pass for an address
 
     def covers(self, call: Call, argv: Sequence[str] | None = None) -> bool:
         """Whether it is in force for this call, whose words or tool are known to match."""
@@ -113,29 +116,39 @@ class Rule:
             return None
         if argv[:1] == ("co",) and not own_cli.runs_in_host(argv):
             return "is beyond `co *`, which covers status, --version, --help and browser"
-        # A copy of a shipped pattern does not count as the owner's, because upstream's `co init` writes those.
+        # A paid caller gets only the owner's own entries. Copies of shipped patterns don't count, because upstream's
+        # `co init` writes those.
         if caller.role == "paid" and not self.entry.callers and not own_cli.is_status(argv):
             return "is not among the entries that the owner wrote, which are all that payment buys"
         return None
 
     def _fits(self, args: Mapping[str, object], name: str, wanted: str) -> bool:
-        """`docs/../key` must not pass for `docs/*`, nor `./key` slip past a refusal of `key`."""
+        """Whether one argument matches its glob under `when`.
+
+        Paths are also compared in their normal form, so that `docs/../key` does not pass for `docs/*`, and `./key`
+        does not avoid a deny entry for `key`.
+        """
         value = str(args.get(name, ""))
         if name == "command" and wanted.endswith(" *") and fnmatchcase(value, wanted[:-2]):
             wanted = wanted[:-2]  # `seq *` covers a bare `seq`, as a pattern does
-        as_typed, as_meant = fnmatchcase(value, wanted), fnmatchcase(os.path.normpath(value), wanted)
+        as_typed, as_normalised = fnmatchcase(value, wanted), fnmatchcase(os.path.normpath(value), wanted)
         if not self.entry.allowed:
-            return as_typed or as_meant
-        return as_typed and (as_meant or ".." not in value.split("/"))
+            return as_typed or as_normalised
+        return as_typed and (as_normalised or ".." not in value.split("/"))
 
 
 def deciding(rules: Iterable[Rule], caller: Caller, argv: tuple[str, ...] = ()) -> Rule | None:
     """The rule that decides a call, of those that cover it. None means that the call is unlisted."""
-    usable = (rule for rule in rules if not rule.why_withheld(caller, argv))
-    return max(usable, key=lambda rule: rule.precedence, default=None)
+    best = None
+    for rule in rules:  # a loop and not `max`, since every call comes here and most have one rule or none
+        if not rule.why_withheld(caller, argv) and (best is None or rule.precedence > best.precedence):
+            best = rule
+    return best
 
 
 class _Node:
+    """A node of the tree of patterns' words: the rules that end here, with or without a `*`, and the next words."""
+
     __slots__ = ("exact", "next", "with_more")
 
     def __init__(self) -> None:
@@ -178,8 +191,12 @@ class Whitelist:
             self._command_globs.append((_to_glob((*words[:-1], f"{words[-1]}:{ANY_TEXT}")), rule))
 
     def for_tool(self, name: str) -> list[Rule]:
-        globbed = (rule for rule in self._tool_globs if fnmatchcase(name, rule.pattern.tool))
-        return [*self._tools.get(name, ()), *globbed]
+        """The rules for a tool, whoever they are for."""
+        found = list(self._tools.get(name, ()))
+        for rule in self._tool_globs:
+            if fnmatchcase(name, rule.pattern.tool):
+                found.append(rule)
+        return found
 
     def for_line(self, text: str) -> list[Rule]:
         """The deny rules that match a whole line's text."""
@@ -187,10 +204,9 @@ class Whitelist:
 
     def for_argv(self, argv: Sequence[str]) -> list[Rule]:
         """The rules whose words match, whoever they are for."""
-        found = self._matching(argv) + _globbed(self._command_globs, argv)
+        found = self._matching(argv)
         if plain := plain_form(argv):  # `git -C . push` is a push to whoever refuses `git push *`
-            also = self._matching(plain) + _globbed(self._command_globs, plain)
-            found += [rule for rule in also if not rule.is_unconfined]
+            found += [rule for rule in self._matching(plain) if not rule.is_unconfined]
         return found
 
     def offers(self, pattern: Pattern, caller: Caller) -> bool:
@@ -209,8 +225,9 @@ class Whitelist:
                 yield rule
 
     def _matching(self, argv: Sequence[str]) -> list[Rule]:
+        """A new list of the rules that match exactly these words, with the longest patterns first."""
         node = self._root
-        found = node.with_more
+        found = node.with_more + (_globbed(self._command_globs, argv) if self._command_globs else [])
         for word in argv:
             if word not in node.next:
                 return found
@@ -220,16 +237,17 @@ class Whitelist:
 
 
 def _to_glob(words: Sequence[str]) -> str:
-    """A glob for `_spaced` text. A lone `*` brings no blanks of its own, so it can also stand for no word at all."""
+    """A deny pattern's words as a glob for `_spaced` text. A lone `*` has no blanks, so it can match no word too."""
     return "".join(word if word == ANY_TEXT else glob.escape(_spaced([word])) for word in words).replace(ANY_TEXT, "*")
 
 
 def _spaced(words: Sequence[str]) -> str:
+    """Words as one text with a blank on each side of each. A blank inside a word is doubled."""
     return "".join(f" {word.replace(' ', '  ')} " for word in words)
 
 
 def _globbed(globs: Sequence[tuple[str, Rule]], words: Sequence[str]) -> list[Rule]:
-    text = _spaced(words) if globs else ""
+    text = _spaced(words)
     return [rule for wanted, rule in globs if fnmatchcase(text, wanted)]
 
 
@@ -253,7 +271,10 @@ def shipped_rules(own: Iterable[Rule], without_tools: Collection[str]) -> list[R
 
 
 def _narrow_shell(entry: Entry) -> tuple[Pattern, Entry]:
-    """`bash` with a `when` is never a real shell, where `git *` would match `git status; rm -r ~`."""
+    """The command pattern that `bash` with a `when` stands for, and what is left of the entry.
+
+    Such an entry is never a real shell, where `git *` would match `git status; rm -r ~`.
+    """
     others = {name: wanted for name, wanted in entry.when.items() if name != "command"}
     wanted = entry.when.get("command", "*")
     if any(mark in wanted for mark in "?["):

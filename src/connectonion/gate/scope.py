@@ -49,20 +49,22 @@ class Scope:
 
     def for_sandbox(self) -> "Scope":
         """The scope of a sandboxed command, which reads the project where `read` sets no bound."""
-        return self if self.read is not None else replace(self, read=_distinct([self.project, *self.write]))
+        if self.read is not None:
+            return self
+        return replace(self, read=tuple(dict.fromkeys([self.project, *self.write])))
 
     def reads_all_of(self, path: str) -> bool:
         """Whether a real path is in bounds with everything below it, which a system folder is not."""
         return self.read is None or _innermost(path, self.read) is not None
 
     def why_unreadable(self, path: str) -> str | None:
-        """Why a real path's contents or listing are out of bounds, or None. Secrets are `secrets`' question."""
+        """Why a real path's contents or listing are out of bounds, or None. It does not check for secrets."""
         if self.reads_all_of(path) or self._is_system(path):
             return None
         return f"is outside what this caller may read ({', '.join(self.read or ()) or 'nothing'})"
 
     def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None:
-        """Why a real path, which need not exist, may not be written, or None. `is_public`: known to be no secret."""
+        """Why a real path, which need not exist, may not be written, or None. `is_public` skips the secret check."""
         root = _innermost(path, self.write)
         if root is None:
             return f"is outside what this caller may write ({', '.join(self.write) or 'nothing'})"
@@ -81,15 +83,16 @@ class Scope:
             real, links, _ = resolve(path, cwd)
         except UnknowableError:  # through /proc, where a sandbox's private /tmp can be reached
             return True
-        return any(map(self._holds_writable, (real, *links)))
+        return any(map(self._is_writable_in_sandbox, (real, *links)))
 
-    def _holds_writable(self, path: str) -> bool:
-        """As `why_unwritable`, but names do not protect: a sandboxed command can make a new `.git` or `.env`."""
+    def _is_writable_in_sandbox(self, path: str) -> bool:
+        """As `why_unwritable`, but a name does not protect: a sandboxed command can make a new `.git` or `.env`."""
         root = _innermost(path, self.write)
         held = [*(held.path for held in self.protected), os.path.join(self.project, ".co")]
         return root is not None and not any(within(path, each) and within(each, root) for each in held)
 
     def _is_system(self, path: str) -> bool:
+        """Whether a path is one of the system's own files, which every user of the machine may read."""
         if path in _STDIN:
             return True
         root = _innermost(path, SYSTEM_PATHS)
@@ -116,17 +119,17 @@ def host_code(search_path: Iterable[str]) -> tuple[Protected, ...]:
     imports = "the host imports from {}. Start it with `python -P`, or with a `co` from outside the project's venv"
     found: list[Protected] = []
     if script := getattr(sys.modules.get("__main__"), "__file__", None):
-        found += protect(script, "{} is the host's own script")
+        found += _protect(script, "{} is the host's own script")
     for folder in (*sys.path, sys.prefix, sys.base_prefix, os.path.dirname(os.path.dirname(__file__))):
-        found += protect(folder, imports)
+        found += _protect(folder, imports)
     for folder in search_path:
         # A venv's programs run whatever its site-packages hold.
         is_venv = os.path.isfile(os.path.join(folder, os.pardir, "pyvenv.cfg"))
-        found += protect(os.path.dirname(folder.rstrip("/")) if is_venv else folder, "{} is on the host's PATH")
+        found += _protect(os.path.dirname(folder.rstrip("/")) if is_venv else folder, "{} is on the host's PATH")
     return tuple(dict.fromkeys(found))
 
 
-def protect(path: str, reason: str) -> Iterator[Protected]:
+def _protect(path: str, reason: str) -> Iterator[Protected]:
     """What must be read-only for a path to keep its meaning.
 
     A mount can hold neither a link nor a missing file in place, so the folder around one is protected instead.
@@ -141,7 +144,3 @@ def protect(path: str, reason: str) -> Iterator[Protected]:
 
 def _innermost(path: str, roots: Iterable[str]) -> str | None:
     return max((root for root in roots if within(path, root)), key=len, default=None)
-
-
-def _distinct(paths: Iterable[str]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(paths))

@@ -18,7 +18,7 @@ from connectonion.core import store
 from connectonion.core.errors import UserError
 from connectonion.state import running
 
-Verdict = Literal["once", "always", "rejected"]
+StoredVerdict = Literal["once", "always", "rejected"]
 Request = dict[str, Any]
 
 _ID = r"[0-9a-f]{8}"
@@ -33,7 +33,7 @@ def clear(project: str) -> None:
 
 
 class PendingRequest:
-    """The host's hold on one request."""
+    """A request that the host has put on disk, and keeps locked while it waits for an answer."""
 
     def __init__(self, project: str, request: Mapping[str, Any]) -> None:
         store.make_private_dir(_folder(project))
@@ -52,20 +52,22 @@ class PendingRequest:
     def is_open(self) -> bool:
         return os.path.exists(f"{self._stem}.json")
 
-    def withdraw(self) -> Verdict | None:
-        """The answer, if one came first."""
-        verdicts: dict[str, Verdict | None] = {"draft": None, "json": None} | {v: v for v in get_args(Verdict)}
-        found = None
-        for suffix, verdict in verdicts.items():
+    def withdraw(self) -> StoredVerdict | None:
+        """Remove the request, and return its answer if one came first."""
+        for suffix in ("draft", "json"):
             with suppress(OSError):
                 os.unlink(f"{self._stem}.{suffix}")
+        found: StoredVerdict | None = None
+        for verdict in get_args(StoredVerdict):
+            with suppress(OSError):
+                os.unlink(f"{self._stem}.{verdict}")
                 found = verdict
         os.close(self._fd)
         return found
 
 
 def waiting(project: str) -> list[Request]:
-    """Oldest first."""
+    """The requests that wait for an answer, oldest first."""
     try:
         names = os.listdir(_folder(project))
     except FileNotFoundError:
@@ -84,7 +86,8 @@ def to_answer(project: str, request_id: str) -> Request:
     return request
 
 
-def answer(project: str, request_id: str, verdict: Verdict) -> Request:
+def answer(project: str, request_id: str, verdict: StoredVerdict) -> Request:
+    """Answer a waiting request, and return it. Raises UserError if it has gone."""
     request = to_answer(project, request_id)
     stem = os.path.join(_folder(project), request_id)
     try:
@@ -99,6 +102,7 @@ def _gone(request_id: str) -> UserError:
 
 
 def _read(project: str, request_id: str) -> Request | None:
+    """A request, or None if it is missing or its host has died."""
     if not re.fullmatch(_ID, request_id):
         return None
     path = os.path.join(_folder(project), f"{request_id}.json")

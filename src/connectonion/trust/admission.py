@@ -1,4 +1,4 @@
-"""The host's questions: may this address call, and if not, what can it do about that?"""
+"""Decide whether an address may call a host, and if it may not, how it can get in."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ from connectonion.trust import levels, lists, store
 from connectonion.trust.lists import AddressList, ListFile
 from connectonion.trust.onboarding import BLOCKED, CodeRedeemer, OnboardingRefused, PaymentRedeemer
 from connectonion.trust.payment import PaymentVerifier, from_environment
-from connectonion.trust.store import TrustStore
+from connectonion.trust.store import Invite, TrustStore
 
 _log = logging.getLogger("connectonion")
 _DAMAGED = "forbidden: the host cannot read its lists of callers. Its owner can see why with: co trust list"
@@ -74,8 +74,8 @@ class Trust:
         self._owners = frozenset(map(addresses.parse, [host_address, *owners]))
         self._project, self._recording = project, recording
         extra = [
-            _source(project, "whitelisted", "whitelist", whitelist),
-            _source(project, "blocked", "blacklist", blacklist),
+            _extra_list(project, "whitelisted", "whitelist", whitelist),
+            _extra_list(project, "blocked", "blacklist", blacklist),
         ]
         self._given = [source for source in extra if isinstance(source, AddressList)]
         named = [source for source in extra if isinstance(source, ListFile)]
@@ -84,37 +84,24 @@ class Trust:
         self._watching: tuple[list[ListFile], Watched[TrustSnapshot]] | None = None
         self._revision: tuple[object, float] = (None, 0)  # a snapshot, and when the next access in it expires
         self.warnings: list[str] = []  # for the host's banner
-        self._is_serving = False  # once it is, the banner is out, and a new warning goes to the log
+        self._is_serving = False  # once it is, the banner has been printed, so new warnings are logged
         snapshot = self._snapshot()
         if isinstance(snapshot, UserError):
             raise snapshot
         self._is_serving = True
-        self.warnings += [
-            f"the addresses in {listed.origin} are trusted by all of your hosts. See them with: co trust list"
-            for listed in snapshot.lists
-            if lists.is_shared(listed.origin)
-            and listed.kind in self._rules.admits
-            and (listed.exact or listed.patterns)
-        ]
+        self.warnings += self._shared_list_warnings(snapshot)
         self._codes = CodeRedeemer(self._edit, host_address, self._rules.codes)
-        self._payments: PaymentRedeemer | None = None
-        price = payment or (Payment(self._rules.price) if self._rules.price else None)
-        if price and self.level == "careful":
-            if verifier is None and (verifier := from_environment(host_address)):
-                self.warnings += verifier.warnings(price)
-            if verifier:
-                self._payments = PaymentRedeemer(self._edit, price, verifier)
-            else:
-                self.warnings.append("payment is not offered, since none could be checked: set STRIPE_API_KEY")
+        self._payments = self._payment_redeemer(payment, verifier, host_address)
 
     def admit(self, address: str) -> Caller | None:
         """The caller that this address is, or None if it may not call."""
         snapshot = self._snapshot()
         if isinstance(snapshot, UserError) or snapshot.blocks(address):
             return None
-        record, caller = snapshot.known.callers.get(address), snapshot.known.caller(address)
+        record = snapshot.known.callers.get(address)
         if address in self._owners:
-            return Caller(address, "owner", caller.name)
+            return Caller(address, "owner", record.name if record else None)
+        caller = snapshot.known.caller(address)
         if record and record.has_expired:
             return None
         is_known = record is not None and (record.via == "owner" or self.level != "strict")
@@ -127,7 +114,10 @@ class Trust:
         return caller if is_known else None
 
     def revision(self) -> object:
-        """The same object until a file changes or an access expires, so that open connections need not each ask."""
+        """A token that stays the same object until a file changes or an access expires.
+
+        While it does, the host need not ask again about its open connections.
+        """
         snapshot, now = self._snapshot(), time.time()
         if snapshot is not self._revision[0] or now >= self._revision[1]:
             records = snapshot.known.callers.values() if isinstance(snapshot, TrustSnapshot) else ()
@@ -165,6 +155,7 @@ class Trust:
         return f"{reason}. Its owner can let you in with: co trust add {address}"
 
     def refusal_code(self, address: str) -> str:
+        """The code that goes with `refusal` in an ERROR frame."""
         snapshot = self._snapshot()
         if isinstance(snapshot, UserError):
             return "NOT_TRUSTED"
@@ -179,14 +170,13 @@ class Trust:
         if isinstance(snapshot, UserError) or snapshot.blocks(address):
             raise self._refused(address)
         invite = None if self.level == "strict" else self._codes.invite_for(code, snapshot.known)
-        if caller and invite and invite.is_limited:
-            if caller.may_approve:  # it would either lose that, or keep far more than the invite was meant to give
-                raise OnboardingRefused(
-                    f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind "
-                    "it. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
-                )
-        elif caller and not (caller.role == "paid" and code) and not (caller.is_stranger and invite):
-            return caller  # nothing would change, so nothing is spent
+        if caller and not _changes_access(caller, code, invite):
+            return caller  # nothing is spent
+        if caller and caller.may_approve:  # it would either be demoted, or keep far more than the invite gives
+            raise OnboardingRefused(
+                f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind "
+                "it. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
+            )
         if self.level == "strict" or (snapshot.expired_at(address) and not invite):
             raise self._refused(address)
         try:
@@ -203,6 +193,28 @@ class Trust:
         if caller is None:
             raise self._refused(address)
         return caller
+
+    def _shared_list_warnings(self, snapshot: TrustSnapshot) -> Iterator[str]:
+        for listed in snapshot.lists:
+            admits_someone = listed.kind in self._rules.admits and (listed.exact or listed.patterns)
+            if admits_someone and lists.is_shared(listed.origin):
+                yield f"the addresses in {listed.origin} are trusted by all of your hosts. See them with: co trust list"
+
+    def _payment_redeemer(
+        self, price: Payment | None, verifier: PaymentVerifier | None, host_address: str
+    ) -> PaymentRedeemer | None:
+        """None unless there is a price, a level at which strangers can onboard, and a way to check a payment."""
+        if price is None and self._rules.price:
+            price = Payment(self._rules.price)
+        if price is None or self.level != "careful":
+            return None
+        if verifier is None:
+            verifier = from_environment(host_address)
+            if verifier is None:
+                self.warnings.append("payment is not offered, since none could be checked: set STRIPE_API_KEY")
+                return None
+            self.warnings += verifier.warnings(price)
+        return PaymentRedeemer(self._edit, price, verifier)
 
     @contextmanager
     def _edit(self, address: str) -> Iterator[TrustStore]:
@@ -242,15 +254,23 @@ class Trust:
         )
 
 
-def _source(
-    project: str, kind: lists.Kind, argument: str, value: Iterable[str] | StrPath | None
+def _changes_access(caller: Caller, code: object, invite: Invite | None) -> bool:
+    """Whether a code would change what a caller has who already gets in. `invite` is the open one with that code."""
+    if invite and (invite.is_limited or caller.is_stranger):
+        return True
+    return caller.role == "paid" and bool(code)
+
+
+def _extra_list(
+    project: str, kind: lists.ListKind, argument: str, value: Iterable[str] | StrPath | None
 ) -> ListFile | AddressList:
+    """The list that `whitelist` or `blacklist` gives: a file's path, one address, or several."""
     if isinstance(value, str) and addresses.is_address(value):
         value = [value]
     value = value or ()
     if isinstance(value, str | os.PathLike):
-        return lists.at(project, kind, value)
-    return lists.given(kind, argument, value)
+        return lists.from_setting(project, kind, value)
+    return lists.from_argument(kind, argument, value)
 
 
 def _link_for(link: str, address: str) -> str:

@@ -4,9 +4,9 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -14,6 +14,9 @@ from connectonion.config.settings import TrustLevel
 from connectonion.core.errors import UsageError
 from connectonion.core.store import StrPath
 from connectonion.trust.lists import read_text
+
+if TYPE_CHECKING:
+    from decimal import Decimal
 
 TrustSetting = StrPath | Mapping[str, Any]  # a level, a policy's path or text, or its rules
 
@@ -28,10 +31,11 @@ class TrustRules:
     level: TrustLevel
     admits: frozenset[str]  # the kinds of list file whose addresses are trusted
     codes: tuple[str, ...] = ()  # standing invite codes, good for any number of callers
-    price: Decimal | None = None
+    price: "Decimal | None" = None
 
 
 def load(trust: TrustSetting, project: str) -> TrustRules:
+    """The rules that a `trust` setting stands for. A policy's path is relative to the project. Raises UsageError."""
     if isinstance(trust, Mapping):
         trust = f"---\n{json.dumps(dict(trust), default=str, ensure_ascii=False)}\n---\n"
     if not isinstance(trust, str | os.PathLike):
@@ -82,7 +86,7 @@ def _front_matter(text: str, origin: str) -> dict[str, Any]:
     try:
         rules = yaml.load(match[1], yaml.BaseLoader)  # every value stays text, so the code 0123 is not a number
     except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)  # the error's own text would quote a line, and so a code
+        mark = getattr(error, "problem_mark", None)  # the error's own text quotes a line, which may hold a code
         raise UsageError(f"{origin} is not valid YAML" + (f" at line {mark.line + 2}" if mark else "")) from None
     if not isinstance(rules, dict):
         raise UsageError(f"the front matter of {origin} must hold keys such as allow and default")
@@ -103,20 +107,19 @@ def _codes(value: object, what: str) -> tuple[str, ...]:
     return tuple(filter(None, map(_expand, words)))
 
 
-def _price(value: str, what: str) -> Decimal | None:
+def _price(value: str, what: str) -> "Decimal | None":
     text = _expand(value)
     if text.lower() in _UNSET:
         return None
-    try:
-        price = Decimal(text)
-        if 0 <= price < 10**12:
+    from decimal import Decimal, InvalidOperation  # few hosts take payment
+
+    with suppress(InvalidOperation):
+        if 0 <= (price := Decimal(text)) < 10**12:
             return price or None
-    except InvalidOperation:
-        pass
     raise UsageError(f"{what} must be an amount such as 10 or 2.50, not {text[:40]!r}")
 
 
 def _expand(value: str) -> str:
-    """`$NAME` is that variable's value. An unset one is nothing, never the text `$NAME`."""
+    """The value, or for `$NAME` that variable's. An unset variable is empty, so that `$NAME` is never a code."""
     match = re.fullmatch(r"\$\{?([A-Za-z_]\w*)\}?", value.strip())
     return (os.environ.get(match[1], "") if match else value).strip()

@@ -13,8 +13,8 @@ from connectonion.config.settings import Settings
 from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
 
-Kind = Literal["admin", "whitelisted", "contact", "blocked"]
-_FILES: dict[Kind, str] = {
+ListKind = Literal["admin", "whitelisted", "contact", "blocked"]
+_FILES: dict[ListKind, str] = {
     "blocked": "blocklist.txt",
     "admin": "admins.txt",
     "whitelisted": "whitelist.txt",
@@ -27,7 +27,7 @@ _MOST_WARNINGS = 10
 class AddressList(NamedTuple):
     """The addresses and patterns of one list. `origin` is its path, or the argument of `host()` that gave it."""
 
-    kind: Kind
+    kind: ListKind
     origin: str
     exact: frozenset[str]
     patterns: tuple[str, ...]
@@ -43,14 +43,15 @@ class AddressList(NamedTuple):
 class ListFile(NamedTuple):
     """A list on disk."""
 
-    kind: Kind
+    kind: ListKind
     path: str
 
     def read(self) -> AddressList:
         entries, warnings = [], []
         for number, line in enumerate(read_text(self.path).splitlines(), 1):
             text = _without_comment(line)
-            entries += (found := self._entries(text))
+            found = self._entries(text)
+            entries += found
             if text and len(found) < max(text.count("0x"), 1):
                 warnings.append(f"{self.path}, line {number}: {self._advice(line, found)}")
         if self.kind == "blocked" and is_shared(self.path):  # upstream 1.3 matches these anywhere in the address
@@ -63,8 +64,10 @@ class ListFile(NamedTuple):
             kept = []
             for line in read_text(self.path).splitlines(keepends=True):
                 found = self._entries(_without_comment(line))
-                if set(found) != {address}:
-                    kept.append(re.sub(address, "", line, flags=re.IGNORECASE) if address in found else line)
+                if address not in found:
+                    kept.append(line)
+                elif set(found) != {address}:  # the line blocks others too
+                    kept.append(re.sub(address, "", line, flags=re.IGNORECASE))
             store.write_atomic(self.path, "".join(kept).encode(), stat.S_IMODE(os.stat(self.path).st_mode))
 
     def _entries(self, text: str) -> list[str]:
@@ -73,7 +76,8 @@ class ListFile(NamedTuple):
             return [text]
         if self.kind == "blocked":
             return _ADDRESS_OR_PATTERN.findall(text)
-        return [word.rstrip(",") for word in text.split()[:1] if addresses.is_address(word.rstrip(","))]
+        first = text.split()[0].rstrip(",") if text else ""
+        return [first] if addresses.is_address(first) else []
 
     def _advice(self, line: str, found: list[str]) -> str:
         what = f"part of {line.strip()[:80]!r}" if found else repr(line.strip()[:80])
@@ -87,6 +91,7 @@ def is_shared(path: str) -> bool:
 
 
 def folders(project: str) -> list[str]:
+    """The two folders that may hold lists: the project's `.co/` and the user's."""
     return [os.path.join(project, ".co"), store.user_dir()]
 
 
@@ -103,17 +108,18 @@ def present(project: str) -> list[ListFile]:
 
 def configured(project: str, settings: Settings) -> list[ListFile]:
     """The usual lists that exist, and those that host.yaml names."""
-    named: dict[Kind, str | None] = {"whitelisted": settings.whitelist, "blocked": settings.blacklist}
-    return list(dict.fromkeys(present(project) + [at(project, kind, path) for kind, path in named.items() if path]))
+    named: dict[ListKind, str | None] = {"whitelisted": settings.whitelist, "blocked": settings.blacklist}
+    files = present(project) + [from_setting(project, kind, path) for kind, path in named.items() if path]
+    return list(dict.fromkeys(files))
 
 
-def at(project: str, kind: Kind, path: store.StrPath) -> ListFile:
+def from_setting(project: str, kind: ListKind, path: store.StrPath) -> ListFile:
     """A list that `whitelist` or `blacklist` names."""
     return ListFile(kind, os.path.normpath(os.path.join(project, os.path.expanduser(path))))
 
 
-def given(kind: Kind, origin: str, values: Iterable[object]) -> AddressList:
-    """A list passed to `host()`, where a typing mistake should not pass in silence."""
+def from_argument(kind: ListKind, origin: str, values: Iterable[object]) -> AddressList:
+    """A list passed to `host()`. Raises UsageError for an item that is neither an address nor a pattern."""
     entries = [str(value).strip().lower() for value in values]
     for entry in entries:
         if not addresses.is_address(entry) and not _is_pattern(entry):
@@ -132,7 +138,7 @@ def read_text(path: str) -> str:
         raise UserError(f"{path} is not Unicode text. Save it as UTF-8.") from None
 
 
-def _address_list(kind: Kind, origin: str, entries: list[str]) -> AddressList:
+def _address_list(kind: ListKind, origin: str, entries: list[str]) -> AddressList:
     patterns = () if kind == "admin" else tuple(filter(_is_pattern, entries))
     return AddressList(kind, origin, frozenset(filter(addresses.is_address, entries)), patterns)
 

@@ -91,7 +91,7 @@ def replace(project: str, old: str, new: str, files: Sequence[ListFile]) -> list
         check_replacement(known, old, new, files)
         edited = _unlist(old, known.callers[old], files)
         record = known.callers[new] = known.callers.pop(old)
-        if record.role == "blocked":  # both keys are, until the owner adds the caller again
+        if record.role == "blocked":  # both keys stay blocked until the owner adds the caller again
             known.callers[old] = record._replace(name=None)
     return edited
 
@@ -117,6 +117,7 @@ def withdraw(project: str, id_or_name: str) -> int:
 
 
 def listing(project: str, listed: Sequence[AddressList]) -> Iterator[ListingRow]:
+    """The rows of `co trust list`: known callers, then listed addresses, then open invites."""
     known = TrustStore.read(project)
     for address, record in known.callers.items():
         expires = None if record.expires is None else utc_time(record.expires)
@@ -157,6 +158,7 @@ def check_not_widened(address: str, record: CallerRecord | None, files: Sequence
 
 
 def _unlist(address: str, record: CallerRecord | None, files: Sequence[ListFile]) -> list[str]:
+    """Take an address out of each list that admits it, and return their paths."""
     check_not_widened(address, record, files)
     holding = [file for file in files if file.kind != "blocked" and address in file.read().exact]
     for file in holding:
@@ -165,6 +167,7 @@ def _unlist(address: str, record: CallerRecord | None, files: Sequence[ListFile]
 
 
 def _unblock(address: str, files: Sequence[ListFile]) -> list[str]:
+    """Take an address out of the project's blocklists, and return their paths."""
     blocking = [file for file in files if file.kind == "blocked" and file.read().holds(address)]
     for file in blocking:
         if pattern := file.read().pattern_for(address):

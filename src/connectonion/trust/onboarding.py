@@ -51,7 +51,11 @@ class CodeRedeemer:
         return known.open_invites().get(digest(self._code_in(submitted)))
 
     def redeem(self, address: str, submitted: object, source: str, known: TrustStore) -> None:
-        """Other people's wrong guesses hold up a standing code, which may be short, but never an invite."""
+        """Record the caller if its code is good, or raise OnboardingRefused.
+
+        A standing code may be short, so everyone's wrong guesses count against it. An invite cannot be guessed, so
+        only this address's do.
+        """
         self._guesses.check(address)
         key = digest(self._code_in(submitted))
         if key in known.open_invites():
@@ -90,7 +94,7 @@ class PaymentRedeemer:
         self._lookups = _RateLimiter()  # each one spends the owner's quota at the provider
 
     def redeem(self, address: str, submitted: object, source: str, known: TrustStore) -> None:
-        """`submitted` is a receipt, or the amount that the caller claims to have paid, which counts for nothing."""
+        """Record the caller if it has paid. `submitted` is a receipt, or a claimed amount, which is ignored."""
         self._lookups.take(address, source)
         payment_id = self._unspent_payment(address, _receipt_in(submitted), known)
         with self._edit(address) as known:
@@ -143,6 +147,7 @@ class _RateLimiter:
 
 
 def _receipt_in(submitted: object) -> str | None:
+    """The submitted text, unless it is empty or an amount."""
     if not isinstance(submitted, str):
         return None
     try:
@@ -153,7 +158,7 @@ def _receipt_in(submitted: object) -> str | None:
 
 
 def _record(known: TrustStore, address: str, via: Via, invite: Invite | None = None) -> None:
-    """Store a new caller. Only an invite changes what the owner has already decided about it."""
+    """Store a caller who has onboarded. An invite may change a known caller's role and expiry, and nothing else may."""
     earlier = known.callers.get(address)
     if earlier and earlier.role == "blocked":
         raise OnboardingRefused(BLOCKED, "CALLER_BLOCKED")

@@ -40,7 +40,7 @@ class PaymentVerifier(Protocol):
 
 
 class StripeCheckout:
-    """A payment is a paid Checkout Session whose `client_reference_id` is the caller's address."""
+    """Checks payments with Stripe: each is a paid Checkout Session with the caller as its `client_reference_id`."""
 
     def __init__(self, api_key: str, host_address: str, *, api_base: str | None = None) -> None:
         try:
@@ -78,7 +78,7 @@ class StripeCheckout:
             raise UserError(f"Stripe could not be asked ({type(error).__name__})") from None
 
     def _search(self, caller: str) -> Iterator[str]:
-        """Stripe cannot filter by `client_reference_id`, so look through the latest sessions."""
+        """The ids of a caller's recent sessions. Stripe cannot filter by `client_reference_id`, so this does."""
         since = int(time.time()) - _SEARCH_SECONDS
         listing = self._sessions.list({"status": "complete", "created": {"gte": since}, "limit": 100})
         for session in islice(listing.auto_paging_iter(), _SEARCH_SESSIONS):
@@ -109,7 +109,7 @@ class StripeCheckout:
         return bool(kept >= math.ceil(price.amount * 10 ** _DECIMALS.get(currency, 2)) and not is_disputed)
 
     def _charges(self, session: dict[str, Any]) -> list[dict[str, Any]]:
-        """A subscription's session has no PaymentIntent of its own: its first invoice has the payments."""
+        """A session's charges. A subscription's are on its first invoice, as its session has no PaymentIntent."""
         intents = [session.get("payment_intent")]
         if not intents[0] and session.get("invoice"):
             expand = ["data.payment.payment_intent.latest_charge"]
@@ -118,7 +118,7 @@ class StripeCheckout:
         return [intent["latest_charge"] for intent in intents if intent and intent.get("latest_charge")]
 
     def _is_for_this_host(self, session: dict[str, Any], price: Payment) -> bool:
-        """A buyer can put its address on any Payment Link of the account, so the address alone does not say."""
+        """Whether a session was made for this host. A buyer can put its address on any Payment Link of the account."""
         if named := (session.get("metadata") or {}).get("co_host"):
             return bool(named.strip().lower() == self._host_address)
         if not price.link:
@@ -131,5 +131,6 @@ class StripeCheckout:
 
 
 def from_environment(host_address: str) -> StripeCheckout | None:
+    """The Stripe verifier, if the environment has a key for it."""
     key = os.environ.get("STRIPE_API_KEY", "").strip() or os.environ.get("STRIPE_SECRET_KEY", "").strip()
     return StripeCheckout(key, host_address, api_base=os.environ.get("STRIPE_API_BASE")) if key else None

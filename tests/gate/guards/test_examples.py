@@ -31,7 +31,7 @@ def test_every_pattern_has_a_guard_that_passes_its_plainest_use(pristine, patter
     words = pattern.removesuffix(" *")
     guarded = pristine.guard(words)
     assert guarded.argv[0] == words.split()[0]
-    assert guarded.sandboxed == (words not in ("pytest", "npm test"))
+    assert guarded.is_test_runner == (words in ("pytest", "npm test"))
 
 
 def test_all_of_upstreams_list_is_guarded():

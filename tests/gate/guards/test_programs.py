@@ -32,7 +32,7 @@ def test_test_runners_stay_inside_the_project(project):
     for line, cwd in (("pytest", ".."), ("npm test", ".."), ("pytest away", "."), ("pytest", "away")):
         with pytest.raises(Unsafe, match="outside the project"):
             project.guard(line, cwd)
-    assert not project.guard("npm test", "src").sandboxed
+    assert project.guard("npm test", "src").is_test_runner
     (project.root / "package.json").rename(project.root.parent / "package.json")
     with pytest.raises(Unsafe, match="outside the project"):
         project.guard("npm test")

@@ -158,6 +158,7 @@ def test_a_partial_allow_does_not_erase_a_denial(project, scope):
 )
 def test_allow_warns(project, capsys, pattern, warning):
     project.configure({"rm *": False})
+    (project.root / "agent.py").write_text("def extract_data(page): ...")
     main(["allow", pattern])
     printed = capsys.readouterr().err
     assert warning in printed if warning else not printed
@@ -183,6 +184,19 @@ def test_a_tool_may_share_a_programs_name(project):
     (project.root / "agent.py").write_text("def seq(n): ...")
     assert main(["allow", "seq"]) == 0
     assert project.allows_tool("seq") and project.allows_tool("sync") and not project.allows("seq")
+
+
+def test_with_no_host_to_ask_an_unknown_tool_draws_a_warning(project, capsys):
+    assert main(["allow", "no_such_tool"]) == 0
+    assert "no tool named `no_such_tool`" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("role", "warns"), [("coder", True), ("operator", True), ("plain", False)])
+def test_giving_a_sandboxed_role_without_bubblewrap_draws_a_warning(project, capsys, monkeypatch, role, warns):
+    project.yaml.write_text("roles: {plain: {}}\n")
+    monkeypatch.setenv("PATH", "/no/such/folder")
+    assert main(["trust", "add", BOB.address, "--role", role]) == 0
+    assert ("sudo apt install bubblewrap" in capsys.readouterr().err) == warns
 
 
 def test_an_added_pattern_for_one_caller_leaves_the_others_their_guard(project):

@@ -32,19 +32,19 @@ def approvals_parser() -> Parser:
 
 
 def run_approvals(argv: list[str]) -> int:
-    args = approvals_parser().parse_args(argv)
+    options = approvals_parser().parse_args(argv)
     requests = approval_store.waiting(store.require_project())
-    if args.json:
+    if options.json:
         print(json.dumps([{key: request[key] for key in request if key != "version"} for request in requests]))
     elif requests:
-        print("\n\n".join(map(describe, requests)))
+        print("\n\n".join(map(_describe, requests)))
         note("\nAnswer with: co approve ID [--always], or co reject ID")
     else:
         note("No request is waiting.")
     return 0
 
 
-def describe(request: approval_store.Request) -> str:
+def _describe(request: approval_store.Request) -> str:
     who = " ".join(filter(None, (request["name"], request["caller"], f"({request['role']})")))
     through = ", through the model" if request["via"] == "input" else ""
     heading = printable(f"{request['id']}  {who}{through}, expires {request['expires'][:19]}Z")
@@ -66,19 +66,19 @@ def approve_parser() -> Parser:
 
 
 def run_approve(argv: list[str]) -> int:
-    args = approve_parser().parse_args(argv)
-    if args.ttl and args.pattern is None:
+    options = approve_parser().parse_args(argv)
+    if options.ttl and options.pattern is None:
         raise UsageError("--ttl goes with --pattern. See: co approve --help")
     project = store.require_project()
-    request = approval_store.to_answer(project, args.id)
+    request = approval_store.to_answer(project, options.id)
     call = Call(request["tool"], request["args"], Caller(request["caller"], request["role"], request["name"]))
-    if args.pattern is not None:
-        _give_pattern(project, call, args.pattern, args.ttl)
+    if options.pattern is not None:
+        _give_pattern(project, call, options.pattern, options.ttl)
     policy = current_policy(project)
     verdict = check(call, policy, approved=True)
-    approval_store.answer(project, args.id, "always" if args.always else "once")
-    note(f"Approved {describe(request)}")
-    if args.always:
+    approval_store.answer(project, options.id, "always" if options.always else "once")
+    note(f"Approved {_describe(request)}")
+    if options.always:
         note("Take it back with: co grants list, then co grants revoke ID")
     if isinstance(verdict, Refusal):
         warn([f"the host will refuse it all the same: {verdict.message}"])
@@ -88,7 +88,7 @@ def run_approve(argv: list[str]) -> int:
 
 
 def _give_pattern(project: str, call: Call, typed: str, ttl: float | None) -> None:
-    """The entry is written before the answer, so that the waiting call itself runs in the sandbox."""
+    """Give the caller a sandboxed entry. It is written before the answer, so that the waiting call runs under it."""
     pattern = read_pattern(typed)
     if call.tool != SHELL_TOOL or pattern.tool != SHELL_TOOL:
         raise UsageError("--pattern is for commands, such as 'ruff check *', since a tool cannot be sandboxed.")
@@ -108,8 +108,8 @@ def reject_parser() -> Parser:
 
 
 def run_reject(argv: list[str]) -> int:
-    args = reject_parser().parse_args(argv)
-    note(f"Rejected {approval_store.answer(store.require_project(), args.id, 'rejected')['id']}.")
+    options = reject_parser().parse_args(argv)
+    note(f"Rejected {approval_store.answer(store.require_project(), options.id, 'rejected')['id']}.")
     return 0
 
 
@@ -141,9 +141,6 @@ def run_grants(argv: list[str]) -> int:
 
 
 def _row(grant: Grant) -> dict[str, str]:
-    args = (
-        grant.args["command"]
-        if grant.tool == SHELL_TOOL and list(grant.args) == ["command"]
-        else json.dumps(grant.args)
-    )
+    is_plain_command = grant.tool == SHELL_TOOL and list(grant.args) == ["command"]
+    args = grant.args["command"] if is_plain_command else json.dumps(grant.args)
     return {**asdict(grant), "caller": grant.name or address.short(grant.caller), "args": args}

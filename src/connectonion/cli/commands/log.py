@@ -62,7 +62,7 @@ def run_log(argv: list[str]) -> int:
 
 
 def _pause() -> None:
-    """Wait for more of the log, unless nobody reads our output any more: a quiet log would never show that."""
+    """Wait a moment for more of the log. Raises BrokenPipeError if the reader of our output has gone."""
     poll = select.poll()
     poll.register(sys.stdout, select.POLLHUP)
     if poll.poll(_POLL_MILLISECONDS):
@@ -85,7 +85,7 @@ def _filters(project: str, options: argparse.Namespace) -> list[Callable[[Record
 
 
 def _moment(text: str) -> str:
-    """A time ago, or a date that is local unless it says otherwise, spelt so that it sorts with the log's times."""
+    """The value of `--since`, spelt as the log spells times. A date is local unless it has a zone."""
     try:
         ago = None if len(text) == 8 and text.isdecimal() else parse_duration(text)  # 20260302 is a date
         moment = datetime.fromisoformat(text) if ago is None else datetime.now(UTC) - timedelta(seconds=ago)
@@ -101,6 +101,7 @@ def _count(text: str) -> int:
 
 
 def _show(rows: Iterable[Record], *, as_json: bool) -> int:
+    """Print rows, and return how many there were."""
     count = 0
     for row in rows:
         print(json.dumps(row) if as_json else printable(_line(row)))
@@ -117,7 +118,7 @@ def _line(row: Record) -> str:
     else:
         verdict, what = f"{row['decision']}  {_ending(row)}", _call(row["tool"], row["args"])
     cut = "[truncated] " if row["truncated"] else ""
-    return f"{_local(row['time'])}  {who!s:<13}  {verdict:<27}  {cut}{what}"
+    return f"{_local_time(row['time'])}  {who!s:<13}  {verdict:<27}  {cut}{what}"
 
 
 def _ending(row: Record) -> str:
@@ -133,18 +134,18 @@ def _call(tool: str, args: Record) -> str:
     if tool == SHELL_TOOL and isinstance(args.get("command"), str):
         others = _arguments({name: value for name, value in args.items() if name != "command"})
         return f"({others}) $ {args['command']}" if others else f"$ {args['command']}"
-    return f"{_word(tool)}({_arguments(args)})"
+    return f"{_quoted_name(tool)}({_arguments(args)})"
 
 
 def _arguments(args: Record) -> str:
-    return ", ".join(f"{_word(name)}={json.dumps(value, ensure_ascii=False)}" for name, value in args.items())
+    return ", ".join(f"{_quoted_name(name)}={json.dumps(value, ensure_ascii=False)}" for name, value in args.items())
 
 
-def _word(name: str) -> str:
+def _quoted_name(name: str) -> str:
     return name if name.isidentifier() else json.dumps(name, ensure_ascii=False)
 
 
-def _local(utc: str) -> str:
+def _local_time(utc: str) -> str:
     with suppress(ValueError, OverflowError):
         return datetime.fromisoformat(utc).astimezone().strftime("%Y-%m-%d %H:%M:%S")
     return utc

@@ -93,12 +93,10 @@ def run_deny(argv: list[str]) -> int:
 def _edit_entries(options: argparse.Namespace, *, allowed: bool) -> int:
     project, role = store.require_project(), options.role
     callers = tuple(dict.fromkeys(map(_caller_reference, options.callers or ())))
-    entry = Entry(
-        "", allowed, options.reason.strip(), options.any_args, callers=callers, expires_at=expiry(options.ttl)
-    )
-    entry = replace(entry, sandbox=options.sandbox, tty=options.tty)
+    fields = {"any_args": options.any_args, "sandbox": options.sandbox, "tty": options.tty}
+    fields |= {"reason": options.reason.strip(), "callers": callers, "expires_at": expiry(options.ttl)}
     patterns = {word: read_pattern(word, deny=not allowed or options.remove) for word in options.words}
-    entries = [replace(entry, pattern=_spelling(word, pattern, allowed)) for word, pattern in patterns.items()]
+    entries = [Entry(_spelling(word, pattern, allowed), allowed, **fields) for word, pattern in patterns.items()]
     warnings = []
     with editing(project) as draft:
         _check_role(draft.settings, role, may_be_new=allowed and not options.remove)
@@ -109,9 +107,13 @@ def _edit_entries(options: argparse.Namespace, *, allowed: bool) -> int:
             if not pattern.is_command and pattern != SHELL:
                 warnings += _check_tool_name(pattern, options, project, draft.settings, allowed=allowed)
             put_entry(draft, new, role)
-    verb = "removed" if options.remove else "allowed" if allowed else "denied"
+    verb = "allowed" if allowed else "denied"
+    if options.remove:
+        verb = "removed"
+    elif not draft.is_changed:
+        verb = f"already {verb}"
     for new in entries:
-        print(printable(f"{verb if draft.is_changed else f'already {verb}'}: {describe_entry(new, role)}"))
+        print(printable(f"{verb}: {describe_entry(new, role)}"))
     if not options.remove:
         policy, known = current_policy(project), TrustStore.read(project)
         warnings += (caution for new in entries for caution in cautions(policy, new, role))
@@ -134,21 +136,25 @@ def _edit_paths(options: argparse.Namespace) -> int:
             change_paths(draft, key, paths, role, remove=options.remove)
     policy = current_policy(project)
     scope = policy.scope(Caller("", role or "trusted"))
+    who = f"the role {role}" if role else "callers with no role"
     for key in keys:
-        who = f"the role {role}" if role else "callers with no role"
         print(printable(f"{who} may now {key}: {', '.join(getattr(scope, key)) or 'nothing'}"))
-    missing = [path for path in paths if not os.path.exists(os.path.join(project, os.path.expanduser(path)))]
     if options.read and not role:
         note("`read` is a bound: shipped entries and file tools now show those callers no other path.")
     elif options.read and not options.remove and not scope.reads_all_of(policy.project):
         note(f"It does not read the project. To add that: co allow --read . --role {role}")
-    warn([*policy.scope_warnings(role), *(f"`{path}` does not exist yet" for path in missing if not options.remove)])
+    warn(policy.scope_warnings(role))
+    if not options.remove:
+        missing = (path for path in paths if not os.path.exists(os.path.join(project, os.path.expanduser(path))))
+        warn(f"`{path}` does not exist yet" for path in missing)
     return 0
 
 
 def _scope_path(word: str, project: str) -> str:
-    """As host.yaml spells it: a relative path is from the project, and not from the shell's folder."""
-    if problem := path_problem(word) if word.strip() else "a path cannot be empty":
+    """A typed path as host.yaml spells it, where a relative one starts at the project and not at the shell's folder."""
+    if not word.strip():
+        raise UsageError("a path cannot be empty.")
+    if problem := path_problem(word):
         raise UsageError(printable(f"{problem}."))
     return word if word.startswith(("/", "~")) else os.path.relpath(word, project)
 
@@ -161,11 +167,13 @@ def read_pattern(text: str, *, deny: bool = False) -> Pattern:
 
 
 def _spelling(typed: str, pattern: Pattern, allowed: bool) -> str:
+    """A pattern as it goes into host.yaml. A deny entry keeps a typed `:*`, which refuses more than ` *`."""
     keeps_colon = not allowed and ends_in_colon(typed) and pattern.more
     return f"{str(pattern).removesuffix(' *)')}:*)" if keeps_colon else str(pattern)
 
 
 def expiry(ttl: float | None) -> float | None:
+    """When an entry with this `--ttl` ends, in seconds since the epoch."""
     if ttl and ttl > _LONGEST_TTL:
         raise UsageError("--ttl is over a hundred years. Leave it out for an entry that lasts.")
     return round(time.time() + ttl, 3) if ttl else None
@@ -202,9 +210,9 @@ def _check_role(settings: Settings, role: str | None, *, may_be_new: bool = Fals
 def _check_tool_name(
     pattern: Pattern, options: argparse.Namespace, project: str, settings: Settings, *, allowed: bool
 ) -> list[str]:
-    """A bare word names a tool. Refuses an entry that would change nothing, and returns warnings."""
+    """Check a bare word, which names a tool. Raises if something else must be meant, and returns warnings."""
     name, host = pattern.tool.strip("*"), running_host(project)
-    tools = host.tools if host else None
+    tools = host.tools if host else None  # None if no host runs to say which there are
     if options.sandbox or options.tty:
         raise UsageError(f"`{name}` is a tool's name, and only commands take --sandbox or --tty: 'Bash({name} *)'")
     if options.tool or name in (tools or ()) or _defines_function(project, name):
@@ -219,7 +227,11 @@ def _check_tool_name(
             f"a bare word names a tool, and this project has none named `{name}`. "
             f"For the program, write 'Bash({name} *)' or 'Bash({name})'. For a tool still to come, add --tool."
         )
-    return [] if tools is None or not allowed else [f"the running host has no tool named `{name}`"]
+    # Only a warning, since an entry is often written before its tool is.
+    if "*" in pattern.tool or (tools is None and not allowed):
+        return []
+    where = "the project's Python files have" if tools is None else "the running host has"
+    return [f"{where} no tool named `{name}`, so the entry does nothing yet. For a program, write 'Bash({name} *)'"]
 
 
 def _defines_function(project: str, name: str) -> bool:
@@ -232,7 +244,7 @@ def _defines_function(project: str, name: str) -> bool:
 
 
 def current_policy(project: str, settings: Settings | None = None) -> Policy:
-    """The policy as the project's host sees it, if one runs: it may have been started in another way than `co`."""
+    """A project's policy. If its host runs, the policy has that host's own tools and protects that host's code."""
     host = running_host(project)
     tools, code = (host.tools or (), host.code) if host else ((), ())
     return make_policy(project, settings or load_settings(project), tools, list(starmap(Protected, code)))
@@ -269,7 +281,7 @@ def check_parser() -> Parser:
 
 def run_check(argv: list[str]) -> int:
     options = check_parser().parse_args(argv)
-    words = options.command[options.command[:1] == ["--"] :]
+    words = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not words and not options.tool:
         raise UsageError("give a command to check. See: co check --help")
     args = _tool_arguments(words) if options.tool else {"command": words[0] if len(words) == 1 else shlex.join(words)}
@@ -277,14 +289,16 @@ def run_check(argv: list[str]) -> int:
     policy = current_policy(project)
     _check_role(policy.settings, options.role)
     warn(policy.warnings)
-    verdict = check(Call(options.tool or SHELL_TOOL, args, _asker(project, options.caller, options.role)), policy)
+    verdict = check(
+        Call(options.tool or SHELL_TOOL, args, _caller_to_check(project, options.caller, options.role)), policy
+    )
     decision: dict[str, Any]
     if isinstance(verdict, Refusal):
         decision = {"allowed": False, "entry": None, "reason": verdict.message, "error_kind": verdict.kind}
         said = verdict.message
     else:
         decision = {"allowed": True, "entry": verdict.entry, "reason": None, "error_kind": None}
-        where = ", in the sandbox" if _judgement(verdict) == "sandboxed" else ""
+        where = ", in the sandbox" if _verdict_name(verdict) == "sandboxed" else ""
         said = printable(f"allowed by {verdict.entry or 'default: the line runs nothing'}{where}")
     print(json.dumps(decision) if options.json else said)
     return 0 if decision["allowed"] else BLOCKED
@@ -297,8 +311,8 @@ def _tool_arguments(words: list[str]) -> dict[str, str]:
     return dict(word.split("=", 1) for word in words)
 
 
-def _asker(project: str, typed: str | None, role: str | None) -> Caller:
-    """Only the whitelist is asked: whether this caller would be let in at all is trust's question."""
+def _caller_to_check(project: str, typed: str | None, role: str | None) -> Caller:
+    """The caller that `co check` asks as. Only a block or an expiry is checked, and not whether trust lets it in."""
     known = TrustStore.read(project)
     if typed is None:
         keys = None if role else address.load(store.user_dir())
@@ -313,7 +327,8 @@ def _asker(project: str, typed: str | None, role: str | None) -> Caller:
     return replace(caller, role=role or caller.role)
 
 
-def _judgement(verdict: ToolPermit | LinePermit | Refusal) -> str:
+def _verdict_name(verdict: ToolPermit | LinePermit | Refusal) -> str:
+    """`refused`, `sandboxed` or `allowed`."""
     if isinstance(verdict, Refusal):
         return "refused"
     launches = verdict.launches if isinstance(verdict, LinePermit) else ()
@@ -338,7 +353,8 @@ def policy_parser() -> Parser:
 
 def run_policy(argv: list[str]) -> int:
     options = policy_parser().parse_args(argv)
-    project, name = store.require_project(), printable(options.name or options.file)
+    project = store.require_project()
+    name = printable(options.name or ("stdin" if options.file == "-" else options.file))
     source = Draft(_read_file(options.file), name)
     if not set(source.keys) & set(POLICY_KEYS):
         raise UserError(f"{name} sets none of {', '.join(POLICY_KEYS)}. Nothing was changed.")
@@ -349,7 +365,7 @@ def run_policy(argv: list[str]) -> int:
         draft = open_draft(project, repair=True)
         before = current_policy(project, draft.settings)
         draft.take_policy(source)
-        draft.render()  # refuses what the real thing would
+        draft.render()  # raises if applying the file would
         _print_changes(before, current_policy(project, draft.settings), as_json=options.json)
     else:
         with editing(project, repair=True) as draft:
@@ -378,26 +394,26 @@ def _read_file(path: str) -> bytes:
 def _print_changes(before: Policy, after: Policy, *, as_json: bool) -> None:
     """Judge each distinct call in the audit log by both policies, with the files and callers as they are now."""
     calls: Counter[str] = Counter()
-    cut = 0
+    truncated = 0
     with closing(LogReader(before.project)) as reader:
         for record in reader.read():
             if record["kind"] != "decision" or record.get("call_kind"):
                 continue
             if record.get("truncated") and record["tool"] == SHELL_TOOL:
-                cut += 1
+                truncated += 1
             else:
                 calls[json.dumps([record.get(key) for key in ("caller", "tool", "args", "via")])] += 1
     known, rows = TrustStore.read(before.project), []
     for text, count in calls.items():
         who, tool, args, via = json.loads(text)
         call = Call(tool, args, known.caller(who), via=via or "call")
-        was, now = _judgement(check(call, before)), _judgement(check(call, after))
+        was, now = _verdict_name(check(call, before)), _verdict_name(check(call, after))
         if was != now:
             said = args.get("command") if tool == SHELL_TOOL else f"{tool} {json.dumps(args)}"
             row = {"before": was, "after": now, "calls": count, "caller": who, "name": call.caller.name}
             rows.append(row | {"who": call.caller.name or address.short(who), "call": said, "tool": tool, "args": args})
     empty = f"None of the {calls.total()} logged calls would be judged differently."
     print_listing(rows, ("before", "after", "calls", "who", "call"), as_json=as_json, empty=empty)
-    if cut:
-        note(f"{cut} logged calls are too long to be kept whole, and were not judged.")
+    if truncated:
+        note(f"{truncated} logged calls are too long to be kept whole, and were not judged.")
     note("Nothing was changed.")

@@ -22,7 +22,7 @@ from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable, spell_duration, utc_time
 from connectonion.core.url import checked_url
 from connectonion.gate import grants
-from connectonion.gate.edit import rename_caller
+from connectonion.gate.edit import rename_caller, role_cautions
 from connectonion.protocol.invitation import Invitation
 from connectonion.state import remotes, running
 from connectonion.trust import levels, lists, manage
@@ -100,13 +100,16 @@ def _add(project: str, options: argparse.Namespace) -> None:
         limits["named_role"] = _checked_role(project, options.role)
     if options.expires:
         limits["expires"] = None if options.expires == math.inf else time.time() + options.expires
-    if any(limits.values()) and address in _owners(project):
+    if any(limits.values()) and address in _owner_addresses(project):
         raise UserError("that is the owner's own key, which no role or expiry binds. Make another with: co key new")
     if options.approver or "named_role" in limits or limits.get("expires"):
         protect_admin(address)
-    files, flags = lists.configured(project, settings), {"approver": options.approver, "admin": options.admin}
+    files = lists.configured(project, settings)
     with _naming(project, address, options.name, settings):
-        for path in manage.add(project, address, files, name=options.name, **flags, **limits):
+        edited = manage.add(
+            project, address, files, name=options.name, approver=options.approver, admin=options.admin, **limits
+        )
+        for path in edited:
             note(f"Took it out of {path}.")
     caller = TrustStore.read(project).caller(address)
     until = f" until {utc_time(caller.expires)}" if caller.expires else ""
@@ -119,20 +122,24 @@ def _add(project: str, options: argparse.Namespace) -> None:
 
 @contextmanager
 def _naming(project: str, address: str, name: str | None, settings: Settings) -> Iterator[None]:
-    """Around giving a caller a name. Its entries hold its address meanwhile, so that none lets go for a moment."""
+    """Move a caller's entries to the name that the block gives it.
+
+    Meanwhile they name its address, so that there is no moment at which a deny entry does not bind it.
+    """
     known = TrustStore.read(project)
     manage.check_name(known, name, address)
     old = known.name_of(address)
     count = rename_caller(project, old, address) if name and old and name != old else 0
     yield
     if name and name != old:
-        _say_what_waits_for(name, settings, known)
+        _report_uses_of_name(name, settings, known)
         if count:
             rename_caller(project, address, name)
-            note(f"{_entries(count)} that named {old} now name {name}.")
+            note(f"{_counted_entries(count)} that named {old} now name {name}.")
 
 
-def _say_what_waits_for(name: str | None, settings: Settings, before: TrustStore) -> None:
+def _report_uses_of_name(name: str | None, settings: Settings, before: TrustStore) -> None:
+    """Say which open invites and which entries already have a name that is being given out."""
     for key, invite in before.open_invites().items():
         if name and invite.name == name:
             note(
@@ -140,10 +147,10 @@ def _say_what_waits_for(name: str | None, settings: Settings, before: TrustStore
                 f"none of its entries. Withdraw it with: co trust remove {key[: manage.INVITE_ID_CHARS]}"
             )
     if count := sum(name in entry.callers for entry in settings.all_entries):
-        note(f"{_entries(count)} already name {name}, and will apply to this caller.")
+        note(f"{_counted_entries(count)} already name {name}, and will apply to this caller.")
 
 
-def _entries(count: int) -> str:
+def _counted_entries(count: int) -> str:
     return f"The entries in host.yaml ({count})"
 
 
@@ -168,14 +175,14 @@ def _what_it_gets(role: str) -> str:
 def _warn_of_limits(project: str, settings: Settings, role: str | None) -> None:
     """Say where a new role or expiry gives more, or less, than it seems to."""
     if role:
-        warn(current_policy(project, settings).scope_warnings(role))
+        warn(role_cautions(current_policy(project, settings), role))
     if _level(project, settings) == "open":
         note("warning: trust is open, so with any other key it gets the whole whitelist, for as long as it likes.")
 
 
 def _replace(project: str, options: argparse.Namespace) -> None:
     old, new = manage.resolve(project, options.who), addresses.parse(options.address)
-    if {old, new} & set(_owners(project)):
+    if {old, new} & set(_owner_addresses(project)):
         raise UserError(f"the owner's own key gets in whatever is recorded. Add the other with: co trust add {new}")
     protect_admin(old)
     files = lists.configured(project, load_settings(project))
@@ -183,7 +190,7 @@ def _replace(project: str, options: argparse.Namespace) -> None:
     manage.check_replacement(known, old, new, files)
     successor = known.name_of(old) or new  # a name moves with the record, in the same step
     if count := rename_caller(project, old, successor):
-        note(f"{_entries(count)} that named its old address now name {successor}.")
+        note(f"{_counted_entries(count)} that named its old address now name {successor}.")
     for path in manage.replace(project, old, new, files):
         note(f"Removed {old} from {path}.")
     grants.move(project, old, new)
@@ -197,7 +204,7 @@ def _block(project: str, options: argparse.Namespace) -> None:
     protect_admin(address)
     manage.block(project, address)
     note(f"Blocked {address}. Its connections and running commands end now.")
-    if address in _owners(project):
+    if address in _owner_addresses(project):
         note(f"That is your own address. Undo this with: co trust remove {address}")
 
 
@@ -222,14 +229,16 @@ def _remove(project: str, options: argparse.Namespace) -> None:
     edited = manage.remove(project, address, files)
     for path in edited:
         note(f"Removed {address} from {path}.")
-    _say_what_still_holds(project, address, settings, files, removed=bool(edited))
+    _report_remaining_access(project, address, settings, files, removed=bool(edited))
 
 
 def _free_name(project: str, address: str, name: str) -> bool:
-    """Bind a leaving caller's entries to its address. If that cannot be done, shut it out under its name instead."""
+    """Point a leaving caller's entries at its address. If host.yaml cannot be edited, expire it and return False."""
     try:
         if count := rename_caller(project, name, address):
-            note(f"{_entries(count)} that named {name} now name its address, so that no other key inherits them.")
+            note(
+                f"{_counted_entries(count)} that named {name} now name its address, so that no other key inherits them."
+            )
     except UserError:
         manage.expire(project, address)
         note(f"Ended {name}'s access. It stays listed, since host.yaml may name it and cannot be edited.")
@@ -238,16 +247,17 @@ def _free_name(project: str, address: str, name: str) -> bool:
     return True
 
 
-def _say_what_still_holds(
+def _report_remaining_access(
     project: str, address: str, settings: Settings, files: list[lists.ListFile], *, removed: bool
 ) -> None:
+    """Say whether a removed address still gets in. Raises UserError if the removal did not do its job."""
     instead = f"To keep it out, run: co trust block {address}"
     holding = [listed for file in files if (listed := file.read()).holds(address)]
     if blocking := [listed.origin for listed in holding if listed.kind == "blocked"]:
         note(f"It stays blocked by {blocking[0]}.")
     elif holding:
         raise UserError(f"the pattern {holding[0].pattern_for(address)} in {holding[0].origin} matches it. {instead}")
-    elif address in _owners(project):
+    elif address in _owner_addresses(project):
         if not removed:
             raise UserError(f"that address is the owner's own, and needs no entry. {instead}")
         note(f"It is the owner's own, so it gets in all the same. {instead}")
@@ -276,10 +286,12 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     host = running.find(address)
     urls, relay = _routes(host, settings, level)
     # The routes are checked first, so that a mistake in one leaves no invite open.
-    urls, relay = list(map(checked_url, options.url or urls)), options.relay or relay
-    relay = relay and checked_url(relay)
-    name = (host and host.name) or settings.name or os.path.basename(project)  # only a running host knows its agent's
-    role, access = _checked_role(project, options.role), None if options.expires == math.inf else options.expires
+    urls = list(map(checked_url, options.url or urls))
+    if relay := options.relay or relay:
+        relay = checked_url(relay)
+    name = (host and host.name) or settings.name or os.path.basename(project)
+    role = _checked_role(project, options.role)
+    access = None if options.expires == math.inf else options.expires
     known = TrustStore.read(project)
     code = manage.invite(project, name=options.name, seconds=options.ttl, role=role, access_seconds=access)
     invitation = Invitation(address, code, tuple(urls), relay, name[:64])
@@ -287,7 +299,7 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     ways = [*invitation.urls, *([f"the relay {invitation.relay}"] if invitation.relay else [])]
     note(f"\nThis token lets one caller in, within {spell_duration(options.ttl)}, by {printable(', '.join(ways))}.")
     note(_what_it_gets(role or "trusted"))
-    _say_what_waits_for(options.name, settings, known)
+    _report_uses_of_name(options.name, settings, known)
     if access:
         note(f"Its access ends {spell_duration(access)} after it joins.")
     if role or access:
@@ -306,11 +318,12 @@ def _routes(host: running.RunningHost | None, settings: Settings, level: str) ->
     else:
         bind, relay = settings.bind or "::", settings.relay_url or remotes.default_relay()
     names = [socket.gethostname(), "127.0.0.1"] if bind in ("0.0.0.0", "::", "[::]") else [bind.strip("[]")]
-    return [f"ws://{f'[{name}]' if ':' in name else name}:{settings.port}" for name in names], relay
+    bracketed = (f"[{name}]" if ":" in name else name for name in names)
+    return [f"ws://{name}:{settings.port}" for name in bracketed], relay
 
 
 def _settings_even_if_broken(project: str) -> Settings:
-    """The settings, or the defaults: a mistake in host.yaml must not stand in the way of shutting somebody out."""
+    """The settings, or the defaults if host.yaml is broken, so that a caller can always be shut out."""
     try:
         return load_settings(project)
     except UserError as error:
@@ -323,5 +336,5 @@ def _level(project: str, settings: Settings) -> str:
     return host.trust if host else levels.load(settings.trust, project).level
 
 
-def _owners(project: str) -> list[str]:
+def _owner_addresses(project: str) -> list[str]:
     return [keys["address"] for folder in lists.folders(project) if (keys := addresses.load(folder))]

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from functools import partial
 
 from connectonion.gate.guards.program import Arguments, Program, Syntax
 from connectonion.gate.guards.request import FolderWalk, GuardRequest, literal_glob, unsafe
@@ -18,9 +19,11 @@ _LS = """-a|--all -A|--almost-all -b|--escape -B|--ignore-backups -c -C -d|--dir
 def _file(request: GuardRequest, arguments: Arguments) -> list[str]:
     for magic in (path for paths in arguments.values("--magic-file") for path in paths.split(":")):
         request.reads(f"{magic}.mgc")
-        if request.resolve(magic).is_folder:  # every file in it is read, and quoted
-            for name in FolderWalk(request).secrets(magic, follow=True, enter=lambda _: False):
-                raise secret_error(f"{magic}/{name}")
+        if not request.resolve(magic).is_folder:
+            continue
+        # Every file in the folder is read, and quoted.
+        if secrets := FolderWalk(request).secrets(magic, follow=True, enter=lambda _: False):
+            raise secret_error(f"{magic}/{min(secrets)}")
     names = list(arguments.operands)
     for source in arguments.values("--files-from"):  # a description can quote the file, as -d and -m do at length
         names += request.checkable_contents(source).split("\n")
@@ -31,7 +34,7 @@ def _file(request: GuardRequest, arguments: Arguments) -> list[str]:
 
 
 def _is_link(request: GuardRequest, name: str) -> bool:
-    """Without -L, `file` only says where a link points."""
+    """Whether a name is a link. Without -L, `file` only says where one points, and does not read its target."""
     if request.hides(os.path.dirname(name)):
         return False
     folder = request.resolve(os.path.dirname(name))
@@ -103,42 +106,48 @@ def _pairs(arguments: Arguments) -> list[tuple[str, str]]:
 
 
 def _diff(request: GuardRequest, arguments: Arguments) -> list[str]:
-    """Comparing folders leaves out the secrets whose contents would be compared."""
+    """When it compares folders, the secrets whose contents it would compare are left out with `--exclude`."""
     request.reads(*arguments.operands)
-    walk = FolderWalk(request)
+    secrets, public = _paths_compared(request, arguments)
+    # diff repeats its options in the heading of each file in a folder, so words that are in order stay as they are.
+    in_order = request.flavour == "gnu" and arguments.in_order == [*arguments.options, *arguments.operands]
+    words = list(arguments.typed) if in_order else arguments.portable()
+    if not secrets:
+        return words
+    if request.flavour != "gnu":
+        raise unsafe(min(secrets), "is a secret, and only GNU diff can be trusted to leave it out")
+    names = {os.path.basename(path) for path in secrets}
+    if hidden_too := {path for path in public - secrets if os.path.basename(path) in names}:
+        raise unsafe(min(hidden_too), "shares its name with a secret, and diff can leave out only both or neither")
+    return [*(f"--exclude={literal_glob(name)}" for name in sorted(names)), *words]
+
+
+def _paths_compared(request: GuardRequest, arguments: Arguments) -> tuple[set[str], set[str]]:
+    """The secrets that diff would read in its folders, and the public paths there, each relative to its folder."""
+    walk, follow = FolderWalk(request), not arguments.has("--no-dereference")
     reads_unpaired, recursive = arguments.has(*_READS_UNPAIRED_FILES), arguments.has("--recursive")
     excluded = {glob for glob in arguments.values("--exclude") if not re.search(r"[*?\[\\]", glob)}
-    secret_names: set[str] = set()
-    public: dict[str, set[str]] = {}
+
+    def is_compared(other_folder: str, path: str) -> bool:
+        if os.path.basename(path) in excluded:
+            return False
+        return reads_unpaired or os.path.lexists(os.path.join(other_folder, path))
+
+    def enters(other_folder: str, path: str) -> bool:
+        return recursive and is_compared(other_folder, path)
+
+    secrets, public = set(), set()
     for pair in _pairs(arguments):
         if not folders_compared(request, *pair):
             continue
         for root, other in (pair, pair[::-1]):
-            folder = request.path(f"{other}/")
-
-            def is_compared(path: str, folder: str = folder) -> bool:
-                if os.path.basename(path) in excluded:
-                    return False
-                return reads_unpaired or os.path.lexists(os.path.join(folder, path))
-
-            follow = not arguments.has("--no-dereference")
-            for path, secret in walk.entries(root, follow=follow, enter=lambda p: recursive and is_compared(p)):
-                if secret and is_compared(path):
-                    secret_names.add(path)
-                elif not secret:
-                    public.setdefault(os.path.basename(path), set()).add(path)
-    # diff repeats its options in the heading of each file in a folder, so words that are in order stay as they are.
-    in_order = request.flavour == "gnu" and arguments.in_order == [*arguments.options, *arguments.operands]
-    words = list(arguments.typed) if in_order else arguments.portable()
-    if not secret_names:
-        return words
-    if request.flavour != "gnu":
-        raise unsafe(min(secret_names), "is a secret, and only GNU diff can be trusted to leave it out")
-    names = sorted({os.path.basename(path) for path in secret_names})
-    for name in names:
-        if hidden_too := public.get(name, set()) - secret_names:
-            raise unsafe(min(hidden_too), "shares its name with a secret, and diff can leave out only both or neither")
-    return [*(f"--exclude={literal_glob(name)}" for name in names), *words]
+            other_folder = request.path(f"{other}/")
+            for path, is_secret in walk.entries(root, follow=follow, enter=partial(enters, other_folder)):
+                if not is_secret:
+                    public.add(path)
+                elif is_compared(other_folder, path):
+                    secrets.add(path)
+    return secrets, public
 
 
 _TEST = Program(

@@ -106,7 +106,7 @@ def _pytest(request: GuardRequest, arguments: Arguments) -> None:
 
 
 def _inside_project(request: GuardRequest, path: str) -> None:
-    """pytest drops `..` before it follows links, and the system after."""
+    """Check a path in both readings: pytest drops `..` before it follows links, and the system does so after."""
     request.inside_project(path)
     if ".." in path:
         request.inside_project(os.path.normpath(os.path.join(request.inside_project("."), path)))
@@ -134,13 +134,13 @@ PROGRAMS = {
     "pip --version": Program(env=_PIP_ENV),
     "npm ls": _NPM_LS,
     "npm list": _NPM_LS,
-    "npm test": Program(Syntax(), _npm_test, _NPM_ENV, sandboxed=False),
+    "npm test": Program(Syntax(), _npm_test, _NPM_ENV, is_test_runner=True),
     "npm --version": Program(env=_NPM_ENV),
     "python --version": Program(),
     "python3 --version": Program(),
     "node -v": Program(),
     "node --version": Program(),
-    "go version": Program(env={"GOTOOLCHAIN": "local"}),  # or a go.mod could have it fetch and run another Go,
+    "go version": Program(env={"GOTOOLCHAIN": "local"}),  # or a go.mod could have it fetch and run another Go
     "pytest": Program(
         Syntax(
             """-k=EXPRESSION -m=MARKS --markers -x|--exitfirst --maxfail=N --strict --strict-config --strict-markers
@@ -175,7 +175,7 @@ PROGRAMS = {
             spelling="as typed",
         ),
         _pytest,
-        sandboxed=False,
+        is_test_runner=True,
         allows=[
             "pytest tests/test_app.py::test_add -qq --tb short -p no:cacheprovider -W ignore::UserWarning -o addopts="
         ],

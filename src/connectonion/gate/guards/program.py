@@ -119,7 +119,7 @@ class Syntax:
         return table
 
     def read(self, words: Sequence[str]) -> Arguments:
-        """Raises Unsafe at the first option that is not permitted."""
+        """Sort words into options and operands. Raises Unsafe at the first option that is not permitted."""
         arguments = Arguments(words)
         rest = deque(words)
         while rest:
@@ -166,7 +166,7 @@ class Syntax:
     def _read_bundle(self, word: str, rest: deque[str]) -> Iterator[OptionUse]:
         for letter in _LETTER.finditer(word, 1):
             spelling, end = f"-{letter[0]}", letter.end()
-            for char in letter[0]:
+            for char in letter[0]:  # one letter, or each digit of a number
                 option = self._permit(f"-{char}", f"-{char}")
             if option.values and end < len(word) and not self.detached:
                 yield OptionUse(option, spelling, (word[end:],))
@@ -174,6 +174,7 @@ class Syntax:
             yield OptionUse(option, spelling, self._take(option, spelling, rest))
 
     def _take(self, option: Option, typed: str, rest: deque[str]) -> tuple[str, ...]:
+        """Take an option's values from the words that follow it."""
         if option.optional:
             return (rest.popleft(),) if rest and _fits(self.next_word.get(option.name), rest[0]) else ()
         if len(rest) < len(option.values):
@@ -181,6 +182,7 @@ class Syntax:
         return tuple(rest.popleft() for _ in option.values)
 
     def _complete(self, typed: str) -> str:
+        """The long option that an abbreviation stands for. If it could be a refused one, it is that."""
         if typed in self.table or not self.abbreviations:
             return typed
         matches = [spelling for spelling in self.table if spelling.startswith(typed)]
@@ -211,10 +213,12 @@ def _fits(regex: str | None, word: str) -> bool:
 
 
 def _parse(specs: str, refusal: str | None) -> Iterator[tuple[str, Option]]:
+    """Each spelling in a table's text, with its option."""
     for spec in specs.split():
         if "[no-]" in spec:
             yield from _parse(spec.replace("[no-]", ""), refusal)
-            yield from _parse("--" + re.split(r"\[?=", spec.partition("--[")[2])[0].replace("]", ""), refusal)
+            name = re.split(r"\[?=", spec.partition("[no-]")[2])[0]  # the negative form takes no value
+            yield from _parse(f"--no-{name}", refusal)
             continue
         match = _SPEC.fullmatch(spec)
         assert match
@@ -236,22 +240,23 @@ class Program:
     check: Check | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     bsd: Syntax | None = None  # for BSD's version, where its letters mean something else
-    sandboxed: bool = True
+    is_test_runner: bool = False
     shows_contents: bool | Sequence[str] = True  # or the options with which it does, beside any that takes a FILE
     allows: Sequence[str] = ()  # the tests run these in the fixture project, beside the bare program
     refuses: Sequence[str] = ()
 
     def guard(self, request: GuardRequest, name_length: int) -> Guarded:
-        """`name_length` is the number of words in the name: 2 for `git log`."""
+        """What to run for a request. `name_length` is the number of words in the name: 2 for `git log`."""
         name, words = request.argv[:name_length], request.argv[name_length:]
         syntax = self.bsd if self.bsd and request.flavour == "bsd" else self.syntax
         arguments = syntax.read(words) if syntax else Arguments(words, operands=list(words))
-        self.check_files(request, arguments.files())
+        files = arguments.files() if arguments.options else []
+        self.check_files(request, files)
         checked = self.check(request, arguments) if self.check else None
         if checked is None:
             checked = syntax.respell(arguments) if syntax else words
         shows = self.shows_contents if isinstance(self.shows_contents, bool) else arguments.has(*self.shows_contents)
-        return Guarded((*name, *checked), self.env, self.sandboxed, shows or bool(arguments.files()))
+        return Guarded((*name, *checked), self.env, self.is_test_runner, shows or bool(files))
 
     def check_files(self, request: GuardRequest, names: Sequence[str]) -> None:
         """Check the files that its options name."""

@@ -13,13 +13,12 @@ from connectonion.core.errors import ConnectOnionError
 from connectonion.core.text import printable
 from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import SecretError, Secrets, secret_error
-from connectonion.gate.secrets.resolve import Resolved, UnknowableError, resolve, within
-from connectonion.gate.secrets.rules import entries
+from connectonion.gate.secrets.resolve import Resolved, UnknowableError, resolve, scan_folder, within
 from connectonion.shell.expand import may_take_long
 
 Flavour = Literal["gnu", "bsd", "busybox"]
 
-MAX_ENTRIES = 50_000  # in one command's walks: under a fifth of a second of the host's time
+MAX_ENTRIES = 50_000  # in all of one command's walks
 _COST_OF_A_CHECK = 10  # in entries
 _BASE_SYSTEM = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
 _LIST_BYTES = 1 << 20
@@ -56,7 +55,7 @@ class Guarded:
 
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)  # added to the minimal environment
-    sandboxed: bool = True  # False for a test runner, which runs the project's own code
+    is_test_runner: bool = False  # it runs the project's own code, so no guard can make it read-only
     shows_contents: bool = True  # False if it prints no file's contents, and so may see the machine as it is
 
 
@@ -101,13 +100,13 @@ class GuardRequest:
             raise OutOfScope(f"`{printable(self.cwd if name == '.' else name)}` {reason}")
 
     def describes(self, *names: str, follow: bool = True) -> None:
-        """The program will show these files' sizes or times, or list these folders. A secret's are not secret."""
+        """Check files whose sizes or times the program shows, or folders that it lists. They may be secrets."""
         if self.scope.read is not None:
             for name in names:
                 self.require_in_scope(name, self._target(name) if follow else os.path.normpath(self.path(name)))
 
     def lists_below(self, *names: str, follow: str | None = None) -> None:
-        """The program will list these folders to any depth. `follow` is its option, if given, for following links."""
+        """Check folders that the program lists to any depth. `follow` is its option for following links, if given."""
         if self.scope.read is None:
             return
         if follow:
@@ -124,7 +123,7 @@ class GuardRequest:
             raise secret_error(name) from None
 
     def reads(self, *names: str) -> None:
-        """The program will read these files; `-` is its stdin."""
+        """Check files whose contents the program reads. `-` is its stdin."""
         for name in names:
             if name != "-":
                 self.resolve(name)
@@ -180,8 +179,9 @@ class FolderWalk:
         self._left = MAX_ENTRIES
 
     def listing(self, root: str, folder: str) -> Iterator[os.DirEntry[str]]:
+        """A folder's entries, counted against the bound. `root` is the operand that a refusal names."""
         may_take_long()
-        for entry in entries(folder):
+        for entry in scan_folder(folder):
             self._left -= 1
             if self._left < 0:
                 raise unsafe(root, "holds too many files to check for secrets; name a smaller folder")
@@ -192,9 +192,10 @@ class FolderWalk:
     ) -> Iterator[tuple[str, bool]]:
         """Each path below `root`, relative to it, and whether it is a secret. Secret folders are not entered.
 
-        What lies outside the caller's scope counts as a secret.
         `follow` says that the program follows links. `enter` is asked about each folder, by its relative path.
-        A way back to a folder above counts as a secret: it leads to all of them again, under other paths.
+
+        What lies outside the caller's scope counts as a secret.
+        So does a link back to a folder above, through which every secret would be reached again under another path.
         """
         secrets = self._request.secrets
         inodes = secrets.inodes()
@@ -202,7 +203,8 @@ class FolderWalk:
         pending: list[tuple[str, str, tuple[str, ...]]] = [(start, "", (start,))]
         while pending:
             folder, prefix, above = pending.pop()
-            is_suspect = secrets.suspects_in(folder) if self._request.scope.reads_all_of(folder) else bool
+            is_in_scope = self._request.scope.reads_all_of(folder)  # in a system folder, each entry must be checked
+            is_suspect = secrets.suspects_in(folder) if is_in_scope else lambda _: True
             for entry in self.listing(root, folder):
                 relative, is_link = prefix + entry.name, entry.is_symlink()
                 if is_link and not follow:

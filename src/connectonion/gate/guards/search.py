@@ -1,4 +1,4 @@
-"""grep, rg and find. A search of folders is steered round the secrets, and finds everything else in the usual order.
+"""grep, rg and find. A search of folders skips the secrets, and finds everything else in the usual order.
 
 rg can be told to leave out any path, but GNU grep only a name, and other greps nothing. So for grep, a folder with a
 secret below it that no option leaves out is replaced by the entries that grep would have visited.
@@ -40,7 +40,7 @@ def _grep(request: GuardRequest, arguments: Arguments) -> list[str] | None:
 
 
 def _without_secrets(request: GuardRequest, paths: list[str]) -> list[str]:
-    """A search passes over the secrets among its operands, as a glob may have put them there, unless all are."""
+    """The operands less the secrets, which a glob may have put among them. Raises if all of them are secrets."""
     public = [path for path in paths if path == "-" or not request.secrets.covers(path, request.cwd)]
     if not public:
         request.reads(*paths)
@@ -77,7 +77,7 @@ class _GrepSearch:
         self.has_split = False
 
     def own_options(self) -> list[str]:
-        """They come after the caller's, since the last matching --include or --exclude wins."""
+        """The options that leave out secret names. They go last, since the last --include or --exclude wins."""
         if not self._is_gnu:
             return []
         options = []
@@ -88,12 +88,14 @@ class _GrepSearch:
         return [*options, *(f"--{kind}={name}" for kind in ("exclude", "exclude-dir") for name in names)]
 
     def in_cwd(self) -> list[str]:
+        """The operands for a search that names none, and so covers the working folder."""
         hidden = self._hidden(".")
         if hidden:
             return list(self._split(".", "", hidden))
         return [] if self._is_gnu else ["."]
 
     def operands_for(self, path: str) -> list[str]:
+        """What takes an operand's place: itself, or for a folder that holds a secret, its other entries."""
         if path == "-" or not self._request.resolve(path).is_folder:
             return [path]
         suffixes = [path, *(path[slash.end() :] for slash in re.finditer("/(?=[^/])", path))]
@@ -115,6 +117,7 @@ class _GrepSearch:
         )
 
     def _split(self, root: str, shown: str, hidden: set[str]) -> Iterator[str]:
+        """The entries that stand for a folder without its `hidden` paths. `shown` is the prefix of their names."""
         self.has_split = True
         on_the_way = {folder for path in hidden for folder in prefixes(path)}
         real = self._request.resolve(root).path
@@ -150,7 +153,7 @@ class _GrepSearch:
         return not self._filters or self._filters[0].option.name == "--exclude"
 
     def _enters(self, name: str) -> bool:
-        """Only a glob that Python is sure to read as grep does may spare a folder from the check."""
+        """Whether grep may enter a folder. Only an --exclude-dir glob that Python reads as grep does rules one out."""
         return not any(_matches(name, glob) for glob in self._skipped_folders if not re.search(r"[\\\[?]", glob))
 
 
@@ -194,7 +197,8 @@ def _rg_options(arguments: Arguments) -> Iterator[str]:
 def _rg_globs(request: GuardRequest, root: str, paths: set[str]) -> Iterator[str]:
     """Globs for some paths below one of rg's operands.
 
-    rg anchors a glob in its working folder, so below an operand that is not plainly there the path's end has to do.
+    rg anchors a glob in its working folder. For an operand that is not a plain path below that folder, the glob
+    matches the path's end in any folder instead.
     """
     plain = root.removeprefix("./").removesuffix("/")
     if root in (".", "./"):

@@ -37,7 +37,8 @@ _SUBSTITUTE_FLAGS = re.compile(r"[gpiImM0-9 \t]*")
 _END_OF_COMMAND = re.compile(r"[ \t]*(?=[\n;#}]|\r\n|\Z)")
 _BEFORE_TEXT = re.compile(r"[ \t]*(?:\\\n|\\(?=[^\\\n])|(?=[^\\\n]))")
 _TEXT = re.compile(r"(?:[^\\\n]|\\.)++(?![^\n])", re.DOTALL)
-_BRACKET = re.compile(r"\[\^?+\]?+(?:\[([:.=])[^\]\n]*?\1\]|\[(?![:.=])|[^\[\]\n])*+\]")
+# It has no group: on Python 3.11, one inside a possessive repeat can raise SystemError.
+_BRACKET = re.compile(r"\[\^?+\]?+(?:\[:[^\]\n]*?:\]|\[\.[^\]\n]*?\.\]|\[=[^\]\n]*?=\]|\[(?![:.=])|[^\[\]\n])*+\]")
 _PIECE = re.compile(r"\\.|[^\\\n]", re.DOTALL)
 
 
@@ -195,6 +196,7 @@ PROGRAMS = {
             "sed '1a w marker; e ls' notes.txt",
             "sed -e '$i\\' -e '  r .env' -e '0~2!d # w marker' notes.txt",
             "sed -s -n '\\,a,I!F;2q5' -- -o.txt notes.txt",
+            "sed 's/[[:alpha:][]/x/' notes.txt",
             "sed '' notes.txt",
             "sed '#note\n1p' notes.txt",
         ],

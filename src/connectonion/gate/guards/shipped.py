@@ -17,7 +17,7 @@ def _patterns(text: str) -> tuple[str, ...]:
 
 SHIPPED_TOOLS = ("read", "read_file", "glob", "grep", "search", "list_files", "ask_user")
 
-# Shipped since 0.2. An owner's top-level entry for one of them keeps its earlier meaning.
+# Shipped since 0.2. An owner's top-level entry for one of them has no guard, as in 0.1.
 ADDED_PATTERNS = _patterns("sed *, find *, rg *, git grep *, zcat *, true, false, test *, [ *, hostname *")
 
 # Guarded, but given only by the `operator` role.

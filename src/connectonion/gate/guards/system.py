@@ -23,13 +23,13 @@ def _env(_: GuardRequest, arguments: Arguments) -> None:
 
 
 def _hostname(_: GuardRequest, arguments: Arguments) -> None:
-    for operand in arguments.operands:
-        raise unsafe(operand, "would become the machine's name")
+    if arguments.operands:
+        raise unsafe(arguments.operands[0], "would become the machine's name")
 
 
 def _takes_no_operand(_: GuardRequest, arguments: Arguments) -> None:
-    for operand in arguments.operands:
-        raise not_listed(operand)
+    if arguments.operands:
+        raise not_listed(arguments.operands[0])
 
 
 def _systemctl(_: GuardRequest, arguments: Arguments) -> list[str]:
@@ -47,6 +47,7 @@ def _sysctl(_: GuardRequest, arguments: Arguments) -> None:
             raise unsafe(operand, "leads out of the kernel's settings")
 
 
+# ps has three kinds of option: Unix letters after a dash, BSD letters without one, and long names.
 _UNIX_VALUED = "CGgOopqstUu"
 _BSD_VALUED = "kOopqtU"
 _BSD_FLAGS = "acfgHhjLlMmnrSsTuVvwXxZ"
@@ -74,35 +75,37 @@ def _ps(_: GuardRequest, arguments: Arguments) -> list[str] | None:
     rest = iter(words)
     for word in rest:
         if word.startswith("--"):
-            respelt += _long(word, rest)
+            respelt += _ps_long_option(word, rest)
         elif re.fullmatch(r"[-+]?\d[\d, ]*", word):
             respelt.append(word)
         else:
-            respelt += _unix(word, rest) if word.startswith("-") else _bsd(word, rest)
+            respelt += _ps_unix_options(word, rest) if word.startswith("-") else _ps_bsd_options(word, rest)
     for word in respelt:
         if "environ" in word.lower():  # a column of newer versions
             raise _shows_environments(word)
     return respelt
 
 
-def _next(rest: Iterator[str]) -> list[str]:
+def _next_word(rest: Iterator[str]) -> list[str]:
+    """The next word as a list, which is empty at the end."""
     value = next(rest, None)
     return [] if value is None else [value]
 
 
-def _long(word: str, rest: Iterator[str]) -> list[str]:
+def _ps_long_option(word: str, rest: Iterator[str]) -> list[str]:
     name, equals, value = word[2:].partition("=")
     if name in _LONG_VALUED.split():
-        return [word] if value else [f"--{name}={given}" for given in _next(rest)] or [word]
+        given = [] if value else _next_word(rest)
+        return [f"--{name}={given[0]}"] if given else [word]
     if name in _LONG_FLAGS.split() and not equals:
         return [word]
     raise not_listed(word)
 
 
-def _bsd(word: str, rest: Iterator[str]) -> list[str]:
+def _ps_bsd_options(word: str, rest: Iterator[str]) -> list[str]:
     for end, letter in enumerate(word, 1):
         if letter in _BSD_VALUED:
-            return [word] if word[end:] else [word, *_next(rest)]
+            return [word] if word[end:] else [word, *_next_word(rest)]
         if letter == "e":
             raise _shows_environments(word)
         if letter not in _BSD_FLAGS and not letter.isdigit():
@@ -110,26 +113,27 @@ def _bsd(word: str, rest: Iterator[str]) -> list[str]:
     return [word]
 
 
-def _unix(word: str, rest: Iterator[str]) -> list[str]:
+def _ps_unix_options(word: str, rest: Iterator[str]) -> list[str]:
     for end, letter in enumerate(word[1:], 2):
         if letter in _UNIX_VALUED:
-            return _valued(word[:end].replace("e", "A"), word[end:], rest)
+            return _ps_unix_value(word[:end].replace("e", "A"), word[end:], rest)
         if letter not in _UNIX_FLAGS:
             raise not_listed(f"-{letter}")
     return [word.replace("e", "A")]
 
 
-def _valued(options: str, attached: str, rest: Iterator[str]) -> list[str]:
+def _ps_unix_value(options: str, attached: str, rest: Iterator[str]) -> list[str]:
+    """The words for Unix options that end in one that takes a value, which is `attached` or the next word."""
     valued_either_way = options[-1] in _BSD_VALUED
     if attached and (valued_either_way or "e" not in attached.lower()):
         # `-aux` and `-auxo pid` work through the second reading, in which the value's letters are options.
         takes_next = not valued_either_way and re.fullmatch(f"x[{_BSD_FLAGS}]*[{_BSD_VALUED}]", attached)
-        return [options + attached, *(_plain(_next(rest)) if takes_next else [])]
-    return [options, *_plain([attached] if attached else _next(rest))]
+        return [options + attached, *(_without_hidden_e(_next_word(rest)) if takes_next else [])]
+    return [options, *_without_hidden_e([attached] if attached else _next_word(rest))]
 
 
-def _plain(values: list[str]) -> list[str]:
-    """A value that either reading might take for options must not hold an `e` that way."""
+def _without_hidden_e(values: list[str]) -> list[str]:
+    """The values, unless one could be read as options that include `e`."""
     for value in values:
         if value.startswith("-") and "e" in value.lower():
             raise _shows_environments(value)

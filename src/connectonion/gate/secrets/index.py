@@ -13,15 +13,15 @@ from connectonion.core.errors import ConnectOnionError
 from connectonion.core.text import printable
 from connectonion.gate.secrets import known
 from connectonion.gate.secrets.mounts import current_mounts
-from connectonion.gate.secrets.resolve import Resolved, UnknowableError, lstat, prefixes, resolve, within
-from connectonion.gate.secrets.rules import NAMES_IN_HOME, Rules, entries, fold
+from connectonion.gate.secrets.resolve import Resolved, UnknowableError, lstat, prefixes, resolve, scan_folder, within
+from connectonion.gate.secrets.rules import NAMES_IN_HOME, SecretRules, fold
 from connectonion.gate.secrets.watch import CLOCK_TICK_NS, Change, FolderWatch
 
 _SAME_FOR_EVERY_PROCESS = ("/proc/self/mounts", "/proc/self/net")  # where /proc/mounts and /proc/net lead
-_LIFETIME = 5.0
+_INDEX_SECONDS = 5.0
 _PROJECT_ENTRIES = 2_000
 _ENTRIES_IN_A_SECRET = 200
-_NOT_THE_PROJECTS_OWN = frozenset({".git", "node_modules", ".venv", "venv", "__pycache__", "site-packages"})
+_UNSCANNED_FOLDERS = frozenset({".git", "node_modules", ".venv", "venv", "__pycache__", "site-packages"})
 
 
 class SecretError(ConnectOnionError):
@@ -41,16 +41,16 @@ class Secrets:
         self.extra = tuple(extra)
         self._real_project = os.path.realpath(project)
         self._real_home = os.path.realpath(home)
-        self._rules: Rules | None = None
+        self._rules: SecretRules | None = None
         self._last_index: SecretIndex | None = None
         self._lock = threading.Lock()
         self._watch = FolderWatch()
 
     @property
-    def rules(self) -> Rules:
+    def rules(self) -> SecretRules:
         mounts = current_mounts()
         if self._rules is None or self._rules.mounts is not mounts:
-            self._rules = Rules(self._real_project, self._real_home, self.extra, mounts)
+            self._rules = SecretRules(self._real_project, self._real_home, self.extra, mounts)
         return self._rules
 
     def _index(self, hard_link: os.stat_result | None = None) -> "SecretIndex":
@@ -107,7 +107,8 @@ class Secrets:
         resolved = self.require_public(path, cwd)
         if resolved.is_own and not any(within(resolved.path, shared) for shared in _SAME_FOR_EVERY_PROCESS):
             raise SecretError(f"`{printable(path)}` would be the host's own, which stays on the host")
-        # The path as given, so that errors are the system's; the real one where the host would read it otherwise.
+        # Open the path as it was given, so that errors are the system's own. One through /proc would lead to another
+        # file for the host than for the command, so there the resolved path is opened.
         full = os.path.join(cwd, path)
         try:
             fd = os.open(resolved.path if _through_proc(full, resolved) else full, os.O_NONBLOCK | os.O_NOCTTY)
@@ -122,7 +123,7 @@ class Secrets:
         return fd
 
     def _check_opened(self, fd: int, path: str, expected: Resolved) -> None:
-        """A link may have been swapped between the check and the opening."""
+        """Make sure that the open file is the one that was checked, since a link may have been swapped in between."""
         status = os.fstat(fd)
         if stat.S_ISDIR(status.st_mode):  # as a command's stdin, it would open a way in through /dev/stdin/NAME
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
@@ -174,7 +175,7 @@ class Secrets:
         return is_suspect
 
     def inodes(self) -> frozenset[int]:
-        """Of the known secret files, so that a walk can spot a hard link without a system call."""
+        """The inodes of the known secret files, by which a walk spots a hard link without a system call."""
         return frozenset(inode for _, inode in self._index().files)
 
 
@@ -183,12 +184,12 @@ def _through_proc(full: str, resolved: Resolved) -> bool:
 
 
 class SecretIndex:
-    """What a name cannot tell: where the secrets that are links lead, and which files they are.
+    """The secrets that a name does not give away: the targets of secrets that are links, and inodes for hard links.
 
     It is made from one bounded scan of the project, the home folder and the known places.
     """
 
-    def __init__(self, rules: Rules, project: str, home: str) -> None:
+    def __init__(self, rules: SecretRules, project: str, home: str) -> None:
         self._rules = rules
         self._roots = (project, home)
         self._began = time.time_ns()
@@ -199,17 +200,17 @@ class SecretIndex:
         self._add_project(project)
         self._add_second_mounts()
         self._folded = frozenset(map(fold, self.places))
-        self._expires = time.monotonic() + _LIFETIME
+        self._expires = time.monotonic() + _INDEX_SECONDS
         self._on_the_way = {name for place in self._folded for name in place.split("/")}
         self._by_folder: dict[str, set[str]] = {}
         for folder, name in map(os.path.split, self._folded):
             self._by_folder.setdefault(folder, set()).add(name)
 
-    def is_current(self, rules: Rules) -> bool:
+    def is_current(self, rules: SecretRules) -> bool:
         return rules is self._rules and time.monotonic() < self._expires
 
     def is_outdated_by(self, change: Change) -> bool:
-        """A plain file that comes and goes, as a database's journal does, changes nothing here."""
+        """Whether a change calls for a new scan. A plain file that comes and goes, such as a journal, does not."""
         folder, name = change.folder, change.name
         if not name or change.is_folder or self._rules.is_secret_name(folder, name):
             return True
@@ -248,7 +249,7 @@ class SecretIndex:
 
     def _add_named(self, folder: str) -> set[str]:
         """Add what is secret by name in a folder, and return all of the folder's names."""
-        names = {entry.name for entry in entries(folder)}
+        names = {entry.name for entry in scan_folder(folder)}
         for name in names:
             if self._rules.is_secret_name(folder, name):
                 self._add(f"{folder}/{name}")
@@ -260,7 +261,7 @@ class SecretIndex:
             return named or any(glob.covers(entry.path) for glob in self._rules.globs)
 
         def enter(entry: os.DirEntry[str]) -> bool:
-            return entry.name not in _NOT_THE_PROJECTS_OWN and not is_secret(entry)
+            return entry.name not in _UNSCANNED_FOLDERS and not is_secret(entry)
 
         self._add_named(project)
         if os.path.isfile(f"{project}/.env/pyvenv.cfg"):
@@ -300,7 +301,7 @@ class SecretIndex:
 
 
 def link_target(link: str, roots: Sequence[str]) -> str | None:
-    """What a secret that is a link makes secret. One to /dev/null, or back to one of `roots`, hides nothing."""
+    """The path that becomes secret because a secret links to it. None for a device, or a folder above `roots`."""
     target = os.path.realpath(link)
     if os.path.isdir(target):
         return None if any(within(root, target) for root in roots) else target
@@ -313,14 +314,14 @@ def _in_real_folder(path: str) -> str:
 
 
 def _is_installed_software(link: str) -> bool:
-    """Cloud tools keep links to an interpreter beside their tokens."""
+    """Whether a link inside a secret folder leads to a program, as cloud tools' links to their interpreter do."""
     return os.path.realpath(link).startswith("/usr/") or (os.path.isfile(link) and os.access(link, os.X_OK))
 
 
 def _breadth_first(root: str, enter: Callable[[os.DirEntry[str]], bool]) -> Iterator[os.DirEntry[str]]:
     folders = deque([root])
     while folders:
-        for entry in entries(folders.popleft()):
+        for entry in scan_folder(folders.popleft()):
             yield entry
             if entry.is_dir(follow_symlinks=False) and enter(entry):
                 folders.append(entry.path)

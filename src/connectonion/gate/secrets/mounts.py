@@ -37,6 +37,7 @@ class MountTable:
             self._by_device.setdefault(mount.device, []).append(mount)
 
     def holding(self, path: str) -> Mount:
+        """The mount that a real path lies on."""
         return next((self.by_point[p] for p in prefixes(path) if p in self.by_point), self.by_point["/"])
 
     def aliases(self, path: str) -> list[str]:
@@ -48,6 +49,7 @@ class MountTable:
 
 
 def _moved(path: str, old: str, new: str) -> str:
+    """A path below the folder `old`, as the same path below `new`."""
     return (new.rstrip("/") + path[len(old.rstrip("/")) :]).rstrip("/") or "/"
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from connectonion.core.errors import ConnectOnionError
@@ -34,7 +35,7 @@ class Resolved(NamedTuple):
 
     @property
     def is_own(self) -> bool:
-        """It names something of whichever process opens it."""
+        """Whether it belongs to whichever process opens it, as `/proc/self/...` and `/dev/fd/...` do."""
         return within(self.path, _OWN) or within(self.path, "/dev/fd")
 
 
@@ -43,7 +44,7 @@ def within(path: str, folder: str) -> bool:
 
 
 def prefixes(path: str) -> Iterator[str]:
-    """`a/b/c`, `a/b`, `a`."""
+    """For `a/b/c`: `a/b/c`, `a/b` and `a`."""
     while path:
         yield path
         path = path.rpartition("/")[0]
@@ -54,8 +55,17 @@ def folders_above(path: str) -> list[str]:
     return [*prefixes(path.rpartition("/")[0]), "/"]
 
 
+def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:
+    """A folder's entries, in the order that the system lists them. None if it cannot be read."""
+    with suppress(OSError), os.scandir(folder) as listing:
+        yield from listing
+
+
 def resolve(path: str, cwd: str | None) -> Resolved:
-    """`cwd` is None while the working folder itself is being resolved."""
+    """Where a path leads for a command in `cwd`, which is None while that folder itself is being resolved.
+
+    Raises UnknowableError.
+    """
     pending = path.split("/")[::-1]
     here = "" if path.startswith("/") else _real_cwd(cwd)
     links: list[str] = []
@@ -79,10 +89,11 @@ def resolve(path: str, cwd: str | None) -> Resolved:
 
 
 def lstat(path: str) -> os.stat_result | None:
+    """A file's status, or None if it has none. Raises UnknowableError for a path that is too long to ask about."""
     try:
         return os.lstat(path)
     except (OSError, ValueError):
-        # A command can reach such a file through links, though nothing can be learnt of it by its full name.
+        # A command can still reach such a file through links, so it must not count as missing.
         if len(path) >= 1024 and len(os.fsencode(path)) >= os.pathconf("/", "PC_PATH_MAX"):
             raise UnknowableError from None
         return None

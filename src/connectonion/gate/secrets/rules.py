@@ -5,11 +5,12 @@ import fnmatch
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 
 from connectonion.gate.secrets import known
 from connectonion.gate.secrets.mounts import MountTable
-from connectonion.gate.secrets.resolve import prefixes, within
+from connectonion.gate.secrets.resolve import prefixes, scan_folder, within
 
 _WILDCARD = re.compile(r"[*?\[]")
 _PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kcore|vmcore|kmsg|keys)\Z")
@@ -41,19 +42,25 @@ class PathGlob:
         self.start = self._skipping({0})
 
     def below(self, folder: str) -> "PathGlob":
+        """The same glob below another folder."""
         moved = copy.copy(self)
         moved.folder = folder
         return moved
 
     def step(self, states: frozenset[int], name: str) -> frozenset[int]:
         """The positions in the pattern after one more name; none if nothing below can match."""
-        live = [(n, self.parts[n]) for n in states if n < len(self.parts)]
-        return self._skipping({n + (part != "**") for n, part in live if fnmatch.fnmatchcase(fold(name), fold(part))})
+        following = set()
+        for position in states - {len(self.parts)}:
+            part = self.parts[position]
+            if fnmatch.fnmatchcase(fold(name), fold(part)):
+                following.add(position if part == "**" else position + 1)
+        return self._skipping(following)
 
     def done(self, states: frozenset[int]) -> bool:
         return len(self.parts) in states
 
     def _skipping(self, states: set[int]) -> frozenset[int]:
+        """These positions, and those after each `**` among them, which may stand for no folder at all."""
         for n, part in enumerate(self.parts):
             if part == "**" and n in states:
                 states.add(n + 1)
@@ -74,7 +81,7 @@ class PathGlob:
         return self.done(self.states_at(path))
 
 
-class Rules:
+class SecretRules:
     """The names, paths and globs that make a file a secret. `extra` is the owner's `secrets:` list."""
 
     def __init__(self, project: str, home: str, extra: Sequence[str], mounts: MountTable) -> None:
@@ -95,11 +102,13 @@ class Rules:
         self._name = re.compile("|".join(fnmatch.translate(fold(name)) for name in self.names)).match
 
     def _add(self, entry: str, project: str, home: str) -> None:
+        """Add one item of `secrets:`, as a path and, if it has a wildcard, also as a name or a glob."""
         entry = _expand_home(entry, home).rstrip("/") or "/"
         self.paths.append(os.path.normpath(os.path.join(project, entry)))  # a real name may hold `[`
         if not _WILDCARD.search(entry):
             return
-        if "/" not in (name := entry.removeprefix("**/").removesuffix("/**")) and entry != f"{name}/**":
+        name = entry.removeprefix("**/").removesuffix("/**")
+        if "/" not in name and entry != f"{name}/**":  # `*.pem`, `**/*.pem` or `**/vault/**`
             self.names.append(name)
             return
         glob = PathGlob(entry)
@@ -117,7 +126,7 @@ class Rules:
         return name != ".env" or not os.path.isfile(f"{folder}/.env/pyvenv.cfg")  # a virtualenv by that name
 
     def match(self, path: str) -> bool:
-        """For an absolute path with no link in it."""
+        """Whether an absolute path with no link in it is a secret, or lies inside one."""
         for prefix in prefixes(path):
             folder, _, name = prefix.rpartition("/")
             if self.is_secret_name(folder, name):
@@ -137,22 +146,10 @@ def _expand_home(path: str, home: str) -> str:
 
 
 def _other_homes() -> set[str]:
-    """From the local files only: asking a directory service for every user can take minutes."""
+    """Every user's home folder, by the local files alone: asking a directory service can take minutes."""
     homes = {"/root"}
     for folder in ("/home", "/Users"):
-        homes.update(entry.path for entry in entries(folder))
-    try:
-        with open("/etc/passwd", errors="replace") as accounts:
-            homes.update(fields[5] for line in accounts if len(fields := line.split(":")) == 7)
-    except OSError:
-        pass
+        homes.update(entry.path for entry in scan_folder(folder))
+    with suppress(OSError), open("/etc/passwd", errors="replace") as accounts:
+        homes.update(fields[5] for line in accounts if len(fields := line.split(":")) == 7)
     return {os.path.realpath(home) for home in homes if home.startswith("/") and home != "/" and os.path.isdir(home)}
-
-
-def entries(folder: str) -> Iterator[os.DirEntry[str]]:
-    """In the order that the system lists them; none if the folder cannot be read."""
-    try:
-        with os.scandir(folder) as listing:
-            yield from listing
-    except OSError:
-        return

@@ -33,7 +33,7 @@ class Change(NamedTuple):
 
 
 class FolderWatch:
-    """Some folders, without those below them. Not for several threads at once."""
+    """Reports changes in some folders, but not in those below them. It is not thread-safe."""
 
     def __init__(self) -> None:
         self.fd: int = _libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC) if sys.platform == "linux" else -1
@@ -47,7 +47,7 @@ class FolderWatch:
         return folder in self._watched or folder in self.polled
 
     def add(self, folder: str, *, writes: bool = False) -> None:
-        """Call it before reading the folder. `writes` also reports files that are changed in place."""
+        """Watch a folder; do so before reading it. With `writes`, files that are changed in place count too."""
         if self.fd >= 0 and not current_mounts().holding(folder).is_remote:
             watch = _libc.inotify_add_watch(self.fd, os.fsencode(folder), _MASK | (_WRITTEN if writes else 0))
             if watch >= 0:
@@ -87,7 +87,7 @@ class FolderWatch:
 
 
 def _stamp(folder: str) -> tuple[int, int] | None:
-    """None for a change so recent that the next one could go unnoticed."""
+    """A folder's inode and time of change. None if that is so recent that the next change could go unnoticed."""
     status = lstat(folder)
     if status is None:
         return (0, 0)

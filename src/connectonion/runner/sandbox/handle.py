@@ -1,4 +1,4 @@
-"""The host's hold on one running sandbox: its keeper, the spawner inside, and its proxy."""
+"""The host's side of one running sandbox: its keeper, the spawner inside, and its proxy."""
 
 import asyncio
 import errno
@@ -49,7 +49,7 @@ class Sandbox:
         self.problem: str | None = None
 
     def is_current(self, spec: Spec, listed_hosts: Sequence[str] = ()) -> bool:
-        """A mount follows its folder and not the name, so one that is replaced, or mounted on, needs a new sandbox."""
+        """Whether it still serves. A mount follows its folder, so one that is replaced or mounted on outdates it."""
         if (table := current_mounts()) is not self._mount_table and self._mounts_in_view() == self._mounts:
             self._mount_table = table
         wanted = (spec, listed_hosts, table, self._root_inodes())

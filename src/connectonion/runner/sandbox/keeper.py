@@ -20,10 +20,11 @@ from connectonion.runner.sandbox.masks import Masks
 from connectonion.runner.sandbox.view import MountView
 
 _POLL_FOLDERS_SECONDS = 1
+_POLL_TIMEOUT_MILLISECONDS = 500
 
 
 def main() -> None:
-    """The first request is `build`, with the socket for the spawner inside. Its reply is the sandbox's variables."""
+    """Build a sandbox on the host's `build` request, reply with its variables, and then serve it."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # it ends when the host's socket closes, and must then tidy up
     host = HostSocket()
     (_, request_id, fields), fds = host.request()
@@ -47,7 +48,8 @@ class Keeper:
         bubblewrap, pid = _start_bubblewrap(layout, spawner_socket)
         cleanup.callback(bubblewrap.wait)
         self._spawner = os.pidfd_open(pid)
-        # Killing a sandbox's first process ends all the rest. The wall's ends its own commands once the host has gone.
+        # Killing a sandbox's first process ends all the rest. The wall's spawner is spared when the host has gone
+        # (EOFError), since it then ends its own commands and exits.
         cleanup.push(lambda reason, *_: self._kill() if spec.isolated or reason is not EOFError else None)
         if group:
             limits.join(group, pid)
@@ -58,12 +60,13 @@ class Keeper:
         self._watchdog = limits.Watchdog(view.inside("/proc"), spec) if spec.isolated else None
 
     def serve(self) -> None:
+        """Answer the host and follow changes to files, until the spawner inside has ended."""
         poller = select.poll()
         for fd in (0, self._spawner, self._masks.watch.fd):
             if fd >= 0:
                 poller.register(fd, select.POLLIN)
         while True:
-            ready = dict(poller.poll(_POLL_FOLDERS_SECONDS * 500 if self._masks.watch.polled else None))
+            ready = dict(poller.poll(_POLL_TIMEOUT_MILLISECONDS if self._masks.watch.polled else None))
             if self._spawner in ready:
                 return
             if 0 in ready:

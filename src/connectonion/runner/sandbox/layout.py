@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from connectonion.gate.secrets.resolve import resolve, within
-from connectonion.gate.secrets.rules import entries
+from connectonion.gate.secrets.resolve import resolve, scan_folder, within
 from connectonion.runner.helper.link import PACKAGE_ROOT
 
 ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
@@ -55,6 +54,8 @@ class Layout:
         self.devices: list[str] = []
         self.expected: dict[str, os.stat_result] = {}  # the file that each path of the scope must show
         self.private: list[str] = []  # folders in the sandbox's own temporary space
+        self.roots: list[str]  # the outermost paths of the machine that show inside
+        self.scope: list[str]  # those of them that are searched for secrets to any depth
         if spec.isolated:
             self._plan_sandbox()
         else:
@@ -89,14 +90,15 @@ class Layout:
         self.roots = _outermost([*self.roots, *self._toolchains()])
 
         home = os.path.realpath(spec.home)
-        free_home = f"{OWN_FOLDER}/home" if self.shows(home) or home == "/" or within(home, "/dev") else home
-        self.private = [path for path in ("/tmp", "/var/tmp", free_home) if not self.shows(path)]
-        self.env = {"HOME": free_home} if "/tmp" in self.private else {"HOME": free_home, "TMPDIR": free_home}
+        private_home = f"{OWN_FOLDER}/home" if self.shows(home) or home == "/" or within(home, "/dev") else home
+        self.private = [path for path in ("/tmp", "/var/tmp", private_home) if not self.shows(path)]
+        self.env = {"HOME": private_home} if "/tmp" in self.private else {"HOME": private_home, "TMPDIR": private_home}
         self.package_root = OWN_FOLDER
 
-        # The project is where commands start, and either folder may lie inside a system one, as /usr/src/app does.
+        # The home folder and the project show as empty if they are outside the scope, even inside a system folder such
+        # as /usr/src/app. The project must exist all the same, since commands start there.
         unread = [path for path in (home, spec.project) if not any(within(path, root) for root in self.scope)]
-        emptied = [path for path in unread if self.shows(path) or (path == spec.project and path != free_home)]
+        emptied = [path for path in unread if self.shows(path) or (path == spec.project and path != private_home)]
         self._mounts = (
             dict.fromkeys(emptied, "--tmpfs")
             | dict.fromkeys([*self.roots, *self.scope], "--ro-bind")
@@ -135,14 +137,7 @@ class Layout:
         home = os.path.realpath(spec.home)
         folders = set(self._real([*spec.search_path.split(":"), os.path.dirname(spec.python)]))
         for folder in list(folders):
-            for entry in entries(folder):
-                if entry.is_symlink() and os.path.isfile(entry) and not self.shows(os.path.realpath(entry)):
-                    # A link that a caller could have made must not choose what is shown.
-                    ours = (link for link in resolve(entry.path, "/").links if os.path.dirname(link) != folder)
-                    if not any(within(link, spec.project) or self.lets_write(link) for link in ours):
-                        for program in self._real([entry.path]):
-                            parent = os.path.dirname(program)
-                            folders.add(parent if os.path.basename(parent) == "bin" else program)
+            folders.update(self._linked_programs(folder))
         found = list(self._real(f"{home}/{path}" for path in _MANAGED))
         for folder in folders:
             prefix, name = os.path.split(folder)
@@ -153,18 +148,30 @@ class Layout:
                 found += [prefix] if is_whole else [p for p in parts if os.path.isdir(p) and not os.path.islink(p)]
         return [path for path in found if not within(home, path) and not within(spec.project, path)]
 
+    def _linked_programs(self, folder: str) -> Iterator[str]:
+        """What the links in a folder on PATH lead to: each program, or the whole of the `bin` folder that it is in."""
+        for entry in scan_folder(folder):
+            if not entry.is_symlink() or not os.path.isfile(entry) or self.shows(os.path.realpath(entry)):
+                continue
+            further_links = (link for link in resolve(entry.path, "/").links if os.path.dirname(link) != folder)
+            if any(within(link, self.spec.project) or self.lets_write(link) for link in further_links):
+                continue  # a link that a caller could have made must not choose what is shown
+            for program in self._real([entry.path]):
+                parent = os.path.dirname(program)
+                yield parent if os.path.basename(parent) == "bin" else program
+
 
 def _mountable(paths: Iterable[str]) -> Iterator[str]:
     """The scope's paths that exist, less the kernel's own. One that has become a link since it was read is left out."""
     for path in paths:
         if path == "/":
-            yield from _mountable(entry.path for entry in entries("/") if entry.name != "tmp")
+            yield from _mountable(entry.path for entry in scan_folder("/") if entry.name != "tmp")
         elif path.split("/")[1] not in ("proc", "dev") and os.path.exists(path) and os.path.realpath(path) == path:
             yield path
 
 
 def _status(path: str) -> os.stat_result:
-    """Of the file at a real path. Raises OSError if another caller has just put a link on the way to it."""
+    """The status of the file at a real path. Raises OSError if a caller has just put a link on the way to it."""
     fd = os.open(path, os.O_PATH)
     try:
         if os.readlink(f"/proc/self/fd/{fd}") != path:

@@ -69,7 +69,7 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def wake(self) -> None:
-        """Call it before each command: in an empty sandbox, nothing else can start a process."""
+        """Start watching; call it before each command. In an empty sandbox, nothing else can start a process."""
         self._sleep_at = time.monotonic() + _AWAKE_SECONDS
         self._awake.set()
 
@@ -83,13 +83,13 @@ class Watchdog:
             _kill(f"{self._proc}/1")
 
     def _enforce(self) -> bool:
-        """Returns whether anything runs besides the spawner."""
+        """Kill what is over a limit, and return whether anything runs besides the spawner."""
         pids = [name for name in os.listdir(self._proc) if name.isdigit() and name != "1"]
         processes = [process for pid in pids if (process := _read(f"{self._proc}/{pid}"))]
         if sum(process.threads for process in processes) > self._spec.processes:
             _kill(f"{self._proc}/1")  # all at once, as they can multiply faster than they are killed
         if sum(process.resident_bytes for process in processes) > self._spec.memory_bytes:
-            shares = sorted((_share(process), process.folder) for process in processes)
+            shares = sorted((_proportional_bytes(process), process.folder) for process in processes)
             while sum(size for size, _ in shares) > self._spec.memory_bytes:
                 _kill(shares.pop()[1])
         return bool(pids)
@@ -104,7 +104,7 @@ def _read(folder: str) -> _Process | None:
         return None
 
 
-def _share(process: _Process) -> int:
+def _proportional_bytes(process: _Process) -> int:
     """A process's memory, with each page that it shares divided among its users. It is slow to ask for."""
     with suppress(OSError), open(f"{process.folder}/smaps_rollup") as file:
         return sum(int(line.split()[1]) << 10 for line in file if line.startswith(("Pss_Anon:", "Pss_Shmem:")))

@@ -12,15 +12,15 @@ from collections.abc import Iterable
 from connectonion.gate.secrets import known
 from connectonion.gate.secrets.index import SecretIndex, link_target
 from connectonion.gate.secrets.mounts import current_mounts
-from connectonion.gate.secrets.resolve import folders_above, lstat, resolve, within
-from connectonion.gate.secrets.rules import Rules, entries
+from connectonion.gate.secrets.resolve import folders_above, lstat, resolve, scan_folder, within
+from connectonion.gate.secrets.rules import SecretRules
 from connectonion.gate.secrets.watch import Change, FolderWatch
 from connectonion.runner.sandbox.layout import Layout
 from connectonion.runner.sandbox.view import MountView
 
-_WALL_FOLDERS = 50_000  # behind the guards, a project as large as a home folder need not be walked to its end
+_WALL_FOLDERS = 50_000  # the wall stands behind the guards, so it need not walk a huge project to its end
 _SETTLING_ROUNDS = 1000
-_DEEPEST_BYTES = 3500  # below this, a path may be too long for the kernel to take
+_DEEPEST_BYTES = 3500  # a deeper folder is masked whole, since its paths may be too long for the kernel
 _FIRST_IN_HOME = frozenset(path.partition("/")[0] for path in known.IN_HOME)
 
 
@@ -30,7 +30,7 @@ class Masks:
     def __init__(self, layout: Layout, view: MountView) -> None:
         self._layout, self._view, self._spec = layout, view, layout.spec
         self._home = os.path.realpath(self._spec.home)
-        self._rules = Rules(self._spec.project, self._home, self._spec.secrets, current_mounts())
+        self._rules = SecretRules(self._spec.project, self._home, self._spec.secrets, current_mounts())
         self._settings = os.path.realpath(f"{self._spec.project}/.co")
         self._trees = [*layout.scope, "/etc"] if self._spec.isolated else layout.scope  # walked to any depth
         self._places: set[str] = set()  # secrets known by their path, existing or not
@@ -63,19 +63,22 @@ class Masks:
         return moved
 
     def prepare_for_command(self, *, poll_all: bool) -> None:
-        """Catch up, and do what must wait until a file is finished.
+        """Bring the masks up to date, and add those that are put on only between commands.
 
-        A new `.git` has to be written first, and a public file of /etc often starts as a private draft.
+        A new `.git` becomes read-only only now, so that `git init` can finish. A private file in /etc is masked only
+        now, since a public one often starts as a private draft.
         """
         if all(self.update(poll_all=poll_all) for _ in range(_SETTLING_ROUNDS)):
             raise OSError("folders in the scope are being moved too fast to be searched for secrets")
         while self._repositories:
-            self._hold(self._repositories.pop())
+            self._make_read_only(self._repositories.pop())
         while self._system_files:
-            if (status := lstat(path := self._system_files.pop())) and not status.st_mode & stat.S_IROTH:
+            path = self._system_files.pop()
+            if (status := lstat(path)) and not status.st_mode & stat.S_IROTH:
                 self._view.mask(path)
 
     def _follow(self, change: Change) -> None:
+        """Mask, or note for later, whatever one change in a watched folder has brought."""
         path = os.path.join(change.folder, change.name)
         if change.folder == self._settings:
             self._show_settings()
@@ -89,6 +92,7 @@ class Masks:
                 self._walk([path], again=True)
 
     def _mask_places(self) -> None:
+        """Find the secrets that are known by their path, mask them, and watch the folders on the way to them."""
         self._places_changed = False
         index = SecretIndex(self._rules, self._spec.project, self._home)
         homes = [home for home in self._rules.homes if os.path.isdir(home)]
@@ -109,7 +113,7 @@ class Masks:
             if status := lstat(path):
                 self._hide(path, status)
         for path in self._spec.protected:
-            self._hold(path)
+            self._make_read_only(path)
         shallow = (*homes, *self._layout.roots, known.HOST_KEYS_FOLDER)
         self._walk([path for path in shallow if self._layout.shows(path) and not self._is_in_a_tree(path)], again=False)
 
@@ -160,7 +164,7 @@ class Masks:
         else:
             if name == ".git" and self._layout.lets_write(path) and path not in self._layout.write:
                 self._repositories.add(path)
-            if not status.st_mode & stat.S_IROTH and self._is_the_systems(path):
+            if not status.st_mode & stat.S_IROTH and self._is_system_file(path):
                 self._system_files.add(path)  # root needs no capability to read what it owns
             return stat.S_ISDIR(status.st_mode)
         return False
@@ -179,17 +183,18 @@ class Masks:
         return secret is not None and os.path.samestat(secret, status)
 
     def _leads_outside(self, path: str, status: os.stat_result) -> bool:
-        """A read-only mount stops no use of a socket or a named pipe."""
+        """Whether a file is a socket or a named pipe through which a command could reach a process outside."""
         return stat.S_ISSOCK(status.st_mode) or (stat.S_ISFIFO(status.st_mode) and not self._layout.lets_write(path))
 
     def _is_in_a_tree(self, path: str) -> bool:
         return any(within(path, tree) for tree in self._trees)
 
-    def _is_the_systems(self, path: str) -> bool:
+    def _is_system_file(self, path: str) -> bool:
         is_in_scope = any(within(path, root) for root in self._layout.scope)
         return self._spec.isolated and within(path, "/etc") and not is_in_scope
 
     def _hide(self, path: str, status: os.stat_result) -> None:
+        """Mask a secret. For a link, its target becomes a secret instead."""
         if stat.S_ISLNK(status.st_mode):
             self._pin_links(path)
             real = os.path.realpath(path)  # if it is missing, it will be a secret once it is there
@@ -213,10 +218,10 @@ class Masks:
         for name in known.PUBLIC_SETTINGS:
             self._view.show_setting(f"{self._settings}/{name}")
 
-    def _hold(self, path: str) -> None:
+    def _make_read_only(self, path: str) -> None:
         self._pin_links(path)
         if self._layout.lets_write(real := os.path.realpath(path)):
-            self._view.hold(real)
+            self._view.make_read_only(real)
             self._pin_above(real)
 
     def _pin_links(self, path: str) -> None:
@@ -232,6 +237,6 @@ class Masks:
 
 
 def _secrets_in_home(home: str) -> list[str]:
-    """The known places in a home folder, less those whose first folder it lacks. Most users are the system's own."""
-    present = {entry.name for entry in entries(home)}
+    """The known places in a home folder, less those whose first folder it lacks, which for most users is all."""
+    present = {entry.name for entry in scan_folder(home)}
     return [f"{home}/{path}" for path in known.IN_HOME if path.partition("/")[0] in present]

@@ -16,7 +16,7 @@ _OWN_LOOPBACK = ("localhost", "127.0.0.1")
 _HOP_HEADERS = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization")
 _CLOUD_METADATA = ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")  # those that are not link-local
 
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+_StreamPair = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class ProxyRequest(NamedTuple):
@@ -49,14 +49,15 @@ def parse_request(head: bytes) -> ProxyRequest:
 
 
 def is_listed(host: str, port: int, listed: Iterable[str]) -> bool:
-    for name, listed_port in map(_split, listed):
+    """Whether a scope's `network` list permits this host and port."""
+    for name, listed_port in map(_host_and_port, listed):
         is_below = name.startswith("*.") and host.endswith(name[1:]) and not _is_address(host)
         if (host == name or is_below) and listed_port in (None, port):
             return True
     return False
 
 
-def _split(entry: str) -> tuple[str, int | None]:
+def _host_and_port(entry: str) -> tuple[str, int | None]:
     if _is_address(entry):
         return entry, None
     url = urlsplit(f"//{entry}")
@@ -91,7 +92,7 @@ class Proxy:
         log_refusal: Callable[[str, str], None],
     ) -> None:
         self._listed, self._new_socket, self._log_refusal = listed, new_socket, log_refusal
-        self._room = asyncio.Semaphore(_MAX_CONNECTIONS)
+        self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
         self._serving: asyncio.Task[None] | None = None
 
     async def start(self) -> dict[str, str]:
@@ -101,7 +102,7 @@ class Proxy:
         listener.listen(socket.SOMAXCONN)
         self._serving = asyncio.create_task(self._accept(listener))
         variables = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{listener.getsockname()[1]}")
-        if not any(_split(entry)[0] in (*_OWN_LOOPBACK, "::1") for entry in self._listed):
+        if not any(_host_and_port(entry)[0] in (*_OWN_LOOPBACK, "::1") for entry in self._listed):
             variables["no_proxy"] = "localhost,127.0.0.1,::1"
         return variables | {name.upper(): value for name, value in variables.items()}
 
@@ -112,11 +113,11 @@ class Proxy:
     async def _accept(self, listener: socket.socket) -> None:
         with listener:
             async with asyncio.TaskGroup() as clients:
-                while await self._room.acquire():
+                while await self._slots.acquire():
                     try:
                         client, _ = await asyncio.get_running_loop().sock_accept(listener)
                     except OSError:  # the host is out of descriptors for now
-                        self._room.release()
+                        self._slots.release()
                         await asyncio.sleep(1)
                     else:
                         clients.create_task(self._serve(client))
@@ -124,7 +125,7 @@ class Proxy:
     async def _serve(self, client: socket.socket) -> None:
         with suppress(OSError, RuntimeError):  # uvloop raises the second for a connection that has closed
             await self._answer(*await asyncio.open_connection(sock=client))
-        self._room.release()
+        self._slots.release()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
@@ -148,7 +149,7 @@ class Proxy:
         finally:
             writer.close()
 
-    async def _connect(self, request: ProxyRequest) -> Streams:
+    async def _connect(self, request: ProxyRequest) -> _StreamPair:
         host, port, _ = request
         try:
             addresses = await self._permitted_addresses(host, port)
@@ -163,7 +164,7 @@ class Proxy:
         return await asyncio.open_connection(addresses[-1], port)
 
     async def _permitted_addresses(self, host: str, port: int) -> list[str]:
-        """The addresses that are checked are the ones dialled, so a second look-up cannot give another."""
+        """The addresses to dial for a listed host. They are checked here, so no second look-up can give another."""
         if not is_listed(host, port, self._listed):
             raise _RefusedError(f"{host}:{port} is not in this caller's `network` list in host.yaml")
         if _is_address(host):
@@ -174,8 +175,8 @@ class Proxy:
             raise _RefusedError(f"{host} resolves to {local}, which is local. To allow that, list the address itself")
         return addresses
 
-    async def _connect_inside(self, port: int) -> Streams | None:
-        """A server of the sandbox's own, for which clients come here when the list names the host's loopback."""
+    async def _connect_inside(self, port: int) -> _StreamPair | None:
+        """Connect to the sandbox's own loopback, which clients ask the proxy for when the list names the host's."""
         with await self._new_socket() as inside, suppress(OSError):
             await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
             return await asyncio.open_connection(sock=inside.dup())
@@ -188,7 +189,7 @@ def _response(status: str, text: str) -> bytes:
     return head.encode() + body
 
 
-async def _relay(client: Streams, server: Streams) -> None:
+async def _relay(client: _StreamPair, server: _StreamPair) -> None:
     """Copy both ways until the server has finished."""
     upload = asyncio.create_task(_copy(client[0], server[1]))
     try:

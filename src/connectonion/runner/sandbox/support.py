@@ -30,7 +30,7 @@ _LANDLOCK_GAPS = {3: "truncation", 4: "TCP"}  # by the ABI that closed each
 
 
 class Support(NamedTuple):
-    """The walls that work here."""
+    """Which kinds of confinement work on this machine."""
 
     landlock: int = 0  # the ABI; 0 for none
     bubblewrap: str | None = None  # its path, if it works
@@ -53,6 +53,7 @@ class Support(NamedTuple):
         return f"landlock (files only: this kernel cannot stop {gaps})" if gaps else "landlock"
 
     def unmet_requirement(self, mode: str) -> str | None:
+        """Why a host with this `sandbox` setting must not start, or None."""
         if mode == "required" and not (self.landlock or self.bubblewrap):
             return f"host.yaml has `sandbox: required`, but this system has no Landlock, and {self.problem}"
         return None

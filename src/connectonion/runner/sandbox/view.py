@@ -18,6 +18,7 @@ from connectonion.runner.sandbox.layout import OWN_FOLDER, STAGE, Layout
 
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT = 1, 2, 4, 8, 32
 _BIND, _RECURSIVE, _PRIVATE = 1 << 12, 1 << 14, 1 << 18
+_DETACH, _NO_FOLLOW = 2, 8  # for umount2
 _GET_OWNING_NAMESPACE = 0xB701
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _BYTES_PER_INODE = 4096
@@ -31,7 +32,7 @@ class MountView:
         self._pinned: set[tuple[int, int]] = set()
         if layout.spec.isolated:
             self._finish_sandbox(layout)
-        # A mount that no path inside leads to, since another covers it.
+        # Masks are prepared on the stage: a mount that no path inside leads to, since an empty folder covers it.
         _mount("tmpfs", self.inside(STAGE), kind="tmpfs")
         self._stage = f"/proc/self/fd/{os.open(self.inside(STAGE), os.O_PATH)}"
         for name in ("empty", "settings"):
@@ -63,8 +64,7 @@ class MountView:
             with suppress(FileNotFoundError):
                 os.unlink(shown)
 
-    def hold(self, path: str) -> None:
-        """Make a file or folder read-only."""
+    def make_read_only(self, path: str) -> None:
         with self._uncovered(path) as target:
             if target and not os.statvfs(target).f_flag & _READ_ONLY:
                 self._cover(target, target)
@@ -72,11 +72,13 @@ class MountView:
     def pin(self, path: str, *, is_real: bool = True) -> None:
         """Keep a folder or link from being renamed or removed, which the kernel refuses for a mount point.
 
-        It is mounted on in a copy that the sandbox cannot see, so files still move in and out of it.
+        The mount is made on a copy that the sandbox cannot see, so files can still be moved in and out of the folder.
         """
         with self._uncovered(path) if is_real else self._opened(path) as target:
-            status = os.stat(target) if target else None
-            if target and status and (identity := (status.st_dev, status.st_ino)) not in self._pinned:
+            if target is None:
+                return
+            status = os.stat(target)
+            if (identity := (status.st_dev, status.st_ino)) not in self._pinned:
                 copy = self._staged(target)
                 with _descriptor(copy) as point:
                     _bind(f"{self._stage}/{'empty' if os.path.isdir(target) else 'null'}", point)
@@ -88,8 +90,11 @@ class MountView:
         with _descriptor(copy) as staged:
             _restrict(staged)
             _bind(staged, target)
-        checked(libc.umount2(os.fsencode(copy), 2 | 8))  # lazily, and not through a link
-        (os.rmdir if os.path.isdir(copy) else os.unlink)(copy)
+        checked(libc.umount2(os.fsencode(copy), _DETACH | _NO_FOLLOW))
+        if os.path.isdir(copy):
+            os.rmdir(copy)
+        else:
+            os.unlink(copy)
 
     def _staged(self, source: str) -> str:
         """Mount a file or folder at a new place on the stage."""
@@ -110,10 +115,11 @@ class MountView:
                 yield target if target and real and os.path.samestat(real, os.stat(target)) else None
             except FileNotFoundError:
                 if real and (now := lstat(path)) and os.path.samestat(real, now):
-                    raise  # it was not the file's removal that failed the mount
+                    raise  # the file is still there, so the mount failed for another reason
 
     @contextmanager
     def _opened(self, path: str) -> Iterator[str | None]:
+        """A name for the sandbox's file at a path, or None if it has none."""
         with ExitStack() as stack:
             target = None
             # The sandbox has fewer rights than this process, so it cannot reach such a file either.
@@ -172,6 +178,7 @@ def _bind(source: str, target: str) -> None:
 
 
 def _restrict(point: str, flags: int = _READ_ONLY) -> None:
+    """Add flags to a mount."""
     kept = os.statvfs(point).f_flag & (_NO_SUID | _NO_DEVICES | _NO_EXEC)  # the kernel refuses to drop these
     _mount(None, point, _REMOUNT | _BIND | kept | flags)
 

@@ -44,7 +44,7 @@ class _Git(Program):
     """One of git's commands. It runs in the repository that was checked, with no helper program and no write."""
 
     def check_files(self, request: GuardRequest, names: Sequence[str]) -> None:
-        """git moves to the top of the working tree, and opens some options' files from there."""
+        """Check each file from the working folder and from the top of the working tree, to which git moves."""
         if names:
             request.reads(*names)
             at_top(request).reads(*names)
@@ -77,7 +77,7 @@ def _after_own_options(request: GuardRequest) -> tuple[GuardRequest, list[str]]:
 
 
 def _check_scope(request: GuardRequest) -> None:
-    """git shows the whole working tree and its history, from whichever folder it is run."""
+    """Require the whole working tree and its history to be in scope, since git shows them from any folder."""
     if request.scope.read is not None:
         request.lists_below(at_top(request).cwd, *history_folders(real_cwd(request), request.scope.reads_all_of))
 

@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from connectonion.core.text import printable
 from connectonion.gate.guards.request import Unsafe
-from connectonion.gate.secrets.resolve import prefixes
-from connectonion.gate.secrets.rules import entries
+from connectonion.gate.secrets.resolve import prefixes, scan_folder
 
 _SYSTEM_FILES = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
 _MAX_FILES = 1_000
@@ -39,7 +38,7 @@ _ALWAYS = {
     "grep.fallbackToNoIndex": "false",
     **{f"gpg.{kind}program": "false" for kind in ("", "openpgp.", "x509.", "ssh.")},
 }
-# These would print an override as the user's own setting. All that they can start is the index's monitor.
+# These commands would print an override as if it were the user's own setting, so they get only those that they need.
 _PRINTS_SETTINGS = {"config": [], "rev-parse": ["-c", "core.fsmonitor="]}
 # What takes the place of a driver's settings, by the section and the key that name a program.
 _NO_FILTER = {"clean": "", "smudge": "", "process": "", "required": "false"}
@@ -74,6 +73,7 @@ class Setting(NamedTuple):
 
 
 def work_tree(real_cwd: str) -> str | None:
+    """The top of the working tree that a real folder is in, or None."""
     return next((folder or "/" for folder in (*prefixes(real_cwd), "") if _has_repository(folder)), None)
 
 
@@ -82,13 +82,13 @@ def _has_repository(folder: str) -> bool:
 
 
 def git_folder(top: str) -> str:
-    """A linked working tree or a submodule has a file that says where it is."""
+    """A working tree's git folder. In a linked working tree or a submodule, `.git` is a file that names it."""
     own = f"{top}/.git"
     return own if os.path.isdir(own) else os.path.join(top, _text(own).removeprefix("gitdir:").strip())
 
 
 def owners_files(home: str, executable: str | None) -> list[str]:
-    """The settings that apply in every repository. A git that is not the system's has its own `etc`."""
+    """The files of settings that apply in every repository. A git that is not the system's has its own `etc`."""
     prefix = os.path.dirname(os.path.dirname(os.path.realpath(executable or "/usr/bin/git")))
     config_home = os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
     return [*_SYSTEM_FILES, f"{prefix}/etc/gitconfig", f"{home}/.gitconfig", f"{config_home}/git/config"]
@@ -127,7 +127,7 @@ def overrides(settings: list[Setting], command: str) -> list[str]:
 
 
 def masking_logins(settings: list[Setting]) -> dict[str, str]:
-    """Variables under which git prints a remote's URL with `***` for its login. An argv would show in `ps`."""
+    """Variables under which git prints `***` for the login in a remote's URL. Options would show it in `ps`."""
     urls = sorted({s.value for s in settings if s.section == "remote" and _LOGIN_IN_URL.search(s.value)})
     env = {"GIT_CONFIG_COUNT": str(len(urls))} if urls else {}
     for number, url in enumerate(urls):
@@ -182,7 +182,7 @@ def _repository_files(real_cwd: str) -> Iterator[str]:
 
 
 def _submodule_files(folder: str) -> Iterator[str]:
-    for entry in entries(folder):
+    for entry in scan_folder(folder):
         if os.path.isfile(f"{entry.path}/config"):
             yield f"{entry.path}/config"
             yield from _submodule_files(f"{entry.path}/modules")
@@ -202,7 +202,7 @@ def _text(path: str) -> str:
 
 @lru_cache(maxsize=64)
 def _parse_settings(text: str, origin: str) -> tuple[Setting, ...]:
-    """Raises Unsafe for a file that git would not read either, or might read otherwise."""
+    """The settings in one file. Raises Unsafe for a file that git would not read either, or might read otherwise."""
     text = text.removeprefix("\ufeff").replace("\r\n", "\n") + "\n"
     settings, header, position = [], "", 0
     while position < len(text):
@@ -233,7 +233,7 @@ def index_entries(git_folder: str, id_bytes: int) -> Iterator[tuple[str, bytes]]
 
     Raises one of INDEX_ERRORS if the index is damaged, or is split or sparse and so does not list every file.
     """
-    if any(entry.name.startswith("sharedindex.") for entry in entries(git_folder)):
+    if any(entry.name.startswith("sharedindex.") for entry in scan_folder(git_folder)):
         raise ValueError("a split index")
     with open(f"{git_folder}/index", "rb") as file:
         data = file.read(min(os.fstat(file.fileno()).st_size, _MAX_INDEX_BYTES))  # past that, it reads as damaged

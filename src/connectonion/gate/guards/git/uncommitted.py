@@ -24,7 +24,7 @@ from connectonion.gate.guards.request import FolderWalk, GuardRequest, unsafe
 from connectonion.gate.secrets import SecretError, secret_error
 from connectonion.gate.secrets.known import all_but
 from connectonion.gate.secrets.resolve import lstat, within
-from connectonion.gate.secrets.rules import Rules, fold
+from connectonion.gate.secrets.rules import SecretRules, fold
 from connectonion.shell.expand import may_take_long
 
 _MOST_NAMED = 60  # past this many secrets in the index, the globs are fewer
@@ -49,7 +49,7 @@ def at_top(request: GuardRequest) -> GuardRequest:
 
 
 def _seen_from(request: GuardRequest, path: str) -> GuardRequest:
-    """git keeps the meaning of a relative path when it moves, but /proc/self/cwd moves with it."""
+    """The request in which to resolve a path. git moves to the top, and an absolute /proc/self/cwd moves with it."""
     return at_top(request) if os.path.isabs(path) else request
 
 
@@ -58,7 +58,7 @@ def _exists(request: GuardRequest, path: str) -> bool:
 
 
 def check_staged(request: GuardRequest, words: list[str]) -> None:
-    """`:PATH`, `:2:PATH` and an object id name a file's staged contents, alone or at either end of a range."""
+    """Refuse a word that names a secret's staged contents: `:PATH`, `:2:PATH` or an id, alone or in a range."""
     ids = tuple(found for word in words for found in _OBJECT_ID.findall(word.lower()))
     if ids:
         for path, staged_ids in (_tracked_secrets(request) or {}).items():
@@ -97,9 +97,9 @@ def _tracked_secrets(request: GuardRequest) -> dict[str, list[str]] | None:
 
 @lru_cache(maxsize=8)
 def _suspects_in_index(
-    top: str, version: object, id_bytes: int, rules: Rules, places: frozenset[str]
+    top: str, version: object, id_bytes: int, rules: SecretRules, places: frozenset[str]
 ) -> dict[str, list[str]] | None:
-    """Kept for each `version` of the index, since reading a large one takes half as long as a diff."""
+    """The index's paths that match a secret's rule, with their ids. It is slow, so it is kept for each `version`."""
 
     def is_secret(folder: str, name: str) -> bool:
         if is_secret_folder(folder) or rules.is_secret_name(folder, name) or fold(f"{folder}/{name}") in folded:
@@ -122,18 +122,19 @@ def _suspects_in_index(
 
 
 def check_none_tracked(request: GuardRequest) -> None:
-    """For `git status -v`, which prints the whole staged diff whatever the pathspecs say."""
+    """Refuse `git status -v` while a secret is tracked: it prints the whole staged diff whatever the pathspecs say."""
     tracked = _tracked_secrets(request)
     if tracked is None:
         raise unsafe("--verbose", "prints a diff that cannot be checked for secrets here; use git diff --cached")
-    for path in tracked:
-        raise SecretError(f"git tracks the secret `{printable(path)}`, which -v could print; use git diff --cached")
+    if tracked:
+        path = printable(min(tracked))
+        raise SecretError(f"git tracks the secret `{path}`, which -v could print; use git diff --cached")
 
 
 def excluding_secrets(request: GuardRequest, *, beyond_index: bool = False) -> list[str]:
     """Pathspecs that leave out every secret that git could show.
 
-    git tries each pathspec on each file, so a glob for every kind of secret makes a large diff five times slower.
+    git tries each pathspec on each file, so a glob for every kind of secret makes a large diff much slower.
     Unless git will look at files `beyond_index`, the few secrets that the index holds are named instead.
     """
     secrets, top = request.secrets, at_top(request).cwd
@@ -157,7 +158,7 @@ def _literals(paths: Iterable[str]) -> list[str]:
 
 
 def grep_words(request: GuardRequest, arguments: Arguments) -> list[str]:
-    """git grep's operands are a pattern, unless an option gave one, then revisions, then paths."""
+    """The words for `git grep`. Its operands are a pattern, unless an option gave one, then revisions, then paths."""
     for name in arguments.values("-f"):  # with no pattern in it, git would take the first pathspec for one
         for seen_from in (request, at_top(request)):
             if seen_from.resolve(name).status and not seen_from.checkable_contents(name).strip("\r\n"):
@@ -182,6 +183,7 @@ def _all_but_host_yaml() -> list[str]:
 
 
 def diff_words(request: GuardRequest, arguments: Arguments) -> list[str]:
+    """The words for `git diff`, with pathspecs that leave out secrets wherever it could show uncommitted ones."""
     operands = arguments.operands
     if arguments.has("--ignore-missing"):
         raise unsafe("--ignore-missing", "would also ignore the pathspecs that leave out secrets")
@@ -258,5 +260,5 @@ def _check_pair(request: GuardRequest, operands: list[str]) -> None:
     folders_compared(request, operands[0], operands[1])
     walk = FolderWalk(request)
     for folder in operands[:2]:
-        for path in walk.secrets(folder, follow=False):  # git has no option that would leave it out
-            raise secret_error(f"{folder}/{path}")
+        if secrets := walk.secrets(folder, follow=False):  # git has no option that would leave them out
+            raise secret_error(f"{folder}/{min(secrets)}")

@@ -12,7 +12,7 @@ import pytest
 from connectonion import address, connect_group
 from connectonion.client.call import CallHandle, new_request
 from connectonion.protocol import files
-from connectonion.protocol.files import END, Entry
+from connectonion.protocol.files import END, FileEntry
 from support.hosts import CO, Host, wait_for
 from support.proxy import Proxy
 from support.trees import contents, plant
@@ -183,7 +183,7 @@ def test_a_dishonest_caller_stays_in_the_scope(host, there):
         return CallHandle(remote._connector, request, stdin=stream).wait()
 
     def file(name):
-        return Entry(name, False, 0o644, 0).record() + b"".join(files.content_records([b"new"]))
+        return FileEntry(name, False, 0o644, 0).record() + b"".join(files.content_records([b"new"]))
 
     for args in (
         {"names": ["../f"]},
@@ -198,7 +198,7 @@ def test_a_dishonest_caller_stays_in_the_scope(host, there):
     assert "not a file's name" in upload(file("../../f") + END).error
     assert "cut short" in upload(file("f")[:-1]).error
     assert contents(real) == {}
-    hidden = Entry("f", True, 0o755, 0).record() + file(".env") + file(".GIT") + END + END
+    hidden = FileEntry("f", True, 0o755, 0).record() + file(".env") + file(".GIT") + END + END
     assert upload(hidden).stderr.count(b"left out 1") == 2
     assert contents(real) == {"f": None}
 
@@ -240,7 +240,7 @@ def test_a_dishonest_host(start_host, tmp_path):
     host = start_host(script=script + "host(Agent('box'), port=PORT, bind='127.0.0.1')")
     plant(tmp_path, {"to": None})
     for name in ("../escaped", ".bashrc", "\x1b[2J"):
-        entry = Entry(name, False, 0o644, 0).record()
+        entry = FileEntry(name, False, 0o644, 0).record()
         plant(host.project, {"stream": entry + b"".join(files.content_records([b"x"])) + END})
         done = host.co("cp", f"{host.address}:asked", ".", cwd=tmp_path / "to")
         assert (done.returncode, done.err.rstrip().isprintable(), contents(tmp_path)) == (1, True, {"to": None})

@@ -159,6 +159,24 @@ def test_twenty_first_calls_start_one_process_which_holds_nothing_and_leaves_wit
     wait_for(lambda: not is_alive(pid), "the process to leave")
 
 
+def test_a_scripts_calls_share_its_pipe_and_leave_no_thread_or_descriptor_behind(user):
+    def counts():
+        return [len(os.listdir(f"/proc/{pid}/{kind}")) for kind in ("task", "fd")]
+
+    user.ping()
+    [pid] = user.processes()
+    threads, descriptors = counts()
+    script = 'for n in $(seq 20); do "$0" "$@" echo $n; done; for n in $(seq 20); do "$0" "$@" "$SLOW" & done; wait'
+    assert user.call("box", wrapper=["sh", "-c", script], env={"SLOW": "sh -c 'sleep 0.2'"}) == (
+        0,
+        b"".join(b"%d\n" % n for n in range(1, 21)),
+        b"",
+    )
+    wait_for(lambda: counts()[0] <= threads + 2 and counts()[1] <= descriptors, "the calls to be forgotten")
+    user.ping()
+    assert user.proxy.connections == 1
+
+
 def test_the_process_leaves_when_idle(user):
     brief = "from connectonion.client import pool; pool.IDLE_SECONDS = 0.5; from connectonion.cli.launcher import main"
     done = subprocess.run([sys.executable, "-c", f"{brief}; main()", "call", "box", "echo hi"], **PIPES)

@@ -9,7 +9,7 @@ import pytest
 
 from connectonion.core.errors import ConnectOnionError, ProtocolError, UserError
 from connectonion.protocol import files
-from connectonion.protocol.files import END, Entry
+from connectonion.protocol.files import END, FileEntry
 from connectonion.tools.scoped import AccessError, NoSecrets, OpenScope
 from connectonion.tools.transfer import Receiver, Sender, name_of, writing_below
 from support.trees import contents, plant
@@ -18,11 +18,11 @@ SCALE = int(os.environ.get("FUZZ_SCALE", 1))
 
 
 def file(name, data=b"new", mode=0o644):
-    return Entry(name, False, mode, 0).record() + b"".join(files.content_records([data]))
+    return FileEntry(name, False, mode, 0).record() + b"".join(files.content_records([data]))
 
 
 def folder(name, *inside):
-    return Entry(name, True, 0o755, 0).record() + b"".join(inside) + END
+    return FileEntry(name, True, 0o755, 0).record() + b"".join(inside) + END
 
 
 def receive(root, target, names, pieces, *, recursive=True, may_be_glob=False):
@@ -123,7 +123,7 @@ def test_depth_has_one_limit_at_both_ends(tmp_path):
     with pytest.raises(UserError, match="folders deep"):
         list(sender(tmp_path, "to").stream())
     with pytest.raises(ProtocolError, match="folders deep"):
-        receive(tmp_path, "to", ["d"], [Entry("d", True, 0o755, 0).record()] * 1000)
+        receive(tmp_path, "to", ["d"], [FileEntry("d", True, 0o755, 0).record()] * 1000)
 
 
 OUTSIDE = {"outside/victim": "safe", "to/asked": None, "to/other": "safe", "to/.hidden.log": "safe"}

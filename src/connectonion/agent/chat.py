@@ -12,7 +12,7 @@ from connectonion.core.images import Image, replace_images
 from connectonion.core.text import shortened
 
 # In the form of OpenAI's Chat Completions. A key that starts with `_` is our own, and is never sent as it is.
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 
 RESULT_CHARS = 20_000  # of a tool's result, as the model is shown it
 _FILE_CHARS = 100_000
@@ -30,7 +30,12 @@ class Chat:
     """A conversation with the model: its messages so far, and the calls that were approved for it."""
 
     def __init__(
-        self, id: str, caller: str = "", messages: Iterable[Message] = (), turn: int = 0, approved: Iterable[str] = ()
+        self,
+        id: str,
+        caller: str = "",
+        messages: Iterable[ChatMessage] = (),
+        turn: int = 0,
+        approved: Iterable[str] = (),
     ) -> None:
         self.id, self.caller, self.turn = id, caller, turn
         self.messages = list(messages)
@@ -47,7 +52,7 @@ def encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-def user_message(prompt: object, images: object = None, files: object = None) -> Message:
+def user_message(prompt: object, images: object = None, files: object = None) -> ChatMessage:
     """A prompt with its attachments, as a caller sent them. Raises UsageError."""
     if not isinstance(prompt, str) or not prompt.strip():
         raise UsageError("prompt required")
@@ -67,13 +72,13 @@ def user_message(prompt: object, images: object = None, files: object = None) ->
     return with_images(text, list(map(str, urls))) | {"_prompt": True}
 
 
-def with_images(text: str, urls: Sequence[str]) -> Message:
+def with_images(text: str, urls: Sequence[str]) -> ChatMessage:
     """A user's message of this text and these images."""
     parts = [{"type": "text", "text": text}, *({"type": "image_url", "image_url": {"url": url}} for url in urls)]
     return {"role": "user", "content": parts if urls else text}
 
 
-def text_of(message: Message) -> str:
+def text_of(message: ChatMessage) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content).strip()
 
@@ -91,7 +96,7 @@ def split_images(text: str) -> tuple[str, list[str]]:
     return replace_images(text.encode(), take).decode(), urls
 
 
-def make_room(messages: list[Message], chars: int = _HISTORY_CHARS, images: int = _HISTORY_IMAGES) -> None:
+def make_room(messages: list[ChatMessage], chars: int = _HISTORY_CHARS, images: int = _HISTORY_IMAGES) -> None:
     """Trim a history: first old images, then the oldest turns, and last the oldest results of this turn."""
     forget_images(messages, keep=images)
     sizes = list(map(_size, messages))
@@ -106,7 +111,7 @@ def make_room(messages: list[Message], chars: int = _HISTORY_CHARS, images: int 
             message["content"] = _FORGOTTEN
 
 
-def halved(messages: list[Message]) -> list[Message]:
+def halved(messages: list[ChatMessage]) -> list[ChatMessage]:
     """A copy of a history, trimmed to half of its text and of its images where that can be done."""
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     shorter = copy.deepcopy(messages)
@@ -114,11 +119,11 @@ def halved(messages: list[Message]) -> list[Message]:
     return shorter
 
 
-def _size(message: Message) -> int:
+def _size(message: ChatMessage) -> int:
     return len(text_of(message)) + len(str(message.get("tool_calls", "")))
 
 
-def forget_images(messages: Sequence[Message], *, keep: int = 0, why: str = _FORGOTTEN) -> None:
+def forget_images(messages: Sequence[ChatMessage], *, keep: int = 0, why: str = _FORGOTTEN) -> None:
     """Replace each image with a note, except the newest `keep`, as far as those fit `_HISTORY_IMAGE_CHARS`."""
     room = _HISTORY_IMAGE_CHARS
     for message in reversed(messages):

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from connectonion import address
 from connectonion.agent import terminal
-from connectonion.agent.chat import Chat, Message
+from connectonion.agent.chat import Chat, ChatMessage
 from connectonion.agent.config import AgentConfig
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
@@ -42,7 +42,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     return asyncio.run(work)
 
 
-async def local_turn(agent: AgentConfig, chat: Chat, prompt: Message, max_iterations: int | None) -> str:
+async def local_turn(agent: AgentConfig, chat: Chat, prompt: ChatMessage, max_iterations: int | None) -> str:
     """Run one turn in the project around the working directory, and return its answer."""
     project = store.find_project()
     gate = Gate(project or os.getcwd(), agent.tools)

@@ -10,7 +10,7 @@ from typing import Any
 
 from connectonion.agent.chat import (
     Chat,
-    Message,
+    ChatMessage,
     current_chat,
     encodable,
     forget_images,
@@ -45,7 +45,7 @@ class Loop:
         self._agent, self._model, self._toolbox, self._chat, self._emit = agent, model, toolbox, chat, emit
         self._tool_names: dict[str, str] = {}  # by the name that the model knows
 
-    async def run(self, prompt: Message, max_iterations: int | None = None) -> str:
+    async def run(self, prompt: ChatMessage, max_iterations: int | None = None) -> str:
         """Returns the answer. However the turn ends, it leaves a history that a model will accept."""
         chat = self._chat
         chat.turn += 1
@@ -164,7 +164,7 @@ class Loop:
         self._emit(event)
 
 
-def _history_to_retry(history: list[Message], error: ModelError) -> list[Message]:
+def _history_to_retry(history: list[ChatMessage], error: ModelError) -> list[ChatMessage]:
     """The history without what the provider refused, or the same history if that would not help."""
     if isinstance(error, ContextOverflowError):
         return halved(history)
@@ -175,7 +175,7 @@ def _history_to_retry(history: list[Message], error: ModelError) -> list[Message
     return history
 
 
-def _tool_message(call: ToolCall, result: ToolResult) -> Message:
+def _tool_message(call: ToolCall, result: ToolResult) -> ChatMessage:
     text = encodable(result.text)
     return {"role": "tool", "tool_call_id": call.id, "content": text, "_failed": result.failed}
 

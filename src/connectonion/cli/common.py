@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from connectonion.cli.signals import leave_on_signals as leave_on_signals
 from connectonion.core.errors import UsageError
 from connectonion.core.text import parse_duration, printable
 

@@ -202,9 +202,10 @@ class _HangUps:
 
     def watch(self, events: dict[int, int], callback: Callable[[], None]) -> None:
         """Call `callback` for as long as one of the descriptors is ready, and has not been forgotten."""
-        for fd, mask in events.items():
-            self._callbacks[fd] = callback
-            self._epoll.register(fd, mask)
+        with self._lock:
+            for fd, mask in events.items():
+                self._epoll.register(fd, mask)
+                self._callbacks[fd] = callback
 
     def forget(self, events: dict[int, int]) -> None:
         """Once this has returned, no callback for them runs on another thread."""

@@ -41,7 +41,7 @@ class FileWithdrawn(ProtocolError):
     """The sender could not read the whole file. The stream goes on with the next entry."""
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     """A file or a folder. Only an outermost folder may have an empty name, which stands for its contents."""
 
     name: str
@@ -96,7 +96,7 @@ class StreamReader:
         self._unread = memoryview(b"")
         self._depth = 0
 
-    def next_entry(self) -> Entry | None:
+    def next_entry(self) -> FileEntry | None:
         """The next entry of the open folder, or None at its end. After a file, read all of its `content`."""
         kind, size = self._head()
         if (kind, size, self._depth, self.total) == (_TOTAL, 8, 0, None):
@@ -118,7 +118,7 @@ class StreamReader:
             self._depth += 1
             if self._depth > DEEPEST:
                 raise _malformed(f"it is over {DEEPEST} folders deep")
-        return Entry(name, kind == _FOLDER, mode & 0o777, seconds * 10**9 + nanoseconds)
+        return FileEntry(name, kind == _FOLDER, mode & 0o777, seconds * 10**9 + nanoseconds)
 
     def content(self) -> Iterator[memoryview]:
         """The bytes of the file that was just named. They are known to be right only once this has ended."""
@@ -136,7 +136,7 @@ class StreamReader:
         if self._take(size) != digest.digest():
             raise ProtocolError("a file does not match its digest, so it was not kept. Try again.")
 
-    def skip(self, entry: Entry) -> None:
+    def skip(self, entry: FileEntry) -> None:
         """Pass over the entry that was just named, with all that it holds."""
         if entry.is_folder:
             for inner in iter(self.next_entry, None):

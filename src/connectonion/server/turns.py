@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Literal
 
-from connectonion.agent.chat import Message, encodable, text_of, user_message
+from connectonion.agent.chat import ChatMessage, encodable, text_of, user_message
 from connectonion.agent.toolbox import Answer, Approver
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
@@ -124,7 +124,7 @@ class Turn(Job[TurnRouter]):
 
     gets_grace = False
 
-    def __init__(self, host: HostState, caller: Caller, chat_id: str, input_id: str, prompt: Message) -> None:
+    def __init__(self, host: HostState, caller: Caller, chat_id: str, input_id: str, prompt: ChatMessage) -> None:
         super().__init__(caller, (Turn, caller.address, chat_id))
         self.chat_id, self.input_id = chat_id, input_id
         self.request: Frame | None = None  # the open question or approval: the only event that may be large

@@ -18,7 +18,7 @@ from connectonion.core.result import Outcome
 from connectonion.core.text import printable
 from connectonion.gate.secrets import SecretError, Secrets
 from connectonion.protocol import files
-from connectonion.protocol.files import Entry, FileWithdrawn, StreamReader
+from connectonion.protocol.files import FileEntry, FileWithdrawn, StreamReader
 from connectonion.tools import scoped
 from connectonion.tools.scoped import AccessError, Bounds, Folder, NoSecrets, OpenScope
 
@@ -174,7 +174,7 @@ class Sender:
         if len(self._open_folders) >= files.DEEPEST:
             raise UserError(f"`{printable(folder.prefix[:300])}...` is over {files.DEEPEST} folders deep")
         self._open_folders.append((status.st_dev, status.st_ino))
-        yield Entry(name, True, status.st_mode, status.st_mtime_ns).record()
+        yield FileEntry(name, True, status.st_mode, status.st_mtime_ns).record()
         yield from self._inside(scope, folder, folder.entries())
         yield files.END
         self._open_folders.pop()
@@ -228,7 +228,7 @@ class Sender:
         self._first_unreadable = self._first_unreadable or message
 
     def _file(self, fd: int, status: os.stat_result, name: str, path: str) -> Iterator[bytes]:
-        yield Entry(name, False, status.st_mode, status.st_mtime_ns).record()
+        yield FileEntry(name, False, status.st_mode, status.st_mtime_ns).record()
         if self._only_measures:
             self.tally.size += status.st_size
             return
@@ -299,7 +299,7 @@ class Receiver:
         if expected and not (self._may_be_glob and _is_pattern(self._names[0])):
             raise ProtocolError(f"the other end did not send `{printable(min(expected))}`")
 
-    def _write(self, reader: StreamReader, entry: Entry, parent: Folder | None, path: str) -> None:
+    def _write(self, reader: StreamReader, entry: FileEntry, parent: Folder | None, path: str) -> None:
         """Write one entry, in an open folder or else by its path."""
         if self._why_refused and (why := self._why_refused(f"{path}/" if entry.is_folder else path)):
             raise AccessError(path, why)
@@ -321,7 +321,7 @@ class Receiver:
         except OSError as error:
             raise UserError(f"cannot write `{printable(path)}`: {error.strerror}. It was left as it was.") from None
 
-    def _fill_folder(self, reader: StreamReader, entry: Entry, folder: Folder) -> None:
+    def _fill_folder(self, reader: StreamReader, entry: FileEntry, folder: Folder) -> None:
         for inner in iter(reader.next_entry, None):
             path = folder.path_of(inner.name)
             try:
@@ -335,7 +335,7 @@ class Receiver:
             with suppress(PermissionError):  # another user's folder
                 os.utime(folder.fileno(), ns=(entry.modified_ns, entry.modified_ns))
 
-    def _fill_file(self, reader: StreamReader, entry: Entry, replacing: AbstractContextManager[BinaryIO]) -> None:
+    def _fill_file(self, reader: StreamReader, entry: FileEntry, replacing: AbstractContextManager[BinaryIO]) -> None:
         with suppress(FileWithdrawn), replacing as file:  # the sender reports that failure
             for part in reader.content():
                 file.write(part)

@@ -8,7 +8,7 @@ from typing import Any
 
 import anthropic
 
-from connectonion.agent.chat import Message, text_of
+from connectonion.agent.chat import ChatMessage, text_of
 from connectonion.agent.models import base
 from connectonion.agent.models.base import ModelError, ModelReply
 
@@ -36,7 +36,7 @@ class AnthropicModel:
         )
         self._messages = self._client.messages
 
-    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply:
+    async def complete(self, system: str, messages: Sequence[ChatMessage], tools: list[dict[str, Any]]) -> ModelReply:
         offered: list[Any] = [
             {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
             for tool in tools
@@ -63,7 +63,7 @@ class AnthropicModel:
         await self._client.close()
 
 
-def _turns(opening: object, messages: Sequence[Message]) -> tuple[list[Any], str]:
+def _turns(opening: object, messages: Sequence[ChatMessage]) -> tuple[list[Any], str]:
     """The turns to send, and a digest of all that precedes the reply.
 
     A thinking block is signed for exactly what came before it, and the API refuses it after any change there, such as
@@ -82,7 +82,7 @@ def _turns(opening: object, messages: Sequence[Message]) -> tuple[list[Any], str
     return turns, prefix.hexdigest()
 
 
-def _with_images_in_results(messages: Sequence[Message]) -> list[Message]:
+def _with_images_in_results(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Move each tool's images into its result. A message of text after a result tends to make Claude end its turn."""
     kept = [dict(message) for message in messages if message["role"] != "system" and "_from_calls" not in message]
     results = {message["tool_call_id"]: message for message in kept if message["role"] == "tool"}
@@ -96,7 +96,7 @@ def _parts(content: Any) -> list[Any]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
 
 
-def _blocks(message: Message) -> list[Any]:
+def _blocks(message: ChatMessage) -> list[Any]:
     content = message.get("content") or ""
     blocks = [_block(part) for part in _parts(content) if part.get("text", "-").strip()]  # empty text is an error
     if message["role"] == "tool":
@@ -115,7 +115,7 @@ def _block(part: dict[str, Any]) -> dict[str, Any]:
     return {"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}}
 
 
-def _reply(message: Any, history: Sequence[Message], prefix: str) -> ModelReply:
+def _reply(message: Any, history: Sequence[ChatMessage], prefix: str) -> ModelReply:
     blocks, usage = message.content, message.usage
     uses = [(block.id, block.name, block.input) for block in blocks if block.type == "tool_use"]
     text = "".join(block.text for block in blocks if block.type == "text").strip()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from connectonion.agent.chat import Message, encodable
+from connectonion.agent.chat import ChatMessage, encodable
 from connectonion.core.errors import UserError
 
 RETRIES = 3  # by the SDKs, which back off and follow Retry-After: on 408, 409, 429, 5xx and lost connections
@@ -45,7 +45,7 @@ class ModelReply(NamedTuple):
     usage: Mapping[str, int] | None = None
     verbatim: Mapping[str, Any] | None = None  # reasoning that the provider wants back; only its adapter reads it
 
-    def as_message(self) -> Message:
+    def as_message(self) -> ChatMessage:
         # Malformed arguments go back as {}, since some servers refuse a history that holds them.
         calls = [
             {
@@ -65,7 +65,9 @@ class Model(Protocol):
 
     name: str
 
-    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply: ...
+    async def complete(
+        self, system: str, messages: Sequence[ChatMessage], tools: list[dict[str, Any]]
+    ) -> ModelReply: ...
 
     async def close(self) -> None: ...
 
@@ -78,13 +80,13 @@ def callable_name(name: str) -> str:
     return re.sub(r"[^\w-]", "_", name[:55], flags=re.ASCII) + f"_{digest}"
 
 
-def chat_messages(system: str, messages: Sequence[Message]) -> list[Any]:
+def chat_messages(system: str, messages: Sequence[ChatMessage]) -> list[Any]:
     """The history behind the system prompt, without our own keys."""
     public = ({name: value for name, value in message.items() if name[0] != "_"} for message in messages)
     return [{"role": "system", "content": system}, *public]
 
 
-def tool_calls(raw: Iterable[tuple[object, object, object]], history: Sequence[Message]) -> list[ToolCall]:
+def tool_calls(raw: Iterable[tuple[object, object, object]], history: Sequence[ChatMessage]) -> list[ToolCall]:
     """A reply's calls, from each one's id, name and arguments.
 
     A missing or repeated id, which local servers send, is replaced, since results are paired with calls by id.

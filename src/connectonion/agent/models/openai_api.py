@@ -6,7 +6,7 @@ from typing import Any
 
 import openai
 
-from connectonion.agent.chat import Message, text_of
+from connectonion.agent.chat import ChatMessage, text_of
 from connectonion.agent.models import base
 from connectonion.agent.models.base import ModelError, ModelReply
 
@@ -28,7 +28,7 @@ class OpenAIModel:
         self._completions, self._responses = self._client.chat.completions, self._client.responses
         self.uses_responses = f".{self._client.base_url.host}".endswith(".api.openai.com")
 
-    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply:
+    async def complete(self, system: str, messages: Sequence[ChatMessage], tools: list[dict[str, Any]]) -> ModelReply:
         try:
             if not self.uses_responses:
                 try:
@@ -47,7 +47,7 @@ class OpenAIModel:
     async def close(self) -> None:
         await self._client.close()
 
-    async def _response(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply:
+    async def _response(self, system: str, messages: Sequence[ChatMessage], tools: list[dict[str, Any]]) -> ModelReply:
         # Strict is the default here, and would make every optional argument a required one.
         functions: list[Any] = [{"type": "function", "strict": False, **tool} for tool in tools]
         response = await self._responses.create(
@@ -75,7 +75,7 @@ class OpenAIModel:
         )
 
     async def _chat_completion(
-        self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]
+        self, system: str, messages: Sequence[ChatMessage], tools: list[dict[str, Any]]
     ) -> ModelReply:
         functions: list[Any] = [{"type": "function", "function": tool} for tool in tools]
         completion: Any = await self._completions.create(
@@ -94,7 +94,7 @@ class OpenAIModel:
         )
 
 
-def _input_items(messages: Sequence[Message]) -> Iterator[Any]:
+def _input_items(messages: Sequence[ChatMessage]) -> Iterator[Any]:
     """The history, as the Responses API takes it.
 
     Encrypted reasoning goes back only within its own turn. A later turn may have another model or key, which could not
@@ -122,7 +122,7 @@ def _input_part(part: dict[str, Any]) -> dict[str, Any]:
     return {"type": "input_text", "text": part["text"]}
 
 
-def _chat_messages(model: str, system: str, messages: Sequence[Message]) -> list[Any]:
+def _chat_messages(model: str, system: str, messages: Sequence[ChatMessage]) -> list[Any]:
     """The history for Chat Completions. A model's reasoning goes back to it alone, since others refuse the fields."""
     sent = base.chat_messages(system, messages)
     for message, public in zip(messages, sent[1:], strict=True):

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from connectonion.agent.chat import Message
+from connectonion.agent.chat import ChatMessage
 from connectonion.agent.config import AgentConfig
 from connectonion.agent.models.base import Model, ModelError, ModelReply, chat_messages, tool_calls
 from connectonion.config.settings import Settings
@@ -41,7 +41,7 @@ class CustomModel:
     def __init__(self, name: str, llm: Any) -> None:
         self.name, self._llm = name, llm
 
-    async def complete(self, system: str, messages: Sequence[Message], tools: list[dict[str, Any]]) -> ModelReply:
+    async def complete(self, system: str, messages: Sequence[ChatMessage], tools: list[dict[str, Any]]) -> ModelReply:
         try:
             reply = await in_thread(lambda: self._llm.complete(chat_messages(system, messages), tools=tools or None))
             reply = await reply if inspect.isawaitable(reply) else reply

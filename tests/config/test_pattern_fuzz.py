@@ -53,3 +53,5 @@ def test_a_star_in_a_deny_entry_matches_any_text(tmp_path):
             filled = [word.replace("*", rng.choice(["", "x", "x y", "\n", "*", "é/["])) for word in denied]
             assert not project.allows(shlex.join(["printf", *filled])), (denied, filled)
             assert project.allows(shlex.join(["printf", *filled[:-1], "other"])), (denied, filled)
+            if "?" in "".join(denied):  # it is only text
+                assert project.allows(shlex.join(["printf", *filled]).replace("?", "z")), (denied, filled)

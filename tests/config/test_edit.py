@@ -101,6 +101,11 @@ def test_any_deny_pattern_reads_back_as_itself():
             assert parse_pattern(str(pattern), deny=True) == pattern, text
 
 
+def test_a_word_that_ends_in_colon_star_reads_back_as_itself():
+    pattern = parse_pattern("Bash(deploy:*'')", deny=True)
+    assert not pattern.more and parse_pattern(str(pattern), deny=True) == pattern
+
+
 def test_the_templates_examples_stay_under_permissions(path):
     path.write_text(TEMPLATE)
     for entries in ([Entry("a")], []):

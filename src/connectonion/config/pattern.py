@@ -44,6 +44,8 @@ class Pattern(NamedTuple):
         if self.whole_line:
             return " ".join(self.words).replace(ANY_TEXT, "*")
         text = " ".join(map(_quoted, self.words))
+        if text.endswith(":*") and not self.more:
+            text += "''"  # without the quotes, it would read as the `:*` that stands for more words
         if _PREFIX.match(text):
             text = f"''{text}"  # without the quotes, a program named `a=b` would read as a variable
         return f"{text} *".lstrip() if self.more else text

@@ -112,7 +112,7 @@ def _codes():
     for name in ("OPEN", "TEXT", "BINARY", "CREDIT", "CLOSE"):
         yield f"bytes of packet {name}: {Packet(getattr(relay, name), 7, b'body').encode().hex()}"
     for name, is_folder in (("FILE", False), ("FOLDER", True)):
-        yield f"bytes of record {name}: {files.Entry('name', is_folder, 0o755, 1_500_000_000).record().hex()}"
+        yield f"bytes of record {name}: {files.FileEntry('name', is_folder, 0o755, 1_500_000_000).record().hex()}"
     data, digest = files.content_records([b"data"])
     for name, record in {"TOTAL": files.total_record(7), "DATA": data, "DIGEST": digest, "END": files.END}.items():
         yield f"bytes of record {name}: {record.hex()}"

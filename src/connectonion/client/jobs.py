@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from connectonion.client.call import CallHandle, Transport, checked_timeout, new_request, refuse_running_loop
-from connectonion.core.errors import USAGE, ConnectError, ErrorKind, UsageError
+from connectonion.client.call import CallHandle, Transport, answer_in, checked_timeout, new_request, refuse_running_loop
+from connectonion.core.errors import USAGE, ConnectError, ErrorKind, UsageError, UserError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome, exit_status
 from connectonion.protocol.channel import ClientChannel, Event
 from connectonion.protocol.messages import JOB, Request, job_name_problem
@@ -206,7 +206,23 @@ def list_call(transport: Transport) -> CallHandle:
     return CallHandle(transport, new_request("list", {}, _ANSWER_SECONDS, kind=JOB))
 
 
-def listed(transport: Transport, rows: list[dict[str, Any]]) -> list[RemoteJob]:
+def rows_in(result: ExecResult) -> list[dict[str, Any]]:
+    """The jobs that a `list_call` gave. Raises UserError."""
+    rows = answer_in(result)
+    if not isinstance(rows, list) or not all(map(_is_row, rows)):
+        raise UserError("the host's list of jobs is malformed")
+    return rows
+
+
+def _is_row(row: object) -> bool:
+    match row:
+        case {"id": str(name), "caller": str(), "state": str(), "exit_code": int() | None}:
+            return job_name_problem(name) is None
+    return False
+
+
+def listed(transport: Transport, result: ExecResult) -> list[RemoteJob]:
+    rows = rows_in(result)
     jobs = [RemoteJob(transport, row["id"], row["caller"]) for row in rows]
     for job, row in zip(jobs, rows, strict=True):
         job.state, job.exit_code = row["state"], row["exit_code"]

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Self
 
 from connectonion.address import Keys
-from connectonion.client.call import CallHandle, answer_in, new_request, refuse_running_loop
+from connectonion.client.call import CallHandle, new_request, refuse_running_loop
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult
@@ -152,13 +152,13 @@ class RemoteAgent(Closable):
         from connectonion.client import jobs
 
         refuse_running_loop("jobs")
-        return jobs.listed(self._connector, answer_in(jobs.list_call(self._connector).wait()))
+        return jobs.listed(self._connector, jobs.list_call(self._connector).wait())
 
     async def jobs_async(self) -> "list[RemoteJob]":
         """As `jobs`."""
         from connectonion.client import jobs
 
-        return jobs.listed(self._connector, answer_in(await jobs.list_call(self._connector).wait_async()))
+        return jobs.listed(self._connector, await jobs.list_call(self._connector).wait_async())
 
     def put(self, local: StrPath, path: StrPath, timeout: float | None = None) -> ExecResult:
         """Copy a file or a folder to the host, as `co cp -r` does. A failure is an error result.

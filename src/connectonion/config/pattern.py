@@ -133,7 +133,15 @@ def _split(text: str, deny: bool) -> tuple[str, ...]:
             words[-1].append(escaped or single)
         else:
             raise NeverMatches("a quote is never closed. Close it, or put a backslash before it")
-    return tuple("".join(word) for word in words if word)
+    return tuple(_as_argument("".join(word)) for word in words if word)
+
+
+def _as_argument(word: str) -> str:
+    """The word as the gate would see it in a command, so that no spelling of its bytes slips past a deny entry."""
+    try:
+        return os.fsdecode(os.fsencode(word))
+    except UnicodeEncodeError:  # the locale lacks a character, which a caller can still send as its UTF-8 bytes
+        return os.fsdecode(word.encode(errors="surrogatepass"))
 
 
 def _check_bare(text: str) -> None:

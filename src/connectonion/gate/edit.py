@@ -9,7 +9,7 @@ from connectonion.config.pattern import SHELL, Pattern, parse_pattern
 from connectonion.config.settings import SHIPPED_ROLES, Entry, Role
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
-from connectonion.gate.lint import surprise
+from connectonion.gate.lint import entry_warning
 from connectonion.gate.policy import Policy
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, to_rule
@@ -100,7 +100,7 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
     """Warnings about an entry that was just added: where it gives more, or less, than it seems to."""
     rule = to_rule(entry, in_role=bool(role))
     pattern = rule.pattern
-    found = [f"`{pattern}` {reason}"] if (reason := surprise(rule)) else []
+    found = [f"`{pattern}` {reason}"] if (reason := entry_warning(rule)) else []
     if not entry.allowed:
         if pattern.is_command and not entry.callers and (roles := policy.roles_with_a_shell(role)):
             found.append(f"`{pattern}` cannot bind what runs inside a real bash, which these have: {', '.join(roles)}")

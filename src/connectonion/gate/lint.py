@@ -33,7 +33,7 @@ _READERS = ("cat", "head", "tail", "nl", "grep", "cut", "sort", "uniq", "diff", 
 _NEW_READERS = ("sed", "find", "rg", "git grep", "zcat")
 
 
-def surprise(rule: Rule) -> str | None:
+def entry_warning(rule: Rule) -> str | None:
     """What the owner should know about one entry. It completes a sentence that begins with the pattern."""
     pattern, entry = rule.pattern, rule.entry
     if not entry.allowed:
@@ -94,7 +94,7 @@ def new_readers(whitelist: Whitelist) -> list[str]:
     return [f"host.yaml denies a shipped reader, and there are new ones: {', '.join(new)}. `co deny` those too"]
 
 
-def scope_surprises(scope: Scope, swappable: Sequence[str]) -> list[str]:
+def scope_warnings(scope: Scope, swappable: Sequence[str]) -> list[str]:
     """Warnings about a scope. `swappable` are its paths that were left out for a link that a caller can change."""
     found = [
         f"`{path}` is left out, as it goes through a link that a caller can change. Name its target"

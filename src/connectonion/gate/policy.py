@@ -180,17 +180,17 @@ class Policy:
     @property
     def warnings(self) -> tuple[str, ...]:
         """All that the owner is told at start."""
-        return (*self.settings.warnings, *self.surprises)
+        return (*self.settings.warnings, *self.lint_warnings)
 
     @cached_property
-    def surprises(self) -> tuple[str, ...]:
+    def lint_warnings(self) -> tuple[str, ...]:
         """Where valid entries and scopes give more, or less, than they seem to."""
         written = dict.fromkeys((None, *self.settings.roles))
         found = [
             f"host.yaml, line {rule.entry.line}: `{rule.entry.pattern}` {reason}"
             for name in written
             for rule in self._rules[name]
-            if rule.entry.line and (reason := lint.surprise(rule) or self._names_a_program(rule))
+            if rule.entry.line and (reason := lint.entry_warning(rule) or self._names_a_program(rule))
         ]
         for name in dict.fromkeys((*written, *self._in_use)):
             found += self.scope_warnings(name)
@@ -208,7 +208,7 @@ class Policy:
         typed = self._roles[role]
         paths = real_paths((*(typed.read or ()), *(typed.write or ())), self.project)
         swappable = [path for path, found in paths.items() if self._is_swappable(found, role)]
-        return [f"{who}: {warning}" for warning in lint.scope_surprises(self._access_of(role).scope, swappable)]
+        return [f"{who}: {warning}" for warning in lint.scope_warnings(self._access_of(role).scope, swappable)]
 
     def _names_a_program(self, rule: Rule) -> str | None:
         name = rule.pattern.tool.strip("*")

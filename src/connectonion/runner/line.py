@@ -18,7 +18,7 @@ from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
 from connectonion.runner.builtins import CommandResult, RunOwnCli, complaint, pwd
 from connectonion.runner.processes import Processes
-from connectonion.runner.sandbox.grants import Grants
+from connectonion.runner.sandbox.landlock import ReadablePaths
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo
@@ -160,7 +160,7 @@ class LineRun:
         except OSError as error:
             return complaint(NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror)
 
-    async def _explaining(self, exited: Awaitable[int], grants: Grants, launch: Launch) -> int:
+    async def _explaining(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
         """Await a command under Landlock, and say why if a file that it names is replaced and so closed to it."""
         running = asyncio.ensure_future(exited)
         try:

@@ -26,8 +26,8 @@ from connectonion.gate.secrets.resolve import lstat
 from connectonion.gate.secrets.watch import FolderWatch
 from connectonion.runner.channel import HelperChannel, SpawnerReply
 from connectonion.runner.helper import link
-from connectonion.runner.sandbox.grants import Grants
 from connectonion.runner.sandbox.handle import Sandbox, SandboxError, helper_environment
+from connectonion.runner.sandbox.landlock import ReadablePaths
 from connectonion.runner.sandbox.layout import Spec
 from connectonion.runner.sandbox.support import Support, landlock_sample, try_bubblewrap
 from connectonion.state import running
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
     spawner: HelperChannel
     env: Mapping[str, str] = {}  # added to the command's own
-    grants: Grants | None = None  # if Landlock decides what it reads
+    grants: ReadablePaths | None = None  # if Landlock decides what it reads
 
 
 class _Kept(NamedTuple):
@@ -225,7 +225,7 @@ class Spawners:
             if place is None or place.spawner.closed or not (place.grants and place.grants.is_current(secrets)):
                 self._retire_landlocked()
                 watch, self._grants_watch = self._grants_watch or FolderWatch(), None  # a cancelled thread keeps it
-                grants = await asyncio.to_thread(Grants, secrets, watch)
+                grants = await asyncio.to_thread(ReadablePaths, secrets, watch)
                 self._grants_watch = watch
                 place = self._landlocked = Place(
                     self._fork_read_only([*grants.inodes]), {"TMPDIR": self._scratch}, grants
@@ -233,7 +233,7 @@ class Spawners:
                 self._review_later(grants, secrets)
             return place
 
-    def _review_later(self, grants: Grants, secrets: Secrets) -> None:
+    def _review_later(self, grants: ReadablePaths, secrets: Secrets) -> None:
         """A Landlock rule pins its file, so one that is deleted would keep its disk space until the next command."""
 
         def review() -> None:

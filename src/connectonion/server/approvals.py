@@ -88,7 +88,7 @@ async def _wait(
     return None if direct.cancelled() else direct.result()
 
 
-def _request(request_id: str, call: Call, refusal: Refusal, seconds: float) -> approval_store.Request:
+def _request(request_id: str, call: Call, refusal: Refusal, seconds: float) -> approval_store.RequestRecord:
     now = time.time_ns()
     return {
         "id": request_id,

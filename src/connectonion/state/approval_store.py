@@ -19,7 +19,7 @@ from connectonion.core.errors import UserError
 from connectonion.state import running
 
 StoredVerdict = Literal["once", "always", "rejected"]
-Request = dict[str, Any]
+RequestRecord = dict[str, Any]
 
 _ID = r"[0-9a-f]{8}"
 
@@ -66,7 +66,7 @@ class PendingRequest:
         return found
 
 
-def waiting(project: str) -> list[Request]:
+def waiting(project: str) -> list[RequestRecord]:
     """The requests that wait for an answer, oldest first."""
     try:
         names = os.listdir(_folder(project))
@@ -76,7 +76,7 @@ def waiting(project: str) -> list[Request]:
     return sorted(filter(None, requests), key=lambda request: request["time"])
 
 
-def to_answer(project: str, request_id: str) -> Request:
+def to_answer(project: str, request_id: str) -> RequestRecord:
     """A waiting request, if this process may answer it."""
     request = _read(project, request_id)
     if request is None:
@@ -86,7 +86,7 @@ def to_answer(project: str, request_id: str) -> Request:
     return request
 
 
-def answer(project: str, request_id: str, verdict: StoredVerdict) -> Request:
+def answer(project: str, request_id: str, verdict: StoredVerdict) -> RequestRecord:
     """Answer a waiting request, and return it. Raises UserError if it has gone."""
     request = to_answer(project, request_id)
     stem = os.path.join(_folder(project), request_id)
@@ -101,7 +101,7 @@ def _gone(request_id: str) -> UserError:
     return UserError(f"no request {request_id[:80]!r} is waiting: it expired, or was withdrawn. See: co approvals")
 
 
-def _read(project: str, request_id: str) -> Request | None:
+def _read(project: str, request_id: str) -> RequestRecord | None:
     """A request, or None if it is missing or its host has died."""
     if not re.fullmatch(_ID, request_id):
         return None

@@ -44,7 +44,7 @@ def run_approvals(argv: list[str]) -> int:
     return 0
 
 
-def _describe(request: approval_store.Request) -> str:
+def _describe(request: approval_store.RequestRecord) -> str:
     who = " ".join(filter(None, (request["name"], request["caller"], f"({request['role']})")))
     through = ", through the model" if request["via"] == "input" else ""
     heading = printable(f"{request['id']}  {who}{through}, expires {request['expires'][:19]}Z")

@@ -11,7 +11,6 @@ from connectonion.cli.common import Parser, note, print_listing
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes, show_call
 from connectonion.cli.reach import add_route_options, connector_for, route_words
 from connectonion.client import jobs
-from connectonion.client.call import answer_in
 from connectonion.core.errors import UserError
 from connectonion.core.result import exit_status
 from connectonion.core.text import printable
@@ -47,7 +46,7 @@ def run_job(argv: list[str]) -> int:
     args = job_parser().parse_args(argv)
     connector = connector_for(args.address, args)
     if args.action == "list":
-        rows = answer_in(jobs.list_call(connector).wait())
+        rows = jobs.rows_in(jobs.list_call(connector).wait())
         columns = ["id", "state", "exit_code", "started", "command"]
         if any(row["caller"] != connector.destination.keys["address"] for row in rows):
             columns.insert(-1, "caller")

@@ -373,7 +373,7 @@ def run_policy(argv: list[str]) -> int:
         if draft.replaces_broken:
             note("host.yaml was broken, so its last good settings stood in for what the file omits.")
         print(f"applied {name}" if draft.is_changed or draft.replaces_broken else f"already applied: {name}")
-        warnings += current_policy(project).surprises
+        warnings += current_policy(project).lint_warnings
     for role in sorted(TrustStore.read(project).roles_in_use() - set(draft.settings.role_names)):
         warnings.append(f"some callers have the role `{role}`, which is not in the new policy, so they get nothing")
     warn(warnings)

@@ -14,7 +14,7 @@ from connectonion.gate.secrets.resolve import folders_above, lstat
 from connectonion.gate.secrets.watch import FolderWatch
 
 
-class Grants:
+class ReadablePaths:
     """The paths that make everything but the known secrets readable, at one moment. Slow to make in a large folder."""
 
     def __init__(self, secrets: Secrets, watch: FolderWatch) -> None:

@@ -1,13 +1,14 @@
 """`co browser` beside `@playwright/cli` and agent-browser, as whole processes on the same Chromium, viewport and pages.
 
-Also what a warm `call()` through a host adds to the same verb in process. Run it with `python -m bench.browser`.
+Also what a warm `call()` through a host adds to the same verb in process. `python -m bench.browser` runs all three
+comparisons, and `python -m bench.browser agent-browser` runs that one.
 """
 
+import argparse
 import base64
 import json
 import os
 import platform
-import random
 import shlex
 import statistics
 import struct
@@ -36,6 +37,7 @@ MORE_VERBS = ("go_to", "click", "fill", "get_text", "snapshot", "take_screenshot
 ARGUMENTS = {"click": ["css=#add"], "fill": ["css=#note", "filled"]}
 VIEWPORT = (1920, 1200)
 COLD_ROUNDS, PROCESS_ROUNDS, WARM_ROUNDS = 3, 5, 15
+CLOSE_ROUNDS = 40  # against agent-browser, where the medians are a few milliseconds apart
 ROWS = "".join(f"<tr><td>Order {n}<td><a href=/order/{n}>Details {n}</a>" for n in range(50))
 PAGE = """<!doctype html><h1>Page PATH</h1><button id=add onclick='n.textContent++'>Add</button><p>Clicks: <b id=n>0</b>
     <input id=note>"""
@@ -151,7 +153,6 @@ def decoded(verb: str, output: str) -> str | bytes:
 
 @contextmanager
 def our_host() -> Iterator[str]:
-    output_of([CO, "init"])
     where = address.load_or_create(".co")["address"]
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen([CO, "host", "--port", "0", "--bind", "127.0.0.1"], **quiet) as host:
@@ -190,13 +191,12 @@ def check(verb: str, url: str, output: str | bytes) -> None:
 
 
 def measure(drivers: Mapping[str, Driver], verbs: tuple[str, ...], site: str, rounds: int) -> Timings:
-    """The first round warms up, and is not counted."""
+    """The contenders go first in alternate rounds. The first round warms up, and is not counted."""
     timings: Timings = {(name, verb): [] for name in drivers for verb in verbs}
-    order = random.Random(0)
     for number in range(rounds + 1):
         url = f"{site}/{number}"
         for verb in verbs:
-            for name in order.sample(list(drivers), len(drivers)):
+            for name in reversed(list(drivers)) if number % 2 else drivers:
                 if verb == "start":
                     drivers[name]("close", url)
                 time.sleep(0.5 if verb == "start" else 0.05)  # or one would pay for what the last left unfinished
@@ -211,16 +211,58 @@ def report(timings: Timings, first: str, second: str, heading: str, compare: Cal
     print(f"\n| ms: median (least to most) | {first} | {second} | {heading} |\n|---|--:|--:|--:|")
     for verb in dict.fromkeys(verb for _, verb in timings):
         pair = [timings[name, verb] for name in (first, second)]
-        cells = [f"{statistics.median(ms):.0f} ({min(ms):.0f} to {max(ms):.0f})" for ms in pair]
+        cells = [f"{statistics.median(ms):.1f} ({min(ms):.0f} to {max(ms):.0f})" for ms in pair]
         print(f"| `{verb}`, n={len(pair[0])} | {' | '.join(cells)} | {compare(*map(statistics.median, pair))} |")
 
 
 def times_faster(our: float, their: float) -> str:
-    return f"{their / our:.1f}"
+    return f"{their / our:.2f}"
+
+
+def compare_playwright(site: str) -> None:
+    peer = playwright_driver(install_peer("@playwright/cli"))
+    processes: dict[str, Driver] = {
+        "co browser": lambda verb, url: ours("go_to" if verb == "start" else verb, url),
+        "@playwright/cli": peer,
+    }
+    try:
+        timings = measure(processes, ("start",), site, COLD_ROUNDS) | measure(processes, VERBS, site, PROCESS_ROUNDS)
+    finally:
+        peer("close", site)
+    report(timings, *processes, "times faster", times_faster)
+
+
+def compare_agent_browser(site: str) -> None:
+    peer = agent_browser_driver(install_peer("agent-browser"))
+    with our_host() as where:
+        rivals = {"co call ADDRESS co browser": by_co_call(where), "agent-browser": peer}
+        try:
+            peer("start", site)
+            timings = measure(rivals, MORE_VERBS, site, CLOSE_ROUNDS)
+        finally:
+            peer("close", site)
+    report(timings, *rivals, "times faster", times_faster)
+
+
+def compare_in_process(site: str) -> None:
+    with our_host() as where, connect(where) as remote, in_process() as direct:
+        warm = {"warm call()": by_warm_call(remote), "in process": direct}
+        report(measure(warm, VERBS, site, WARM_ROUNDS), *warm, "added", lambda far, near: f"{far - near:+.1f}")
+
+
+COMPARISONS = {
+    "playwright": compare_playwright,
+    "agent-browser": compare_agent_browser,
+    "in-process": compare_in_process,
+}
 
 
 def main() -> None:
-    packages = {name: install_peer(name) for name in PEER_VERSIONS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", choices=COMPARISONS)
+    only = parser.parse_args().only
+    for name in PEER_VERSIONS:
+        install_peer(name)  # now, while npm can find its settings in the real HOME
     with tempfile.TemporaryDirectory() as folder, ThreadingHTTPServer(("127.0.0.1", 0), Pages) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         site = f"http://127.0.0.1:{server.server_port}"
@@ -232,33 +274,15 @@ def main() -> None:
         os.mkdir(f"{folder}/project")
         os.chdir(f"{folder}/project")
         os.environ["NO_UPDATE_NOTIFIER"] = "1"  # an update check would add a request to the network
-        peer, agent = playwright_driver(packages["@playwright/cli"]), agent_browser_driver(packages["agent-browser"])
-        processes: dict[str, Driver] = {
-            "co browser": lambda verb, url: ours("go_to" if verb == "start" else verb, url),
-            "@playwright/cli": peer,
-        }
         chromium = output_of([find_program(), "--version"]).strip()
         versions = "; ".join(map(" ".join, PEER_VERSIONS.items()))
         print(f"{chromium}; {versions}; load {os.getloadavg()[0]:.1f}")
         try:
-            timings = measure(processes, ("start",), site, COLD_ROUNDS) | measure(
-                processes, VERBS, site, PROCESS_ROUNDS
-            )
-            report(timings, *processes, "times faster", times_faster)
-            peer("close", site)
-            with our_host() as where:
-                agent("start", site)
-                rivals = {"co call ADDRESS co browser": by_co_call(where), "agent-browser": agent}
-                report(measure(rivals, MORE_VERBS, site, WARM_ROUNDS), *rivals, "times faster", times_faster)
-                agent("close", site)
-                with connect(where) as remote, in_process() as direct:
-                    warm = {"warm call()": by_warm_call(remote), "in process": direct}
-                    timings = measure(warm, VERBS, site, WARM_ROUNDS)
-                    report(timings, *warm, "added", lambda far, near: f"{far - near:+.0f}")
+            output_of([CO, "init"])
+            for name in [only] if only else COMPARISONS:
+                COMPARISONS[name](site)
         finally:
             output_of([CO, "browser", "close"])
-            peer("close", site)
-            agent("close", site)
 
 
 if __name__ == "__main__":

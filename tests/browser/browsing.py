@@ -81,6 +81,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.answer(body, kind=kind)
         if url.path == "/me":
             return self.answer(f"<h1>Cookies: {self.headers.get('Cookie', 'none')}</h1>")
+        if url.path == "/sandboxed":
+            return self.answer("<input type=checkbox aria-label=Agree>", Content_Security_Policy="sandbox")
         if url.path == "/redirect":
             return self.answer(status=302, Location=query["to"])
         if url.path == "/empty":

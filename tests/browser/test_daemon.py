@@ -9,8 +9,8 @@ import sys
 import threading
 from pathlib import Path
 
-from browser.browsing import Browser
-from support.hosts import descendants, is_alive, wait_for
+from browser.browsing import Browser, Site
+from support.hosts import Host, descendants, is_alive, wait_for
 
 
 def processes(browser):
@@ -76,6 +76,21 @@ def test_it_recovers_from_being_killed_frozen_or_losing_chromium(fresh):
     os.kill(pids[0], signal.SIGSTOP)
     assert fresh("close") == "Browser closed."
     wait_until_dead(pids)
+
+
+def test_a_hosts_kept_connection_gives_way_to_a_new_daemon(fresh, tmp_path):
+    def load():
+        assert connection.call("bash", command=f"co browser go_to {site.url}/me").ok
+        return fresh.json("status")["pid"]
+
+    (tmp_path / "project").mkdir()
+    with Site() as site, Host(tmp_path / "project", fresh.home, "--trust", "open", yaml="trust: careful\n") as host:
+        connection = host.connect()
+        first = load()
+        assert connection.call("bash", command="co browser close").ok
+        second = load()
+        os.kill(second, signal.SIGKILL)
+        assert len({first, second, load()}) == 3
 
 
 def test_a_proxy_gets_the_pages_requests_and_no_others(private_home, site):

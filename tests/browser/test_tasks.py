@@ -54,6 +54,47 @@ def test_a_click_that_would_land_on_something_else_is_held_back(remote, run, loa
     assert remote("get_text").text.split() == ["Go"]
 
 
+def test_text_that_would_go_to_another_field_is_held_back(remote, run, load):
+    load("""<input aria-label=Name id=a><input aria-label=Other id=b>
+        <script>a.addEventListener('focus', () => setTimeout(() => b.focus()), {once: true})</script>""")
+    assert run("fill Name ada", "get_text Name") == "ada"
+    assert remote("get_text", "Other").text == ""
+
+
+def test_a_click_waits_for_the_navigation_that_it_starts(remote, load, site):
+    slow = "/me?delay=0.2"
+    form, go = "<form id=f action=/me><input type=hidden name=delay value=0.2>", f"location = `{slow}`"
+    for html in (
+        f"<a href='{slow}'>Go</a>",
+        f"{form}<button>Go</button></form>",
+        f"{form}</form><button form=f>Go</button>",
+        f"{form}</form><button onclick=f.submit()>Go</button>",
+        f"<button onclick='{go}'>Go</button>",
+        f"<button onclick='setTimeout(() => {go})'>Go</button>",
+        f"<button onclick='event.stopPropagation(); {go}'>Go</button>",
+        f"<button onmousedown='this.remove(); {go}'>Go</button>",
+        f"<button>Go</button><script>addEventListener('click', async () => {{ await 0; {go} }})</script>",
+        f"<a id=a href='{slow}' hidden></a><button onclick=a.click()>Go</button>",
+    ):
+        load(html)
+        assert remote("click", "Go").stderr.decode() == f"note: the page is now at {site.url}{slow}\n", html
+
+
+def test_a_click_straight_after_a_load_is_sent_once(run, site):
+    page = site.page(f"{SAYS}<button onclick=say(1)>Go</button>")
+    for pause in (0, 0.003, 0.006, 0.01, 0.02):
+        assert run(f"go_to {page}", f"wait {pause}", "click Go", "get_text #said") == "1;"
+
+
+def test_a_fill_waits_for_the_navigation_that_it_starts(remote, load, site):
+    load("<input aria-label=Code oninput='location = `/me?delay=0.2`'>")
+    assert b"/me?delay=0.2" in remote("fill", "Code", "1").stderr
+
+
+def test_a_page_that_may_run_no_script_is_clicked_once(run, site):
+    assert "[checked]" in run(f"go_to {site.url}/sandboxed", "click Agree", "snapshot")
+
+
 def test_styled_controls(remote, run, load, site):
     remote("go_to", site.case("styled-checkbox"))
     assert "[checked]" in run("check_checkbox 'Accept terms'", "check_checkbox 'Accept terms'", "snapshot -i")

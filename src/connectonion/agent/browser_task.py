@@ -31,12 +31,14 @@ def configured_runner(agent: Agent | None = None, settings: Settings | None = No
     if settings is None:
         project = store.find_project()
         settings = load_settings(project) if project else Settings()
-    # Only the model is borrowed: this is a direct call, which has none of the agent's tools, history or hooks.
-    driver = Agent("browser", system_prompt=_SYSTEM_PROMPT, max_iterations=_MOST_STEPS)
-    if agent:
-        driver.llm, driver.model, driver.api_key = agent.llm, agent.model, agent.api_key
+    if not (agent and agent.model_name) and not settings.model:
+        return None
 
     async def do_task(task: str, run_step: RunStep) -> str:
+        # Only the model is borrowed: this is a direct call, which has none of the agent's tools, history or hooks.
+        driver = Agent("browser", system_prompt=_SYSTEM_PROMPT, max_iterations=_MOST_STEPS)
+        if agent:
+            driver.llm, driver.model, driver.api_key = agent.llm, agent.model, agent.api_key
         prompt = user_message(task)
         try:
             model = await open_model(driver, settings)
@@ -45,7 +47,7 @@ def configured_runner(agent: Agent | None = None, settings: Settings | None = No
         assert model
         return await Loop(driver, model, _Verbs(run_step), Chat("task"), lambda _: None).run(prompt)
 
-    return do_task if driver.model_name or settings.model else None
+    return do_task
 
 
 class _Verbs:

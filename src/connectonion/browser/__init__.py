@@ -1,6 +1,6 @@
 """`co browser`: one Chromium that a daemon keeps alive.
 
 A command goes from `client` (through `remote`, on a host) to `daemon`, which finds its tab in `registry` and runs it
-with `verbs.perform`. `embedded` does the same in one process. `protocol` and `client` load for every command, so they
-import next to nothing.
+with `verbs.perform`. A `tab` has `page`s, and each of their frames has a `document`. `embedded` does the same in one
+process. `protocol` and `client` load for every command, so they import next to nothing.
 """

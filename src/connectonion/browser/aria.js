@@ -45,18 +45,20 @@ function childrenOf(element) {
   return /^(textarea|select|iframe)$/.test(element.localName) ? [] : [...element.childNodes];
 }
 
-function* rootsUnder(root) {
-  yield root;
-  if (root.shadowRoot) yield* rootsUnder(root.shadowRoot);
-  for (const element of root.querySelectorAll("*")) if (element.shadowRoot) yield* rootsUnder(element.shadowRoot);
+// Whether the root, or any element inside it, has an open shadow root.
+function hasShadows(root) {
+  const all = root.querySelectorAll("*");
+  for (let i = 0, count = all.length; i < count; i++) if (all[i].shadowRoot) return true; // an iterator is slower
+  return Boolean(root.shadowRoot);
 }
 
-// In document order, unlike a query of each root in turn.
-function* elementsUnder(root) {
-  for (const element of root.querySelectorAll("*")) {
-    yield element;
-    if (element.shadowRoot) yield* elementsUnder(element.shadowRoot);
-  }
+// The elements that match, in document order, and through open shadow roots.
+function elementsUnder(root, selector = "*") {
+  if (!hasShadows(root)) return [...root.querySelectorAll(selector)];
+  return [...root.querySelectorAll("*")].flatMap((element) => [
+    ...(element.matches(selector) ? [element] : []),
+    ...(element.shadowRoot ? elementsUnder(element.shadowRoot, selector) : []),
+  ]);
 }
 
 function isWithin(node, ancestor) {
@@ -119,7 +121,7 @@ let labelsByControl = null; // for one question: `element.labels` searches the w
 function labelElementsOf(element) {
   if (!labelsByControl) {
     labelsByControl = new WeakMap();
-    for (const label of [...rootsUnder(document)].flatMap((root) => [...root.querySelectorAll("label")])) {
+    for (const label of elementsUnder(document, "label")) {
       if (label.control) labelsByControl.set(label.control, [...labelElementsOf(label.control), label]);
     }
   }
@@ -147,7 +149,7 @@ function spokenText(element) {
 
 // `innerText`, which by itself stops at a shadow root.
 function visibleText(element) {
-  const isPlain = [...rootsUnder(element)].length === 1 && !element.matches("slot, :has(slot)");
+  const isPlain = !hasShadows(element) && !element.matches("slot, :has(slot)");
   if (isPlain && element.innerText !== undefined) return element.innerText;
   const drawn = (child) => {
     if (isText(child)) return showsText(element) ? child.data.replace(/\s+/g, " ") : "";

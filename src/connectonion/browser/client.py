@@ -1,4 +1,4 @@
-"""The daemon's client, for `co browser` and for a host. It blocks, so that the command need not load asyncio."""
+"""The daemon's client. It blocks, so that `co browser` need not load asyncio. `remote` has one that does not."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import select
 import socket
 import sys
 import time
-from contextlib import suppress
 
 from connectonion.browser import protocol
 from connectonion.browser.protocol import NO_TAB, BrowserReply
@@ -18,7 +17,10 @@ if TYPE_CHECKING:
     from typing import Any
 
 CLOSED = "Browser closed."
+READ_BYTES = 1 << 18
 _START_SECONDS = 30
+_ACCEPT_SECONDS = 8
+_STEP_SECONDS = 119  # a little more than the daemon gives a step
 _LOGIN_SECONDS = 115
 
 
@@ -26,39 +28,25 @@ class DaemonClient:
     """Sends one request to the daemon, which it starts if the command calls for that."""
 
     def __init__(self, command: BrowserCommand, request: "dict[str, Any]") -> None:
-        self._command, self._request = command, request
+        self._command, self._request = command, protocol.line(request)
         self._path = protocol.socket_path()
-        self._connection: socket.socket | None = None
-        self._is_cancelled = False
+        self._give_up = time.monotonic() + _START_SECONDS
+        # A new daemon has no tab but `main`, so a command for another would fail anyway.
+        self._starts = any(
+            step.verb.starts and (command.tab in (None, "main") or not step.verb.on_tab) for step in command.steps
+        )
+        # The daemon keeps each command to its time. These limits are for a daemon that has frozen.
+        self._accept_seconds: float = _START_SECONDS if self._starts else _ACCEPT_SECONDS
+        timeouts = (max(step.timeout or 0, command.timeout or 0) for step in command.steps)
+        self._reply_seconds = sum(2 * seconds + _STEP_SECONDS for seconds in timeouts)
 
     def send(self) -> BrowserReply:
-        command = self._command
-        # A new daemon has no tab but `main`, so a command for another would fail anyway.
-        starts = any(
-            one.verb.starts and (command.tab in (None, "main") or not one.verb.on_tab) for one in command.steps
-        )
-        # The daemon keeps each command to its time. This limit is for a daemon that freezes meanwhile.
-        reply_seconds = sum(2 * max(step.timeout or 0, command.timeout or 0) + 119 for step in command.steps)
-        give_up = time.monotonic() + _START_SECONDS
-        while time.monotonic() < give_up and not self._is_cancelled:
-            try:
-                reply = self._exchange(_START_SECONDS if starts else 8, reply_seconds)
-            except (TimeoutError, BlockingIOError):
-                raise UserError("the browser daemon does not answer. End it with: co browser close") from None
-            if reply or not starts:
-                return reply or _without_daemon(command)
-            from connectonion.browser import lifecycle
-
-            lifecycle.start(self._path)
-            time.sleep(0.02)
-        raise UserError(f"the browser daemon did not start. Its log is {protocol.log_path()}")
-
-    def cancel(self) -> None:
-        """Hang up, from any thread. The daemon then cancels the command."""
-        self._is_cancelled = True
-        if self._connection:
-            with suppress(OSError):
-                self._connection.shutdown(socket.SHUT_RDWR)
+        try:
+            while True:
+                if reply := self._exchange() or self._start_or_answer():
+                    return reply
+        except (TimeoutError, BlockingIOError):
+            raise not_answering() from None
 
     def end_daemon(self) -> BrowserReply:
         """Send a local `close`. A daemon that is frozen, or of another version, gets signals."""
@@ -70,8 +58,9 @@ class DaemonClient:
         if not os.path.exists(f"{self._path}.lock"):
             return closed
         signals = [signal.SIGKILL]
+        self._accept_seconds, self._reply_seconds = 3, 6.5
         try:
-            self._exchange(greeting_seconds=3, reply_seconds=6.5)
+            self._exchange()
             if lifecycle.wait_until_gone(self._path, 3):
                 return closed
         except UserError:
@@ -83,25 +72,46 @@ class DaemonClient:
         lifecycle.end_orphan()
         return closed
 
-    def _exchange(self, greeting_seconds: float, reply_seconds: float) -> BrowserReply | None:
-        """None if no daemon took the request, which can therefore be sent again."""
-        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as incoming:
-            self._connection = connection
-            connection.settimeout(greeting_seconds)
+    def _exchange(self) -> BrowserReply | None:
+        """The reply, or None if no daemon accepted the request."""
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(self._accept_seconds)
+            received = bytearray()
             try:
                 connection.connect(self._path)
-                greeting = incoming.readline()
+                if greeting := connection.recv(READ_BYTES):
+                    protocol.check_greeting(greeting)
+                    connection.sendall(self._request)
+                    while chunk := connection.recv(READ_BYTES):
+                        received += chunk
+                        if reply := BrowserReply.decode(received):
+                            return reply
+                        connection.settimeout(self._reply_seconds)
             except (FileNotFoundError, ConnectionError):
-                return None
-            if not greeting or self._is_cancelled:
-                return None
-            protocol.check_greeting(greeting)
-            connection.settimeout(reply_seconds)
-            try:
-                connection.sendall(protocol.line(self._request))
-                return BrowserReply.decode(incoming.read())
-            except ConnectionError:
-                return BrowserReply.decode(b"")
+                pass
+        if received:
+            raise ended_early()
+        return None
+
+    def _start_or_answer(self) -> BrowserReply | None:
+        """With no daemon running, start one and return None, or answer a command that does not start one."""
+        if not self._starts:
+            return _without_daemon(self._command)
+        if time.monotonic() > self._give_up:
+            raise UserError(f"the browser daemon did not start. Its log is {protocol.log_path()}")
+        from connectonion.browser import lifecycle
+
+        lifecycle.start(self._path)
+        time.sleep(0.02)
+        return None
+
+
+def not_answering() -> UserError:
+    return UserError("the browser daemon does not answer. End it with: co browser close")
+
+
+def ended_early() -> UserError:
+    return UserError(f"the browser daemon ended before it answered. Its log is {protocol.log_path()}")
 
 
 def ends_daemon(command: BrowserCommand) -> bool:

@@ -13,6 +13,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import uvloop
+
 from connectonion import __version__
 from connectonion.browser import client, protocol
 from connectonion.browser.chromium import Chromium, has_display, sandbox_state
@@ -31,7 +33,6 @@ from connectonion.core.text import parse_duration, printable
 
 log = logging.getLogger(__name__)
 _TERMINAL_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-log = logging.getLogger(__name__)
 _IDLE_SECONDS = 3600
 _UNUSED_SECONDS = 2  # for a daemon whose starter left before it asked for anything
 
@@ -91,7 +92,7 @@ class RequestHandler:
         self.chromium: Chromium | None = None
         self.closing = asyncio.Event()
         self.profile: Profile | None = None
-        self.in_use = False  # until then, the daemon ends with its last client
+        self.in_use = False  # a tab or Chromium has been opened. Until then the daemon ends with its last client.
         self._launch: asyncio.Task[Chromium] | None = None
 
     async def answer(self, fields: dict[str, Any]) -> BrowserReply:
@@ -122,7 +123,8 @@ class RequestHandler:
         with entry.used_by(request.user(command.steps[0]), command):
             seconds = LONGEST_SECONDS if command.timeout is None else max(command.timeout, 1)
             try:
-                await asyncio.wait_for(entry.queue.acquire(), seconds)
+                async with asyncio.timeout(seconds):
+                    await entry.queue.acquire()
             except TimeoutError:
                 raise UserError(
                     f"timed out after {seconds:g} s behind earlier commands on tab {entry.name!r}. "
@@ -136,10 +138,10 @@ class RequestHandler:
     async def _run_steps(self, request: DaemonRequest, entry: TabEntry | None) -> None:
         for number, step in enumerate(request.command.steps, 1):
             try:
-                work = (
-                    self._on_page(request, step, entry) if entry and step.verb.on_tab else self._manage(request, step)
-                )
-                request.add(step, await work)
+                if entry and step.verb.on_tab:
+                    request.add(step, await self._on_page(request, step, entry))
+                else:
+                    request.add(step, await self._manage(request, step))
             except UserError as error:
                 place = "" if step is request.command else f"step {number} ({step.verb.name}): "
                 signature = f"\n{usage(step.verb.name)}" if isinstance(error, UsageError) else ""
@@ -151,32 +153,29 @@ class RequestHandler:
         entry.tab = entry.tab or Tab(chromium, isolated=entry.isolated)
         fields, url_policy = request.fields, request.user(step).url_policy
         at_terminal = fields.get("at_terminal", False) and step is request.command
-        ctx = VerbContext(
-            entry.tab, fields["cwd"], url_policy, request.command.timeout, "inline_images" in fields, at_terminal
-        )
+        inline_images = fields.get("inline_images", False)
+        ctx = VerbContext(entry.tab, fields["cwd"], url_policy, request.command.timeout, inline_images, at_terminal)
         try:
             return await perform(ctx, step, time.monotonic() - request.arrived if step is request.command else 0)
         finally:
-            if (
-                url_policy is None or entry.tab.url_policy is not None
-            ):  # else they are about a page that it may not read
+            # A tab that is still under no policy has notes about a page that a remote caller may not read.
+            if url_policy is None or entry.tab.url_policy is not None:
                 request.stderr += entry.tab.take_notes()
 
     async def _manage(self, request: DaemonRequest, step: BrowserCommand) -> VerbResult:
         user, name, args = request.user(step), step.verb.name, step.args
         tab = args.get("name") or request.command.tab
         if name == "tab open":
-            self._prepare()
-            opened = self.registry.open(
-                tab, user, args.get("purpose"), args.get("needs", 0), args.get("isolated", False)
-            ).name
+            self._lock_profile()
+            entry = self.registry.open(tab, user, args.get("purpose"), args.get("needs", 0), bool(args.get("isolated")))
             self.in_use = True
-            return VerbResult(opened, {"tab": opened})
+            return VerbResult(entry.name, {"tab": entry.name})
         if name == "tab close" or (name == "close" and tab not in (None, "main")):
             return await self._close_tab(tab or "main", user)
         if name == "close":
-            for entry in self.registry.entries.values() if user.url_policy is not None else ():
-                entry.check_free_for(user)
+            if user.url_policy is not None:  # a local `close` always works
+                for entry in self.registry.entries.values():
+                    entry.check_free_for(user)
             self.closing.set()
             return done(client.CLOSED)
         if name == "open_browser":
@@ -206,7 +205,8 @@ class RequestHandler:
         data = {"running": True, **facts, "chromium_pid": chromium_pid, "tabs": rows}
         return VerbResult(f"Browser: running\n{lines}\n{_table(rows)}", data)
 
-    def _prepare(self) -> Profile:
+    def _lock_profile(self) -> Profile:
+        """Lock the profile. Raises if that fails, or if no Chromium is installed."""
         find_program()
         self.profile = self.profile or Profile("daemon")
         return self.profile
@@ -216,10 +216,13 @@ class RequestHandler:
         asked = request.command.headless
         headless = bool(asked or step.headless) or not has_display(request.display)
         if self._launch is None:
-            self._launch = asyncio.create_task(self._start(self._prepare(), headless, request.display))
+            self._launch = asyncio.create_task(self._start(self._lock_profile(), headless, request.display))
         chromium = self.chromium or await asyncio.shield(self._launch)
-        differs = asked != chromium.headless if asked is not None else headless != chromium.headless and not headless
-        if differs and (asked is not None or step.verb.starts):
+        if asked is None:
+            differs = step.verb.starts and chromium.headless and not headless
+        else:
+            differs = asked != chromium.headless
+        if differs:
             request.stderr.append(
                 f"note: the browser runs {_mode(chromium)}. To change that, first run: co browser close"
             )
@@ -249,13 +252,14 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 
 class Daemon:
-    """Accepts connections, one request each, until there is a reason to end."""
+    """Accepts connections, and answers their requests until there is a reason to end."""
 
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
         self._path: str = listener.getsockname()
         self._handler = RequestHandler()
         self._connections: set[asyncio.Task[None]] = set()
+        self._idle: set[asyncio.StreamWriter] = set()  # connections that wait for a request
         self._commands: set[asyncio.Task[BrowserReply]] = set()
         self._closed = asyncio.Event()
         self._last_use = time.monotonic()
@@ -272,6 +276,8 @@ class Daemon:
         with suppress(OSError):
             os.unlink(self._path)
         self._handler.closing.set()
+        for writer in self._idle:
+            writer.close()
         for command in self._commands:
             command.cancel()
         await self._handler.close()
@@ -289,7 +295,7 @@ class Daemon:
                 return "its socket was removed"
             if handler.chromium and handler.chromium.has_ended:
                 return "Chromium ended"
-            if self._connections or any(entry.holder for entry in handler.registry.entries.values()):
+            if self._commands or any(entry.holder for entry in handler.registry.entries.values()):
                 self._last_use = time.monotonic()
             limit = idle_seconds if handler.in_use else _UNUSED_SECONDS
             has_window = handler.chromium and not handler.chromium.headless
@@ -301,31 +307,44 @@ class Daemon:
         assert connection is not None
         self._connections.add(connection)
         try:
-            with suppress(ConnectionError, ValueError):
+            with suppress(ConnectionError):
                 writer.write(protocol.greeting())
-                reply = await self._answer(json.loads(await reader.readline()), reader)
-                if not self._handler.in_use and not self._commands and reply.code:
-                    self._handler.closing.set()  # it failed to start, and the next try may have better settings
-                if self._handler.closing.is_set():
-                    await self._closed.wait()
-                writer.write(reply.encode())
+                await self._answer_each(reader, writer)
                 writer.close()
                 await writer.wait_closed()
         finally:
             writer.close()
+            self._idle.discard(writer)
             self._connections.discard(connection)
-            self._last_use = time.monotonic()
 
-    async def _answer(self, request: dict[str, object], reader: asyncio.StreamReader) -> BrowserReply:
-        if self._handler.closing.is_set():
-            return BrowserReply.of_error(UserError("the browser is closing. Try again.", protocol.NO_TAB))
+    async def _answer_each(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Answer a connection's requests in turn, until the client hangs up or the daemon ends."""
+        closing = self._handler.closing
+        incoming = asyncio.create_task(_next_request(reader))
+        while not closing.is_set():
+            self._idle.add(writer)
+            request = await incoming
+            self._idle.discard(writer)
+            if request is None or closing.is_set():
+                return
+            writer.write(protocol.ACCEPTED)
+            incoming = asyncio.create_task(_next_request(reader))
+            reply = await self._answer(request, incoming)
+            self._last_use = time.monotonic()
+            if not self._handler.in_use and not self._commands and reply.code:
+                closing.set()  # it failed to start, and the next try may have better settings
+            if closing.is_set():
+                await self._closed.wait()
+            if not writer.is_closing():
+                writer.write(reply.encode())
+
+    async def _answer(self, request: dict[str, Any], incoming: asyncio.Task[Any]) -> BrowserReply:
+        """Run the request. A client sends nothing meanwhile, so `incoming` ends only if it hangs up."""
         command = asyncio.create_task(self._handler.answer(request))
-        hang_up = asyncio.create_task(_until_closed(reader))
-        hang_up.add_done_callback(lambda _: command.cancel())
+        incoming.add_done_callback(lambda _: command.cancel())
         self._commands.add(command)
         await asyncio.wait([command])
         self._commands.discard(command)
-        hang_up.cancel()
         if command.cancelled():
             what = "the browser" if self._handler.closing.is_set() else "its tab"
             return BrowserReply.of_error(UserError(f"the command was cancelled: {what} was closed"))
@@ -337,9 +356,12 @@ class Daemon:
         return command.result()
 
 
-async def _until_closed(reader: asyncio.StreamReader) -> None:
-    with suppress(ConnectionError):
-        await reader.read(1)
+async def _next_request(reader: asyncio.StreamReader) -> dict[str, Any] | None:
+    """The client's next request, or None if it hangs up or sends something else."""
+    try:
+        return dict(json.loads(await reader.readline()))
+    except (ConnectionError, ValueError, TypeError):
+        return None
 
 
 def _idle_seconds() -> float:
@@ -355,7 +377,7 @@ def main() -> None:
     for descriptor in (listener, lock):
         os.set_inheritable(descriptor, False)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(message)s")
-    asyncio.new_event_loop().run_until_complete(Daemon(socket.socket(fileno=listener)).run())
+    uvloop.new_event_loop().run_until_complete(Daemon(socket.socket(fileno=listener)).run())
     os._exit(0)  # a thread that is stuck in a name lookup must not keep the lock
 
 

@@ -81,7 +81,7 @@ function byWholeText(wanted) {
 }
 
 function bySelector(selector, isShown) {
-  return [...elementsUnder(document)].filter((element) => element.matches(selector) && isShown(element));
+  return elementsUnder(document, selector).filter(isShown);
 }
 
 function isSelector(text) {
@@ -98,7 +98,7 @@ function isSelector(text) {
 function roleSearch() {
   const isBehind = outOfReach();
   const isExposed = (element) => isVisible(element) && !element.closest("[aria-hidden=true]") && !isBehind(element);
-  return (roles) => [...elementsUnder(document)].filter((one) => roles.includes(roleOf(one)) && isExposed(one));
+  return (roles) => elementsUnder(document).filter((one) => roles.includes(roleOf(one)) && isExposed(one));
 }
 
 // Whether the name holds these words whole: "book now" holds "book", but not "ok".
@@ -218,12 +218,12 @@ function scrollerFor(element) {
   }
   if (page.scrollHeight > page.clientHeight + 1) return page;
   const area = (one) => one.clientWidth * one.clientHeight;
-  return [...elementsUnder(document)].filter(scrolls).sort((a, b) => area(b) - area(a))[0] ?? page;
+  return elementsUnder(document).filter(scrolls).sort((a, b) => area(b) - area(a))[0] ?? page;
 }
 
 function selectorFor(element) {
   const tag = CSS.escape(element.localName);
-  const isUnique = (selector) => [...elementsUnder(document)].filter((one) => one.matches(selector)).length === 1;
+  const isUnique = (selector) => elementsUnder(document, selector).length === 1;
   const byAttribute = ["data-testid", "name", "aria-label"]
     .filter((name) => element.hasAttribute(name))
     .map((name) => `${tag}[${name}="${CSS.escape(element.getAttribute(name))}"]`);
@@ -236,16 +236,54 @@ function selectorFor(element) {
   return `${selectorFor(parent)} > ${tag}:nth-child(${position})`;
 }
 
+// The elements that the strictest way of matching finds, and which way that was.
+function locate(target, use) {
+  const selector = target.startsWith("css=") ? target.slice(4) : null;
+  if (selector !== null && !isSelector(selector)) return { invalid: true };
+  const steps = selector === null ? stepsFor(target, use) : [() => bySelector(selector, shownFor(use))];
+  for (const [step, find] of steps.entries()) {
+    const matches = find();
+    if (matches.length) return { step, partial: step > 0 && step === steps.length - 1, matches };
+  }
+  return {};
+}
+
+// Focus a plain text field and select its value, so that typing replaces it. False if it is not ready for that.
+function selectForTyping(field) {
+  const isPlain = /^(text|textarea|search|email|password|url|tel)$/.test(field.type) && isEditable(field);
+  if (!isPlain || field.matches("[aria-disabled=true]") || !isOnTop(field, pointsOf(field)[0])) return false;
+  field.focus();
+  field.select();
+  return field.getRootNode().activeElement === field;
+}
+
+// The element that a target names beyond doubt, if there is one. A number stands for a ref.
+function onlyMatch(target, index, use) {
+  if (typeof target === "number") return elementAt(target);
+  const { matches = [], partial } = locate(target, use);
+  const isInDoubt = partial || (index === null && matches.length > 1);
+  return isInDoubt ? null : matches[index ?? 0];
+}
+
 const answers = {
   locate(target, use) {
-    const selector = target.startsWith("css=") ? target.slice(4) : null;
-    if (selector !== null && !isSelector(selector)) return { invalid: true };
-    const steps = selector === null ? stepsFor(target, use) : [() => bySelector(selector, shownFor(use))];
-    for (const [step, find] of steps.entries()) {
-      const found = find();
-      if (found.length) return { step, partial: step > 0 && step === steps.length - 1, matches: found.map(describe) };
+    const found = locate(target, use);
+    return { ...found, matches: found.matches?.map(describe) };
+  },
+  // If the target is ready for input that ends with this event, guard that input and describe the element.
+  prepare(target, index, use, lastEvent) {
+    const element = onlyMatch(target, index, use);
+    if (!element || !listenersRun()) return null;
+    const described = describe(element);
+    if (use === "fill") {
+      if (!selectForTyping(element)) return null;
+      startGuard(element, TYPING_EVENTS, lastEvent);
+      return { ...described, point: null };
     }
-    return {};
+    const point = clickablePoint(element);
+    if (!point) return null;
+    startGuard(element, PRESS_EVENTS, lastEvent);
+    return { ...described, point };
   },
   isVisible,
   describe: (number) => elementAt(number) && { ...describe(elementAt(number)), visible: isVisible(elementAt(number)) },
@@ -261,7 +299,7 @@ const answers = {
   },
   texts: (found) => found.map(textOf),
   attribute: (number, name) => elementAt(number) && attributeOf(elementAt(number), name),
-  links: () => [...elementsUnder(document)].filter((one) => one.matches("a[href], area[href]")).map((one) => one.href),
+  links: () => elementsUnder(document, "a[href], area[href]").map((one) => one.href),
   selector: (number) => elementAt(number) && selectorFor(elementAt(number)),
   focused() {
     let element = document.activeElement ?? pageBody();
@@ -291,25 +329,25 @@ const answers = {
     const spot = spotOnLabel(element);
     return spot && { number: numberOf(spot.label), position: { x: spot.x, y: spot.y } };
   },
-  aim: (number) => elementAt(number) && aim(elementAt(number)),
-  selectForTyping(number) {
-    const field = elementAt(number);
-    const isPlain = field && /^(text|textarea|search|email|password|url|tel)$/.test(field.type) && isEditable(field);
-    if (!isPlain || field.matches("[aria-disabled=true]") || !isOnTop(field, pointsOf(field)[0])) return false;
-    field.focus();
-    field.select();
-    return field.getRootNode().activeElement === field;
-  },
 };
+
+// Remember which fields are passwords, before a click can reveal them.
+const notePasswords = () => document.querySelectorAll("input[type=password]").forEach(isPassword);
+
+// Do the slow part of a first search. Unlike `ask` it leaves a guard alone, since it may run beside a command.
+function warmUp() {
+  notePasswords();
+  hasShadows(document);
+}
 
 // One string crosses to Python, which is many times faster than Playwright's encoding of a large value.
 function ask(name, args) {
   labelsByControl = null;
   guard?.end();
-  document.querySelectorAll("input[type=password]").forEach(isPassword); // before a click can reveal them
+  notePasswords();
   return JSON.stringify(answers[name](...args) ?? null, function (key) {
     return this[key]; // as it was before any `toJSON` that the page gave to all arrays
   });
 }
 
-return { elementAt, ask, landed: () => guard.landed };
+return { ask, elementAt, markListeners, warmUp, outcome: () => guard?.outcome, endGuard: () => guard?.end() };

@@ -1,4 +1,4 @@
-"""The page logic without the daemon: a Chromium on a thread of this process, for callers on any other."""
+"""The browser without the daemon. It runs on a thread of this process, and any other thread may call it."""
 
 import asyncio
 import os
@@ -45,7 +45,7 @@ class EmbeddedBrowser:
         return self._chromium.has_ended
 
     def run(self, key: str | None, command: BrowserCommand, url_policy: UrlPolicy | None) -> VerbResult:
-        """An action's text is followed by its notes. Data is left as it is."""
+        """Run a command on the key's tab. The tab's notes are added to an action's text, but never to data."""
         return self._wait(self._run(key, command, url_policy, os.getcwd()))
 
     def close_tab(self, key: str | None) -> None:
@@ -83,8 +83,8 @@ class EmbeddedBrowser:
     async def _run(
         self, key: str | None, command: BrowserCommand, url_policy: UrlPolicy | None, cwd: str
     ) -> VerbResult:
-        used = self._tabs.pop(key) if key in self._tabs else (Tab(self._chromium), asyncio.Lock())
-        tab, queue = self._tabs[key] = used  # last in the dict, as the most recently used
+        tab, queue = self._tabs.pop(key) if key in self._tabs else (Tab(self._chromium), asyncio.Lock())
+        self._tabs[key] = (tab, queue)  # last in the dict, as the most recently used
         task = asyncio.current_task()
         assert task is not None
         self._commands[task] = tab
@@ -106,8 +106,9 @@ class EmbeddedBrowser:
     async def _close_least_used(self) -> None:
         if len(self._tabs) > _MAX_TABS:
             busy = self._commands.values()
-            for key in [key for key, (tab, _) in self._tabs.items() if key is not None and tab not in busy][:1]:
-                await self._close_tab(key)
+            idle = [key for key, (tab, _) in self._tabs.items() if key is not None and tab not in busy]
+            if idle:
+                await self._close_tab(idle[0])
 
     async def _close_tab(self, key: str | None) -> None:
         if key in self._tabs:

@@ -2,10 +2,20 @@
 
 const DIALOGS = "dialog[open], [role=dialog], [role=alertdialog], [aria-modal=true]";
 const PRESS_EVENTS = ["pointerdown", "mousedown", "pointerup", "mouseup", "click", "auxclick", "dblclick", "contextmenu"];
+const TYPING_EVENTS = ["beforeinput", "input"];
 
-// Only DevTools can see listeners. `PageState.mark_listeners` sends this event to each element that has one.
 const listening = new WeakSet();
-addEventListener(LISTENER_EVENT, (event) => listening.add(event.composedPath()[0]), true);
+
+// Note the elements that listen for the mouse, given DevTools' `getEventListeners`. An element that listens on behalf of
+// the controls inside it is left out, as is a framework's root, which hears everything.
+function markListeners(listenersOf) {
+  for (const element of document.querySelectorAll("body :not(a[href], button, input)")) {
+    const heard = Object.keys(listenersOf(element));
+    const isPressed = heard.some((type) => /^(click|dblclick|mousedown|pointerdown|dragstart)$/.test(type));
+    const isOwn = isPressed && !element.querySelector("a[href], button, input, select, textarea, [role]");
+    if (heard.length < 20 && (isOwn || heard.includes("drop"))) listening.add(element);
+  }
+}
 
 // Whether an element that has no control's role can still be clicked, dragged or dropped on.
 function takesPointer(element) {
@@ -37,7 +47,7 @@ const isOnTop = (element, point) => Boolean(point) && isWithin(elementAtPoint(po
 
 // Returns a test of whether an element is out of reach: inert, or behind a modal dialog.
 function outOfReach() {
-  const dialogs = [...rootsUnder(document)].flatMap((root) => [...root.querySelectorAll(DIALOGS)]).filter(isDrawn);
+  const dialogs = elementsUnder(document, DIALOGS).filter(isDrawn);
   if (!dialogs.length) return (element) => Boolean(element.closest("[inert]"));
   const corner = elementAtPoint(1, 1); // a backdrop, if there is one, reaches every corner
   const modal = dialogs.find((one) => one.matches(":modal") && isWithin(corner, one));
@@ -84,30 +94,69 @@ function spotOnLabel(element) {
   return null;
 }
 
-let guard = null; // on the click that `aim` prepared
-
-// The point at which an element can be clicked right now, or null. Should the page change before the click arrives,
-// the guard swallows it, and `guard.landed` says so.
-function aim(element) {
+// The point at which an element can be clicked right now, or null.
+function clickablePoint(element) {
   const [point] = pointsOf(element);
   const moves = (animation) => animation.playState === "running" && isWithin(element, animation.effect?.target);
   const isDisabled = (element.control ?? element).closest(":disabled, [aria-disabled=true]");
-  if (!isOnTop(element, point) || isDisabled || document.getAnimations().some(moves)) return null;
+  return isOnTop(element, point) && !isDisabled && !document.getAnimations().some(moves) ? point : null;
+}
+
+// Whether the page's handlers are all that an event causes. A click may go on to follow a link, or to work a form.
+function hasNoDefaultAction(event) {
+  const mayAct = "a, area, label, input, select, summary, form, [form]";
+  const mayHideOne = (element) => element.localName.includes("-") && !element.shadowRoot; // in a closed shadow root
+  const acts = (node) => isElement(node) && (node.matches(mayAct) || mayHideOne(node));
+  return event.type === "input" || event.defaultPrevented || !event.composedPath().some(acts);
+}
+
+// False in a sandboxed document, where no guard would work.
+function listenersRun() {
+  let heard = false;
+  const probe = document.createElement("i");
+  probe.addEventListener("probe", () => (heard = true));
+  probe.dispatchEvent(new Event("probe"));
+  return heard;
+}
+
+let guard = null; // on the input that is about to be sent
+
+// Watch for input that is meant for the element, and that ends with an event of `lastType`. If the page has changed, so
+// that the first event goes to another element, every event is swallowed until the guard ends. The outcome is one of:
+//   "missed"   the page got no input
+//   "arrived"  the element got the first event
+//   "handled"  the page has also dealt with the last, so any navigation that the input starts has been requested
+function startGuard(element, types, lastType) {
   const { promise, resolve } = Promise.withResolvers();
-  let hasMissed = false;
-  const check = (event) => {
+  let hasArrived = null; // until the first event
+  let firstTimer, lastEvent, lastTimer;
+  const beforeHandlers = (event) => {
     if (!event.isTrusted) return;
-    hasMissed ||= !event.composedPath().includes(element);
-    resolve(!hasMissed);
-    if (!hasMissed) return end();
-    event.preventDefault();
-    event.stopImmediatePropagation();
+    hasArrived ??= event.composedPath().includes(element);
+    if (!hasArrived) {
+      resolve("missed");
+      event.preventDefault();
+      event.stopImmediatePropagation();
+      return;
+    }
+    firstTimer ??= setTimeout(end, 50); // the last event may never come, as when a native menu opens
+    if (event.type === lastType) {
+      lastEvent = event;
+      addEventListener(lastType, afterHandlers); // now, so that it follows any that the page has added
+      lastTimer = setTimeout(() => setTimeout(() => resolve("handled"))); // after the handlers' own timers of 0 ms
+    }
+  };
+  // After input, Chromium holds timers back until its next frame, so they are not awaited if nothing can follow.
+  // Timers are numbered in sequence, which shows whether the page's handlers set any.
+  const afterHandlers = (event) => {
+    if (event !== lastEvent || !hasNoDefaultAction(event)) return;
+    if (lastTimer === firstTimer + 1 && setTimeout(() => {}) === lastTimer + 1) resolve("handled");
   };
   const end = () => {
-    for (const type of PRESS_EVENTS) removeEventListener(type, check, true);
-    resolve(false);
+    for (const type of types) removeEventListener(type, beforeHandlers, true);
+    removeEventListener(lastType, afterHandlers);
+    resolve(hasArrived ? "arrived" : "missed");
   };
-  for (const type of PRESS_EVENTS) addEventListener(type, check, true);
-  guard = { landed: promise, end };
-  return point;
+  for (const type of types) addEventListener(type, beforeHandlers, true);
+  guard = { outcome: promise, end };
 }

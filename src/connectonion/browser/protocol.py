@@ -1,7 +1,8 @@
 """Where the daemon listens, and what goes over its socket.
 
-The daemon greets with a line of JSON. The client sends one, the request, and reads a third, which gives the exit code
-and the lengths of the stdout and stderr that follow. A client that hangs up cancels its command.
+The daemon greets with a line of JSON, and the client sends a request as another. The daemon sends `ACCEPTED` before it
+runs the request, and then a line with the exit code and the lengths of the stdout and stderr that follow. The client
+may then send its next request. A client that hangs up cancels its command.
 """
 
 import binascii
@@ -16,6 +17,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+ACCEPTED = b" "  # JSON skips it as white space. A request that did not get it has not run, and can be sent again.
 NO_TAB = 3
 BUSY = 4
 NO_MODEL = 5
@@ -54,12 +56,16 @@ class BrowserReply:
         return line(head | {"refusal": self.refusal}) + self.stdout + self.stderr
 
     @classmethod
-    def decode(cls, data: bytes) -> "BrowserReply":
-        first, _, rest = data.partition(b"\n")
-        head = json.loads(first) if b"\n" in data else None
-        if head is None or len(rest) != head["stdout"] + head["stderr"]:
-            raise UserError(f"the browser daemon ended before it answered. Its log is {log_path()}")
-        return cls(head["code"], rest[: head["stdout"]], rest[head["stdout"] :], head["image"], head.get("refusal"))
+    def decode(cls, data: bytearray) -> "BrowserReply | None":
+        """The reply, or None if part of it has yet to arrive."""
+        start = data.find(b"\n") + 1
+        if not start:
+            return None
+        head = json.loads(data[:start])
+        middle = start + head["stdout"]
+        if len(data) < middle + head["stderr"]:
+            return None
+        return cls(head["code"], bytes(data[start:middle]), bytes(data[middle:]), head["image"], head["refusal"])
 
 
 def with_stdin(request: "dict[str, Any]", data: bytes) -> "dict[str, Any]":
@@ -90,7 +96,7 @@ def check_greeting(data: bytes) -> None:
 
 
 def display() -> dict[str, str]:
-    """The caller's screen, which the daemon may have been started without."""
+    """The variables that name the caller's screen. The daemon may have been started without them."""
     return {name: os.environ[name] for name in _DISPLAY if name in os.environ}
 
 
@@ -120,15 +126,13 @@ def _check_private(path: str, *, is_chosen: bool) -> None:
     try:
         status = os.stat(folder) if is_chosen else os.lstat(folder)
         is_own = status.st_uid == os.getuid()
+        is_private = is_own and not status.st_mode & 0o022
+        is_like_tmp = status.st_uid == 0 and status.st_mode & stat.S_ISVTX  # nobody can replace another's file
         if is_own and not is_chosen and stat.S_ISDIR(status.st_mode) and status.st_mode & 0o077:
             os.chmod(folder, 0o700)
-        elif not (is_own and not status.st_mode & 0o022) and not (is_chosen and _is_like_tmp(status)):
+        elif not is_private and not (is_chosen and is_like_tmp):
             raise UserError(f"other users can change {folder}. Set CO_BROWSER_SOCK to a path in a private folder.")
         if os.lstat(path).st_uid != os.getuid():
             raise UserError(f"{path} is another user's. Set CO_BROWSER_SOCK to a path in a private folder.")
     except FileNotFoundError:
         pass
-
-
-def _is_like_tmp(status: os.stat_result) -> bool:
-    return status.st_uid == 0 and bool(status.st_mode & stat.S_ISVTX)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 CLAIM_SECONDS = 120
 MAX_TABS = 100
-_TYPED = ("text", "js", "value", "key", "args_json", "option", "more")
+_TYPED = ("text", "js", "value", "key", "args_json", "option", "more")  # arguments that a listing masks
 
 
 class TabUser(NamedTuple):
@@ -53,6 +53,7 @@ class TabEntry:
         return self._holder if is_running or time.time() < self._until else None
 
     def stops(self, user: TabUser) -> bool:
+        """Whether a claim keeps this user out. The owner's remote claim does not keep out a local user."""
         holder = self.holder
         return holder is not None and holder.who != user.who and not (holder.is_owner and user.url_policy is None)
 

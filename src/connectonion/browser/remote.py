@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import socket
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from connectonion.browser import protocol
-from connectonion.browser.client import DaemonClient
+from connectonion.browser.client import READ_BYTES, DaemonClient, ended_early, not_answering
 from connectonion.browser.protocol import NO_MODEL, BrowserReply
 from connectonion.browser_grammar.parser import BrowserCommand, parse, show_help
 from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
@@ -17,8 +18,7 @@ RunStep = Callable[[Sequence[str]], Awaitable[BrowserReply]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]
 Authorize = Callable[[Sequence[str]], str | None]
 
-# Not asyncio's own few threads: a command holds one while it waits, and a slow tab must delay no other.
-_threads = ThreadPoolExecutor(1024, "browser")
+_idle_connections: dict[str, socket.socket] = {}  # by the daemon's path, kept for the next command
 
 
 async def run_remote(
@@ -39,19 +39,26 @@ async def run_remote(
     remote = {"caller": caller, "sites": None if sites is None else list(sites), "is_owner": is_owner}
     request = {"args": list(args), "cwd": cwd, "display": protocol.display(), "remote": remote}
     try:
-        if _admit(request, None).wants_stdin:
+        command = _parse(request)
+        if command.wants_stdin:
             request = protocol.with_stdin(request, await read_stdin())
-        return await run(request, authorize, do_task)
+            command = _parse(request)
+        return await run(command, request, authorize, do_task)
     except (UserError, OSError) as error:
         return _failure(error)
 
 
-async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None) -> BrowserReply:
-    command = _admit(request, authorize)
+async def run(
+    command: BrowserCommand, request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None
+) -> BrowserReply:
+    """Authorize each step of the request's parsed `command`, then run it."""
+    for step in command.steps:
+        if authorize and (objection := authorize(step.words)) is not None:
+            raise BrowserRefusal(objection)
     if command.verb.name == "help":
         return BrowserReply.of_text(show_help(command))
     if command.verb.name != "do":
-        return await _send(command, request)
+        return await AsyncDaemonClient(command, request).send_async()
     if do_task is None:
         raise UserError(
             "a task in words needs an LLM, and none is configured. Set `model:` in .co/host.yaml and that provider's "
@@ -62,13 +69,9 @@ async def run(request: dict[str, Any], authorize: Authorize | None, do_task: DoT
     return BrowserReply.of_text(json.dumps({"ok": True, "answer": answer}) if command.json else answer)
 
 
-def _admit(request: dict[str, Any], authorize: Authorize | None) -> BrowserCommand:
+def _parse(request: dict[str, Any]) -> BrowserCommand:
     args, stdin, remote = request["args"], protocol.stdin_of(request), request.get("remote")
-    command = parse_remote(args, stdin, remote["sites"]) if remote else parse(args, stdin)
-    for step in command.steps:
-        if authorize and (objection := authorize(step.words)) is not None:
-            raise BrowserRefusal(objection)
-    return command
+    return parse_remote(args, stdin, remote["sites"]) if remote else parse(args, stdin)
 
 
 def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Authorize | None) -> RunStep:
@@ -78,12 +81,13 @@ def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Autho
     async def run_step(words: Sequence[str]) -> BrowserReply:
         step = {**request, "args": [*options, *words], "inline_images": True, "at_terminal": False}
         try:
-            if (parsed := _admit(step, None)).wants_stdin:
+            parsed = _parse(step)
+            if parsed.wants_stdin:
                 raise UsageError("a task has no stdin")
             for one in parsed.steps:
                 if one.verb.name == "do" or not (one.verb.on_tab or one.verb.name == "help"):
                     raise UsageError(f"a task drives its own tab, and cannot use `{one.verb.name}`")
-            return await run(step, authorize, None)
+            return await run(parsed, step, authorize, None)
         except (UserError, OSError) as error:
             return _failure(error)
 
@@ -96,9 +100,46 @@ def _failure(error: UserError | OSError) -> BrowserReply:
     )
 
 
-async def _send(command: BrowserCommand, request: dict[str, Any]) -> BrowserReply:
-    client = DaemonClient(command, request)
-    try:
-        return await asyncio.get_running_loop().run_in_executor(_threads, client.send)
-    finally:
-        client.cancel()
+class AsyncDaemonClient(DaemonClient):
+    """Sends one request from an event loop, on the connection that the last request left, if there is one."""
+
+    async def send_async(self) -> BrowserReply:
+        try:
+            while True:
+                kept = _idle_connections.pop(self._path, None)
+                reply = await self._exchange_async(kept)
+                if reply is None and kept is None:
+                    reply = await asyncio.to_thread(self._start_or_answer)
+                if reply:
+                    return reply
+        except (TimeoutError, BlockingIOError):
+            raise not_answering() from None
+
+    async def _exchange_async(self, kept: socket.socket | None) -> BrowserReply | None:
+        """The reply, or None if no daemon accepted the request."""
+        loop, received = asyncio.get_running_loop(), bytearray()
+        with suppress(FileNotFoundError, ConnectionError), ExitStack() as closing:
+            connection = closing.enter_context(kept or socket.socket(socket.AF_UNIX))
+            async with asyncio.timeout(self._accept_seconds) as limit:
+                if kept is None and not await self._connect(connection):
+                    return None
+                await loop.sock_sendall(connection, self._request)
+                while chunk := await loop.sock_recv(connection, READ_BYTES):
+                    received += chunk
+                    if reply := BrowserReply.decode(received):
+                        if _idle_connections.setdefault(self._path, connection) is connection:
+                            closing.pop_all()
+                        return reply
+                    limit.reschedule(loop.time() + self._reply_seconds)
+        if received:
+            raise ended_early()
+        return None
+
+    async def _connect(self, connection: socket.socket) -> bool:
+        """Whether a daemon greets."""
+        connection.setblocking(False)
+        connection.connect(self._path)  # a Unix socket connects at once, or not at all
+        greeting = await asyncio.get_running_loop().sock_recv(connection, READ_BYTES)
+        if greeting:
+            protocol.check_greeting(greeting)
+        return bool(greeting)

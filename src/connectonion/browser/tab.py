@@ -11,7 +11,9 @@ from typing import Any
 from playwright.async_api import BrowserContext, Dialog, Download, Error, Page, Response
 
 from connectonion.browser.chromium import Chromium
-from connectonion.browser.page import PageLog, PageState, quoted
+from connectonion.browser.document import quoted
+from connectonion.browser.page import PageState
+from connectonion.browser.page_log import PageLog
 from connectonion.browser.request_filter import restrict_sockets
 from connectonion.browser_grammar import url_policy as rules
 from connectonion.browser_grammar.url_policy import UrlPolicy
@@ -111,7 +113,8 @@ class Tab:
             self.in_background(self.chromium.request_filter.close_page(frame_id))
 
     async def _adopt(self, page: Page) -> PageState:
-        self.chromium.dialog_answers[page] = self._answer
+        """Make the page one of this tab's, under its URL policy."""
+        self.chromium.dialog_answers[page] = self._answer_dialog
         page.on("close", self._on_close)
         page.on("download", self._on_download)
         state = await PageState.of(page)
@@ -132,15 +135,13 @@ class Tab:
 
     def _check_arrival(self, state: PageState) -> None:
         """Close a page that reached a forbidden URL with no request, as by going back to a data: URL."""
-        if (
-            self.url_policy
-            and not state.url.startswith("chrome-error:")
-            and (reason := self.url_policy.hides(state.url))
-        ):
+        if self.url_policy is None or state.url.startswith("chrome-error:"):
+            return
+        if reason := self.url_policy.hides(state.url):
             self._evict(state.page, reason)
 
     async def _check_server(self, response: Response) -> None:
-        """Close a page that came from a link-local address: its name may have resolved to another for the filter."""
+        """Close a page that came from a link-local address: its name may have changed since the filter's lookup."""
         if self.url_policy is not None and response.request.is_navigation_request():
             with suppress(Error):
                 server = await response.server_addr()
@@ -169,7 +170,8 @@ class Tab:
                     state.opener = one
                     one.opening = max(0, one.opening - 1)
 
-    def _answer(self, dialog: Dialog) -> str | None:
+    def _answer_dialog(self, dialog: Dialog) -> str | None:
+        """The text to accept the dialog with, or None to dismiss it."""
         chosen = None
         for state in self.pages:
             if state.page is dialog.page:

@@ -68,15 +68,20 @@ def parse(args: Sequence[str], stdin: bytes | None = None) -> BrowserCommand:
     try:
         if verb.name == "batch":
             return _batch(plain, named, stdin)
-        return _bind(verb, [" ".join(plain)] if plain and verb.name in ("do", "help") else plain, named, stdin)
+        if plain and verb.name in ("do", "help"):
+            plain = [" ".join(plain)]
+        return _bind(verb, plain, named, stdin)
     except UsageError as error:
-        raise type(error)(str(error) if "\nusage: " in str(error) else f"{error}\n{usage(verb.name)}") from None
+        if "\nusage: " in str(error):  # of a step of a batch
+            raise
+        raise type(error)(f"{error}\n{usage(verb.name)}") from None
 
 
 _Named = list[tuple[str, str, list[str]]]  # each option's name, its value, and its words as typed
 
 
 def _split(args: Sequence[str]) -> tuple[list[str], _Named]:
+    """Separate the positional words from the options."""
     plain: list[str] = []
     named: _Named = []
     rest = list(reversed(args))
@@ -94,7 +99,8 @@ def _split(args: Sequence[str]) -> tuple[list[str], _Named]:
             continue
         option, equals, value = word.partition("=")
         name = option[2:].replace("-", "_")
-        if not equals and name in _FLAGS and not (name == "checked" and rest and rest[-1].lower() in ("true", "false")):
+        has_boolean = name == "checked" and rest and rest[-1].lower() in ("true", "false")
+        if not equals and name in _FLAGS and not has_boolean:
             value = "true"
         elif not equals:
             if not rest:
@@ -141,6 +147,7 @@ def show_help(command: BrowserCommand) -> str:
 
 
 def _bind(verb: Verb, plain: list[str], named: _Named, stdin: bytes | None) -> BrowserCommand:
+    """Give each of the verb's parameters its value, from an option, a position or stdin."""
     parameters = [SYNONYMS.get(name, name) for name in verb.parameters]
     given: dict[str, str] = {}
     for name, value, typed in named:
@@ -196,7 +203,7 @@ def _piped_parameter(verb: Verb, given: dict[str, str]) -> str:
 
 
 def _spell(verb: Verb, given: dict[str, str], by_position: list[str], more: list[str], named: _Named) -> list[str]:
-    """Required arguments come first however they were given, so that naming one does not slip past a pattern."""
+    """The canonical words. Required arguments come first even if named, or they could slip past a pattern."""
     plain = [given[name] for name in verb.positional if name in given and name in (*verb.required, *by_position)]
     plain += more
     options = [word for name, _, typed in named if name not in (*verb.required, *_NOT_FOR_THE_GATE) for word in typed]

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_network
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -64,6 +65,7 @@ def parse_remote(args: Sequence[str], stdin: bytes | None = None, sites: Sequenc
     return command
 
 
+@lru_cache(256)
 def canonical_host(host: str) -> str:
     """One spelling for each host: a browser decodes escapes, folds wide characters and reads `0x7f.1` as an address."""
     host = unicodedata.normalize("NFKC", unquote(host)).lower().replace("\u3002", ".")
@@ -73,6 +75,7 @@ def canonical_host(host: str) -> str:
     return str(_address(host) or host)
 
 
+@lru_cache(256)
 def is_link_local(host: str) -> bool:
     """For an address in any spelling. A name has to be resolved first."""
     address = _address(host)

@@ -7,18 +7,18 @@ import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from math import copysign
 from typing import Any, Literal
 
 from playwright.async_api import Download, ElementHandle, Error, FilePayload
 
-from connectonion.browser.page import Element, quoted
+from connectonion.browser.document import Element, quoted
 from connectonion.browser.tab import file_name
-from connectonion.browser.verbs import targets
+from connectonion.browser.verbs import inputs, targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, polling, stamp, verb
+from connectonion.browser.verbs.inputs import Action, act_on, act_on_match, clicking, filling
 from connectonion.browser.verbs.reading import focused
-from connectonion.browser.verbs.targets import Action, Shortcut, Use, act_on, act_on_match, clicking, filling, uncovered
+from connectonion.browser.verbs.targets import Use
 from connectonion.browser_grammar.parser import MODIFIERS
 from connectonion.core.errors import UsageError, UserError
 
@@ -52,40 +52,37 @@ _KEY_NAMES = {
 
 
 async def _on_target(
-    ctx: VerbContext,
-    past: str,
-    target: str,
-    index: int | None,
-    action: Action,
-    use: Use = "click",
-    shortcut: Shortcut | None = None,
+    ctx: VerbContext, past: str, target: str, index: int | None, action: Action, use: Use = "click"
 ) -> VerbResult:
-    element = await act_on(ctx, target, index, action, use, shortcut)
+    return _acted_on(past, await act_on(ctx, target, index, action, use))
+
+
+def _acted_on(past: str, element: Element) -> VerbResult:
+    """`past` says what was done, as in "Clicked"."""
     return done(f"{past} {element}", role=element.role, name=element.name, ref=element.ref)
 
 
 @verb
 async def click(ctx: VerbContext, target: str, modifier: Sequence[str] = (), index: int | None = None) -> VerbResult:
-    return await _click(ctx, "Clicked", target, index, modifier)
+    return await _click(ctx, "Clicked", "click", target, index, modifier)
 
 
 @verb
 async def double_click(ctx: VerbContext, target: str, index: int | None = None) -> VerbResult:
-    return await _click(ctx, "Double-clicked", target, index, click_count=2)
+    return await _click(ctx, "Double-clicked", "dblclick", target, index, click_count=2)
 
 
 @verb
 async def right_click(ctx: VerbContext, target: str, index: int | None = None) -> VerbResult:
-    return await _click(ctx, "Right-clicked", target, index, button="right")
+    return await _click(ctx, "Right-clicked", "auxclick", target, index, button="right")
 
 
 async def _click(
-    ctx: VerbContext, past: str, target: str, index: int | None, keys: Sequence[str] = (), **options: Any
+    ctx: VerbContext, past: str, event: str, target: str, index: int | None, keys: Sequence[str] = (), **options: Any
 ) -> VerbResult:
-    shortcut = None if keys else partial(targets.click_at_once, ctx, **options)
-    return await _on_target(
-        ctx, past, target, index, clicking(ctx, modifiers=list(keys) or None, **options), shortcut=shortcut
-    )
+    if not keys and (element := await inputs.click_at_once(ctx, target, index, event, **options)):
+        return _acted_on(past, element)
+    return await _on_target(ctx, past, target, index, clicking(ctx, modifiers=list(keys) or None, **options))
 
 
 @verb
@@ -130,7 +127,7 @@ async def drag(ctx: VerbContext, **ends: str) -> VerbResult:
     mouse, milliseconds = ctx.page.mouse, max(ctx.find_seconds, 1) * 1000
     destination = await _as_point(ctx, ends["to"]) or await targets.handle_of(ctx, ends["to"], use="click")
     if isinstance(destination, ElementHandle):
-        await uncovered(ctx, destination, milliseconds)
+        await inputs.wait_until_uncovered(ctx, destination, milliseconds)
     start = await _as_point(ctx, ends["from"]) or await _hover_over(ctx, ends["from"])
     async with ctx.acting():
         await mouse.move(*start)
@@ -139,9 +136,12 @@ async def drag(ctx: VerbContext, **ends: str) -> VerbResult:
             if isinstance(destination, ElementHandle) and await destination.evaluate(_IS_OUT_OF_VIEW):
                 await mouse.move(start[0], start[1] + 10, steps=2)  # take hold before the page scrolls
                 await destination.scroll_into_view_if_needed(timeout=milliseconds)
-            end = beyond = await _middle_of(destination) if isinstance(destination, ElementHandle) else destination
-            if isinstance(destination, ElementHandle):  # a sortable list makes room once an item's middle is passed
+            if isinstance(destination, ElementHandle):
+                end = await _middle_of(destination)
+                # Overshoot a little, because a sortable list makes room only once an item's middle is passed.
                 beyond = (end[0] + copysign(2, end[0] - start[0]), end[1] + copysign(2, end[1] - start[1]))
+            else:
+                end = beyond = destination
             await mouse.move(*beyond, steps=_DRAG_STEPS)
             await mouse.move(*end)  # a page hears `dragover`, and so allows a drop, only on a further move
         except BaseException:
@@ -186,8 +186,9 @@ async def _element_at(ctx: VerbContext, x: float, y: float) -> Element:
 
 @verb
 async def fill(ctx: VerbContext, target: str, text: str, index: int | None = None) -> VerbResult:
-    shortcut = partial(targets.fill_at_once, ctx, text=text)
-    return await _on_target(ctx, "Filled", target, index, filling(ctx, text), "fill", shortcut)
+    if text and (element := await inputs.fill_at_once(ctx, target, index, text)):
+        return _acted_on("Filled", element)
+    return await _on_target(ctx, "Filled", target, index, filling(ctx, text), "fill")
 
 
 @verb
@@ -225,7 +226,7 @@ async def select_option(
             return
         if more and not await handle.evaluate("element => (element.control ?? element).multiple"):
             raise UserError(f"{quoted(target)} takes one option, not {len(wanted)}")
-        await uncovered(ctx, handle, left)
+        await inputs.wait_until_uncovered(ctx, handle, left)
         await handle.select_option(index=[await _option_index(handle, one, left) for one in wanted], timeout=left)
 
     return await _on_target(ctx, f"Selected {', '.join(map(quoted, wanted))} in", target, index, choose, "select")
@@ -292,7 +293,7 @@ async def type_text_by_selector(ctx: VerbContext, selector: str, text: str, inde
     async def append(handle: ElementHandle, left: float) -> None:
         await handle.wait_for_element_state("visible", timeout=left)
         await handle.wait_for_element_state("editable", timeout=left)
-        await uncovered(ctx, handle, left)
+        await inputs.wait_until_uncovered(ctx, handle, left)
         await handle.evaluate(_CARET_TO_END)
         await ctx.page.keyboard.type(text)
 
@@ -429,7 +430,7 @@ async def _print_download(ctx: VerbContext, transfer: Download) -> VerbResult:
 
 async def _save_download(ctx: VerbContext, transfer: Download, path: str | None) -> VerbResult:
     destination = ctx.destination(path, file_name(transfer))
-    if os.path.exists(destination) and (path is None or destination != ctx.path(path)):  # a site replaces no file
+    if os.path.exists(destination) and (path is None or destination != ctx.path(path)):  # the site chose the name
         stem, suffix = os.path.splitext(destination)
         destination = f"{stem}-{stamp()}{suffix}"
     draft = f"{destination}.{stamp()}.part"

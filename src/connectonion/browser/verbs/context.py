@@ -29,11 +29,12 @@ class VerbResult(NamedTuple):
     text: str
     data: Any  # what --json prints
     is_image: bool = False
-    is_action: bool = False  # it says what was done, so notes may follow it
+    is_action: bool = False  # the text reports an action and is not data, so notes may be added to it
     file: bytes | None = None  # printed as it is, in place of the text
 
 
 def done(message: str, **details: object) -> VerbResult:
+    """The result of an action. `details` appear only under --json."""
     return VerbResult(message, {"ok": True, "message": message, **details}, is_action=True)
 
 
@@ -115,20 +116,22 @@ class VerbContext:
 
     @asynccontextmanager
     async def acting(self) -> AsyncIterator[None]:
-        """Around some input: wait for the navigation or popup that it starts, and note where the page went."""
+        """After the input that the block sends, wait for its navigation or popup, and note where the page went."""
         state, before = self.state, self.state.url
         state.forget_navigations()
         yield
         try:
-            await asyncio.wait_for(state.settle(), max(self.load_seconds, 0.5))
+            async with asyncio.timeout(max(self.load_seconds, 0.5)):
+                await state.settle(has_all_events=state.input_is_handled)
         except TimeoutError:
             await state.stop_loading()
             raise UserError(
                 f"the input was sent, but the page timed out after {self.load_seconds:g} s. Try a longer --timeout."
             ) from None
-        async for _ in polling(min(self.load_seconds, _POPUP_SECONDS if state.opening else _DOWNLOAD_SECONDS)):
-            if not (state.opening or state.may_download) or self.tab.refusal or state.dead:
-                break
+        if state.opening or state.may_download:
+            async for _ in polling(min(self.load_seconds, _POPUP_SECONDS if state.opening else _DOWNLOAD_SECONDS)):
+                if not (state.opening or state.may_download) or self.tab.refusal or state.dead:
+                    break
         if state.dead:
             self.tab.note("the page closed")
         elif state.url != before and self.may_see(state.url):
@@ -147,5 +150,5 @@ async def polling(seconds: float) -> AsyncIterator[float]:
 
 
 def stamp() -> str:
-    """For a file name that sorts by time and is not used twice."""
+    """A part for a file name, which sorts by time and is not used twice."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"

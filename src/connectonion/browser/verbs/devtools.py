@@ -12,7 +12,7 @@ from urllib.parse import ParseResult, parse_qsl, urlsplit
 from playwright.async_api import BrowserContext, Cookie, Error, Frame, Route
 
 from connectonion import __version__
-from connectonion.browser.page import Exchange
+from connectonion.browser.page_log import Exchange
 from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, polling, stamp, verb
 from connectonion.browser_grammar.parser import LEVELS

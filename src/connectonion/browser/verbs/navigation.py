@@ -10,7 +10,8 @@ from fnmatch import fnmatchcase
 from playwright.async_api import Error, Response
 from playwright.async_api import TimeoutError as LoadTimeout
 
-from connectonion.browser.page import quoted
+from connectonion.browser.document import quoted
+from connectonion.browser.page import PageState
 from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import FIND_SECONDS, VerbContext, VerbResult, done, polling, verb
 from connectonion.browser.verbs.reading import page_text
@@ -24,7 +25,7 @@ _IDLE_SECONDS = 0.5
 
 @verb
 async def go_to(ctx: VerbContext, url: str) -> VerbResult:
-    await _check(ctx, url)
+    await _check_url(ctx, url)
     state = ctx.tab.current
     if state is None or state.dead or not await state.revive():
         await ctx.tab.replace_page()
@@ -34,7 +35,7 @@ async def go_to(ctx: VerbContext, url: str) -> VerbResult:
 @verb
 async def newtab(ctx: VerbContext, url: str | None = None) -> VerbResult:
     if url:
-        await _check(ctx, url)
+        await _check_url(ctx, url)
     state = await ctx.tab.open_page()
     ctx.tab.note(f"this is page {ctx.tab.pages.index(state)} of the tab; `co browser list_pages` lists them")
     return await _load(ctx, ctx.page.goto, url) if url else done("Opened a new page", url=state.url)
@@ -68,9 +69,8 @@ async def list_pages(ctx: VerbContext) -> VerbResult:
         }
         for index, state in enumerate(ctx.tab.pages)
     ]
-    return VerbResult(
-        "\n".join(f"{one['index']}\t{one['url']}" + ("\t(active)" if one["active"] else "") for one in pages), pages
-    )
+    lines = [f"{one['index']}\t{one['url']}" + ("\t(active)" if one["active"] else "") for one in pages]
+    return VerbResult("\n".join(lines), pages)
 
 
 @verb
@@ -103,7 +103,7 @@ async def close_page(ctx: VerbContext, index: int | None = None) -> VerbResult:
     return done(f"Closed the page at {state.url}", url=state.url)
 
 
-async def _check(ctx: VerbContext, url: str) -> None:
+async def _check_url(ctx: VerbContext, url: str) -> None:
     if ctx.url_policy and (reason := await ctx.tab.chromium.request_filter.objection(ctx.url_policy, url)):
         raise BrowserRefusal(reason)
 
@@ -132,13 +132,20 @@ async def _load(ctx: VerbContext, navigate: Callable[..., Awaitable[Response | N
                 await asyncio.wait_for(state.settle(), 2)  # or the error page would interrupt the next load
             raise _load_failure(ctx, what, error) from None
     with suppress(TimeoutError):
-        await asyncio.wait_for(state.settle(), ctx.load_seconds)  # a script may have sent it on at once
+        async with asyncio.timeout(ctx.load_seconds):
+            await state.settle()  # a script may have redirected the page at once
     state.next_dialog = None
-    ctx.tab.in_background(state.prepare())
+    ctx.tab.in_background(_load_script_soon(state))
     response = state.response
     if response and response.status >= 400:
         ctx.tab.note(f"the server answered HTTP {response.status} {response.status_text}".strip())
     return done(f"Navigated to {state.url}", url=state.url, status=response.status if response else None)
+
+
+async def _load_script_soon(state: PageState) -> None:
+    """Load document.js ahead of the next command."""
+    await asyncio.sleep(0.01)  # let the reply go first
+    await state.main_document()
 
 
 def _load_failure(ctx: VerbContext, what: str, error: Error) -> Exception:
@@ -172,11 +179,11 @@ async def _wait_until(ctx: VerbContext, holds: Callable[[], Awaitable[object]], 
 
 @verb
 async def wait_for_element(ctx: VerbContext, target: str, gone: bool = False) -> VerbResult:
-    settle_for_part = time.monotonic() + min(ctx.load_seconds, FIND_SECONDS)
+    accept_part_at = time.monotonic() + min(ctx.load_seconds, FIND_SECONDS)
 
     async def is_shown() -> bool:
         found, is_partial = await targets.visible_matches(ctx, target, "read")
-        return bool(found) and (gone or not is_partial or time.monotonic() >= settle_for_part)
+        return bool(found) and (gone or not is_partial or time.monotonic() >= accept_part_at)
 
     return await _wait_until(ctx, is_shown, f"element {quoted(target)}", gone)
 

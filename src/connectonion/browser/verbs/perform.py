@@ -14,13 +14,13 @@ from connectonion.browser_grammar.urls import scheme_of
 from connectonion.core.errors import UsageError, UserError
 
 LONGEST_SECONDS = 115
-_GRACE_SECONDS = 2  # lets the step that ran out of time say which it was
+_GRACE_SECONDS = 2  # added to a verb's limit, so that its own, more exact timeout message comes first
 _SCRIPTS = ("eval", "run_page_script", "run_frame_script")
 _MAY_TAKE_LONG = (*_SCRIPTS, "wait", "download", "upload", "keyboard_type", "type_text_by_selector", "scroll")
 _LEAVE_THE_PAGE = ("go_to", "newtab", "list_pages", "switch_page", "close_page")
 # A local user who only looks does not lift the URL policy from a page that a remote caller left running.
 _LOOKING = re.compile("get_|wait|snapshot|take_|list_|console|network|extract_|count_|find_|save_")
-_FOR_THE_CLAIM = ("purpose", "hours")
+_CLAIM_ARGUMENTS = ("purpose", "hours")  # the registry reads these, and no handler takes them
 
 
 async def perform(ctx: VerbContext, command: BrowserCommand, waited: float = 0) -> VerbResult:
@@ -54,7 +54,9 @@ def _seconds_for(name: str, timeout: float | None) -> float:
         return LONGEST_SECONDS if name in _MAY_TAKE_LONG else FIND_SECONDS + LOAD_SECONDS + _GRACE_SECONDS
     if name in ("wait", *_SCRIPTS):
         return timeout + 0.1
-    return timeout + _GRACE_SECONDS * (4 if name in ("go_to", "reload") else 1)  # these first revive a hung page
+    if name in ("go_to", "reload"):
+        return timeout + 4 * _GRACE_SECONDS  # they may first have to revive a hung page
+    return timeout + _GRACE_SECONDS
 
 
 async def _run_checked(ctx: VerbContext, command: BrowserCommand) -> VerbResult:
@@ -71,7 +73,7 @@ async def _run_checked(ctx: VerbContext, command: BrowserCommand) -> VerbResult:
     if tab.refusal:
         tab.note(f"a navigation was blocked: {tab.refusal}")
         tab.refusal = None
-    args = {key: value for key, value in command.args.items() if key not in _FOR_THE_CLAIM}
+    args = {key: value for key, value in command.args.items() if key not in _CLAIM_ARGUMENTS}
     try:
         result = await HANDLERS[name.replace(" ", "_")](ctx, **args)
     except (Error, UserError):
@@ -86,6 +88,7 @@ async def _run_checked(ctx: VerbContext, command: BrowserCommand) -> VerbResult:
 
 
 def _check_page(ctx: VerbContext) -> None:
+    """Raise if the page has died, or if it or one of its frames is off limits to the caller."""
     state = ctx.state
     if ctx.url_policy is not None:
         subframes = [frame.url for frame in state.page.frames[1:] if scheme_of(frame.url) in ("http", "https", "file")]
@@ -97,6 +100,7 @@ def _check_page(ctx: VerbContext) -> None:
 
 
 def _check_refusal(ctx: VerbContext) -> None:
+    """Raise if a navigation was blocked while a remote caller's command ran."""
     if ctx.url_policy is not None and ctx.tab.refusal:
         reason, ctx.tab.refusal = ctx.tab.refusal, None
         raise BrowserRefusal(reason)
@@ -113,7 +117,7 @@ def _clean_up_after(ctx: VerbContext, name: str) -> None:
 
 
 def _as_user_error(ctx: VerbContext, error: Error) -> UserError:
-    """Only the first line: the rest is Playwright's log, which can hold typed text."""
+    """The error as a message. It keeps only the first line, since the rest is a log that can hold typed text."""
     if ctx.tab.current is None or ctx.tab.current.dead:
         return ctx.page_died()
     reason = re.sub(r"^\w+\.\w+: (Error: )?", "", error.message.partition("\n")[0])

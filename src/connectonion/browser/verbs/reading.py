@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from playwright.async_api import Locator
 
-from connectonion.browser.page import Document, quoted
+from connectonion.browser.document import Document, quoted
 from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, stamp, verb
 from connectonion.core import store
@@ -133,7 +133,8 @@ async def snapshot(
 ) -> VerbResult:
     element = await targets.find(ctx, target, index) if target else None
     frame, number = (element.document.frame, element.number) if element else (ctx.page.main_frame, None)
-    await ctx.state.mark_listeners()
+    if main := await ctx.state.main_document():
+        await main.mark_listeners()
     lines = await _lines(ctx, *await ctx.state.ask(frame, "snapshot", number), depth=0)
     if interactive:
         lines = [line._replace(depth=0, text=line.text + line.hint) for line in lines if line.is_control]

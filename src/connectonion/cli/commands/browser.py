@@ -6,7 +6,7 @@ import sys
 
 from connectonion.browser import client, protocol
 from connectonion.browser.protocol import BrowserReply
-from connectonion.browser_grammar.parser import parse, show_help
+from connectonion.browser_grammar.parser import BrowserCommand, parse, show_help
 from connectonion.browser_grammar.verbs import ALIASES, VERBS
 
 TYPE_CHECKING = False
@@ -46,7 +46,7 @@ def run_browser(argv: list[str]) -> int:
         stdin = sys.stdin.buffer.read(protocol.MAX_STDIN_BYTES + 1) if sys.stdin else b""
         request, command = protocol.with_stdin(request, stdin), parse(argv, stdin)
     if command.verb.name == "do":
-        reply = _run_task(request)
+        reply = _run_task(command, request)
     else:
         daemon = client.DaemonClient(command, request)
         reply = daemon.end_daemon() if client.ends_daemon(command) else daemon.send()
@@ -59,10 +59,10 @@ def run_browser(argv: list[str]) -> int:
     return reply.code
 
 
-def _run_task(request: "dict[str, Any]") -> BrowserReply:
+def _run_task(command: BrowserCommand, request: "dict[str, Any]") -> BrowserReply:
     import asyncio
 
     from connectonion.agent.browser_task import configured_runner
     from connectonion.browser import remote
 
-    return asyncio.run(remote.run(request, None, configured_runner()))
+    return asyncio.run(remote.run(command, request, None, configured_runner()))

@@ -7,6 +7,7 @@ from typing import Any
 from connectonion.cli.common import Parser
 from connectonion.cli.reach import add_route_options, connector_for
 from connectonion.client.call import list_tools
+from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.tools.tool import usage
 
@@ -27,16 +28,23 @@ def run_tools(argv: list[str]) -> int:
     if args.json:
         print(json.dumps(listing))
         return 0
-    for line in _about(listing):
-        print(printable(line))
-    print("Tools:" if listing["tools"] else "You may run nothing on this host.")
-    for tool in listing["tools"]:
-        print(f"  {printable(usage(tool['name'], tool['parameters']))}")
-        if summary := tool["description"].partition("\n")[0]:
-            print(f"      {printable(summary)}")
-    if listing["patterns"]:
-        print("Commands:", *(printable(pattern) for pattern in listing["patterns"]), sep="\n  ")
+    try:
+        lines = [printable(line) for line in (*_about(listing), *_entries(listing))]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise UserError("the host's list of tools is malformed") from None
+    print(*lines, sep="\n")
     return 0
+
+
+def _entries(listing: dict[str, Any]) -> Iterator[str]:
+    yield "Tools:" if listing["tools"] else "You may run nothing on this host."
+    for tool in listing["tools"]:
+        yield f"  {usage(tool['name'], tool['parameters'])}"
+        if summary := tool["description"].partition("\n")[0]:
+            yield f"      {summary}"
+    if listing["patterns"]:
+        yield "Commands:"
+        yield from (f"  {pattern}" for pattern in listing["patterns"])
 
 
 def _about(listing: dict[str, Any]) -> Iterator[str]:

@@ -71,9 +71,13 @@ def from_text(text: str, origin: str) -> Keys:
     return from_seed(bytes.fromhex(match[1]))
 
 
+def key_path(co_dir: store.StrPath) -> str:
+    return os.path.join(co_dir, "keys", "agent.key")
+
+
 def load(co_dir: store.StrPath) -> Keys | None:
     """The identity in a `.co` folder, or None if it has none."""
-    path = os.path.join(co_dir, "keys", "agent.key")
+    path = key_path(co_dir)
     try:
         with open(path, "rb") as file:
             seed = file.read(4096)
@@ -115,7 +119,7 @@ def load_or_create(co_dir: store.StrPath) -> Keys:
 def _create(keys: Keys, co_dir: store.StrPath) -> bool:
     folder = os.path.join(co_dir, "keys")
     store.write_atomic(os.path.join(folder, ".gitignore"), b"*\n", replace=False)
-    if not store.write_atomic(os.path.join(folder, "agent.key"), bytes(keys["signing_key"]), replace=False):
+    if not store.write_atomic(key_path(co_dir), bytes(keys["signing_key"]), replace=False):
         return False
     if "seed_phrase" in keys:
         store.write_atomic(os.path.join(folder, "recovery.txt"), keys["seed_phrase"].encode())
@@ -135,7 +139,8 @@ def verify(address: str, message: bytes, signature: bytes) -> bool:
 
 
 def is_address(text: str) -> bool:
-    return re.fullmatch("0x[0-9a-f]{64}", text.strip().lower()) is not None
+    text = text.strip().lower()
+    return len(text) == 66 and text.startswith("0x") and not text[2:].strip("0123456789abcdef")
 
 
 def parse(text: str) -> str:

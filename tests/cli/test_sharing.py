@@ -212,6 +212,23 @@ def test_a_change_of_key_route_or_proxy_gets_no_stale_connection(user, box):
     assert user.call("box", "pwd")[0] == 255
 
 
+def test_files_that_were_long_unchanged_are_still_looked_at_for_each_call(user, box):
+    def settle():
+        time.sleep(0.05)  # a file that has only just changed is never remembered
+        user.ping()
+
+    with remotes.joining(box.keys):
+        remotes.save(remotes.SavedRemote("box", box.address, (user.proxy.url,), key=box.keys["address"]))
+    settle()
+    remotes.set_default_relay("ws://127.0.0.1:1")
+    settle()
+    assert user.proxy.connections == 2
+    Path(remotes.key_path_for(remotes.find("box"))).write_text(address.to_text(address.generate()))
+    assert user.call("box", "pwd")[0] == 255
+    remotes.remove("box")
+    assert user.call("box", "pwd")[0] == 2
+
+
 def test_an_upgrade_gets_a_new_process(user, tmp_path):
     package = tmp_path / "connectonion"
     package.mkdir()

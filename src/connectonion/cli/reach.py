@@ -31,10 +31,6 @@ def route_words(args: "Namespace") -> list[str]:
     return [*words, "--allow-unsealed"] if args.allow_unsealed else words
 
 
-def destination_for(address: str, args: "Namespace") -> Destination:
-    urls = [args.url] if args.url else []
-    return Destination(address, urls=urls, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
-
-
 def connector_for(address: str, args: "Namespace") -> Connector:
-    return Connector(destination_for(address, args))
+    urls = [args.url] if args.url else []
+    return Connector(Destination(address, urls=urls, relay_url=args.relay, allow_unsealed=args.allow_unsealed))

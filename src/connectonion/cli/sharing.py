@@ -5,10 +5,10 @@ forked before anything heavy is imported, so a first call pays for Python's star
 """
 
 import _socket as socket  # see launcher.py
+import binascii
 import fcntl
 import gc
 import os
-import zlib
 
 import connectonion
 
@@ -28,7 +28,7 @@ def start(folder: str, installation: str) -> str | None:
         if os.stat(os.environ["HOME"]).st_uid != os.geteuid():  # as under sudo
             return None
         context = _context(os.getpid(), installation)
-        path = f"{folder}/{zlib.crc32(context):08x}.sock"
+        path = f"{folder}/{binascii.crc32(context):08x}.sock"
         if listener := _claim(path):
             try:
                 if os.fork() == 0:

@@ -21,16 +21,15 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from connectonion.cli.commands.call import DEFAULTS, call_one, host_and_request, parse_call
 from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, is_unread_file, write_fully
-from connectonion.cli.reach import destination_for
 from connectonion.client.call import Driver
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
-from connectonion.client.pool import IDLE_SECONDS, ConnectionPool
+from connectonion.client.pool import IDLE_SECONDS, ConnectionPool, WatchedDestination
 from connectonion.core.errors import CLOSED_PIPE, FAILED, ConnectOnionError
 from connectonion.core.result import CANCELLED
 from connectonion.net.dial import keep_chunks_on_the_heap, raise_descriptor_limit
@@ -51,6 +50,12 @@ _SHARED_OPTIONS = {"timeout", "json", "stdin", "tool", "ask", "url", "relay", "a
 _Plan = tuple[Destination, Hashable, Request, "Namespace"]  # the second is the destination's fingerprint
 
 
+@lru_cache(maxsize=256)
+def _destination(host: str, url: str | None, relay: str | None, allow_unsealed: bool) -> WatchedDestination:
+    urls = [url] if url else []
+    return WatchedDestination(partial(Destination, host, urls=urls, relay_url=relay, allow_unsealed=allow_unsealed))
+
+
 def _plan(words: list[str], pid: int) -> _Plan | None:
     """What the call needs. None if it belongs in its own process, as one does that has a mistake to report."""
     try:
@@ -60,8 +65,8 @@ def _plan(words: list[str], pid: int) -> _Plan | None:
         if args.stdin and stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode):
             return None  # job control decides who may read a terminal, and it knows nothing of us
         host, request = host_and_request(args)
-        destination = destination_for(host, args)
-        return destination, destination.fingerprint(), request, args
+        destination, fingerprint = _destination(host, args.url, args.relay, args.allow_unsealed).get()
+        return destination, fingerprint, request, args
     except ConnectOnionError:
         return None
 

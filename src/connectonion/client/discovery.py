@@ -107,6 +107,10 @@ class Destination:
             remotes.default_relay(),
         )
 
+    def files(self) -> list[str]:
+        """The files that `fingerprint` reads. Which ones they are depends on the saved remotes, which are left out."""
+        return [remotes.key_path_for(self._saved), running.record_path(self.address), remotes.config_path()]
+
     def _stages(self) -> Iterator[list[Attempt]]:
         """The ways to try, best first. The files of later ones are read only if they are needed."""
         if self._urls:

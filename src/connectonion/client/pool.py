@@ -7,15 +7,32 @@ and only if that host was heard from just now. Quiet connections are pinged, so 
 import threading
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
+from connectonion.core.store import Watched
+from connectonion.state.remotes import remotes_path
 
 IDLE_SECONDS = 120
 _PING_SECONDS = 1.5
 _SILENCE_SECONDS = 3.5  # after this long, a suspend included, a connection may be dead
+
+
+class WatchedDestination:
+    """A destination and its fingerprint as the user's files have them now. They are read again only after a change."""
+
+    def __init__(self, make: Callable[[], Destination]) -> None:
+        def read() -> tuple[Destination, Hashable]:
+            destination = make()
+            return destination, destination.fingerprint()
+
+        self._watched = Watched([remotes_path()], lambda: Watched(make().files(), read))
+
+    def get(self) -> tuple[Destination, Hashable]:
+        """Raises UserError."""
+        return self._watched.get().get()
 
 
 class ConnectionPool:

@@ -31,7 +31,7 @@ class SavedRemote(NamedTuple):
 
 def saved() -> list[SavedRemote]:
     """Every remote, in order of name."""
-    return _remotes_in(store.read_json(_remotes_path(), _VERSION))
+    return _remotes_in(store.read_json(remotes_path(), _VERSION))
 
 
 def find(name_or_address: str) -> SavedRemote | None:
@@ -118,6 +118,11 @@ def keys_for(remote: SavedRemote | None = None) -> addresses.Keys:
         ) from None
 
 
+def key_path_for(remote: SavedRemote | None) -> str:
+    """The file that `keys_for` reads, unless `CO_KEY` is set."""
+    return _key_path(remote.key) if remote and remote.key else addresses.key_path(store.user_dir())
+
+
 @contextmanager
 def joining(new_keys: addresses.Keys | None) -> Iterator[None]:
     """Around the spending of an invite: show first that a remote can be saved, and store its new key if it has one."""
@@ -152,14 +157,14 @@ def free_name(wanted: str | None, address: str) -> str:
 
 def default_relay() -> str | None:
     """`CO_RELAY`, else what `co remote relay` saved."""
-    relay = os.environ.get("CO_RELAY", "").strip() or store.read_json(_config_path()).get("relay")
+    relay = os.environ.get("CO_RELAY", "").strip() or store.read_json(config_path()).get("relay")
     if not isinstance(relay, str | None):
-        raise UserError(f"the relay in {_config_path()} is not a URL. Set it again with: co remote relay URL")
+        raise UserError(f"the relay in {config_path()} is not a URL. Set it again with: co remote relay URL")
     return relay or None
 
 
 def set_default_relay(url: str | None) -> None:
-    with store.edit_json(_config_path()) as config:
+    with store.edit_json(config_path()) as config:
         config["relay"] = None if url is None else checked_url(url)
 
 
@@ -184,7 +189,7 @@ def _is_name(text: str) -> bool:
 @contextmanager
 def _edit() -> Iterator[dict[str, Any]]:
     """Change the stored remotes. A key that none of them uses any more is deleted."""
-    with store.edit_json(_remotes_path(), _VERSION) as stored:
+    with store.edit_json(remotes_path(), _VERSION) as stored:
         before = {remote.key for remote in _remotes_in(stored) if remote.key}
         yield stored
         after = {remote.key for remote in _remotes_in(stored) if remote.key}
@@ -196,7 +201,7 @@ def _edit() -> Iterator[dict[str, Any]]:
 def _remotes_in(stored: Mapping[str, Any]) -> list[SavedRemote]:
     records = stored.get("remotes", {})
     if not isinstance(records, dict):
-        raise UserError(f"{_remotes_path()} is damaged. Mend it, or move it away to start afresh.")
+        raise UserError(f"{remotes_path()} is damaged. Mend it, or move it away to start afresh.")
     return [_remote(name, records[name]) for name in sorted(records)]
 
 
@@ -207,10 +212,10 @@ def _remote(name: str, record: Any) -> SavedRemote:
             is_key = key is None or (isinstance(key, str) and addresses.is_address(key))
             if is_key and addresses.is_address(address) and all(isinstance(text, str) for text in urls + groups):
                 return SavedRemote(name, addresses.parse(address), tuple(urls), relay, tuple(groups), key)
-    raise UserError(f"{_remotes_path()} is damaged at {name!r}. Mend it, or move it away to start afresh.")
+    raise UserError(f"{remotes_path()} is damaged at {name!r}. Mend it, or move it away to start afresh.")
 
 
-def _remotes_path() -> str:
+def remotes_path() -> str:
     return os.path.join(store.user_dir(), "remotes.json")
 
 
@@ -223,5 +228,5 @@ def _delete_key(address: str) -> None:
         os.unlink(_key_path(address))
 
 
-def _config_path() -> str:
+def config_path() -> str:
     return os.path.join(store.user_dir(), "config.json")

@@ -39,11 +39,15 @@ def _path(address: str, suffix: str) -> str:
     return os.path.join(store.user_dir(), "hosts", address + suffix)
 
 
+def record_path(address: str) -> str:
+    return _path(address, ".json")
+
+
 def find(address: str) -> RunningHost | None:
     if not _is_locked(_path(address, ".lock")):
         return None
     try:
-        record = store.read_json(_path(address, ".json"))
+        record = store.read_json(record_path(address))
         return RunningHost(**{field: record[field] for field in RunningHost._fields if field in record})
     except (UserError, TypeError):
         return None
@@ -88,12 +92,12 @@ def registered(address: str, host: RunningHost) -> Iterator[None]:
         if not store.try_lock(lock.fileno(), _LOOK_SECONDS):
             _refuse_second(address)
             raise UserError("this project's host is already starting. Stop it first.")
-        store.write_atomic(_path(address, ".json"), json.dumps({"version": 1, **host._asdict()}).encode())
+        store.write_atomic(record_path(address), json.dumps({"version": 1, **host._asdict()}).encode())
         try:
             yield
         finally:
             with suppress(OSError):
-                os.unlink(_path(address, ".json"))
+                os.unlink(record_path(address))
 
 
 def mark_as_started_by_a_host(pid: int) -> None:

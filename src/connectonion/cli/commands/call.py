@@ -1,7 +1,6 @@
 """`co call`: run a command or a tool on a remote. Keep its imports few: they are most of its running time."""
 
 import json
-import shlex
 from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
@@ -140,7 +139,11 @@ def _request(args: "Namespace", words: list[str]) -> Request:
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise UsageError("name a command after the address, as in: co call ADDRESS uname -a")
-    command = words[0] if len(words) == 1 else shlex.join(words)
+    command = words[0]
+    if len(words) > 1:
+        import shlex
+
+        command = shlex.join(words)
     return new_request(SHELL_TOOL, {"command": command}, seconds, stdin=args.stdin, ask=args.ask)
 
 

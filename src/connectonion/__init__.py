@@ -3,8 +3,6 @@
 Public names load on first use, because imports are most of the time that a cold `co call` takes.
 """
 
-from importlib import import_module
-
 from connectonion.core.upstream import MissingPartFinder
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every `co` command
@@ -98,6 +96,8 @@ MissingPartFinder.install()
 
 
 def __getattr__(name: str) -> object:
+    from importlib import import_module
+
     if name == "address":
         return import_module("connectonion.address")
     if name not in _HOMES:

@@ -103,7 +103,8 @@ class SocketDriver:
         finally:
             with self._lock:
                 self._caller_reads = False
-                self._has_work |= self._flush()  # a PONG, perhaps
+                if self.route.connection.has_output or self.route.socket.backlogged:  # a PONG, perhaps
+                    self._has_work |= self._flush()
                 self._watch()
 
     def send(self, message: Prompt | Reply | Interrupt) -> None:

@@ -48,6 +48,11 @@ class ClientConnection(Connection):
         self._early_calls = 0
         self._window: int | None = None
 
+    @property
+    def has_output(self) -> bool:
+        """False if `outgoing` is sure to have nothing."""
+        return bool(self._ready or self._feeding)
+
     def offer_seal(self) -> None:
         self._advance("SEAL")
         self._seal_offer = handshake.SealOffer(self._keys, self._host)

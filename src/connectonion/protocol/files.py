@@ -16,13 +16,14 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
-
-from xxhash import xxh3_128
+from typing import TYPE_CHECKING, NamedTuple
 
 from connectonion.core.errors import ProtocolError
 from connectonion.core.text import printable
 from connectonion.protocol.frames import CHUNK_BYTES
+
+if TYPE_CHECKING:
+    from xxhash import xxh3_128
 
 COPY = "copy"  # the kind of call
 DOWNLOAD, UPLOAD = "read", "write"  # its `tool`: the one that it is judged and logged as
@@ -65,7 +66,7 @@ def total_record(size: int) -> bytes:
 
 def content_records(blocks: Iterable[bytes]) -> Iterator[bytes]:
     """What follows a file's entry."""
-    digest = xxh3_128()
+    digest = _new_digest()
     for block in blocks:
         digest.update(block)
         yield _record(_DATA, block)
@@ -122,7 +123,7 @@ class StreamReader:
 
     def content(self) -> Iterator[memoryview]:
         """The bytes of the file that was just named. They are known to be right only once this has ended."""
-        digest = xxh3_128()
+        digest = _new_digest()
         kind, size = self._head()
         while kind == _DATA:
             for part in self._parts(size):
@@ -161,6 +162,12 @@ class StreamReader:
             part, self._unread = self._unread[:size], self._unread[size:]
             size -= len(part)
             yield part
+
+
+def _new_digest() -> "xxh3_128":
+    from xxhash import xxh3_128  # here, so that a host which copies nothing never loads it
+
+    return xxh3_128()
 
 
 def _record(kind: int, body: bytes) -> bytes:

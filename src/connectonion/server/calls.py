@@ -94,10 +94,10 @@ class CallJob(Job[Attachment]):
     def detach(self, follower: Attachment, why: Outcome) -> None:
         self.stop(why)
 
-    async def work(self) -> Outcome:
+    def work(self) -> Awaitable[Outcome]:
         attachment, request = self._attachment, self._attachment.channel.request
         stdin = attachment if request.stdin else None
-        return await execute(
+        return execute(
             self._host, request, self.caller, attachment, notes=attachment, stdin=stdin, terminal=attachment.terminal
         )
 

@@ -7,7 +7,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Awaitable, Hashable
 from typing import Any, Generic, TypeVar
 
 from connectonion.core.calls import Caller
@@ -35,7 +35,7 @@ class Job(ABC, Generic[F]):
         self._working: asyncio.Task[Any] | None = None
 
     @abstractmethod
-    async def work(self) -> Outcome:
+    def work(self) -> Awaitable[Outcome]:
         """Do the job. Being cancelled must end whatever it started."""
 
     @abstractmethod

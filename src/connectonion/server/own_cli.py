@@ -5,16 +5,19 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from connectonion.agent import Agent
 from connectonion.audit import AuditLog
-from connectonion.browser.protocol import BrowserReply
-from connectonion.browser.remote import DoTask, RunStep
 from connectonion.core.about import VERSION, overview, render_status
 from connectonion.core.errors import BLOCKED, USAGE
 from connectonion.gate.permit import LinePermit
 from connectonion.runner.builtins import CommandResult, ReadStdin, complaint
 from connectonion.server.state import HostState
+
+if TYPE_CHECKING:
+    from connectonion.browser.protocol import BrowserReply
+    from connectonion.browser.remote import DoTask, RunStep
 
 _REASON = "a step of `co browser do`"
 
@@ -73,10 +76,10 @@ class TaskSteps:
             self._allowed.append(self._decision(argv, allowed=True, reason=_REASON))
         return None
 
-    def logged(self, do_task: DoTask) -> DoTask:
+    def logged(self, do_task: "DoTask") -> "DoTask":
         return lambda task, run_step: do_task(task, partial(self._step, run_step))
 
-    async def _step(self, run_step: RunStep, words: Sequence[str]) -> BrowserReply:
+    async def _step(self, run_step: "RunStep", words: Sequence[str]) -> "BrowserReply":
         allowed = self._allowed = []
         started, reply = time.monotonic(), None
         try:

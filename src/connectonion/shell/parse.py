@@ -27,6 +27,7 @@ _BLANK_LINES = re.compile(r"(?:[ \t\n]|\\\n|#[^\n]*+)*+")
 _SEPARATOR = re.compile(r"&&|\|[|&]?|[;\n]|&(?!>)|[()]|\Z")
 _REDIRECTOR = re.compile(r"&>>?|<<<|<[<>&(]?|>[>|&(]?")
 _PLAIN_WORD = re.compile(r"[\w@%+=:,./^-]++(?![^ \t\n|&;])")  # most words, and nothing more to do for them
+_PLAIN_FIRST_WORD = re.compile(_PLAIN_WORD.pattern.replace("=", ""))  # with a `=`, it may be a variable
 _ASSIGNMENT = re.compile(rf"({_NAME})(\+?=|\[)")
 _PREFIX_NAME = re.compile("LANG|LC_[A-Z_]+|TZ|NO_COLOR")
 _DESCRIPTOR = re.compile(rf"[0-9]+|\{{{_NAME}(\[.*)?\}}")
@@ -106,7 +107,9 @@ class _Parser(Scanner):
         prefixes: list[tuple[str, Word]] = []
         redirections: list[Redirection] = []
         while (separator := self._take(_SEPARATOR)) is None:
-            if words and (plain := self._take(_PLAIN_WORD)):
+            if plain := self._take(_PLAIN_WORD if words else _PLAIN_FIRST_WORD):
+                if not words:
+                    _check_first_word(plain)
                 words.append(plain)
             elif operator := self._take(_REDIRECTOR):
                 redirections += self._redirection("", operator)

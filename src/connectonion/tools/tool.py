@@ -9,6 +9,7 @@ import re
 import types
 import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from connectonion.core.errors import UsageError, UserError
@@ -108,7 +109,7 @@ class Tool:
             if name not in args and parameter.make_default:
                 keywords[name] = parameter.make_default()
         positional = [keywords.pop(p.name, p.default) for p in self._declared.values() if p.kind is p.POSITIONAL_ONLY]
-        return lambda: self.function(*positional, **keywords)
+        return partial(self.function, *positional, **keywords)
 
     def _converted(self, name: str, value: object) -> object:
         parameter = self._parameters.get(name)
@@ -206,6 +207,8 @@ class ToolRun:
     def _produce(self, work: Callable[[], Any]) -> object:
         """A generator runs on this one thread from start to end, since what it opens may be bound to the thread."""
         value = work()
+        if isinstance(value, str | bytes):
+            return render(value)
         if not isinstance(value, Iterator):
             return value if inspect.isawaitable(value) or isinstance(value, AsyncIterator) else render(value)
         try:

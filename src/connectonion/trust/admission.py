@@ -77,7 +77,7 @@ class Trust:
             _extra_list(project, "whitelisted", "whitelist", whitelist),
             _extra_list(project, "blocked", "blacklist", blacklist),
         ]
-        self._given = [source for source in extra if isinstance(source, AddressList)]
+        self._given = [each for each in extra if isinstance(each, AddressList) and (each.exact or each.patterns)]
         named = [source for source in extra if isinstance(source, ListFile)]
         # Most of the eight usual lists never exist, so watch their two folders, and then only the files that do.
         self._files = Watched(lists.folders(project), lambda: lists.present(project) + named)

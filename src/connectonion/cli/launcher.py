@@ -14,11 +14,12 @@ _ANSWER_SECONDS = 3  # a new process first has to import the client
 
 def main() -> int:
     is_call = sys.argv[1:2] == ["call"]
-    if is_call and sys.path[0] == _installation():
+    installation = os.path.dirname(os.path.realpath(sys.argv[0]))  # the folder that holds `co` and `co-python`
+    if is_call and sys.path[0] == installation:
         del sys.path[0]  # this script's folder, which holds no module but would be searched for each one
     may_share = is_call and sys.platform == "linux" and os.environ.get("CO_SHARE") != "0"
     try:
-        code = _share(sys.argv[2:]) if may_share else None
+        code = _share(installation, sys.argv[2:]) if may_share else None
     except KeyboardInterrupt:
         return 130
     if code is None:
@@ -30,12 +31,7 @@ def main() -> int:
     return code
 
 
-def _installation() -> str:
-    """The folder that holds `co` and `co-python`."""
-    return os.path.dirname(os.path.realpath(sys.argv[0]))
-
-
-def _share(words: list[str]) -> int | None:
+def _share(installation: str, words: list[str]) -> int | None:
     """The call's exit code, or None if no process took it, in which case nothing has run."""
     if "HOME" not in os.environ or None in (sys.stdin, sys.stdout, sys.stderr):
         return None
@@ -44,18 +40,18 @@ def _share(words: list[str]) -> int | None:
         paths = [f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".sock")]
     except OSError:
         paths = []
-    control = _hand_over(folder, paths, words)
+    request = os.fsencode("\0".join([installation, *words]))
+    control = _hand_over(folder, paths, request)
     if control is None and not any(word.startswith("@") or word == "--help" for word in words):  # never shared
         from connectonion.cli.sharing import start
 
-        if path := start(folder, _installation()):
-            control = _hand_over(folder, [path], words)
+        if path := start(folder, installation):
+            control = _hand_over(folder, [path], request)
     return None if control is None else _wait_for_exit_code(control)
 
 
-def _hand_over(folder: str, paths: list[str], words: list[str]) -> socket.socket | None:
+def _hand_over(folder: str, paths: list[str], request: bytes) -> socket.socket | None:
     """The connection to the first process that takes the call and the streams."""
-    request = os.fsencode("\0".join([_installation(), *words]))
     try:
         with open(f"{folder}/lock", "r+b", buffering=0) as lock:
             if os.fstat(lock.fileno()).st_uid != os.geteuid():

@@ -31,6 +31,9 @@ def route_words(args: "Namespace") -> list[str]:
     return [*words, "--allow-unsealed"] if args.allow_unsealed else words
 
 
+def destination_for(address: str, url: str | None, relay: str | None, allow_unsealed: bool) -> Destination:
+    return Destination(address, urls=[url] if url else [], relay_url=relay, allow_unsealed=allow_unsealed)
+
+
 def connector_for(address: str, args: "Namespace") -> Connector:
-    urls = [args.url] if args.url else []
-    return Connector(Destination(address, urls=urls, relay_url=args.relay, allow_unsealed=args.allow_unsealed))
+    return Connector(destination_for(address, args.url, args.relay, args.allow_unsealed))

@@ -26,6 +26,7 @@ from typing import TYPE_CHECKING
 
 from connectonion.cli.commands.call import DEFAULTS, call_one, host_and_request, parse_call
 from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, is_unread_file, write_fully
+from connectonion.cli.reach import destination_for
 from connectonion.client.call import Driver
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
@@ -52,15 +53,14 @@ _Plan = tuple[Destination, Hashable, Request, "Namespace"]  # the second is the 
 
 @lru_cache(maxsize=256)
 def _destination(host: str, url: str | None, relay: str | None, allow_unsealed: bool) -> WatchedDestination:
-    urls = [url] if url else []
-    return WatchedDestination(partial(Destination, host, urls=urls, relay_url=relay, allow_unsealed=allow_unsealed))
+    return WatchedDestination(partial(destination_for, host, url, relay, allow_unsealed))
 
 
 def _plan(words: list[str], pid: int) -> _Plan | None:
     """What the call needs. None if it belongs in its own process, as one does that has a mistake to report."""
     try:
         args = parse_call(words)
-        if not _SHARED_OPTIONS.issuperset([name for name, value in DEFAULTS.items() if getattr(args, name) != value]):
+        if any(getattr(args, name) != value for name, value in DEFAULTS.items() if name not in _SHARED_OPTIONS):
             return None
         if args.stdin and stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode):
             return None  # job control decides who may read a terminal, and it knows nothing of us

@@ -77,7 +77,7 @@ class Destination:
         return self._keys
 
     def open(self, step_seconds: float = STEP_SECONDS) -> Route:
-        """The first route that works, where each step may take `step_seconds` seconds. Raises ConnectError."""
+        """The first route that works, where each step may take `step_seconds`. Raises ConnectError."""
         self._step_seconds = step_seconds
         try:
             self.keys  # noqa: B018  # made here, once, and not by each of the racing attempts

@@ -24,7 +24,7 @@ from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo
 from connectonion.shell.tree import Command
 
-_QUICK_SECONDS = 0.01
+_QUICK_SECONDS = 0.01  # a chain of quick commands is watched after this; the spawner reports a single slow one
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
 
 RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]

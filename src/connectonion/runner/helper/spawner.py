@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.005  # between looks at processes that are ending, and before a running one is reported as started
 
 
 def main(confinement: str = "none", *settings: "Any") -> None:

@@ -1,4 +1,4 @@
-// Roles, accessible names and visible text. `page.py` joins this with `pointer.js` and `document.js` in one closure.
+// Roles, accessible names and visible text. `document.py` joins this with `pointer.js` and `document.js` in one closure.
 
 const CONTROLS = new Set([
   "button", "checkbox", "combobox", "link", "listbox", "menuitem", "menuitemcheckbox", "menuitemradio", "option",

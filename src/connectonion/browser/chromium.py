@@ -18,6 +18,7 @@ from playwright.async_api import (
     async_playwright,
 )
 
+from connectonion.browser.devtools_pipe import LAUNCHER, DevToolsPipe
 from connectonion.browser.installed import find_program
 from connectonion.browser.profile import Profile
 from connectonion.browser.request_filter import RequestFilter
@@ -62,11 +63,13 @@ class Chromium:
         self,
         driver: Playwright,
         context: BrowserContext,
+        pipe: DevToolsPipe,
         request_filter: RequestFilter,
         profile: Profile,
         headless: bool,
     ):
         self.context = context
+        self.pipe = pipe
         self.request_filter = request_filter
         self.headless = headless
         self.dialog_answers: dict[Page, Callable[[Dialog], str | None]] = {}
@@ -83,23 +86,24 @@ class Chromium:
 
     @classmethod
     async def start(cls, profile: Profile, *, headless: bool, display: Mapping[str, str]) -> "Chromium":
-        program, proxy = find_program(), _proxy()
+        program, proxy, pipe = find_program(), _proxy(), DevToolsPipe()
         await asyncio.to_thread(profile.prepare)
         driver = await async_playwright().start()
         try:
-            context = await driver.chromium.launch_persistent_context(
-                profile.folder,
-                executable_path=program,
-                headless=headless,
-                args=_ARGS,
-                chromium_sandbox=sandbox_state() == "on",
-                env={**os.environ, **display},
-                proxy=proxy,
-                viewport=_VIEWPORT,
-                timeout=60_000,
-            )
+            async with pipe.joining(program) as for_launcher:
+                context = await driver.chromium.launch_persistent_context(
+                    profile.folder,
+                    executable_path=LAUNCHER,
+                    headless=headless,
+                    args=_ARGS,
+                    chromium_sandbox=sandbox_state() == "on",
+                    env={**os.environ, **display, **for_launcher},
+                    proxy=proxy,
+                    viewport=_VIEWPORT,
+                    timeout=60_000,
+                )
             assert context.browser is not None
-            devtools = await context.browser.new_browser_cdp_session()
+            devtools = pipe.browser_session = await context.browser.new_browser_cdp_session()
             processes = (await devtools.send("SystemInfo.getProcessInfo"))["processInfo"]
             profile.record_chromium(next(one["id"] for one in processes if one["type"] == "browser"))
             request_filter = RequestFilter(devtools)
@@ -112,7 +116,7 @@ class Chromium:
             if isinstance(error, Error):
                 raise _launch_failure(program, error) from error
             raise
-        return cls(driver, context, request_filter, profile, headless)
+        return cls(driver, context, pipe, request_filter, profile, headless)
 
     async def new_page(self) -> Page:
         if self._spare and not (page := self._spare.pop()).is_closed():

@@ -11,7 +11,9 @@ from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-from playwright.async_api import CDPSession, ElementHandle, Error, Frame, JSHandle
+from playwright.async_api import ElementHandle, Error, Frame, JSHandle
+
+from connectonion.browser.devtools_pipe import DirectSession
 
 _SCRIPT = "(() => {{\n{}\n{}\n{}\n}})()".format(
     *(files(__package__).joinpath(name).read_text("utf-8") for name in ("aria.js", "pointer.js", "document.js"))
@@ -78,7 +80,7 @@ class MainDocument(Document):
     compiled once for each process, and its answers arrive in order with the events that `PageState` follows.
     """
 
-    def __init__(self, frame: Frame, devtools: CDPSession) -> None:
+    def __init__(self, frame: Frame, devtools: DirectSession) -> None:
         super().__init__(frame)
         self._devtools = devtools
         self._object_id = ""
@@ -123,7 +125,7 @@ class MainDocument(Document):
         return self._script
 
     async def _send(self, method: str, **params: object) -> Any:
-        answer = await self._devtools.send(method, params)
+        answer = await self._devtools.send(method, **params)
         if thrown := answer.get("exceptionDetails"):
             raise Error(thrown.get("exception", {}).get("description", thrown["text"]))
         return answer["result"]

@@ -6,6 +6,7 @@ from typing import Any
 
 from playwright.async_api import CDPSession, ElementHandle, Error, Frame, Page, Request, Response
 
+from connectonion.browser.devtools_pipe import DevToolsPipe, DirectSession
 from connectonion.browser.document import Document, MainDocument
 
 _FRAME_SECONDS = 3  # a frame that is hung, or has not begun to load, must not hide the rest of the page
@@ -22,9 +23,9 @@ async def page_id_of(devtools: CDPSession) -> str:
 class PageState:
     """A Playwright page (a tab's first, a popup or a `newtab`), with its documents and the navigations under way."""
 
-    def __init__(self, page: Page, devtools: CDPSession, frame_id: str) -> None:
+    def __init__(self, page: Page, devtools: CDPSession, direct: DirectSession, frame_id: str) -> None:
         self.page = page
-        self.devtools = devtools
+        self.devtools, self.direct = devtools, direct  # one session: events come by the first, commands go by either
         self.frame_id = frame_id
         self.crashed = False
         self.opening = 0  # popups that it has asked for and that have not appeared yet
@@ -40,6 +41,7 @@ class PageState:
         self._holders: dict[Frame, ElementHandle] = {}  # each subframe's <iframe>
         self._navigating: dict[str, str] = {}  # frame id -> "requested", "started" or "committed"
         page.on("crash", self._on_crash)
+        page.on("close", lambda _: direct.end())
         page.on("response", self._on_response)
         page.on("framedetached", self._on_detached)
         devtools.on("Page.downloadProgress", self._on_download_progress)
@@ -53,9 +55,9 @@ class PageState:
         devtools.on("Page.navigatedWithinDocument", self._on_same_document)
 
     @classmethod
-    async def of(cls, page: Page) -> "PageState":
+    async def of(cls, page: Page, pipe: DevToolsPipe) -> "PageState":
         devtools = await page.context.new_cdp_session(page)
-        return cls(page, devtools, await page_id_of(devtools))
+        return cls(page, devtools, await pipe.direct(devtools), await page_id_of(devtools))
 
     @property
     def url(self) -> str:
@@ -92,7 +94,7 @@ class PageState:
                 self._documents.pop(frame, None)
 
     async def _load(self, frame: Frame) -> Document:
-        document = Document(frame) if frame.parent_frame else MainDocument(frame, self.devtools)
+        document = Document(frame) if frame.parent_frame else MainDocument(frame, self.direct)
         await document.load()
         return self._documents.setdefault(frame, document)
 
@@ -158,7 +160,7 @@ class PageState:
         """Send a DevTools command, and say whether the page answered in time."""
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                await self.devtools.send(method, params)
+                await self.direct.send(method, **params)
         except TimeoutError:
             return False
         except Error:
@@ -167,6 +169,7 @@ class PageState:
 
     def _on_crash(self, _: Page) -> None:
         self.crashed = True
+        self.direct.end()
 
     def _on_detached(self, frame: Frame) -> None:
         self._documents.pop(frame, None)

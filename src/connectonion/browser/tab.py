@@ -117,7 +117,7 @@ class Tab:
         self.chromium.dialog_answers[page] = self._answer_dialog
         page.on("close", self._on_close)
         page.on("download", self._on_download)
-        state = await PageState.of(page)
+        state = await PageState.of(page, self.chromium.pipe)
         page.on("popup", lambda popup: self.on_popup(popup, state.frame_id))
         self.log.follow(state)
         self.chromium.request_filter.watch(self, state.frame_id, state.devtools)

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from playwright.async_api import ElementHandle, Error, Frame, Locator
@@ -120,7 +121,8 @@ async def click_at_once(ctx: VerbContext, target: str, index: int | None, event:
 
 
 async def fill_at_once(ctx: VerbContext, target: str, index: int | None, text: str) -> Element | None:
-    return await _act_at_once(ctx, target, index, "fill", lambda _: ctx.page.keyboard.insert_text(text), "input")
+    insert = partial(ctx.state.direct.send, "Input.insertText", text=text)
+    return await _act_at_once(ctx, target, index, "fill", lambda _: insert(), "input")
 
 
 async def _act_at_once(

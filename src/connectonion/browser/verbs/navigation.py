@@ -109,7 +109,7 @@ async def _check_url(ctx: VerbContext, url: str) -> None:
 
 
 async def _check_history(ctx: VerbContext, step: int, direction: str) -> None:
-    history = await ctx.state.devtools.send("Page.getNavigationHistory")
+    history = await ctx.state.direct.send("Page.getNavigationHistory")
     position = history["currentIndex"] + step
     if not 0 <= position < len(history["entries"]):
         raise UserError(f"the history has no {direction} page. Load one with: co browser go_to URL")

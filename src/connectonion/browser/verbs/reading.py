@@ -233,5 +233,5 @@ async def _capture(ctx: VerbContext, full_page: bool, target: str | None, index:
         return base64.b64encode(await handle.screenshot(timeout=max(ctx.find_seconds, 1) * 1000)).decode()
     if full_page:
         return base64.b64encode(await ctx.page.screenshot(full_page=True, timeout=0)).decode()
-    shot = await ctx.state.devtools.send("Page.captureScreenshot", {"optimizeForSpeed": True})  # twice as fast
+    shot = await ctx.state.direct.send("Page.captureScreenshot", optimizeForSpeed=True)  # twice as fast
     return str(shot["data"])

@@ -16,8 +16,11 @@ class LauncherHook(BuildHookInterface):
         if sys.platform != "linux":
             return
         source, program = f"{self.root}/src/connectonion/cli/launcher.c", f"{self._folder.name}/co"
+        command = [*shlex.split(os.environ.get("CC", "cc")), "-O2", "-s", "-o", program, source]
         try:
-            subprocess.run([*shlex.split(os.environ.get("CC", "cc")), "-O2", "-s", "-o", program, source], check=True)
+            # Loading the C library takes longer than all that the launcher does, but not every system has a static one.
+            if subprocess.run([*command, "-static"], capture_output=True).returncode:
+                subprocess.run(command, check=True)
         except (OSError, subprocess.CalledProcessError) as error:
             self.app.display_warning(f"`co` will be the Python launcher, as the native one was not built: {error}")
             return

@@ -13,11 +13,12 @@ from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, i
 from connectonion.browser_grammar.urls import normalize
 from connectonion.browser_grammar.verbs import VERBS
 from connectonion.core.errors import UserError
-from connectonion.gate.own_cli import browser_steps
+from connectonion.gate.own_cli import browser_command
 
 
 def gate_steps(args, sites=None):
-    return browser_steps(["co", "browser", *args], sites)
+    command = browser_command(["co", "browser", *args], sites)
+    return [(step.words, step.locked) for step in command.steps] if command else []
 
 
 def steps(line):

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -96,5 +96,5 @@ async def _await_answer(read_answer: terminal.ReadAnswer[T]) -> T:
     return read_answer()
 
 
-async def _no_own_cli(args: Sequence[str], *_: object) -> CommandResult:
+async def _no_own_cli(*_: object) -> CommandResult:
     return complaint(FAILED, "co", "only a host runs `co` for its model. For a browser, use the BrowserAutomation tool")

@@ -45,8 +45,15 @@ function childrenOf(element) {
   return /^(textarea|select|iframe)$/.test(element.localName) ? [] : [...element.childNodes];
 }
 
+let documentHasShadows = null; // for one question
+
 // Whether the root, or any element inside it, has an open shadow root.
 function hasShadows(root) {
+  documentHasShadows ??= findsShadow(document);
+  return documentHasShadows && (root === document || findsShadow(root));
+}
+
+function findsShadow(root) {
   const all = root.querySelectorAll("*");
   for (let i = 0, count = all.length; i < count; i++) if (all[i].shadowRoot) return true; // an iterator is slower
   return Boolean(root.shadowRoot);
@@ -149,7 +156,7 @@ function spokenText(element) {
 
 // `innerText`, which by itself stops at a shadow root.
 function visibleText(element) {
-  const isPlain = !hasShadows(element) && !element.matches("slot, :has(slot)");
+  const isPlain = !hasShadows(document) || !(hasShadows(element) || element.matches("slot, :has(slot)"));
   if (isPlain && element.innerText !== undefined) return element.innerText;
   const drawn = (child) => {
     if (isText(child)) return showsText(element) ? child.data.replace(/\s+/g, " ") : "";

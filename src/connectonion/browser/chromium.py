@@ -106,7 +106,7 @@ class Chromium:
             devtools = pipe.browser_session = await context.browser.new_browser_cdp_session()
             processes = (await devtools.send("SystemInfo.getProcessInfo"))["processInfo"]
             profile.record_chromium(next(one["id"] for one in processes if one["type"] == "browser"))
-            request_filter = RequestFilter(devtools)
+            request_filter = RequestFilter(devtools, await pipe.direct(devtools))
             await request_filter.start()
             if cookies := profile.take_session_cookies():
                 with suppress(Error):

@@ -6,6 +6,7 @@ import select
 import socket
 import sys
 import time
+from functools import cached_property
 
 from connectonion.browser import protocol
 from connectonion.browser.protocol import NO_TAB, BrowserReply
@@ -29,7 +30,6 @@ class DaemonClient:
 
     def __init__(self, command: BrowserCommand, request: "dict[str, Any]") -> None:
         self._command, self._request = command, protocol.line(request)
-        self._path = protocol.socket_path()
         self._give_up = time.monotonic() + _START_SECONDS
         # A new daemon has no tab but `main`, so a command for another would fail anyway.
         self._starts = any(
@@ -39,6 +39,10 @@ class DaemonClient:
         self._accept_seconds: float = _START_SECONDS if self._starts else _ACCEPT_SECONDS
         timeouts = (max(step.timeout or 0, command.timeout or 0) for step in command.steps)
         self._reply_seconds = sum(2 * seconds + _STEP_SECONDS for seconds in timeouts)
+
+    @cached_property
+    def _path(self) -> str:
+        return protocol.socket_path()
 
     def send(self) -> BrowserReply:
         try:

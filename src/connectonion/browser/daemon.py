@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import gc
 import json
 import logging
 import os
@@ -10,8 +11,8 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
-from typing import Any
+from contextlib import nullcontext, suppress
+from typing import Any, cast
 
 import uvloop
 
@@ -23,7 +24,7 @@ from connectonion.browser.profile import Profile
 from connectonion.browser.protocol import BrowserReply
 from connectonion.browser.registry import TabEntry, TabRegistry, TabUser
 from connectonion.browser.tab import Tab
-from connectonion.browser.verbs.context import VerbContext, VerbResult, done
+from connectonion.browser.verbs.context import VerbContext, VerbResult, done, polling
 from connectonion.browser.verbs.perform import LONGEST_SECONDS, perform
 from connectonion.browser_grammar.parser import BrowserCommand, convert, parse, show_help
 from connectonion.browser_grammar.url_policy import UrlPolicy
@@ -121,15 +122,7 @@ class RequestHandler:
             return
         entry = self.registry.find(command.tab or "main")
         with entry.used_by(request.user(command.steps[0]), command):
-            seconds = LONGEST_SECONDS if command.timeout is None else max(command.timeout, 1)
-            try:
-                async with asyncio.timeout(seconds):
-                    await entry.queue.acquire()
-            except TimeoutError:
-                raise UserError(
-                    f"timed out after {seconds:g} s behind earlier commands on tab {entry.name!r}. "
-                    "Use another tab: co browser tab open"
-                ) from None
+            await _take_turn(entry, LONGEST_SECONDS if command.timeout is None else max(command.timeout, 1))
             try:
                 await self._run_steps(request, entry)
             finally:
@@ -241,6 +234,18 @@ class RequestHandler:
         return self.chromium
 
 
+async def _take_turn(entry: TabEntry, seconds: float) -> None:
+    """Acquire the tab's queue. A command that is alone on its tab has no wait to time."""
+    try:
+        async with asyncio.timeout(seconds) if len(entry.active) > 1 else nullcontext():
+            await entry.queue.acquire()
+    except TimeoutError:
+        raise UserError(
+            f"timed out after {seconds:g} s behind earlier commands on tab {entry.name!r}. "
+            "Use another tab: co browser tab open"
+        ) from None
+
+
 def _mode(chromium: Chromium) -> str:
     return "headless" if chromium.headless else "headed"
 
@@ -258,32 +263,54 @@ class Daemon:
         self._listener = listener
         self._path: str = listener.getsockname()
         self._handler = RequestHandler()
-        self._connections: set[asyncio.Task[None]] = set()
-        self._idle: set[asyncio.StreamWriter] = set()  # connections that wait for a request
-        self._commands: set[asyncio.Task[BrowserReply]] = set()
+        self.closing = self._handler.closing
+        self.clients: set[_Client] = set()
+        self._commands: set[asyncio.Task[Any]] = set()
         self._closed = asyncio.Event()
         self._last_use = time.monotonic()
 
     async def run(self) -> None:
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._handler.closing.set)
-        server = await asyncio.start_unix_server(
-            self._serve, sock=self._listener, limit=protocol.MAX_REQUEST_BYTES, backlog=1024
-        )
+            loop.add_signal_handler(number, self.closing.set)
+        server = await loop.create_unix_server(lambda: _Client(self), sock=self._listener, backlog=1024)
         log.info("listening on %s", self._path)
         log.info("ending: %s", await self._reason_to_end())
         server.close()
         with suppress(OSError):
             os.unlink(self._path)
-        self._handler.closing.set()
-        for writer in self._idle:
-            writer.close()
+        self.closing.set()
+        for one in list(self.clients):
+            one.close_if_idle()
         for command in self._commands:
             command.cancel()
         await self._handler.close()
         self._closed.set()
-        if self._connections:
-            await asyncio.wait(self._connections, timeout=1)
+        async for _ in polling(1):  # for the last replies to leave
+            if not self.clients:
+                return
+
+    async def answer(self, request: dict[str, Any]) -> BrowserReply:
+        """Run a request in the current task. Cancelling that gives a reply too."""
+        command = asyncio.current_task()
+        assert command is not None
+        self._commands.add(command)
+        try:
+            reply = await self._handler.answer(request)
+        except asyncio.CancelledError:
+            what = "the browser" if self.closing.is_set() else "its tab"
+            reply = BrowserReply.of_error(UserError(f"the command was cancelled: {what} was closed"))
+        except Exception as error:
+            log.exception("a command failed")
+            failure = UserError(f"the browser failed ({type(error).__name__}). See {protocol.log_path()}")
+            reply = BrowserReply.of_error(failure)
+        self._commands.discard(command)
+        self._last_use = time.monotonic()
+        if not self._handler.in_use and not self._commands and reply.code:
+            self.closing.set()  # it failed to start, and the next try may have better settings
+        if self.closing.is_set():
+            await self._closed.wait()
+        return reply
 
     async def _reason_to_end(self) -> str:
         handler, idle_seconds = self._handler, _idle_seconds()
@@ -302,66 +329,50 @@ class Daemon:
             if limit and not has_window and time.monotonic() - self._last_use > limit:
                 return "it was idle"
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = asyncio.current_task()
-        assert connection is not None
-        self._connections.add(connection)
-        try:
-            with suppress(ConnectionError):
-                writer.write(protocol.greeting())
-                await self._answer_each(reader, writer)
-                writer.close()
-                await writer.wait_closed()
-        finally:
-            writer.close()
-            self._idle.discard(writer)
-            self._connections.discard(connection)
 
-    async def _answer_each(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Answer a connection's requests in turn, until the client hangs up or the daemon ends."""
-        closing = self._handler.closing
-        incoming = asyncio.create_task(_next_request(reader))
-        while not closing.is_set():
-            self._idle.add(writer)
-            request = await incoming
-            self._idle.discard(writer)
-            if request is None or closing.is_set():
+class _Client(asyncio.Protocol):
+    """One connection to the daemon. It has one request at a time, and hanging up cancels that."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._received = bytearray()
+        self._answering: asyncio.Task[None] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.write(protocol.greeting())
+        self._daemon.clients.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if self._answering or self._daemon.closing.is_set() or len(self._received) > protocol.MAX_REQUEST_BYTES:
+            self._transport.close()
+        elif data.endswith(b"\n"):
+            try:
+                request = dict(json.loads(self._received.decode()))
+            except (ValueError, TypeError, RecursionError):
+                self._transport.close()
                 return
-            writer.write(protocol.ACCEPTED)
-            incoming = asyncio.create_task(_next_request(reader))
-            reply = await self._answer(request, incoming)
-            self._last_use = time.monotonic()
-            if not self._handler.in_use and not self._commands and reply.code:
-                closing.set()  # it failed to start, and the next try may have better settings
-            if closing.is_set():
-                await self._closed.wait()
-            if not writer.is_closing():
-                writer.write(reply.encode())
+            self._received.clear()
+            self._transport.write(protocol.ACCEPTED)
+            self._answering = asyncio.create_task(self._answer(request))
 
-    async def _answer(self, request: dict[str, Any], incoming: asyncio.Task[Any]) -> BrowserReply:
-        """Run the request. A client sends nothing meanwhile, so `incoming` ends only if it hangs up."""
-        command = asyncio.create_task(self._handler.answer(request))
-        incoming.add_done_callback(lambda _: command.cancel())
-        self._commands.add(command)
-        await asyncio.wait([command])
-        self._commands.discard(command)
-        if command.cancelled():
-            what = "the browser" if self._handler.closing.is_set() else "its tab"
-            return BrowserReply.of_error(UserError(f"the command was cancelled: {what} was closed"))
-        if error := command.exception():
-            log.error("a command failed", exc_info=error)
-            return BrowserReply.of_error(
-                UserError(f"the browser failed ({type(error).__name__}). See {protocol.log_path()}")
-            )
-        return command.result()
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._daemon.clients.discard(self)
+        if self._answering:
+            self._answering.cancel()
 
+    def close_if_idle(self) -> None:
+        if not self._answering:
+            self._transport.close()
 
-async def _next_request(reader: asyncio.StreamReader) -> dict[str, Any] | None:
-    """The client's next request, or None if it hangs up or sends something else."""
-    try:
-        return dict(json.loads(await reader.readline()))
-    except (ConnectionError, ValueError, TypeError):
-        return None
+    async def _answer(self, request: dict[str, Any]) -> None:
+        reply = await self._daemon.answer(request)
+        self._answering = None
+        if not self._transport.is_closing():
+            self._transport.write(reply.encode())
+        if self._daemon.closing.is_set():
+            self._transport.close()
 
 
 def _idle_seconds() -> float:
@@ -377,6 +388,7 @@ def main() -> None:
     for descriptor in (listener, lock):
         os.set_inheritable(descriptor, False)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(message)s")
+    gc.freeze()  # what the imports made lives for good, so no collection need look at it
     uvloop.new_event_loop().run_until_complete(Daemon(socket.socket(fileno=listener)).run())
     os._exit(0)  # a thread that is stuck in a name lookup must not keep the lock
 

@@ -33,7 +33,7 @@ _OWN_ANSWER = re.compile(rb'\{"id":(1\d{9})\b')
 # A command that the pipe answers itself, with the id of the session that sent it.
 _ECHO = "Pipe.echo"
 _ECHO_COMMAND = re.compile(rb'\{"id":\d+,"method":"Pipe\.echo"')
-_CATCH_UP_SECONDS = 0.02  # after an event; catching up while idle spares the next command the wait
+_CATCH_UP_SECONDS = 0.02  # of quiet after an event. Catching up then spares the next command the wait.
 
 
 class _End(asyncio.Protocol):
@@ -74,7 +74,6 @@ class DevToolsPipe:
         self._waiting: dict[int, tuple[str, asyncio.Future[bytes | None]]] = {}  # each command's session, and answer
         self._is_closed = False
         self._events = self._events_seen = 0  # how many were passed on, and how many Playwright is known to have had
-        self._timer: asyncio.TimerHandle | None = None
         self._catching_up: asyncio.Task[None] | None = None
 
     @asynccontextmanager
@@ -113,11 +112,9 @@ class DevToolsPipe:
         command = {"id": number, "method": method, "params": params, "sessionId": session_id}
         self._chromium.send(json.dumps(command).encode())
         try:
-            message: bytes | None = await answer
+            return cast(bytes | None, await answer)
         finally:
             del self._waiting[number]
-        await self._catch_up()
-        return message
 
     def give_up(self, session_id: str | None) -> None:
         """Stop waiting for the answers of one session, or of all. Chromium sends none for a page that has died."""
@@ -142,14 +139,16 @@ class DevToolsPipe:
         self._to_driver.send(message)
         if not message.startswith(b'{"id":'):
             self._events += 1
-            self._timer = self._timer or asyncio.get_running_loop().call_later(_CATCH_UP_SECONDS, self._on_timer)
+            self._catching_up = self._catching_up or asyncio.create_task(self._catch_up_when_quiet())
 
-    def _on_timer(self) -> None:
-        self._timer = None
-        if self._catching_up is None or self._catching_up.done():
-            self._catching_up = asyncio.create_task(self._catch_up())
+    async def _catch_up_when_quiet(self) -> None:
+        while (events := self._events) > self._events_seen and self.browser_session:
+            await asyncio.sleep(_CATCH_UP_SECONDS)
+            if events == self._events:
+                await self.catch_up()
+        self._catching_up = None
 
-    async def _catch_up(self) -> None:
+    async def catch_up(self) -> None:
         """Return once Playwright has had every event so far. An echo travels behind them, on the same way."""
         events = self._events
         if events > self._events_seen and self.browser_session:
@@ -174,6 +173,16 @@ class DirectSession:
 
     async def send(self, method: str, **params: object) -> Any:
         """The command's result. It fails with Playwright's `Error`, as it would through Playwright."""
+        try:
+            result = await self.send_ahead(method, **params)
+        except Error:
+            await self._pipe.catch_up()
+            raise
+        await self._pipe.catch_up()
+        return result
+
+    async def send_ahead(self, method: str, **params: object) -> Any:
+        """As `send`, for a caller that does not mind if the answer overtakes events."""
         message = None if self._has_ended else await self._pipe.ask(self._id, method, params)
         if message is None:
             raise Error("the page has crashed or been closed")

@@ -337,12 +337,12 @@ const notePasswords = () => document.querySelectorAll("input[type=password]").fo
 // Do the slow part of a first search. Unlike `ask` it leaves a guard alone, since it may run beside a command.
 function warmUp() {
   notePasswords();
-  hasShadows(document);
+  findsShadow(document);
 }
 
 // One string crosses to Python, which is many times faster than Playwright's encoding of a large value.
 function ask(name, args) {
-  labelsByControl = null;
+  labelsByControl = documentHasShadows = null;
   guard?.end();
   notePasswords();
   return JSON.stringify(answers[name](...args) ?? null, function (key) {

@@ -2,9 +2,10 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
-from playwright.async_api import CDPSession, ElementHandle, Error, Frame, Page, Request, Response
+from playwright.async_api import CDPSession, ElementHandle, Error, Frame, Mouse, Page, Request, Response
 
 from connectonion.browser.devtools_pipe import DevToolsPipe, DirectSession
 from connectonion.browser.document import Document, MainDocument
@@ -14,6 +15,9 @@ _START_SECONDS = 1  # a page can ask for a navigation that never starts, as for 
 _PROBE_SECONDS = 2
 NEW_PAGE = ("newTab", "newWindow")
 _BY_THE_USER = ("anchorClick", "formSubmissionGet", "formSubmissionPost")
+_BITS = {"left": 1, "right": 2, "middle": 4}  # as in a MouseEvent's `buttons`
+
+Button = Literal["left", "right", "middle"]
 
 
 async def page_id_of(devtools: CDPSession) -> str:
@@ -24,7 +28,7 @@ class PageState:
     """A Playwright page (a tab's first, a popup or a `newtab`), with its documents and the navigations under way."""
 
     def __init__(self, page: Page, devtools: CDPSession, direct: DirectSession, frame_id: str) -> None:
-        self.page = page
+        self.page, self.main_frame = page, page.main_frame
         self.devtools, self.direct = devtools, direct  # one session: events come by the first, commands go by either
         self.frame_id = frame_id
         self.crashed = False
@@ -34,6 +38,7 @@ class PageState:
         self.opener: PageState | None = None
         self.next_dialog: tuple[bool, str | None] | None = None  # whether to accept it, and with what text
         self.mouse_is_down = False
+        self._clicked_at: tuple[float, float] | None = None  # where the mouse is, if Playwright does not know
         self.input_is_handled = False  # the page has said so, which means that the input's events have all arrived
         self.downloaded_bytes = 0  # of its latest download
         self._unreachable: str | None = None  # the URL that failed, while Chromium shows its error page
@@ -74,7 +79,7 @@ class PageState:
 
     def is_own_page(self, request: Request) -> bool:
         """Whether the request is for this page's main document."""
-        return request.is_navigation_request() and request.frame is self.page.main_frame
+        return request.is_navigation_request() and request.frame is self.main_frame
 
     async def ask(self, frame: Frame, question: str, *args: object) -> tuple[Document, Any]:
         """Ask the frame's current document, even if one replaces another meanwhile."""
@@ -116,18 +121,36 @@ class PageState:
         return bool(is_visible) and await self._is_shown(frame.parent_frame)
 
     async def ask_all(self, question: str, *args: object) -> list[tuple[Document, Any]]:
-        first = await self.ask(self.page.main_frame, question, *args)
-        subframes = [frame for frame in self.page.frames if frame.parent_frame]
+        first = await self.ask(self.main_frame, question, *args)
+        if not (subframes := self.page.frames[1:]):
+            return [first]
         others = await asyncio.gather(*(self.ask_subframe(frame, question, *args) for frame in subframes))
         return [first, *filter(None, others)]
 
     async def main_document(self) -> MainDocument | None:
         """The main frame's document, with its script loaded. None while one document replaces another."""
-        if self.page.main_frame not in self._documents:
+        if self.main_frame not in self._documents:
             with suppress(Error):
-                await (await self._load(self.page.main_frame)).call("warmUp")
-        document = self._documents.get(self.page.main_frame)
+                await (await self._load(self.main_frame)).call("warmUp")
+        document = self._documents.get(self.main_frame)
         return document if isinstance(document, MainDocument) else None
+
+    async def click(self, x: float, y: float, button: Button = "left", click_count: int = 1) -> None:
+        """Send the events of Playwright's `mouse.click`, straight to Chromium."""
+        send = partial(self.direct.send, "Input.dispatchMouseEvent", x=x, y=y)
+        events = [send(type="mouseMoved")]
+        for count in range(1, click_count + 1):
+            events.append(send(type="mousePressed", button=button, clickCount=count, buttons=_BITS[button], force=0.5))
+            events.append(send(type="mouseReleased", button=button, clickCount=count, buttons=0))
+        self._clicked_at = x, y
+        await asyncio.gather(*events)
+
+    async def mouse(self) -> Mouse:
+        """Playwright's mouse, once it is where `click` left the real one. Call this before anything that moves it."""
+        if point := self._clicked_at:
+            self._clicked_at = None
+            await self.page.mouse.move(*point)
+        return self.page.mouse
 
     def forget_navigations(self) -> None:
         self._navigating.clear()
@@ -203,7 +226,7 @@ class PageState:
         if event["frame"]["id"] == self.frame_id:
             self._unreachable = event["frame"].get("unreachableUrl")
             self._navigating = {self.frame_id: "committed"}
-            self._documents.pop(self.page.main_frame, None)
+            self._documents.pop(self.main_frame, None)
             self.next_dialog = None
 
     def _on_dom_ready(self, _: dict[str, Any]) -> None:

@@ -61,7 +61,7 @@ class BrowserReply:
         start = data.find(b"\n") + 1
         if not start:
             return None
-        head = json.loads(data[:start])
+        head = json.loads(data[:start].decode())
         middle = start + head["stdout"]
         if len(data) < middle + head["stderr"]:
             return None

@@ -44,7 +44,7 @@ class TabEntry:
         self.purpose: str | None = None
         self._holder: TabUser | None = None
         self._until = 0.0
-        self._last: tuple[BrowserCommand, str, TabUser] | None = None
+        self._last: tuple[BrowserCommand, float, TabUser] | None = None
 
     @property
     def holder(self) -> TabUser | None:
@@ -82,7 +82,7 @@ class TabEntry:
         task = asyncio.current_task()
         assert task is not None
         self.active[task] = (user, command.verb.name)
-        self._last = (command, datetime.now(UTC).isoformat(timespec="seconds"), user)
+        self._last = (command, time.time(), user)
         try:
             yield
         finally:
@@ -118,7 +118,7 @@ class TabEntry:
             "who": self.holder.who if self.holder else None,
             "purpose": self.purpose,
             "last_line": last_line,
-            "last_at": last_at,
+            "last_at": last_at and datetime.fromtimestamp(last_at, UTC).isoformat(timespec="seconds"),
             "active_requests": [{"who": user.who, "verb": verb} for user, verb in self.active.values()],
             "seconds_left": self._seconds_left() if self.holder else 0,
         }

@@ -5,6 +5,7 @@ import json
 import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 from typing import Any
 
 from connectonion.browser import protocol
@@ -18,12 +19,14 @@ RunStep = Callable[[Sequence[str]], Awaitable[BrowserReply]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]
 Authorize = Callable[[Sequence[str]], str | None]
 
-_idle_connections: dict[str, socket.socket] = {}  # by the daemon's path, kept for the next command
+_idle_connections: list[socket.socket] = []  # at most one, kept for the next command
+_display = cache(protocol.display)
 
 
 async def run_remote(
     args: Sequence[str],
     *,
+    checked: BrowserCommand | None = None,
     caller: str,
     sites: Sequence[str] | None,
     cwd: str,
@@ -34,15 +37,18 @@ async def run_remote(
 ) -> BrowserReply:
     """What a host awaits in place of starting `co browser`. Cancelling it cancels the page command.
 
-    `authorize` is asked about every step before any runs; a string is its refusal.
+    `checked` is `args` as the gate parsed and allowed them. `authorize` is asked about every step that the gate has not
+    seen, before any runs; a string is its refusal.
     """
     remote = {"caller": caller, "sites": None if sites is None else list(sites), "is_owner": is_owner}
-    request = {"args": list(args), "cwd": cwd, "display": protocol.display(), "remote": remote}
+    request = {"args": list(args), "cwd": cwd, "display": _display(), "remote": remote}
     try:
-        command = _parse(request)
+        command = checked or _parse(request)
         if command.wants_stdin:
             request = protocol.with_stdin(request, await read_stdin())
             command = _parse(request)
+        if command is not checked:
+            _authorize_steps(command, authorize)
         return await run(command, request, authorize, do_task)
     except (UserError, OSError) as error:
         return _failure(error)
@@ -51,10 +57,7 @@ async def run_remote(
 async def run(
     command: BrowserCommand, request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None
 ) -> BrowserReply:
-    """Authorize each step of the request's parsed `command`, then run it."""
-    for step in command.steps:
-        if authorize and (objection := authorize(step.words)) is not None:
-            raise BrowserRefusal(objection)
+    """Run the request, which is parsed as `command`. `authorize` is for the steps of a task in words."""
     if command.verb.name == "help":
         return BrowserReply.of_text(show_help(command))
     if command.verb.name != "do":
@@ -67,6 +70,12 @@ async def run(
         )
     answer = await do_task(command.args["task"], _step_runner(command, request, authorize))
     return BrowserReply.of_text(json.dumps({"ok": True, "answer": answer}) if command.json else answer)
+
+
+def _authorize_steps(command: BrowserCommand, authorize: Authorize | None) -> None:
+    for step in command.steps:
+        if authorize and (objection := authorize(step.words)) is not None:
+            raise BrowserRefusal(objection)
 
 
 def _parse(request: dict[str, Any]) -> BrowserCommand:
@@ -87,7 +96,8 @@ def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Autho
             for one in parsed.steps:
                 if one.verb.name == "do" or not (one.verb.on_tab or one.verb.name == "help"):
                     raise UsageError(f"a task drives its own tab, and cannot use `{one.verb.name}`")
-            return await run(parsed, step, authorize, None)
+            _authorize_steps(parsed, authorize)
+            return await run(parsed, step, None, None)
         except (UserError, OSError) as error:
             return _failure(error)
 
@@ -106,7 +116,7 @@ class AsyncDaemonClient(DaemonClient):
     async def send_async(self) -> BrowserReply:
         try:
             while True:
-                kept = _idle_connections.pop(self._path, None)
+                kept = _idle_connections.pop() if _idle_connections else None
                 reply = await self._exchange_async(kept)
                 if reply is None and kept is None:
                     reply = await asyncio.to_thread(self._start_or_answer)
@@ -127,7 +137,8 @@ class AsyncDaemonClient(DaemonClient):
                 while chunk := await loop.sock_recv(connection, READ_BYTES):
                     received += chunk
                     if reply := BrowserReply.decode(received):
-                        if _idle_connections.setdefault(self._path, connection) is connection:
+                        if not _idle_connections:
+                            _idle_connections.append(connection)
                             closing.pop_all()
                         return reply
                     limit.reschedule(loop.time() + self._reply_seconds)

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from playwright.async_api import CDPSession, Error, Page
 
+from connectonion.browser.devtools_pipe import DirectSession
 from connectonion.browser.page import NEW_PAGE, page_id_of
 from connectonion.browser_grammar import url_policy as rules
 from connectonion.browser_grammar.url_policy import UrlPolicy
@@ -35,8 +36,8 @@ class FrameOwner(Protocol):
 class RequestFilter:
     """Pauses each request that Chromium makes, and fails those that the policy of its tab forbids."""
 
-    def __init__(self, devtools: CDPSession) -> None:
-        self._devtools = devtools
+    def __init__(self, devtools: CDPSession, direct: DirectSession) -> None:
+        self._devtools, self._direct = devtools, direct
         self._owners: dict[str, FrameOwner] = {}  # by frame id; a page's id is that of its main frame
         self._pages: set[str] = set()
         # A link that is clicked with Control or Shift opens a page with no opener. Only its URL tells whose it is.
@@ -160,7 +161,7 @@ class RequestFilter:
             await self._send("continueResponse", event, responseCode=status, responseHeaders=headers)
 
     async def _send(self, method: str, event: dict[str, Any], **params: object) -> dict[str, Any]:
-        return await self._devtools.send(f"Fetch.{method}", {"requestId": event["requestId"], **params})
+        return dict(await self._direct.send_ahead(f"Fetch.{method}", requestId=event["requestId"], **params))
 
     async def _keep_local_access(self, url: str) -> None:
         """Let a local page still reach its network. Chromium treats one whose body we replaced as a public site."""

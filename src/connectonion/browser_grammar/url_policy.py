@@ -50,7 +50,10 @@ class UrlPolicy(NamedTuple):
 
     def hides(self, url: str) -> str | None:
         """Why a page that is already at the URL may not be read, if it may not."""
-        return None if url.partition("#")[0] in ("", "about:blank") else self.objection(url)
+        return None if url.partition("#")[0] in ("", "about:blank") else _objection_to_page(self, url)
+
+
+_objection_to_page = lru_cache(32)(UrlPolicy.objection)  # a page's URL is checked before and after every verb
 
 
 def parse_remote(args: Sequence[str], stdin: bytes | None = None, sites: Sequence[str] | None = None) -> BrowserCommand:

@@ -99,8 +99,8 @@ static int hand_over(const char *installation, char **words) {
 }
 
 int main(int argc, char **argv) {
-    char path[PATH_MAX + sizeof "/co-python"];
-    if (!realpath("/proc/self/exe", path)) {
+    char path[PATH_MAX + sizeof "/co-python"] = "";
+    if (readlink("/proc/self/exe", path, PATH_MAX) < 0) {
         perror("co: cannot find its own folder, so run co-python in its place: /proc/self/exe");
         return 1;
     }

@@ -9,6 +9,8 @@ import binascii
 import fcntl
 import gc
 import os
+import re
+from functools import lru_cache
 
 import connectonion
 
@@ -16,7 +18,7 @@ _TITLE = b"co: sharing connections"
 
 # What can change a connection or a call: the starts of variables (and any *_proxy), and of lines in /proc/PID/status.
 _VARIABLES = (b"HOME=", b"CO_", b"SSL_", b"OPENSSL_", b"PYTHON", b"LANG", b"LC_", b"LD_", b"RES_", b"LOCALDOMAIN=")
-_STATUS = (b"Umask:", b"Uid:", b"Gid:", b"Groups:", b"CapEff:", b"NoNewPrivs:", b"Seccomp:")
+_STATUS = re.compile(rb"\n(?:Umask|Uid|Gid|Groups|CapEff|NoNewPrivs|Seccomp):.*")
 _PATH_VARIABLES = ("HOME", "SSL_CERT_FILE", "SSL_CERT_DIR")  # a relative one would change its meaning in the process
 
 
@@ -42,22 +44,28 @@ def start(folder: str, installation: str) -> str | None:
 
 def _context(pid: int, installation: str) -> bytes:
     """All that a process has inherited which could make its call differ, and the version of us that is installed."""
-    variables = [
-        variable
-        for variable in _read(pid, "environ").split(b"\0")
-        if variable.startswith(_VARIABLES) or b"_proxy=" in variable.lower()
-    ]
-    status = [line for line in _read(pid, "status").splitlines() if line.startswith(_STATUS)]
+    variables = _variables_in(_read(pid, "environ"))
+    status = _STATUS.findall(_read(pid, "status"))
     namespaces = [os.readlink(f"/proc/{pid}/ns/{name}") for name in ("net", "mnt", "user")]
     package = os.stat(connectonion.__file__)
     version = installation, package.st_ino, package.st_mtime_ns
     # The limits hold the mark of a command that a host started. A cgroup may be killed as a whole.
-    return ascii((version, sorted(variables), status, namespaces, _read(pid, "limits"), _read(pid, "cgroup"))).encode()
+    return ascii((version, variables, status, namespaces, _read(pid, "limits"), _read(pid, "cgroup"))).encode()
+
+
+@lru_cache(maxsize=1)  # a script's calls all have the same
+def _variables_in(environ: bytes) -> list[bytes]:
+    return sorted(one for one in environ.split(b"\0") if one.startswith(_VARIABLES) or b"_proxy=" in one.lower())
 
 
 def _read(pid: int, name: str) -> bytes:
-    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-        return file.readall()
+    fd, data = os.open(f"/proc/{pid}/{name}", os.O_RDONLY), b""
+    try:
+        while piece := os.read(fd, 1 << 14):
+            data += piece
+    finally:
+        os.close(fd)
+    return data
 
 
 def _claim(path: str) -> socket.socket | None:

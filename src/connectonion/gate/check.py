@@ -291,9 +291,10 @@ class CallChecker:
 
     def _browser(self, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
         try:
-            steps = own_cli.browser_steps(argv, self.policy.settings.browser_sites) or [(argv, False)]
+            command = own_cli.browser_command(argv, self.policy.settings.browser_sites)
         except BrowserRefusal as reason:
             return refusals.blocked(f"{refusals.shown(argv)}: {reason}.")
+        steps = [(step.words, step.locked) for step in command.steps] if command else [(argv, False)]
         verdicts = [self._browser_step(words, locked) for words, locked in steps]
         refused = [verdict for verdict in verdicts if isinstance(verdict, Refusal)]
         if refused and not (self._approval and all(refusal.approvable for refusal in refused)):
@@ -301,7 +302,7 @@ class CallChecker:
         if self._approval:
             self._approved_steps.update(words for words, _ in steps)
         entries = tuple(rule.entry.pattern if isinstance(rule, Rule) else str(self._approval) for rule in verdicts)
-        return self._launch(entries, argv, cwd, self.policy.environment.minimal)
+        return Launch(entries, argv, "co", None, {}, "none", self._scope, browser=command)
 
     def _browser_step(self, words: tuple[str, ...], locked: bool) -> Rule | Refusal:
         rules = self._whitelist.for_argv(words)

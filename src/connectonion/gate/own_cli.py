@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
 from connectonion.browser_grammar.verbs import ALIASES, VERBS
 from connectonion.config.pattern import Pattern
@@ -21,17 +22,14 @@ def runs_in_host(argv: tuple[str, ...]) -> bool:
     return argv[0] == "co" and (argv[1:] in _ABOUT or is_status(argv) or argv[:2] == BROWSER)
 
 
-def browser_steps(argv: Sequence[str], sites: Sequence[str] | None = None) -> list[tuple[tuple[str, ...], bool]]:
-    """Each step's canonical words, and whether it is locked. Words that do not parse run nothing, so have no steps.
-
-    Raises `BrowserRefusal` for a command that no entry can permit.
-    """
+def browser_command(argv: Sequence[str], sites: Sequence[str] | None = None) -> BrowserCommand | None:
+    """None for words that do not parse, and so run nothing. Raises `BrowserRefusal` if no entry could permit them."""
     try:
-        return [(step.words, step.locked) for step in parse_remote(argv[2:], sites=sites).steps]
+        return parse_remote(argv[2:], sites=sites)
     except BrowserRefusal:
         raise
     except UserError:
-        return []
+        return None
 
 
 def unlocks(pattern: Pattern) -> bool:
@@ -57,9 +55,9 @@ def respell(pattern: Pattern) -> Pattern:
     if pattern.words[:2] != BROWSER or len(pattern.words) == 2:
         return pattern
     if not pattern.more:
-        with suppress(BrowserRefusal, ValueError):
-            [(words, _)] = browser_steps(pattern.words)
-            return pattern._replace(words=words)
+        with suppress(BrowserRefusal):
+            if (command := browser_command(pattern.words)) and len(command.steps) == 1:
+                return pattern._replace(words=command.steps[0].words)
     for end in (5, 4, 3):
         if verb := ALIASES.get(" ".join(pattern.words[2:end])):
             return pattern._replace(words=(*BROWSER, *verb.split(), *pattern.words[end:]))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.core.calls import Call
 from connectonion.gate.scope import Scope
 from connectonion.gate.secrets import Secrets
@@ -45,6 +46,7 @@ class Launch:
     guarded: bool = True  # False for an owner's entry or an approval, which may change files
     allows_terminal: bool = False
     redirects: tuple[Redirect, ...] = ()  # the host itself opens a file among them, so always through `Secrets.open`
+    browser: BrowserCommand | None = None  # `co browser ...` as it was parsed and checked, which was without its stdin
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
-from connectonion.gate.permit import LinePermit
+from connectonion.gate.permit import Launch, LinePermit
 
 
 class CommandResult(NamedTuple):
@@ -18,8 +18,8 @@ class CommandResult(NamedTuple):
 
 
 ReadStdin = Callable[[], Awaitable[bytes]]
-# `co status` and `co browser` need the host's own state, so the host supplies them: (arguments, permit, cwd, stdin).
-RunOwnCli = Callable[[Sequence[str], LinePermit, str, ReadStdin], Awaitable[CommandResult]]
+# `co status` and `co browser` need the host's own state, so the host supplies them: (command, permit, cwd, stdin).
+RunOwnCli = Callable[[Launch, LinePermit, str, ReadStdin], Awaitable[CommandResult]]
 
 
 def complaint(code: int, subject: str, problem: object) -> CommandResult:

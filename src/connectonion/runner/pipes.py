@@ -13,7 +13,7 @@ from connectonion.protocol.frames import CHUNK_BYTES
 
 _DEFAULT_PIPE_BYTES = 64 << 10
 _LARGE_PIPE_BYTES = 2 * CHUNK_BYTES
-_TAIL_BYTES = 1000
+TAIL_BYTES = 1000
 
 
 class OutputPipe:
@@ -50,7 +50,7 @@ class OutputPipe:
             self._forward(data[start : start + CHUNK_BYTES], stream)
 
     def _forward(self, data: bytes, stream: int | None = None) -> None:
-        self.tail = (self.tail + data[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+        self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
         self._output.write(self._stream if stream is None else stream, data)
 
     def _pass_one_chunk(self) -> int:

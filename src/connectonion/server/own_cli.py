@@ -11,7 +11,7 @@ from connectonion.agent import Agent
 from connectonion.audit import AuditLog
 from connectonion.core.about import VERSION, overview, render_status
 from connectonion.core.errors import BLOCKED, USAGE
-from connectonion.gate.permit import LinePermit
+from connectonion.gate.permit import Launch, LinePermit
 from connectonion.runner.builtins import CommandResult, ReadStdin, complaint
 from connectonion.server.state import HostState
 
@@ -28,10 +28,10 @@ class OwnCli:
     def __init__(self, status: Callable[[], Mapping[str, object]], host: Callable[[], HostState], agent: Agent) -> None:
         self._status, self._host, self._agent = status, host, agent
 
-    async def __call__(self, args: Sequence[str], permit: LinePermit, cwd: str, read_stdin: ReadStdin) -> CommandResult:
-        match args:
-            case ["browser", *words]:
-                return await self._browser(words, permit, cwd, read_stdin)
+    async def __call__(self, launch: Launch, permit: LinePermit, cwd: str, read_stdin: ReadStdin) -> CommandResult:
+        match args := launch.argv[1:]:
+            case ["browser", *_]:
+                return await self._browser(launch, permit, cwd, read_stdin)
             case ["status"] | ["status", "--json"]:
                 return CommandResult(stdout=render_status(self._status(), as_json=len(args) > 1).encode())
             case ["status", *_]:
@@ -40,16 +40,15 @@ class OwnCli:
                 return CommandResult(stdout=VERSION.encode())
         return CommandResult(stdout=overview().encode())
 
-    async def _browser(
-        self, words: Sequence[str], permit: LinePermit, cwd: str, read_stdin: ReadStdin
-    ) -> CommandResult:
+    async def _browser(self, launch: Launch, permit: LinePermit, cwd: str, read_stdin: ReadStdin) -> CommandResult:
         from connectonion.agent.browser_task import configured_runner
         from connectonion.browser.remote import run_remote
 
         host = self._host()
         steps, do_task = TaskSteps(permit, host.dispatcher.audit), configured_runner(self._agent, host.settings)
         reply = await run_remote(
-            words,
+            launch.argv[2:],
+            checked=launch.browser,
             caller=permit.call.caller.address,
             sites=host.settings.browser_sites,
             cwd=cwd,

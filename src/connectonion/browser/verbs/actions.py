@@ -8,11 +8,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from math import copysign
-from typing import Any, Literal
+from typing import Any
 
 from playwright.async_api import Download, ElementHandle, Error, FilePayload
 
 from connectonion.browser.document import Element, quoted
+from connectonion.browser.page import Button
 from connectonion.browser.tab import file_name
 from connectonion.browser.verbs import inputs, targets
 from connectonion.browser.verbs.context import VerbContext, VerbResult, as_json, done, polling, stamp, verb
@@ -34,7 +35,6 @@ _DRAG_STEPS = 8  # pages that follow the mouse ignore a drag that arrives in one
 _MORE_ROWS_SECONDS = 2
 _PRINTED_BYTES = 256 << 20
 _Point = tuple[float, float]
-_Button = Literal["left", "right", "middle"]
 _CARET_TO_END = """element => {
     element.focus();
     if (element.isContentEditable) getSelection().selectAllChildren(element), getSelection().collapseToEnd();
@@ -94,37 +94,37 @@ async def hover(ctx: VerbContext, target: str, index: int | None = None) -> Verb
 async def mouse_click(ctx: VerbContext, x: float, y: float) -> VerbResult:
     element = await _element_at(ctx, x, y)
     async with ctx.acting():
-        await ctx.page.mouse.click(x, y)
+        await (await ctx.state.mouse()).click(x, y)
     return done(f"Clicked {element} at ({x:g}, {y:g})")
 
 
 @verb
 async def mouse_move(ctx: VerbContext, x: float, y: float) -> VerbResult:
     element = await _element_at(ctx, x, y)
-    await ctx.page.mouse.move(x, y, steps=_DRAG_STEPS if ctx.state.mouse_is_down else 1)
+    await (await ctx.state.mouse()).move(x, y, steps=_DRAG_STEPS if ctx.state.mouse_is_down else 1)
     return done(f"Moved the mouse to ({x:g}, {y:g}), over {element}")
 
 
 @verb
-async def mouse_down(ctx: VerbContext, button: _Button = "left") -> VerbResult:
+async def mouse_down(ctx: VerbContext, button: Button = "left") -> VerbResult:
     ctx.state.mouse_is_down = True
     async with ctx.acting():
-        await ctx.page.mouse.down(button=button)
+        await (await ctx.state.mouse()).down(button=button)
     return done(f"Pressed the {button} button")
 
 
 @verb
-async def mouse_up(ctx: VerbContext, button: _Button = "left") -> VerbResult:
+async def mouse_up(ctx: VerbContext, button: Button = "left") -> VerbResult:
     ctx.state.mouse_is_down = False
     async with ctx.acting():
-        await ctx.page.mouse.up(button=button)
+        await (await ctx.state.mouse()).up(button=button)
     return done(f"Released the {button} button")
 
 
 @verb
 async def drag(ctx: VerbContext, **ends: str) -> VerbResult:
     """Playwright turns these mouse events into native drag events where the page uses those."""
-    mouse, milliseconds = ctx.page.mouse, max(ctx.find_seconds, 1) * 1000
+    mouse, milliseconds = await ctx.state.mouse(), max(ctx.find_seconds, 1) * 1000
     destination = await _as_point(ctx, ends["to"]) or await targets.handle_of(ctx, ends["to"], use="click")
     if isinstance(destination, ElementHandle):
         await inputs.wait_until_uncovered(ctx, destination, milliseconds)

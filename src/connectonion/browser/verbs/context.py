@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from playwright.async_api import Page
@@ -53,8 +52,7 @@ def verb(handler: H) -> H:
     return handler
 
 
-@dataclass(frozen=True, slots=True)
-class VerbContext:
+class VerbContext(NamedTuple):
     """The tab that a verb runs on, and its caller's folder, URL policy and timeout."""
 
     tab: Tab

@@ -63,6 +63,7 @@ async def _attempt(ctx: VerbContext, handle: ElementHandle, label: str, action: 
     state = ctx.state
     async with ctx.acting():
         try:
+            await state.mouse()
             await action(handle, max(seconds, _LEAST_SECONDS) * 1000)
         except ActionTimeout as error:
             raise UserError(f"timed out waiting for {label}: {_obstacle(error.message)}") from None
@@ -112,12 +113,11 @@ def clicking(ctx: VerbContext, **options: Any) -> Action:
 
 
 async def click_at_once(ctx: VerbContext, target: str, index: int | None, event: str, **options: Any) -> Element | None:
-    """`options` are those of Playwright's `mouse.click`, and `event` is the last that they cause in the page."""
-
-    async def click_at(point: dict[str, float]) -> None:
-        await ctx.page.mouse.click(point["x"], point["y"], **options)
-
-    return await _act_at_once(ctx, target, index, "click", click_at, event)
+    """`options` are those of `PageState.click`, and `event` is the last that they cause in the page."""
+    state = ctx.state
+    if state.mouse_is_down:  # Playwright may be in the middle of a drag
+        return None
+    return await _act_at_once(ctx, target, index, "click", lambda point: state.click(**point, **options), event)
 
 
 async def fill_at_once(ctx: VerbContext, target: str, index: int | None, text: str) -> Element | None:
@@ -156,7 +156,8 @@ async def _act_at_once(
         except Error:
             if not state.page.is_closed():  # else the input worked, and closed its popup
                 raise
-        await asyncio.wait([outcome], timeout=_ARRIVAL_SECONDS)
+        if not outcome.done():
+            await asyncio.wait([outcome], timeout=_ARRIVAL_SECONDS)
         if not outcome.done():
             with suppress(Error):
                 await document.call("endGuard")

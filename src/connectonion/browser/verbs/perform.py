@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from dataclasses import replace
 
 from playwright.async_api import Error
 
@@ -26,7 +25,8 @@ _CLAIM_ARGUMENTS = ("purpose", "hours")  # the registry reads these, and no hand
 async def perform(ctx: VerbContext, command: BrowserCommand, waited: float = 0) -> VerbResult:
     """Run the command. Without --timeout, the seconds it `waited` in the tab's queue count against its time."""
     name = command.verb.name
-    ctx = replace(ctx, timeout=ctx.timeout if command.timeout is None else command.timeout)
+    if command.timeout is not None:
+        ctx = ctx._replace(timeout=command.timeout)
     seconds = _seconds_for(name, ctx.timeout)
     if ctx.timeout is None:
         seconds = min(seconds, max(LONGEST_SECONDS - round(waited), _GRACE_SECONDS))

@@ -247,3 +247,33 @@ def test_a_listing_hides_the_secrets_in_anothers_url(host, remote, daemon, tab_n
     assert site.url in listed and "hunter2" not in listed and "s3cret" not in listed
     row = daemon.row(tab_name)
     assert (row["url"], row["last_line"]) == (f"{site.url}/reset/s3cret", f"go_to {site.url}/reset/s3cret")
+
+
+def test_a_fill_gives_the_events_of_typing_whether_or_not_the_page_watches_for_it(run, load):
+    note = "for (const type of TYPES) WHERE.addEventListener(type, e => say([type, e.isTrusted, e.inputType]), true)"
+    after = "input,true,insertText;change,true,;"
+    for where, types, before in (
+        ("f", [], ""),
+        ("f", ["beforeinput"], "beforeinput,true,insertText;"),
+        ("window", ["beforeinput"], "beforeinput,true,insertText;"),
+        ("document", ["textInput"], "textInput,true,;"),
+    ):
+        script = note.replace("WHERE", where).replace("TYPES", json.dumps([*types, "input", "change"]))
+        load(f"<form><input id=f aria-label=Name value=old maxlength=4></form><input><script>{script}</script>")
+        assert run("fill Name 'é <b>'", "keyboard_press Tab", "get_text #said") == before + after
+        assert run("get_text Name") == "é <b"
+
+
+def test_a_page_may_have_its_own_function_with_a_name_from_devtools(remote, run, load):
+    load("<script>function getEventListeners() { say('called') }</script><input aria-label=Name><p>Text</p>")
+    assert run("fill Name ada", "snapshot", "get_text Name") == "ada"
+    assert "called" not in remote("get_text").text
+
+
+def test_the_mouse_stays_where_a_click_left_it(run, load):
+    load("""<style>button { position: fixed; top: 0; width: 100px; height: 20px }</style>
+        <button style=left:100px>A</button><button style=left:300px>B</button>
+        <script>onmousedown = e => say([e.x, e.y, e.buttons, e.detail])</script>""")
+    steps = ("click A", "mouse_down", "mouse_up", "click A", "hover B", "mouse_down", "mouse_up", "double_click B")
+    presses = ["150,10,1,1"] * 3 + ["350,10,1,1"] * 2 + ["350,10,1,2", "150,10,2,1", ""]
+    assert run(*steps, "right_click A", "get_text #said").split(";") == presses

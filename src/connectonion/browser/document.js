@@ -257,6 +257,14 @@ function selectForTyping(field) {
   return field.getRootNode().activeElement === field;
 }
 
+// Whether the page may listen for the events that come before `input`, which only real typing causes.
+function watchesTyping(field) {
+  if (!listenersOf) return true;
+  const path = new Set([window]);
+  for (let node = field; node; node = parentOf(node)) path.add(node).add(node.getRootNode());
+  return [...path].map((node) => listenersOf(node)).some((heard) => heard.beforeinput || heard.textInput);
+}
+
 // The element that a target names beyond doubt, if there is one. A number stands for a ref.
 function onlyMatch(target, index, use) {
   if (typeof target === "number") return elementAt(target);
@@ -270,26 +278,29 @@ const answers = {
     const found = locate(target, use);
     return { ...found, matches: found.matches?.map(describe) };
   },
-  // If the target is ready for input that ends with this event, guard that input and describe the element.
-  prepare(target, index, use, lastEvent) {
-    const element = onlyMatch(target, index, use);
-    if (!element || !listenersRun()) return null;
-    const described = describe(element);
-    if (use === "fill") {
-      if (!selectForTyping(element)) return null;
-      startGuard(element, TYPING_EVENTS, lastEvent);
-      return { ...described, point: null };
-    }
-    const point = clickablePoint(element);
+  // If the target is ready for a click that ends with this event, guard that click and describe the element.
+  prepareClick(target, index, lastEvent) {
+    const element = onlyMatch(target, index, "click");
+    const point = element && listenersRun() && clickablePoint(element);
     if (!point) return null;
     startGuard(element, PRESS_EVENTS, lastEvent);
-    return { ...described, point };
+    return { ...describe(element), point };
+  },
+  // The same for typing. A line is typed from here if the page could not tell the difference, which saves a round trip.
+  prepareFill(target, index, text) {
+    const field = onlyMatch(target, index, "fill");
+    const described = field && listenersRun() && describe(field);
+    if (!described || !selectForTyping(field)) return null;
+    const mayType = !/[\r\n]/.test(text) && !watchesTyping(field);
+    startGuard(field, TYPING_EVENTS, "input");
+    return { ...described, is_typed: mayType && document.execCommand("insertText", false, text) };
   },
   isVisible,
   describe: (number) => elementAt(number) && { ...describe(elementAt(number)), visible: isVisible(elementAt(number)) },
   nearby: (number) => (elementAt(number) ? nearbyText(elementAt(number)) : ""),
   controls: () => roleSearch()([...CONTROLS]).map(describe),
   snapshot(number) {
+    if (listenersOf) markListeners();
     const root = number === null ? pageBody() : elementAt(number);
     return root ? snapshotRows(root) : [];
   },
@@ -350,4 +361,4 @@ function ask(name, args) {
   });
 }
 
-return { ask, elementAt, markListeners, warmUp, outcome: () => guard?.outcome, endGuard: () => guard?.end() };
+return { ask, elementAt, warmUp, outcome: () => guard?.outcome, endGuard: () => guard?.end() };

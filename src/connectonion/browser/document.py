@@ -7,7 +7,6 @@ changes, and takes about three times as long on a table of 500 rows.
 import itertools
 import json
 import os
-from contextlib import suppress
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -87,7 +86,8 @@ class MainDocument(Document):
 
     async def load(self) -> None:
         try:
-            script = await self._send("Runtime.evaluate", expression=f"const {_GLOBAL} = {_SCRIPT}; {_GLOBAL}")
+            declaration = f"const {_GLOBAL} = {_SCRIPT}; {_GLOBAL}"
+            script = await self._send("Runtime.evaluate", expression=declaration, includeCommandLineAPI=True)
         except Error as error:
             if "has already been declared" not in error.message:
                 raise
@@ -108,12 +108,6 @@ class MainDocument(Document):
             awaitPromise=True,
         )
         return result.get("value")
-
-    async def mark_listeners(self) -> None:
-        """Tell the script which elements listen for the mouse. Only DevTools can see listeners."""
-        with suppress(Error):
-            expression = f"{_GLOBAL}.markListeners(getEventListeners)"
-            await self._send("Runtime.evaluate", expression=expression, includeCommandLineAPI=True)
 
     async def _script_handle(self) -> JSHandle:
         if self._script is None:

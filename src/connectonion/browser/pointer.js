@@ -4,11 +4,14 @@ const DIALOGS = "dialog[open], [role=dialog], [role=alertdialog], [aria-modal=tr
 const PRESS_EVENTS = ["pointerdown", "mousedown", "pointerup", "mouseup", "click", "auxclick", "dblclick", "contextmenu"];
 const TYPING_EVENTS = ["beforeinput", "input"];
 
+// Only DevTools can see listeners. It lends a main document this function, unless the page has its own of that name.
+const isLent = typeof getEventListeners === "function" && /\[(Command Line API|native code)\]/.test(getEventListeners);
+const listenersOf = isLent ? getEventListeners : null;
 const listening = new WeakSet();
 
-// Note the elements that listen for the mouse, given DevTools' `getEventListeners`. An element that listens on behalf of
-// the controls inside it is left out, as is a framework's root, which hears everything.
-function markListeners(listenersOf) {
+// Note the elements that listen for the mouse. An element that listens on behalf of the controls inside it is left out,
+// as is a framework's root, which hears everything.
+function markListeners() {
   for (const element of document.querySelectorAll("body :not(a[href], button, input)")) {
     const heard = Object.keys(listenersOf(element));
     const isPressed = heard.some((type) => /^(click|dblclick|mousedown|pointerdown|dragstart)$/.test(type));

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from playwright.async_api import ElementHandle, Error, Frame, Locator
@@ -117,19 +116,23 @@ async def click_at_once(ctx: VerbContext, target: str, index: int | None, event:
     state = ctx.state
     if state.mouse_is_down:  # Playwright may be in the middle of a drag
         return None
-    return await _act_at_once(ctx, target, index, "click", lambda point: state.click(**point, **options), event)
+    return await _act_at_once(ctx, target, index, "prepareClick", event, lambda ready: state.click(**ready["point"], **options))
 
 
 async def fill_at_once(ctx: VerbContext, target: str, index: int | None, text: str) -> Element | None:
-    insert = partial(ctx.state.direct.send, "Input.insertText", text=text)
-    return await _act_at_once(ctx, target, index, "fill", lambda _: insert(), "input")
+    async def insert(ready: dict[str, Any]) -> None:
+        if not ready["is_typed"]:
+            await ctx.state.direct.send("Input.insertText", text=text)
+
+    return await _act_at_once(ctx, target, index, "prepareFill", text, insert)
 
 
 async def _act_at_once(
-    ctx: VerbContext, target: str, index: int | None, use: Use, send: Callable[[Any], Awaitable[None]], last_event: str
+    ctx: VerbContext, target: str, index: int | None, prepare: str, detail: str, send: Callable[[Any], Awaitable[None]]
 ) -> Element | None:
     """Send input to the target if it is ready right now. None means that the page got no input, so `act_on` may try.
 
+    `prepare` names one of the `answers` in document.js, which takes `detail`, and whose answer `send` is given.
     This takes two round trips. Playwright's actions first load a large script, and watch the element for some frames.
     A guard in the page (see pointer.js) swallows input that would reach another element. It cannot see into frames.
     """
@@ -143,7 +146,7 @@ async def _act_at_once(
         return None
     async with ctx.acting():
         # Both calls go out now, in this order, so that the second delays no input.
-        preparing = asyncio.create_task(document.ask("prepare", wanted, index, use, last_event))
+        preparing = asyncio.create_task(document.ask(prepare, wanted, index, detail))
         outcome = asyncio.create_task(_outcome(document))
         try:
             ready = await preparing
@@ -152,7 +155,7 @@ async def _act_at_once(
         if ready is None:
             return None
         try:
-            await send(ready["point"])
+            await send(ready)
         except Error:
             if not state.page.is_closed():  # else the input worked, and closed its popup
                 raise

@@ -133,8 +133,6 @@ async def snapshot(
 ) -> VerbResult:
     element = await targets.find(ctx, target, index) if target else None
     frame, number = (element.document.frame, element.number) if element else (ctx.page.main_frame, None)
-    if main := await ctx.state.main_document():
-        await main.mark_listeners()
     lines = await _lines(ctx, *await ctx.state.ask(frame, "snapshot", number), depth=0)
     if interactive:
         lines = [line._replace(depth=0, text=line.text + line.hint) for line in lines if line.is_control]

@@ -1,0 +1,83 @@
+"""The short way to Chromium, beside Playwright's on one pipe."""
+
+import asyncio
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from playwright.async_api import Error
+
+from connectonion.browser.chromium import Chromium
+from connectonion.browser.page import PageState
+from connectonion.browser.profile import Profile
+
+
+@pytest.fixture
+def in_chromium(private_home):
+    """Run `test(state, profile)` on a page of a new Chromium."""
+
+    async def run(test):
+        profile = Profile("program")
+        chromium = await Chromium.start(profile, headless=True, display={})
+        try:
+            await test(await PageState.of(await chromium.new_page(), chromium.pipe), profile)
+        finally:
+            await chromium.close()
+            profile.release()
+
+    return lambda test: asyncio.run(run(test))
+
+
+async def evaluate(state, expression):
+    answer = await state.direct.send("Runtime.evaluate", expression=expression, awaitPromise=True)
+    return answer["result"].get("value")
+
+
+def test_an_answer_never_overtakes_the_events_before_it(in_chromium, site):
+    async def test(state, _):
+        await state.page.goto(f"{site.url}/me")
+        for number in range(50):
+            await evaluate(state, f"history.pushState(0, '', '/{number}')")
+            while await evaluate(state, "location.pathname") != f"/{number}":
+                pass
+            assert state.url == f"{site.url}/{number}"
+
+    in_chromium(test)
+
+
+def test_large_messages_of_both_senders_arrive_whole(in_chromium):
+    async def test(state, _):
+        texts = [f'{number}\0é\n{{"id":1000000000,"method":"Pipe.echo"' * 50_000 for number in range(6)]
+        ours = [state.direct.send("Runtime.evaluate", expression=ascii(text)) for text in texts[:3]]
+        theirs = [state.page.evaluate("text => text", text) for text in texts[3:]]
+        answers = await asyncio.gather(*ours, *theirs)
+        assert [answer["result"]["value"] for answer in answers[:3]] + answers[3:] == texts
+        with pytest.raises(Error, match=r"No\.such"):
+            await state.direct.send("No.such")
+
+    in_chromium(test)
+
+
+@pytest.mark.parametrize("fate", ["closes", "crashes", "loses its browser", "loses the driver"])
+def test_a_command_fails_when_its_page(in_chromium, fate):
+    async def test(state, profile):
+        await state.page.context.new_page()  # or Chromium would end with the first
+        waiting = asyncio.create_task(evaluate(state, "window.never = new Promise(() => {})"))
+        assert await evaluate(state, "1") == 1
+        if fate == "closes":
+            await state.page.close()
+        elif fate == "crashes":
+            with pytest.raises(Error):
+                await state.direct.send("Page.crash")
+        elif fate == "loses its browser":
+            os.kill(profile.chromium_pid, signal.SIGKILL)
+        else:
+            parent = Path(f"/proc/{profile.chromium_pid}/stat").read_text().rpartition(")")[2].split()[1]
+            assert "run-driver" in Path(f"/proc/{parent}/cmdline").read_text()
+            os.kill(int(parent), signal.SIGKILL)
+        for command in (waiting, evaluate(state, "1")):
+            with pytest.raises(Error):
+                await asyncio.wait_for(command, 20)
+
+    in_chromium(test)

@@ -34,14 +34,26 @@ async def evaluate(state, expression):
     return answer["result"].get("value")
 
 
-def test_an_answer_never_overtakes_the_events_before_it(in_chromium, site):
-    async def test(state, _):
-        await state.page.goto(f"{site.url}/me")
-        for number in range(50):
-            await evaluate(state, f"history.pushState(0, '', '/{number}')")
-            while await evaluate(state, "location.pathname") != f"/{number}":
-                pass
-            assert state.url == f"{site.url}/{number}"
+def driver_of(profile):
+    parent = Path(f"/proc/{profile.chromium_pid}/stat").read_text().rpartition(")")[2].split()[1]
+    assert "run-driver" in Path(f"/proc/{parent}/cmdline").read_text()
+    return int(parent)
+
+
+def test_an_answer_needs_no_driver_but_never_overtakes_an_event(in_chromium, site):
+    async def test(state, profile):
+        await state.page.goto(f"{site.url}/me", wait_until="networkidle")
+        await asyncio.sleep(1)  # for the load's last events
+        await evaluate(state, "0")
+        os.kill(driver_of(profile), signal.SIGSTOP)
+        try:
+            assert await asyncio.wait_for(evaluate(state, "1 + 1"), 20) == 2
+            moving = asyncio.create_task(evaluate(state, "history.pushState(0, '', '/moved')"))
+            assert not (await asyncio.wait([moving], timeout=0.5))[0]
+        finally:
+            os.kill(driver_of(profile), signal.SIGCONT)
+        await moving
+        assert state.url == f"{site.url}/moved"
 
     in_chromium(test)
 
@@ -73,9 +85,7 @@ def test_a_command_fails_when_its_page(in_chromium, fate):
         elif fate == "loses its browser":
             os.kill(profile.chromium_pid, signal.SIGKILL)
         else:
-            parent = Path(f"/proc/{profile.chromium_pid}/stat").read_text().rpartition(")")[2].split()[1]
-            assert "run-driver" in Path(f"/proc/{parent}/cmdline").read_text()
-            os.kill(int(parent), signal.SIGKILL)
+            os.kill(driver_of(profile), signal.SIGKILL)
         for command in (waiting, evaluate(state, "1")):
             with pytest.raises(Error):
                 await asyncio.wait_for(command, 20)

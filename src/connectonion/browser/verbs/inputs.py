@@ -116,7 +116,9 @@ async def click_at_once(ctx: VerbContext, target: str, index: int | None, event:
     state = ctx.state
     if state.mouse_is_down:  # Playwright may be in the middle of a drag
         return None
-    return await _act_at_once(ctx, target, index, "prepareClick", event, lambda ready: state.click(**ready["point"], **options))
+    return await _act_at_once(
+        ctx, target, index, "prepareClick", event, lambda ready: state.click(**ready["point"], **options)
+    )
 
 
 async def fill_at_once(ctx: VerbContext, target: str, index: int | None, text: str) -> Element | None:

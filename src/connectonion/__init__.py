@@ -3,7 +3,7 @@
 Public names load on first use, because imports are most of the time that a cold `co call` takes.
 """
 
-from connectonion.core.upstream import MissingPartFinder
+import sys
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every `co` command
 if TYPE_CHECKING:
@@ -92,17 +92,33 @@ __all__ = [
     "read_file",
 ]
 
-MissingPartFinder.install()
+
+class _MissingPartFinder:
+    """Explains the failed import of a part of upstream ConnectOnion that this implementation leaves out.
+
+    It is last on `sys.meta_path`, so it sees only the names that nothing else could import. Python also asks it about
+    a name that `from connectonion import NAME` does not find. A module's `__getattr__` cannot do this job: Python drops
+    its message, and any other exception would break `hasattr`.
+    """
+
+    @staticmethod
+    def find_spec(fullname: str, path: object, target: object = None) -> None:
+        if fullname.startswith("connectonion.") and "._" not in fullname:
+            raise ModuleNotFoundError(
+                f"connectonion-exec has no {fullname}. It implements only ConnectOnion's remote tool calls: "
+                "docs/upstream.md lists what is left out."
+            )
+
+
+sys.meta_path.append(_MissingPartFinder)
 
 
 def __getattr__(name: str) -> object:
-    from importlib import import_module
-
     if name == "address":
-        return import_module("connectonion.address")
+        return __import__("connectonion.address", fromlist=["*"])  # `importlib` would bring `warnings` along
     if name not in _HOMES:
         raise AttributeError(f"module 'connectonion' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"connectonion.{_HOMES[name]}"), name)
+    value = globals()[name] = getattr(__import__(f"connectonion.{_HOMES[name]}", fromlist=[name]), name)
     return value
 
 

@@ -6,6 +6,7 @@ the C modules behind `signal` and `socket`: importing those two wrappers would a
 
 import _signal as signal  # type: ignore[import-not-found]
 import _socket as socket
+import gc
 import os
 import sys
 
@@ -13,6 +14,7 @@ _ANSWER_SECONDS = 3  # a new process first has to import the client
 
 
 def main() -> int:
+    gc.disable()  # until the imports are done: what they make lives for good, so collecting it only costs time
     is_call = sys.argv[1:2] == ["call"]
     installation = os.path.dirname(os.path.realpath(sys.argv[0]))  # the folder that holds `co` and `co-python`
     if is_call and sys.path[0] == installation:

@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-from importlib import import_module
 
 from connectonion.core.about import CHANGING_VERBS, VERBS, VERSION, overview
 from connectonion.core.errors import CLOSED_PIPE, FAILED, INTERRUPTED, USAGE, ConnectOnionError, UserError
@@ -12,6 +11,7 @@ TYPE_CHECKING = False  # importing `typing` for this would slow every command
 if TYPE_CHECKING:
     from argparse import ArgumentParser
     from collections.abc import Callable
+    from types import ModuleType
 
 
 def main(argv: list[str]) -> int:
@@ -28,16 +28,16 @@ def main(argv: list[str]) -> int:
         sys.stderr.write(overview())
         return USAGE
     if verb.startswith("--") and any(word.partition("=")[0] == "--on" for word in argv):
-        return int(import_module("connectonion.cli.commands.on").run_on(argv))
+        gc.enable()
+        return int(_command_module("on").run_on(argv))
     if verb not in VERBS:
         from difflib import get_close_matches
 
         guess = "".join(f" Did you mean `co {near}`?" for near in get_close_matches(verb, VERBS, 1))
         raise UserError(f"unknown command {verb!r}.{guess} `co --help` lists them all.", USAGE)
-    gc.disable()  # what imports make lives for good, so collecting it, now or at exit, only costs time
-    module = _module_of(verb)
+    module = _command_module(VERBS[verb][0])
     gc.freeze()
-    gc.enable()
+    gc.enable()  # the launcher turned it off for the imports
     run_verb: Callable[[list[str]], int] = getattr(module, f"run_{verb}")
     if verb not in CHANGING_VERBS:
         return run_verb(argv[1:])
@@ -48,12 +48,12 @@ def main(argv: list[str]) -> int:
 
 
 def parser_of(verb: str) -> "ArgumentParser":
-    parser: ArgumentParser = getattr(_module_of(verb), f"{verb}_parser")()
+    parser: ArgumentParser = getattr(_command_module(VERBS[verb][0]), f"{verb}_parser")()
     return parser
 
 
-def _module_of(verb: str) -> object:
-    return import_module(f"connectonion.cli.commands.{VERBS[verb][0]}")
+def _command_module(name: str) -> "ModuleType":
+    return __import__(f"connectonion.cli.commands.{name}", fromlist=["*"])  # `importlib` would bring `warnings`
 
 
 def _fill_closed_streams() -> None:

@@ -9,8 +9,6 @@ import binascii
 import fcntl
 import gc
 import os
-import re
-from functools import lru_cache
 
 import connectonion
 
@@ -18,8 +16,10 @@ _TITLE = b"co: sharing connections"
 
 # What can change a connection or a call: the starts of variables (and any *_proxy), and of lines in /proc/PID/status.
 _VARIABLES = (b"HOME=", b"CO_", b"SSL_", b"OPENSSL_", b"PYTHON", b"LANG", b"LC_", b"LD_", b"RES_", b"LOCALDOMAIN=")
-_STATUS = re.compile(rb"\n(?:Umask|Uid|Gid|Groups|CapEff|NoNewPrivs|Seccomp):.*")
+_STATUS = (b"Umask:", b"Uid:", b"Gid:", b"Groups:", b"CapEff:", b"NoNewPrivs:", b"Seccomp:")
 _PATH_VARIABLES = ("HOME", "SSL_CERT_FILE", "SSL_CERT_DIR")  # a relative one would change its meaning in the process
+
+_last_seen: tuple[bytes, list[bytes]] = b"", []
 
 
 def start(folder: str, installation: str) -> str | None:
@@ -45,7 +45,7 @@ def start(folder: str, installation: str) -> str | None:
 def _context(pid: int, installation: str) -> bytes:
     """All that a process has inherited which could make its call differ, and the version of us that is installed."""
     variables = _variables_in(_read(pid, "environ"))
-    status = _STATUS.findall(_read(pid, "status"))
+    status = [line for line in _read(pid, "status").splitlines() if line.startswith(_STATUS)]
     namespaces = [os.readlink(f"/proc/{pid}/ns/{name}") for name in ("net", "mnt", "user")]
     package = os.stat(connectonion.__file__)
     version = installation, package.st_ino, package.st_mtime_ns
@@ -53,9 +53,14 @@ def _context(pid: int, installation: str) -> bytes:
     return ascii((version, variables, status, namespaces, _read(pid, "limits"), _read(pid, "cgroup"))).encode()
 
 
-@lru_cache(maxsize=1)  # a script's calls all have the same
 def _variables_in(environ: bytes) -> list[bytes]:
-    return sorted(one for one in environ.split(b"\0") if one.startswith(_VARIABLES) or b"_proxy=" in one.lower())
+    """Those that matter. They are picked out again only for a new environment, and a script's calls all have one."""
+    global _last_seen
+    seen, found = _last_seen
+    if environ != seen:
+        found = sorted(one for one in environ.split(b"\0") if one.startswith(_VARIABLES) or b"_proxy=" in one.lower())
+        _last_seen = environ, found
+    return found
 
 
 def _read(pid: int, name: str) -> bytes:
@@ -103,7 +108,6 @@ def _become_the_process(listener: int, path: str, context: bytes) -> None:
             for _ in ("stdin", "stdout", "stderr"):
                 os.open(os.devnull, os.O_RDWR)
             _set_title()
-            gc.disable()  # what imports make lives for good, so collecting it only costs time
             from connectonion.cli.sharing_server import SharingServer
 
             gc.freeze()

@@ -10,10 +10,10 @@ It listens on a SOCK_SEQPACKET socket in ~/.co/share. A launcher asks each socke
 A launcher that hangs up or dies cancels its call. sharing.py starts the process, and says which launchers are its own.
 """
 
+import _signal as signal  # type: ignore[import-not-found]  # see launcher.py
 import fcntl
 import os
 import select
-import signal
 import socket
 import stat
 import struct

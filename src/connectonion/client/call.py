@@ -4,9 +4,9 @@ Waiting is the same for one call and for a group of them: every channel delivers
 any one host, and a blocking caller never loads asyncio.
 """
 
+import _queue as queue  # all that is used of `queue`, without the cost of its other classes
 import json
 import os
-import queue
 import sys
 import threading
 import time

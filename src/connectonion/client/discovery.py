@@ -1,6 +1,6 @@
 """From an address to a proven route. Ways are tried in order, but a silent one holds up the next only briefly."""
 
-import queue
+import _queue as queue  # all that is used of `queue`, without the cost of its other classes
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import select
 import socket
 import time
@@ -171,6 +170,8 @@ def _tunnel(proxy: str, url: Url, timeout: float) -> socket.socket:
 
 def raise_descriptor_limit() -> None:
     """Raise the soft limit on open files, which is too low for a process that holds hundreds of connections."""
+    import resource
+
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 1 << 17 if hard == resource.RLIM_INFINITY else min(hard, 1 << 17)
     with suppress(OSError, ValueError):

@@ -6,7 +6,6 @@ A host holds a lock for as long as it lives, so a record left by `kill -9` is kn
 import fcntl
 import json
 import os
-import resource
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -102,6 +101,8 @@ def registered(address: str, host: RunningHost) -> Iterator[None]:
 
 def mark_as_started_by_a_host(pid: int) -> None:
     """Mark a process, and all that it will start, for `started_by_a_host`."""
+    import resource
+
     if sys.platform == "linux":
         resource.prlimit(pid, _RLIMIT_LOCKS, (0, 0))
 
@@ -112,4 +113,6 @@ def started_by_a_host() -> bool:
     The mark is a hard limit of zero. Every child inherits it, whatever becomes of its parent, session or environment,
     and only root can raise it.
     """
+    import resource
+
     return sys.platform == "linux" and resource.getrlimit(_RLIMIT_LOCKS)[1] == 0

@@ -5,9 +5,8 @@ from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
-from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes, show_call
+from connectonion.cli.output.sinks import Streams, leave_on_signals, quit_when_stdout_closes, show_call
 from connectonion.cli.reach import add_group_options, add_route_options, connector_for
-from connectonion.cli.signals import leave_on_signals
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL, exit_status

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from connectonion.cli.common import Parser, timeout
 from connectonion.cli.output.progress import ProgressBar, has_progress_bar
+from connectonion.cli.output.sinks import leave_on_signals
 from connectonion.cli.reach import add_group_options, add_route_options, connector_for
-from connectonion.cli.signals import leave_on_signals
 from connectonion.client.files import Download, Upload
 from connectonion.client.group import checked_parallel
 from connectonion.core.errors import UsageError, UserError

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from connectonion.cli.common import Parser, note
-from connectonion.cli.output.sinks import Streams
+from connectonion.cli.output.sinks import Streams, leave_on_signals
 from connectonion.cli.reach import add_route_options, connector_for
-from connectonion.cli.signals import leave_on_signals
 from connectonion.client.call import CallHandle, new_request
 from connectonion.client.connection import Connector
 from connectonion.core.errors import UsageError

@@ -1,11 +1,11 @@
-"""Where `co call` puts a result: the terminal, a file, or one JSON object."""
+"""Where `co call` puts a result: the terminal, a file, or one JSON object. And how it ends if told to."""
 
+import _signal as signal  # type: ignore[import-not-found]  # see launcher.py
 import fcntl
 import itertools
 import json
 import os
 import select
-import signal
 import stat
 import sys
 import threading
@@ -155,6 +155,19 @@ def _widen(fd: int) -> None:
     """A pipe that holds whole chunks saves a switch to its reader for every 64 KiB."""
     with suppress(OSError, AttributeError):  # not a pipe, or not Linux
         fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(1 << 20, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))
+
+
+def leave_on_signals() -> None:
+    """Unwind on a signal that would end the process, so that calls are cancelled and files and terminals put right."""
+
+    def leave(number: int, _frame: object) -> None:
+        raise SystemExit(128 + number)
+
+    ending = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+    for number in ending:
+        if signal.getsignal(number) == signal.SIG_DFL:  # under nohup it stays ignored
+            signal.signal(number, leave)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*ending, signal.SIGINT, signal.SIGPIPE))  # a parent may block them
 
 
 @contextmanager

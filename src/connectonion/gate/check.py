@@ -8,7 +8,6 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.core.calls import Call
@@ -150,7 +149,7 @@ class CallChecker:
             command = f"cd -- {path} || exit; {command}"
         if isinstance(cwd, Refusal):
             return cwd
-        launch = replace(self._unguarded(rule, (SHELL_TOOL, "-c", command), cwd), allows_terminal=True)
+        launch = self._unguarded(rule, (SHELL_TOOL, "-c", command), cwd)._replace(allows_terminal=True)
         entry = rule.entry.pattern
         return LinePermit(self.call, entry, self._scope, _WHOLE_LINE, cwd, lambda *_: launch, self._late, (launch,))
 
@@ -223,7 +222,7 @@ class CallChecker:
             return redirects
         if isinstance(launch, Refusal):
             return launch
-        return replace(launch, env={**launch.env, **prefixes}, redirects=redirects)
+        return launch._replace(env={**launch.env, **prefixes}, redirects=redirects)
 
     def argv(self, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
         """Check one command's expanded words."""

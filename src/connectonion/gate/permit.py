@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.core.calls import Call
@@ -24,16 +24,14 @@ class Refusal:
     approvable: bool = False  # a human's yes could let it through
 
 
-@dataclass(frozen=True, slots=True)
-class Redirect:
+class Redirect(NamedTuple):
     """Where one descriptor of a command points."""
 
     fd: int
     target: int | str | None  # a copy of that descriptor, a file to read, or /dev/null
 
 
-@dataclass(frozen=True, slots=True)
-class Launch:
+class Launch(NamedTuple):
     """One checked command, exactly as it is to start."""
 
     entries: tuple[str, ...]  # the patterns that matched
@@ -49,8 +47,7 @@ class Launch:
     browser: BrowserCommand | None = None  # `co browser ...` as it was parsed and checked, which was without its stdin
 
 
-@dataclass(frozen=True, slots=True)
-class ToolPermit:
+class ToolPermit(NamedTuple):
     """Permission to make one call of a tool."""
 
     call: Call
@@ -62,8 +59,7 @@ class ToolPermit:
         return self.scope.secrets
 
 
-@dataclass(frozen=True, slots=True)
-class LinePermit:
+class LinePermit(NamedTuple):
     """Permission to run a command line, one command at a time."""
 
     call: Call

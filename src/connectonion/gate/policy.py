@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from connectonion.config.load import LiveSettings
+from connectonion.config.load import LiveSettings, settings_path
 from connectonion.config.pattern import Pattern
 from connectonion.config.settings import Settings
 from connectonion.core import store
@@ -282,9 +282,11 @@ class Gate:
         self._roles = store.Watched([trust_store.path(project)], lambda: _roles_in_use(project))
         self._inputs = self._read()
         self._policy = make_policy(project, self._inputs[0], frozenset(own_tools))
+        files = settings_path(project), grants_path(project), trust_store.path(project)
+        # The policy as it is now. Raises UserError while host.yaml or the grants are broken: there is no falling back.
+        self.policy = store.Watched(files, self._update).get
 
-    def policy(self) -> Policy:
-        """Raises UserError while host.yaml or the grants are broken: there is no falling back."""
+    def _update(self) -> Policy:
         with self._lock:  # or a slow thread could put an older policy over a newer one
             settings, grants, roles = inputs = self._read()
             if settings is not self._inputs[0] or inputs[1:] != self._inputs[1:]:

@@ -39,9 +39,7 @@ class ClientSocket:
             raise
         self._decoder.feed(rest)
         self._sock.setblocking(False)
-
-    def fileno(self) -> int:
-        return self._sock.fileno()
+        self.fileno = self._sock.fileno
 
     @property
     def backlogged(self) -> bool:

@@ -160,10 +160,10 @@ class ClientConnection(Connection):
             code = _code_of(text, reply.get("code"))
             raise ConnectError(text, None if code == "LIMIT" else code)  # a full relay is no refusal by the host
         try:
-            self.agreement = self._seal_offer.finish(reply)
+            agreement = self._seal_offer.finish(reply)
         except ProtocolError as error:
             raise ConnectError(str(error), "WRONG_HOST") from None
-        self._advance("SEALED_OK")
+        self._agree(agreement)
 
     def _read(self, frame: Frame) -> list[messages.ToClient]:
         if frame["type"] == "PING":

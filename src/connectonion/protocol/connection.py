@@ -49,17 +49,17 @@ class Connection:
     def __init__(self) -> None:
         self.state: State = "NEW"
         self.agreement = handshake.UNSEALED
+        self.peer_is_ours = False  # it took `stream/1`: unlike upstream it streams, cancels, lists and answers a PING
         self._ready: list[Message] = []
-
-    @property
-    def peer_is_ours(self) -> bool:
-        """Whether the other end took `stream/1`. Unlike upstream it streams, cancels, lists and answers a PING."""
-        return STREAM in self.agreement.accepted
 
     def outgoing(self) -> list[Message]:
         """Take the messages that are waiting to be sent, in order."""
         ready, self._ready = self._ready, []
         return ready
+
+    def _agree(self, agreement: handshake.Agreement) -> None:
+        self._advance("SEALED_OK")
+        self.agreement, self.peer_is_ours = agreement, STREAM in agreement.accepted
 
     def _advance(self, frame_type: str) -> None:
         if frame_type not in TRANSITIONS[self.state]:

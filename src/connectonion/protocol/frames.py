@@ -16,6 +16,7 @@ _BUNDLE = 5  # the first byte of several frames in one, which only our hosts sen
 CHUNK_BYTES = 512 << 10  # in base64 it still fits the 1 MiB of a relay that forwards only JSON
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
+_from_json = json.JSONDecoder().decode
 
 
 class Data(NamedTuple):
@@ -65,7 +66,7 @@ def unbundle(plain: bytes) -> list[bytes]:
 
 def parse(text: Message) -> Frame:
     try:
-        frame = json.loads(text if isinstance(text, str) else text.decode())
+        frame = _from_json(text if isinstance(text, str) else text.decode())
     except (ValueError, RecursionError) as error:
         raise ProtocolError(f"Invalid JSON: {error}") from None
     if not isinstance(frame, dict) or not isinstance(frame.get("type"), str):

@@ -192,8 +192,7 @@ class HostConnection(Connection):
             self.close(Error(f"seal refused: {error}", error.code or "UNAUTHORIZED"))
             return
         self._send_frame(reply)
-        self._advance("SEALED_OK")
-        self.agreement = agreement
+        self._agree(agreement)
 
     def _accept_connect(self, frame: Frame) -> Hello:
         address, payload = _authorized(handshake.accept_connect, frame, self._keys["address"], self.agreement)

@@ -110,7 +110,7 @@ class Decoder:
         self._buffer += data
 
     def next_message(self) -> Message | None:
-        while self.closed is None and (frame := self._next_frame()):
+        while self._buffer and self.closed is None and (frame := self._next_frame()):
             final, opcode, payload = frame
             if opcode == PING:
                 self.pings.append(payload)

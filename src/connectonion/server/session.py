@@ -41,7 +41,7 @@ class Session:
         self._attachments: dict[HostChannel, Attachment] = {}
         self._turns: TurnRouter | None = None
         self._loop = asyncio.get_running_loop()
-        self._is_flush_due = False
+        self._due_flush: asyncio.Handle | None = None
         self._keepalive: asyncio.TimerHandle | None = None
         self._onboarding: asyncio.Task[None] | None = None
         transport.limit_messages(settings.limits.handshake_bytes)
@@ -165,12 +165,13 @@ class Session:
         """Delay small frames by one loop iteration, so that several share one message."""
         if self._connection.is_urgent:
             self._flush()
-        elif not self._is_flush_due:
-            self._is_flush_due = True
-            self._loop.call_soon(self._flush)
+        elif self._due_flush is None:
+            self._due_flush = self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        self._is_flush_due = False
+        if self._due_flush:
+            self._due_flush.cancel()
+            self._due_flush = None
         for message in self._connection.outgoing():
             self.transport.send(message)
 

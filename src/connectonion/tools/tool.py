@@ -6,6 +6,7 @@ import json
 import math
 import queue
 import re
+import time
 import types
 import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -19,6 +20,7 @@ from connectonion.tools.threads import in_thread
 Schema = dict[str, Any]
 
 _STOP_SECONDS = 1
+_QUICK_SECONDS = 0.001
 
 _SCALARS = (bool, int, float, str)
 _JSON_TYPES: dict[object, str] = {
@@ -78,6 +80,7 @@ class Tool:
         self, function: Callable[..., Any], name: str, *, agent: object = None, is_built_in: bool = False
     ) -> None:
         self.function, self.name, self.is_built_in, self._agent = function, name, is_built_in, agent
+        self.is_quick = False  # its last call on a thread was, so the event loop waits a moment for the next one
         self.description = inspect.getdoc(function) or ""
         self.is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
         declared = inspect.signature(function).parameters.values()
@@ -182,14 +185,19 @@ class ToolRun:
 
     async def _on_thread(self, work: Callable[[], Any]) -> object:
         self._has_ended = False
+        started = time.monotonic()
+        self.thread = in_thread(self._produce, work, wait=_QUICK_SECONDS if self._tool.is_quick else 0)
+        if self.thread.done():
+            return self.thread.result()
         self._piece = self._loop.create_future()
-        self.thread = in_thread(self._produce, work, on_end=self._note_end)
+        self.thread.add_done_callback(self._note_end)
         try:
             while (piece := await self._piece) is not None:
                 self._piece = self._loop.create_future()
                 await self._write(piece)
                 self._written.put(None)
         finally:
+            self._tool.is_quick = time.monotonic() - started < _QUICK_SECONDS
             self._has_ended = True
             self._written.put(None)
             if self._tool.is_built_in and not self.thread.done():  # it is about to stop, and then frees its slot

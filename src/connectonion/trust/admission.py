@@ -45,7 +45,7 @@ class TrustSnapshot(NamedTuple):
         record = self.known.callers.get(address)
         if record and record.role == "blocked":
             return True
-        return any(listed.kind == "blocked" and listed.holds(address) for listed in self.lists)
+        return bool(self.lists) and any(listed.kind == "blocked" and listed.holds(address) for listed in self.lists)
 
     def expired_at(self, address: str) -> float | None:
         record = self.known.callers.get(address)

@@ -5,9 +5,8 @@ import re
 import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from connectonion.core.errors import ConnectOnionError
 from connectonion.core.text import printable
@@ -49,18 +48,16 @@ def flavour_of(executable: str | None) -> Flavour:
     return "bsd" if sys.platform != "linux" and os.path.dirname(real) in _BASE_SYSTEM else "gnu"
 
 
-@dataclass(frozen=True, slots=True)
-class Guarded:
+class Guarded(NamedTuple):
     """What to run in place of the caller's words."""
 
     argv: tuple[str, ...]
-    env: Mapping[str, str] = field(default_factory=dict)  # added to the minimal environment
+    env: Mapping[str, str] = {}  # added to the minimal environment
     is_test_runner: bool = False  # it runs the project's own code, so no guard can make it read-only
     shows_contents: bool = True  # False if it prints no file's contents, and so may see the machine as it is
 
 
-@dataclass(frozen=True, slots=True)
-class GuardRequest:
+class GuardRequest(NamedTuple):
     """A command to be guarded, and where it would run."""
 
     argv: tuple[str, ...]

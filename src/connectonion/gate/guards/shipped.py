@@ -3,7 +3,6 @@
 import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cache
 
 from connectonion.gate.guards.program import Program
@@ -105,7 +104,7 @@ def _guard_module(request: GuardRequest, plain: Sequence[str]) -> Guarded:
     if not re.fullmatch(r"(?:-[Bu]+ )*-[Bu]*m ?pytest", " ".join(options)):
         raise unsafe(" ".join(options), "may hold no option of Python's but -B and -u")
     guarded = guard(plain, request.cwd, request.scope, None)
-    return replace(guarded, argv=(python, *options, *guarded.argv[1:]))
+    return guarded._replace(argv=(python, *options, *guarded.argv[1:]))
 
 
 def switched_off(find_program: Callable[[str], str | None]) -> list[str]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _POLL_SECONDS = 0.005  # between looks at processes that are ending, and before a running one is reported as started
+_SIGNALS = tuple(_signal.valid_signals())  # told to reset them all, the C library need not ask about each one first
 
 
 def main(confinement: str = "none", *settings: "Any") -> None:
@@ -40,7 +41,7 @@ def main(confinement: str = "none", *settings: "Any") -> None:
 def _reset_signals() -> None:
     """Give commands the default for every signal. They would inherit a blocked or ignored one, but not a handler."""
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-    for number in _signal.valid_signals():
+    for number in _SIGNALS:
         if number in (_signal.SIGCHLD, _signal.SIGINT) or _signal.getsignal(number) == _signal.SIG_IGN:
             _signal.signal(number, lambda *_: None)
 
@@ -234,7 +235,7 @@ def _spawn(program: str, argv: list[str], env: dict[str, str], fds: list[int], t
     if not takes_terminal:
         actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
         try:
-            return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True)
+            return os.posix_spawn(program, argv, env, file_actions=actions, setsid=True, setsigdef=_SIGNALS)
         except NotImplementedError:
             pass  # this Python was built against an old C library, as conda's are
     import subprocess

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from connectonion.gate.guards.git import tables
 from connectonion.gate.guards.git.repository import (
@@ -55,8 +55,7 @@ class _Git(Program):
         settings = settings_for(request)
         guarded = super().guard(request, name_length)
         git, verb, *words = guarded.argv
-        return replace(
-            guarded,
+        return guarded._replace(
             argv=(git, *moves, *overrides(settings, verb), verb, *words),
             env=_environment(request, settings, verb),
         )
@@ -69,11 +68,11 @@ def _after_own_options(request: GuardRequest) -> tuple[GuardRequest, list[str]]:
     while words[0].startswith("-"):
         option = words.pop(0)
         if option == "-C":
-            request = replace(request, cwd=request.secrets.require_public(words.pop(0), request.cwd).path)
+            request = request._replace(cwd=request.secrets.require_public(words.pop(0), request.cwd).path)
             moves = ["-C", request.cwd]
         elif option not in ("--no-pager", "-P", "--no-optional-locks"):
             raise unsafe(option, "may not come before git's command; only -C DIR and --no-pager may")
-    return replace(request, argv=(git, *words)), moves
+    return request._replace(argv=(git, *words)), moves
 
 
 def _check_scope(request: GuardRequest) -> None:

@@ -6,7 +6,6 @@ import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache, lru_cache
 
 from connectonion.core.text import printable
@@ -45,7 +44,7 @@ def real_cwd(request: GuardRequest) -> str:
 def at_top(request: GuardRequest) -> GuardRequest:
     """The request in the folder that git moves to."""
     cwd = real_cwd(request)
-    return replace(request, cwd=work_tree(cwd) or cwd)
+    return request._replace(cwd=work_tree(cwd) or cwd)
 
 
 def _seen_from(request: GuardRequest, path: str) -> GuardRequest:

@@ -7,8 +7,9 @@ import pytest
 from support import toolbox
 from support.hosts import Host
 
-# A run that a script starts in the background inherits an ignored Ctrl-C, and would pass that on to every `co`.
+# A run that a script starts in the background ignores these two, and would pass that on to every `co`.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -7,7 +7,6 @@ import subprocess
 from contextlib import closing
 from functools import partial
 from http.client import HTTPConnection
-from types import SimpleNamespace
 
 import pytest
 
@@ -84,7 +83,7 @@ def _frames(host, relay):
     seen = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(frames, "_to_json", lambda frame: seen.append(frame) or json.dumps(frame))
-        patch.setattr(frames, "json", SimpleNamespace(loads=lambda text: seen.append(json.loads(text)) or seen[-1]))
+        patch.setattr(frames, "_from_json", lambda text: seen.append(json.loads(text)) or seen[-1])
         _converse(host)
         _use_the_extensions(host)
         with RawCaller(host) as plain:  # as upstream's client

@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -82,13 +81,20 @@ def test_a_killed_spawner_leaves_no_command(start_host, line):
     host = start_host(yaml=ALLOW_SH)
     events = host.connect().stream("bash", command=line)
     next(events)
-    time.sleep(0.1)  # the spawner reports a command only once it has run for a moment
     commands = wait_for(host.commands)
     for pid in set(descendants(host.process.pid)) - set(commands):
         if is_alive(pid):
             os.kill(pid, signal.SIGKILL)
     assert "outcome is unknown" in list(events)[-1].error
     wait_for(lambda: not any(map(is_alive, commands)), seconds=5)
+
+
+def test_a_command_ends_even_if_its_spawner_died_before_reporting_it(start_host):
+    host = start_host(yaml=ALLOW_SH)
+    result = host.connect().call("bash", command="sh -c 'echo $$ > pid; kill -9 $PPID; sleep 100'")
+    assert "outcome is unknown" in result.error
+    pid = int((host.project / "pid").read_text())
+    wait_for(lambda: not is_alive(pid), seconds=5)
 
 
 def test_a_host_that_cannot_start_commands_says_so_and_recovers(start_host, tmp_path):

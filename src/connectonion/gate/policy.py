@@ -253,7 +253,7 @@ class Policy:
         roots = [root.path for root in real_paths(typed, self.project).values()] if found.links else []
         return any(within(link, root) for link in found.links for root in roots)
 
-    @property
+    @cached_property
     def code(self) -> Sequence[Protected]:
         """The host's script, the folders that it imports from, and those on its PATH."""
         return self._code or host_code(self.environment.minimal["PATH"].split(":"))

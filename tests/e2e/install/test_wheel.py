@@ -74,6 +74,7 @@ def test_every_file_of_the_package_is_shipped(venv):
     shipped = files(site_packages(venv) / "connectonion")
     assert shipped == files(Path(connectonion.__file__).parent)
     assert {"py.typed", "browser/aria.js", "browser/document.js"} <= shipped
+    assert os.access(site_packages(venv) / "connectonion/browser/start_chromium.sh", os.X_OK)
 
 
 def test_the_main_job_runs():

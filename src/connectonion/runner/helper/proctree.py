@@ -51,7 +51,8 @@ class Ending:
 
     def _members(self, table: Table) -> set[int]:
         own = os.getpid()
-        members = {pid for pid, (parent, _, _) in table.items() if parent == own and self._holds_our_pipe(pid)}
+        orphans = [pid for pid, (parent, session, _) in table.items() if parent == own or session == pid]
+        members = set(filter(self._holds_our_pipe, orphans))
         while True:
             self._sessions.update(table[pid][1] for pid in members)
             found = {pid for pid, (up, session, _) in table.items() if session in self._sessions or up in members}
@@ -60,7 +61,7 @@ class Ending:
             members |= found
 
     def _holds_our_pipe(self, pid: int) -> bool:
-        """An orphan in a session of its own is still known by where its output goes."""
+        """A process that left its session, or whose spawner died before reporting it, is known by its output."""
         for fd in (1, 2):
             try:
                 if os.readlink(f"/proc/{pid}/fd/{fd}") in self._pipes:

@@ -277,3 +277,14 @@ def test_the_mouse_stays_where_a_click_left_it(run, load):
     steps = ("click A", "mouse_down", "mouse_up", "click A", "hover B", "mouse_down", "mouse_up", "double_click B")
     presses = ["150,10,1,1"] * 3 + ["350,10,1,1"] * 2 + ["350,10,1,2", "150,10,2,1", ""]
     assert run(*steps, "right_click A", "get_text #said").split(";") == presses
+
+
+def test_a_container_with_no_height_is_read_if_its_content_shows(remote, run, load):
+    load("""<ul id=floats><li style=float:left>One<li style=float:left>Two</ul>
+        <div id=root><div><main style="position: fixed; top: 99px"><button>Go</button></main></div></div>
+        <div id=folded style="height: 0; overflow: hidden"><p>Folded</div><div id=gone hidden><p>Gone</div>""")
+    assert remote("get_text", "css=#floats").text.split() == ["One", "Two"]
+    assert 'button "Go"' in run("wait_for_element #root", "snapshot -i #root")
+    for verb, target in (("get_text", "#folded"), ("get_text", "#gone"), ("click", "#root")):
+        assert b"no visible element" in remote(verb, target, "--timeout", "0.1", code=1).stderr
+    assert b"no size" in remote("take_screenshot", "--element", "#root", "--timeout", "0.1", code=1).stderr

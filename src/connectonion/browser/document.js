@@ -84,6 +84,18 @@ function bySelector(selector, isShown) {
   return elementsUnder(document, selector).filter(isShown);
 }
 
+// Whether an element with no size of its own still shows what is inside it, as a list of floats or an app's root may.
+function overflows(element) {
+  const shows = (child) => isElement(child) && (isDrawn(child) || overflows(child));
+  return isRendered(element) && styleOf(element).overflow === "visible" && childrenOf(element).some(shows);
+}
+
+// Such an element can be read. It counts only if nothing else matches, so that an index means the same to every verb.
+function bySelectorFor(selector, use) {
+  const found = bySelector(selector, shownFor(use));
+  return found.length || use !== "read" ? found : bySelector(selector, overflows);
+}
+
 function isSelector(text) {
   try {
     document.createDocumentFragment().querySelector(text);
@@ -141,7 +153,7 @@ function stepsFor(words, use) {
   };
   return [
     ...exact.map((find) => () => innermost(find().filter(suits))),
-    () => (isSelector(words) && !isProse ? bySelector(words, shownFor(use)) : []),
+    () => (isSelector(words) && !isProse ? bySelectorFor(words, use) : []),
     () => innermost(named((name) => name.replaceAll(" ", "") === wanted.replaceAll(" ", "")).filter(suits)),
     // Any element may open a list or a file chooser that the page draws itself.
     ...exact.map((find) => () => (use === "select" || use === "upload" ? innermost(find()) : [])),
@@ -240,7 +252,7 @@ function selectorFor(element) {
 function locate(target, use) {
   const selector = target.startsWith("css=") ? target.slice(4) : null;
   if (selector !== null && !isSelector(selector)) return { invalid: true };
-  const steps = selector === null ? stepsFor(target, use) : [() => bySelector(selector, shownFor(use))];
+  const steps = selector === null ? stepsFor(target, use) : [() => bySelectorFor(selector, use)];
   for (const [step, find] of steps.entries()) {
     const matches = find();
     if (matches.length) return { step, partial: step > 0 && step === steps.length - 1, matches };

@@ -228,6 +228,9 @@ async def take_screenshot(
 async def _capture(ctx: VerbContext, full_page: bool, target: str | None, index: int | None) -> str:
     if target:
         handle = await targets.handle_of(ctx, target, index)
+        box = await targets.box_of(handle)
+        if not (box["width"] and box["height"]):
+            raise UserError("the element has no size of its own. Name one inside it, or leave out --element")
         return base64.b64encode(await handle.screenshot(timeout=max(ctx.find_seconds, 1) * 1000)).decode()
     if full_page:
         return base64.b64encode(await ctx.page.screenshot(full_page=True, timeout=0)).decode()

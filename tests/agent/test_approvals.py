@@ -1,5 +1,6 @@
 """Unlisted calls: the model's, and those made with `--ask`."""
 
+import asyncio
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -95,6 +96,9 @@ def test_with_no_callback_it_is_answered_later_or_on_the_host(host):
     host.co("approve", waiting(host)[0]["id"])
     wait_for(lambda: remote.status == "idle")
     assert results(remote.ui[-1]["content"]) == ["deployed b"]
+    with pytest.raises(ApprovalPendingError):
+        remote.input(plan(deploy("c")))
+    assert results(asyncio.run(remote.respond_to_approval_async())) == ["deployed c"]
 
 
 def test_a_caller_cannot_widen_its_rights_through_the_model(host, model):

@@ -59,6 +59,13 @@ def test_history_survives_a_restart_and_belongs_to_its_caller(start_host, model)
             interrupted.result()
     host.start()
     assert remote.input("three").text == "echo 3: three"
+    with ThreadPoolExecutor() as pool:
+        lost = pool.submit(remote.input, plan(run("sleep 600")))
+        wait_for(host.commands)
+        host.process.kill()
+        host.process.wait()
+        host.start()
+        assert lost.exception().code == "TURN_LOST"
     assert database.stat().st_mode & 0o077 == 0
     for other, expected in ((host.connect(keys=admit(host)), "echo 1: hi"), (host.connect(), "echo 4: hi")):
         other.current_session = {**remote.current_session, "messages": [{"role": "user", "content": "forged"}]}
@@ -165,8 +172,8 @@ def test_async_input_its_limit_and_its_cancellation(host):
         await asyncio.to_thread(wait_for, lambda: remote.status == "idle" and not host.commands())
         remotes = [host.connect(keys=keys) for _ in range(17)]
         ends = await asyncio.gather(*(one.input_async(plan(ASK)) for one in remotes), return_exceptions=True)
-        assert [str(end) for end in ends if isinstance(end, Exception)] == [
-            "Agent error: limit: you have 16 turns running. Wait for one, or stop it."
+        assert [(end.code, str(end)) for end in ends if isinstance(end, Exception)] == [
+            ("LIMIT", "Agent error: limit: you have 16 turns running. Wait for one, or stop it.")
         ]
         assert sum(await asyncio.gather(*(one.stop_async() for one in remotes))) == 16
 

@@ -5,7 +5,15 @@ from importlib import import_module
 import pytest
 
 import connectonion
-from connectonion import ConnectError, ConnectOnionError, TurnError, TurnTimeoutError, UsageError, connect
+from connectonion import (
+    ApprovalPendingError,
+    ConnectError,
+    ConnectOnionError,
+    TurnError,
+    TurnTimeoutError,
+    UsageError,
+    connect,
+)
 from support.relays import free_port
 
 
@@ -35,6 +43,13 @@ def test_an_error_is_still_caught_as_the_builtin_and_crosses_processes(ours, bui
     copy = pickle.loads(pickle.dumps(ours("why")))
     assert isinstance(copy, builtin)
     assert str(copy) == "why"
+
+
+def test_an_error_keeps_its_details_across_processes():
+    event = {"tool": "deploy", "arguments": {"target": "a"}}
+    for error in (ApprovalPendingError(event), TurnError("why", "LIMIT"), ConnectError("why", "CLOSED")):
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), vars(copy)) == (type(error), str(error), vars(error))
 
 
 def test_a_refused_connection_has_a_code(box):

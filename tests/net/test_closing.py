@@ -27,7 +27,7 @@ def test_a_server_that_says_close_and_never_hangs_up_is_dropped(monkeypatch):
         closed = asyncio.Event()
         async with await asyncio.start_server(close_and_linger, "127.0.0.1", 0) as server:
             url = Url.parse(f"ws://127.0.0.1:{server.sockets[0].getsockname()[1]}")
-            link = await websocket.dial(url, SimpleNamespace(closed=closed.set), max_size=1024, timeout=30)
+            link = await websocket.dial(url, SimpleNamespace(on_closed=closed.set), max_size=1024, timeout=30)
             link.send("hello")
             await asyncio.wait_for(closed.wait(), 30)
 

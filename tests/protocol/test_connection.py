@@ -1,70 +1,24 @@
-"""The two ends of a connection, joined by nothing but function calls."""
+"""The states of a connection, and what each end does with a frame that does not fit them."""
 
 import os
 import random
-import time
 
 import pytest
 
-from connectonion import address
-from connectonion.core.errors import ConnectError, ProtocolError
-from connectonion.core.result import CANCELLED, Chunk, Outcome
-from connectonion.protocol import frames, handshake, signing
-from connectonion.protocol.channel import RESULT_SECONDS, STDIN_WINDOW, ClientChannel, HostChannel
-from connectonion.protocol.client_end import ClientConnection
+from connectonion.core.errors import ConnectError
+from connectonion.core.result import Outcome
+from connectonion.protocol import frames, signing
+from connectonion.protocol.channel import HostChannel
 from connectonion.protocol.connection import TRANSITIONS, Resume
-from connectonion.protocol.frames import CHUNK_BYTES, STDERR, STDIN, STDOUT, Data
-from connectonion.protocol.host_end import Abandoned, Hello, HostConnection
+from connectonion.protocol.host_end import Hello
 from connectonion.protocol.messages import (
-    LISTING,
     Connected,
     Error,
-    Interrupt,
     Prompt,
-    Reply,
     Request,
-    TurnEvent,
     read_at_host,
 )
-
-HOST, CLIENT = (address.from_seed(bytes([n]) * 32) for n in (1, 2))
-WELCOME = Connected("chat", "new", 1 << 20, 15)
-
-
-class Pair:
-    """With `upstream`, the two ends agree on no extension, so each takes the other for upstream."""
-
-    def __init__(self, *, upstream=False, sealed=True, host=HOST, **options):
-        self.client = ClientConnection(CLIENT, HOST["address"])
-        self.host = HostConnection(host, signing.ReplayCache(), **options)
-        self.messages = 0
-        if sealed:
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(handshake, "EXTENSIONS", () if upstream else handshake.EXTENSIONS)
-                self.client.offer_seal()
-                self.to_host()
-                self.to_client()
-
-    def to_host(self):
-        return [event for message in self.client.outgoing() if (event := self.host.receive(message))]
-
-    def to_client(self):
-        messages = self.host.outgoing()
-        self.messages += len(messages)
-        return [event for message in messages for event in self.client.receive(message)]
-
-    def open(self):
-        self.client.authenticate(Resume())
-        self.to_host()
-        self.host.admit(WELCOME)
-        self.to_client()
-        return self
-
-    def call(self, exec_id="1", tool="bash", *, streamed=False, args=None, **fields):
-        events = []
-        channel = ClientChannel(Request(exec_id, tool, args or {}, **fields), events.append, streamed=streamed)
-        self.client.open(channel)
-        return channel, events
+from protocol.pair import CLIENT, HOST, WELCOME, Pair
 
 
 def test_both_ends_pass_through_the_same_states():
@@ -123,6 +77,16 @@ def test_a_refusal_is_told_by_its_code_and_not_by_its_words(code, kind):
     assert (refused.value.code, refused.value.kind) == (code, kind)
 
 
+def test_every_error_of_a_host_has_a_code_so_that_its_words_are_never_read():
+    pair = Pair()
+    pair.host.receive(b"timestamp")
+    [in_clear] = pair.host.outgoing()
+    assert frames.parse(in_clear)["code"] == "BAD_FRAME"
+    pair = Pair().open()
+    pair.host.receive(pair.client.agreement.cipher.encrypt(frames.encode({"type": "timestamp"})))
+    assert pair.to_client() == [Error("unknown message type: 'timestamp'", "BAD_FRAME")]
+
+
 def test_another_host_and_an_unsealed_caller_are_refused():
     with pytest.raises(ConnectError) as wrong:
         Pair(host=CLIENT)
@@ -146,118 +110,6 @@ def test_a_small_call_follows_connect_at_once_and_a_large_one_holds_back_the_res
     assert pair.host.receive(early[1]).request.exec_id == "0"
     pair.to_client()
     assert [channel.request.exec_id for channel in pair.to_host()] == ["1", "2"]
-
-
-@pytest.mark.parametrize("upstream", [False, True])
-def test_a_call_gives_the_same_result_in_either_dialect(upstream):
-    pair = Pair(upstream=upstream).open()
-    _, events = pair.call(args={"command": "uname"})
-    [channel] = pair.to_host()
-    assert channel.request.args == {"command": "uname"}
-    channel.write(STDOUT, b"Linux\n")
-    channel.finish(Outcome(None, None, 0, 3))
-    pair.messages = 0
-    pair.to_client()
-    assert [(each.ok, each.stdout, each.exit_code, each.duration_ms) for each in events] == [(True, b"Linux\n", 0, 3)]
-    assert pair.messages == 1
-    assert pair.client.channels == pair.host.channels == {}
-
-
-def test_output_is_cut_to_chunks_and_waits_for_credit():
-    pair = Pair().open()
-    ours, events = pair.call(streamed=True)
-    [theirs] = pair.to_host()
-    theirs.write(STDERR, bytes(theirs.request.window))
-    assert not theirs.has_credit
-    pair.to_client()
-    assert set(events) == {Chunk("stderr", bytes(CHUNK_BYTES))}
-    ours.acknowledge(theirs.request.window)
-    assert pair.to_host() == [theirs]
-    assert theirs.has_credit
-
-
-def test_a_host_that_ignores_the_window_breaks_the_connection():
-    pair = Pair().open()
-    pair.call(streamed=True)
-    pair.to_host()[0].write(STDOUT, bytes(9 << 20))
-    with pytest.raises(ProtocolError):
-        pair.to_client()
-
-
-def test_stdin_arrives_whole_within_its_window():
-    pair, data, received = Pair().open(), os.urandom(5 << 20), b""
-    ours, _ = pair.call(stdin=True)
-    ours.write(data)
-    ours.write(b"")
-    theirs = pair.to_host()[0]
-    assert ours.unsent_bytes == len(data) - STDIN_WINDOW
-    while (piece := theirs.read()) != b"":
-        received += piece or b""
-        pair.to_client()
-        pair.to_host()
-    assert received == data
-
-
-def test_stdin_past_its_window_ends_the_call():
-    pair = Pair().open()
-    pair.call(stdin=True)
-    pair.client.send(Data(STDIN, "1", bytes(STDIN_WINDOW + 1)))
-    assert pair.to_host()[1].outcome.error_kind == "limit"
-
-
-def test_a_cancelled_call_finishes_only_when_the_host_says_so():
-    pair = Pair().open()
-    ours, events = pair.call()
-    [theirs] = pair.to_host()
-    ours.cancel(Outcome("failed", "my reason"))
-    assert (pair.to_host(), events) == ([Abandoned(theirs, CANCELLED)], [])
-    theirs.finish(CANCELLED)
-    pair.to_client()
-    assert [result.error for result in events] == ["my reason"]
-
-
-@pytest.mark.parametrize(("upstream", "grace"), [(False, RESULT_SECONDS), (True, 0)])
-def test_a_late_call_expires(monkeypatch, upstream, grace):
-    monkeypatch.setattr(time, "monotonic", lambda: 100)
-    ours, events = Pair(upstream=upstream).open().call(timeout=5)
-    assert ours.time_left() == 5 + grace
-    monkeypatch.setattr(time, "monotonic", lambda: 105 + grace)
-    assert ours.expire() is not upstream
-    assert [result.error_kind for result in events] == ["timeout"]
-
-
-def test_only_a_call_that_left_is_in_doubt_when_the_connection_is_lost():
-    pair = Pair()
-    pair.client.authenticate(Resume())
-    (_, sent), (_, held) = pair.call("1"), pair.call("2", args={"command": "x" * 10_000})
-    pair.client.close(ConnectError("lost"))
-    assert ["unknown" in result.error for result in sent + held] == [True, False]
-
-
-@pytest.mark.parametrize("fields", [{"stdin": True}, {"kind": LISTING}, {"kind": "unheard-of"}])
-def test_what_upstream_cannot_do_is_never_sent(fields):
-    pair = Pair(upstream=True).open()
-    _, [result] = pair.call(**fields)
-    assert "was not sent" in result.error
-    assert pair.client.outgoing() == []
-
-
-def test_upstreams_error_is_given_to_the_turn_or_to_the_only_call():
-    pair = Pair(upstream=True).open()
-    _, events = pair.call()
-    pair.client.send(Prompt("turn", "hello"))
-    pair.host.send(Error("first"))
-    pair.host.send(Error("forbidden: second"))
-    assert pair.to_client() == [Error("first", None, "turn")]
-    assert [result.error_kind for result in events] == ["auth"]
-
-
-def test_an_interrupt_rejects_upstreams_open_approval():
-    pair = Pair(upstream=True).open()
-    pair.host.send(TurnEvent({"type": "approval_needed", "id": "a"}))
-    pair.to_client()
-    pair.client.send(Interrupt())
-    assert pair.to_host() == [Reply("a", approved=False, mode="reject_hard")]
 
 
 @pytest.mark.fuzz

@@ -43,7 +43,7 @@ class EchoSession:
             self.link.send(self.flooded.to_bytes(4) * (64 << 10))
             self.flooded += 1
 
-    def closed(self):
+    def on_closed(self):
         self.is_closed = True
 
 

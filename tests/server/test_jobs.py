@@ -126,6 +126,8 @@ def test_a_job_takes_a_timeout_of_its_own_and_has_async_twins(remote):
         return result.error_kind, [(each.id == job.id, each.exit_code) for each in await remote.jobs_async()]
 
     assert asyncio.run(main()) == ("timeout", [(True, 124)])
+    job = remote.start("bash", command="sleep 600")
+    assert asyncio.run(job.kill_async()).ok and not job.wait().ok
 
 
 def test_only_its_caller_and_admins_see_a_job_and_revoking_ends_it(host, remote):

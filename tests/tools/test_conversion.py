@@ -175,7 +175,8 @@ def test_defaults():
 def test_a_schema_lists_the_choices_in_place():
     assert tool_taking(Level).parameters["properties"]["value"]["enum"] == ["low", "high"]
     assert "$ref" not in json.dumps(tool_taking(list[User]).parameters)
-    assert tool_taking(Decimal).takes_text("value", "19.90") and not tool_taking(Code).takes_text("value", "0")
+    assert tool_taking(Decimal).with_text({"value": 19.9}, {"value": "19.90"}) == {"value": "19.90"}
+    assert tool_taking(Code).with_text({"value": 0}, {"value": "0"}) == {"value": 0}
 
 
 @pytest.mark.parametrize(

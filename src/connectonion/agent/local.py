@@ -17,11 +17,11 @@ from connectonion.agent.models import open_model
 from connectonion.agent.toolbox import Answer, Approver, GatedTools, refused
 from connectonion.core import store
 from connectonion.core.calls import Call, Caller, current_call
+from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import FAILED, UserError
 from connectonion.dispatch import Dispatcher
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate
-from connectonion.runner.builtins import CommandResult, complaint
 from connectonion.tools import builtin
 
 T = TypeVar("T")
@@ -97,4 +97,6 @@ async def _await_answer(read_answer: terminal.ReadAnswer[T]) -> T:
 
 
 async def _no_own_cli(*_: object) -> CommandResult:
-    return complaint(FAILED, "co", "only a host runs `co` for its model. For a browser, use the BrowserAutomation tool")
+    return error_result(
+        FAILED, "co", "only a host runs `co` for its model. For a browser, use the BrowserAutomation tool"
+    )

@@ -9,8 +9,9 @@ import time
 from functools import cached_property
 
 from connectonion.browser import protocol
-from connectonion.browser.protocol import NO_TAB, BrowserReply
+from connectonion.browser.protocol import NO_TAB
 from connectonion.browser_grammar.parser import BrowserCommand
+from connectonion.core.command import CommandResult
 from connectonion.core.errors import UserError
 
 TYPE_CHECKING = False
@@ -44,7 +45,7 @@ class DaemonClient:
     def _path(self) -> str:
         return protocol.socket_path()
 
-    def send(self) -> BrowserReply:
+    def send(self) -> CommandResult:
         try:
             while True:
                 if reply := self._exchange() or self._start_or_answer():
@@ -52,7 +53,7 @@ class DaemonClient:
         except (TimeoutError, BlockingIOError):
             raise not_answering() from None
 
-    def end_daemon(self) -> BrowserReply:
+    def end_daemon(self) -> CommandResult:
         """Send a local `close`. A daemon that is frozen, or of another version, gets signals."""
         import signal
 
@@ -76,7 +77,7 @@ class DaemonClient:
         lifecycle.end_orphan()
         return closed
 
-    def _exchange(self) -> BrowserReply | None:
+    def _exchange(self) -> CommandResult | None:
         """The reply, or None if no daemon accepted the request."""
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(self._accept_seconds)
@@ -88,7 +89,7 @@ class DaemonClient:
                     connection.sendall(self._request)
                     while chunk := connection.recv(READ_BYTES):
                         received += chunk
-                        if reply := BrowserReply.decode(received):
+                        if reply := protocol.decode_reply(received):
                             return reply
                         connection.settimeout(self._reply_seconds)
             except (FileNotFoundError, ConnectionError):
@@ -97,7 +98,7 @@ class DaemonClient:
             raise ended_early()
         return None
 
-    def _start_or_answer(self) -> BrowserReply | None:
+    def _start_or_answer(self) -> CommandResult | None:
         """With no daemon running, start one and return None, or answer a command that does not start one."""
         if not self._starts:
             return _without_daemon(self._command)
@@ -122,21 +123,21 @@ def ends_daemon(command: BrowserCommand) -> bool:
     return command.verb.name == "close" and command.tab in (None, "main")
 
 
-def _without_daemon(command: BrowserCommand) -> BrowserReply:
+def _without_daemon(command: BrowserCommand) -> CommandResult:
     if ends_daemon(command):
         return announce(command, CLOSED)
     if command.verb.name == "status":
         state = "Browser: not running. Start it with: co browser go_to URL"
-        return BrowserReply.of_text(json.dumps({"running": False, "tabs": []}) if command.json else state)
+        return CommandResult.of_text(json.dumps({"running": False, "tabs": []}) if command.json else state)
     if command.verb.name == "tab ls":
-        return BrowserReply.of_text("[]") if command.json else BrowserReply(stderr=b"note: no browser is open\n")
+        return CommandResult.of_text("[]") if command.json else CommandResult(stderr=b"note: no browser is open\n")
     if command.tab not in (None, "main"):
         raise UserError(f"no browser is open, so no tab is. Open it with: co browser tab open {command.tab}", NO_TAB)
     raise UserError("no browser is open. Start one with: co browser go_to URL", NO_TAB)
 
 
-def announce(command: BrowserCommand, message: str) -> BrowserReply:
-    return BrowserReply.of_text(json.dumps({"ok": True, "message": message}) if command.json else message)
+def announce(command: BrowserCommand, message: str) -> CommandResult:
+    return CommandResult.of_text(json.dumps({"ok": True, "message": message}) if command.json else message)
 
 
 def wait_for_enter(prompt: str, seconds: float | None) -> str:

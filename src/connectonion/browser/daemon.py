@@ -21,7 +21,6 @@ from connectonion.browser import client, protocol
 from connectonion.browser.chromium import Chromium, has_display, sandbox_state
 from connectonion.browser.installed import find_program
 from connectonion.browser.profile import Profile
-from connectonion.browser.protocol import BrowserReply
 from connectonion.browser.registry import TabEntry, TabRegistry, TabUser
 from connectonion.browser.tab import Tab
 from connectonion.browser.verbs.context import VerbContext, VerbResult, done, polling
@@ -29,6 +28,7 @@ from connectonion.browser.verbs.perform import LONGEST_SECONDS, perform
 from connectonion.browser_grammar.parser import BrowserCommand, convert, parse, show_help
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.browser_grammar.verbs import usage
+from connectonion.core.command import CommandResult
 from connectonion.core.errors import BLOCKED, UsageError, UserError
 from connectonion.core.text import parse_duration, printable
 
@@ -68,12 +68,12 @@ class DaemonRequest:
             self.stdout.append(f"{text}\n".encode(errors="replace"))
             self.has_image |= result.is_image
 
-    def reply(self, error: UserError | None = None) -> BrowserReply:
+    def reply(self, error: UserError | None = None) -> CommandResult:
         errors = [*self.stderr, *([f"co: {error}"] if error else [])]
         stderr = "".join(f"{_escaped(line)}\n" for line in errors)
         code = error.exit_code if error else 0
         refusal = _escaped(str(error)) if code == BLOCKED else None
-        return BrowserReply(code, b"".join(self.stdout), stderr.encode(errors="replace"), self.has_image, refusal)
+        return CommandResult(code, b"".join(self.stdout), stderr.encode(errors="replace"), self.has_image, refusal)
 
 
 def _base64(data: bytes) -> str:
@@ -96,11 +96,11 @@ class RequestHandler:
         self.in_use = False  # a tab or Chromium has been opened. Until then the daemon ends with its last client.
         self._launch: asyncio.Task[Chromium] | None = None
 
-    async def answer(self, fields: dict[str, Any]) -> BrowserReply:
+    async def answer(self, fields: dict[str, Any]) -> CommandResult:
         try:
             request = DaemonRequest(fields)
         except UserError as error:
-            return BrowserReply.of_error(error)
+            return CommandResult.of_error(error)
         try:
             await self._run(request)
         except UserError as error:
@@ -290,7 +290,7 @@ class Daemon:
             if not self.clients:
                 return
 
-    async def answer(self, request: dict[str, Any]) -> BrowserReply:
+    async def answer(self, request: dict[str, Any]) -> CommandResult:
         """Run a request in the current task. Cancelling that gives a reply too."""
         command = asyncio.current_task()
         assert command is not None
@@ -299,11 +299,11 @@ class Daemon:
             reply = await self._handler.answer(request)
         except asyncio.CancelledError:
             what = "the browser" if self.closing.is_set() else "its tab"
-            reply = BrowserReply.of_error(UserError(f"the command was cancelled: {what} was closed"))
+            reply = CommandResult.of_error(UserError(f"the command was cancelled: {what} was closed"))
         except Exception as error:
             log.exception("a command failed")
             failure = UserError(f"the browser failed ({type(error).__name__}). See {protocol.log_path()}")
-            reply = BrowserReply.of_error(failure)
+            reply = CommandResult.of_error(failure)
         self._commands.discard(command)
         self._last_use = time.monotonic()
         if not self._handler.in_use and not self._commands and reply.code:
@@ -370,7 +370,7 @@ class _Client(asyncio.Protocol):
         reply = await self._daemon.answer(request)
         self._answering = None
         if not self._transport.is_closing():
-            self._transport.write(reply.encode())
+            self._transport.write(protocol.encode_reply(reply))
         if self._daemon.closing.is_set():
             self._transport.close()
 

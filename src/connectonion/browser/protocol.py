@@ -11,7 +11,8 @@ import os
 import stat
 
 from connectonion import __version__
-from connectonion.core.errors import BLOCKED, UserError
+from connectonion.core.command import CommandResult
+from connectonion.core.errors import UserError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,45 +28,21 @@ _MAX_SOCKET_PATH = 100
 _DISPLAY = ("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "SSH_CONNECTION")
 
 
-class BrowserReply:
-    """What `co browser` prints, and its exit code. `image` says that stdout holds a screenshot's data URL."""
+def encode_reply(reply: CommandResult) -> bytes:
+    head = {"code": reply.code, "stdout": len(reply.stdout), "stderr": len(reply.stderr), "image": reply.image}
+    return line(head | {"refusal": reply.refusal}) + reply.stdout + reply.stderr
 
-    def __init__(
-        self, code: int = 0, stdout: bytes = b"", stderr: bytes = b"", image: bool = False, refusal: str | None = None
-    ) -> None:
-        self.code = code
-        self.stdout = stdout
-        self.stderr = stderr
-        self.image = image
-        self.refusal = refusal
 
-    def __repr__(self) -> str:
-        return f"BrowserReply({self.code}, {self.stdout[:200]!r}, {self.stderr!r})"
-
-    @classmethod
-    def of_text(cls, text: str) -> "BrowserReply":
-        return cls(stdout=f"{text}\n".encode(errors="replace"))
-
-    @classmethod
-    def of_error(cls, error: UserError) -> "BrowserReply":
-        refusal = str(error) if error.exit_code == BLOCKED else None
-        return cls(error.exit_code, stderr=f"co: {error}\n".encode(errors="replace"), refusal=refusal)
-
-    def encode(self) -> bytes:
-        head = {"code": self.code, "stdout": len(self.stdout), "stderr": len(self.stderr), "image": self.image}
-        return line(head | {"refusal": self.refusal}) + self.stdout + self.stderr
-
-    @classmethod
-    def decode(cls, data: bytearray) -> "BrowserReply | None":
-        """The reply, or None if part of it has yet to arrive."""
-        start = data.find(b"\n") + 1
-        if not start:
-            return None
-        head = json.loads(data[:start].decode())
-        middle = start + head["stdout"]
-        if len(data) < middle + head["stderr"]:
-            return None
-        return cls(head["code"], bytes(data[start:middle]), bytes(data[middle:]), head["image"], head["refusal"])
+def decode_reply(data: bytearray) -> CommandResult | None:
+    """The reply, or None if part of it has yet to arrive."""
+    start = data.find(b"\n") + 1
+    if not start:
+        return None
+    head = json.loads(data[:start].decode())
+    middle = start + head["stdout"]
+    if len(data) < middle + head["stderr"]:
+        return None
+    return CommandResult(head["code"], bytes(data[start:middle]), bytes(data[middle:]), head["image"], head["refusal"])
 
 
 def with_stdin(request: "dict[str, Any]", data: bytes) -> "dict[str, Any]":

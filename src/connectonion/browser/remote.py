@@ -10,12 +10,13 @@ from typing import Any
 
 from connectonion.browser import protocol
 from connectonion.browser.client import READ_BYTES, DaemonClient, ended_early, not_answering
-from connectonion.browser.protocol import NO_MODEL, BrowserReply
+from connectonion.browser.protocol import NO_MODEL
 from connectonion.browser_grammar.parser import BrowserCommand, parse, show_help
 from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
+from connectonion.core.command import CommandResult
 from connectonion.core.errors import UsageError, UserError
 
-RunStep = Callable[[Sequence[str]], Awaitable[BrowserReply]]
+RunStep = Callable[[Sequence[str]], Awaitable[CommandResult]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]
 Authorize = Callable[[Sequence[str]], str | None]
 
@@ -34,7 +35,7 @@ async def run_remote(
     authorize: Authorize,
     do_task: DoTask | None = None,
     is_owner: bool = False,
-) -> BrowserReply:
+) -> CommandResult:
     """What a host awaits in place of starting `co browser`. Cancelling it cancels the page command.
 
     `checked` is `args` as the gate parsed and allowed them. `authorize` is asked about every step that the gate has not
@@ -56,10 +57,10 @@ async def run_remote(
 
 async def run(
     command: BrowserCommand, request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None
-) -> BrowserReply:
+) -> CommandResult:
     """Run the request, which is parsed as `command`. `authorize` is for the steps of a task in words."""
     if command.verb.name == "help":
-        return BrowserReply.of_text(show_help(command))
+        return CommandResult.of_text(show_help(command))
     if command.verb.name != "do":
         return await AsyncDaemonClient(command, request).send_async()
     if do_task is None:
@@ -69,7 +70,7 @@ async def run(
             NO_MODEL,
         )
     answer = await do_task(command.args["task"], _step_runner(command, request, authorize))
-    return BrowserReply.of_text(json.dumps({"ok": True, "answer": answer}) if command.json else answer)
+    return CommandResult.of_text(json.dumps({"ok": True, "answer": answer}) if command.json else answer)
 
 
 def _authorize_steps(command: BrowserCommand, authorize: Authorize | None) -> None:
@@ -87,7 +88,7 @@ def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Autho
     options = [f"--tab={task.tab or 'main'}", *(["--headless"] if task.headless else [])]
     options += [f"--who={task.who}"] if task.who else []
 
-    async def run_step(words: Sequence[str]) -> BrowserReply:
+    async def run_step(words: Sequence[str]) -> CommandResult:
         step = {**request, "args": [*options, *words], "inline_images": True, "at_terminal": False}
         try:
             parsed = _parse(step)
@@ -104,8 +105,8 @@ def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Autho
     return run_step
 
 
-def _failure(error: UserError | OSError) -> BrowserReply:
-    return BrowserReply.of_error(
+def _failure(error: UserError | OSError) -> CommandResult:
+    return CommandResult.of_error(
         error if isinstance(error, UserError) else UserError(f"cannot reach the browser: {error}")
     )
 
@@ -113,7 +114,7 @@ def _failure(error: UserError | OSError) -> BrowserReply:
 class AsyncDaemonClient(DaemonClient):
     """Sends one request from an event loop, on the connection that the last request left, if there is one."""
 
-    async def send_async(self) -> BrowserReply:
+    async def send_async(self) -> CommandResult:
         try:
             while True:
                 kept = _idle_connections.pop() if _idle_connections else None
@@ -125,7 +126,7 @@ class AsyncDaemonClient(DaemonClient):
         except (TimeoutError, BlockingIOError):
             raise not_answering() from None
 
-    async def _exchange_async(self, kept: socket.socket | None) -> BrowserReply | None:
+    async def _exchange_async(self, kept: socket.socket | None) -> CommandResult | None:
         """The reply, or None if no daemon accepted the request."""
         loop, received = asyncio.get_running_loop(), bytearray()
         with suppress(FileNotFoundError, ConnectionError), ExitStack() as closing:
@@ -136,7 +137,7 @@ class AsyncDaemonClient(DaemonClient):
                 await loop.sock_sendall(connection, self._request)
                 while chunk := await loop.sock_recv(connection, READ_BYTES):
                     received += chunk
-                    if reply := BrowserReply.decode(received):
+                    if reply := protocol.decode_reply(received):
                         if not _idle_connections:
                             _idle_connections.append(connection)
                             closing.pop_all()

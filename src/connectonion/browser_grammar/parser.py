@@ -65,16 +65,11 @@ def parse(args: Sequence[str], stdin: bytes | None = None) -> BrowserCommand:
     if not plain or any(name == "help" for name, _, _ in named):
         plain, named = ["help", *plain[:1]], []
     verb, plain = _find_verb(plain)
-    try:
-        if verb.name == "batch":
-            return _batch(plain, named, stdin)
-        if plain and verb.name in ("do", "help"):
-            plain = [" ".join(plain)]
-        return _bind(verb, plain, named, stdin)
-    except UsageError as error:
-        if "\nusage: " in str(error):  # of a step of a batch
-            raise
-        raise type(error)(f"{error}\n{usage(verb.name)}") from None
+    if verb.name == "batch":
+        return _batch(plain, named, stdin)
+    return _bind_or_show_usage(
+        verb, [" ".join(plain)] if plain and verb.name in ("do", "help") else plain, named, stdin
+    )
 
 
 _Named = list[tuple[str, str, list[str]]]  # each option's name, its value, and its words as typed
@@ -212,12 +207,23 @@ def _spell(verb: Verb, given: dict[str, str], by_position: list[str], more: list
     return [*verb.name.split(), *plain, *options]
 
 
+def _bind_or_show_usage(verb: Verb, plain: list[str], named: _Named, stdin: bytes | None) -> BrowserCommand:
+    try:
+        return _bind(verb, plain, named, stdin)
+    except UsageError as error:
+        raise type(error)(f"{error}\n{usage(verb.name)}") from None
+
+
+def _bad_batch(problem: str) -> UsageError:
+    return UsageError(f"{problem}\n{usage('batch')}")
+
+
 def _batch(lines: list[str], named: _Named, stdin: bytes | None) -> BrowserCommand:
     import shlex
 
-    batch = _bind(VERBS["batch"], [], [option for option in named if option[0] != "stdin"], None)
+    batch = _bind_or_show_usage(VERBS["batch"], [], [option for option in named if option[0] != "stdin"], None)
     if batch.args:
-        raise UsageError("give each step as a quoted argument")
+        raise _bad_batch("give each step as a quoted argument")
     batch.wants_stdin = not lines
     if not lines and stdin is None:
         return batch
@@ -231,19 +237,19 @@ def _batch(lines: list[str], named: _Named, stdin: bytes | None) -> BrowserComma
             error.args = (f"step {number}: {error}",)
             raise
         except ValueError as error:
-            raise UsageError(f"step {number}: {str(error).lower()}") from None
+            raise _bad_batch(f"step {number}: {str(error).lower()}") from None
         if (
             step.tab not in (None, batch.tab or "main")
             or step.wants_stdin
             or step.prints_file
             or step.verb.name == "do"
         ):
-            raise UsageError(
+            raise _bad_batch(
                 f"step {number}: a step cannot change tabs, read stdin, print a file or be a task in words"
             )
         batch.steps += step.steps
     if not batch.steps:
-        raise UsageError("batch has no steps")
+        raise _bad_batch("batch has no steps")
     return batch
 
 

@@ -62,7 +62,7 @@ class CallHandle:
     ) -> None:
         self._transport, self._request, self._stdin, self._is_streamed = transport, request, stdin, streamed
         self._driver: Driver | None = None
-        self._is_awaited = False
+        self._caller_blocks = False
         self.channel: ClientChannel  # made by `start`
 
     @property
@@ -72,7 +72,7 @@ class CallHandle:
 
     def events(self) -> Generator[Event, None, None]:
         """Each `Chunk` of output if the call is streamed, and last the result."""
-        self._is_awaited = self._stdin is None
+        self._caller_blocks = self._stdin is None
         with closing(events_of([self])) as events:
             for _, event in events:
                 yield event
@@ -83,7 +83,7 @@ class CallHandle:
                 yield event
 
     def wait(self) -> ExecResult:
-        self._is_awaited = self._stdin is None
+        self._caller_blocks = self._stdin is None
         *_, (_, result) = events_of([self])
         assert isinstance(result, ExecResult)
         return result
@@ -112,7 +112,7 @@ class CallHandle:
     def start(self, deliver: Callable[[Event], None], loop: "AbstractEventLoop | None") -> None:
         """Open the channel, whose timeout counts from here. `loop` is the one that an async stdin belongs to."""
         self.channel = ClientChannel(self._request, deliver, streamed=self._is_streamed)
-        self.channel.is_awaited = self._is_awaited
+        self.channel.caller_blocks = self._caller_blocks
         pieces = None
         if self._stdin is not None:
             from connectonion.client.stdin import pieces_of
@@ -123,7 +123,7 @@ class CallHandle:
             self.channel.on_finish.append(self._has_room.set)
         try:
             self._driver = self._transport.open(self.channel)
-            if self._is_awaited:
+            if self._caller_blocks:
                 self._driver.read_for(self.channel)
             elif pieces is not None:
                 threading.Thread(target=self._feed, args=(pieces,), name="co-stdin", daemon=True).start()
@@ -141,7 +141,7 @@ class CallHandle:
             for piece in pieces:
                 if piece and not self.write(piece.encode() if isinstance(piece, str) else piece):
                     return
-        except Exception as error:  # an end of file here would pass a part off as the whole
+        except Exception as error:  # cancel, because an end of file would make the part look complete
             self._give_up_stdin(error)
         else:
             self.write(b"")
@@ -160,7 +160,7 @@ def events_of(calls: Iterable[CallHandle], parallel: int = 1) -> Generator[Deliv
 
     def take() -> Delivery | None:
         # A function of its own: Python 3.11 skips a `finally` if Ctrl-C lands on a `while` that opens its `try`.
-        while running.top_up():
+        while running.start_more():
             try:
                 return inbox.get(timeout=running.expire(SLICE_SECONDS))
             except queue.Empty:
@@ -170,7 +170,7 @@ def events_of(calls: Iterable[CallHandle], parallel: int = 1) -> Generator[Deliv
     try:
         for delivery in iter(take, None):
             yield delivery
-            running.took(*delivery)
+            running.acknowledge(*delivery)
     finally:
         if running.calls:  # wait a little for the results, so that the interrupted caller knows the processes are gone
             deadline = time.monotonic() + RESULT_SECONDS
@@ -186,11 +186,11 @@ async def events_of_async(calls: Iterable[CallHandle], parallel: int = 1) -> Asy
 
     loop = asyncio.get_running_loop()
     inbox: deque[Delivery] = deque()
-    news = loop.create_future()
+    wakeup = loop.create_future()
 
     def wake() -> None:
-        if not news.done():
-            news.set_result(None)
+        if not wakeup.done():
+            wakeup.set_result(None)
 
     def deliver(delivery: Delivery) -> None:
         inbox.append(delivery)
@@ -199,15 +199,15 @@ async def events_of_async(calls: Iterable[CallHandle], parallel: int = 1) -> Asy
 
     running = _Running(calls, parallel, deliver, loop)
     try:
-        while running.top_up():
+        while running.start_more():
             seconds = running.expire(3600)
             if inbox:
                 yield (delivery := inbox.popleft())
-                running.took(*delivery)
+                running.acknowledge(*delivery)
                 continue
-            news, timer = loop.create_future(), loop.call_later(seconds, wake)
+            wakeup, timer = loop.create_future(), loop.call_later(seconds, wake)
             try:
-                await news
+                await wakeup
             finally:
                 timer.cancel()
     finally:
@@ -227,7 +227,7 @@ class _Running:
         self._waiting, self._parallel, self._deliver, self._loop = iter(waiting), parallel, deliver, loop
         self.calls: list[CallHandle] = []
 
-    def top_up(self) -> bool:
+    def start_more(self) -> bool:
         """Start as many calls as there is room for. False once none is left."""
         for call in islice(self._waiting, self._parallel - len(self.calls)):
             self.calls.append(call)  # first, so that a Ctrl-C from here on cancels it
@@ -246,7 +246,7 @@ class _Running:
                 longest = min(longest, left)
         return longest
 
-    def took(self, call: CallHandle, event: Event) -> None:
+    def acknowledge(self, call: CallHandle, event: Event) -> None:
         if isinstance(event, Chunk):
             call.step(partial(call.channel.acknowledge, len(event.data)))
         else:
@@ -281,7 +281,7 @@ def _as_json(value: object) -> object:
 
 
 def checked_timeout(timeout: float | None) -> float | None:
-    """None for no limit."""
+    """The timeout, once it is known to be valid. Both 0 and None mean no limit, and give None."""
     if timeout is not None and not (isinstance(timeout, int | float) and timeout >= 0):
         raise UsageError(f"timeout must be a number of seconds, or None or 0 for no limit, and not {timeout!r}")
     return min(timeout, 1e9) if timeout else None

@@ -54,7 +54,7 @@ class SocketDriver:
         self.listener = listener
         self.heard_at = 0.0  # by the wall clock, which unlike the monotonic one runs on during a suspend
         self.route: Route | None = None  # None until the host has been reached
-        self.settled = threading.Event()  # set once the host has let us in, or the connection has ended
+        self.handshake_ended = threading.Event()  # set once the host has let us in, or the connection has ended
         self.failure: ConnectError | None = None
         self.closed_by_caller = False
         self._lock = threading.RLock()
@@ -89,7 +89,7 @@ class SocketDriver:
             return True
 
     def read_for(self, channel: ClientChannel) -> None:
-        """Read the socket on this thread for a moment, if `open` said so. A quick call then wakes no other."""
+        """Read on the caller's thread for a moment, if this is the only call. A quick one then wakes no thread."""
         if not (self._caller_reads and self.route):
             return
         poller, deadline = select.poll(), time.monotonic() + _CALLER_READ_SECONDS
@@ -97,7 +97,7 @@ class SocketDriver:
             with self._reading:
                 if not self.failure:
                     poller.register(self.route.socket, select.POLLIN)
-                while not channel.has_news and (left := deadline - time.monotonic()) > 0:
+                while not channel.has_delivered and (left := deadline - time.monotonic()) > 0:
                     if poller.poll(left * 1000):
                         self._read(self.route)
         finally:
@@ -114,7 +114,8 @@ class SocketDriver:
     def run(self, step: Callable[[], T], *, at_once: bool = True) -> T:
         with self._lock:
             try:
-                if self._caller_reads and not self._reading.locked():  # its caller may never come to `read_for`
+                # Give the reading back to the connection's thread, in case Ctrl-C kept the caller from `read_for`.
+                if self._caller_reads and not self._reading.locked():
                     self._caller_reads = False
                 result = step()
                 self._has_work |= not at_once or self._flush()
@@ -142,7 +143,7 @@ class SocketDriver:
         self._selector.close()
 
     def _open(self, connection: ClientConnection, channel: ClientChannel) -> None:
-        if channel.is_awaited and connection.state == "OPEN" and not connection.channels and not self.listener:
+        if channel.caller_blocks and connection.state == "OPEN" and not connection.channels and not self.listener:
             self._caller_reads = True
             self._watch()  # before the request leaves, or a quick answer would wake the connection's thread
         connection.open(channel)
@@ -191,7 +192,7 @@ class SocketDriver:
                     route.socket.close()
 
     def _dial(self, destination: Destination, step_seconds: float) -> Route:
-        """Give up soon after the first call has, so that silent hosts do not use up a group's descriptors."""
+        """Dial for little longer than the first call's timeout, or silent hosts would use up a group's descriptors."""
         started = time.monotonic()
         try:
             return destination.open(step_seconds)
@@ -199,7 +200,7 @@ class SocketDriver:
             was_cut_short = step_seconds < STEP_SECONDS and time.monotonic() - started >= step_seconds
             if not (was_cut_short and any(not each.is_finished and each.time_left() != 0 for each in self._waiting)):
                 raise
-        return destination.open()  # for a later call, which can wait longer
+        return destination.open()  # again with the usual timeout, since a later call is still waiting
 
     def _serve(self, route: Route, max_silence: float) -> None:
         while not self.failure:
@@ -228,7 +229,7 @@ class SocketDriver:
                     if self.listener:
                         self.listener.receive(event)
                     if isinstance(event, Connected):
-                        self.settled.set()
+                        self.handshake_ended.set()
         except ConnectError as failure:
             self._end(failure)
         except (OSError, ProtocolError) as error:
@@ -247,7 +248,7 @@ class SocketDriver:
             if self.route:
                 self.route.connection.close(failure)
                 self.route.socket.stop_reading()  # which wakes whoever waits on it
-            self.settled.set()
+            self.handshake_ended.set()
         if self.listener:
             self.listener.receive(None)
 
@@ -286,10 +287,10 @@ class Connector:
                 self._driver = SocketDriver(self.destination, self.listener, credentials, step_seconds)
             return self._driver
 
-    def admitted(self, credentials: Frame | None = None) -> SocketDriver:
+    def after_handshake(self, credentials: Frame | None = None) -> SocketDriver:
         """As `driver`, once the host has let us in or `failure` says why not."""
         driver = self.driver(credentials)
-        driver.settled.wait()
+        driver.handshake_ended.wait()
         return driver
 
     def close(self) -> None:

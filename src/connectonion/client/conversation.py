@@ -71,7 +71,7 @@ class ConversationState:
                 return
             match event:
                 case Connected() if event.status != "running":
-                    self.end(turn, Error(_LOST))
+                    self.end(turn, Error(_LOST, "TURN_LOST"))
                 case Error() if event.input_id == turn.input_id:
                     self.end(turn, event)
                 case TurnEvent(fields) if fields.get("input_id", turn.input_id) == turn.input_id:
@@ -122,7 +122,7 @@ class Conversation:
         self.state = connector.listener = ConversationState()
         self._connector = connector
         self._lock = threading.Lock()  # threads that share a remote take turns
-        self._left: str | None = None  # the session that `resume` left, to which a connection may still be bound
+        self._previous_session_id: str | None = None  # before `resume`; a connection may still be bound to it
 
     @property
     def status(self) -> str:
@@ -164,8 +164,8 @@ class Conversation:
             raise UsageError("a session is what `current_session` gave: a dict with a `session_id`")
         if turn := self.state.turn:
             self._interrupt(turn)
-            self.state.end(turn, Error("the conversation was reset"))
-        self._left = self.state.session_id or self._left
+            self.state.end(turn, Error("the conversation was reset", "CLOSED"))
+        self._previous_session_id = self.state.session_id or self._previous_session_id
         self.state.session, self.state.ui = session, []
 
     @contextmanager
@@ -187,11 +187,11 @@ class Conversation:
 
     def _start(self, prompt: Prompt, handlers: Handlers) -> _Turn:
         driver, wanted = self._admitted_driver(handlers), self.state.session_id
-        if _names_turns(driver):
+        if _knows_ids(driver):
             session_id = wanted or os.urandom(16).hex()
         else:  # the connection is bound to one conversation, so another one needs a new connection
             bound = _connected(driver).session_id
-            is_wrong = (bound != wanted) if wanted else (bound == self._left)
+            is_wrong = (bound != wanted) if wanted else (bound == self._previous_session_id)
             if is_wrong:
                 self._connector.close()
                 driver = self._admitted_driver(handlers)
@@ -199,7 +199,7 @@ class Conversation:
         prompt = prompt._replace(session_id=session_id)
         size, limit = len(frames.encode(prompt.frame())), _connected(driver).request_bytes
         if limit and size > limit:
-            raise TurnError(f"Agent error: limit: the prompt is {size} bytes, over {limit} (request_bytes)")
+            raise TurnError(f"Agent error: limit: the prompt is {size} bytes, over {limit} (request_bytes)", "LIMIT")
         self.state.session = {**(self.state.session or {}), "session_id": session_id}
         self.state.ui.append({"type": "user", "content": prompt.prompt})
         turn = self.state.turn = _Turn(prompt.input_id, driver)
@@ -219,7 +219,7 @@ class Conversation:
     def _connect(self, handlers: Handlers, credentials: Frame | None = None) -> SocketDriver:
         driver = self._connector.driver(credentials)
         driver.listener = self.state  # a direct call may have opened it before there was a conversation
-        handlers.wait(driver.settled.wait)
+        handlers.wait(driver.handshake_ended.wait)
         return driver
 
     def _follow(self, turn: _Turn, handlers: Handlers) -> Response:
@@ -232,7 +232,7 @@ class Conversation:
                 for event in events:
                     handlers.on_event(event)
             if isinstance(ending, Error):
-                raise TurnError(f"Agent error: {ending.message}")
+                raise TurnError(f"Agent error: {ending.message}", ending.code)
             if ending:
                 return ending
             if request is None:
@@ -272,17 +272,17 @@ class Conversation:
     def _reconnect(self, turn: _Turn, handlers: Handlers, *, even_if_closed: bool = False) -> None:
         """Connect again if the turn's connection has ended. The new CONNECT names the turn, and the host replays it."""
         if turn.driver.closed_by_caller and not even_if_closed:
-            raise ConnectError("the remote was closed while its turn ran. The turn goes on: stop() ends it.")
+            raise ConnectError("the remote was closed while its turn ran. The turn goes on: stop() ends it.", "CLOSED")
         for pause in _RECONNECT_PAUSES:
             failure = turn.driver.failure
             if failure is None or turn.ending:
                 return
             if failure.kind != "transport":
-                self.state.end(turn, Error(str(failure)))
+                self.state.end(turn, Error(str(failure), failure.code))
                 raise ConnectError(f"Auth error: {failure}", failure.code)
             handlers.sleep(pause)
             turn.driver = self._connect(handlers)
-            if turn.reply and _names_turns(turn.driver):
+            if turn.reply and _knows_ids(turn.driver):
                 turn.driver.send(turn.reply)  # it may have been lost
         if failure := turn.driver.failure:
             raise ConnectError(f"{failure}. {_UNKNOWN}", failure.code)
@@ -309,9 +309,8 @@ def _answer(request: Frame, answer: object) -> Reply:
     return Reply(request.get("id"), answer_text(answer))
 
 
-def _names_turns(driver: SocketDriver) -> bool:
-    """Whether a prompt can name its conversation, and a reply that is sent twice does no harm."""
-    return driver.route is not None and driver.route.connection.peer_is_ours
+def _knows_ids(driver: SocketDriver) -> bool:
+    return driver.route is not None and driver.route.connection.peer_knows_ids
 
 
 def _connected(driver: SocketDriver) -> Connected:

@@ -86,7 +86,7 @@ def diagnose(
         fix = "Save the address that `co status` prints on the host: co remote add NAME ADDRESS --url ws://HOST:PORT"
         return _in_step_order([Finding("discovery", "failed", str(error), fix)])
     with closing(Connector(destination)) as connector:
-        driver = connector.admitted()
+        driver = connector.after_handshake()
         if driver.route:
             return _in_step_order(_after_handshake(connector, driver.failure, driver.route, destination.attempts))
         return _in_step_order(_without_route(destination, driver.failure))
@@ -185,7 +185,7 @@ def _not_let_in(failure: ConnectError, caller: str) -> Finding:
 
 def _permissions(connector: Connector, route: Route, caller: str) -> list[Finding]:
     welcome = f"it lets you in as {caller}"
-    if not route.connection.peer_is_ours:
+    if not route.connection.peer_lists_tools:
         return [Finding("trust", "ok", welcome)]
     try:
         listing = list_tools(connector)

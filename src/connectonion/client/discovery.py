@@ -171,7 +171,7 @@ def _race(stages: Iterator[list[Attempt]]) -> Route:
             return route
     if route := race.wait(None):
         return route
-    # A refusal says the most, and a failure without a code the least.
+    # The most telling reason goes first: a refusal, then a network failure with a code, then the rest.
     failures = sorted(race.failures, key=lambda failure: (failure.kind == "transport", failure.code is None))
     reasons = [str(failure) for failure in failures if str(failure)]
     raise ConnectError("; ".join(reasons[:3]), failures[0].code if failures else None)

@@ -45,7 +45,7 @@ class JobCall(CallHandle):
     ) -> None:
         self.offset = offset  # of the next byte of output
         self.exists = exists  # the host has confirmed it
-        self.has_ended = False  # the result is the job's own, and not that of a failure to follow it
+        self.has_ended = False  # true once the result is the job's own, as opposed to a lost connection's
         self.job_id = checked_name(job_id)
         self._args = {"id": job_id, "follow": follow, "caller": caller}
         self._start, self._timeout = start, checked_timeout(timeout)

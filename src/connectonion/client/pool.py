@@ -46,9 +46,9 @@ class ConnectionPool:
 
     @contextmanager
     def shared(self, destination: Destination, key: Hashable) -> Iterator[Connector]:
-        """The kept transport for a destination whose `fingerprint` is `key`, or a new one if that is not sound."""
+        """The kept transport for a destination whose `fingerprint` is `key`, or a new one if that may be dead."""
         with self._lock:
-            if key not in self._kept or not _is_sound(self._kept[key]):
+            if key not in self._kept or not _is_reusable(self._kept[key]):
                 self._kept[key] = Connector(destination)  # the old one carries its calls to their end
             connector = self._kept[key]
             self._calls[connector] += 1
@@ -64,7 +64,7 @@ class ConnectionPool:
         with self._lock:
             for connector, calls in list(self._calls.items()):
                 is_wanted = calls or time.monotonic() - self._used_at[connector] < IDLE_SECONDS
-                if is_wanted and connector in self._kept.values() and _is_sound(connector):
+                if is_wanted and connector in self._kept.values() and _is_reusable(connector):
                     _ping_if_quiet(connector)
                 elif not calls:
                     self._kept = {key: other for key, other in self._kept.items() if other is not connector}
@@ -72,12 +72,12 @@ class ConnectionPool:
                     connector.close()
 
 
-def _is_sound(connector: Connector) -> bool:
-    """Whether a connection can take another call. One to an upstream host cannot, as it cannot end just one call."""
+def _is_reusable(connector: Connector) -> bool:
+    """Whether a connection can take another call: its host was heard just now, and can end one call of several."""
     driver = connector.live_driver
     if driver is None or driver.route is None:
-        return True  # the handshake will prove the link
-    return driver.route.connection.peer_is_ours and abs(time.time() - driver.heard_at) < _SILENCE_SECONDS
+        return True  # it has yet to connect, so its handshake will show whether the host is there
+    return driver.route.connection.peer_cancels_calls and abs(time.time() - driver.heard_at) < _SILENCE_SECONDS
 
 
 def _ping_if_quiet(connector: Connector) -> None:

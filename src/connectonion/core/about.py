@@ -6,7 +6,7 @@ from connectonion import __version__
 from connectonion.core.text import printable
 
 # The verbs by job, each with its module in `cli.commands` and what it does.
-_JOBS = {
+_VERB_GROUPS = {
     "Run things on a host": {
         "call": ("call", "Run a command or a tool on a remote host, or on a group of them"),
         "job": ("job", "List, attach to and kill the jobs that run on without you"),
@@ -48,7 +48,7 @@ _JOBS = {
         "completion": ("completion", "Print a shell completion script"),
     },
 }
-VERBS = {verb: details for verbs in _JOBS.values() for verb, details in verbs.items()}
+VERBS = {verb: details for verbs in _VERB_GROUPS.values() for verb, details in verbs.items()}
 CHANGING_VERBS = ("allow", "deny", "grants", "approve", "trust", "policy")  # they can change trust or policy
 ADMIN_VERBS = ("status", "check", "log", "approvals", "reject", *CHANGING_VERBS)  # those that `co --on` runs
 VERSION = f"co {__version__} (connectonion-exec)\n"
@@ -56,7 +56,7 @@ VERSION = f"co {__version__} (connectonion-exec)\n"
 
 def overview() -> str:
     verbs = ""
-    for job, members in _JOBS.items():
+    for job, members in _VERB_GROUPS.items():
         verbs += f"{job}:\n" + "".join(f"  {verb:<11} {about}\n" for verb, (_, about) in members.items()) + "\n"
     return (
         f"usage: co [--on HOST] COMMAND [ARGS...]\n\nRun tools on other machines, behind a whitelist.\n\n{verbs}"

@@ -34,7 +34,7 @@ UNREACHABLE = 255
 # Why a call failed: `ExecResult.error_kind`.
 ERROR_KINDS: tuple[ErrorKind, ...] = ("failed", "blocked", "timeout", "auth", "onboarding", "transport", "limit")
 
-# Why a connection failed: `code`, on an exception and in an ERROR frame. Each gives its calls an `error_kind`.
+# Why a connection or a turn failed: `code`, on an exception and in an ERROR frame. Each has an `error_kind`.
 CODES: dict[str | None, ErrorKind] = {
     "UNAUTHORIZED": "auth",  # a signature, a seal or a payment did not hold
     "CLOCK_SKEW": "auth",  # the two machines' clocks are too far apart
@@ -52,6 +52,11 @@ CODES: dict[str | None, ErrorKind] = {
     "BAD_CERTIFICATE": "transport",  # TLS could not verify the server
     "NO_ROUTE": "transport",  # no way to the host is known
     "HOST_OFFLINE": "transport",  # the relay has no link to that host
+    "BAD_FRAME": "transport",  # the other end could not use what it was sent
+    "HOST_FAILED": "transport",  # a fault in the host itself, which its log describes
+    "TURN_LOST": "failed",  # the host no longer has the turn that the caller came back for
+    "RUNTIME_INPUT_REJECTED": "failed",  # upstream's word for a prompt that came while a turn was running
+    "STALE_ANSWER": "failed",  # and for an answer to a question that is no longer open
 }
 
 
@@ -60,6 +65,10 @@ class ConnectOnionError(Exception):
 
     code: str | None = None
     exit_code = FAILED
+
+    def __init__(self, message: str = "", code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class UserError(ConnectOnionError):
@@ -82,10 +91,6 @@ class ConnectError(ConnectOnionError, ConnectionError):
 
     exit_code = UNREACHABLE
 
-    def __init__(self, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.code = code
-
     @property
     def kind(self) -> ErrorKind:
         """The `error_kind` of a call that fails for this reason."""
@@ -93,7 +98,7 @@ class ConnectError(ConnectOnionError, ConnectionError):
 
 
 class TurnError(ConnectOnionError, ConnectionError):
-    """The host was reached, and said why its model gives no answer."""
+    """The host was reached, and said why its model gives no answer. With no `code`, the model itself failed."""
 
 
 class TurnTimeoutError(ConnectOnionError, TimeoutError):
@@ -112,6 +117,9 @@ class ApprovalPendingError(ConnectOnionError, RuntimeError):
         )
         self.event = event
 
+    def __reduce__(self) -> "tuple[Any, ...]":
+        return type(self), (self.event,)  # pickle would pass the message in the event's place
+
 
 class CallError(ConnectOnionError):
     """Ends a call with an error result of this `kind`."""
@@ -123,10 +131,6 @@ class CallError(ConnectOnionError):
 
 class ProtocolError(ConnectOnionError):
     """The peer sent something that the protocol does not allow."""
-
-    def __init__(self, message: str, code: str | None = None) -> None:
-        super().__init__(message)
-        self.code = code
 
 
 def missing_extra(extra: str, purpose: str) -> UserError:

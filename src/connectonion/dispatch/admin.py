@@ -37,7 +37,7 @@ class AdminKind(Kind[PlainPermit]):
 
     @property
     def is_forcing(self) -> bool:
-        """Whether an admin may be shutting itself out just now. Hanging up on it at once would lose the result."""
+        """Whether a verb runs with `--force`. It may revoke its own caller, who should still get the result."""
         return time.monotonic() < self._forced_until
 
     async def check(self, execution: Execution, *, approved: bool) -> PlainPermit | Refusal:

@@ -21,7 +21,7 @@ from connectonion.gate.policy import Gate, Policy
 from connectonion.protocol.files import COPY
 from connectonion.protocol.frames import too_large
 from connectonion.protocol.messages import LISTING, TERMINAL
-from connectonion.runner.builtins import RunOwnCli
+from connectonion.runner.line import RunOwnCli
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.tool import Tool
@@ -116,7 +116,7 @@ class Dispatcher:
             if request_bytes > limits.request_bytes:
                 raise CallError("limit", too_large(request_bytes, limits.request_bytes))
             async with asyncio.timeout(seconds := timeout or limits.call_seconds) as deadline:
-                if not kind.runs_nothing and not as_job:
+                if kind.is_counted and not as_job:
                     waited = await self._limiter.take(call.caller.address, limits, request_bytes, stdin)
                     execution.has_slot = True
                     if waited:
@@ -136,7 +136,7 @@ class Dispatcher:
             outcome = next((why for why in cancelled.args if isinstance(why, Outcome)), CANCELLED)
             raise
         finally:
-            if not kind.runs_nothing:
+            if kind.is_counted:
                 outcome = self._finish(execution, outcome)
         return outcome
 
@@ -154,7 +154,7 @@ class Dispatcher:
                 verdict = await kind.check(execution, approved=True)
         if isinstance(verdict, Refusal):
             raise CallError(verdict.kind, verdict.message)
-        if not kind.runs_nothing:
+        if kind.is_counted:
             call, reason = execution.call, f"approved by {approver}" if approver else None
             try:
                 execution.audit_id = self.audit.decision(call, allowed=True, entry=verdict.entry, reason=reason)

@@ -179,7 +179,7 @@ async def _receive(receiver: Receiver, execution: Execution) -> None:
     assert execution.stdin
     feeding = asyncio.create_task(feed(execution.stdin))
     thread = execution.thread = in_thread(receiver.receive, pieces())
-    thread.add_done_callback(asyncio.Future.exception)  # asyncio would log one that nobody asked for
+    thread.add_done_callback(asyncio.Future.exception)  # take its exception, or asyncio logs it as unhandled
     try:
         await asyncio.wait([thread])
     finally:

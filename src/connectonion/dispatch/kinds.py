@@ -18,13 +18,12 @@ from connectonion.core.errors import BLOCKED, CallError, UserError
 from connectonion.core.output import Input, Output, write_paced
 from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, SHELL_TOOL, Outcome
 from connectonion.dispatch.gate_executor import GateExecutor
-from connectonion.gate.check import check
+from connectonion.gate.check import check_line, check_tool
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.secrets import SecretError
 from connectonion.protocol.frames import IMAGE, STDOUT
-from connectonion.runner.builtins import RunOwnCli
-from connectonion.runner.line import LineRun, RefusedMidway
+from connectonion.runner.line import LineRun, RefusedMidway, RunOwnCli
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.builtin import BUILT_IN
@@ -72,7 +71,7 @@ class Execution:
 class Kind(ABC, Generic[P]):
     """One sort of call. `Dispatcher.execute` adds what they all share: limits, deadline, approval and audit log."""
 
-    runs_nothing = False  # it only answers a question, so it takes no slot and is not logged
+    is_counted = True  # it takes one of its caller's slots, and is in the audit log
     needs_policy = True  # it is refused while host.yaml is broken
 
     @abstractmethod
@@ -92,8 +91,7 @@ class LineKind(Kind[LinePermit]):
 
     async def check(self, execution: Execution, *, approved: bool) -> LinePermit | Refusal:
         call = execution.call
-        verdict = await self._checks.run(call, partial(check, call, execution.policy, approved=approved))
-        assert not isinstance(verdict, ToolPermit)
+        verdict = await self._checks.run(call, partial(check_line, call, execution.policy, approved=approved))
         if isinstance(verdict, Refusal) or self._spawners.support.bubblewrap:
             return verdict
         if any(launch.confinement == "sandbox" for launch in verdict.launches):
@@ -138,8 +136,7 @@ class ToolKind(Kind[ToolPermit]):
 
     async def check(self, execution: Execution, *, approved: bool) -> ToolPermit | Refusal:
         call = execution.call
-        verdict = check(call, execution.policy, approved=approved)
-        assert not isinstance(verdict, LinePermit)
+        verdict = check_tool(call, execution.policy, approved=approved)
         if isinstance(verdict, Refusal) and call.tool not in self.tools:
             hint = f"\nThis host has no tool named {call.tool[:80]!r}; `co tools` lists them."
             return replace(verdict, message=verdict.message + hint, approvable=False)
@@ -177,7 +174,7 @@ class ToolKind(Kind[ToolPermit]):
 class ListingKind(Kind[PlainPermit]):
     """What this caller may run, as JSON. Every admitted caller may ask."""
 
-    runs_nothing = True
+    is_counted = False
 
     def __init__(self, tools: ToolKind, spawners: Spawners) -> None:
         self._tools, self._spawners = tools, spawners

@@ -42,12 +42,27 @@ _State = tuple[str, bool]  # a working folder, and whether the last step succeed
 
 def check(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit | LinePermit | Refusal:
     """With `approved`, whatever a human may approve runs as an owner's entry would. The rest is still refused."""
-    if not policy.knows_role(call.caller):
-        return refusals.blocked(f"This caller's role, `{call.caller.role}`, is not in host.yaml, so it gets nothing.")
+    return (check_line if call.tool == SHELL_TOOL else check_tool)(call, policy, approved=approved)
+
+
+def check_line(call: Call, policy: Policy, *, approved: bool = False) -> LinePermit | Refusal:
+    return _unknown_role(call, policy) or _checker(call, policy, approved).line()
+
+
+def check_tool(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit | Refusal:
+    return _unknown_role(call, policy) or _checker(call, policy, approved).tool()
+
+
+def _unknown_role(call: Call, policy: Policy) -> Refusal | None:
+    if policy.knows_role(call.caller):
+        return None
+    return refusals.blocked(f"This caller's role, `{call.caller.role}`, is not in host.yaml, so it gets nothing.")
+
+
+def _checker(call: Call, policy: Policy, approved: bool) -> "CallChecker":
     grant = policy.grant_for(call)
     approval = f"grant {grant.id}" if grant else "approved" if approved else None
-    checker = CallChecker(call, policy, approval, granted=grant is not None)
-    return checker.line() if call.tool == SHELL_TOOL else checker.tool()
+    return CallChecker(call, policy, approval, granted=grant is not None)
 
 
 class CallChecker:

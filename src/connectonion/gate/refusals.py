@@ -10,7 +10,7 @@ from itertools import takewhile
 from connectonion.config.pattern import SHELL, Pattern, double_quoted
 from connectonion.core.about import CHANGING_VERBS
 from connectonion.core.calls import Caller
-from connectonion.core.result import SHELL_TOOL
+from connectonion.core.result import BLOCKED_PREFIX, SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate import own_cli
 from connectonion.gate.permit import Refusal
@@ -19,7 +19,7 @@ from connectonion.gate.rules import SHIPPED, Rule, keeps_guard
 from connectonion.shell.quote import join, quote
 from connectonion.shell.tree import Command
 
-PREFIX = "blocked: command not in the permission whitelist. "
+_PREFIX = f"{BLOCKED_PREFIX} "
 _LONGEST = 300
 _MOST_PARTS = 8
 _MOST_PATTERNS = 16
@@ -43,7 +43,7 @@ _SUBSTITUTES = {
 
 
 def blocked(reason: str, *advice: str, approvable: bool = False) -> Refusal:
-    return Refusal("\n".join([PREFIX + printable(reason), *map(printable, advice)]), approvable=approvable)
+    return Refusal("\n".join([_PREFIX + printable(reason), *map(printable, advice)]), approvable=approvable)
 
 
 def over_limit(reason: str) -> Refusal:
@@ -57,10 +57,10 @@ def failed(reason: str) -> Refusal:
 def combined(parts: Sequence[Refusal]) -> Refusal:
     """Every refused part of a line at once, so that one round of `co allow`, or one approval, is enough."""
     parts = sorted(dict.fromkeys(parts), key=lambda part: part.approvable)
-    lines = [line for part in parts[:_MOST_PARTS] for line in part.message.removeprefix(PREFIX).split("\n")]
+    lines = [line for part in parts[:_MOST_PARTS] for line in part.message.removeprefix(_PREFIX).split("\n")]
     if len(parts) > _MOST_PARTS:
         lines.append(f"{len(parts) - _MOST_PARTS} more parts are refused too.")
-    return Refusal(PREFIX + "\n".join(dict.fromkeys(lines)), approvable=parts[0].approvable)
+    return Refusal(_PREFIX + "\n".join(dict.fromkeys(lines)), approvable=parts[0].approvable)
 
 
 def shown(argv: Sequence[str]) -> str:

@@ -25,7 +25,7 @@ class StreamHandler(Protocol):
     def sent(self, message: Message) -> None:
         """A message has left the stream's queue."""
 
-    def closed(self, refusal: RelayRefusal | None) -> None: ...
+    def on_closed(self, refusal: RelayRefusal | None) -> None: ...
 
 
 class Stream(ABC):
@@ -127,7 +127,7 @@ class Stream(ABC):
             handler, self.handler, self._close_timer = self.handler, None, None
             self._hang_up(self._refusal)
             if handler:
-                handler.closed(self._refusal)
+                handler.on_closed(self._refusal)
 
     @abstractmethod
     def _transmit(self, message: Message) -> None: ...

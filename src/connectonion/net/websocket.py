@@ -38,7 +38,7 @@ class Handler(Protocol):
 
     def receive(self, message: Message) -> None: ...
 
-    def closed(self) -> None: ...
+    def on_closed(self) -> None: ...
 
 
 class WebSocket(asyncio.Protocol):
@@ -138,7 +138,7 @@ class WebSocket(asyncio.Protocol):
         self.writable.set()
         handler, self.handler = self.handler, None
         if handler:
-            handler.closed()
+            handler.on_closed()
 
     def pause_writing(self) -> None:
         self.writable.clear()

@@ -36,7 +36,7 @@ class NoCipher:
 
 
 class _Counted:
-    """A key and its two counters. Nonces rise by exactly one, so a lost frame cannot pass for less output."""
+    """A key and its two counters. Nonces rise by exactly one, so a frame that was dropped is noticed."""
 
     def __init__(self, key: bytes, *, is_host: bool) -> None:
         self._key = key

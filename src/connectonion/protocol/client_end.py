@@ -62,7 +62,7 @@ class ClientConnection(Connection):
         """Send CONNECT. `credentials` are an invite code or a payment, for a host that does not know this caller."""
         self._advance("CONNECT")
         self._credentials = credentials
-        if self.peer_is_ours:
+        if self._peer_is_ours:
             # Enough to fill the link, and no more: whatever is on its way delays the small calls behind it.
             self._window = min(messages.MAX_WINDOW, max(_MIN_WINDOW, int(round_trip * _TARGET_BYTES_PER_SECOND)))
             # Our own hosts take calls right behind CONNECT, which saves a cold call one round trip.
@@ -71,7 +71,7 @@ class ClientConnection(Connection):
             from connectonion.protocol.compat import UpstreamHost
 
             self._upstream = UpstreamHost(self._keys, self._host, resume.input_id)
-        code = credentials.get("invite_code") if credentials and self.peer_is_ours else None
+        code = credentials.get("invite_code") if credentials and self._peer_is_ours else None
         fields = {name: value for name, value in resume._asdict().items() if value}
         self._queue(frames.encode(fields | handshake.connect_frame(self._keys, self._host, self.agreement, code)))
 
@@ -158,7 +158,8 @@ class ClientConnection(Connection):
         if reply["type"] == "ERROR":
             text = frames.error_text(reply)[:500]
             code = _code_of(text, reply.get("code"))
-            raise ConnectError(text, None if code == "LIMIT" else code)  # a full relay is no refusal by the host
+            # A relay that is full counts as a failure of the network, and not as one of the host's limits.
+            raise ConnectError(text, None if code == "LIMIT" else code)
         try:
             agreement = self._seal_offer.finish(reply)
         except ProtocolError as error:

@@ -1,7 +1,7 @@
 """Upstream's dialects, turned into our own messages, so that nothing above a connection asks which peer it has.
 
 Upstream has no `stream/1`. Its commands are signed (1.9) or bare (1.3), a call's output comes whole inside its result,
-and a socket serves one conversation. Its errors have no codes, so this is the one place that reads an error's words.
+and a socket serves one conversation. Its errors have no codes, so only here does a peer's wording decide anything.
 It is imported only for such a peer, or for an error without a code.
 """
 

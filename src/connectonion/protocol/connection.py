@@ -4,12 +4,8 @@ An end takes WebSocket messages in, and gives events and WebSocket messages out.
 a thread or an event loop. A driver passes each message to `receive`, acts on what that returns, and sends whatever
 `outgoing` has.
 
-    NEW ── SEAL ──> SEALING ── SEALED_OK ──> SEALED ── CONNECT ──> AUTHENTICATING ── CONNECTED ──> OPEN
-     │                                                               ^    │   ^
-     └───────────────── CONNECT, from or to a peer too old to seal ──┘    v   │ ONBOARD_SUBMIT, or CONNECT again
-                                                                       ONBOARDING
-
-Any state can go to CLOSED. Channels open only in OPEN, so a stranger can reach nothing but the handshake.
+`TRANSITIONS` has the way from NEW to OPEN, and any state can go to CLOSED. A host opens channels only in OPEN, so a
+stranger can reach nothing but the handshake.
 """
 
 from typing import Literal, NamedTuple
@@ -49,8 +45,26 @@ class Connection:
     def __init__(self) -> None:
         self.state: State = "NEW"
         self.agreement = handshake.UNSEALED
-        self.peer_is_ours = False  # it took `stream/1`: unlike upstream it streams, cancels, lists and answers a PING
+        self._peer_is_ours = False  # it took `stream/1`. Code above a connection asks only what its peer can do.
         self._ready: list[Message] = []
+
+    @property
+    def peer_answers_pings(self) -> bool:
+        return self._peer_is_ours
+
+    @property
+    def peer_cancels_calls(self) -> bool:
+        """Whether the host can end one call, and go on with the others."""
+        return self._peer_is_ours
+
+    @property
+    def peer_lists_tools(self) -> bool:
+        return self._peer_is_ours
+
+    @property
+    def peer_knows_ids(self) -> bool:
+        """Whether a prompt can name its conversation, and a reply that is sent twice does no harm."""
+        return self._peer_is_ours
 
     def outgoing(self) -> list[Message]:
         """Take the messages that are waiting to be sent, in order."""
@@ -59,7 +73,7 @@ class Connection:
 
     def _agree(self, agreement: handshake.Agreement) -> None:
         self._advance("SEALED_OK")
-        self.agreement, self.peer_is_ours = agreement, STREAM in agreement.accepted
+        self.agreement, self._peer_is_ours = agreement, STREAM in agreement.accepted
 
     def _advance(self, frame_type: str) -> None:
         if frame_type not in TRANSITIONS[self.state]:

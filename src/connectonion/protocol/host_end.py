@@ -48,7 +48,7 @@ class Hello(NamedTuple):
     can_answer: bool = True  # false for a client that would send its answer to a question as its next prompt
 
 
-class Abandoned(NamedTuple):
+class StopCall(NamedTuple):
     """Event: the caller no longer wants this channel's call, which should end with this outcome."""
 
     channel: HostChannel
@@ -84,21 +84,21 @@ class HostConnection(Connection):
 
     @property
     def is_urgent(self) -> bool:
-        """Whether `outgoing` has a message that nothing more can join."""
+        """Whether a finished message is queued, so that waiting for more frames to batch would gain nothing."""
         return bool(self._ready)
 
     def outgoing(self) -> list[Message]:
         self._close_batch()
         return super().outgoing()
 
-    def receive(self, message: Message) -> Hello | HostChannel | Abandoned | Prompt | Reply | Interrupt | None:
+    def receive(self, message: Message) -> Hello | HostChannel | StopCall | Prompt | Reply | Interrupt | None:
         """The event in a message, if any. A `HostChannel` is either a new call, or one with news from its caller."""
         try:
             plain = None if self.state == "CLOSED" else self.agreement.cipher.decrypt(message)
         except ProtocolError as error:  # the two ends' counters may differ now, so say why in clear
             self.close()
             self._close_batch()
-            self._ready.append(frames.to_text(frames.error(str(error))))
+            self._ready.append(frames.to_text(frames.error(str(error), "BAD_FRAME")))
             return None
         try:
             if plain is not None and self.state == "OPEN":
@@ -106,7 +106,7 @@ class HostConnection(Connection):
             if plain is not None:
                 return self._receive_handshake(frames.decode(plain))
         except ProtocolError as error:
-            self.send(Error(str(error), error.code))
+            self.send(Error(str(error), error.code or "BAD_FRAME"))
         return None
 
     def send(self, message: messages.ToClient) -> None:
@@ -156,7 +156,7 @@ class HostConnection(Connection):
         if frame is None or self.state == "CLOSED":
             return
         plain = frames.encode(frame)
-        if self.peer_is_ours and self._batch_bytes + len(plain) <= _BATCH_BYTES:
+        if self._peer_is_ours and self._batch_bytes + len(plain) <= _BATCH_BYTES:
             self._batch.append(plain)
             self._batch_bytes += len(plain)
         else:
@@ -173,7 +173,7 @@ class HostConnection(Connection):
         if self._frames_before_open > _FRAMES_BEFORE_OPEN:
             self.close(Error("limit: too many frames before authentication", "LIMIT"))
         elif isinstance(frame, Data) or frame["type"] == "PONG":
-            pass  # a chunk is stdin, sent behind a CONNECT that was refused
+            pass  # ignore stdin that the client sent early, before it learnt that its CONNECT was refused
         elif frame["type"] not in ("SEAL", "CONNECT", "ONBOARD_SUBMIT") or frame["type"] not in TRANSITIONS[self.state]:
             raise ProtocolError("authenticate first (send CONNECT)")
         elif frame["type"] == "SEAL":
@@ -201,7 +201,7 @@ class HostConnection(Connection):
             raise ProtocolError(_UNSEALED, "UNSEALED")
         if not is_sealed and self._replays.is_replay(frame["signature"], tolerance=0 if "nonce" in payload else 1.5):
             raise ProtocolError("unauthorized: this CONNECT was already used", "UNAUTHORIZED")
-        if not self.peer_is_ours:
+        if not self._peer_is_ours:
             from connectonion.protocol.compat import UpstreamClient
 
             self._upstream = UpstreamClient(partial(_authorized, self._open_command) if signs else None, self.fits)
@@ -209,7 +209,7 @@ class HostConnection(Connection):
                 self._max_message_bytes = min(self._max_message_bytes, 1 << 20)
         resume = Resume(messages.as_id(frame.get("session_id")), frame.get("input_id"), frame.get("last_msg_id"))
         credentials = payload if payload.get("invite_code") else None
-        return Hello(address, resume, credentials, not self.peer_is_ours, self.peer_is_ours or signs)
+        return Hello(address, resume, credentials, not self._peer_is_ours, self._peer_is_ours or signs)
 
     def _accept_submit(self, frame: Frame) -> Hello:
         assert self._hello
@@ -227,7 +227,7 @@ class HostConnection(Connection):
 
     def _receive_open(
         self, frame: Frame | Data, size: int
-    ) -> HostChannel | Abandoned | Prompt | Reply | Interrupt | None:
+    ) -> HostChannel | StopCall | Prompt | Reply | Interrupt | None:
         if isinstance(frame, Data):
             return self._to_channel(frame)
         if frame["type"] == "CONNECT":
@@ -254,16 +254,16 @@ class HostConnection(Connection):
         if exec_id in self.channels:
             raise ProtocolError(f"exec_id {exec_id!r} is still running on this connection")
 
-    def _to_channel(self, message: Data | Credit | Resize | Cancel) -> HostChannel | Abandoned | None:
+    def _to_channel(self, message: Data | Credit | Resize | Cancel) -> HostChannel | StopCall | None:
         channel = self.channels.get(message.exec_id)
         if channel is None:
             return None  # its result is already on the way
         if isinstance(message, Cancel):
-            return Abandoned(channel, CANCELLED)
+            return StopCall(channel, CANCELLED)
         try:
             channel.receive(message)
         except CallError as error:
-            return Abandoned(channel, Outcome(error.kind, str(error)))
+            return StopCall(channel, Outcome(error.kind, str(error)))
         return channel
 
 

@@ -1,4 +1,4 @@
-"""The messages that follow the handshake, as types. A frame is parsed here once, and nothing above reads its fields.
+"""The messages that follow the handshake, as types. A frame is parsed here once; only a `TurnEvent` stays a mapping.
 
 They are NamedTuples because importing `dataclasses` would slow a cold `co call` by a third.
 """

@@ -129,19 +129,19 @@ def offline(host: str) -> RelayRefusal:
     return RelayRefusal(f"Agent not connected: {host}", "HOST_OFFLINE")  # upstream's clients match on these words
 
 
-class Stamped(NamedTuple):
+class RoutedFrame(NamedTuple):
     """A caller's frame, as a plain relay passes it on."""
 
     type: str
     stamp: dict[str, str]  # its session_id, its conn_id or both
 
 
-def read_relay_frame(text: str) -> Challenge | Welcome | RelayRefusal | Stamped | None:
+def read_relay_frame(text: str) -> Challenge | Welcome | RelayRefusal | RoutedFrame | None:
     """What a relay has said to a host. None for a frame that the host should ignore."""
     frame = frames.parse(text)
     if stamp := {name: frame[name] for name in ("session_id", "conn_id") if isinstance(frame.get(name), str)}:
         fits = all(len(frames.to_text({name: stamp[name]})) <= _MAX_ID_LENGTH for name in stamp)
-        return Stamped(frame["type"], stamp) if fits else None
+        return RoutedFrame(frame["type"], stamp) if fits else None
     match frame["type"], frame.get("max_message_bytes"):
         case "ANNOUNCE_CHALLENGE", _:
             return Challenge(str(frame.get("challenge"))[:_MAX_ID_LENGTH])

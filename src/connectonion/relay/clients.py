@@ -40,7 +40,7 @@ class ClientStream(Stream):
             except ProtocolError as error:
                 self.abort(self._state.metrics.refusal("bad_frame", str(error)))
 
-    def closed(self) -> None:
+    def on_closed(self) -> None:
         self._state.clients.discard(self)
         for pending in (self._locating, self._ping_timer):
             if pending:
@@ -128,7 +128,7 @@ class _Forwarder:
     def sent(self, message: Message) -> None:
         self._target.acknowledge(message)  # a message sent to the source had come from the target
 
-    def closed(self, refusal: RelayRefusal | None) -> None:
+    def on_closed(self, refusal: RelayRefusal | None) -> None:
         self._target.close(refusal)
 
     @property

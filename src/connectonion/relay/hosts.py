@@ -81,9 +81,9 @@ class HostLink:
     def drop(self, error: DropError) -> None:
         self._socket.send(self._state.metrics.refusal(error.reason, str(error)).encode())
         self._socket.close()
-        self.closed()
+        self.on_closed()
 
-    def closed(self) -> None:
+    def on_closed(self) -> None:
         self._state.remove(self._address, self)
         if self._timer:
             self._timer.cancel()

@@ -14,10 +14,11 @@ _CHECK_SECONDS = 0.2
 
 # Each reason is a label in the metrics. Its value is the code in the ERROR frame that the peer gets.
 _CODES = {
-    **dict.fromkeys(("out_of_buffer", "slow_reader", "too_large", "too_many_clients", "too_many_hosts"), "LIMIT"),
-    **dict.fromkeys(("host_offline", "nats_gap", "node_lost"), "HOST_OFFLINE"),
-    **dict.fromkeys(("bad_announce", "replayed_announce", "wrong_relay"), "UNAUTHORIZED"),
-    **dict.fromkeys(("bad_frame", "dead_host", "handshake", "origin", "replaced", "session_in_use")),
+    **dict.fromkeys(("handshake", "out_of_buffer", "slow_reader", "too_large"), "LIMIT"),
+    **dict.fromkeys(("too_many_clients", "too_many_hosts"), "LIMIT"),
+    **dict.fromkeys(("dead_host", "host_offline", "nats_gap", "node_lost", "replaced"), "HOST_OFFLINE"),
+    **dict.fromkeys(("bad_announce", "origin", "replayed_announce", "wrong_relay"), "UNAUTHORIZED"),
+    **dict.fromkeys(("bad_frame", "session_in_use"), "BAD_FRAME"),
     "not_allowed": "NOT_TRUSTED",
 }
 

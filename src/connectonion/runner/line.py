@@ -10,23 +10,26 @@ from functools import partial
 
 from connectonion.config.settings import Settings
 from connectonion.core.calls import Call
+from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, CLOSED_PIPE, INTERRUPTED, NOT_FOUND, CallError
 from connectonion.core.output import Input, Output, write_paced
 from connectonion.gate.permit import Launch, LinePermit, Refusal
 from connectonion.gate.secrets import SecretError
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
-from connectonion.runner.builtins import CommandResult, RunOwnCli, complaint, pwd
 from connectonion.runner.processes import Processes
 from connectonion.runner.sandbox.landlock import ReadablePaths
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
-from connectonion.shell.builtins import change_dir, echo
+from connectonion.shell.builtins import change_dir, echo, pwd
 from connectonion.shell.tree import Command
 
-_QUICK_SECONDS = 0.01  # a chain of quick commands is watched after this; the spawner reports a single slow one
+_QUICK_SECONDS = 0.01  # after this a chain starts streaming. A single command does when the spawner reports it.
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
 
+ReadStdin = Callable[[], Awaitable[bytes]]
+# `co status` and `co browser` need the host's own state, so the host supplies them: (command, permit, cwd, stdin).
+RunOwnCli = Callable[[Launch, LinePermit, str, ReadStdin], Awaitable[CommandResult]]
 RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]
 
 
@@ -37,7 +40,7 @@ class RefusedMidway(CallError):
 class LineRun:
     """One run of a permitted line, with pipes for its streams or else under `terminal`.
 
-    A quick line has its pipes read once, at its end, and its output travels with its result. Any other is watched.
+    A quick line has its pipes read once, at its end, and its output travels with its result. A slower one streams.
     """
 
     def __init__(
@@ -55,8 +58,8 @@ class LineRun:
         self._processes = Processes(spawners)
         self._cwd = permit.cwd
         self._loop, self._tasks = asyncio.get_running_loop(), asyncio.TaskGroup()
-        self._watch_timer: asyncio.TimerHandle | None = None
-        self._may_start_watching = True
+        self._stream_timer: asyncio.TimerHandle | None = None
+        self._may_start_streaming = True
         self._background: list[asyncio.Task[None]] = []  # they move bytes for as long as commands run
         self._fds: set[int] = set()
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
@@ -79,7 +82,7 @@ class LineRun:
                     await self._open_terminal(self._terminal, stdin) if self._terminal else self._open_pipes(stdin)
                 )
                 code = await self._run_steps(streams)
-                self._may_start_watching = False
+                self._may_start_streaming = False
                 for task in self._background:
                     task.cancel()
             await self._collect_output()
@@ -88,8 +91,8 @@ class LineRun:
             await self._abort()
             raise error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error from None
         finally:
-            if self._watch_timer:
-                self._watch_timer.cancel()
+            if self._stream_timer:
+                self._stream_timer.cancel()
             self._processes.release()
             self._close([*self._fds])
             if self._terminal:
@@ -97,11 +100,11 @@ class LineRun:
 
     async def _run_in_host(self, launch: Launch) -> int:
         """Run a line that is one `co` command. It starts no process, so it needs no pipes."""
-        printed = await self._own_cli(launch, self._permit, self._cwd, _no_stdin)
-        self.refusal, self._own_stderr = printed.refusal, printed.stderr
-        await write_paced(self._output, IMAGE if printed.image else STDOUT, printed.stdout)
-        await write_paced(self._output, STDERR, printed.stderr)
-        return printed.code
+        result = await self._own_cli(launch, self._permit, self._cwd, _no_stdin)
+        self.refusal, self._own_stderr = result.refusal, result.stderr
+        await write_paced(self._output, IMAGE if result.image else STDOUT, result.stdout)
+        await write_paced(self._output, STDERR, result.stderr)
+        return result.code
 
     async def _run_steps(self, fds: list[int]) -> int:
         code = 0
@@ -111,7 +114,9 @@ class LineRun:
                 if number == 0:  # nothing has run since the gate checked these
                     launches = list(self._permit.launches[: len(step.pipeline)])
                 else:
-                    self._watch_timer = self._watch_timer or self._loop.call_later(_QUICK_SECONDS, self._watch)
+                    self._stream_timer = self._stream_timer or self._loop.call_later(
+                        _QUICK_SECONDS, self._start_streaming
+                    )
                     launches = [await self._launch(command) for command in step.pipeline]
                 if len(launches) == 1:
                     code = await self._run_command(launches[0], list(fds), [], alone=True)
@@ -128,9 +133,9 @@ class LineRun:
         return launch
 
     async def _run_pipeline(self, launches: list[Launch], fds: list[int]) -> int:
-        joints = [self._pipe() for _ in launches[1:]]
-        sources = [fds[0], *(source for source, _ in joints)]
-        sinks = [*(sink for _, sink in joints), fds[1]]
+        links = [self._pipe() for _ in launches[1:]]
+        sources = [fds[0], *(source for source, _ in links)]
+        sinks = [*(sink for _, sink in links), fds[1]]
         tasks = [
             self._tasks.create_task(self._run_command(launch, [*ends, fds[2]], [fd for fd in ends if fd not in fds]))
             for launch, *ends in zip(launches, sources, sinks, strict=True)
@@ -143,42 +148,42 @@ class LineRun:
 
     async def _run_command(self, launch: Launch, fds: list[int], owned: list[int], *, alone: bool = False) -> int:
         """`owned` are this command's own descriptors: its neighbours see the end of a pipe only once they close."""
-        printed = self._redirect(launch, fds, owned) if launch.redirects else None
-        if printed is None and launch.kind == "program" and launch.program:
-            printed = await self._run_program(launch, fds, owned, is_last=alone or fds[1] in self._pipes)
+        result = self._redirect(launch, fds, owned) if launch.redirects else None
+        if result is None and launch.kind == "program" and launch.program:
+            result = await self._run_program(launch, fds, owned, is_last=alone or fds[1] in self._pipes)
             owned = [fds[2]] if fds[2] in owned else []
-        printed = printed or await self._run_builtin(launch, fds[0], alone=alone)
+        result = result or await self._run_builtin(launch, fds[0], alone=alone)
         try:
-            if printed.stdout:
-                await self._print(fds[1], printed.stdout, image=printed.image)
-            if printed.stderr:
-                await self._print(fds[2], printed.stderr)
+            if result.stdout:
+                await self._print(fds[1], result.stdout, image=result.image)
+            if result.stderr:
+                await self._print(fds[2], result.stderr)
         except BrokenPipeError:
             return CLOSED_PIPE
         finally:
             self._close(owned)
-        return printed.code
+        return result.code
 
     async def _run_program(self, launch: Launch, fds: list[int], owned: list[int], *, is_last: bool) -> CommandResult:
-        spawner, env, grants = await self._spawners.place_for(launch, self._permit.call.caller, self._settings)
+        spawner, env, grants = await self._spawners.target_for(launch, self._permit.call.caller, self._settings)
         if self._terminal:
             env = {**env, **self._terminal.env}
         tty = is_last and bool(self._terminal)
-        exited = self._processes.start(spawner, launch, env, self._cwd, fds, tty=tty, on_slow=self._watch)
+        exited = self._processes.start(spawner, launch, env, self._cwd, fds, tty=tty, on_slow=self._start_streaming)
         if owned:
             self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
         try:
-            return CommandResult(await (self._explaining(exited, grants, launch) if grants else exited))
+            return CommandResult(await (self._wait_and_explain(exited, grants, launch) if grants else exited))
         except OSError as error:
-            return complaint(NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror)
+            return error_result(NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror)
 
-    async def _explaining(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
+    async def _wait_and_explain(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
         """Await a command under Landlock, and say why if a file that it names is replaced and so closed to it."""
         running = asyncio.ensure_future(exited)
         try:
             while not (await asyncio.wait([running], timeout=0.5))[0] or running.result():
                 if self._stderr and (reason := grants.explain_miss(launch.argv[1:], self._cwd)):
-                    await self._stderr.print(complaint(1, "co", reason).stderr)
+                    await self._stderr.print(error_result(1, "co", reason).stderr)
                     break
                 if running.done():
                     break
@@ -195,15 +200,15 @@ class LineRun:
             try:
                 fd = os.open(os.devnull, os.O_RDWR) if target is None else self._permit.secrets.open(target, self._cwd)
             except SecretError as error:
-                return complaint(1, target or os.devnull, error)
+                return error_result(1, target or os.devnull, error)
             except OSError as error:
-                return complaint(1, target or os.devnull, error.strerror)
+                return error_result(1, target or os.devnull, error.strerror)
             self._fds.add(fd)
             owned.append(fd)
             fds[redirect.fd] = fd
             # Ask the kernel which file it opened, since a caller can swap a link after the gate has looked.
             if sys.platform == "linux" and (why := launch.scope.why_unreadable(os.readlink(f"/proc/self/fd/{fd}"))):
-                return complaint(1, target or os.devnull, why)
+                return error_result(1, target or os.devnull, why)
         return None
 
     async def _run_builtin(self, launch: Launch, stdin: int, *, alone: bool) -> CommandResult:
@@ -214,21 +219,21 @@ class LineRun:
             case "echo":
                 return CommandResult(stdout=echo(args))
             case "pwd":
-                return pwd(args, self._cwd)
+                return CommandResult(stdout=pwd(args, self._cwd))
             case "cd":
                 return self._cd(args, alone=alone)
             case "co":
                 limit = self._settings.limits.request_bytes
-                printed = await self._own_cli(launch, self._permit, self._cwd, lambda: pipes.read_all(stdin, limit))
-                self.refusal = printed.refusal or self.refusal
-                return printed
-        return complaint(NOT_FOUND, name, "command not found")
+                result = await self._own_cli(launch, self._permit, self._cwd, lambda: pipes.read_all(stdin, limit))
+                self.refusal = result.refusal or self.refusal
+                return result
+        return error_result(NOT_FOUND, name, "command not found")
 
     def _cd(self, args: Sequence[str], *, alone: bool) -> CommandResult:
         try:
             cwd = change_dir(args, self._cwd, self._permit.secrets.home)
         except OSError as error:
-            return complaint(1, "cd" if error.filename is None else f"cd: {error.filename}", error.strerror)
+            return error_result(1, "cd" if error.filename is None else f"cd: {error.filename}", error.strerror)
         if alone:  # in a pipeline, bash's `cd` moves only its own subshell
             self._cwd = cwd
         return CommandResult()
@@ -245,13 +250,13 @@ class LineRun:
         return [self._input(stdin), stdout.fd, self._stderr.fd]
 
     async def _open_terminal(self, terminal: Terminal, stdin: Input | None) -> list[int]:
-        """A terminal has a name only where it was made, so a sandbox makes it if the first program runs in one."""
+        """Open it in the sandbox if the first program runs there, since its `/dev/pts` name exists only there."""
         spawner, call = self._spawners.plain(), self._permit.call
         for step in self._permit.line.steps:
             launch = await self._run_check(call, partial(self._permit.launch, step.pipeline[-1], self._cwd))
             if isinstance(launch, Launch) and launch.kind == "program":
                 if launch.confinement == "sandbox":
-                    spawner = (await self._spawners.place_for(launch, call.caller, self._settings)).spawner
+                    spawner = (await self._spawners.target_for(launch, call.caller, self._settings)).spawner
                 break
         screen = self._stderr = self._keep(terminal.attach(await self._processes.open_terminal(spawner), self._output))
         self._background.append(self._tasks.create_task(terminal.type(stdin)))
@@ -286,10 +291,10 @@ class LineRun:
                 self._fds.remove(fd)
                 os.close(fd)
 
-    def _watch(self) -> None:
+    def _start_streaming(self) -> None:
         """Pass output on as it comes, from now on."""
-        if self._may_start_watching:
-            self._may_start_watching = False
+        if self._may_start_streaming:
+            self._may_start_streaming = False
             with suppress(RuntimeError):  # the line is already being ended
                 self._background += [self._tasks.create_task(pipe.pump()) for pipe in self._pipes.values()]
 
@@ -315,7 +320,7 @@ class LineRun:
             quiet_steps = 0 if self._drain() or is_busy else quiet_steps + 1
 
     async def _abort(self) -> None:
-        self._may_start_watching = False
+        self._may_start_streaming = False
         await self._processes.end([os.fstat(pipe.source).st_ino for pipe in self._pipes.values()])
         with suppress(CallError):
             self._drain()

@@ -36,7 +36,7 @@ _MAX_SANDBOXES = 64
 _REVIEW_SECONDS = 1
 
 
-class Place(NamedTuple):
+class SpawnTarget(NamedTuple):
     """Where a command starts."""
 
     spawner: HelperChannel
@@ -65,7 +65,7 @@ class Spawners:
         self._plain: HelperChannel | None = None
         self._greeting: asyncio.Future[SpawnerReply] | None = None  # the plain spawner's first reply
         self._no_write: HelperChannel | None = None
-        self._landlocked: Place | None = None
+        self._landlocked: SpawnTarget | None = None
         self._granting = asyncio.Lock()
         self._grants_watch: FolderWatch | None = None
         self._review: asyncio.TimerHandle | None = None
@@ -110,12 +110,12 @@ class Spawners:
             self._greeting = channel.ask("discard")[1]
         return self._plain
 
-    async def place_for(self, launch: Launch, caller: Caller, settings: Settings) -> Place:
+    async def target_for(self, launch: Launch, caller: Caller, settings: Settings) -> SpawnTarget:
         """Raises CallError if the command cannot be confined as it must be."""
         if launch.confinement == "sandbox":
             return await self._sandbox(launch, caller, settings)
         if launch.confinement == "none" or settings.sandbox == "off":
-            return Place(self.plain())
+            return SpawnTarget(self.plain())
         is_required, support = settings.sandbox == "required", self.support
         self._keep_scratch()
         if support.bubblewrap and (launch.confinement == "wall" or (is_required and not support.landlock)):
@@ -126,10 +126,10 @@ class Spawners:
         if support.landlock:
             if self._no_write is None or self._no_write.closed:
                 self._no_write = self._fork_read_only(None)
-            return Place(self._no_write, {"TMPDIR": self._scratch})
+            return SpawnTarget(self._no_write, {"TMPDIR": self._scratch})
         if is_required:
             raise CallError("failed", support.unmet_requirement("required") or "the `sandbox: required` wall failed")
-        return Place(self.plain())
+        return SpawnTarget(self.plain())
 
     def why_no_sandbox(self) -> str:
         """The refusal of a sandboxed command, where bubblewrap does not work."""
@@ -154,7 +154,7 @@ class Spawners:
         self._stop_process()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    async def _sandbox(self, launch: Launch, caller: Caller, settings: Settings) -> Place:
+    async def _sandbox(self, launch: Launch, caller: Caller, settings: Settings) -> SpawnTarget:
         scope, limits = launch.scope, settings.limits
         if not self.support.bubblewrap:
             raise CallError("blocked", self.why_no_sandbox())
@@ -184,7 +184,7 @@ class Spawners:
             await sandbox.prepare()
         except SandboxError as error:
             raise CallError("blocked", f"{BLOCKED_PREFIX} The sandbox could not be built: {error}") from None
-        return Place(sandbox.spawner, sandbox.env)
+        return SpawnTarget(sandbox.spawner, sandbox.env)
 
     def _make_room(self, caller: Caller) -> None:
         self._end_sandbox(caller.address, "its caller's scope has changed")
@@ -199,7 +199,7 @@ class Spawners:
             kept.sandbox.spawner.why_closed = f"the sandbox was ended, because {reason}"
             kept.sandbox.close()
 
-    async def _wall(self, scope: Scope) -> Place:
+    async def _wall(self, scope: Scope) -> SpawnTarget:
         """Raises SandboxError. One that could not be built is not tried again until something changes."""
         spec = self._spec(scope, (self._scratch,), isolated=False)
         wall = self._walls.get(spec.read)
@@ -212,14 +212,14 @@ class Spawners:
             await wall.prepare()
         finally:
             asyncio.get_running_loop().call_soon(wall.spawner.release)
-        return Place(wall.spawner, wall.env)
+        return SpawnTarget(wall.spawner, wall.env)
 
     def _spec(self, scope: Scope, write: tuple[str, ...], *, isolated: bool) -> Spec:
         read = (scope.project,) if scope.read is None else scope.read
         programs = (self.support.bubblewrap or "", self._python, self.support.landlock)
         return Spec(isolated, *programs, scope.project, scope.secrets.home, scope.secrets.extra, read, write)
 
-    async def _landlock_wall(self, secrets: Secrets) -> Place:
+    async def _landlock_wall(self, secrets: Secrets) -> SpawnTarget:
         async with self._granting:
             place = self._landlocked
             if place is None or place.spawner.closed or not (place.grants and place.grants.is_current(secrets)):
@@ -227,7 +227,7 @@ class Spawners:
                 watch, self._grants_watch = self._grants_watch or FolderWatch(), None  # a cancelled thread keeps it
                 grants = await asyncio.to_thread(ReadablePaths, secrets, watch)
                 self._grants_watch = watch
-                place = self._landlocked = Place(
+                place = self._landlocked = SpawnTarget(
                     self._fork_read_only([*grants.inodes]), {"TMPDIR": self._scratch}, grants
                 )
                 self._review_later(grants, secrets)

@@ -112,7 +112,7 @@ def execute(
     """Pass a request to the dispatcher, with its further `options`. A wait for approval is announced on `notes`."""
     args = request.args
     if request.as_typed and (tool := host.dispatcher.tools.get(request.tool)):
-        args = args | {name: text for name, text in request.as_typed.items() if tool.takes_text(name, text)}
+        args = tool.with_text(args, request.as_typed)
     return host.dispatcher.execute(
         Call(request.tool, args, caller, request.exec_id, kind=request.kind),
         output,

@@ -24,20 +24,20 @@ _SCHEMA = f"""
 """
 
 
-def callers_of(path: str, chat_id: str) -> list[str]:
+def callers_of(path: str, session_id: str) -> list[str]:
     """Asked on the host's loop, so it reads only the key, and gives up at once on a database that is busy."""
     try:
         with _opened(path, busy_seconds=0.02) as database:
-            return [row[0] for row in database.execute("SELECT caller FROM conversations WHERE id = ?", [chat_id])]
+            return [row[0] for row in database.execute("SELECT caller FROM conversations WHERE id = ?", [session_id])]
     except UserError:
         return []  # a turn will meet the same fault, and can say so
 
 
-def load(path: str, caller: str, chat_id: str) -> Chat:
+def load(path: str, caller: str, session_id: str) -> Chat:
     with _opened(path) as database:
         query = "SELECT state FROM conversations WHERE id = ? AND caller = ?"
-        row = database.execute(query, [chat_id, caller]).fetchone()
-        return Chat(chat_id, caller, **json.loads(row[0])) if row else Chat(chat_id, caller)
+        row = database.execute(query, [session_id, caller]).fetchone()
+        return Chat(session_id, caller, **json.loads(row[0])) if row else Chat(session_id, caller)
 
 
 def save(path: str, chat: Chat) -> None:

@@ -89,7 +89,7 @@ class _AwaitingRequest:
     def receive(self, message: Message) -> None:
         self._socket.abort()
 
-    def closed(self) -> None:
+    def on_closed(self) -> None:
         self._unauthenticated.leave(self._socket)
 
 
@@ -106,7 +106,7 @@ class _DirectTransport:
         self.close = socket.close
         self._resuming: asyncio.Task[None] | None = None
         self._session = open_session(self)
-        self.closed = self._session.closed
+        self.on_closed = self._session.on_closed
 
     @property
     def heard_at(self) -> float:

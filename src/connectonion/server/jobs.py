@@ -19,6 +19,8 @@ F = TypeVar("F", bound=Hashable)
 
 _log = logging.getLogger("connectonion")
 _KEPT_FINISHED = 32  # for callers who were cut off just before the end
+_STOP_SECONDS = 5  # for a stopped job to end its processes
+_REPORT_SECONDS = 0.2
 
 
 class Job(ABC, Generic[F]):
@@ -42,7 +44,7 @@ class Job(ABC, Generic[F]):
     def finish(self, outcome: Outcome) -> None:
         """Tell the followers how it ended."""
 
-    async def conclude(self, outcome: Outcome) -> None:
+    async def persist(self, outcome: Outcome) -> None:
         """Store whatever must be stored before the followers are told. Nothing interrupts this."""
 
     def detach(self, follower: F, why: Outcome) -> None:
@@ -56,8 +58,8 @@ class Job(ABC, Generic[F]):
             if self._working and self._working is not asyncio.current_task():
                 self._working.cancel(outcome)
 
-    def review(self, trust: Trust) -> None:
-        """Take the caller's role afresh, and stop if it is no longer let in, or may have lost what it started with."""
+    def recheck_access(self, trust: Trust) -> None:
+        """Reload the caller's role. Stop if it is no longer let in, is no longer an admin, or has a new named role."""
         earlier, caller = self.caller, trust.admit(self.caller.address)
         if caller is None:
             self.stop(access_ended(earlier, trust))
@@ -112,10 +114,10 @@ class JobTable:
     def find(self, key: Hashable) -> Job[Any] | None:
         return self._by_key.get(key) or self._finished.get(key)
 
-    def review(self, trust: Trust) -> None:
+    def recheck_access(self, trust: Trust) -> None:
         """Stop the jobs of callers who have lost their access."""
         for job in list(self.running):
-            job.review(trust)
+            job.recheck_access(trust)
 
     async def drain(self, grace: float, hurry: asyncio.Event) -> None:
         """Start nothing more, wait up to `grace` seconds or until `hurry` is set, and then stop what still runs."""
@@ -127,18 +129,19 @@ class JobTable:
         if tasks := list(self.running.values()):
             waits = [asyncio.create_task(asyncio.wait(tasks)), asyncio.create_task(hurry.wait())]
             await asyncio.wait(waits, timeout=grace, return_when=asyncio.FIRST_COMPLETED)
+            # Named jobs are stopped before plain calls, so that the calls attached to them can still report their end.
             if keyed := {job: task for job, task in self.running.items() if job.key is not None}:
                 for job in keyed:
                     job.stop(stopped)
-                await asyncio.wait(keyed.values(), timeout=5)
-                await asyncio.wait(tasks, timeout=0.2)  # for the calls that are attached to them to say so
+                await asyncio.wait(keyed.values(), timeout=_STOP_SECONDS)
+                await asyncio.wait(tasks, timeout=_REPORT_SECONDS)
             for job in self.running:
                 job.stop(stopped)
-            await asyncio.wait(tasks, timeout=5)
+            await asyncio.wait(tasks, timeout=_STOP_SECONDS)
 
     async def _run(self, job: Job[Any]) -> None:
         outcome = await job.run()
-        await job.conclude(outcome)
+        await job.persist(outcome)
         job.is_finished = True
         del self.running[job]
         if job.key is not None:

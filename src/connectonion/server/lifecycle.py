@@ -145,8 +145,8 @@ class _Host:
             if (self._sessions or state.jobs.running) and (revision := state.trust.revision()) is not seen:
                 seen = revision
                 for session in list(self._sessions):
-                    session.review()
-                state.jobs.review(state.trust)
+                    session.recheck_access()
+                state.jobs.recheck_access(state.trust)
             state.dispatcher.spawners.review(self._scope_now)
 
     async def _follow_edits(self, edits: changes.Watcher, policy: Policy) -> None:

@@ -36,7 +36,7 @@ _KILLED = Outcome("failed", "the job was killed", 143)  # what a shell reports f
 
 
 class NamedJob(Job[asyncio.Event]):
-    """A call whose output goes to disk. Each follower is an event, set whenever there is news."""
+    """A call whose output goes to disk. Each follower is an event, set whenever there is changed."""
 
     ready = True  # as an `Output`, it never holds its command up
 
@@ -59,7 +59,7 @@ class NamedJob(Job[asyncio.Event]):
         self._store.write(self.stored, stream, data, self._host.settings.limits.job_output_bytes)
         self._wake_followers()
 
-    async def conclude(self, outcome: Outcome) -> None:
+    async def persist(self, outcome: Outcome) -> None:
         record = self.stored.record
         if not self.is_accepted:
             self.refusal = outcome
@@ -93,14 +93,14 @@ class NamedJob(Job[asyncio.Event]):
         self._wake_followers()
 
     def _wake_followers(self) -> None:
-        for news in self.followers:
-            news.set()
+        for changed in self.followers:
+            changed.set()
 
 
 class JobKind(Kind[PlainPermit]):
     """Starting, attaching to, listing and killing named jobs. A caller sees its own, and an admin everyone's."""
 
-    runs_nothing = True
+    is_counted = False  # the job's own call is logged, and `jobs_per_caller` counts it
     needs_policy = False
 
     def __init__(self, host: HostState) -> None:
@@ -147,7 +147,7 @@ class JobKind(Kind[PlainPermit]):
         fingerprint = grants.digest(request.tool, request.args)
         if (stored := self._store.jobs.get((caller.address, name))) and not self._delete_if_old(stored):
             return stored if stored.record.fingerprint == fingerprint else None
-        share = "strangers" if caller.is_stranger else caller.address  # strangers can make new keys freely
+        share = "strangers" if caller.is_stranger else caller.address  # one quota for all, as new keys cost nothing
         running = sum(isinstance(job, NamedJob) and job.stored.record.share == share for job in self._host.jobs.running)
         if running >= limits.jobs_per_caller:
             raise CallError("limit", f"limit: you have {running} jobs running (jobs_per_caller). Wait, or kill one.")
@@ -163,20 +163,20 @@ class JobKind(Kind[PlainPermit]):
         """Send the output from `offset` on, if one is given. With `follow`, go on until the job ends."""
         attachment, args, record = execution.output, execution.call.args, stored.record
         assert isinstance(attachment, Attachment)
-        job, news = self._running(stored), asyncio.Event()
+        job, changed = self._running(stored), asyncio.Event()
         offset = int(positive(args.get("offset")) or 0)
         reader = OutputReader(stored, offset)
         if job:
-            job.followers.add(news)
+            job.followers.add(changed)
         try:
             while job and not job.is_accepted:
-                await news.wait()
-                news.clear()
+                await changed.wait()
+                changed.clear()
                 if job.refusal:
                     return job.refusal
             attachment.seek(offset)
             while "offset" in args:
-                news.clear()
+                changed.clear()
                 has_ended = job is None or job.is_finished
                 offset = await _send_output(reader, offset, attachment)
                 if has_ended:
@@ -185,11 +185,11 @@ class JobKind(Kind[PlainPermit]):
                     return record.outcome
                 if not args.get("follow"):
                     break
-                await news.wait()
+                await changed.wait()
             return Outcome()
         finally:
             if job:
-                job.followers.discard(news)
+                job.followers.discard(changed)
 
     async def _kill(self, stored: StoredJob, by: Caller) -> Outcome:
         if job := self._running(stored):

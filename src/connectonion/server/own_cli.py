@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 from connectonion.agent import Agent
 from connectonion.audit import AuditLog
 from connectonion.core.about import VERSION, overview, render_status
+from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, USAGE
 from connectonion.gate.permit import Launch, LinePermit
-from connectonion.runner.builtins import CommandResult, ReadStdin, complaint
+from connectonion.runner.line import ReadStdin
 from connectonion.server.state import HostState
 
 if TYPE_CHECKING:
-    from connectonion.browser.protocol import BrowserReply
     from connectonion.browser.remote import DoTask, RunStep
 
 _REASON = "a step of `co browser do`"
@@ -35,7 +35,7 @@ class OwnCli:
             case ["status"] | ["status", "--json"]:
                 return CommandResult(stdout=render_status(self._status(), as_json=len(args) > 1).encode())
             case ["status", *_]:
-                return complaint(USAGE, "usage", "co status [--json]")
+                return error_result(USAGE, "usage", "co status [--json]")
             case ["--version" | "-V", *_]:
                 return CommandResult(stdout=VERSION.encode())
         return CommandResult(stdout=overview().encode())
@@ -46,7 +46,7 @@ class OwnCli:
 
         host = self._host()
         steps, do_task = TaskSteps(permit, host.dispatcher.audit), configured_runner(self._agent, host.settings)
-        reply = await run_remote(
+        return await run_remote(
             launch.argv[2:],
             checked=launch.browser,
             caller=permit.call.caller.address,
@@ -57,7 +57,6 @@ class OwnCli:
             is_owner=permit.call.caller.role == "owner",
             do_task=do_task and steps.logged(do_task),
         )
-        return CommandResult(reply.code, reply.stdout, reply.stderr, reply.image, reply.refusal)
 
 
 class TaskSteps:
@@ -78,7 +77,7 @@ class TaskSteps:
     def logged(self, do_task: "DoTask") -> "DoTask":
         return lambda task, run_step: do_task(task, partial(self._step, run_step))
 
-    async def _step(self, run_step: "RunStep", words: Sequence[str]) -> "BrowserReply":
+    async def _step(self, run_step: "RunStep", words: Sequence[str]) -> CommandResult:
         allowed = self._allowed = []
         started, reply = time.monotonic(), None
         try:

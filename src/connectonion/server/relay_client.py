@@ -20,7 +20,7 @@ from connectonion.protocol.relay import (
     PLAIN_MESSAGE_BYTES,
     Challenge,
     RelayRefusal,
-    Stamped,
+    RoutedFrame,
     Welcome,
     announce,
     read_relay_frame,
@@ -119,7 +119,7 @@ class _Registration:
             raise
         finally:
             socket.abort()
-            self.closed()
+            self.on_closed()
 
     def receive(self, message: Message) -> None:
         if self._socket is None:
@@ -130,7 +130,7 @@ class _Registration:
             elif self._packets:
                 self._packets.receive(message)
 
-    def closed(self) -> None:
+    def on_closed(self) -> None:
         self._gone.set()
         for stream in self._streams():
             stream.abort()
@@ -175,7 +175,7 @@ class _Registration:
 
     def _frame_received(self, socket: WebSocket, text: str) -> None:
         match read_relay_frame(text):
-            case Stamped() as frame:
+            case RoutedFrame() as frame:
                 self._stamped_received(socket, frame, text)
             case Challenge(nonce) if self._challenge is None:
                 self._challenge = nonce
@@ -190,7 +190,7 @@ class _Registration:
                 if not self._streams():  # with callers on the link, a plain relay may mean just one of their frames
                     socket.close()
 
-    def _stamped_received(self, socket: WebSocket, frame: Stamped, text: str) -> None:
+    def _stamped_received(self, socket: WebSocket, frame: RoutedFrame, text: str) -> None:
         key = frame.stamp.get("conn_id") or frame.stamp.get("session_id", "")
         if frame.type == "close":
             if stream := self._plain.pop(key, None):
@@ -280,5 +280,5 @@ class _RelayedTransport:
     def sent(self, message: Message) -> None:
         """A session needs no word of each message: it waits on `writable`."""
 
-    def closed(self, refusal: RelayRefusal | None) -> None:
-        asyncio.get_running_loop().call_soon(lambda: self._session.closed())  # as a socket does: not inside `close`
+    def on_closed(self, refusal: RelayRefusal | None) -> None:
+        asyncio.get_running_loop().call_soon(lambda: self._session.on_closed())  # as a socket does: not inside `close`

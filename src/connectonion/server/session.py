@@ -8,7 +8,7 @@ from connectonion.core.result import Outcome
 from connectonion.protocol.channel import HostChannel
 from connectonion.protocol.connection import MISSED_KEEPALIVES
 from connectonion.protocol.frames import Message
-from connectonion.protocol.host_end import Abandoned, Hello, HostConnection
+from connectonion.protocol.host_end import Hello, HostConnection, StopCall
 from connectonion.protocol.messages import Connected, Error
 from connectonion.server.calls import Attachment, CallJob
 from connectonion.server.jobs import access_ended
@@ -57,22 +57,22 @@ class Session:
                     self._attachments[channel].wake()
                 case HostChannel() as channel:
                     self._start_call(channel)
-                case Abandoned(channel, outcome):
+                case StopCall(channel, outcome):
                     self._detach(self._attachments[channel], outcome)
                 case Hello() as hello:
-                    self._greet(hello)
+                    self._decide_on(hello)
                 case command:
-                    if (caller := self.review()) and self._turns:
+                    if (caller := self.recheck_access()) and self._turns:
                         self._turns.receive(command, caller)
         except Exception:
             _log.exception("a frame could not be handled")  # one caller's frame must not end a relay's whole link
-            self.close(Error("the host failed on that frame; its log says why"))
+            self.close(Error("the host failed on that frame; its log says why", "HOST_FAILED"))
         if self._connection.state == "CLOSED":
             self.close()
         elif self._connection.has_output:
             self._flush_soon()
 
-    def review(self) -> Caller | None:
+    def recheck_access(self) -> Caller | None:
         """Ask trust again. A caller who was removed or blocked loses the connection and its running calls."""
         if earlier := self._caller:
             self._caller = self._host.trust.admit(earlier.address)
@@ -86,10 +86,10 @@ class Session:
         if self in self._sessions:
             self._connection.close(error)
             self._flush()
-            self.closed(outcome)
+            self.on_closed(outcome)
             self.transport.close()
 
-    def closed(self, outcome: Outcome = _LOST) -> None:
+    def on_closed(self, outcome: Outcome = _LOST) -> None:
         self._connection.close()
         self._sessions.discard(self)
         self._host.unauthenticated.leave(self)
@@ -106,7 +106,7 @@ class Session:
             self, lambda reason: self.close(Error(reason, "LIMIT")), seconds=seconds, capacity=capacity
         )
 
-    def _greet(self, hello: Hello) -> None:
+    def _decide_on(self, hello: Hello) -> None:
         trust, address = self._host.trust, hello.address
         if hello.credentials:
             self._onboarding = asyncio.create_task(self._onboard(hello))
@@ -137,12 +137,14 @@ class Session:
         self._host.unauthenticated.leave(self)
         self.transport.limit_messages(3 * limits.request_bytes + (1 << 20))  # a signed request is doubled, then base64
         turns = self._turns = TurnRouter(self._host, hello, self._connection, self._flush_soon)
-        self._connection.admit(Connected(turns.chat_id, turns.status, limits.request_bytes, limits.keepalive_seconds))
+        self._connection.admit(
+            Connected(turns.session_id, turns.status, limits.request_bytes, limits.keepalive_seconds)
+        )
         turns.resume()
         self._await_keepalive()
 
     def _start_call(self, channel: HostChannel) -> None:
-        if caller := self.review():
+        if caller := self.recheck_access():
             held_bytes = self._host.settings.limits.output_bytes
             attachment = Attachment(channel, self.transport.writable, self._flush_channel, held_bytes)
             self._attachments[channel] = attachment
@@ -182,7 +184,7 @@ class Session:
     def _check_alive(self, interval: float) -> None:
         # Upstream's client does not answer a PING. Its absence shows later, when TCP cannot deliver one.
         silent_for = self._loop.time() - self.transport.heard_at
-        if self._connection.peer_is_ours and silent_for > (MISSED_KEEPALIVES - 0.5) * interval:
+        if self._connection.peer_answers_pings and silent_for > (MISSED_KEEPALIVES - 0.5) * interval:
             self.close(Error(f"the host heard nothing from you for {silent_for:.0f} s"))
         else:
             self._connection.ping()

@@ -37,7 +37,7 @@ class SessionTransport(Protocol):
     def send(self, message: Message) -> None: ...
 
     def close(self) -> None:
-        """Send what is queued, hang up, and then call the session's `closed`."""
+        """Send what is queued, hang up, and then call the session's `on_closed`."""
 
 
 OpenSession = Callable[[SessionTransport], Handler]

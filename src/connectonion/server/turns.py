@@ -13,7 +13,7 @@ from typing import Literal
 from connectonion.agent.chat import ChatMessage, encodable, text_of, user_message
 from connectonion.agent.toolbox import Answer, Approver
 from connectonion.core.calls import Call, Caller
-from connectonion.core.errors import UserError
+from connectonion.core.errors import CallError, UserError
 from connectonion.core.result import Outcome
 from connectonion.core.text import shortened
 from connectonion.gate.permit import Refusal
@@ -30,6 +30,7 @@ _MOST_TURNS = 128
 _KEPT_EVENTS = 500
 _ANSWER_CHARS = 100_000
 _LASTING: dict[str, Literal["session", "always"]] = {"session": "session", "always": "always"}
+_CODES = {"auth": "REVOKED", "limit": "LIMIT"}  # of a turn that ends with this kind of error
 _NO_MODEL = (
     "You are connected, and call() works. But this host has no model, so it cannot take a task in words. "
     "Its owner can set `model:` in .co/host.yaml, or pass model= to Agent."
@@ -44,7 +45,7 @@ class TurnRouter:
         wanted = hello.resume.session_id
         owners = _owners(host, wanted) if wanted else []
         # Another caller's conversation cannot be joined: asking for one gets a new one.
-        self.chat_id = wanted if wanted and (hello.address in owners or not owners) else os.urandom(16).hex()
+        self.session_id = wanted if wanted and (hello.address in owners or not owners) else os.urandom(16).hex()
         self.status = "running" if self._awaited_turn() else "connected" if hello.address in owners else "new"
 
     def resume(self) -> None:
@@ -63,6 +64,8 @@ class TurnRouter:
                 self._take_prompt(command, caller)
             except UserError as error:
                 self._connection.send(Error(str(error), None, command.input_id))
+            except CallError as error:
+                self._connection.send(Error(str(error), _CODES[error.kind], command.input_id))
         elif isinstance(command, Interrupt):
             if turn:
                 turn.interrupt("Stopped.")
@@ -81,7 +84,7 @@ class TurnRouter:
             self._flush()
 
     def _latest_turn(self) -> "Turn | None":
-        turn = self._host.jobs.find((Turn, self._hello.address, self.chat_id))
+        turn = self._host.jobs.find((Turn, self._hello.address, self.session_id))
         return turn if isinstance(turn, Turn) else None
 
     def _running_turn(self) -> "Turn | None":
@@ -89,7 +92,7 @@ class TurnRouter:
         return None if turn is None or turn.is_finished else turn
 
     def _awaited_turn(self) -> "Turn | None":
-        """A caller that names its turn gets that one's end, even if it is over."""
+        """The turn to resume: the one that CONNECT named, even if it is over, or for upstream the running one."""
         if self._hello.follows_any_turn:
             return self._running_turn()
         turn = self._latest_turn()
@@ -97,11 +100,13 @@ class TurnRouter:
 
     def _take_prompt(self, command: Prompt, caller: Caller) -> None:
         host = self._host
-        if command.session_id and command.session_id != self.chat_id:
+        if command.session_id and command.session_id != self.session_id:
             self.detach(Outcome())
-            self.chat_id = command.session_id
+            self.session_id = command.session_id
         if command.size > (limit := host.dispatcher.refresh().settings.limits.request_bytes):
-            raise UserError(f"limit: the prompt is {command.size} bytes, over the host's {limit} (request_bytes)")
+            raise CallError(
+                "limit", f"limit: the prompt is {command.size} bytes, over the host's {limit} (request_bytes)"
+            )
         prompt = user_message(command.prompt, command.images, command.files)
         if turn := self._running_turn():  # a prompt during a turn is the answer to its question, if it has one
             if turn.request and turn.take_reply(Reply(turn.request["id"], text_of(prompt))):
@@ -112,11 +117,11 @@ class TurnRouter:
                 self._connection.send(Error(busy, "RUNTIME_INPUT_REJECTED", command.input_id))
         elif host.model_name:
             _check_room(host, caller)
-            turn = Turn(host, caller, self.chat_id, command.input_id, prompt)
+            turn = Turn(host, caller, self.session_id, command.input_id, prompt)
             turn.followers.add(self)
             host.jobs.start(turn)
         else:
-            self.send(_output(self.chat_id, _NO_MODEL, 0, 0))
+            self.send(_output(self.session_id, _NO_MODEL, 0, 0))
 
 
 class Turn(Job[TurnRouter]):
@@ -124,9 +129,9 @@ class Turn(Job[TurnRouter]):
 
     gets_grace = False
 
-    def __init__(self, host: HostState, caller: Caller, chat_id: str, input_id: str, prompt: ChatMessage) -> None:
-        super().__init__(caller, (Turn, caller.address, chat_id))
-        self.chat_id, self.input_id = chat_id, input_id
+    def __init__(self, host: HostState, caller: Caller, session_id: str, input_id: str, prompt: ChatMessage) -> None:
+        super().__init__(caller, (Turn, caller.address, session_id))
+        self.session_id, self.input_id = session_id, input_id
         self.request: Frame | None = None  # the open question or approval: the only event that may be large
         self._host, self._prompt = host, prompt
         self._events: deque[Frame] = deque(maxlen=_KEPT_EVENTS)
@@ -168,7 +173,7 @@ class Turn(Job[TurnRouter]):
 
         host, prompt = self._host, self._prompt
         del self._prompt  # a finished turn is kept for a while, and must not keep its attachments
-        chat = await in_thread(history.load, _database(host), self.caller.address, self.chat_id)
+        chat = await in_thread(history.load, _database(host), self.caller.address, self.session_id)
         model = await open_model(host.agent, host.settings)
         if model is None:
             raise UserError("the host's model was taken out of host.yaml just now")
@@ -185,13 +190,13 @@ class Turn(Job[TurnRouter]):
 
     def finish(self, outcome: Outcome) -> None:
         if outcome.error_kind:
-            self._ending = Error(str(outcome.error), "REVOKED" if outcome.error_kind == "auth" else None).frame()
+            self._ending = Error(str(outcome.error), _CODES.get(outcome.error_kind)).frame()
         else:
-            self._ending = _output(self.chat_id, self._answer, self._number, time.monotonic() - self._started)
+            self._ending = _output(self.session_id, self._answer, self._number, time.monotonic() - self._started)
         self._broadcast(self._ending)
 
     def _stamped(self, event: Frame) -> Frame:
-        return {**event, "session_id": self.chat_id, "input_id": self.input_id}
+        return {**event, "session_id": self.session_id, "input_id": self.input_id}
 
     def _broadcast(self, event: Frame) -> None:
         for follower in list(self.followers):
@@ -205,12 +210,12 @@ class Turn(Job[TurnRouter]):
 
     def _open_request(self, request: Frame, take_reply: Callable[[Reply], bool]) -> None:
         self.request, self._take_reply = {**request, "ts": time.time()}, take_reply
-        self._events.append({"id": request["id"]})  # only its place, as it is never replayed once it is closed
+        self._events.append({"id": request["id"]})  # only its id, to mark its place: once answered it is never replayed
         self._broadcast(self.request)
 
     def _current_caller(self) -> Caller:
         """The caller as trust knows it now. The loop asks before each step, so that none starts after a stop."""
-        self.review(self._host.trust)
+        self.recheck_access(self._host.trust)
         if self.stopped_as:
             raise asyncio.CancelledError
         return self.caller
@@ -232,7 +237,7 @@ class Turn(Job[TurnRouter]):
     def _take_approval(self, reply: Reply, answer: asyncio.Future[Answer]) -> bool:
         if reply.approved is None or answer.done():
             return False
-        self.review(self._host.trust)
+        self.recheck_access(self._host.trust)
         by = self.caller.address
         if not self.caller.may_approve:
             answer.set_result(Answer("rejected", by, "This caller may no longer approve."))
@@ -269,26 +274,26 @@ def _running_turns(host: HostState) -> list[Turn]:
     return [job for job in host.jobs.running if isinstance(job, Turn)]
 
 
-def _owners(host: HostState, chat_id: str) -> list[str]:
+def _owners(host: HostState, session_id: str) -> list[str]:
     """The callers who have a conversation with this id."""
-    owners = [turn.caller.address for turn in _running_turns(host) if turn.chat_id == chat_id]
+    owners = [turn.caller.address for turn in _running_turns(host) if turn.session_id == session_id]
     if not owners and os.path.exists(_database(host)):
         from connectonion.server import history
 
-        return history.callers_of(_database(host), chat_id)
+        return history.callers_of(_database(host), session_id)
     return owners
 
 
 def _check_room(host: HostState, caller: Caller) -> None:
     turns = _running_turns(host)
     if sum(turn.caller.address == caller.address for turn in turns) >= _TURNS_PER_CALLER:
-        raise UserError(f"limit: you have {_TURNS_PER_CALLER} turns running. Wait for one, or stop it.")
+        raise CallError("limit", f"limit: you have {_TURNS_PER_CALLER} turns running. Wait for one, or stop it.")
     if len(turns) >= _MOST_TURNS:
-        raise UserError(f"limit: the host has {_MOST_TURNS} turns running. Try again later.")
+        raise CallError("limit", f"limit: the host has {_MOST_TURNS} turns running. Try again later.")
 
 
-def _output(chat_id: str, text: str, turn: int, seconds: float) -> Frame:
+def _output(session_id: str, text: str, turn: int, seconds: float) -> Frame:
     """A turn's last event. Upstream's clients send `session` back in CONNECT, so the history stays out of it."""
-    session = {"session_id": chat_id, "turn": turn}
-    about = {"session_id": chat_id, "duration_ms": round(seconds * 1000), "session": session}
+    session = {"session_id": session_id, "turn": turn}
+    about = {"session_id": session_id, "duration_ms": round(seconds * 1000), "session": session}
     return {"type": "OUTPUT", "result": text, **about}

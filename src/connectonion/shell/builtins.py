@@ -1,4 +1,4 @@
-"""Bash's `cd` and `echo`, which the host runs itself. The gate follows `cd` too, to know where commands will run."""
+"""Bash's `cd`, `echo` and `pwd`, which the host runs itself. The gate follows `cd` too, to know where commands run."""
 
 import errno
 import os
@@ -73,3 +73,8 @@ def echo(args: Sequence[str]) -> bytes:
 
 def _is_option(word: str) -> bool:
     return len(word) > 1 and word[0] == "-" and not word[1:].strip("neE")
+
+
+def pwd(args: Sequence[str], cwd: str) -> bytes:
+    physical = "".join(arg for arg in args if arg.startswith("-")).endswith("P")
+    return os.fsencode(os.path.realpath(cwd) if physical else cwd) + b"\n"

@@ -96,8 +96,11 @@ class Tool:
     def listing(self) -> dict[str, Any]:
         return {"name": self.name, "description": self.description, "parameters": self.parameters}
 
-    def takes_text(self, argument: str, text: object) -> bool:
-        """Whether `argument=text` on a command line means the text itself, even if it looks like JSON."""
+    def with_text(self, args: dict[str, object], as_typed: Mapping[str, object]) -> dict[str, object]:
+        """Arguments from a command line, with the typed text in place of a JSON value where a parameter takes text."""
+        return args | {name: text for name, text in as_typed.items() if self._takes_text(name, text)}
+
+    def _takes_text(self, argument: str, text: object) -> bool:
         schema = self.parameters["properties"].get(argument, {})
         return isinstance(text, str) and _describe(schema) != "any" and _admits(schema, text)
 

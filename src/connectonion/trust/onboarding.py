@@ -33,8 +33,7 @@ class OnboardingRefused(ConnectOnionError):
     """Why a stranger was not let in, in words that are fit to send to it."""
 
     def __init__(self, message: str, code: str = "UNAUTHORIZED") -> None:
-        super().__init__(message)
-        self.code = code
+        super().__init__(message, code)
 
 
 class CodeRedeemer:

@@ -179,6 +179,14 @@ def test_bad_input_changes_nothing(project, argv):
     assert (error.value.exit_code, project.yaml.read_text()) == (2, "")
 
 
+def test_check_reads_a_tools_arguments_as_co_call_does(project):
+    project.configure({"deploy": {"allowed": True, "when": {"dry": "True"}}}, read=["docs"])
+    assert [main(["check", "--tool", "deploy", f"dry={word}"]) for word in ("true", "True", "false")] == [0, 0, 126]
+    assert main(["check", "--tool", "read", "path=123"]) == 126
+    with pytest.raises(UserError, match="given once"):
+        main(["check", "--tool", "deploy", "dry=false", "dry=true"])
+
+
 def test_a_tool_may_share_a_programs_name(project):
     assert main(["allow", "--tool", "sync"]) == 0
     (project.root / "agent.py").write_text("def seq(n): ...")

@@ -5,9 +5,9 @@ import os
 import sys
 
 from connectonion.browser import client, protocol
-from connectonion.browser.protocol import BrowserReply
 from connectonion.browser_grammar.parser import BrowserCommand, parse, show_help
 from connectonion.browser_grammar.verbs import ALIASES, VERBS
+from connectonion.core.command import CommandResult
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def run_browser(argv: list[str]) -> int:
     return reply.code
 
 
-def _run_task(command: BrowserCommand, request: "dict[str, Any]") -> BrowserReply:
+def _run_task(command: BrowserCommand, request: "dict[str, Any]") -> CommandResult:
     import asyncio
 
     from connectonion.agent.browser_task import configured_runner

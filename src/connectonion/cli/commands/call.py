@@ -132,32 +132,35 @@ def _request(args: "Namespace", words: list[str]) -> Request:
     if args.tool:
         if args.stdin and args.tool != SHELL_TOOL:
             raise UsageError("-i is for commands: a Python tool has no stdin")
-        typed = _keyword_arguments(words)
-        values = {name: _guess(text) for name, text in typed.items()}
+        values, typed = tool_arguments(words)
         return new_request(args.tool, values, seconds, stdin=args.stdin, ask=args.ask, as_typed=typed)
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise UsageError("name a command after the address, as in: co call ADDRESS uname -a")
-    command = words[0]
-    if len(words) > 1:
-        import shlex
-
-        command = shlex.join(words)
-    return new_request(SHELL_TOOL, {"command": command}, seconds, stdin=args.stdin, ask=args.ask)
+    return new_request(SHELL_TOOL, {"command": command_line(words)}, seconds, stdin=args.stdin, ask=args.ask)
 
 
-def _keyword_arguments(words: list[str]) -> dict[str, str]:
+def command_line(words: list[str]) -> str:
+    """One word is a whole command line. Several are quoted, so that they arrive as exactly those arguments."""
+    if len(words) == 1:
+        return words[0]
+    import shlex
+
+    return shlex.join(words)
+
+
+def tool_arguments(words: list[str]) -> tuple[dict[str, object], dict[str, str]]:
+    """The values of `key=value` words, and their text as it was typed, which a parameter that takes text gets."""
     typed = {}
     for word in words:
         name, equals, text = word.partition("=")
         if not name or not equals or name in typed:
-            raise UsageError(f"with --tool, each argument is given once as key=value, and {word!r} is not")
+            raise UsageError(f"with --tool, each argument is given once as key=value, and {word[:80]!r} is not")
         typed[name] = text
-    return typed
+    return {name: _json_or_text(text) for name, text in typed.items()}, typed
 
 
-def _guess(text: str) -> object:
-    """JSON if it reads as JSON. A host that knows the parameter takes text puts the text back."""
+def _json_or_text(text: str) -> object:
     try:
         return json.loads(_PYTHON_WORDS.get(text, text), parse_constant=str)
     except (ValueError, RecursionError):

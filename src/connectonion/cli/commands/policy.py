@@ -5,7 +5,6 @@ import glob
 import json
 import os
 import re
-import shlex
 import shutil
 import sys
 import time
@@ -18,6 +17,7 @@ from typing import Any
 
 from connectonion import address
 from connectonion.audit.reader import LogReader
+from connectonion.cli.commands.call import command_line, tool_arguments
 from connectonion.cli.common import Parser, duration, note, print_listing
 from connectonion.config.edit import POLICY_KEYS, Draft, editing, open_draft
 from connectonion.config.load import MAX_BYTES, load_settings
@@ -284,7 +284,7 @@ def run_check(argv: list[str]) -> int:
     words = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not words and not options.tool:
         raise UsageError("give a command to check. See: co check --help")
-    args = _tool_arguments(words) if options.tool else {"command": words[0] if len(words) == 1 else shlex.join(words)}
+    args = _arguments_for(options.tool, words) if options.tool else {"command": command_line(words)}
     project = store.require_project()
     policy = current_policy(project)
     _check_role(policy.settings, options.role)
@@ -304,11 +304,12 @@ def run_check(argv: list[str]) -> int:
     return 0 if decision["allowed"] else BLOCKED
 
 
-def _tool_arguments(words: list[str]) -> dict[str, str]:
-    for word in words:
-        if "=" not in word:
-            raise UsageError(f"{word[:80]!r} is not key=value, which is how --tool takes arguments")
-    return dict(word.split("=", 1) for word in words)
+def _arguments_for(tool: str, words: list[str]) -> dict[str, object]:
+    """What `co call --tool` would bring to the gate. Only a running host knows which of its own tools take text."""
+    from connectonion.tools.builtin import BUILT_IN
+
+    values, typed = tool_arguments(words)
+    return BUILT_IN[tool].with_text(values, typed) if tool in BUILT_IN else values
 
 
 def _caller_to_check(project: str, typed: str | None, role: str | None) -> Caller:

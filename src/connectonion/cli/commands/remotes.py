@@ -148,7 +148,7 @@ def run_join(argv: list[str]) -> int:
 
     with remotes.joining(keys if args.new_key else None):
         with closing(Connector(Destination(invite.address, keys=keys, urls=urls, relay_url=relay))) as connector:
-            if failure := connector.admitted({"invite_code": invite.code}).failure:
+            if failure := connector.after_handshake({"invite_code": invite.code}).failure:
                 hint = _SPENT if failure.code == "INVALID_INVITE" else ""
                 raise UserError(printable(str(failure)) + hint, UNREACHABLE)
             if not args.name and not remotes.find(invite.address):

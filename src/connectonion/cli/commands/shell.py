@@ -49,7 +49,7 @@ def run_shell(argv: list[str]) -> int:
 def call_on_terminal(connector: Connector, request: Request) -> int:
     """Run a command line under a remote pseudo-terminal, and return the code that `co` exits with."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])  # first, so that only `_follow_resizes` gets it
-    if failure := connector.admitted().failure:  # before raw mode, so that Ctrl-C can stop the dialling
+    if failure := connector.after_handshake().failure:  # before raw mode, so that Ctrl-C can stop the dialling
         raise failure
     streams, modes = Streams(), _ScreenModes()
     request = request._replace(kind=TERMINAL, stdin=True, term=os.environ.get("TERM", "dumb"), terminal_size=_size())

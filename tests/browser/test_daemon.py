@@ -107,9 +107,12 @@ def test_it_ends_when_idle_even_under_a_long_home(tmp_path):
         wait_until_dead([status["pid"]])
 
 
-def test_a_failed_start_says_why_and_leaves_nothing(fresh):
+def test_a_failed_start_says_why_and_leaves_nothing(fresh, tmp_path):
     assert "install" in fresh.fails(1, "go_to", "about:blank", env={"CO_BROWSER_PATH": "/no/chromium"})
     assert "did not start" in fresh.fails(1, "open_browser", env={"CO_BROWSER_PATH": "/bin/false"})
+    for length in (70, 110):  # too long for Chromium's own socket, and for ours
+        (folder := tmp_path / ("t" * max(1, length - len(str(tmp_path))))).mkdir()
+        assert "TMPDIR" in fresh.fails(1, "--headless", "open_browser", env={"TMPDIR": str(folder)})
     assert not fresh.json("status")["running"]
 
 

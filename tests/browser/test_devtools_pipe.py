@@ -3,12 +3,14 @@
 import asyncio
 import os
 import signal
+import socket
 from pathlib import Path
 
 import pytest
 from playwright.async_api import Error
 
 from connectonion.browser.chromium import Chromium
+from connectonion.browser.devtools_pipe import DevToolsPipe
 from connectonion.browser.page import PageState
 from connectonion.browser.profile import Profile
 
@@ -56,6 +58,24 @@ def test_an_answer_needs_no_driver_but_never_overtakes_an_event(in_chromium, sit
         assert state.url == f"{site.url}/moved"
 
     in_chromium(test)
+
+
+def test_the_driver_is_let_go_if_chromium_ended_before_the_pipe_was_joined():
+    async def test():
+        (chromium, gone), (to_driver, driver), (from_driver, other) = (socket.socketpair() for _ in range(3))
+        gone.close()
+        async with DevToolsPipe().joining("chromium") as variables:
+            with socket.socket(socket.AF_UNIX) as launcher:
+                launcher.connect(variables["CO_PIPE_SOCKET"])
+                socket.send_fds(launcher, [b"."], [end.fileno() for end in (chromium, to_driver, from_driver)])
+            for end in (chromium, to_driver, from_driver):
+                end.close()
+            for end in (driver, other):
+                with end:
+                    end.setblocking(False)
+                    assert await asyncio.wait_for(asyncio.get_running_loop().sock_recv(end, 1), 10) == b""
+
+    asyncio.run(test())
 
 
 def test_large_messages_of_both_senders_arrive_whole(in_chromium):

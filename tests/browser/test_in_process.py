@@ -1,6 +1,8 @@
 import asyncio
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
@@ -36,6 +38,23 @@ def test_the_daemon_holds_the_profile(daemon, monkeypatch):
     monkeypatch.setenv("HOME", str(daemon.home))
     with pytest.raises(UserError, match=f"pid {daemon.json('status')['pid']}.*co browser close"):
         BrowserAutomation().open_browser()
+
+
+FORGETS_TO_CLOSE = """
+import sys
+from connectonion.useful_tools.browser_tools import BrowserAutomation
+browser = BrowserAutomation(headless=True)
+browser.go_to(sys.argv[1], purpose="a test", who="ada")
+print(browser.eval("document.cookie"))
+browser.eval(f"document.cookie = 'run={sys.argv[2]}; max-age=999'")
+"""
+
+
+def test_a_script_that_ends_without_closing_keeps_its_logins(site):
+    seen = []
+    for run in range(4):
+        seen.append(subprocess.check_output([sys.executable, "-c", FORGETS_TO_CLOSE, f"{site.url}/me", str(run)]))
+    assert list(map(json.loads, seen)) == ["", "run=0", "run=1", "run=2"]
 
 
 def test_a_shared_tab_sessions_and_remote_calls(fresh, site, tmp_path, monkeypatch):

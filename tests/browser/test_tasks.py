@@ -264,6 +264,21 @@ def test_a_fill_gives_the_events_of_typing_whether_or_not_the_page_watches_for_i
         assert run("get_text Name") == "é <b"
 
 
+@pytest.mark.parametrize("frame", ["", "<iframe></iframe>"])  # with a frame, Playwright does the filling
+@pytest.mark.parametrize(
+    "reaction",
+    [
+        "f.value = ''",
+        "f.value = '12'",
+        "const next = f.cloneNode(); f.onfocus = null; f.replaceWith(next); next.focus()",
+    ],
+)
+def test_a_fill_replaces_the_value_of_a_field_that_reacts_to_focus(run, load, reaction, frame):
+    script = f"f.onfocus = async () => {{ await 0; {reaction} }}"
+    load(f"<input id=f aria-label=Price value=$12>{frame}<script>{script}</script>")
+    assert run("fill Price 250", "get_text Price") == "250"
+
+
 def test_a_page_may_have_its_own_function_with_a_name_from_devtools(remote, run, load):
     load("<script>function getEventListeners() { say('called') }</script><input aria-label=Name><p>Text</p>")
     assert run("fill Name ada", "snapshot", "get_text Name") == "ada"

@@ -26,6 +26,9 @@ async def async_rows():
 async def returned_rows():
     return rows()
 
+def wrapped_rows():
+    return returned_rows()
+
 def ticks():
     try:
         while True:
@@ -40,12 +43,14 @@ async def async_ticks():
     finally:
         open("async_ticks.closed", "w").close()
 
-host(Agent("box", tools=[rows, async_rows, returned_rows, ticks, async_ticks]), port=PORT, bind="127.0.0.1")
+tools = [rows, async_rows, returned_rows, wrapped_rows, ticks, async_ticks]
+host(Agent("box", tools=tools), port=PORT, bind="127.0.0.1")
 """
 YAML = """
 write: [out]
 limits: {running_calls: 24}
-permissions: {rows: true, async_rows: true, returned_rows: true, ticks: true, async_ticks: true, write: true}
+permissions:
+  {rows: true, async_rows: true, returned_rows: true, wrapped_rows: true, ticks: true, async_ticks: true, write: true}
 """
 
 
@@ -60,7 +65,7 @@ def peak_megabytes(host):
     return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{host.process.pid}/status").read_text())[1]) / 1024
 
 
-@pytest.mark.parametrize("tool", ["rows", "async_rows", "returned_rows"])
+@pytest.mark.parametrize("tool", ["rows", "async_rows", "returned_rows", "wrapped_rows"])
 def test_items_are_lines_and_a_late_failure_keeps_them(host, tool):
     result = host.connect().call(tool)
     assert (result.stdout, result.error) == (b'first\n{"n": 2}\nthird\n\xff', "ValueError: planned failure")

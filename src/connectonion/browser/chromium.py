@@ -18,7 +18,7 @@ from playwright.async_api import (
     async_playwright,
 )
 
-from connectonion.browser.devtools_pipe import LAUNCHER, DevToolsPipe
+from connectonion.browser.devtools_pipe import LAUNCHER, LONG_TMPDIR, DevToolsPipe
 from connectonion.browser.installed import find_program
 from connectonion.browser.profile import Profile
 from connectonion.browser.request_filter import RequestFilter
@@ -179,5 +179,7 @@ def _launch_failure(program: str, error: Error) -> UserError:
         return UserError("Chromium's sandbox does not work here. To run without it, set CO_BROWSER_NO_SANDBOX=1")
     if "X server" in error.message or "XServer" in error.message:
         return UserError("Chromium cannot open a window on this display. Run it without one: co browser --headless ...")
+    if "Socket path too long" in error.message:
+        return UserError(LONG_TMPDIR)
     reason = error.message.partition("\n")[0].partition(": ")[2]
     return UserError(f"{program} did not start ({reason}). Set CO_BROWSER_PATH to a working Chrome or Chromium.")

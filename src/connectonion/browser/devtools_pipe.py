@@ -26,6 +26,10 @@ from typing import Any, cast
 
 from playwright.async_api import CDPSession, Error
 
+from connectonion.browser.protocol import MAX_SOCKET_PATH
+from connectonion.core.errors import UserError
+
+LONG_TMPDIR = "TMPDIR is too long for Chromium's sockets. Set it to a path of under 60 bytes, such as /tmp"
 LAUNCHER = os.path.join(os.path.dirname(__file__), "start_chromium.sh")
 
 _FIRST_ID = 1_000_000_000  # the driver counts its own commands from 1
@@ -72,7 +76,7 @@ class DevToolsPipe:
         self._from_driver = _End(self._to_chromium, self._close)
         self._ids = itertools.count(_FIRST_ID)
         self._waiting: dict[int, tuple[str, asyncio.Future[bytes | None]]] = {}  # each command's session, and answer
-        self._is_closed = False
+        self.is_closed = False
         self._events = self._events_seen = 0  # how many were passed on, and how many Playwright is known to have had
         self._catching_up: asyncio.Task[None] | None = None
 
@@ -80,7 +84,9 @@ class DevToolsPipe:
     async def joining(self, program: str) -> AsyncIterator[dict[str, str]]:
         """Yield the variables with which `LAUNCHER`, started in this block, hands over the pipe and runs `program`."""
         with tempfile.TemporaryDirectory(prefix="co-") as folder, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(path := f"{folder}/pipe")
+            if len(os.fsencode(path := f"{folder}/pipe")) > MAX_SOCKET_PATH:
+                raise UserError(LONG_TMPDIR)
+            listener.bind(path)
             listener.listen()
             listener.setblocking(False)
             joined = asyncio.create_task(self._join(listener))
@@ -99,13 +105,15 @@ class DevToolsPipe:
         for fd, end in zip(fds, (self._chromium, self._to_driver, self._from_driver), strict=True):
             os.set_inheritable(fd, False)
             await loop.create_unix_connection(lambda end=end: end, sock=socket.socket(fileno=fd))  # type: ignore[misc]
+        if self.is_closed:  # Chromium ended at once, before the driver's ends were there to be closed
+            self._close()
 
     async def direct(self, session: CDPSession) -> "DirectSession":
         return DirectSession(self, (await session.send(_ECHO))["sessionId"])
 
     async def ask(self, session_id: str, method: str, params: dict[str, object]) -> bytes | None:
         """Chromium's answer to a command, or None if the session ends first."""
-        if self._is_closed:
+        if self.is_closed:
             return None
         number, answer = next(self._ids), asyncio.get_running_loop().create_future()
         self._waiting[number] = session_id, answer
@@ -157,7 +165,7 @@ class DevToolsPipe:
             self._events_seen = max(self._events_seen, events)
 
     def _close(self) -> None:
-        self._is_closed, self.browser_session = True, None
+        self.is_closed, self.browser_session = True, None
         self.give_up(None)
         for end in (self._chromium, self._to_driver, self._from_driver):
             if end.transport:
@@ -170,6 +178,10 @@ class DirectSession:
     def __init__(self, pipe: DevToolsPipe, session_id: str) -> None:
         self._pipe, self._id = pipe, session_id
         self._has_ended = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self._has_ended or self._pipe.is_closed
 
     async def send(self, method: str, **params: object) -> Any:
         """The command's result. It fails with Playwright's `Error`, as it would through Playwright."""

@@ -269,14 +269,6 @@ function selectForTyping(field) {
   return field.getRootNode().activeElement === field;
 }
 
-// Whether the page may listen for the events that come before `input`, which only real typing causes.
-function watchesTyping(field) {
-  if (!listenersOf) return true;
-  const path = new Set([window]);
-  for (let node = field; node; node = parentOf(node)) path.add(node).add(node.getRootNode());
-  return [...path].map((node) => listenersOf(node)).some((heard) => heard.beforeinput || heard.textInput);
-}
-
 // The element that a target names beyond doubt, if there is one. A number stands for a ref.
 function onlyMatch(target, index, use) {
   if (typeof target === "number") return elementAt(target);
@@ -298,14 +290,13 @@ const answers = {
     startGuard(element, PRESS_EVENTS, lastEvent);
     return { ...describe(element), point };
   },
-  // The same for typing. A line is typed from here if the page could not tell the difference, which saves a round trip.
-  prepareFill(target, index, text) {
+  // The same for typing. The value is selected again as the text arrives, since a page may rewrite it on focus.
+  prepareFill(target, index) {
     const field = onlyMatch(target, index, "fill");
     const described = field && listenersRun() && describe(field);
     if (!described || !selectForTyping(field)) return null;
-    const mayType = !/[\r\n]/.test(text) && !watchesTyping(field);
-    startGuard(field, TYPING_EVENTS, "input");
-    return { ...described, is_typed: mayType && document.execCommand("insertText", false, text) };
+    startGuard(field, TYPING_EVENTS, "input", () => field.select());
+    return described;
   },
   isVisible,
   describe: (number) => elementAt(number) && { ...describe(elementAt(number)), visible: isVisible(elementAt(number)) },

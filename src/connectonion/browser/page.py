@@ -71,7 +71,7 @@ class PageState:
 
     @property
     def dead(self) -> bool:
-        return self.crashed or self.page.is_closed()
+        return self.direct.has_ended or self.page.is_closed()
 
     @property
     def documents(self) -> list[Document]:

@@ -125,17 +125,18 @@ function listenersRun() {
 let guard = null; // on the input that is about to be sent
 
 // Watch for input that is meant for the element, and that ends with an event of `lastType`. If the page has changed, so
-// that the first event goes to another element, every event is swallowed until the guard ends. The outcome is one of:
+// that the first event goes to another element, every event is swallowed until the guard ends. Otherwise `onArrival` is
+// called, ahead of the page's handlers. The outcome is one of:
 //   "missed"   the page got no input
 //   "arrived"  the element got the first event
 //   "handled"  the page has also dealt with the last, so any navigation that the input starts has been requested
-function startGuard(element, types, lastType) {
+function startGuard(element, types, lastType, onArrival) {
   const { promise, resolve } = Promise.withResolvers();
   let hasArrived = null; // until the first event
   let firstTimer, lastEvent, lastTimer;
   const beforeHandlers = (event) => {
     if (!event.isTrusted) return;
-    hasArrived ??= event.composedPath().includes(element);
+    if (hasArrived === null && (hasArrived = event.composedPath().includes(element))) onArrival?.();
     if (!hasArrived) {
       resolve("missed");
       event.preventDefault();

@@ -24,7 +24,7 @@ BUSY = 4
 NO_MODEL = 5
 MAX_STDIN_BYTES = 45 << 20  # which fits in a request, as base64
 MAX_REQUEST_BYTES = 64 << 20
-_MAX_SOCKET_PATH = 100
+MAX_SOCKET_PATH = 100
 _DISPLAY = ("DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "XDG_RUNTIME_DIR", "SSH_CONNECTION")
 
 
@@ -85,11 +85,11 @@ def socket_path() -> str:
     """Where the daemon listens. By default it depends only on HOME, so ssh, cron and a desktop agree."""
     if given := os.environ.get("CO_BROWSER_SOCK"):
         path = os.path.abspath(given)
-        if len(os.fsencode(path)) > _MAX_SOCKET_PATH + 7:
+        if len(os.fsencode(path)) > MAX_SOCKET_PATH + 7:
             raise UserError("CO_BROWSER_SOCK is too long for a Unix socket. Choose a path of under 100 bytes.")
     else:
         path = os.path.expanduser("~/.co/browser/daemon.sock")
-        if len(os.fsencode(path)) > _MAX_SOCKET_PATH:
+        if len(os.fsencode(path)) > MAX_SOCKET_PATH:
             from hashlib import sha256
 
             path = f"/tmp/co-browser-{os.getuid()}-{sha256(os.fsencode(path)).hexdigest()[:16]}/daemon.sock"

@@ -162,7 +162,7 @@ class ToolRun:
         self._tool, self._write = tool, write
         self._loop = asyncio.get_running_loop()
         self._piece: asyncio.Future[bytes | None]  # the next one from the thread; None once it has ended
-        self._written: queue.SimpleQueue[None] = queue.SimpleQueue()  # the thread waits on it after each piece
+        self._written: queue.SimpleQueue[None]  # the thread waits on it after each piece
         self._has_ended = False
         self.thread: asyncio.Future[Any] | None = None  # a blocking tool's, which may outlive the call
 
@@ -187,7 +187,7 @@ class ToolRun:
         return None
 
     async def _on_thread(self, work: Callable[[], Any]) -> object:
-        self._has_ended = False
+        self._has_ended, self._written = False, queue.SimpleQueue()
         started = time.monotonic()
         self.thread = in_thread(self._produce, work, wait=_QUICK_SECONDS if self._tool.is_quick else 0)
         if self.thread.done():

@@ -117,24 +117,21 @@ async def click_at_once(ctx: VerbContext, target: str, index: int | None, event:
     if state.mouse_is_down:  # Playwright may be in the middle of a drag
         return None
     return await _act_at_once(
-        ctx, target, index, "prepareClick", event, lambda ready: state.click(**ready["point"], **options)
+        ctx, target, lambda ready: state.click(**ready["point"], **options), "prepareClick", index, event
     )
 
 
 async def fill_at_once(ctx: VerbContext, target: str, index: int | None, text: str) -> Element | None:
-    async def insert(ready: dict[str, Any]) -> None:
-        if not ready["is_typed"]:
-            await ctx.state.direct.send("Input.insertText", text=text)
-
-    return await _act_at_once(ctx, target, index, "prepareFill", text, insert)
+    direct = ctx.state.direct
+    return await _act_at_once(ctx, target, lambda _: direct.send("Input.insertText", text=text), "prepareFill", index)
 
 
 async def _act_at_once(
-    ctx: VerbContext, target: str, index: int | None, prepare: str, detail: str, send: Callable[[Any], Awaitable[None]]
+    ctx: VerbContext, target: str, send: Callable[[Any], Awaitable[None]], prepare: str, *details: object
 ) -> Element | None:
     """Send input to the target if it is ready right now. None means that the page got no input, so `act_on` may try.
 
-    `prepare` names one of the `answers` in document.js, which takes `detail`, and whose answer `send` is given.
+    `prepare` names one of the `answers` in document.js, which takes `details`, and whose answer `send` is given.
     This takes two round trips. Playwright's actions first load a large script, and watch the element for some frames.
     A guard in the page (see pointer.js) swallows input that would reach another element. It cannot see into frames.
     """
@@ -148,7 +145,7 @@ async def _act_at_once(
         return None
     async with ctx.acting():
         # Both calls go out now, in this order, so that the second delays no input.
-        preparing = asyncio.create_task(document.ask(prepare, wanted, index, detail))
+        preparing = asyncio.create_task(document.ask(prepare, wanted, *details))
         outcome = asyncio.create_task(_outcome(document))
         try:
             ready = await preparing
@@ -199,6 +196,7 @@ def filling(ctx: VerbContext, text: str) -> Action:
         _, example = await asyncio.gather(uncovered, handle.evaluate(_FORMAT_WANTED, text))
         if example:
             raise UserError(f"the field was left as it was: it takes a value such as {example}")
+        await handle.focus()  # first, or a page that rewrites the value on focus would undo Playwright's selecting it
         await handle.fill(text, timeout=left)
 
     return fill_it

@@ -37,7 +37,7 @@ MORE_VERBS = ("go_to", "click", "fill", "get_text", "snapshot", "take_screenshot
 ARGUMENTS = {"click": ["css=#add"], "fill": ["css=#note", "filled"]}
 VIEWPORT = (1920, 1200)
 COLD_ROUNDS, PROCESS_ROUNDS, WARM_ROUNDS = 3, 5, 15
-CLOSE_ROUNDS = 40  # against agent-browser, where the medians are a few milliseconds apart
+CLOSE_ROUNDS = 120  # against agent-browser, where some medians are under a millisecond apart
 ROWS = "".join(f"<tr><td>Order {n}<td><a href=/order/{n}>Details {n}</a>" for n in range(50))
 PAGE = """<!doctype html><h1>Page PATH</h1><button id=add onclick='n.textContent++'>Add</button><p>Clicks: <b id=n>0</b>
     <input id=note>"""

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from connectonion.runner.sandbox.proxy import is_listed, parse_request
+from connectonion.proxy.server import is_listed, parse_request
 
 pytestmark = pytest.mark.fuzz
 SCALE = int(os.environ.get("FUZZ_SCALE", 1))

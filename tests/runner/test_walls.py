@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from connectonion.gate.secrets import Secrets
-from connectonion.runner.helper.confine import libc
-from connectonion.runner.sandbox.support import Support
+from connectonion.access.secrets import Secrets
+from connectonion.helper.confine import libc
+from connectonion.view.support import Support
 from support.gate_cases import CASES, build_fixture, leaks
 from support.hosts import Host, co, descendants, wait_for
 from support.walls import USERS, WALLS, mount_in, with_mounts, without
@@ -214,7 +214,7 @@ def test_a_busy_root_needs_no_new_index_or_spawner(guarded):
 
 def test_a_kernel_that_rejects_part_of_its_landlock_abi_is_stepped_down():
     def probe(fault):
-        code = f"from connectonion.runner.helper import confine as c; {fault}; print(c.working_landlock('/etc/passwd'))"
+        code = f"from connectonion.helper import confine as c; {fault}; print(c.working_landlock('/etc/passwd'))"
         return int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
 
     assert probe("c._SCOPES[6] = 1 << 40") == min(ABI, 5)  # as RHEL 9.7 rejects the signal scope

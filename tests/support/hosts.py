@@ -136,7 +136,7 @@ class Host:
         pids = []
         for pid in descendants(self.process.pid):
             with suppress(OSError):
-                if b"connectonion.runner" not in Path(f"/proc/{pid}/cmdline").read_bytes():
+                if b"import main; main(" not in Path(f"/proc/{pid}/cmdline").read_bytes():
                     pids.append(pid)
         return pids
 

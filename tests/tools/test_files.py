@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from connectonion.access.scope import Scope
+from connectonion.access.secrets import SecretError, Secrets
 from connectonion.core.errors import UserError
-from connectonion.gate.scope import Scope
-from connectonion.gate.secrets import SecretError, Secrets
 from connectonion.tools import files, scoped
 from connectonion.tools.builtin import BUILT_IN
 from connectonion.tools.scoped import AccessError

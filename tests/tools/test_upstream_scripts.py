@@ -6,7 +6,7 @@ import pytest
 
 import connectonion
 from connectonion import Agent, address, glob, grep, read_file
-from connectonion.gate.secrets import SecretError
+from connectonion.access.secrets import SecretError
 from connectonion.trust import levels
 
 SCRIPT = """

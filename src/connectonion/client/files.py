@@ -7,12 +7,12 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import takewhile
 
+from connectonion.access.secrets import Secrets
 from connectonion.client.call import CallHandle, Transport, events_of, events_of_async, new_request
 from connectonion.core.errors import CallError, ConnectOnionError, UsageError, UserError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
 from connectonion.core.store import StrPath
 from connectonion.core.text import printable
-from connectonion.gate.secrets import Secrets
 from connectonion.protocol.channel import Event
 from connectonion.protocol.files import COPY, DOWNLOAD, UPLOAD
 from connectonion.protocol.messages import Request

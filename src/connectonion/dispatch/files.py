@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from connectonion.access.scope import LONGEST_PATH, real_paths
+from connectonion.access.secrets import SecretError
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError, ConnectOnionError
 from connectonion.core.output import Input, write_paced
@@ -20,8 +22,6 @@ from connectonion.gate.check import check
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import Rule, deciding
-from connectonion.gate.scope import LONGEST_PATH, real_paths
-from connectonion.gate.secrets import SecretError
 from connectonion.protocol.files import DOWNLOAD, UPLOAD, is_name
 from connectonion.protocol.frames import STDERR, STDOUT
 from connectonion.tools import scoped, transfer

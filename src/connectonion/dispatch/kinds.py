@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from connectonion import __version__
+from connectonion.access.secrets import SecretError
 from connectonion.core import calls
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, CallError, UserError
@@ -21,7 +22,6 @@ from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.gate.check import check_line, check_tool
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
-from connectonion.gate.secrets import SecretError
 from connectonion.protocol.frames import IMAGE, STDOUT
 from connectonion.runner.line import LineRun, RefusedMidway, RunOwnCli
 from connectonion.runner.spawners import Spawners

@@ -9,6 +9,9 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from connectonion.access.paths import within
+from connectonion.access.scope import LONGEST_PATH, Scope, real_paths
+from connectonion.access.secrets import SecretError
 from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.core.calls import Call
 from connectonion.core.result import SHELL_TOOL
@@ -18,9 +21,6 @@ from connectonion.gate.guards.shipped import SHIPPED_TOOLS, guard
 from connectonion.gate.permit import Confinement, Launch, LaunchKind, LinePermit, Redirect, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import WRITING_TOOLS, Rule, deciding
-from connectonion.gate.scope import LONGEST_PATH, Scope, real_paths
-from connectonion.gate.secrets import SecretError
-from connectonion.gate.secrets.resolve import within
 from connectonion.shell.builtins import change_dir
 from connectonion.shell.expand import Budget, Expander
 from connectonion.shell.parse import check_text, parse

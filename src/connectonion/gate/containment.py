@@ -3,14 +3,14 @@
 import os
 from itertools import pairwise
 
+from connectonion.access.paths import within
+from connectonion.access.scope import Scope
 from connectonion.core.calls import Caller
 from connectonion.gate.guards.request import Guarded
 from connectonion.gate.guards.shipped import plain_form
 from connectonion.gate.permit import Confinement, Launch
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import Rule
-from connectonion.gate.scope import Scope
-from connectonion.gate.secrets.resolve import within
 
 
 def confine_shipped(

@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 
+from connectonion.access.paths import within
+from connectonion.access.scope import Scope
 from connectonion.config.pattern import SHELL, Pattern, parse_command
 from connectonion.core.calls import Caller
 from connectonion.core.result import SHELL_TOOL
 from connectonion.gate.own_cli import BROWSER
 from connectonion.gate.rules import SHIPPED, Rule, Whitelist
-from connectonion.gate.scope import Scope
-from connectonion.gate.secrets.resolve import within
 
 # Programs whose arguments can name any command, or hold code.
 _LAUNCHERS = re.compile(

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from connectonion.access.scope import Scope
+from connectonion.access.secrets import Secrets
 from connectonion.browser_grammar.parser import BrowserCommand
 from connectonion.core.calls import Call
-from connectonion.gate.scope import Scope
-from connectonion.gate.secrets import Secrets
 from connectonion.shell.tree import Command, Line
 
 LaunchKind = Literal["program", "cd", "echo", "pwd", "co"]

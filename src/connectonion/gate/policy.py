@@ -10,6 +10,9 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from connectonion.access.paths import Resolved, within
+from connectonion.access.scope import Protected, Scope, host_code, real_paths
+from connectonion.access.secrets import Secrets
 from connectonion.config.load import LiveSettings, settings_path
 from connectonion.config.pattern import Pattern
 from connectonion.config.settings import Settings
@@ -24,9 +27,6 @@ from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grant
 from connectonion.gate.guards.shipped import switched_off
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import GUARDED, WRITING_TOOLS, Rule, Whitelist, deciding, shipped_rules, to_rule
-from connectonion.gate.scope import Protected, Scope, host_code, real_paths
-from connectonion.gate.secrets import Secrets
-from connectonion.gate.secrets.resolve import Resolved, within
 from connectonion.trust import store as trust_store
 
 _REMEMBERED_CALLERS = 64

@@ -8,17 +8,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from connectonion.access.secrets import SecretError
 from connectonion.config.settings import Settings
 from connectonion.core.calls import Call
 from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, CLOSED_PIPE, INTERRUPTED, NOT_FOUND, CallError
 from connectonion.core.output import Input, Output, write_paced
 from connectonion.gate.permit import Launch, LinePermit, Refusal
-from connectonion.gate.secrets import SecretError
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
+from connectonion.runner.landlock import ReadablePaths
 from connectonion.runner.processes import Processes
-from connectonion.runner.sandbox.landlock import ReadablePaths
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo, pwd

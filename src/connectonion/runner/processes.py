@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from connectonion.core.errors import CallError
 from connectonion.gate.permit import Launch
-from connectonion.runner.channel import HelperChannel, SpawnerReply
-from connectonion.runner.helper.link import FAILED, LOST
+from connectonion.helper.channel import HelperChannel, SpawnerReply
+from connectonion.helper.link import FAILED, LOST
 from connectonion.runner.spawners import Spawners
 
 

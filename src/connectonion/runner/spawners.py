@@ -15,22 +15,22 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from connectonion.access.paths import lstat
+from connectonion.access.scope import SYSTEM_PATHS, Scope
+from connectonion.access.secrets import Secrets
+from connectonion.access.watch import FolderWatch
 from connectonion.config.settings import Settings
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.result import BLOCKED_PREFIX
 from connectonion.gate.permit import Launch
-from connectonion.gate.scope import SYSTEM_PATHS, Scope
-from connectonion.gate.secrets import Secrets
-from connectonion.gate.secrets.resolve import lstat
-from connectonion.gate.secrets.watch import FolderWatch
-from connectonion.runner.channel import HelperChannel, SpawnerReply
-from connectonion.runner.helper import link
-from connectonion.runner.sandbox.handle import Sandbox, SandboxError, helper_environment
-from connectonion.runner.sandbox.landlock import ReadablePaths
-from connectonion.runner.sandbox.layout import Spec
-from connectonion.runner.sandbox.support import Support, landlock_sample, try_bubblewrap
+from connectonion.helper import link
+from connectonion.helper.channel import HelperChannel, SpawnerReply
+from connectonion.runner.landlock import ReadablePaths
 from connectonion.state import running
+from connectonion.view.handle import Sandbox, SandboxError, helper_environment
+from connectonion.view.layout import Spec
+from connectonion.view.support import Support, landlock_sample, try_bubblewrap
 
 _MAX_SANDBOXES = 64
 _REVIEW_SECONDS = 1

@@ -15,6 +15,7 @@ from typing import Any
 import uvloop
 
 from connectonion import address
+from connectonion.access.scope import Scope
 from connectonion.agent import Agent
 from connectonion.audit import changes
 from connectonion.browser.installed import what_trust_gives
@@ -25,7 +26,6 @@ from connectonion.core.text import printable
 from connectonion.dispatch import Dispatcher
 from connectonion.dispatch.admin import AdminKind
 from connectonion.gate.policy import Gate, Policy
-from connectonion.gate.scope import Scope
 from connectonion.net.listen import Acceptor, listen, urls_of
 from connectonion.protocol.messages import JOB
 from connectonion.server.approvals import ApprovalManager

@@ -10,10 +10,10 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
+from connectonion.access.scope import Scope
+from connectonion.access.secrets import Secrets
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.result import SHELL_TOOL
-from connectonion.gate.scope import Scope
-from connectonion.gate.secrets import Secrets
 from connectonion.tools import files
 from connectonion.tools.tool import Tool, functions_of
 

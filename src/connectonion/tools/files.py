@@ -20,11 +20,11 @@ from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any, BinaryIO
 
+from connectonion.access.paths import within
+from connectonion.access.rules import PathGlob, fold
+from connectonion.access.scope import Scope
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
-from connectonion.gate.scope import Scope
-from connectonion.gate.secrets.resolve import within
-from connectonion.gate.secrets.rules import PathGlob, fold
 from connectonion.tools import matcher, scoped
 from connectonion.tools.matcher import Block, Matcher
 from connectonion.tools.scoped import Folder

@@ -13,10 +13,10 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple, Protocol, Self
 
+from connectonion.access.paths import Resolved, within
+from connectonion.access.secrets import SecretError, Secrets
 from connectonion.core.errors import BLOCKED, UserError
 from connectonion.core.text import printable
-from connectonion.gate.secrets import SecretError, Secrets
-from connectonion.gate.secrets.resolve import Resolved, within
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
 _PASS_THROUGH = _FOLDER | getattr(os, "O_PATH", 0)  # needs no right to list the folder

@@ -13,10 +13,10 @@ from contextlib import AbstractContextManager, suppress
 from fnmatch import fnmatchcase
 from typing import BinaryIO
 
+from connectonion.access.secrets import SecretError, Secrets
 from connectonion.core.errors import ProtocolError, UserError
 from connectonion.core.result import Outcome
 from connectonion.core.text import printable
-from connectonion.gate.secrets import SecretError, Secrets
 from connectonion.protocol import files
 from connectonion.protocol.files import FileEntry, FileWithdrawn, StreamReader
 from connectonion.tools import scoped

@@ -6,7 +6,7 @@ import sys
 
 PROGRAM = """
 import os, signal, sys
-from connectonion.runner.helper import spawner
+from connectonion.helper import spawner
 
 def posix_spawn(*_, **__):
     raise NotImplementedError("posix_spawn: setsid unavailable on this platform")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from connectonion.access.scope import Scope
+from connectonion.access.secrets import Secrets
 from connectonion.gate.guards.shipped import guard
-from connectonion.gate.scope import Scope
-from connectonion.gate.secrets import Secrets
 from support.toolsets import TOOLSETS
 
 FIXTURE = Path(__file__).parents[2] / "data" / "gate" / "fixture.sh"

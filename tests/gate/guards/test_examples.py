@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from connectonion.access.secrets import SecretError
 from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.guards.shipped import FAMILIES, GUARDED_PATTERNS, OPERATOR_PATTERNS, SHIPPED_PATTERNS, programs
-from connectonion.gate.secrets import SecretError
 
 PROGRAMS = {name: program for family in FAMILIES for name, program in programs(family).items() if name != "npm list"}
 

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
+from connectonion.access.secrets import SecretError
 from connectonion.gate.guards.request import Unsafe
-from connectonion.gate.secrets import SecretError
 
 READS = [
     "git status",

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from connectonion.access.secrets import SecretError
 from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.guards.shipped import FAMILIES, programs
-from connectonion.gate.secrets import SecretError
 
 
 def test_no_reading_of_ps_options_shows_an_environment(project):

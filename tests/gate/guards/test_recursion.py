@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
+from connectonion.access.secrets import SecretError
 from connectonion.gate.guards import request
 from connectonion.gate.guards.request import Unsafe
-from connectonion.gate.secrets import SecretError
 
 SEARCHES = [
     "grep -r API_TOKEN",

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from connectonion.gate.secrets import SecretError, Secrets
+from connectonion.access.secrets import SecretError, Secrets
 
 
 def covers(project, path, cwd="."):

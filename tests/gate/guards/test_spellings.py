@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from connectonion.access.secrets import SecretError
 from connectonion.gate.guards.request import Unsafe
 from connectonion.gate.guards.shipped import FAMILIES, programs
-from connectonion.gate.secrets import SecretError
 
 TABLES = {name: p.syntax for family in FAMILIES for name, p in programs(family).items() if p.syntax}
 _UNKNOWN = re.compile(r"unrecognized|invalid option|unknown (option|switch)|wasn't expected|SELinux is not")

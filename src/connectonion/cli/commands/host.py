@@ -10,11 +10,11 @@ from connectonion.core import store
 from connectonion.core.about import render_status
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
-from connectonion.runner.helper.confine import working_landlock
-from connectonion.runner.sandbox.support import landlock_sample, try_bubblewrap
+from connectonion.helper.confine import working_landlock
 from connectonion.server.options import HostOptions, project_for
 from connectonion.state import remotes, running
 from connectonion.trust import levels
+from connectonion.view.support import landlock_sample, try_bubblewrap
 
 
 def host_parser() -> Parser:

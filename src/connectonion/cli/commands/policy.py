@@ -16,6 +16,7 @@ from itertools import starmap
 from typing import Any
 
 from connectonion import address
+from connectonion.access.scope import Protected
 from connectonion.audit.reader import LogReader
 from connectonion.cli.commands.call import command_line, tool_arguments
 from connectonion.cli.common import Parser, duration, note, print_listing
@@ -35,7 +36,6 @@ from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy, make_policy
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, WRITING_TOOLS
-from connectonion.gate.scope import Protected
 from connectonion.state import running
 from connectonion.trust.store import TrustStore
 

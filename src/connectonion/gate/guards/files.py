@@ -5,9 +5,9 @@ import os
 import re
 from functools import partial
 
+from connectonion.access.secrets import secret_error
 from connectonion.gate.guards.program import Arguments, Program, Syntax
 from connectonion.gate.guards.request import FolderWalk, GuardRequest, literal_glob, unsafe
-from connectonion.gate.secrets import secret_error
 
 _COMPARES_FILES = ("-nt", "-ot", "-ef")
 _LS = """-a|--all -A|--almost-all -b|--escape -B|--ignore-backups -c -C -d|--directory -f -F -g -G|--no-group

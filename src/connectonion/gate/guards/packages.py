@@ -7,9 +7,9 @@ code, and may not be pointed at other code or told to write.
 import os
 import re
 
+from connectonion.access.paths import within
 from connectonion.gate.guards.program import Arguments, Program, Syntax
 from connectonion.gate.guards.request import GuardRequest, unsafe
-from connectonion.gate.secrets.resolve import within
 
 _PIP_ENV = {"PYTHONDONTWRITEBYTECODE": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
 _PIP_GENERAL = """-h|--help --debug --isolated --require-venv|--require-virtualenv -v|--verbose -V|--version -q|--quiet

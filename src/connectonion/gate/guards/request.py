@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Literal, NamedTuple
 
+from connectonion.access.paths import Resolved, UnknowableError, resolve, scan_folder, within
+from connectonion.access.scope import Scope
+from connectonion.access.secrets import SecretError, Secrets, secret_error
 from connectonion.core.errors import ConnectOnionError
 from connectonion.core.text import printable
-from connectonion.gate.scope import Scope
-from connectonion.gate.secrets import SecretError, Secrets, secret_error
-from connectonion.gate.secrets.resolve import Resolved, UnknowableError, resolve, scan_folder, within
 from connectonion.shell.expand import may_take_long
 
 Flavour = Literal["gnu", "bsd", "busybox"]

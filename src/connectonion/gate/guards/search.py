@@ -10,9 +10,9 @@ import re
 from collections import deque
 from collections.abc import Iterator
 
+from connectonion.access.paths import prefixes, within
 from connectonion.gate.guards.program import Arguments, Program, Syntax, not_listed, separated
 from connectonion.gate.guards.request import FolderWalk, GuardRequest, literal_glob, unsafe
-from connectonion.gate.secrets.resolve import prefixes, within
 
 _MAX_OPERANDS = 10_000
 _RECURSIVE = ("--recursive", "--dereference-recursive")

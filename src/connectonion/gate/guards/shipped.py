@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
+from connectonion.access.scope import Scope
 from connectonion.gate.guards.program import Program
 from connectonion.gate.guards.request import Guarded, GuardRequest, flavour_of, unsafe
-from connectonion.gate.scope import Scope
 
 
 def _patterns(text: str) -> tuple[str, ...]:

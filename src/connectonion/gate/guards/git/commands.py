@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from connectonion.access.secrets import SecretError
 from connectonion.gate.guards.git import tables
 from connectonion.gate.guards.git.repository import (
     Setting,
@@ -26,7 +27,6 @@ from connectonion.gate.guards.git.uncommitted import (
 )
 from connectonion.gate.guards.program import Arguments, Program
 from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
-from connectonion.gate.secrets import SecretError
 
 _ENV = {
     "GIT_PAGER": "cat",

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from connectonion.access.paths import prefixes, scan_folder
 from connectonion.core.text import printable
 from connectonion.gate.guards.request import Unsafe
-from connectonion.gate.secrets.resolve import prefixes, scan_folder
 
 _SYSTEM_FILES = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
 _MAX_FILES = 1_000

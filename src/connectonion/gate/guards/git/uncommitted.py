@@ -8,6 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache, lru_cache
 
+from connectonion.access.known import all_but
+from connectonion.access.paths import lstat, within
+from connectonion.access.rules import SecretRules, fold
+from connectonion.access.secrets import SecretError, secret_error
 from connectonion.core.text import printable
 from connectonion.gate.guards.files import folders_compared
 from connectonion.gate.guards.git.repository import (
@@ -20,10 +24,6 @@ from connectonion.gate.guards.git.repository import (
 )
 from connectonion.gate.guards.program import Arguments
 from connectonion.gate.guards.request import FolderWalk, GuardRequest, unsafe
-from connectonion.gate.secrets import SecretError, secret_error
-from connectonion.gate.secrets.known import all_but
-from connectonion.gate.secrets.resolve import lstat, within
-from connectonion.gate.secrets.rules import SecretRules, fold
 from connectonion.shell.expand import may_take_long
 
 _MOST_NAMED = 60  # past this many secrets in the index, the globs are fewer

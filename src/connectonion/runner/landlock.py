@@ -8,10 +8,11 @@ import errno
 import os
 from collections.abc import Iterable, Iterator
 
-from connectonion.gate.secrets import Secrets, known
-from connectonion.gate.secrets.mounts import current_mounts
-from connectonion.gate.secrets.resolve import folders_above, lstat
-from connectonion.gate.secrets.watch import FolderWatch
+from connectonion.access import known
+from connectonion.access.mounts import current_mounts
+from connectonion.access.paths import folders_above, lstat
+from connectonion.access.secrets import Secrets
+from connectonion.access.watch import FolderWatch
 
 
 class ReadablePaths:

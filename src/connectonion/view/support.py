@@ -8,8 +8,8 @@ import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from connectonion.runner.helper.confine import SECCOMP_LIBRARY
-from connectonion.runner.sandbox.layout import ISOLATION
+from connectonion.helper.confine import SECCOMP_LIBRARY
+from connectonion.view.layout import ISOLATION
 
 # A kernel setting, the value with which it forbids user namespaces, and the fix.
 _SETTINGS = (

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from connectonion.access.paths import Resolved, UnknowableError, resolve, within
+from connectonion.access.secrets import Secrets
 from connectonion.config.settings import Network
-from connectonion.gate.secrets import Secrets
-from connectonion.gate.secrets.resolve import Resolved, UnknowableError, resolve, within
 
 # The system's own files, which a `read` scope does not hide if every user of the machine may read them.
 SYSTEM_PATHS = (

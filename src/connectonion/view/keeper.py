@@ -12,12 +12,12 @@ import subprocess
 import time
 from contextlib import ExitStack, suppress
 
-from connectonion.runner.helper import link
-from connectonion.runner.helper.link import FAILED, HostSocket
-from connectonion.runner.sandbox import limits
-from connectonion.runner.sandbox.layout import STAGE, WALL_SCRATCH, Layout, Spec
-from connectonion.runner.sandbox.masks import Masks
-from connectonion.runner.sandbox.view import MountView
+from connectonion.helper import link
+from connectonion.helper.link import FAILED, HostSocket
+from connectonion.view import limits
+from connectonion.view.layout import STAGE, WALL_SCRATCH, Layout, Spec
+from connectonion.view.masks import Masks
+from connectonion.view.mounts import MountView
 
 _POLL_FOLDERS_SECONDS = 1
 _POLL_TIMEOUT_MILLISECONDS = 500

@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from connectonion.runner.helper import link
-from connectonion.runner.helper.link import LOST, REPLY, STARTED
+from connectonion.helper import link
+from connectonion.helper.link import LOST, REPLY, STARTED
 
 
 class SpawnerReply(NamedTuple):

@@ -8,13 +8,13 @@ import socket
 import sys
 from collections.abc import Callable, Sequence
 
+from connectonion.access.mounts import current_mounts
+from connectonion.access.paths import lstat, within
 from connectonion.core.errors import ConnectOnionError
-from connectonion.gate.secrets.mounts import current_mounts
-from connectonion.gate.secrets.resolve import lstat, within
-from connectonion.runner.channel import HelperChannel, SpawnerReply
-from connectonion.runner.helper import link
-from connectonion.runner.sandbox.layout import Spec
-from connectonion.runner.sandbox.proxy import Proxy
+from connectonion.helper import link
+from connectonion.helper.channel import HelperChannel, SpawnerReply
+from connectonion.proxy.server import Proxy
+from connectonion.view.layout import Spec
 
 _PASSED_ON = ("LD_LIBRARY_PATH", "CO_BROWSER_PROFILE_DIR", "XDG_CONFIG_HOME")  # for Python, and to find secrets
 
@@ -72,7 +72,7 @@ class Sandbox:
     async def _build(self, parent: HelperChannel) -> None:
         if self._keeper.closed:
             return
-        argv = link.command(sys.executable, "sandbox.keeper")
+        argv = link.command(sys.executable, "view.keeper")
         try:
             with self._keeper.far_end as stdin, open(os.devnull, "wb") as null:
                 streams = [stdin.fileno(), null.fileno(), null.fileno()]

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from connectonion.gate.secrets.resolve import prefixes, within
+from connectonion.access.paths import prefixes, within
 
 _REMOTE = ("nfs", "cifs", "smb", "9p", "ceph", "lustre", "fuse", "virtiofs", "vboxsf", "fakeowner")
 

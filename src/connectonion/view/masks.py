@@ -9,14 +9,14 @@ import stat
 from collections import deque
 from collections.abc import Iterable
 
-from connectonion.gate.secrets import known
-from connectonion.gate.secrets.index import SecretIndex, link_target
-from connectonion.gate.secrets.mounts import current_mounts
-from connectonion.gate.secrets.resolve import folders_above, lstat, resolve, scan_folder, within
-from connectonion.gate.secrets.rules import SecretRules
-from connectonion.gate.secrets.watch import Change, FolderWatch
-from connectonion.runner.sandbox.layout import Layout
-from connectonion.runner.sandbox.view import MountView
+from connectonion.access import known
+from connectonion.access.mounts import current_mounts
+from connectonion.access.paths import folders_above, lstat, resolve, scan_folder, within
+from connectonion.access.rules import SecretRules
+from connectonion.access.secrets import SecretIndex, link_target
+from connectonion.access.watch import Change, FolderWatch
+from connectonion.view.layout import Layout
+from connectonion.view.mounts import MountView
 
 _WALL_FOLDERS = 50_000  # the wall stands behind the guards, so it need not walk a huge project to its end
 _SETTLING_ROUNDS = 1000

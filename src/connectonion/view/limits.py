@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from connectonion.runner.sandbox.layout import Spec
+from connectonion.view.layout import Spec
 
 _TICK_SECONDS, _AWAKE_SECONDS = 0.1, 60
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")

@@ -13,8 +13,8 @@ import select
 import termios
 import time
 
-from connectonion.runner.helper import confine, proctree
-from connectonion.runner.helper.link import FAILED, STARTED, HostSocket
+from connectonion.helper import confine, proctree
+from connectonion.helper.link import FAILED, STARTED, HostSocket
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from connectonion.gate.secrets.mounts import current_mounts
-from connectonion.gate.secrets.resolve import lstat
+from connectonion.access.mounts import current_mounts
+from connectonion.access.paths import lstat
 
 _WRITTEN, _MOVED_FROM, _MOVED_TO, _CREATED, _DELETED, _MOVED_SELF = 0x8, 0x40, 0x80, 0x100, 0x200, 0x800
 _OVERFLOW, _DROPPED, _IS_FOLDER = 0x4000, 0x8000, 0x40000000

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-from connectonion.gate.secrets import known
-from connectonion.gate.secrets.mounts import MountTable
-from connectonion.gate.secrets.resolve import prefixes, scan_folder, within
+from connectonion.access import known
+from connectonion.access.mounts import MountTable
+from connectonion.access.paths import prefixes, scan_folder, within
 
 _WILDCARD = re.compile(r"[*?\[]")
 _PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kcore|vmcore|kmsg|keys)\Z")

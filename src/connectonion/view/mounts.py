@@ -12,9 +12,9 @@ import stat
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from connectonion.gate.secrets.resolve import lstat
-from connectonion.runner.helper.confine import checked, libc
-from connectonion.runner.sandbox.layout import OWN_FOLDER, STAGE, Layout
+from connectonion.access.paths import lstat
+from connectonion.helper.confine import checked, libc
+from connectonion.view.layout import OWN_FOLDER, STAGE, Layout
 
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT = 1, 2, 4, 8, 32
 _BIND, _RECURSIVE, _PRIVATE = 1 << 12, 1 << 14, 1 << 18

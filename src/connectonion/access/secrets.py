@@ -9,13 +9,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+from connectonion.access import known
+from connectonion.access.mounts import current_mounts
+from connectonion.access.paths import Resolved, UnknowableError, lstat, prefixes, resolve, scan_folder, within
+from connectonion.access.rules import NAMES_IN_HOME, SecretRules, fold
+from connectonion.access.watch import CLOCK_TICK_NS, Change, FolderWatch
 from connectonion.core.errors import ConnectOnionError
 from connectonion.core.text import printable
-from connectonion.gate.secrets import known
-from connectonion.gate.secrets.mounts import current_mounts
-from connectonion.gate.secrets.resolve import Resolved, UnknowableError, lstat, prefixes, resolve, scan_folder, within
-from connectonion.gate.secrets.rules import NAMES_IN_HOME, SecretRules, fold
-from connectonion.gate.secrets.watch import CLOCK_TICK_NS, Change, FolderWatch
 
 _SAME_FOR_EVERY_PROCESS = ("/proc/self/mounts", "/proc/self/net")  # where /proc/mounts and /proc/net lead
 _INDEX_SECONDS = 5.0

@@ -17,15 +17,15 @@ if TYPE_CHECKING:
 
 REPLY = struct.Struct("qiiII")  # the request's id, a code, a pid or an errno, and how many descriptors and bytes follow
 FAILED, LOST, STARTED = -1, -2, -3  # the codes that are not a result; a result follows STARTED
-PACKAGE_ROOT = os.path.abspath(os.path.join(__file__, "../../../.."))
+PACKAGE_ROOT = os.path.abspath(os.path.join(__file__, "../../.."))
 
 _CLOSE_ON_EXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
 _FD_SPACE = _socket.CMSG_SPACE(3 * 4)
 
 
 def command(python: str, module: str, arguments: str = "", root: str = PACKAGE_ROOT) -> list[str]:
-    """The command line that runs `main` in a module of the runner, with nothing but the standard library beside it."""
-    code = f"import sys; sys.path.append({root!a}); from connectonion.runner.{module} import main; main({arguments})"
+    """The command line that runs `main` in one of our modules, with nothing but the standard library beside it."""
+    code = f"import sys; sys.path.append({root!a}); from connectonion.{module} import main; main({arguments})"
     return [python, "-I", "-S", "-X", "utf8", "-c", code]
 
 

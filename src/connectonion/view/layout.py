@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from connectonion.gate.secrets.resolve import resolve, scan_folder, within
-from connectonion.runner.helper.link import PACKAGE_ROOT
+from connectonion.access.paths import resolve, scan_folder, within
+from connectonion.helper.link import PACKAGE_ROOT
 
 ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
 OWN_FOLDER = "/.sandbox"  # holds the spawner's code, and a HOME where the scope covers the real one

@@ -1,1 +1,0 @@
-"""The walls around a command: Landlock, and bubblewrap with its mounts, limits and proxy."""

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
-PEERS := .peers/upstream-1.9.2/.ready .peers/upstream-1.3.0/.ready .peers/release-f3925cd/.ready
+PEERS := .peers/upstream-1.9.2/.ready .peers/upstream-1.3.0/.ready
 
 # Tests start thousands of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -76,13 +76,4 @@ $(BIN)/uv:
 .peers/upstream-%/.ready: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(INSTALL) --python $(@D) connectonion==$* typer==0.20.0
-	touch $@
-
-# So is our own release, built from its commit.
-.peers/release-%/.ready: | $(BIN)/uv
-	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	git archive --prefix source/ --output $(@D)/source.tar $*
-	tar -xf $(@D)/source.tar -C $(@D)
-	$(INSTALL) --python $(@D) --constraint $(@D)/source/requirements.lock $(@D)/source
-	rm -r $(@D)/source $(@D)/source.tar
 	touch $@

@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench.contenders import CO, RELEASED_CO, SHARING, UNAME, X25519, AsyncPeers, OpenSsh, Upstream
+from bench.contenders import CO, SHARING, UNAME, X25519, AsyncPeers, OpenSsh, Upstream
 from bench.measure import Figure, Sampler, check, compare, interleave, megabytes, output_of, per_second, timed
 from support.hosts import Host, descendants
 
@@ -82,8 +82,9 @@ def shared(host: Host, master: list[str]) -> Iterator[Figure]:
         "ssh ControlMaster": timed(lambda: output_of([*master, "uname"]), UNAME),
     }
     yield from compare("`co call uname`, whole process", "ms", interleave(native, 200), {"ssh ControlMaster": 2})
-    python = {"ours": _co_call(host, f"{CO}-python", SHARING), "our 0.1": _co_call(host, RELEASED_CO, {})}
-    yield from compare("The same with the Python launcher", "ms", interleave(python, 40), {"our 0.1": 3})
+    launcher = f"{CO}-python"
+    python = {"ours": _co_call(host, launcher, SHARING), "ours, CO_SHARE=0": _co_call(host, launcher, {})}
+    yield from compare("The same with the Python launcher", "ms", interleave(python, 40), {"ours, CO_SHARE=0": 3})
 
 
 def cold(host: Host, upstream: Upstream, ssh: OpenSsh) -> list[Figure]:
@@ -97,7 +98,6 @@ def cold(host: Host, upstream: Upstream, ssh: OpenSsh) -> list[Figure]:
     samplers = {
         "ours": first,
         "ours, CO_SHARE=0": _co_call(host, CO, {}),
-        "our 0.1": _co_call(host, RELEASED_CO, {}),
         "upstream": timed(lambda: output_of([*upstream.co_call, "uname"], upstream.env), UNAME),
         "ssh": timed(lambda: output_of([*ssh.cold(), "uname"]), UNAME, 2),
         "ssh X25519": timed(lambda: output_of([*ssh.cold(*X25519), "uname"]), UNAME, 2),

@@ -54,7 +54,6 @@ def descendants(pid):
 class Host:
     """`co host ARGS` in `project`, or a Python `script` that calls host() with port=PORT and bind="127.0.0.1"."""
 
-    python = sys.executable  # which runs the script
     command = None  # in place of either
 
     def __init__(self, project, home, *args, yaml=None, script=None, env=None, wrapper=()):
@@ -75,7 +74,7 @@ class Host:
         if self.command:
             command = self.command
         elif self.script:
-            command = [self.python, "-c", f"PORT = {self.port}\n{self.script}"]
+            command = [sys.executable, "-c", f"PORT = {self.port}\n{self.script}"]
         else:
             command = [CO, "host", "--port", str(self.port), "--bind", "127.0.0.1", *self.args]
         with open(self.log_path, "w") as log:

@@ -80,11 +80,10 @@ class Server:
 
 class RelayProcess(Server):
     listening = r"relay listening on wss?://\S+:(\d+)\n"
-    python = sys.executable
 
     def command(self):
         place = ["--bind", "127.0.0.1", "--port", str(self.port or 0)]
-        return [self.python, "-m", "connectonion", "relay", *place, *self.options]
+        return [sys.executable, "-m", "connectonion", "relay", *place, *self.options]
 
     @property
     def url(self):

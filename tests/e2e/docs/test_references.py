@@ -1,9 +1,12 @@
 """What the prose points to exists: pages, anchors, commands and their flags."""
 
+import argparse
 import re
 
 import pytest
 
+from connectonion.cli.main import parser_of
+from connectonion.core.about import VERBS
 from e2e.docs import pages
 
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
@@ -23,9 +26,17 @@ def test_the_readme_leads_to_every_page():
     assert [page.name for page in manual if f"({page.relative_to(pages.ROOT)})" not in readme.read_text()] == []
 
 
+def flags_of(parser):
+    """The flags of a command and of its subcommands."""
+    for action in parser._actions:
+        yield from action.option_strings
+        if isinstance(action, argparse._SubParsersAction):
+            for subparser in action.choices.values():
+                yield from flags_of(subparser)
+
+
 @each_page
-def test_commands_and_flags_are_promised_ones(page):
-    surface = (pages.ROOT / "tests" / "promises" / "surface.txt").read_text()
+def test_commands_and_flags_exist(page):
     for verb, rest in re.findall(r"`co (?!browser)([a-z]+)([^`']*)", pages.prose(page)):
-        for flag in ["needs", *re.findall(r"--[a-z-]+", rest)]:
-            assert re.search(rf"^command co {verb}( \w+)? {flag}( |$)", surface, re.MULTILINE), f"co {verb}{rest}"
+        assert verb in VERBS, f"co {verb}{rest}"
+        assert {*re.findall(r"--[a-z-]+", rest)} <= {*flags_of(parser_of(verb))}, f"co {verb}{rest}"

@@ -80,3 +80,19 @@ def test_a_read_that_failed_for_a_passing_reason_is_tried_again(tmp_path):
     with mock.patch("os.open", side_effect=OSError(24, "Too many open files")), pytest.raises(UserError):
         live.get()
     assert live.get().port == 1
+
+
+def test_what_a_guard_left_out_goes_to_the_commands_own_stderr_and_fails_a_diff(start_host):
+    host = start_host()
+    for side in "ab":
+        (host.project / side).mkdir()
+        (host.project / side / ".env").write_text(f"CANARY {side}")
+    remote, notice = host.connect(), "co: diff skipped 1 secret: .env\n"
+    for line, expected in {
+        "diff -r a b": (2, "", notice),
+        "diff -r a b 2>/dev/null": (2, "", ""),
+        "true; diff -r a b 2>&1 | tr a-z A-Z": (0, notice.upper(), ""),
+        "diff -r --exclude .env a b": (0, "", ""),
+    }.items():
+        result = remote.call("bash", command=line)
+        assert (result.exit_code, result.stdout.decode(), result.stderr.decode()) == expected, line

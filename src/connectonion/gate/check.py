@@ -261,8 +261,9 @@ class CallChecker:
             return self._advisor.unlisted(argv, self._why_unlisted(rules, argv))
         if not rule.guarded or argv[0] == "co":
             return self._unguarded(rule, argv, cwd)
+        program = self.policy.environment.find_program(argv[0], cwd)
         try:
-            guarded = guard(argv, cwd, self._scope, self.policy.environment.find_program(argv[0], cwd))
+            guarded = guard(argv, cwd, self._scope, program, is_guest=not self.call.caller.may_administer)
         except OutOfScope as reason:
             return self._advisor.out_of_scope(f"{refusals.shown(argv)}: {reason}", "read")
         except SecretError as reason:
@@ -271,7 +272,8 @@ class CallChecker:
             return self._advisor.unsafe(argv, rule, str(reason))
         env = {**self.policy.environment.minimal, **guarded.env}
         confinement = containment.confine_shipped(rule, guarded, argv, cwd, self.call.caller, self.policy)
-        return self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confinement, terminal=rule.entry.tty)
+        launch = self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confinement, terminal=rule.entry.tty)
+        return launch._replace(notice=guarded.notice, success_code=guarded.success_code) if guarded.notice else launch
 
     def _deciding(self, rules: Sequence[Rule], argv: tuple[str, ...] | None = None) -> Rule | None:
         """Of the rules that match a command's words, or with None its tool, the one that decides this call."""

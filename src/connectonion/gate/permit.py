@@ -45,6 +45,8 @@ class Launch(NamedTuple):
     allows_terminal: bool = False
     redirects: tuple[Redirect, ...] = ()  # the host itself opens a file among them, so always through `Secrets.open`
     browser: BrowserCommand | None = None  # `co browser ...` as it was parsed and checked, which was without its stdin
+    notice: str = ""  # a line for its stderr once it has ended, such as which secrets it left out
+    success_code: int = 0  # the exit code in place of 0
 
 
 class ToolPermit(NamedTuple):

@@ -173,9 +173,11 @@ class LineRun:
         if owned:
             self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
         try:
-            return CommandResult(await (self._wait_and_explain(exited, grants, launch) if grants else exited))
+            code = await (self._wait_and_explain(exited, grants, launch) if grants else exited)
         except OSError as error:
             return error_result(NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror)
+        notice = os.fsencode(f"{launch.notice}\n") if launch.notice else b""
+        return CommandResult(code or launch.success_code, stderr=notice)
 
     async def _wait_and_explain(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
         """Await a command under Landlock, and say why if a file that it names is replaced and so closed to it."""

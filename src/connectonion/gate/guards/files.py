@@ -6,10 +6,11 @@ import re
 from functools import partial
 
 from connectonion.access.secrets import secret_error
-from connectonion.gate.guards.program import Arguments, Program, Syntax
+from connectonion.gate.guards.program import Arguments, Incomplete, Program, Syntax, skip_notice
 from connectonion.gate.guards.request import FolderWalk, GuardRequest, literal_glob, unsafe
 
 _COMPARES_FILES = ("-nt", "-ot", "-ef")
+_DIFF_TROUBLE = 2  # its exit code when it cannot say whether the files differ
 _LS = """-a|--all -A|--almost-all -b|--escape -B|--ignore-backups -c -C -d|--directory -f -F -g -G|--no-group
     -h|--human-readable -H|--dereference-command-line -i|--inode -k|--kibibytes -l -L|--dereference -m
     -n|--numeric-uid-gid -o -p -q|--hide-control-chars -r|--reverse -R|--recursive -s|--size -S -t -u -U -v -x -X -1
@@ -105,7 +106,7 @@ def _pairs(arguments: Arguments) -> list[tuple[str, str]]:
     return [(arguments.operands[0], arguments.operands[1])] if len(arguments.operands) == 2 else []
 
 
-def _diff(request: GuardRequest, arguments: Arguments) -> list[str]:
+def _diff(request: GuardRequest, arguments: Arguments) -> Incomplete | list[str]:
     """When it compares folders, the secrets whose contents it would compare are left out with `--exclude`."""
     request.reads(*arguments.operands)
     secrets, public = _paths_compared(request, arguments)
@@ -119,7 +120,8 @@ def _diff(request: GuardRequest, arguments: Arguments) -> list[str]:
     names = {os.path.basename(path) for path in secrets}
     if hidden_too := {path for path in public - secrets if os.path.basename(path) in names}:
         raise unsafe(min(hidden_too), "shares its name with a secret, and diff can leave out only both or neither")
-    return [*(f"--exclude={literal_glob(name)}" for name in sorted(names)), *words]
+    excludes = [f"--exclude={literal_glob(name)}" for name in sorted(names)]
+    return Incomplete([*excludes, *words], skip_notice("diff", secrets), _DIFF_TROUBLE)
 
 
 def _paths_compared(request: GuardRequest, arguments: Arguments) -> tuple[set[str], set[str]]:

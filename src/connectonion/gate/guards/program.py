@@ -17,13 +17,15 @@ as they came. The options come first, each in one word with its value, then `--`
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from connectonion.core.text import printable
 from connectonion.gate.guards.request import Guarded, GuardRequest, Unsafe, unsafe
 
+_NAMES_IN_NOTICE = 5
 _LETTER = re.compile(r"[0-9]+|.", re.DOTALL)  # the digits of `grep -n12` are one option
 _SPEC = re.compile(r"(?P<names>.+?)(?:\[=(?P<optional>\w+)\]|=(?P<required>[\w,]+))?")
 
@@ -228,8 +230,26 @@ def _parse(specs: str, refusal: str | None) -> Iterator[tuple[str, Option]]:
         yield from ((spelling, option) for spelling in spellings)
 
 
+class Incomplete(NamedTuple):
+    """A check's answer when the words to run leave files out. The other fields are those of `Guarded`."""
+
+    words: Sequence[str]
+    notice: str
+    success_code: int = 0
+
+
+def skip_notice(program: str, paths: Iterable[str], what: str = "secret") -> str:
+    """The line that tells a caller which paths a program left out. It is empty if there are none."""
+    names = sorted(set(paths))
+    if not names:
+        return ""
+    more = f" and {len(names) - _NAMES_IN_NOTICE:,} more" if len(names) > _NAMES_IN_NOTICE else ""
+    listed = ", ".join(printable(name) for name in names[:_NAMES_IN_NOTICE])
+    return f"co: {program} skipped {len(names):,} {what}{'s' * (len(names) > 1)}: {listed}{more}"
+
+
 # Checks what a table cannot say. Returns the words to run after the program's name, or None for the usual respelling.
-Check = Callable[[GuardRequest, Arguments], Sequence[str] | None]
+Check = Callable[[GuardRequest, Arguments], Incomplete | Sequence[str] | None]
 
 
 @dataclass(frozen=True)
@@ -256,7 +276,8 @@ class Program:
         if checked is None:
             checked = syntax.respell(arguments) if syntax else words
         shows = self.shows_contents if isinstance(self.shows_contents, bool) else arguments.has(*self.shows_contents)
-        return Guarded((*name, *checked), self.env, self.is_test_runner, shows or bool(files))
+        checked, notice, success_code = checked if isinstance(checked, Incomplete) else Incomplete(checked, "")
+        return Guarded((*name, *checked), self.env, self.is_test_runner, shows or bool(files), notice, success_code)
 
     def check_files(self, request: GuardRequest, names: Sequence[str]) -> None:
         """Check the files that its options name."""

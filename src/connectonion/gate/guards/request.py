@@ -55,6 +55,9 @@ class Guarded(NamedTuple):
     env: Mapping[str, str] = {}  # added to the minimal environment
     is_test_runner: bool = False  # it runs the project's own code, so no guard can make it read-only
     shows_contents: bool = True  # False if it prints no file's contents, and so may see the machine as it is
+    notice: str = ""  # a line for its stderr once it has ended, such as which secrets it left out
+    success_code: int = 0  # the exit code in place of 0, for a program whose 0 would vouch for files that it left out
+    inspects_processes: bool = False  # it reads other processes' descriptors, which any confinement would hide
 
 
 class GuardRequest(NamedTuple):
@@ -64,6 +67,7 @@ class GuardRequest(NamedTuple):
     cwd: str
     scope: Scope
     executable: str | None
+    is_guest: bool = False  # any caller but the owner and admins
 
     @property
     def secrets(self) -> Secrets:

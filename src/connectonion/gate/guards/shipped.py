@@ -80,12 +80,12 @@ def programs(family: str) -> Mapping[str, Program]:
     return table
 
 
-def guard(argv: Sequence[str], cwd: str, scope: Scope, executable: str | None) -> Guarded:
+def guard(argv: Sequence[str], cwd: str, scope: Scope, executable: str | None, *, is_guest: bool = False) -> Guarded:
     """What to run for an argv that matched a guarded pattern. Raises Unsafe, OutOfScope or SecretError.
 
     `executable` is where PATH has the program, which tells whose version of it this is.
     """
-    request = GuardRequest(tuple(argv), cwd, scope, executable)
+    request = GuardRequest(tuple(argv), cwd, scope, executable, is_guest)
     if argv[0] in _OFF_ON_BSD and request.flavour == "bsd":
         raise unsafe(argv[0], _OFF)
     plain = plain_form(argv) or argv

@@ -12,7 +12,7 @@ from connectonion.core.errors import UserError
 from connectonion.gate.lint import entry_warning
 from connectonion.gate.policy import Policy
 from connectonion.gate.roles import resolve_role
-from connectonion.gate.rules import SHIPPED, to_rule
+from connectonion.gate.rules import SHIPPED, WRITING_TOOLS, to_rule
 
 NO_BUBBLEWRAP_CAUTION = "sandboxed entries are refused until bubblewrap is installed: sudo apt install bubblewrap"
 WRITERS_CAUTION = (
@@ -30,10 +30,11 @@ def put_entry(draft: Draft, new: Entry, role: str | None = None) -> None:
         _refuse_if_denied(new, old)
         # The owner's entry takes the place of a shipped one with its pattern. This entry is for some callers or for
         # a time, so a plain copy of the shipped one is added, and nobody loses what they had.
-        copy, resolved = Entry(new.pattern), resolve_role(draft.settings, role)
-        was_shipped = pattern in SHIPPED and resolved and resolved.defaults and not _any_replaces_shipped(old, role)
-        if was_shipped and _any_replaces_shipped(entries, role) and to_rule(copy, in_role=bool(role)).guarded:
-            entries.insert(0, copy)
+        resolved = resolve_role(draft.settings, role)
+        was_shipped = pattern in SHIPPED and resolved and resolved.defaults and not _any_replaces_shipped(old)
+        # A plain `write` would also give everyone a Python tool by that name, which the shipped entry never does.
+        if was_shipped and _any_replaces_shipped(entries) and (role or pattern.tool not in WRITING_TOOLS):
+            entries.insert(0, Entry(new.pattern))
     draft.set_entries(pattern, entries, role)
 
 
@@ -98,7 +99,7 @@ def rename_caller(project: str, old: str, new: str) -> int:
 
 def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]:
     """Warnings about an entry that was just added: where it gives more, or less, than it seems to."""
-    rule = to_rule(entry, in_role=bool(role))
+    rule = to_rule(entry)
     pattern = rule.pattern
     found = [f"`{pattern}` {reason}"] if (reason := entry_warning(rule)) else []
     if not entry.allowed:
@@ -138,8 +139,8 @@ def _is_inherited(draft: Draft, pattern: Pattern, role: str | None) -> bool:
     return any(to_rule(entry).pattern == pattern for entry in resolved.permissions) if resolved else False
 
 
-def _any_replaces_shipped(entries: Sequence[Entry], role: str | None) -> bool:
-    return any(to_rule(entry, in_role=bool(role)).replaces_shipped for entry in entries)
+def _any_replaces_shipped(entries: Sequence[Entry]) -> bool:
+    return any(to_rule(entry).replaces_shipped for entry in entries)
 
 
 def _merged(new: Entry, old: list[Entry]) -> list[Entry]:

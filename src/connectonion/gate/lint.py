@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from connectonion.access.paths import within
 from connectonion.access.scope import Scope
-from connectonion.config.pattern import SHELL, Pattern, parse_command
-from connectonion.core.calls import Caller
+from connectonion.config.pattern import SHELL, Pattern
 from connectonion.core.result import SHELL_TOOL
 from connectonion.gate.own_cli import BROWSER
-from connectonion.gate.rules import SHIPPED, Rule, Whitelist
+from connectonion.gate.rules import SHIPPED, Rule
 
 # Programs whose arguments can name any command, or hold code.
 _LAUNCHERS = re.compile(
@@ -29,8 +28,6 @@ _OPTION_OR_NUMBER = re.compile(r"-|\d")
 _CLAUDE_TOOLS = re.compile(
     r"Read|Write|Edit|MultiEdit|Glob|Grep|LS|Task|Agent|Skill|Web(Fetch|Search)|(Todo|Notebook)(Read|Write|Edit)|mcp__.*"
 )
-_READERS = ("cat", "head", "tail", "nl", "grep", "cut", "sort", "uniq", "diff", "jq", "ls", "tree", "read", "read_file")
-_NEW_READERS = ("sed", "find", "rg", "git grep", "zcat")
 
 
 def entry_warning(rule: Rule) -> str | None:
@@ -82,16 +79,6 @@ def _deny_warning(pattern: Pattern) -> str | None:
     if _CLAUDE_TOOLS.fullmatch(name):
         return "is one of Claude Code's tools, and denies nothing here unless the host has a tool by that name"
     return None
-
-
-def new_readers(whitelist: Whitelist) -> list[str]:
-    """A warning for an owner who denied `cat` or its like to hide files, which newer shipped entries also show."""
-    denying = [rule for rule in whitelist.rules if not rule.entry.allowed]
-    denied = {(rule.pattern.words or (rule.pattern.tool,))[0] for rule in denying}
-    new = [reader for reader in _NEW_READERS if whitelist.offers(parse_command(f"{reader} *"), Caller(""))]
-    if denied.isdisjoint(_READERS) or SHELL_TOOL in denied or not new:
-        return []
-    return [f"host.yaml denies a shipped reader, and there are new ones: {', '.join(new)}. `co deny` those too"]
 
 
 def scope_warnings(scope: Scope, swappable: Sequence[str]) -> list[str]:

@@ -65,10 +65,7 @@ class Policy:
         self._roles = {name: role for name in (None, *settings.role_names) if (role := resolve_role(settings, name))}
         self._in_use = [name for name in self._roles if name is None or roles_in_use is None or name in roles_in_use]
         # Each role's own entries as rules, with those at the top of the file under None.
-        self._rules = {
-            name: [to_rule(entry, in_role=name is not None) for entry in role.permissions]
-            for name, role in self._roles.items()
-        }
+        self._rules = {name: [*map(to_rule, role.permissions)] for name, role in self._roles.items()}
         self.had_repository = _had_repository(self.project)
         self._access: dict[tuple[str | None, bool], Access] = {}
         self._expiries = sorted(rule.entry.expires_at or math.inf for rules in self._rules.values() for rule in rules)
@@ -194,8 +191,6 @@ class Policy:
         ]
         for name in dict.fromkeys((*written, *self._in_use)):
             found += self.scope_warnings(name)
-        if self.settings.defaults:
-            found += lint.new_readers(self._access_of(None).whitelist)
         lines = [
             *(f"{warning}." for warning in found),
             *switched_off(lambda name: self.environment.find_program(name, "/")),

@@ -15,7 +15,7 @@ from connectonion.core.text import printable
 from connectonion.gate import own_cli
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Policy
-from connectonion.gate.rules import SHIPPED, Rule, keeps_guard
+from connectonion.gate.rules import GUARDED, SHIPPED, Rule
 from connectonion.shell.quote import join, quote
 from connectonion.shell.tree import Command
 
@@ -166,7 +166,7 @@ class Advisor:
         if not may_leave or len(" ".join(argv)) > _LONGEST or any(map(self._is_sensitive, argv[1:])):
             return []
         exact = Pattern(SHELL_TOOL, argv)
-        if is_guarded and keeps_guard(exact, in_role=self._caller.has_named_role):
+        if is_guarded and exact in GUARDED:
             return self._permit_with(exact, "--any-args")
         return self._permit_with(exact)
 

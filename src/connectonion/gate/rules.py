@@ -22,7 +22,6 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.result import SHELL_TOOL
 from connectonion.gate import own_cli
 from connectonion.gate.guards.shipped import (
-    ADDED_PATTERNS,
     GUARDED_PATTERNS,
     OPERATOR_PATTERNS,
     SHIPPED_PATTERNS,
@@ -38,11 +37,6 @@ SHIPPED = (*map(Pattern, (*SHIPPED_TOOLS, *WRITING_TOOLS)), *map(parse_command, 
 # The patterns for which an owner's entry keeps the guard, unless it has `any_args` or `sandbox`.
 GUARDED = frozenset([*SHIPPED, *map(parse_command, GUARDED_PATTERNS), *map(Pattern, _UPSTREAM_TOOLS)])
 _OPERATORS = frozenset(map(parse_command, OPERATOR_PATTERNS))
-# In release 0.1 an entry for one of these had no guard, so a top-level entry still has none. `hostname *` did have
-# one, since it is among upstream's patterns.
-UNGUARDED_AT_TOP = frozenset(
-    [*map(parse_command, {*ADDED_PATTERNS, *OPERATOR_PATTERNS} - {"hostname *"}), *map(Pattern, WRITING_TOOLS)]
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +50,7 @@ class Rule:
     @property
     def replaces_shipped(self) -> bool:
         """Whether it takes the place of the shipped entry with its pattern, and so can narrow that."""
-        is_added_command = self.pattern.is_command and self.pattern in UNGUARDED_AT_TOP and not self.guarded
-        return self.entry.allowed and not self.entry.sandbox and not is_added_command
+        return self.entry.allowed and not self.entry.sandbox
 
     @property
     def is_unconfined(self) -> bool:
@@ -251,17 +244,12 @@ def _globbed(globs: Sequence[tuple[str, Rule]], words: Sequence[str]) -> list[Ru
     return [rule for wanted, rule in globs if fnmatchcase(text, wanted)]
 
 
-def to_rule(entry: Entry, *, in_role: bool = False) -> Rule:
+def to_rule(entry: Entry) -> Rule:
     pattern = parse_pattern(entry.pattern, deny=not entry.allowed)
     if pattern == SHELL and entry.when:
         pattern, entry = _narrow_shell(entry)
     pattern = own_cli.respell(pattern)
-    return Rule(pattern, entry, keeps_guard(pattern, in_role=in_role) and not entry.any_args and not entry.sandbox)
-
-
-def keeps_guard(pattern: Pattern, *, in_role: bool) -> bool:
-    """Whether a plain entry for this pattern is held to its read-only uses."""
-    return pattern in GUARDED and (in_role or pattern not in UNGUARDED_AT_TOP)
+    return Rule(pattern, entry, pattern in GUARDED and not entry.any_args and not entry.sandbox)
 
 
 def shipped_rules(own: Iterable[Rule], without_tools: Collection[str]) -> list[Rule]:

@@ -207,8 +207,8 @@ def test_giving_a_sandboxed_role_without_bubblewrap_draws_a_warning(project, cap
     assert ("sudo apt install bubblewrap" in capsys.readouterr().err) == warns
 
 
-def test_an_added_pattern_for_one_caller_leaves_the_others_their_guard(project):
-    main(["allow", "sed *", "--for", "alice"])
+def test_any_args_for_one_caller_leaves_the_others_their_guard(project):
+    main(["allow", "sed *", "--any-args", "--for", "alice"])
     assert project.allows("sed -i s/a/b/ notes.txt")
     assert project.allows("sed -n 1p notes.txt", BOB) and not project.allows("sed -i s/a/b/ notes.txt", BOB)
 

@@ -43,7 +43,9 @@ ANY_ARGS = {"allowed": True, "any_args": True}
         ({"Bash(ls *)": {"allowed": False, "expires": "2001-01-01"}}, ["ls"], []),
         ({"Bash(ls *)": {"allowed": True, "callers": ["bob"]}}, [], ["ls"]),
         ({"Bash(seq *)": {"allowed": True, "when": {"command": "seq *"}}}, ["seq", "seq 1"], []),
-        ({"Bash(sed *)": True, "Bash(ss *)": True}, ["sed -i x .env", "ss -K"], []),
+        ({"Bash(sed *)": True, "Bash(ss *)": True}, ["sed -n 1p notes.txt", "ss -t"], ["sed -i x .env", "ss -K"]),
+        ({"Bash(find *)": True, "Bash(rg *)": True}, ["find docs"], ["find . -delete", "rg --pre sh x"]),
+        ({"Bash(sed *)": ANY_ARGS, "Bash(ss *)": ANY_ARGS}, ["sed -i x .env", "ss -K"], []),
         ({}, ["git -C src --no-pager log", "python -m pytest -q"], ["git -c a=b log", "python -m pip install x"]),
         ({"Bash(pytest *)": False, "python *": True}, ["python x.py"], ["python -m pytest", "python -Bm pytest"]),
         ({"Bash(git fetch)": True}, [], ["git -C /tmp fetch"]),
@@ -144,7 +146,6 @@ def test_permissions_pasted_from_claude_code(project):
     ("settings", "warning"),
     [
         ({"permissions": {"tail *": {"allowed": True, "when": {"command": "tail *logs/app/*"}}}}, "use `read:`"),
-        ({"permissions": {"cat *": False, "rg *": False}}, "new ones: sed, find, git grep, zcat."),
         ({"permissions": {"report": {"allowed": True, "sandbox": True}}}, "only to commands"),
         ({"permissions": ["seq"]}, "`Bash(seq *)`"),
         ({"network": True}, "loopback"),

@@ -16,15 +16,12 @@ def _patterns(text: str) -> tuple[str, ...]:
 
 SHIPPED_TOOLS = ("read", "read_file", "glob", "grep", "search", "list_files", "ask_user")
 
-# Shipped since 0.2. An owner's top-level entry for one of them has no guard, as in 0.1.
-ADDED_PATTERNS = _patterns("sed *, find *, rg *, git grep *, zcat *, true, false, test *, [ *, hostname *")
-
 # Guarded, but given only by the `operator` role.
 OPERATOR_PATTERNS = _patterns(
     "journalctl *, systemctl status *, systemctl is-active *, systemctl list-units *, ss *, pgrep *"
 )
 
-SHIPPED_PATTERNS = _patterns(f"""
+SHIPPED_PATTERNS = _patterns("""
     co *,
     cat *, head *, tail *, nl *, wc *, file *, stat *, diff *, tree *, du *,
     basename *, dirname *, realpath *, readlink *,
@@ -38,7 +35,7 @@ SHIPPED_PATTERNS = _patterns(f"""
     git config --get *,
     pytest *, npm test,
     grep *, git status *, git rev-parse *, id *,
-    {", ".join(ADDED_PATTERNS)}
+    sed *, find *, rg *, git grep *, zcat *, true, false, test *, [ *, hostname *
 """)
 
 # Not shipped, but upstream's `co init` writes them into host.yaml, where they keep a guard.

@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from connectonion.core.errors import UsageError
@@ -61,3 +61,8 @@ def duration(text: str) -> float:
 def timeout(text: str) -> float:
     """As `duration`, where 0 means no limit."""
     return 0.0 if parse_duration(text) == 0 else duration(text)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in dict.fromkeys(warnings):
+        note(printable(f"warning: {warning.removesuffix('.')}."))

@@ -31,9 +31,9 @@ _VERB_GROUPS = {
     },
     "Decide who gets in, and what runs": {
         "trust": ("trust", "Manage callers and invites"),
-        "check": ("policy", "Say whether the whitelist would allow a command"),
-        "allow": ("policy", "Add a pattern to the whitelist"),
-        "deny": ("policy", "Refuse a pattern"),
+        "check": ("check", "Say whether the whitelist would allow a command"),
+        "allow": ("allow", "Add a pattern to the whitelist"),
+        "deny": ("allow", "Refuse a pattern"),
         "policy": ("policy", "Replace the whitelist, roles and scope with a file's"),
     },
     "Answer requests": {

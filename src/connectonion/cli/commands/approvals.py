@@ -5,8 +5,9 @@ from dataclasses import asdict
 
 from connectonion import address
 from connectonion.agent.terminal import exact_call
-from connectonion.cli.commands.policy import current_policy, describe_entry, expiry, read_pattern, warn
-from connectonion.cli.common import Parser, duration, note, print_listing
+from connectonion.cli.commands.allow import describe_entry, expiry, read_pattern
+from connectonion.cli.common import Parser, duration, note, print_listing, warn
+from connectonion.cli.project import current_policy
 from connectonion.config.edit import editing
 from connectonion.config.settings import Entry
 from connectonion.core import store

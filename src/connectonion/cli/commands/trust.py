@@ -12,8 +12,8 @@ from typing import Any
 from connectonion import address as addresses
 from connectonion.browser.installed import what_trust_gives
 from connectonion.cli.author import protect_admin
-from connectonion.cli.commands.policy import current_policy, running_host, warn
-from connectonion.cli.common import Parser, duration, note, print_listing
+from connectonion.cli.common import Parser, duration, note, print_listing, warn
+from connectonion.cli.project import current_policy, running_host
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
 from connectonion.core import store

@@ -1,0 +1,213 @@
+"""`co allow` and `co deny`: edit the entries and paths in host.yaml."""
+
+import argparse
+import glob
+import os
+import re
+import shutil
+import time
+from contextlib import suppress
+
+from connectonion import address
+from connectonion.cli.common import Parser, duration, note, warn
+from connectonion.cli.project import caller_reference, check_role, current_policy, running_host
+from connectonion.config.edit import editing
+from connectonion.config.parse import path_problem
+from connectonion.config.pattern import SHELL, NeverMatches, Pattern, ends_in_colon, parse_pattern
+from connectonion.config.settings import Entry, Settings
+from connectonion.core import store
+from connectonion.core.calls import Caller
+from connectonion.core.errors import UsageError
+from connectonion.core.text import printable
+from connectonion.gate.edit import cautions, change_paths, put_entry, remove_entries
+from connectonion.gate.roles import resolve_role
+from connectonion.gate.rules import SHIPPED, WRITING_TOOLS
+from connectonion.trust.store import TrustStore
+
+_LONGEST_TTL = 100 * 365 * 86400
+
+
+def allow_parser() -> Parser:
+    parser = Parser(
+        "co allow",
+        "Add patterns, or paths, to .co/host.yaml. A running host applies them to the next call.",
+        "co allow 'Bash(git fetch)'\nco allow --sandbox 'ruff check *' 'make *' --for alice --ttl 1h\n"
+        "co allow --role support --read /var/log/app\nco allow --remove 'Bash(git fetch)'",
+    )
+    _add_entry_arguments(parser)
+    parser.add_argument("--any-args", action="store_true", help="lift the read-only guard of a shipped pattern")
+    parser.add_argument("--sandbox", action="store_true", help="run it in the caller's sandbox, with any arguments")
+    parser.add_argument("--tty", action="store_true", help="let it have a terminal")
+    parser.add_argument("--read", action="store_true", help="the words are paths that callers may read")
+    parser.add_argument("--write", action="store_true", help="the words are paths that callers may write")
+    return parser
+
+
+def deny_parser() -> Parser:
+    parser = Parser(
+        "co deny",
+        "Refuse patterns in .co/host.yaml. They win over every entry that also matches, and `*` may stand anywhere.",
+        "co deny 'Bash(ps *)'\nco deny 'git push * --force' --role coder\nco deny 'co browser *' --for alice",
+    )
+    _add_entry_arguments(parser)
+    parser.set_defaults(any_args=False, sandbox=False, tty=False)
+    return parser
+
+
+def _add_entry_arguments(parser: Parser) -> None:
+    parser.add_argument("words", metavar="PATTERN", nargs="+", help="'Bash(git fetch)', 'kubectl get *' or a tool")
+    parser.add_argument(
+        "--for", dest="callers", metavar="CALLER", action="append", help="only this name or address; may be repeated"
+    )
+    parser.add_argument("--role", metavar="ROLE", help="edit this role, and not the top of the file")
+    parser.add_argument("--ttl", type=duration, help="how long the entry lasts: 30s, 10m, 1h, 7d")
+    parser.add_argument("--reason", default="", help="a note to keep with the entry")
+    parser.add_argument("--tool", action="store_true", help="a bare word is a tool's name, though a program has it too")
+    parser.add_argument("--remove", action="store_true", help="take these out instead")
+
+
+def run_allow(argv: list[str]) -> int:
+    options = allow_parser().parse_intermixed_args(argv)
+    return _edit_paths(options) if options.read or options.write else _edit_entries(options, allowed=True)
+
+
+def run_deny(argv: list[str]) -> int:
+    return _edit_entries(deny_parser().parse_intermixed_args(argv), allowed=False)
+
+
+def _edit_entries(options: argparse.Namespace, *, allowed: bool) -> int:
+    project, role = store.require_project(), options.role
+    callers = tuple(dict.fromkeys(map(caller_reference, options.callers or ())))
+    fields = {"any_args": options.any_args, "sandbox": options.sandbox, "tty": options.tty}
+    fields |= {"reason": options.reason.strip(), "callers": callers, "expires_at": expiry(options.ttl)}
+    patterns = {word: read_pattern(word, deny=not allowed or options.remove) for word in options.words}
+    entries = [Entry(_spelling(word, pattern, allowed), allowed, **fields) for word, pattern in patterns.items()]
+    warnings = []
+    with editing(project) as draft:
+        check_role(draft.settings, role, may_be_new=allowed and not options.remove)
+        for new, pattern in zip(entries, patterns.values(), strict=True):
+            if options.remove:
+                remove_entries(draft, pattern, callers, role, allowed=allowed)
+                continue
+            if not pattern.is_command and pattern != SHELL:
+                warnings += _check_tool_name(pattern, options, project, draft.settings, allowed=allowed)
+            put_entry(draft, new, role)
+    verb = "allowed" if allowed else "denied"
+    if options.remove:
+        verb = "removed"
+    elif not draft.is_changed:
+        verb = f"already {verb}"
+    for new in entries:
+        print(printable(f"{verb}: {describe_entry(new, role)}"))
+    if not options.remove:
+        policy, known = current_policy(project), TrustStore.read(project)
+        warnings += (caution for new in entries for caution in cautions(policy, new, role))
+        for name in callers:
+            if not address.is_address(name) and not known.named(name):
+                warnings.append(f"no caller is named `{name}` yet. `co trust list` shows the names")
+    warn(warnings)
+    return 0
+
+
+def _edit_paths(options: argparse.Namespace) -> int:
+    if options.callers or options.ttl or options.reason or options.any_args or options.sandbox or options.tty:
+        raise UsageError("--read and --write take only paths, --role and --remove. For one caller, give it a role.")
+    project, role = store.require_project(), options.role
+    paths = [_scope_path(word, project) for word in options.words]
+    keys = [key for key in ("read", "write") if getattr(options, key)]
+    with editing(project) as draft:
+        check_role(draft.settings, role, may_be_new=not options.remove)
+        for key in keys:
+            change_paths(draft, key, paths, role, remove=options.remove)
+    policy = current_policy(project)
+    scope = policy.scope(Caller("", role or "trusted"))
+    who = f"the role {role}" if role else "callers with no role"
+    for key in keys:
+        print(printable(f"{who} may now {key}: {', '.join(getattr(scope, key)) or 'nothing'}"))
+    if options.read and not role:
+        note("`read` is a bound: shipped entries and file tools now show those callers no other path.")
+    elif options.read and not options.remove and not scope.reads_all_of(policy.project):
+        note(f"It does not read the project. To add that: co allow --read . --role {role}")
+    warn(policy.scope_warnings(role))
+    if not options.remove:
+        missing = (path for path in paths if not os.path.exists(os.path.join(project, os.path.expanduser(path))))
+        warn(f"`{path}` does not exist yet" for path in missing)
+    return 0
+
+
+def _scope_path(word: str, project: str) -> str:
+    """A typed path as host.yaml spells it, where a relative one starts at the project and not at the shell's folder."""
+    if not word.strip():
+        raise UsageError("a path cannot be empty.")
+    if problem := path_problem(word):
+        raise UsageError(printable(f"{problem}."))
+    return word if word.startswith(("/", "~")) else os.path.relpath(word, project)
+
+
+def read_pattern(text: str, *, deny: bool = False) -> Pattern:
+    try:
+        return parse_pattern(text, deny=deny)
+    except NeverMatches as flaw:
+        raise UsageError(printable(f"`{text}` can never match: {flaw}.")) from None
+
+
+def _spelling(typed: str, pattern: Pattern, allowed: bool) -> str:
+    """A pattern as it goes into host.yaml. A deny entry keeps a typed `:*`, which refuses more than ` *`."""
+    keeps_colon = not allowed and ends_in_colon(typed) and pattern.more
+    return f"{str(pattern).removesuffix(' *)')}:*)" if keeps_colon else str(pattern)
+
+
+def expiry(ttl: float | None) -> float | None:
+    """When an entry with this `--ttl` ends, in seconds since the epoch."""
+    if ttl and ttl > _LONGEST_TTL:
+        raise UsageError("--ttl is over a hundred years. Leave it out for an entry that lasts.")
+    return round(time.time() + ttl, 3) if ttl else None
+
+
+def describe_entry(entry: Entry, role: str | None = None) -> str:
+    parts = [entry.pattern]
+    if entry.sandbox:
+        parts.append("in the sandbox")
+    if role:
+        parts.append(f"for the role {role}")
+    if entry.callers:
+        parts.append(f"for {', '.join(entry.callers)}")
+    if entry.expires_at:
+        parts.append(time.strftime("until %Y-%m-%d %H:%M:%S %Z", time.localtime(entry.expires_at)))
+    return " ".join(parts)
+
+
+def _check_tool_name(
+    pattern: Pattern, options: argparse.Namespace, project: str, settings: Settings, *, allowed: bool
+) -> list[str]:
+    """Check a bare word, which names a tool. Raises if something else must be meant, and returns warnings."""
+    name, host = pattern.tool.strip("*"), running_host(project)
+    tools = host.tools if host else None  # None if no host runs to say which there are
+    if options.sandbox or options.tty:
+        raise UsageError(f"`{name}` is a tool's name, and only commands take --sandbox or --tty: 'Bash({name} *)'")
+    if options.tool or name in (tools or ()) or _defines_function(project, name):
+        return []
+    is_program, role = shutil.which(name), resolve_role(settings, options.role)
+    if name in WRITING_TOOLS and allowed and not (role and role.write):
+        raise UsageError(f"the tool `{name}` comes with a `write` scope, and needs no entry: co allow --write PATH")
+    if pattern in SHIPPED:
+        return [f"`{name}` is a tool's name. For the program, the pattern is 'Bash({name} *)'"] if is_program else []
+    if is_program:
+        raise UsageError(
+            f"a bare word names a tool, and this project has none named `{name}`. "
+            f"For the program, write 'Bash({name} *)' or 'Bash({name})'. For a tool still to come, add --tool."
+        )
+    # Only a warning, since an entry is often written before its tool is.
+    if "*" in pattern.tool or (tools is None and not allowed):
+        return []
+    where = "the project's Python files have" if tools is None else "the running host has"
+    return [f"{where} no tool named `{name}`, so the entry does nothing yet. For a program, write 'Bash({name} *)'"]
+
+
+def _defines_function(project: str, name: str) -> bool:
+    """Whether a Python file near the project's top may define this tool, for when no host runs to say."""
+    for path in (*glob.glob("*.py", root_dir=project), *glob.glob("*/*.py", root_dir=project)):
+        with suppress(OSError), open(os.path.join(project, path), errors="replace") as file:
+            if re.search(rf"\bdef {re.escape(name)}\(", file.read()):
+                return True
+    return False

@@ -28,7 +28,7 @@ from connectonion.config.settings import Entry, Role, Settings
 from connectonion.core import store
 from connectonion.core.errors import UserError
 
-POLICY_KEYS = ("defaults", "secrets", "read", "write", "network", "permissions", "roles")
+POLICY_KEYS = ("defaults", "secrets", "public", "read", "write", "network", "permissions", "roles")
 
 
 class Draft:
@@ -78,7 +78,7 @@ class Draft:
             section["permissions"] = None  # under `{}`, a line typed in by hand would be an error
 
     def set_paths(self, name: str, paths: Sequence[str], role: str | None = None) -> None:
-        """Replace `read` or `write`."""
+        """Replace `read`, `write` or `public`."""
         self._change(role, **{name: tuple(paths)})[name] = _flow(CommentedSeq(map(Quoted, paths)))
 
     def take_policy(self, other: "Draft") -> None:
@@ -89,7 +89,7 @@ class Draft:
             if name in other._root:
                 self._change(None, **{name: getattr(other.settings, name)})[name] = other._root[name]
         if "permissions" in other._root:
-            self._change(None, denied_reads=other.settings.denied_reads)
+            self._change(None, denied_reads=other.settings.denied_reads, denied_writes=other.settings.denied_writes)
 
     @property
     def keys(self) -> list[str]:

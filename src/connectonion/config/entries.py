@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -19,21 +20,23 @@ _UPSTREAM_CHAINS = ("Bash(pwd && ls -F)", 'Bash(uname -a; lscpu | grep "Model na
 # Claude Code's lists, and whether each allows. Its `ask` outranks its `allow`, so here it denies.
 PASTED_LISTS = {"allow": True, "deny": False, "ask": False}
 _PASTED_OPTIONS = ("defaultMode", "additionalDirectories", "disableBypassPermissionsMode", "disableAutoMode")
+_PASTED_PATHS = {"Read": "denied_reads"} | dict.fromkeys(
+    ("Edit", "Write", "MultiEdit", "NotebookEdit"), "denied_writes"
+)
 _PASTED_RULE = re.compile(r"(?!(?i:bash)\b)([A-Z]\w*|mcp__[\w-]+)\((.*)\)", re.DOTALL)
 
 
-def read_entries(permissions: Node, notes: list[ConfigError], secrets: list[str] | None = None) -> tuple[Entry, ...]:
-    """The entries of one `permissions:` key.
-
-    Warnings are added to `notes`, and the paths of `Read(...)` deny rules to `secrets` if that is given.
-    """
+def read_permissions(permissions: Node, notes: list[ConfigError], *, in_role: bool = False) -> dict[str, Any]:
+    """What one `permissions:` key says, as fields of `Settings` or of `Role`. Warnings are added to `notes`."""
     entries: list[Entry] = []
+    # The paths of pasted deny rules. A secret is one for every caller, so a role cannot name any.
+    denied: dict[str, tuple[str, ...]] = {"denied_writes": ()} if in_role else {"denied_writes": (), "denied_reads": ()}
     seen: dict[Pattern, tuple[Node, list[Entry]]] = {}
     for key, variants, is_key in _items(permissions, notes):
         deny = not any(entry.allowed for entry in variants)
         if deny and (pasted := _PASTED_RULE.fullmatch(key.value.strip())):
-            if pasted[1] == "Read" and secrets is not None and variants == [Entry(pasted[0], False)]:
-                secrets += _pasted_paths(pasted[2])
+            if (field := _PASTED_PATHS.get(pasted[1], "")) in denied and variants == [Entry(pasted[0], False)]:
+                denied[field] += _pasted_paths(pasted[2])
             else:
                 fix = "Bound callers with `read`, `write`, `network` and `secrets`"
                 notes.append(ConfigError(key, f"{shown(key.value)} is for Claude Code, and denies nothing here. {fix}"))
@@ -57,7 +60,7 @@ def read_entries(permissions: Node, notes: list[ConfigError], secrets: list[str]
         for caller in (caller for entry in variants for caller in entry.callers if len(caller.split()) > 1):
             notes.append(ConfigError(key, f"{shown(caller)} is read as one name. Write a list such as [alice, bob]"))
         entries += variants
-    return tuple(entries)
+    return {"permissions": tuple(entries), **denied}
 
 
 def _items(permissions: Node, notes: list[ConfigError]) -> Iterator[tuple[Node, list[Entry], bool]]:
@@ -90,14 +93,14 @@ def _listed(items: list[Node], *, allowed: bool) -> Iterator[tuple[Node, list[En
             yield item, [Entry(item.value.strip(), allowed, line=line_of(item))], False
 
 
-def _pasted_paths(path: str) -> list[str]:
-    """The paths that a `Read(...)` rule hides. In Claude Code `//etc` is absolute, and `/etc` is in the project.
+def _pasted_paths(path: str) -> tuple[str, ...]:
+    """The paths that a pasted rule names. In Claude Code `//etc` is absolute, and `/etc` is in the project.
 
-    The owner may have meant `/etc` as absolute, so for that spelling both are hidden.
+    The owner may have meant `/etc` as absolute, so for that spelling both are named.
     """
     if path.startswith("//"):
-        return [path[1:]]
-    return [path, f".{path}"] if path.startswith("/") else [path]
+        return (path[1:],)
+    return (path, f".{path}") if path.startswith("/") else (path,)
 
 
 def _variants(key: ScalarNode, value: Node) -> list[Entry]:

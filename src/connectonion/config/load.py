@@ -27,8 +27,9 @@ port: 8000
 # relay_url: wss://relay.example.com
 # model: claude-sonnet-5-6
 
-# Paths that no shipped entry may read, beyond .co/, .env, ~/.ssh and their like.
+# Paths that stay on the host, beyond .co/, .env, private keys and their like; and those that only look like secrets.
 # secrets: [config/credentials.json]
+# public: [certs/localhost.key]
 
 # Variables that the commands of your own entries get from the host's environment.
 # pass_env: [KUBECONFIG]

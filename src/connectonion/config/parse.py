@@ -21,8 +21,17 @@ from connectonion.config.document import (
     pairs,
     shown,
 )
-from connectonion.config.entries import read_entries
-from connectonion.config.settings import SHIPPED_ROLES, Limits, Network, Payment, Role, Settings, TrustLevel
+from connectonion.config.entries import read_permissions
+from connectonion.config.settings import (
+    DEFAULT_READ,
+    SHIPPED_ROLES,
+    Limits,
+    Network,
+    Payment,
+    Role,
+    Settings,
+    TrustLevel,
+)
 from connectonion.core.calls import RESERVED_ROLES
 from connectonion.core.errors import UserError
 from connectonion.core.text import parse_quantity
@@ -36,7 +45,7 @@ _IGNORED = frozenset(
 )
 _HOST_AND_PORT = re.compile(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?")
 _SCOPE_KEYS = ("read", "write", "network")
-_ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends")
+_ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends", "draft")
 
 
 @lru_cache(2)  # an edit reads the old file and the new one several times each
@@ -64,8 +73,7 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
             if document.whole_number(node, name) > _VERSION:
                 raise ConfigError(node, f"format {node.value} is from a newer release. Upgrade connectonion-exec")
         elif name == "permissions":
-            secrets: list[str] = []
-            found |= {name: read_entries(node, notes, secrets), "denied_reads": tuple(secrets)}
+            found |= read_permissions(node, notes)
         elif name == "roles":
             found[name] = _roles(node, notes)
         elif name in ("read", "write") and document.as_boolean(node):  # a tool's entry that lost its indent
@@ -75,15 +83,15 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
         elif name in _READERS:
             if not is_null(node) or name in ("defaults", "read"):  # left empty, these must not give their wide default
                 found[_FIELD_NAMES.get(name, name)] = _READERS[name](node, name)
-            if name == "secrets":
-                notes += map(_several_secrets_in_one, document.run_together(node))
+            if name in ("secrets", "public"):
+                notes += map(_several_paths_in_one, document.run_together(node))
         elif name not in _IGNORED:
             notes.append(_unknown(key, node))
     return found
 
 
-def _several_secrets_in_one(item: ScalarNode) -> ConfigError:
-    return ConfigError(item, f"{shown(item.value)} is read as one path. To hide several, write a list: [a.key, b.key]")
+def _several_paths_in_one(item: ScalarNode) -> ConfigError:
+    return ConfigError(item, f"{shown(item.value)} is read as one path. To name several, write a list: [a.key, b.key]")
 
 
 def _roles(node: Node, notes: list[ConfigError]) -> dict[str, Role]:
@@ -95,7 +103,9 @@ def _roles(node: Node, notes: list[ConfigError]) -> dict[str, Role]:
         found: dict[str, Any] = {}
         for name, setting in fields(value, f"the role `{key.value}`", _ROLE_KEYS).items():
             if name == "permissions":
-                found[name] = read_entries(setting, notes)
+                found |= read_permissions(setting, notes, in_role=True)
+            elif name == "draft":
+                found[name] = document.boolean(setting, name)
             elif name == "extends":
                 found[name], parents[key.value] = document.text(setting, name), setting
             else:
@@ -132,7 +142,7 @@ def _unknown(key: Node, value: Node) -> ConfigError:
     """A warning about a key that is no setting. Raises if it looks like a misspelt setting or a misplaced entry."""
     name = key.value
     guess = nearest(name, [*_READERS, "permissions", "roles", "version"], cutoff=0.75)
-    is_label = guess in (*_SCOPE_KEYS, "roles") and isinstance(value, ScalarNode) and name.lower() != guess
+    is_label = guess in (*_SCOPE_KEYS, "roles", "public") and isinstance(value, ScalarNode) and name.lower() != guess
     if guess and not is_label:  # `readme: text` is no misspelt `read`
         raise ConfigError(key, f"there is no setting {shown(name)}. Did you mean `{guess}`?")
     inner = [inner_key.value for inner_key, _ in value.value] if isinstance(value, MappingNode) else []
@@ -179,7 +189,7 @@ def _paths(node: Node, name: str) -> tuple[str, ...]:
         raise document.wrong(node, name, "a list of paths, such as [.] for the project")
     paths = () if switch is False else document.texts(node, name)
     for path in paths:
-        if problem := path_problem(path):
+        if (name, path) != ("read", DEFAULT_READ) and (problem := path_problem(path)):
             raise ConfigError(node, problem)
     return paths
 
@@ -263,6 +273,7 @@ _READERS: dict[str, Callable[[Node, str], object]] = {
     "write": _paths,
     "network": _network,
     "secrets": document.texts,
+    "public": document.texts,
     "pass_env": _variable_names,
     "sandbox": _sandbox,
     "browser": _browser_sites,

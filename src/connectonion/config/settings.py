@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 TrustLevel = Literal["open", "careful", "strict"]
 SHIPPED_ROLES = ("reader", "coder", "operator")
+DEFAULT_READ = "$default"  # in the top-level `read`: all that each caller could read if that key were left out
 Network = bool | tuple[str, ...]  # none, the host's own, or these: `host` or `*.domain`, each with an optional port
 
 
@@ -37,6 +38,10 @@ class Limits:
     sandbox_processes: int = 1024
     sandbox_memory_bytes: int = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
     sandbox_tmp_bytes: int = 4 << 30
+    sandbox_idle_seconds: float = 3600
+    draft_bytes: int = 20 << 30
+    draft_checkpoints: int = 200
+    disk_free_bytes: int = 256 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +80,8 @@ class Role:
     write: tuple[str, ...] | None = None
     network: Network | None = None
     extends: str | None = None
+    draft: bool | None = None  # its callers write their own copies of the project
+    denied_writes: tuple[str, ...] = ()  # the paths of Claude Code's `Edit(...)` and `Write(...)` deny rules
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +106,8 @@ class Settings:
     network: Network | None = None
     roles: Mapping[str, Role] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()
+    public: tuple[str, ...] = ()  # not secret, whatever their names
+    denied_writes: tuple[str, ...] = ()  # as in a role, but they bind every caller
     denied_reads: tuple[str, ...] = ()  # the paths of Claude Code's `Read(...)` deny rules, which are secrets too
     pass_env: tuple[str, ...] = ()
     sandbox: Literal["auto", "required", "off"] = "auto"

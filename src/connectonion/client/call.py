@@ -40,9 +40,6 @@ class Driver(Protocol):
     def run(self, step: Callable[[], T], *, at_once: bool = True) -> T:
         """Take the step, and send what it queued: at once, or together with what follows shortly."""
 
-    def read_for(self, channel: ClientChannel) -> None:
-        """Do the reading on this thread for a moment, if that is likely to finish the call sooner."""
-
     def retire(self) -> None:
         """The connection may be dead, so close it unless something else is using it."""
 
@@ -62,7 +59,6 @@ class CallHandle:
     ) -> None:
         self._transport, self._request, self._stdin, self._is_streamed = transport, request, stdin, streamed
         self._driver: Driver | None = None
-        self._caller_blocks = False
         self.channel: ClientChannel  # made by `start`
 
     @property
@@ -72,7 +68,6 @@ class CallHandle:
 
     def events(self) -> Generator[Event, None, None]:
         """Each `Chunk` of output if the call is streamed, and last the result."""
-        self._caller_blocks = self._stdin is None
         with closing(events_of([self])) as events:
             for _, event in events:
                 yield event
@@ -83,7 +78,6 @@ class CallHandle:
                 yield event
 
     def wait(self) -> ExecResult:
-        self._caller_blocks = self._stdin is None
         *_, (_, result) = events_of([self])
         assert isinstance(result, ExecResult)
         return result
@@ -112,7 +106,6 @@ class CallHandle:
     def start(self, deliver: Callable[[Event], None], loop: "AbstractEventLoop | None") -> None:
         """Open the channel, whose timeout counts from here. `loop` is the one that an async stdin belongs to."""
         self.channel = ClientChannel(self._request, deliver, streamed=self._is_streamed)
-        self.channel.caller_blocks = self._caller_blocks
         pieces = None
         if self._stdin is not None:
             from connectonion.client.stdin import pieces_of
@@ -123,9 +116,7 @@ class CallHandle:
             self.channel.on_finish.append(self._has_room.set)
         try:
             self._driver = self._transport.open(self.channel)
-            if self._caller_blocks:
-                self._driver.read_for(self.channel)
-            elif pieces is not None:
+            if pieces is not None:
                 threading.Thread(target=self._feed, args=(pieces,), name="co-stdin", daemon=True).start()
         except ConnectError as failure:
             self.channel.lose(failure)

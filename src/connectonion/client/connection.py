@@ -5,7 +5,6 @@ is sent at most once: a connection that ends fails the calls that it had, and th
 """
 
 import os
-import select
 import selectors
 import threading
 import time
@@ -18,7 +17,6 @@ from connectonion.client.discovery import STEP_SECONDS, Destination, Route
 from connectonion.core.errors import ConnectError, ProtocolError
 from connectonion.net.dial import describe
 from connectonion.protocol.channel import ClientChannel
-from connectonion.protocol.client_end import ClientConnection
 from connectonion.protocol.connection import MISSED_KEEPALIVES, Resume
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.messages import Connected, Error, Interrupt, Prompt, Reply, TurnEvent
@@ -27,7 +25,6 @@ T = TypeVar("T")
 
 _DEFAULT_KEEPALIVE = 30  # for a host that does not say
 _CREDENTIALS_SECONDS = 60  # the host may have to ask a payment provider
-_CALLER_READ_SECONDS = 0.02
 _DIAL_GRACE_SECONDS = 0.5
 
 
@@ -59,8 +56,6 @@ class SocketDriver:
         self.closed_by_caller = False
         self._lock = threading.RLock()
         self._waiting: list[ClientChannel] = []  # for the route
-        self._reading = threading.Lock()  # held by whichever thread is reading the socket
-        self._caller_reads = False  # a waiting caller reads the socket, so the connection's thread does not watch it
         self._has_work = False  # there is something to send that only the connection's thread will
         self._watched = 0
         self._read_at = 0.0  # as `heard_at`, by the monotonic clock
@@ -83,29 +78,10 @@ class SocketDriver:
             if self.failure:
                 return False
             if self.route:
-                self.run(partial(self._open, self.route.connection, channel))
+                self.run(partial(self.route.connection.open, channel))
             else:
                 self._waiting.append(channel)
             return True
-
-    def read_for(self, channel: ClientChannel) -> None:
-        """Read on the caller's thread for a moment, if this is the only call. A quick one then wakes no thread."""
-        if not (self._caller_reads and self.route):
-            return
-        poller, deadline = select.poll(), time.monotonic() + _CALLER_READ_SECONDS
-        try:
-            with self._reading:
-                if not self.failure:
-                    poller.register(self.route.socket, select.POLLIN)
-                while not channel.has_delivered and (left := deadline - time.monotonic()) > 0:
-                    if poller.poll(left * 1000):
-                        self._read(self.route)
-        finally:
-            with self._lock:
-                self._caller_reads = False
-                if self.route.connection.has_output or self.route.socket.backlogged:  # a PONG, perhaps
-                    self._has_work |= self._flush()
-                self._watch()
 
     def send(self, message: Prompt | Reply | Interrupt) -> None:
         if self.route:
@@ -114,9 +90,6 @@ class SocketDriver:
     def run(self, step: Callable[[], T], *, at_once: bool = True) -> T:
         with self._lock:
             try:
-                # Give the reading back to the connection's thread, in case Ctrl-C kept the caller from `read_for`.
-                if self._caller_reads and not self._reading.locked():
-                    self._caller_reads = False
                 result = step()
                 self._has_work |= not at_once or self._flush()
                 self._watch()
@@ -142,20 +115,11 @@ class SocketDriver:
             self.route.socket.close(goodbye=False)
         self._selector.close()
 
-    def _open(self, connection: ClientConnection, channel: ClientChannel) -> None:
-        if channel.caller_blocks and connection.state == "OPEN" and not connection.channels and not self.listener:
-            self._caller_reads = True
-            self._watch()  # before the request leaves, or a quick answer would wake the connection's thread
-        connection.open(channel)
-
     def _watch(self) -> None:
         """Set what the connection's thread waits for. Watching for room to write is also what wakes it."""
-        events = (0 if self._caller_reads else selectors.EVENT_READ) | (selectors.EVENT_WRITE if self._has_work else 0)
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if self._has_work else 0)
         if self.route and events != self._watched and not self._has_stopped:
-            if self._watched:
-                self._selector.unregister(self.route.socket.fileno())
-            if events:
-                self._selector.register(self.route.socket.fileno(), events)
+            (self._selector.modify if self._watched else self._selector.register)(self.route.socket.fileno(), events)
             self._watched = events
 
     def _flush(self) -> bool:
@@ -185,7 +149,7 @@ class SocketDriver:
         except Exception as error:
             self._end(_lost(error, route.connection.last_error if route else None))
         finally:
-            with self._reading, self._lock:
+            with self._lock:
                 self._has_stopped = True
                 self._selector.close()
                 if route:
@@ -211,32 +175,23 @@ class SocketDriver:
                 max_silence = MISSED_KEEPALIVES * (connected.keepalive or _DEFAULT_KEEPALIVE)
             if ready := self._selector.select(self._read_at + max_silence - time.monotonic()):
                 if ready[0][1] & selectors.EVENT_READ:
-                    with self._reading:
-                        self._read(route)
+                    self._read(route)
             elif time.monotonic() >= self._read_at + max_silence:
                 raise ConnectionError(f"the host was silent for {max_silence:g} s")
 
     def _read(self, route: Route) -> None:
-        """Take in what has arrived. Any failure ends the connection, since a message may be half taken."""
+        """Take in what has arrived. Any exception ends the connection, since a message may be half taken."""
         self._read_at, self.heard_at = time.monotonic(), time.time()
-        try:
+        with self._lock:
+            route.socket.read()
+        while (message := route.socket.next_message()) is not None:
             with self._lock:
-                route.socket.read()
-            while (message := route.socket.next_message()) is not None:
-                with self._lock:
-                    events = [] if self.failure else route.connection.receive(message)
-                for event in events:
-                    if self.listener:
-                        self.listener.receive(event)
-                    if isinstance(event, Connected):
-                        self.handshake_ended.set()
-        except ConnectError as failure:
-            self._end(failure)
-        except (OSError, ProtocolError) as error:
-            self._end(_lost(error, route.connection.last_error))
-        except BaseException:
-            self._end(ConnectError("the connection was lost: its reader was interrupted"))
-            raise
+                events = [] if self.failure else route.connection.receive(message)
+            for event in events:
+                if self.listener:
+                    self.listener.receive(event)
+                if isinstance(event, Connected):
+                    self.handshake_ended.set()
 
     def _end(self, failure: ConnectError) -> None:
         with self._lock:

@@ -96,7 +96,6 @@ class ClientChannel:
         self.failure: ConnectError | None = None  # set if it finished because the connection ended
         self.offset: int | None = None  # how far into a job's output it has got, once the host has said where it is
         self.is_at_end = False
-        self.caller_blocks = False  # its caller will call its driver's `read_for` as soon as it is open
         self.on_room: Callable[[], None] | None = None  # called when queued stdin has left
         self.on_finish: list[Callable[[], object]] = []
         self._deliver, self._is_streamed = deliver, streamed
@@ -187,11 +186,6 @@ class ClientChannel:
     @property
     def was_sent(self) -> bool:
         return self._send is not None
-
-    @property
-    def has_delivered(self) -> bool:
-        """Whether it has delivered anything yet."""
-        return self.is_finished or self._unacknowledged > 0
 
     def write(self, data: bytes) -> None:
         """Queue stdin, so that many small pieces leave as one. Empty data is the end of file."""

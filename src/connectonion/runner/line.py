@@ -13,7 +13,7 @@ from connectonion.config.settings import Settings
 from connectonion.core.calls import Call
 from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, CLOSED_PIPE, INTERRUPTED, NOT_FOUND, CallError
-from connectonion.core.output import Input, Output, write_paced
+from connectonion.core.output import Input, Output
 from connectonion.gate.permit import Launch, LinePermit, Refusal
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
@@ -64,18 +64,14 @@ class LineRun:
         self._fds: set[int] = set()
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
         self._stderr: pipes.OutputPipe | None = None
-        self._own_stderr = b""  # of a line that needed no pipes
         self.refusal: str | None = None  # why `co browser` refused, if that was in the last step to run
 
     @property
     def stderr_tail(self) -> bytes:
-        return self._stderr.tail if self._stderr else self._own_stderr[-pipes.TAIL_BYTES :]
+        return self._stderr.tail if self._stderr else b""
 
     async def run(self, stdin: Input | None) -> int:
         """The line's exit code. Raises CallError, or OSError if the host is out of descriptors."""
-        launch, *others = self._permit.launches
-        if launch.kind == "co" and not (others or launch.redirects or stdin or self._terminal):
-            return await self._run_in_host(launch)
         try:
             async with self._tasks:
                 streams = (
@@ -97,14 +93,6 @@ class LineRun:
             self._close([*self._fds])
             if self._terminal:
                 self._terminal.close()
-
-    async def _run_in_host(self, launch: Launch) -> int:
-        """Run a line that is one `co` command. It starts no process, so it needs no pipes."""
-        result = await self._own_cli(launch, self._permit, self._cwd, _no_stdin)
-        self.refusal, self._own_stderr = result.refusal, result.stderr
-        await write_paced(self._output, IMAGE if result.image else STDOUT, result.stdout)
-        await write_paced(self._output, STDERR, result.stderr)
-        return result.code
 
     async def _run_steps(self, fds: list[int]) -> int:
         code = 0
@@ -326,7 +314,3 @@ class LineRun:
         await self._processes.end([os.fstat(pipe.source).st_ino for pipe in self._pipes.values()])
         with suppress(CallError):
             self._drain()
-
-
-async def _no_stdin() -> bytes:
-    return b""

@@ -34,8 +34,8 @@ def generate() -> Keys:
     return recover(Mnemonic("english").generate(128))
 
 
-def recover(phrase: str, *, legacy: bool = False) -> Keys:
-    """The identity behind a BIP-39 phrase. Upstream 1.3 derived another from the same words: `legacy=True`."""
+def recover(phrase: str) -> Keys:
+    """The identity behind a BIP-39 phrase."""
     import hmac
 
     from mnemonic import Mnemonic
@@ -43,11 +43,9 @@ def recover(phrase: str, *, legacy: bool = False) -> Keys:
     phrase = " ".join(phrase.lower().split())
     if not Mnemonic("english").check(phrase):
         raise UsageError("that is not a valid recovery phrase: check its words and their order")
-    node = Mnemonic.to_seed(phrase)
-    if not legacy:
-        node = hmac.digest(b"ed25519 seed", node, "sha512")
-        for index in _SLIP10_PATH:
-            node = hmac.digest(node[32:], b"\0" + node[:32] + (index | 1 << 31).to_bytes(4), "sha512")
+    node = hmac.digest(b"ed25519 seed", Mnemonic.to_seed(phrase), "sha512")
+    for index in _SLIP10_PATH:
+        node = hmac.digest(node[32:], b"\0" + node[:32] + (index | 1 << 31).to_bytes(4), "sha512")
     return {**from_seed(node[:32]), "seed_phrase": phrase}
 
 

@@ -25,10 +25,9 @@ def test_addresses():
         assert (keys["address"], keys["short_address"]) == (expected["address"], expected["short_address"])
 
 
-def test_one_phrase_gives_each_versions_address():
+def test_a_phrase_gives_upstreams_address():
     recovery = VECTORS["recovery"]
     assert address.recover(recovery["phrase"])["address"] == recovery["1.9.2"]["address"]
-    assert address.recover(recovery["phrase"], legacy=True)["address"] == recovery["1.3.0"]["address"]
 
 
 @pytest.mark.parametrize("case", VECTORS["canonical_json"])

@@ -42,9 +42,7 @@ def test_the_relay_survives(start_relay, wires):
     bystander = wires.plain_host(relay)
     for _ in range(60 * SCALE):
         with Wires() as round_:
-            host = rng.choice([round_.own_host, round_.plain_host, lambda r: round_.plain_host(r, conn_id=False)])(
-                relay
-            )
+            host = rng.choice([round_.own_host, round_.plain_host])(relay)
             sockets = [
                 host,
                 round_.client(relay, host.address, session_id=rng.choice(VALUES)),

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.hosts import wait_for
-from support.relays import new_keys
+from support.relays import new_keys, plain_announce
 
 
 def test_an_absent_host_is_reported_under_both_names(relay, wires):
@@ -52,26 +52,18 @@ def test_clients_that_share_a_session_id_get_only_their_own_frames(relay, wires)
     assert [client.frame() for client in clients] == [{"type": "OWN", "conn_id": conn_id} for conn_id in ids]
 
 
-def test_without_conn_id_a_session_has_one_socket_at_a_time(relay, wires):
-    host = wires.plain_host(relay, conn_id=False)
-    first = wires.client(relay, host.address, session_id="talk")
-    assert "conn_id" not in host.frame()
-    assert "in use" in wires.client(relay, host.address, session_id="talk", who="intruder").refusal()
-    second = wires.client(relay, host.address, session_id="talk", who="returning")
-    first.close()
-    assert host.frame() == {"type": "close", "session_id": "talk"}
-    assert host.frame()["who"] == "returning"
-    host.send({"type": "CONNECTED", "session_id": "talk"})
-    assert second.frame()["type"] == "CONNECTED"
+def test_a_host_that_tells_clients_apart_only_by_their_own_session_id_is_refused(relay, wires):
+    frame = plain_announce(new_keys(), relay.url, relay_features=[])
+    assert "upstream 1.9 or later" in wires.announce(relay, frame).refusal()
 
 
 @pytest.mark.parametrize(
     ("message", "refusal"),
-    [({"type": "EXEC", "pad": "x" * (1 << 20)}, "limit: a message"), (b"\0binary", "only JSON"), ("{", "Invalid JSON")],
-    ids=["over 1 MiB", "binary", "not JSON"],
+    [(b"\0binary", "only JSON"), ("{", "Invalid JSON")],
+    ids=["binary", "not JSON"],
 )
-def test_what_would_break_an_old_hosts_link_never_reaches_it(relay, wires, message, refusal):
-    host = wires.plain_host(relay, conn_id=False)
+def test_what_would_break_a_plain_hosts_link_never_reaches_it(relay, wires, message, refusal):
+    host = wires.plain_host(relay)
     client = wires.client(relay, host.address)
     host.frame()
     client.send(message)

@@ -160,10 +160,10 @@ class Wire:
         self._stack.close()
 
 
-def plain_announce(keys, relay_url, *, conn_id=True, **fields):
-    """An ANNOUNCE as upstream makes it: 1.9 with conn_id, 1.3 without."""
+def plain_announce(keys, relay_url, **fields):
+    """An ANNOUNCE as upstream makes it."""
     frame = {"type": "ANNOUNCE", "address": keys["address"], "timestamp": int(time.time()), "summary": "test"}
-    frame |= {"endpoints": [], "relay": relay_url} | ({"relay_features": ["conn_id"]} if conn_id else {})
+    frame |= {"endpoints": [], "relay": relay_url, "relay_features": ["conn_id"]}
     return sign_announce(keys, frame | fields)
 
 

@@ -125,8 +125,7 @@ class Loop:
 
     async def _call(self, call: ToolCall, cut_short: str | None) -> ToolResult:
         call = call._replace(name=self._tool_names.get(call.name, call.name))
-        # One value as both ids, because upstream's old client pairs by `id` and its new one by `tool_id`.
-        about = {"id": call.id, "tool_id": call.id, "name": call.name[:200], "args": _preview(call.args or {})}
+        about = {"tool_id": call.id, "name": call.name[:200], "args": _preview(call.args or {})}
         started = time.monotonic()
         self._report("tool_call", **about)
         if cut_short:

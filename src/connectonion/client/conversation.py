@@ -99,7 +99,7 @@ class ConversationState:
             self._show(event)
 
     def _show(self, event: Frame) -> None:
-        kind, tool_id = event["type"], event.get("tool_id") or event.get("id")
+        kind, tool_id = event["type"], event.get("tool_id")
         if kind == "tool_call":
             call = {"type": kind, "id": tool_id, "name": event.get("name"), "args": event.get("args")}
             self.ui.append({**call, "status": "running"})

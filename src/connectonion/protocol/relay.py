@@ -18,13 +18,13 @@ from connectonion.protocol import frames, signing
 from connectonion.protocol.frames import Frame, Message
 
 # The features that an ANNOUNCE can offer.
-CONN_ID = "conn_id"  # upstream 1.9's: the relay stamps an id of its own on each caller's frames
+CONN_ID = "conn_id"  # upstream's: the relay stamps an id of its own on each caller's frames
 PACKETS = "packets/1"
 
 OPEN, TEXT, BINARY, CREDIT, CLOSE = range(5)
 WINDOW = 2 << 20  # what each side may send on one stream before it waits for CREDIT
 
-# The most that upstream 1.3 accepts in a frame, and so the most that an unknown relay can be trusted to carry.
+# The most that a peer of unknown make can be trusted to take in one frame.
 PLAIN_MESSAGE_BYTES = 1 << 20
 
 _HEAD = struct.Struct("!BQ")

@@ -13,7 +13,6 @@ from connectonion.protocol.frames import Frame, Message
 from connectonion.protocol.relay import (
     CONN_ID,
     PACKETS,
-    PLAIN_MESSAGE_BYTES,
     Announcement,
     Challenge,
     RelayRefusal,
@@ -27,8 +26,6 @@ from connectonion.relay.state import HostRoute, RelayState
 PING_SECONDS = 20
 DEAD_SECONDS = 70
 _RELAYS_OWN = ("close", "ERROR", "ANNOUNCE_OK")  # never passed on from a client, as a plain host would obey them
-_REUSE_SECONDS = 0.2  # a plain host can lose a CONNECT that comes right behind the close of the same session
-_CLAIM_TRIES = 10
 _MAX_ID_LENGTH = 200
 
 
@@ -120,6 +117,8 @@ class HostLink:
     def _check_unchallenged(self, announcement: Announcement) -> None:
         """A new link needs an ANNOUNCE that is not a replay. A link that is registered already may repeat one."""
         state = self._state
+        if CONN_ID not in announcement.features:  # without it, a client could pass for another by its session_id
+            raise DropError("bad_announce", f"this relay needs a host that offers {CONN_ID}: upstream 1.9 or later")
         check_relay_named(announcement, state.names | self._local_names)
         holder = state.hosts.get(announcement.address)
         overtaken = holder is not None and holder.timestamp > announcement.timestamp
@@ -134,7 +133,7 @@ class HostLink:
         if self.challenged:
             self._streams = Multiplexer(socket.send, socket.writable)
         else:
-            self._streams = PlainMultiplexer(socket, state, conn_id=CONN_ID in announcement.features)
+            self._streams = PlainMultiplexer(socket, state)
         self._address, self._since = announcement.address, time.monotonic()
         state.add(self._address, self)
         state.unauthenticated.leave(socket)
@@ -160,93 +159,56 @@ class HostLink:
 class PlainMultiplexer:
     """The streams to a host that speaks only upstream's protocol: JSON frames, each stamped with whose it is."""
 
-    def __init__(self, socket: WebSocket, state: RelayState, *, conn_id: bool) -> None:
-        self.socket = socket
-        self.metrics = state.metrics
-        self.key = "conn_id" if conn_id else "session_id"  # the field by which the host tells its callers apart
-        self.message_bytes = state.limits.message_bytes if conn_id else PLAIN_MESSAGE_BYTES
-        self.streams: set[_StampedStream] = set()
-        self.by_key: dict[str, _StampedStream] = {}
+    def __init__(self, socket: WebSocket, state: RelayState) -> None:
+        self.socket, self.state = socket, state
+        self.streams: dict[str, _StampedStream] = {}  # by conn_id
 
     def open(self, host: str) -> Stream:
-        return _StampedStream(self, host)
+        conn_id = uuid.uuid4().hex
+        self.streams[conn_id] = _StampedStream(self, host, conn_id)
+        return self.streams[conn_id]
 
     def receive(self, frame: Frame, text: str) -> None:
-        key = frame.get(self.key)
-        if isinstance(key, str):
-            stream = self.by_key.get(key)
-        else:
-            session = frame.get("session_id")
-            sharing = [stream for stream in self.streams if stream.stamp and stream.stamp["session_id"] == session]
-            stream = sharing[0] if len(sharing) == 1 else None  # a client may pick another's session_id
-        if stream:
+        if isinstance(conn_id := frame.get(CONN_ID), str) and (stream := self.streams.get(conn_id)):
             stream.deliver(text)
 
     def lost(self) -> None:
-        streams, self.streams, self.by_key = self.streams, set(), {}
-        for stream in streams:
+        streams, self.streams = self.streams, {}
+        for stream in streams.values():
             stream.abort(offline(stream.host))
 
 
 class _StampedStream(Stream):
-    """One client's stream to a plain host, whose frames the relay stamps with the client's id.
+    """One client's stream to a plain host. Each frame gets the relay's id for the client, and its first session_id."""
 
-    It sends nothing while another stream has that id, since the host would take it for that authenticated client.
-    """
-
-    def __init__(self, link: PlainMultiplexer, host: str) -> None:
-        super().__init__(link.socket.writable, window=0)
-        self._link = link
-        self.host = host
-        self.stamp: dict[str, str] = {}
-        link.streams.add(self)
-
-    def send(self, message: Message) -> None:
-        super().send(message)
-        if self.stamp:
-            return
-        try:
-            wanted = frames.parse(message).get("session_id")
-        except ProtocolError as error:
-            self._drop("bad_frame", str(error))
-            return
-        if not isinstance(wanted, str) or not 0 < len(wanted) <= _MAX_ID_LENGTH:
-            wanted = str(uuid.uuid4())
-        self.stamp = {self._link.key: uuid.uuid4().hex, "session_id": wanted}
-        self._claim(_CLAIM_TRIES)
-
-    def _claim(self, tries: int) -> None:
-        if self.closing:
-            self.abort()
-        elif self._link.by_key.setdefault(self.stamp[self._link.key], self) is self:
-            self.add_credit(math.inf)
-        elif tries:  # most likely the same client, whose last socket is just closing
-            self._loop.call_later(_REUSE_SECONDS, self._claim, tries - 1)
-        else:
-            self._drop("session_in_use", "that session_id is in use on another connection")
+    def __init__(self, link: PlainMultiplexer, host: str, conn_id: str) -> None:
+        super().__init__(link.socket.writable, math.inf)
+        self._link, self.host, self._conn_id = link, host, conn_id
+        self._stamp: dict[str, str] = {}
 
     def _transmit(self, message: Message) -> None:
         try:
             if isinstance(message, bytes):
                 raise ProtocolError("this host takes only JSON frames")
             frame = frames.parse(message)
-            frame.pop("conn_id", None)
-            text = frames.to_text(frame | self.stamp)
+            self._stamp = self._stamp or {CONN_ID: self._conn_id, "session_id": _session_id(frame)}
+            text = frames.to_text(frame | self._stamp)
         except (ProtocolError, RecursionError) as error:
             self._drop("bad_frame", str(error))
             return
-        if len(text) > self._link.message_bytes:
-            self._drop("too_large", too_large(len(text), self._link.message_bytes))
+        if len(text) > (limit := self._link.state.limits.message_bytes):
+            self._drop("too_large", too_large(len(text), limit))
         elif frame["type"] not in _RELAYS_OWN:
             self._link.socket.send(text)
 
     def _drop(self, reason: str, message: str) -> None:
-        self.abort(self._link.metrics.refusal(reason, message))
+        self.abort(self._link.state.metrics.refusal(reason, message))
 
     def _hang_up(self, refusal: RelayRefusal | None) -> None:
-        link = self._link
-        link.streams.discard(self)
-        key = self.stamp.get(link.key, "")
-        if link.by_key.get(key) is self:
-            link.socket.send(frames.to_text({"type": "close", **self.stamp}))
-            self._loop.call_later(_REUSE_SECONDS, link.by_key.pop, key)
+        if self._link.streams.pop(self._conn_id, None) and self._stamp:
+            self._link.socket.send(frames.to_text({"type": "close", **self._stamp}))
+
+
+def _session_id(first: Frame) -> str:
+    wanted = first.get("session_id")
+    return wanted if isinstance(wanted, str) and 0 < len(wanted) <= _MAX_ID_LENGTH else str(uuid.uuid4())

@@ -18,7 +18,7 @@ _CODES = {
     **dict.fromkeys(("too_many_clients", "too_many_hosts"), "LIMIT"),
     **dict.fromkeys(("dead_host", "host_offline", "nats_gap", "node_lost", "replaced"), "HOST_OFFLINE"),
     **dict.fromkeys(("bad_announce", "origin", "replayed_announce", "wrong_relay"), "UNAUTHORIZED"),
-    **dict.fromkeys(("bad_frame", "session_in_use"), "BAD_FRAME"),
+    "bad_frame": "BAD_FRAME",
     "not_allowed": "NOT_TRUSTED",
 }
 

@@ -18,29 +18,27 @@ ADD = ("add", {"a": 40, "b": 2})
 
 @pytest.fixture(scope="module")
 def peers(relay, tmp_path_factory):
-    """The hosts, and what is too slow to do a test at a time: upstream's calls, and ours that meet silence."""
+    """The hosts, and what is too slow to do a test at a time: upstream's calls."""
     with ExitStack() as stack:
-        options = ("--relay", relay.url, "--contact", CLIENT_KEYS["address"])
-        theirs = {version: UpstreamHost(version, tmp_path_factory.mktemp("peer"), *options) for version in (NEW, OLD)}
+        theirs = {
+            version: UpstreamHost(version, tmp_path_factory.mktemp("peer"), "--contact", CLIENT_KEYS["address"], *way)
+            for version, way in ((NEW, ("--relay", relay.url)), (OLD, ()))
+        }
         for host in theirs.values():
             stack.callback(host.stop)
         lenient = stack.enter_context(RelayedHost(tmp_path_factory.mktemp("host"), relay.url, allow_unsealed=True))
         default = stack.enter_context(RelayedHost(tmp_path_factory.mktemp("host"), relay.url, relay_only=False))
         for host in (lenient, default):
             assert host.co("trust", "add", CLIENT_KEYS["address"]).returncode == 0
-        for host in (lenient, default, *map(stack.enter_context, theirs.values())):
+        stack.enter_context(theirs[OLD])
+        for host in (lenient, default, stack.enter_context(theirs[NEW])):
             relay.wait_until_listed(host.address)
 
         pool = stack.enter_context(ThreadPoolExecutor(4))
         calls = plan(relay, theirs, lenient, default)
-        # 1.9.2 waits 10 s for 1.3.0 to answer its offer to seal, and our client waits too.
         yield SimpleNamespace(
             theirs=theirs,
             their_calls={version: pool.submit(upstream_calls, version, calls) for version in (NEW, OLD)},
-            old_through_relay={
-                allowed: pool.submit(call, theirs[OLD], *ADD, relay_url=relay.url, allow_unsealed=allowed)
-                for allowed in (False, True)
-            },
         )
 
 
@@ -59,7 +57,6 @@ def plan(relay, theirs, lenient, default):
         "over the relay's limit": (*ours, "blob", {"size": 40_000_000}),
         "absent": (new_keys()["address"], relay.url, *ADD),
         NEW: (theirs[NEW].address, relay.url, *ADD),
-        OLD: (theirs[OLD].address, relay.url, *ADD),
     }
 
 
@@ -90,14 +87,16 @@ def test_our_client_calls_their_host(peers, relay, version, way):
         assert len(remote.call("blob", size=2_000_000).images[0]) > 2_000_000
 
 
-def test_our_client_reaches_an_old_host_through_the_relay_after_the_opt_in(peers):
-    assert peers.old_through_relay[True].result().text == "42"
+def test_a_turn_on_their_host_passes_our_relay(peers, relay):
+    with connect(peers.theirs[NEW].address, keys=CLIENT_KEYS, relay_url=relay.url) as remote:
+        assert remote.input('tool add {"a": 2, "b": 2}').text == "result: 4"
+        assert [item["status"] for item in remote.ui if item["type"] == "tool_call"] == ["done"]
 
 
 def test_our_client_refuses_an_old_host_without_the_opt_in(peers):
-    for result in (call(peers.theirs[OLD], *ADD, url=peers.theirs[OLD].url), peers.old_through_relay[False].result()):
-        assert result.error_kind == "auth"
-        assert "allow_unsealed=True" in result.error
+    result = call(peers.theirs[OLD], *ADD, url=peers.theirs[OLD].url)
+    assert result.error_kind == "auth"
+    assert "allow_unsealed=True" in result.error
 
 
 @both_versions
@@ -131,6 +130,5 @@ def test_their_client_never_gets_a_frame_too_large(their, version):
 
 
 @both_versions
-@pytest.mark.parametrize("host_version", [NEW, OLD])
-def test_their_client_meets_their_host_through_our_relay(their, host_version):
-    assert their[host_version]["text"] == "42"
+def test_their_client_meets_their_host_through_our_relay(their):
+    assert their[NEW]["text"] == "42"

@@ -188,7 +188,7 @@ def test_a_schema_lists_the_choices_in_place():
         ([float("nan"), float("-inf")], "[null, null]"),
         (User(**ADA), '{"full_name": "Ada", "born": "1815-12-10", "level": "low"}'),
         (Span(date(2024, 1, 2)), '{"start": "2024-01-02", "days": 1}'),
-        ([datetime(2024, 1, 2, 3, 4), timedelta(hours=1)], '["2024-01-02 03:04:00", "1:00:00"]'),
+        ([datetime(2024, 1, 2, 3, 4), timedelta(hours=1)], '["2024-01-02T03:04:00", "PT1H"]'),
         ([Decimal("1.10"), Path("a"), Fraction(1, 3), ipaddress.ip_address("::1")], '["1.10", "a", "1/3", "::1"]'),
         (
             [range(2), {"a": 1}.keys(), collections.deque([1]), b"hi", iter([Level.LOW])],

@@ -291,9 +291,10 @@ def answer_in(result: ExecResult) -> Any:
 def list_tools(transport: Transport, timeout: float = 30) -> dict[str, Any]:
     """What this caller may run: `tools` (each with `name`, `description` and `parameters`), `patterns`, and more."""
     listing = answer_in(CallHandle(transport, new_request(LISTING, {}, timeout, kind=LISTING)).wait())
-    if not isinstance(listing, dict) or not all(isinstance(listing.get(key), list) for key in ("tools", "patterns")):
-        raise UserError("the host's list of tools is malformed")
-    return listing
+    match listing:
+        case {"tools": list(), "patterns": list(), "scope": dict(), "version": str()}:
+            return dict(listing)
+    raise UserError("the host's list of tools is malformed. If that host is old, upgrade connectonion-exec there")
 
 
 def refuse_running_loop(method: str) -> None:

@@ -194,8 +194,7 @@ def _permissions(connector: Connector, route: Route, caller: str) -> list[Findin
             return [Finding("trust", "failed", str(error), "The owner must mend .co/host.yaml. No restart is needed.")]
         return [Finding("connection", "failed", str(error), "The host stopped answering. Its log may say why.")]
     counts = f"{len(listing['tools'])} tool(s) and {len(listing['patterns'])} command pattern(s)"
-    version = str(listing.get("version", "0.1.0"))  # the one release that lists its tools and does not say
-    findings = [Finding("trust", "ok", f"{welcome}, with {counts}", version=version)]
+    findings = [Finding("trust", "ok", f"{welcome}, with {counts}", version=str(listing["version"]))]
     if problem := listing.get("sandbox_problem"):
         findings.append(Finding("sandbox", "failed", "its sandboxed entries are refused", f"On the host, {problem}."))
     return findings

@@ -129,7 +129,7 @@ def read_json(path: StrPath, version: int = 1) -> dict[str, Any]:
 def edit_json(path: StrPath, version: int = 1) -> Iterator[dict[str, Any]]:
     """Read, change and replace a stored object under its lock. An exception leaves the file alone."""
     with locked(path):
-        stored = read_json(path, version)
+        stored = read_json(path, version) | {"version": version}
         yield stored
         write_atomic(path, json.dumps(stored, indent=2).encode() + b"\n")
 

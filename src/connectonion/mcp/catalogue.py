@@ -21,6 +21,7 @@ DESCRIPTION_BYTES = 2000  # Claude Code cuts a description at 2 KB
 _LISTING_SECONDS = 5  # some clients give a server only 10 s to start
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 10.0
 _ASKING = "Any other waits until the host's owner approves or rejects it, so prefer these."
+_BACKGROUND = f"For long work: run it as a job, with no default timeout, and return its id for {JOB_OUTPUT}."
 
 Listing = dict[str, Any]
 
@@ -62,7 +63,7 @@ class Catalogue:
         self._connector, self._timeout, self._ask, self._log = connector, timeout, ask, log
         self._is_down = False
         self._offered: list[types.Tool] | None = None  # None until the client has asked
-        self._listing: Listing = {"tools": [tool.listing() for tool in BUILT_IN.values()], "version": "unknown"}
+        self._listing: Listing = {"tools": [{**tool.listing(), "built_in": True} for tool in BUILT_IN.values()]}
         self._tools = self._describe(self._listing)
         with suppress(UserError, KeyError):
             self._adopt(store.read_json(self._saved_path())["listing"])
@@ -116,21 +117,19 @@ class Catalogue:
 
     def _describe(self, listing: Listing) -> list[types.Tool]:
         listed = {tool["name"]: tool for tool in listing["tools"]}
-        has_jobs = "version" in listing  # the first release sent none
         tools = []
         if listed.pop(SHELL_TOOL, None) or self._ask:  # with --ask, an unlisted command can be approved
-            tools.append(self._describe_bash(listing, has_jobs=has_jobs))
-            if has_jobs:
-                tools += [tool for tool in _JOB_TOOLS if tool.name not in listed]
+            tools.append(self._describe_bash(listing))
+            tools += [tool for tool in _JOB_TOOLS if tool.name not in listed]
         for name, tool in listed.items():
-            is_built_in = tool.get("built_in", name in BUILT_IN)
+            is_built_in = tool["built_in"]
             if not (is_built_in and name == "ask_user"):  # nobody would answer
                 hints = _HINTS[_EFFECTS.get(name, "any") if is_built_in else "any"]
                 description, schema = tool["description"], tool["parameters"]
                 tools.append(types.Tool(name=name, description=description, input_schema=schema, annotations=hints))
         return tools
 
-    def _describe_bash(self, listing: Listing, *, has_jobs: bool) -> types.Tool:
+    def _describe_bash(self, listing: Listing) -> types.Tool:
         description = whole = describe_shell(listing, _ASKING if self._ask else "Any other is refused.")
         command = "The line to run."
         if len(whole.encode()) > DESCRIPTION_BYTES:  # a parameter's description is not cut
@@ -144,10 +143,8 @@ class Catalogue:
             "command": {"type": "string", "description": command},
             "stdin": {"type": "string", "description": "Text for the command's standard input."},
             "timeout": {"type": "number", "description": f"Seconds until it is ended; 0 for none. Default: {limit}."},
+            "background": {"type": "boolean", "description": _BACKGROUND},
         }
-        if has_jobs:
-            about = f"For long work: run it as a job, with no default timeout, and return its id for {JOB_OUTPUT}."
-            properties["background"] = {"type": "boolean", "description": about}
         return types.Tool(
             name=SHELL_TOOL,
             description=description,

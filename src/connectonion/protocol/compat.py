@@ -32,7 +32,7 @@ _TOO_LARGE = (
 
 
 def code_of(text: str) -> str | None:
-    """The code of an ERROR that came without one: from upstream, or from our own first release."""
+    """The code for an ERROR of upstream's, which comes without one."""
     return next((code for pattern, code in _CODES.items() if re.search(pattern, text, re.IGNORECASE)), None)
 
 

@@ -1,7 +1,6 @@
 """The caller's side of `~/.co`: names for hosts, their groups and keys, and the default relay.
 
-`remotes.json` has version 2 only while some remote has a key of its own. Release 0.1 refuses that version, where it
-would otherwise call with the user's main key. This module imports little, since a cold `co call` passes here.
+This module imports little, since a cold `co call` passes here.
 """
 
 import os
@@ -193,7 +192,6 @@ def _edit() -> Iterator[dict[str, Any]]:
         before = {remote.key for remote in _remotes_in(stored) if remote.key}
         yield stored
         after = {remote.key for remote in _remotes_in(stored) if remote.key}
-        stored["version"] = _VERSION if after else 1
     for key in before - after:
         _delete_key(key)
 

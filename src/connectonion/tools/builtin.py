@@ -38,8 +38,8 @@ def bash(command: str, description: str = "", cwd: str = ".") -> str:
 def describe_shell(listing: Mapping[str, Any], unlisted: str) -> str:
     """The description of `bash` for a model, from a host's listing. `unlisted` says what happens to other commands.
 
-    The patterns come last, so that the rest survives if a client cuts the text. Any field may be missing, since an
-    older host sends fewer, and one that is down sends none.
+    The patterns come last, so that the rest survives if a client cuts the text. The listing's fields are missing
+    while the host is down.
     """
     system, project = listing.get("system"), listing.get("project")
     lines = ["Run a command line on the host" + (f" ({system}), starting in {project}." if project else ".")]

@@ -1,7 +1,6 @@
 """Turn what an owner's tool returns into JSON. pydantic is imported only for a type that is not handled here."""
 
 import dataclasses
-import datetime
 import enum
 import json
 import math
@@ -23,8 +22,6 @@ def jsonable(value: Any) -> Any:
         return jsonable(value.tolist())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, datetime.datetime | datetime.time | datetime.timedelta):
-        return str(value)  # the form that callers of the first release parse
     if isinstance(value, list | tuple | set | frozenset):
         return [jsonable(item) for item in value]
     from pydantic_core import to_jsonable_python

@@ -48,9 +48,8 @@ def _entries(listing: dict[str, Any]) -> Iterator[str]:
 
 
 def _about(listing: dict[str, Any]) -> Iterator[str]:
-    """The caller's role, expiry and scope, which an older host does not tell."""
-    if not isinstance(scope := listing.get("scope"), dict):
-        return
+    """The caller's role, expiry and scope."""
+    scope = listing["scope"]
     yield f"Role: {listing.get('role')}" + (f", until {listing['expires']}" if listing.get("expires") else "")
     for label, value, unbounded in (
         ("Reads", scope.get("read"), "anything but secrets"),

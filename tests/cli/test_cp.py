@@ -65,7 +65,7 @@ def with_role(host, role):
     return host.connect(keys=keys)
 
 
-def drafts(folder):
+def partial_files(folder):
     return list(folder.glob(".*.part"))
 
 
@@ -139,13 +139,63 @@ def test_a_download_leaves_out_secrets_and_what_is_out_of_bounds(host, cp, there
     os.link(host.project / ".env", real / "hard")
     os.mkfifo(real / "pipe")
     done = cp("-r", f"box:{path}", "got")
-    assert contents(tmp_path / "got") == {"plain": "p", "same": "p", "docs/a.md": "a", "deep": None}
-    assert done.returncode == 0
-    assert sorted(done.err.replace(f"{path}/", "").splitlines()) == [
-        "left out 3 pipes, sockets or broken links: broken, loop, pipe",
+    kept = {name: links[name] for name in ("same", "loop", "broken")}
+    assert contents(tmp_path / "got") == {"plain": "p", "docs/a.md": "a", "deep": None, **kept}
+    *notes, error = done.err.replace(f"{path}/", "").splitlines()
+    assert done.returncode == 1 and "--allow-skipped" in error
+    assert sorted(notes) == [
+        "left out 1 pipe, socket or broken link: pipe",
         "left out 3 secrets: deep/.env, hard, to-env",
         "left out 4 links or paths that are out of bounds: out, private, system, ...",
     ]
+    done = cp("-rL", "--allow-skipped", f"box:{path}", "followed")
+    assert contents(tmp_path / "followed") == {"plain": "p", "same": "p", "docs/a.md": "a", "deep": None}
+    assert done.returncode == 0 and "left out 3 pipes, sockets or broken links" in done.err
+
+
+@pytest.mark.parametrize(("name", "is_whole"), [(".co/keys/k", True), ("a/.env", False), (".git/HEAD", False)])
+def test_only_a_hosts_own_folder_may_be_left_out_unasked(host, there, tmp_path, name, is_whole):
+    path, real = there
+    remote = host.connect()
+    plant(tmp_path / "tree", {"f": "f", name: "x"})
+    result = remote.put(tmp_path / "tree", path)
+    assert (result.ok, (real / "tree/f").read_text(), (real / "tree" / name).exists()) == (is_whole, "f", False)
+    assert name.split("/")[name[0] != "."].encode() in result.stderr
+    assert remote.put(tmp_path / "tree", path, allow_skipped=True).ok
+    if name != ".git/HEAD":
+        plant(real, {name: "x"})
+        assert remote.get(path, tmp_path / "back").ok == is_whole
+        assert remote.get(path, tmp_path / "back", allow_skipped=True).ok
+
+
+def test_a_packages_programs_still_run(host, there, tmp_path):
+    path, real = there
+    script = {"pkg/cli.sh": '#!/bin/sh\ncat "$(dirname "$(realpath "$0")")/data"\n', "pkg/data": "ran"}
+    plant(tmp_path / "node_modules", {**script, ".bin/pkg": Path("../pkg/cli.sh")})
+    (tmp_path / "node_modules/pkg/cli.sh").chmod(0o755)
+    remote = host.connect()
+    assert remote.put(tmp_path / "node_modules", path).ok and remote.get(f"{path}/node_modules", tmp_path / "back").ok
+    for tree in (real / "node_modules", tmp_path / "back"):
+        assert subprocess.check_output(tree / ".bin/pkg") == b"ran"
+    assert remote.put(tmp_path / "node_modules", path, follow_links=True).ok
+    assert contents(real / "node_modules") == {**script, ".bin/pkg": script["pkg/cli.sh"]}
+
+
+def test_a_stream_works_at_the_local_end(host, there, tmp_path):
+    path, real = there
+    plant(real, {"a": "A", "b": "B"})
+    line = f"""
+        {CO} cp box:{path}/a /dev/stdout | cat > got
+        {CO} cp box:{path}/b /dev/stdout >> got
+        mkfifo pipe; cat pipe >> got & {CO} cp box:{path}/a pipe; wait
+        seq 200000 | {CO} cp /dev/stdin box:{path}/piped
+        {CO} cp <(echo group) @web:{path}/substituted
+        {CO} cp 'box:{path}/?' /dev/null || echo refused
+    """
+    done = subprocess.run(["bash", "-ec", line], cwd=tmp_path, env=host.env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, (tmp_path / "got").read_text()) == (0, "refused\n", "ABA"), done.stderr
+    assert (real / "piped").read_text().split() == [str(number) for number in range(1, 200_001)]
+    assert (real / "substituted").read_text() == "group\n"
 
 
 def test_an_upload_leaves_out_secrets_outside_links_and_git(cp, there, tmp_path):
@@ -153,11 +203,11 @@ def test_an_upload_leaves_out_secrets_outside_links_and_git(cp, there, tmp_path)
     plant(tmp_path, {"app/main.py": "m", "app/.env": "TOKEN=3", "app/out": Path("../other"), "other": "o"})
     subprocess.run(["git", "init", "-q", tmp_path / "app"], check=True)
     done = cp("-r", "app", f"box:{path}")
-    assert (done.returncode, contents(real)) == (0, {"app/main.py": "m"})
-    assert done.err.splitlines() == [
+    assert (done.returncode, contents(real)) == (1, {"app/main.py": "m"})
+    assert done.err.splitlines()[:-1] == [
         "left out 1 secret: app/.env",
         "left out 1 link or path that is out of bounds: app/out",
-        f"left out 1 .git or .co that may not be written: {path}/app/.git",
+        f"left out 1 .git that may not be written: {path}/app/.git",
     ]
 
 
@@ -235,7 +285,7 @@ def test_an_own_tool_named_read_gives_no_download(start_host, tmp_path):
 
 
 def test_a_dishonest_host(start_host, tmp_path):
-    script = "from connectonion import Agent, host\nfrom connectonion.tools.transfer import Sender\n"
+    script = "from connectonion import Agent, host\nfrom connectonion.tools.sender import Sender\n"
     script += "Sender.stream = lambda *_, **__: iter([open('stream', 'rb').read()])\n"
     host = start_host(script=script + "host(Agent('box'), port=PORT, bind='127.0.0.1')")
     plant(tmp_path, {"to": None})
@@ -268,7 +318,7 @@ def test_a_full_disk_at_either_end(host, start_host, there, tmp_path):
     ("is_upload", "ending", "code"),
     [(True, signal.SIGINT, 130), (True, signal.SIGKILL, -9), (False, signal.SIGTERM, 143), (False, "cut", 255)],
 )
-def test_an_interrupted_copy_leaves_the_old_file_and_no_draft(host, there, tmp_path, is_upload, ending, code):
+def test_an_interrupted_copy_leaves_the_old_file_and_no_other(host, there, tmp_path, is_upload, ending, code):
     path, real = there
     source, target = (tmp_path, real) if is_upload else (real, tmp_path)
     os.truncate(plant(source, {"f": ""}) / "f", ENDLESS)
@@ -277,13 +327,13 @@ def test_an_interrupted_copy_leaves_the_old_file_and_no_draft(host, there, tmp_p
         words = ["f", f"{host.address}:{path}"] if is_upload else [f"{host.address}:{path}/f", "."]
         with subprocess.Popen([CO, "cp", "--url", proxy.url, *words], cwd=tmp_path, env=host.env) as process:
             try:
-                wait_for(lambda: drafts(target), "the draft")
+                wait_for(lambda: partial_files(target), "the partial file")
                 proxy.cut() if ending == "cut" else process.send_signal(ending)
                 assert process.wait(30) == code
             finally:
                 process.kill()
                 (source / "f").unlink()
-        wait_for(lambda: not drafts(target), "the draft to go")
+        wait_for(lambda: not partial_files(target), "the partial file to go")
     assert contents(target) == {"f": "old"}
 
 
@@ -295,11 +345,11 @@ def test_the_async_twins_and_their_ends(host, there, tmp_path):
 
     async def cancel(copying, folder):
         task = asyncio.create_task(copying)
-        await asyncio.to_thread(wait_for, lambda: drafts(folder), "the draft")
+        await asyncio.to_thread(wait_for, lambda: partial_files(folder), "the partial file")
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
             await task
-        await asyncio.to_thread(wait_for, lambda: not drafts(folder), "the draft to go")
+        await asyncio.to_thread(wait_for, lambda: not partial_files(folder), "the partial file to go")
 
     async def main():
         assert (await remote.put_async(tmp_path / "tree", path)).text == "1 file, 1 byte\n"
@@ -325,6 +375,9 @@ def test_a_group_and_a_list(host, start_host, cp, there, tmp_path, monkeypatch):
     os.truncate(plant(tmp_path, {"big": "", "f": "f"}) / "big", size)
     assert cp("big", "@web:uploads/open").returncode == 0
     assert [(each.project / "uploads/open/big").stat().st_size for each in (host, other)] == [size, size]
+    piped = [CO, "cp", "/dev/stdin", "@web:uploads/open/big"]
+    subprocess.run(piped, input=TREE["big"], env=host.env, check=True)
+    assert {(each.project / "uploads/open/big").read_bytes() for each in (host, other)} == {TREE["big"]}
 
     done = cp("--fail-fast", "--parallel", "1", "f", f"other,box:{path}")
     assert (done.returncode, done.err.splitlines()[1:]) == (126, ["not started, because a host failed: box"])

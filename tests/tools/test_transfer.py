@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from connectonion.access.secrets import Secrets
 from connectonion.core.errors import ConnectOnionError, ProtocolError, UserError
 from connectonion.protocol import files
-from connectonion.protocol.files import END, FileEntry
+from connectonion.protocol.files import END, FileEntry, LinkEntry
+from connectonion.tools.receiver import Receiver
 from connectonion.tools.scoped import AccessError, NoSecrets, OpenScope
-from connectonion.tools.transfer import Receiver, Sender, name_of, writing_below
+from connectonion.tools.sender import Sender, Source
+from connectonion.tools.transfer import name_of, writing_below
 from support.trees import contents, plant
 
 SCALE = int(os.environ.get("FUZZ_SCALE", 1))
@@ -21,18 +24,25 @@ def file(name, data=b"new", mode=0o644):
     return FileEntry(name, False, mode, 0).record() + b"".join(files.content_records([data]))
 
 
+def link(name, text):
+    return LinkEntry(name, text).record()
+
+
 def folder(name, *inside):
     return FileEntry(name, True, 0o755, 0).record() + b"".join(inside) + END
 
 
 def receive(root, target, names, pieces, *, recursive=True, may_be_glob=False):
     scope = writing_below(str(root), str(root / "home"), target)
-    Receiver(scope, target, names, recursive=recursive, may_be_glob=may_be_glob).receive(pieces)
+    links = OpenScope(Secrets(str(root), str(root / "home")))
+    receiver = Receiver(scope, target, names, recursive=recursive, may_be_glob=may_be_glob, link_scope=links)
+    receiver.receive(pieces)
+    return receiver.tally.notes().decode()
 
 
 def sender(root, *paths):
     scope = OpenScope(NoSecrets(str(root), str(root / "home")))
-    return Sender([(scope, path) for path in paths], recursive=True)
+    return Sender([Source(scope, path) for path in paths], recursive=True)
 
 
 def copy(root, *paths):
@@ -99,20 +109,74 @@ def test_the_kernels_files_are_read_to_their_end(tmp_path):
     assert (tmp_path / "version").read_text() == Path("/proc/version").read_text() != ""
 
 
-@pytest.mark.parametrize("change", ["grows", "shrinks", "is rewritten"])
+CHANGES = {  # how the file is opened, what is written, and whether the copy is still of one version
+    "grows": ("ab", b"y", True),
+    "shrinks": ("wb", b"y", False),
+    "is written over": ("r+b", b"y", False),
+    "is rewritten, longer": ("wb", b"y" * (4 * files.BLOCK_BYTES + 1), False),
+    "is written over, past its end": ("r+b", b"y" * (5 * files.BLOCK_BYTES), False),
+    "is written over, and keeps its time": ("r+b", b"y" * (4 * files.BLOCK_BYTES), False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_file_that_changes_while_it_is_read(tmp_path, change):
-    size = 4 * files.BLOCK_BYTES
+    size, (mode, written, is_whole) = 4 * files.BLOCK_BYTES, CHANGES[change]
     plant(tmp_path, {"from/big": b"x" * size, "from/later": "later", "to/big": "old"})
     os.utime(tmp_path / "from/big", (0, 0))
     source = sender(tmp_path, "from/.")
     pieces = source.stream()
     first = [next(pieces), next(pieces)]
-    with open(tmp_path / "from/big", {"grows": "ab", "shrinks": "wb", "is rewritten": "r+b"}[change]) as changing:
-        changing.write(b"y")
+    with open(tmp_path / "from/big", mode) as changing:
+        changing.write(written)
+    if "keeps its time" in change:
+        os.utime(tmp_path / "from/big", (0, 0))
     receive(tmp_path, "to", [""], [*first, *pieces])
-    assert contents(tmp_path / "to") == {"big": "x" * size if change == "grows" else "old", "later": "later"}
+    assert contents(tmp_path / "to") == {"big": "x" * size if is_whole else "old", "later": "later"}
     problem = "cannot read `from/./big`: it changed while it was being read. The rest was copied."
-    assert (source.failed and source.failed.error) == (None if change == "grows" else problem)
+    assert (source.failed and source.failed.error) == (None if is_whole else problem)
+
+
+def test_links_inside_a_tree_arrive_as_links_and_others_as_what_they_lead_to(tmp_path):
+    inside = {".bin/tool": Path("../tool/cli.js"), "a": Path("b/cli.js"), "b": Path("tool"), "self": Path(".")}
+    inside |= {"dangling": Path("not/built/yet"), "detour": Path("tool/../tool/cli.js"), "tool/cli.js": "js"}
+    others = {"absolute": tmp_path / "from/tool/cli.js", "round": Path("../from/tool/cli.js"), "out": Path("../shared")}
+    plant(tmp_path, {"shared/f": "f", "shared/g": Path("f"), "shared/h": Path("../from/a")})
+    plant(tmp_path / "from", inside | others)
+    for _ in range(2):
+        copy(tmp_path, "from/.", "to")
+        followed = {"absolute": "js", "round": "js", "out/f": "f", "out/g": Path("f"), "out/h": "js"}
+        assert contents(tmp_path / "to") == inside | followed
+
+
+def test_a_link_that_became_a_file_overwrites_no_other(tmp_path):
+    plant(tmp_path, {"from/a": "A", "from/b": "B", "from/c": Path("a"), "to/b": Path("a"), "to/c": "C"})
+    copy(tmp_path, "from/.", "to")
+    assert contents(tmp_path / "to") == contents(tmp_path / "from")
+
+
+@pytest.mark.parametrize(
+    ("links", "made", "says"),
+    [
+        ({"x": "/etc/passwd"}, [], "out of bounds: to/x"),
+        ({"x": "../outside"}, [], "out of bounds: to/x"),
+        ({"x": "../to/plain"}, [], "out of bounds: to/x"),
+        ({"x": "way-out/victim"}, [], "out of bounds: to/x"),
+        ({"x": "y/..", "y": "."}, ["y"], "out of bounds: to/x"),
+        ({"x": "missing/../plain"}, [], "out of bounds: to/x"),
+        ({"x": "y", "y": "x"}, [], "out of bounds: to/x, to/y"),
+        ({"x": ".env"}, [], "secret: to/x"),
+        ({"x": "y/.env", "y": "."}, ["y"], "secret: to/x"),
+        ({"x": "y/way-out", "y": "."}, ["y"], "out of bounds: to/x"),
+        ({"folder": "plain"}, [], "a folder has: to/folder"),
+    ],
+)
+def test_a_link_is_judged_in_the_finished_tree(tmp_path, links, made, says):
+    plant(tmp_path, {"outside/victim": "safe"})
+    before = {".env": "TOKEN=1", "plain": "p", "folder/f": "f", "way-out": Path("../outside")}
+    plant(tmp_path / "to", before)
+    assert says in receive(tmp_path, "to", [""], [folder("", *map(link, links, links.values())) + END])
+    assert contents(tmp_path / "to") == before | {name: Path(links[name]) for name in made}
 
 
 def test_depth_has_one_limit_at_both_ends(tmp_path):
@@ -139,6 +203,8 @@ DISHONEST = {
     "no name": (folder("asked", folder("", file("x"))), {}),
     "a NUL": (folder("asked", file("x\0")), {}),
     "one end too many": (folder("asked", END) + file("other"), {}),
+    "a link by itself": (link("asked", "other"), {}),
+    "a link with a path": (folder("asked", link("../other", "x")), {}),
     "a wrong digest": (folder("asked", file("x").replace(b"new", b"bad")), {}),
     "a file on a link": (folder("asked", file("file-link")), {}),
     "a folder on a link": (folder("asked", folder("folder-link", file("victim"))), {}),

@@ -8,19 +8,26 @@ from contextlib import closing
 from itertools import takewhile
 
 from connectonion.access.secrets import Secrets
+from connectonion.client import local_streams
 from connectonion.client.call import CallHandle, Transport, events_of, events_of_async, new_request
 from connectonion.core.errors import CallError, ConnectOnionError, UsageError, UserError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
 from connectonion.core.store import StrPath
 from connectonion.core.text import printable
 from connectonion.protocol.channel import Event
-from connectonion.protocol.files import COPY, DOWNLOAD, UPLOAD
+from connectonion.protocol.files import COPY, DOWNLOAD, UPLOAD, reports_a_loss
 from connectonion.protocol.messages import Request
 from connectonion.tools import transfer
-from connectonion.tools.transfer import Receiver, Sender, Source, Tally
+from connectonion.tools.receiver import Receiver, receive_into
+from connectonion.tools.scoped import OpenScope
+from connectonion.tools.sender import Sender, Source, StreamSource
+from connectonion.tools.transfer import Tally
 
 _NOTES_BYTES = 64 << 10
 _STOP_SECONDS = 3
+_INCOMPLETE = Outcome(
+    "failed", "the copy is not whole, since something was left out. --allow-skipped (allow_skipped=True) accepts that."
+)
 
 
 class Upload:
@@ -37,30 +44,35 @@ class Upload:
         *,
         recursive: bool = True,
         timeout: float | None = None,
+        follow_links: bool = False,
+        allow_skipped: bool = False,
     ) -> None:
         self.problem: ConnectOnionError | None = None
-        self._hosts, self._total = hosts, 0
+        self._hosts, self._allows_skipped = hosts, allow_skipped
+        self._total: int | None = None
         self._calls: dict[CallHandle, tuple[str, Sender]] = {}
         self._results: dict[str, ExecResult] = {}
         paths = [os.fspath(each) for each in local]
         args = {"path": os.fspath(path) or ".", "names": list(map(transfer.name_of, paths)), "recursive": recursive}
         request = new_request(UPLOAD, args, timeout, kind=COPY, stdin=True)
         try:
-            sources = _local_sources(paths, recursive)
+            sources = _local_sources(paths, recursive, readers=len(hosts))
         except ConnectOnionError as error:
             self.problem = error
             self._results = {name: _result(ExecResult(), Outcome("failed", str(error)), Tally()) for name in hosts}
             return
+        self._is_measurable = all(isinstance(source, Source) for source in sources)
         for name, transport in hosts.items():
-            self._add(name, transport, request, Sender(sources, recursive=recursive))
+            self._add(name, transport, request, Sender(sources, recursive=recursive, follow_links=follow_links))
 
     def measure(self) -> None:
         """Walk the sources, so that `progress` knows the total."""
-        self._total = max(next(iter(self._calls.values()))[1].measure())
+        if self._is_measurable:
+            self._total = max(next(iter(self._calls.values()))[1].measure()) * len(self._hosts)
 
     def progress(self) -> tuple[int, int | None]:
         """The bytes sent and the bytes to send, over all hosts. Any thread may ask."""
-        return sum(sender.tally.size for _, sender in self._calls.values()), self._total * len(self._hosts)
+        return sum(sender.tally.size for _, sender in self._calls.values()), self._total
 
     def results(self, parallel: int = 1, *, fail_fast: bool = False) -> Generator[tuple[str, ExecResult], None, None]:
         """Each host's name and result, as it ends. Leaving early ends the copies."""
@@ -91,7 +103,7 @@ class Upload:
     def _finish(self, call: CallHandle, event: Event) -> tuple[str, ExecResult]:
         assert isinstance(event, ExecResult)
         name, sender = self._calls[call]
-        self._results[name] = _result(event, sender.failed if event.ok else None, sender.tally)
+        self._results[name] = _result(event, sender.failed if event.ok else None, sender.tally, self._allows_skipped)
         return name, self._results[name]
 
 
@@ -107,10 +119,14 @@ class Download:
         recursive: bool = True,
         timeout: float | None = None,
         with_total: bool = False,
+        follow_links: bool = False,
+        allow_skipped: bool = False,
     ) -> None:
         self._path, self._local, self._is_recursive = os.fspath(path) or ".", os.fspath(local) or ".", recursive
-        self._tally = Tally()
+        self._tally, self._allows_skipped = Tally(), allow_skipped
         args = {"path": self._path, "recursive": recursive, "total": with_total}
+        if follow_links:
+            args["follow_links"] = True
         self._call = CallHandle(transport, new_request(DOWNLOAD, args, timeout, kind=COPY), streamed=True)
         self._host_result = ExecResult()
         self._notes = b""
@@ -125,20 +141,32 @@ class Download:
         with closing(self._call.events()) as events:
             pieces = self._pieces(events)
             try:
-                scope, names = transfer.writing_below(*_here(), self._local), [transfer.name_of(self._path)]
-                receiver = Receiver(scope, self._local, names, recursive=self._is_recursive, may_be_glob=True)
-                self._tally = receiver.tally
-                receiver.receive(pieces)
+                self._receive(pieces)
                 if any(pieces):
                     raise UserError("the host sent more after the end of its files")
             except ConnectOnionError as error:
                 failure = Outcome("failed", str(error))
         self._host_result.stderr = self._notes
         own_failure = failure if self._host_result.ok else None  # if the host failed too, that is the cause
-        return _result(self._host_result, own_failure, self._tally)
+        return _result(self._host_result, own_failure, self._tally, self._allows_skipped)
+
+    def _receive(self, pieces: Iterator[bytes]) -> None:
+        if local_streams.is_target(self._local):
+            with local_streams.writing(self._local) as output:
+                return receive_into(output, pieces, self._tally)
+        receiver = Receiver(
+            transfer.writing_below(*_here(), self._local),
+            self._local,
+            [transfer.name_of(self._path)],
+            recursive=self._is_recursive,
+            may_be_glob=True,
+            link_scope=OpenScope(Secrets(*_here())),
+        )
+        self._tally = receiver.tally
+        return receiver.receive(pieces)
 
     async def wait_async(self) -> ExecResult:
-        """As `wait`, on a thread, since it writes to disk. Cancelling the task ends the copy and removes its draft."""
+        """As `wait`, on a thread, since it writes to disk. Cancelling the task ends the copy, with no partial file."""
         import asyncio
 
         from connectonion.tools.threads import in_thread
@@ -164,12 +192,15 @@ class Download:
                 self._notes = (self._notes + event.data)[:_NOTES_BYTES]
 
 
-def _local_sources(paths: list[str], recursive: bool) -> Sequence[Source]:
+def _local_sources(paths: list[str], recursive: bool, readers: int) -> Sequence[Source | StreamSource]:
     """Each path with a scope of its own, so that no link is followed out of it. Raises UserError."""
     if twice := [name for name, count in Counter(map(transfer.name_of, paths)).items() if count > 1]:
         raise UsageError(f"two sources are named `{printable(twice[0] or '.')}`, and one would replace the other")
-    secrets, sources = Secrets(*_here()), []
+    secrets, sources = Secrets(*_here()), list[Source | StreamSource]()
     for path in paths:
+        if local_streams.is_source(path):
+            sources.append(StreamSource(local_streams.blocks(path, readers), path))
+            continue
         try:
             mode = os.stat(os.path.expanduser(path) if path.partition("/")[0] == "~" else path).st_mode
         except (OSError, ValueError) as error:
@@ -177,16 +208,18 @@ def _local_sources(paths: list[str], recursive: bool) -> Sequence[Source]:
         if stat.S_ISDIR(mode) and not recursive:
             raise UserError(transfer.needs_recursion(path))
         if not stat.S_ISDIR(mode) and not stat.S_ISREG(mode):
-            raise UserError(f"`{printable(path)}` is a device or a pipe, and not a file")
-        sources.append((transfer.confined(transfer.reading_anywhere(secrets, path), path), path))
+            raise UserError(f"`{printable(path)}` is a device, and not a file")
+        sources.append(Source(transfer.confined(transfer.reading_anywhere(secrets, path), path), path))
     return sources
 
 
-def _result(host_result: ExecResult, own_failure: Outcome | None, tally: Tally) -> ExecResult:
-    """`text` says how much was copied, and `stderr` what was left out."""
-    kind, error = own_failure[:2] if own_failure else (host_result.error_kind, host_result.error)
+def _result(host_result: ExecResult, failure: Outcome | None, tally: Tally, allow_skipped: bool = False) -> ExecResult:
+    """`text` says how much was copied, and `stderr` what was left out. `failure` is this side's own."""
+    kind, error = failure[:2] if failure else (host_result.error_kind, host_result.error)
     text = "" if kind else host_result.text or tally.summary()  # whichever end wrote the files has counted them
-    notes = tally.notes().encode() + host_result.stderr
+    notes = tally.notes() + host_result.stderr
+    if not kind and not allow_skipped and reports_a_loss(notes):
+        kind, error = _INCOMPLETE[:2]
     return ExecResult(
         text, "error" if kind else "success", host_result.duration_ms, error, stderr=notes, error_kind=kind
     )

@@ -47,18 +47,38 @@ class RemoteGroup(Closable):
         calls = self._calls(tool, timeout, tool_args, args)
         return _by_name(calls, [delivery async for delivery in events_of_async(calls, self._parallel)])
 
-    def put(self, local: StrPath, path: StrPath, timeout: float | None = None) -> dict[str, ExecResult]:
+    def put(
+        self,
+        local: StrPath,
+        path: StrPath,
+        timeout: float | None = None,
+        *,
+        allow_skipped: bool = False,
+        follow_links: bool = False,
+    ) -> dict[str, ExecResult]:
         """Copy a file or a folder of any size to every host, and return each one's result by name."""
         from connectonion.client.files import Upload
 
         refuse_running_loop("put")
-        return Upload(self._connectors, [local], path, timeout=timeout).wait(self._parallel)
+        return Upload(
+            self._connectors, [local], path, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
+        ).wait(self._parallel)
 
-    async def put_async(self, local: StrPath, path: StrPath, timeout: float | None = None) -> dict[str, ExecResult]:
+    async def put_async(
+        self,
+        local: StrPath,
+        path: StrPath,
+        timeout: float | None = None,
+        *,
+        allow_skipped: bool = False,
+        follow_links: bool = False,
+    ) -> dict[str, ExecResult]:
         """As `put`. Cancelling the task ends the copies."""
         from connectonion.client.files import Upload
 
-        return await Upload(self._connectors, [local], path, timeout=timeout).wait_async(self._parallel)
+        return await Upload(
+            self._connectors, [local], path, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
+        ).wait_async(self._parallel)
 
     def close(self) -> None:
         """Hang up on every host, which ends the calls in flight. A later call connects again."""

@@ -160,34 +160,87 @@ class RemoteAgent(Closable):
 
         return jobs.listed(self._connector, await jobs.list_call(self._connector).wait_async())
 
-    def put(self, local: StrPath, path: StrPath, timeout: float | None = None) -> ExecResult:
+    def put(
+        self,
+        local: StrPath,
+        path: StrPath,
+        timeout: float | None = None,
+        *,
+        allow_skipped: bool = False,
+        follow_links: bool = False,
+    ) -> ExecResult:
         """Copy a file or a folder to the host, as `co cp -r` does. A failure is an error result.
 
-        The result's `text` says how much was copied, and its `stderr` what was left out, such as secrets.
+        The result's `text` says how much was copied, and its `stderr` what was left out, such as secrets. That
+        is a failure too, unless `allow_skipped` is set. `follow_links` copies what each link leads to, as `-L` does.
         """
         from connectonion.client.files import Upload
 
         refuse_running_loop("put")
-        return Upload({"": self._connector}, [local], path, timeout=timeout).wait()[""]
+        return Upload(
+            {"": self._connector},
+            [local],
+            path,
+            timeout=timeout,
+            allow_skipped=allow_skipped,
+            follow_links=follow_links,
+        ).wait()[""]
 
-    async def put_async(self, local: StrPath, path: StrPath, timeout: float | None = None) -> ExecResult:
+    async def put_async(
+        self,
+        local: StrPath,
+        path: StrPath,
+        timeout: float | None = None,
+        *,
+        allow_skipped: bool = False,
+        follow_links: bool = False,
+    ) -> ExecResult:
         """As `put`. Cancelling the task ends the copy, and leaves no part of a file."""
         from connectonion.client.files import Upload
 
-        return (await Upload({"": self._connector}, [local], path, timeout=timeout).wait_async())[""]
+        return (
+            await Upload(
+                {"": self._connector},
+                [local],
+                path,
+                timeout=timeout,
+                allow_skipped=allow_skipped,
+                follow_links=follow_links,
+            ).wait_async()
+        )[""]
 
-    def get(self, path: StrPath, local: StrPath, timeout: float | None = None) -> ExecResult:
+    def get(
+        self,
+        path: StrPath,
+        local: StrPath,
+        timeout: float | None = None,
+        *,
+        allow_skipped: bool = False,
+        follow_links: bool = False,
+    ) -> ExecResult:
         """As `put`, from the host."""
         from connectonion.client.files import Download
 
         refuse_running_loop("get")
-        return Download(self._connector, path, local, timeout=timeout).wait()
+        return Download(
+            self._connector, path, local, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
+        ).wait()
 
-    async def get_async(self, path: StrPath, local: StrPath, timeout: float | None = None) -> ExecResult:
+    async def get_async(
+        self,
+        path: StrPath,
+        local: StrPath,
+        timeout: float | None = None,
+        *,
+        allow_skipped: bool = False,
+        follow_links: bool = False,
+    ) -> ExecResult:
         """As `put_async`, from the host."""
         from connectonion.client.files import Download
 
-        return await Download(self._connector, path, local, timeout=timeout).wait_async()
+        return await Download(
+            self._connector, path, local, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
+        ).wait_async()
 
     def input(
         self,

@@ -26,12 +26,13 @@ from connectonion.protocol.files import DOWNLOAD, UPLOAD, is_name
 from connectonion.protocol.frames import STDERR, STDOUT
 from connectonion.tools import scoped, transfer
 from connectonion.tools.builtin import BUILT_IN
-from connectonion.tools.scoped import AccessError, Bounds
+from connectonion.tools.receiver import Receiver
+from connectonion.tools.scoped import AccessError, Bounds, OpenScope
+from connectonion.tools.sender import Sender, Source
 from connectonion.tools.threads import in_thread
 from connectonion.tools.tool import ToolRun
-from connectonion.tools.transfer import Receiver, Sender
 
-_ARGUMENTS = {DOWNLOAD: {"path", "recursive", "total"}, UPLOAD: {"path", "recursive", "names"}}
+_ARGUMENTS = {DOWNLOAD: {"path", "recursive", "total", "follow_links"}, UPLOAD: {"path", "recursive", "names"}}
 _PIECES_AHEAD = 2
 _STOP_SECONDS = 2
 
@@ -62,7 +63,7 @@ class CopyKind(Kind[CopyPermit]):
             await (_send(end, execution) if isinstance(end, Sender) else _receive(end, execution))
         except ConnectOnionError as error:
             raise _as_call_error(error) from None
-        await write_paced(execution.output, STDERR, end.tally.notes().encode())
+        await write_paced(execution.output, STDERR, end.tally.notes())
         return end.failed if isinstance(end, Sender) and end.failed else Outcome()
 
 
@@ -89,14 +90,22 @@ class _CopyChecker:
         if isinstance(entry, Refusal):
             return entry
         scoped.readable(scope, self._path)
-        sender = Sender([(scope, self._path)], recursive=self._is_recursive, why_refused=self._path_check)
+        sender = Sender(
+            [Source(scope, self._path)],
+            recursive=self._is_recursive,
+            follow_links=self._call.args.get("follow_links") is True,
+            why_refused=self._path_check,
+        )
         return CopyPermit(entry, sender)
 
     def upload(self) -> CopyPermit | Refusal:
-        scope, names = self._scope, self._call.args["names"]
+        scope, names, link_scope = self._scope, self._call.args["names"], None
         if self._has_login:
+            link_scope = OpenScope(scope.secrets)
             scope = transfer.writing_below(scope.secrets.project, scope.secrets.home, "/")
-        receiver = Receiver(scope, self._path, names, recursive=self._is_recursive, why_refused=self._path_check)
+        receiver = Receiver(
+            scope, self._path, names, recursive=self._is_recursive, why_refused=self._path_check, link_scope=link_scope
+        )
         entries = set()
         for path in map(receiver.path_for, names):
             entry = self._entry_for(path)
@@ -161,7 +170,7 @@ async def _send(sender: Sender, execution: Execution) -> None:
 
 
 async def _receive(receiver: Receiver, execution: Execution) -> None:
-    """Hand stdin to the receiver, on a thread. Ending its stream early is what stops it, and removes its draft."""
+    """Hand stdin to the receiver, on a thread. Ending its stream early stops it, and removes a partial file."""
     loop, room = asyncio.get_running_loop(), asyncio.Semaphore(_PIECES_AHEAD)
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 

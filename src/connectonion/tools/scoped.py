@@ -17,13 +17,13 @@ from connectonion.access.paths import Resolved, within
 from connectonion.access.secrets import SecretError, Secrets
 from connectonion.core.errors import BLOCKED, UserError
 from connectonion.core.text import printable
+from connectonion.tools import replace
+from connectonion.tools.replace import FILE_FLAGS, Place, Stamp
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
 _PASS_THROUGH = _FOLDER | getattr(os, "O_PATH", 0)  # needs no right to list the folder
-_FILE = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY  # a pipe, and some of the kernel's files, would wait for ever
 _DEEPEST = 200  # a walk holds a descriptor for each level
 _ATTEMPTS = 3
-_BUFFER_BYTES = 8192  # given outright, since Python would otherwise ask each file whether it is a terminal
 
 
 class AccessError(UserError):
@@ -101,7 +101,7 @@ def open_descriptor(scope: Bounds, path: str) -> int:
                 fd = scope.secrets.open(resolved.path, "/")
             else:
                 with _parent_of(resolved.path) as (folder, name):
-                    fd = os.open(name, _FILE, dir_fd=folder)
+                    fd = os.open(name, FILE_FLAGS, dir_fd=folder)
         status = os.fstat(fd)
         is_same = resolved.is_own or (resolved.status and os.path.samestat(status, resolved.status))
         if is_same and stat.S_ISREG(status.st_mode):
@@ -116,7 +116,7 @@ class Folder:
 
     def __init__(self, scope: Bounds, fd: int, real: str, path: str, parent: "Folder | None" = None) -> None:
         self.prefix = "" if path in ("", ".") else path.rstrip("/") + "/"  # before a name, as the caller would write it
-        self._scope, self._fd, self._real = scope, fd, real.rstrip("/")
+        self._scope, self._fd, self.real = scope, fd, real.rstrip("/")
         self._depth: int = parent._depth + 1 if parent else 0
         self._secret_inodes: frozenset[int] = parent._secret_inodes if parent else scope.secrets.inodes()
         # A quick test shows most names to be in bounds and not secret. Only the others get the full check.
@@ -157,7 +157,7 @@ class Folder:
 
     def open_folder(self, name: str) -> "Folder":
         """A folder in this one, never through a link."""
-        real, path = f"{self._real}/{name}", self.path_of(name)
+        real, path = f"{self.real}/{name}", self.path_of(name)
         if self._depth >= _DEEPEST:
             raise UserError(f"`{printable(path[:300])}...` is over {_DEEPEST} folders deep. Start further down.")
         if self._is_suspect(name):
@@ -167,12 +167,12 @@ class Folder:
     def open_file(self, name: str) -> tuple[int, os.stat_result]:
         """The descriptor of a regular file in this folder, which the caller closes, and its status."""
         if not self._is_suspect(name):
-            fd = os.open(name, _FILE, dir_fd=self._fd)
+            fd = os.open(name, FILE_FLAGS, dir_fd=self._fd)
             status = os.fstat(fd)
             if status.st_nlink == 1 and stat.S_ISREG(status.st_mode) and status.st_ino not in self._secret_inodes:
                 return fd, status
             os.close(fd)
-        fd = open_descriptor(self._scope, f"{self._real}/{name}")
+        fd = open_descriptor(self._scope, f"{self.real}/{name}")
         return fd, os.fstat(fd)
 
     def make_folder(self, name: str, mode: int) -> "Folder":
@@ -184,17 +184,41 @@ class Folder:
             os.mkdir(name, mode, dir_fd=self._fd)
         return self.open_folder(name)
 
-    def replace_file(self, name: str, mode: int) -> AbstractContextManager[BinaryIO]:
+    def replace_file(self, name: str, stamp: Stamp) -> AbstractContextManager[BinaryIO]:
         """As `replace_file`, for a name in this folder. Saves resolving the whole path where it can."""
         old = _status(self._fd, name)
         if not self._is_plainly_writable(name, old):
-            return replace_file(self._scope, self.path_of(name), mode=mode)
-        return _replace_in(self._fd, name, old, self.path_of(name), mode)
+            return replace_file(self._scope, self.path_of(name), stamp=stamp)
+        return _replacing(self._scope, Place(self._fd, name, old, self.path_of(name)), f"{self.real}/{name}", stamp)
+
+    def replace_link(self, name: str, stamp: Stamp) -> AbstractContextManager[BinaryIO]:
+        """As `replace_file`, where a link has the name: the file takes the place of the link itself."""
+        real, path = f"{self.real}/{name}", self.path_of(name)
+        _require_writable(self._scope, real, path)
+        return _replacing(self._scope, Place(self._fd, name, None, path), real, stamp)
+
+    def read_link(self, name: str) -> str | None:
+        """The text of a link in this folder, or None if the name is not a link's."""
+        with suppress(OSError):
+            return os.readlink(name, dir_fd=self._fd)
+        return None
+
+    def make_link(self, name: str, text: str) -> None:
+        """Put a link in place of a file, another link or nothing. The caller has judged what it leads to."""
+        _require_writable(self._scope, f"{self.real}/{name}", self.path_of(name))
+        temporary = replace.temporary_name()
+        os.symlink(text, temporary, dir_fd=self._fd)
+        try:
+            os.replace(temporary, name, src_dir_fd=self._fd, dst_dir_fd=self._fd)
+        except BaseException:
+            replace.remove(self._fd, temporary)
+            raise
 
     def _is_plainly_writable(self, name: str, old: os.stat_result | None) -> bool:
-        if self._is_suspect(name) or (old and stat.S_ISLNK(old.st_mode)):
+        is_other_name = old and (stat.S_ISLNK(old.st_mode) or (stat.S_ISREG(old.st_mode) and old.st_nlink > 1))
+        if is_other_name or self._is_suspect(name):
             return False
-        return not self._scope.why_unwritable(f"{self._real}/{name}", is_public=True)
+        return not self._scope.why_unwritable(f"{self.real}/{name}", is_public=True)
 
 
 def is_passed_over(error: Exception) -> bool:
@@ -207,20 +231,22 @@ def is_passed_over(error: Exception) -> bool:
 def writable(scope: Bounds, path: str) -> str:
     """The real path that a path leads to, if the caller may write there. It need not exist."""
     real = _resolve(scope, path).path
+    _require_writable(scope, real, path)
+    return real
+
+
+def _require_writable(scope: Bounds, real: str, path: str) -> None:
     if why := scope.why_unwritable(real):
         raise AccessError(path, why)
-    return real
 
 
 @contextmanager
 def replace_file(
-    scope: Bounds, path: str, *, make_folders: bool = False, mode: int | None = None
+    scope: Bounds, path: str, *, make_folders: bool = False, stamp: Stamp | None = None
 ) -> Iterator[BinaryIO]:
-    """A new file, which takes the path's place once the block ends with no exception, and else is removed.
+    """A file for new contents, which the path gets once the block ends with no exception. A link is written through.
 
-    It starts with the permissions and the owner of the file that it replaces. A link is written through, not replaced.
-    `mode` gives a new file its permissions, less the umask, and an old one its run bit.
-    A caller that wants it to outlast a power cut calls `os.fsync`.
+    A caller that wants them to outlast a power cut calls `os.fsync`.
     """
     real = writable(scope, path)
     if path.endswith("/"):
@@ -228,40 +254,15 @@ def replace_file(
     with (
         _named(path),
         _parent_of(real, making_in=scope if make_folders else None) as (folder, name),
-        _replace_in(folder, name, _status(folder, name), path, mode) as file,
+        _replacing(scope, Place(folder, name, _status(folder, name), path), real, stamp) as file,
     ):
         yield file
 
 
-@contextmanager
-def _replace_in(folder: int, name: str, old: os.stat_result | None, path: str, mode: int | None) -> Iterator[BinaryIO]:
-    if old:
-        _require_regular(old, path)
-        if not os.access(name, os.W_OK, dir_fd=folder):  # a rename ignores the old file's permissions
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    draft = f".{name[:50]}.{os.urandom(4).hex()}.part"
-    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else mode or 0o666, dir_fd=folder)
-    try:
-        with open(fd, "wb", _BUFFER_BYTES) as file:
-            if old:
-                with suppress(OSError):  # only root may give a file away
-                    os.fchown(fd, old.st_uid, old.st_gid)
-                os.fchmod(fd, _with_run_bit(old.st_mode & 0o777, mode))
-            yield file
-        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(draft, dir_fd=folder)
-        raise
-
-
-def _with_run_bit(permissions: int, mode: int | None) -> int:
-    """The permissions, made executable or not as `mode` is. Whoever may read an executable file may run it."""
-    if mode is None or permissions & stat.S_IXUSR == mode & stat.S_IXUSR:
-        return permissions
-    if mode & stat.S_IXUSR:
-        return permissions | ((permissions & 0o444) >> 2)
-    return permissions & ~0o111
+def _replacing(scope: Bounds, place: Place, real: str, stamp: Stamp | None) -> AbstractContextManager[BinaryIO]:
+    if place.old:
+        _require_regular(place.old, place.path)
+    return replace.replacing(place, stamp, lambda fd: None)
 
 
 def _status(folder: int, name: str) -> os.stat_result | None:

@@ -4,7 +4,7 @@ import argparse
 import os
 from contextlib import closing
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from connectonion.cli.common import Parser, timeout
 from connectonion.cli.output.progress import ProgressBar, has_progress_bar
@@ -31,11 +31,14 @@ def cp_parser() -> Parser:
         "co cp",
         "Copy files to or from a host. One side is HOST:PATH, where a relative path starts in the host's project.\n"
         "Each file arrives whole or not at all. A download is judged as `read`, and an upload as `write`.\n\n"
-        "Exits with 0, or 1 (failed), 124 (timed out), 126 (blocked), 130 (interrupted), 255 (not reached).",
+        "Exits with 0, or 1 (failed or not whole), 124 (timed out), 126 (blocked), 130 (interrupted),\n"
+        "255 (not reached).",
         "co cp app.tar.gz box:uploads/\nco cp -r box:logs .\nco cp 'box:logs/*.log' logs/\nco cp -r dist @web:app/",
         usage="co cp [options] SOURCE... TARGET",
     )
     parser.add_argument("-r", "-R", "--recursive", action="store_true", help="copy folders, with all that they hold")
+    parser.add_argument("-L", "--dereference", action="store_true", help="copy what each link leads to, and no link")
+    parser.add_argument("--allow-skipped", action="store_true", help="exit with 0 even if something was left out")
     parser.add_argument("--timeout", type=timeout, metavar="SECONDS", help="for each host; by default there is none")
     add_route_options(parser)
     add_group_options(parser, "with @GROUP:PATH or a,b,c:PATH for the target", fold=False)
@@ -80,7 +83,7 @@ def _upload(paths: list[str], host: str, target: str, args: argparse.Namespace) 
         connectors = group_connectors(host, args)
     else:
         connectors = {host: connector_for(host, args)}
-    upload = Upload(connectors, paths, target, recursive=args.recursive, timeout=args.timeout)
+    upload = Upload(connectors, paths, target, **_options(args))
     if upload.problem:
         raise upload.problem
     if has_progress_bar():
@@ -104,12 +107,21 @@ def _download(sources: list[_Place], target: str, args: argparse.Namespace) -> i
     if len(sources) > 1 and not os.path.isdir(target):
         raise UserError(f"there is no folder `{printable(target)}` to copy into. Make it first.")
     connector, status = cache(lambda host: connector_for(host, args)), 0
-    options = {"recursive": args.recursive, "timeout": args.timeout, "with_total": has_progress_bar()}
     for host, path in sources:
-        download = Download(connector(host), path, target, **options)
+        download = Download(connector(host), path, target, with_total=has_progress_bar(), **_options(args))
         with ProgressBar(f"{host}:{path}", download.progress) as bar:
             status = max(status, _report(download.wait(), bar))
     return status
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords that an upload and a download share."""
+    return {
+        "recursive": args.recursive,
+        "timeout": args.timeout,
+        "follow_links": args.dereference,
+        "allow_skipped": args.allow_skipped,
+    }
 
 
 def _report(result: ExecResult, bar: ProgressBar, prefix: str = "") -> int:

@@ -1,0 +1,90 @@
+"""Streams at the caller's end of a copy: `/dev/stdin`, `/dev/stdout`, a shell's `<(...)`, a named pipe."""
+
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import BinaryIO
+
+from connectonion.core.errors import UserError
+from connectonion.core.text import printable
+from connectonion.protocol.files import BLOCK_BYTES
+
+_STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
+_NUMBERED = re.compile(r"/(?:dev|proc/self)/fd/([0-9]{1,9})")
+
+
+def is_source(path: str) -> bool:
+    """Whether a source is read as a stream. Other devices are not, since `/dev/zero` would fill the host's disk."""
+    return _descriptor(path) is not None or path == os.devnull or stat.S_ISFIFO(_mode(path))
+
+
+def is_target(path: str) -> bool:
+    return is_source(path) or stat.S_ISCHR(_mode(path))
+
+
+def blocks(path: str, readers: int) -> Iterable[bytes]:
+    """A source's bytes. A stream can be read only once, so for several readers it is first saved. Raises UserError."""
+    if readers == 1:
+        return _read(path)
+    try:
+        return _Saved(_read(path))
+    except OSError as error:
+        raise UserError(f"cannot keep `{printable(path)}` for several hosts: {error.strerror}") from None
+
+
+@contextmanager
+def writing(path: str) -> Iterator[BinaryIO]:
+    """A target, open for writing. Raises UserError."""
+    try:
+        with open(_open(path, os.O_WRONLY), "wb") as output:
+            yield output
+    except OSError as error:
+        raise UserError(f"cannot write `{printable(path)}`: {error.strerror}") from None
+
+
+class _Saved:
+    """Bytes in a temporary file, which several threads may each read from the start."""
+
+    def __init__(self, blocks: Iterable[bytes]) -> None:
+        import tempfile  # here, since most copies never need it
+
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.writelines(blocks)
+        self._file.flush()
+
+    def __iter__(self) -> Iterator[bytes]:
+        offset = 0
+        while block := os.pread(self._file.fileno(), BLOCK_BYTES, offset):
+            offset += len(block)
+            yield block
+
+    def __del__(self) -> None:
+        self._file.close()
+
+
+def _read(path: str) -> Iterator[bytes]:
+    fd = _open(path, os.O_RDONLY)
+    try:
+        yield from iter(partial(os.read, fd, BLOCK_BYTES), b"")
+    finally:
+        os.close(fd)
+
+
+def _open(path: str, flags: int) -> int:
+    """One of this process's descriptors is used as it is. Opening it anew would lose its offset, and a shell's `>>`."""
+    own = _descriptor(path)
+    return os.open(path, flags | os.O_NOCTTY) if own is None else os.dup(own)
+
+
+def _descriptor(path: str) -> int | None:
+    numbered = _NUMBERED.fullmatch(path)
+    return int(numbered[1]) if numbered else _STANDARD.get(path)
+
+
+def _mode(path: str) -> int:
+    with suppress(OSError, ValueError):
+        return os.stat(path).st_mode
+    return 0

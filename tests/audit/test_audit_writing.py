@@ -12,9 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from audit.sample_calls import ALICE, commands, finish, run, start
+from audit.sample_calls import ALICE, OWNER, commands, finish, run, start
 from connectonion.audit import AuditLog
-from connectonion.audit.writer import bounded
+from connectonion.audit.arguments import bounded
+from connectonion.audit.writer import LogLimit
+from connectonion.config.settings import Limits, Settings
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 
@@ -60,15 +62,19 @@ def files_end_at(size):
 
 
 @pytest.mark.parametrize("room", [0, 50])
-def test_a_full_disk_refuses_calls_until_there_is_room(log, log_path, rows, room):
+def test_a_full_disk_refuses_only_guests_until_there_is_room(log, log_path, rows, room):
     running = start(log, "before")
     with files_end_at(log_path.stat().st_size + room):
-        with pytest.raises(UserError, match="cannot write the audit log"):
+        with pytest.raises(UserError, match="the host's disk is full"):
             start(log, "refused")
         finish(log, running)
-        log.event("onboarded", ALICE.address)
+        finish(log, start(log, "rm app.log", OWNER))
+        assert log.problem() == "the host's disk is full"
+    assert log.problem() is None
     run(log, "after")
-    assert commands(rows()) == ["before", "after"]
+    assert [(row["args"]["command"], row["exit_code"]) for row in rows()] == [
+        (command, 0) for command in ("before", "rm app.log", "after")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -116,12 +122,45 @@ def test_chmod_is_noticed_on_the_open_file(log, log_path, rows):
 
 def test_rotation_keeps_the_newest_files(log_path, rows, tmp_path):
     with closing(AuditLog(str(tmp_path), file_bytes=2000, archives=3)) as log:
-        run(log, *map(str, range(100)))
+        run(log, *map(str, range(100)), caller=OWNER)
     assert len(list(log_path.parent.glob("*.jsonl"))) == 4
     kept = rows("--events")
     assert 12 <= len(kept) < 25
     assert commands(kept) == [str(number) for number in range(100 - len(kept), 100)]
     assert {row["exit_code"] for row in kept} == {0}
+
+
+@pytest.mark.parametrize("is_stranger", [False, True])
+def test_a_guests_calls_push_no_record_out_and_are_bounded(log_path, rows, tmp_path, is_stranger):
+    def flood(command):
+        for number in range(1000):
+            try:
+                run(log, command, caller=Caller(f"0x{number if is_stranger else 0:064x}", is_stranger=is_stranger))
+            except LogLimit:
+                return number
+        return None
+
+    with closing(AuditLog(str(tmp_path), file_bytes=10_000, archives=2)) as log:
+        log.settings = Settings(limits=Limits(log_bytes_per_day=200_000))
+        run(log, "kept", caller=OWNER)
+        long, short = flood("x" * 5000), flood("ls")
+        run(log, "another guest")
+        assert long > 10 and short > 100
+        assert commands(rows()) == ["kept", *["x" * 5000] * long, *["ls"] * short, "another guest"]
+        assert sum(path.stat().st_size for path in log_path.parent.iterdir()) < 300_000
+        for path in log_path.parent.glob("audit.*.jsonl"):
+            os.utime(path, (0, time.time() - 31 * 86400))
+        run(log, "x" * 10_000, "a month later")
+    assert len(list(log_path.parent.glob("*.jsonl"))) == 3
+
+
+def test_refused_connections_are_logged_within_bounds(log, rows):
+    for number in range(500):
+        log.refused_connection(Caller(f"0x{number:064x}", is_stranger=True, source="10.0.0.1"), "NOT_TRUSTED")
+    log.refused_connection(Caller(ALICE.address, is_stranger=True, source="10.0.0.2"), "NOT_TRUSTED")
+    events = rows("--events")
+    assert (events[-1]["caller"], events[-1]["source"], len(events) < 25) == (ALICE.address, "10.0.0.2", True)
+    assert sum(event["args"].get("count", 1) for event in events) == 501
 
 
 @pytest.mark.parametrize("is_stranger", [False, True])
@@ -146,7 +185,7 @@ def test_one_callers_refusals_push_nothing_out(log, log_path, rows, monkeypatch,
 
 def test_requests_for_approval_cannot_flood_the_log_either(log, log_path):
     for _ in range(100):
-        log.event("approval_requested", ALICE.address, args={"command": "😀" * (128 << 10)})
+        log.attempt("approval_requested", ALICE, args={"command": "😀" * (128 << 10)})
     assert log_path.stat().st_size < 6 << 20
 
 

@@ -39,6 +39,8 @@ def test_one_row_a_call_in_the_order_of_deciding(log, rows):
         "via": "call",
         "id": slow,
         "truncated": False,
+        "masked": False,
+        "source": None,
     }
     assert (second["decision"], second["reason"], second["via"]) == ("blocked", "no entry", "input")
     event = rows("--events")[2]

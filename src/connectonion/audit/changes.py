@@ -11,7 +11,8 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 
-from connectonion.audit.writer import AuditLog, make_folder
+from connectonion.audit.files import make_folder
+from connectonion.audit.writer import AuditLog
 from connectonion.config.load import load_settings, settings_path
 from connectonion.core import store
 from connectonion.core.calls import Caller

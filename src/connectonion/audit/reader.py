@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from connectonion.audit import writer
+from connectonion.audit import files, writer
 from connectonion.core.errors import UserError
 
 Record = dict[str, Any]
@@ -18,7 +18,7 @@ _BLOCK_BYTES = 1 << 18
 _LINE_BYTES = 16 << 20  # far above any record, so only damage is longer
 _OUTCOME = ("exit_code", "error_kind", "duration_ms", "ended_by")
 _KEYS = ("time", "caller", "name", "tool", "args", "decision", "entry", "reason", *_OUTCOME)
-_MORE_KEYS = ("exec_id", "via", "id", "truncated", "call_kind")
+_MORE_KEYS = ("exec_id", "via", "id", "truncated", "call_kind", "source")
 _WINDOW = 256  # rows held back for an earlier call that still runs
 _MOST_UNFINISHED = 20_000
 
@@ -64,9 +64,9 @@ class LogReader:
 
     def _discover(self) -> None:
         """Open the log's files that are not open yet, oldest first."""
-        current = _open(writer.current_path(self._project))  # opened first, so that a rotation hides no file
-        for number in writer.archive_numbers(self._project):
-            if number > self._last_archive and (archive := _open(writer.archive_path(self._project, number))):
+        current = _open(files.current_path(self._project))  # opened first, so that a rotation hides no file
+        for number in files.archive_numbers(self._project):
+            if number > self._last_archive and (archive := _open(files.archive_path(self._project, number))):
                 self._last_archive = number
                 was_current = current is not None and os.path.sameopenfile(archive.fileno(), current.fileno())
                 self._queue(archive)
@@ -177,7 +177,7 @@ class Joiner:
 
 
 def _fields(record: Record) -> Record:
-    return {key: record.get(key) for key in _KEYS + _MORE_KEYS}
+    return {key: record.get(key) for key in _KEYS + _MORE_KEYS} | {"masked": bool(record.get("masked"))}
 
 
 def _open(path: str) -> BinaryIO | None:

@@ -1,80 +1,74 @@
-"""Append to the log. A record costs one `stat` and one `write`, and survives `kill -9` without an `fsync`.
+"""Make the log's records, each within its caller's budget."""
 
-`audit.jsonl` is the file being written. `audit.N.jsonl` are full ones, and the highest N is the newest.
-"""
-
-import errno
 import itertools
 import json
-import math
 import os
-import re
-import stat
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from connectonion.core import store
+from connectonion.audit import room
+from connectonion.audit.arguments import ARGUMENT_CHARS, bounded, masked, without_contents
+from connectonion.audit.budgets import CallBudget, RefusalBudget, SourceBudget
+from connectonion.audit.files import LogFiles, current_path
+from connectonion.config.settings import Settings
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
+from connectonion.core.masking import MASK, mask
 from connectonion.core.text import utc_time_ms
 
 VERSION = 1
+DISK_FULL = "the host's disk is full"
 
-# How much of a call is kept, so that any record can be read back.
-_ARGUMENT_CHARS = 128 << 10  # for the command, and as much again for the other arguments together
 _LABEL_CHARS = 1024
-_ARGUMENTS = 256
-_DEPTH = 16
-_ITEM_COST = 16  # charged for each value, so that a million empty strings count too
-
-# What one caller's refusals may add to the log. Past half of the burst, each is cut down to `_SHORT_CHARS`.
-_REFUSAL_BURST_BYTES = 8 << 20
-_REFUSAL_BYTES_A_SECOND = 16
-_SHORT_CHARS = 200
+_STRANGERS = ""  # new keys are free, so all who have no record share one budget
 
 # Escapes all but printable ASCII, so no text can end its line or reach a terminal as a control character.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
+class LogLimit(UserError):
+    """A guest has used up its share of the log, so its call must not run."""
+
+
 class AuditLog:
-    """A project's log, which any thread may write to. It rotates at `file_bytes`, and keeps `archives` full files."""
+    """A project's log, which any thread may write to. A full disk refuses only the records of guests' calls."""
 
     def __init__(self, project: str, *, file_bytes: float = 32 << 20, archives: int = 9) -> None:
-        self._project = project
+        self.settings = Settings()  # a host keeps this up to date
         self._path = current_path(project)
-        self._file_bytes = file_bytes
-        self._archives = archives
+        self.spare = room.Spare(os.path.dirname(self._path))
         self._run = os.urandom(4).hex()  # lets a reader see that the calls of an earlier host will never end
         self._numbers = itertools.count(1)
-        self._lock = threading.Lock()
-        self._budgets: defaultdict[str, _RefusalBudget] = defaultdict(_RefusalBudget)
-        self._fd = -1
-        self._opened: tuple[int, ...] = ()
-        self._known_size = 0  # at which the file is known to end with a whole line
+        self._refusals: defaultdict[str, RefusalBudget] = defaultdict(RefusalBudget)
+        self._calls: defaultdict[str, CallBudget] = defaultdict(CallBudget)
+        self._sources = SourceBudget()
         try:
-            self._open()
+            self._files = LogFiles(project, file_bytes, archives, partial(self._event, "log_replaced", "", {}))
         except OSError as error:
             raise self._unwritable(error) from None
 
     def decision(self, call: Call, *, allowed: bool, entry: str | None = None, reason: str | None = None) -> str:
         """Record a verdict and return its id. If this raises `UserError`, the call must not run."""
-        call_id = f"{self._run}-{next(self._numbers)}"
-        if allowed:
-            self._append(_decision(call_id, call, "allowed", entry, reason, _ARGUMENT_CHARS))
+        call_id, caller = f"{self._run}-{next(self._numbers)}", call.caller
+        if not allowed:
+            self._refusal(caller, partial(self._decision, call_id, call, "blocked", entry, reason))
             return call_id
-        who = "" if call.caller.is_stranger else call.caller.address  # new keys are free, so strangers count as one
-        budget = self._budgets[who]
-        if chars := budget.chars():
-            self._report_omitted(who, budget)
-            self._append(budget.charge(_decision(call_id, call, "blocked", entry, reason, chars)))
-        else:
-            budget.omitted += 1
-            if budget.omitted == 1:
-                self._append(budget.charge(_event("refusals_limited", who, {})))
+        line = self._decision(call_id, call, "allowed", entry, reason, ARGUMENT_CHARS)
+        if caller.may_administer:
+            self._append(line, is_urgent=True, by_admin=True)
+            return call_id
+        budget = self._calls[_budget_key(caller)]
+        if not budget.has_room(line, limit := self.settings.limits.log_bytes_per_day):
+            raise LogLimit(
+                f"your calls have used up their share of the audit log (log_bytes_per_day, {limit} bytes, of which "
+                "long calls get half). This one did not run. The share comes back steadily, or the owner can raise it."
+            )
+        self._append(line, is_urgent=False)
+        budget.charge(line)
         return call_id
 
     def outcome(
@@ -87,244 +81,131 @@ class AuditLog:
         if ended_by:
             fields += f',"ended_by":"{ended_by}"'
         try:
-            self._append(f'{{"version":{VERSION},"kind":"outcome",{fields}}}')
+            self._append(f'{{"version":{VERSION},"kind":"outcome",{fields}}}', is_urgent=True)
         except UserError:
             return
 
     def event(self, kind: str, caller: Caller | str, /, **fields: object) -> None:
-        """Record something other than a call, such as an onboarding. Never raises.
-
-        One that carries a call's `args`, as a request for approval does, is cut down like that caller's refusals.
-        """
+        """Record something other than a call, such as an onboarding. Never raises."""
         with suppress(UserError):
-            if "args" in fields:
-                budget = self._budgets[caller if isinstance(caller, str) else caller.address]
-                self._append(budget.charge(_event(kind, caller, fields, budget.chars() or _SHORT_CHARS)))
-            else:
-                self._append(_event(kind, caller, fields))
+            self._append(self._event(kind, caller, fields), is_urgent=True)
+
+    def attempt(self, kind: str, caller: Caller, /, **fields: object) -> None:
+        """As `event`, for what a caller can repeat at will, such as a request for approval. It counts as a refusal."""
+        with suppress(UserError):
+            self._refusal(caller, partial(self._event, kind, caller, fields))
+
+    def refused_connection(self, caller: Caller, reason: str) -> None:
+        """Record that a key was not let in. Never raises."""
+        if self._sources.take(caller.source):
+            self.attempt("connection_refused", caller, reason=reason)
+        else:
+            self._refusals[_budget_key(caller)].omitted += 1
+
+    def problem(self) -> str | None:
+        """Why guests' calls cannot be logged, or are about not to be, in words that are fit for anyone to read."""
+        try:
+            self._files.check()
+        except OSError as error:
+            return DISK_FULL if error.errno in room.FULL else "the host cannot write its audit log"
+        return DISK_FULL if room.free_bytes(self._path) < room.LOW_BYTES else None
 
     def close(self) -> None:
         with suppress(UserError):
-            for who, budget in self._budgets.items():
-                self._report_omitted(who, budget)
-        with self._lock:
-            self._release()
+            for who in self._refusals:
+                self._report_omitted(who)
+        self._files.close()
 
-    def _report_omitted(self, who: str, budget: "_RefusalBudget") -> None:
+    def _refusal(self, caller: Caller, line_for: Callable[[int], str]) -> None:
+        """Write the line that keeps as many characters of arguments as the caller's budget allows, or only count it."""
+        budget = self._refusals[who := _budget_key(caller)]
+        if chars := budget.chars():
+            self._report_omitted(who)
+            self._append(budget.charge(line_for(chars)), is_urgent=caller.may_administer)
+        else:
+            budget.omitted += 1
+            if budget.omitted == 1:
+                self._append(budget.charge(self._event("refusals_limited", who, {})), is_urgent=False)
+
+    def _report_omitted(self, who: str) -> None:
+        budget = self._refusals[who]
         if count := budget.omitted:
+            self._append(budget.charge(self._event("refusals_omitted", who, {"count": count})), is_urgent=False)
             budget.omitted = 0
-            self._append(budget.charge(_event("refusals_omitted", who, {"count": count})))
 
-    def _append(self, line: str) -> None:
-        with self._lock:
-            try:
-                self._prepare()
-                self._write(line)
-            except OSError as error:
-                raise self._unwritable(error) from None
-
-    def _prepare(self) -> None:
-        """Reopen or rotate the file if need be. An open file takes writes even after it was deleted, so `stat` it."""
+    def _append(self, line: str, *, is_urgent: bool, by_admin: bool = False) -> None:
         try:
-            status = os.stat(self._path)
-        except FileNotFoundError:
-            status = None
-        before, size_before = self._opened, self._known_size
-        if status is None or _identity(status) != before:
-            status = self._open()
-        if before and (before[:2] != self._opened[:2] or status.st_size < size_before):
-            self._mend_tail(status.st_size)
-            self._write(_event("log_replaced", "", {}))
-            return
-        if status.st_size >= self._file_bytes:
-            status = self._rotate()
-        if status.st_size != self._known_size:
-            self._mend_tail(status.st_size)
-
-    def _open(self) -> os.stat_result:
-        make_folder(self._project)
-        fd = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
-        status = os.fstat(fd)
-        if not stat.S_ISREG(status.st_mode) or not status.st_mode & stat.S_IWUSR:  # root could write it regardless
-            os.close(fd)
-            raise OSError(errno.EACCES, "it is not a writable file")
-        self._release()
-        self._fd, self._opened, self._known_size = fd, _identity(status), 0
-        return status
-
-    def _release(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-        self._fd, self._opened = -1, ()
-
-    def _rotate(self) -> os.stat_result:
-        numbers = archive_numbers(self._project)
-        numbers.append(max(numbers, default=0) + 1)
-        os.rename(self._path, archive_path(self._project, numbers[-1]))
-        self._release()
-        for number in numbers[: -self._archives]:
-            with suppress(OSError):
-                os.unlink(archive_path(self._project, number))
-        return self._open()
-
-    def _mend_tail(self, size: int) -> None:
-        """End a line that a crash or a full disk tore, or it would take the next record with it."""
-        if size and os.pread(self._fd, 1, size - 1) != b"\n":
-            size += os.write(self._fd, b"\n")
-        self._known_size = size
-
-    def _write(self, line: str) -> None:
-        data = f"{line}\n".encode()
-        if os.write(self._fd, data) < len(data):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        self._known_size += len(data)
+            self._files.append(line, is_urgent=is_urgent, by_admin=by_admin)
+        except OSError as error:
+            raise self._unwritable(error) from None
 
     def _unwritable(self, error: OSError) -> UserError:
+        if error.errno in room.FULL:
+            return UserError(
+                f"{DISK_FULL}, so it cannot log the call ({error.strerror}). Its owner or an admin can make room."
+            )
         return UserError(f"cannot write the audit log {self._path}: {error.strerror}. No call runs until it is mended.")
 
+    def _decision(
+        self, call_id: str, call: Call, decision: str, entry: str | None, reason: str | None, chars: int
+    ) -> str:
+        label = min(chars, _LABEL_CHARS)
+        typed: list[str] = []
+        args, truncated, is_masked = self._arguments(call.tool, call.args, chars, typed)
+        record = {
+            "version": VERSION,
+            "kind": "decision",
+            "id": call_id,
+            "time": utc_time_ms(time.time_ns()),
+            "caller": call.caller.address,
+            "name": call.caller.name,
+            "source": call.caller.source or None,
+            "tool": call.tool[:label],
+            "args": args,
+            "truncated": truncated or max(len(call.tool), len(call.exec_id)) > label,
+            "decision": decision,
+            "entry": entry and (_quoting_no_secret(entry, typed) if is_masked else entry)[:label],
+            "reason": reason and (_quoting_no_secret(reason, typed) if is_masked else reason)[:label],
+            "exec_id": call.exec_id[:label],
+            "via": call.via,
+        }
+        if call.kind:
+            record["call_kind"] = call.kind
+        if is_masked:
+            record["masked"] = True
+        return _encode(record)
 
-class _RefusalBudget:
-    """A token bucket of the bytes that one caller's refusals may take, so that they push no other record out."""
+    def _event(self, kind: str, caller: Caller | str, fields: Mapping[str, Any], chars: int = ARGUMENT_CHARS) -> str:
+        if "args" in fields and not self.settings.log_whole_arguments:
+            fields = {**fields, "args": without_contents(fields.get("tool", ""), fields["args"], [])}
+        args, truncated, _ = self._arguments("", fields, chars, [])
+        who = Caller(caller[:_LABEL_CHARS]) if isinstance(caller, str) else caller
+        record = {"version": VERSION, "kind": "event", "time": utc_time_ms(time.time_ns()), "event": kind}
+        record |= {"caller": who.address, "name": who.name, "source": who.source or None}
+        return _encode({**record, "args": args, "truncated": truncated})
 
-    def __init__(self) -> None:
-        self.omitted = 0  # refusals that were only counted, since the last one that was written
-        self._bytes: float = _REFUSAL_BURST_BYTES
-        self._filled_at = time.monotonic()
-
-    def chars(self) -> int:
-        """How much of the next refused call's arguments to keep. 0 means that it is only counted."""
-        now = time.monotonic()
-        self._bytes = min(self._bytes + (now - self._filled_at) * _REFUSAL_BYTES_A_SECOND, _REFUSAL_BURST_BYTES)
-        self._filled_at = now
-        if self._bytes > _REFUSAL_BURST_BYTES / 2:
-            return _ARGUMENT_CHARS
-        return _SHORT_CHARS if self._bytes > 0 else 0
-
-    def charge(self, line: str) -> str:
-        self._bytes -= len(line)
-        return line
-
-
-def make_folder(project: str) -> None:
-    """Make the log's folder, but never `.co/` or the project: those were moved or deleted on purpose."""
-    folder = os.path.dirname(current_path(project))
-    with suppress(FileExistsError):
-        os.mkdir(folder, 0o700)
-    if not os.path.exists(ignore := os.path.join(folder, ".gitignore")):
-        store.write_atomic(ignore, b"*\n", replace=False)
-
-
-def current_path(project: str) -> str:
-    return os.path.join(project, ".co", "audit", "audit.jsonl")
-
-
-def archive_path(project: str, number: int) -> str:
-    return os.path.join(project, ".co", "audit", f"audit.{number}.jsonl")
-
-
-def archive_numbers(project: str) -> list[int]:
-    try:
-        names = os.listdir(os.path.dirname(current_path(project)))
-    except FileNotFoundError:
-        return []
-    return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"audit\.([1-9][0-9]*)\.jsonl", name)))
-
-
-def bounded(args: Mapping[str, Any], chars: int = _ARGUMENT_CHARS) -> tuple[dict[str, Any], bool]:
-    """The arguments, and whether any was cut. Each has its own allowance, so padding one cannot hide another."""
-    kept: dict[str, Any] = {}
-    cut = len(args) > _ARGUMENTS
-    share = chars // (min(len(args), _ARGUMENTS) or 1)
-    names = list(itertools.islice(args, _ARGUMENTS))
-    if cut and "command" in args:
-        names.append("command")
-    for name in names:
-        value, room = args[name], chars if name == "command" else share
-        if type(value) is str and len(value) <= room and len(name) <= share:
-            kept[name] = value
-        else:
-            allowance = _Allowance(room)
-            kept[name[:share]] = allowance.copy(value, _DEPTH)
-            cut = cut or allowance.exceeded or len(name) > share
-    return kept, cut
+    def _arguments(
+        self, tool: str, args: Mapping[str, Any], chars: int, typed: list[str]
+    ) -> tuple[dict[str, Any], bool, bool]:
+        """The arguments as they are logged, whether any was cut, and whether any was masked."""
+        if self.settings.log_whole_arguments:
+            return *bounded(args, chars), False
+        lighter = without_contents(tool, args, typed)
+        kept, truncated = bounded(lighter, chars)
+        shown = masked(kept)
+        return shown, truncated, shown != kept or (lighter is not args and lighter != args)
 
 
-class _Allowance:
-    """Copies a value as plain JSON, until it has used up its room in characters."""
-
-    def __init__(self, room: int) -> None:
-        self._room = room
-        self.exceeded = False
-
-    def copy(self, value: object, depth: int) -> object:
-        self._room -= _ITEM_COST
-        if value is None or (isinstance(value, float) and math.isfinite(value)):
-            return value
-        if isinstance(value, int):
-            self._room -= value.bit_length() // 3
-            return value if value.bit_length() <= 1024 else self._cut()
-        if not isinstance(value, Mapping | list | tuple):
-            return self._text(str(value))
-        if not depth:
-            return self._cut()
-        if isinstance(value, Mapping):
-            members = {}
-            for key, member in value.items():
-                if self._spent():
-                    break
-                members[self._text(str(key))] = self.copy(member, depth - 1)
-            return members
-        items = []
-        for item in value:
-            if self._spent():
-                break
-            items.append(self.copy(item, depth - 1))
-        return items
-
-    def _text(self, text: str) -> str:
-        room = max(self._room, 0)
-        self._room -= len(text)
-        return text if len(text) <= room else text[:room] + self._cut()
-
-    def _spent(self) -> bool:
-        if self._room <= 0:
-            self.exceeded = True
-        return self._room <= 0
-
-    def _cut(self) -> str:
-        self.exceeded = True
-        return "..."
+def _budget_key(caller: Caller) -> str:
+    return _STRANGERS if caller.is_stranger else caller.address
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return (status.st_dev, status.st_ino, status.st_mode, status.st_uid)
-
-
-def _decision(call_id: str, call: Call, decision: str, entry: str | None, reason: str | None, chars: int) -> str:
-    (args, truncated), label = bounded(call.args, chars), min(chars, _LABEL_CHARS)
-    record = {
-        "version": VERSION,
-        "kind": "decision",
-        "id": call_id,
-        "time": utc_time_ms(time.time_ns()),
-        "caller": call.caller.address,
-        "name": call.caller.name,
-        "tool": call.tool[:label],
-        "args": args,
-        "truncated": truncated or max(len(call.tool), len(call.exec_id)) > label,
-        "decision": decision,
-        "entry": entry and entry[:label],
-        "reason": reason and reason[:label],
-        "exec_id": call.exec_id[:label],
-        "via": call.via,
-    }
-    if call.kind:
-        record["call_kind"] = call.kind
-    return _encode(record)
-
-
-def _event(kind: str, caller: Caller | str, fields: dict[str, object], chars: int = _ARGUMENT_CHARS) -> str:
-    args, truncated = bounded(fields, chars)
-    address, name = (caller[:_LABEL_CHARS], None) if isinstance(caller, str) else (caller.address, caller.name)
-    head = {"version": VERSION, "kind": "event", "time": utc_time_ms(time.time_ns()), "event": kind}
-    return _encode({**head, "caller": address, "name": name, "args": args, "truncated": truncated})
+def _quoting_no_secret(text: str, typed: list[str]) -> str:
+    """An entry or a reason, which may quote the call. Its own record shows what ran, so any value is masked here."""
+    text = text[: 4 * _LABEL_CHARS]
+    if typed:  # the text may be quoted in any way, so leave out all that follows a mention of the browser
+        head, browser, _ = text.partition("co browser ")
+        text = head + browser + MASK if browser else text
+        for word in filter(None, typed):
+            text = text.replace(word, MASK)[: 4 * _LABEL_CHARS]
+    return mask(text)

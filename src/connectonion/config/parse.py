@@ -220,10 +220,10 @@ def _is_host(text: str) -> bool:
 
 
 def _limits(node: Node, name: str) -> Limits:
-    """The last word of a limit's name says what it takes: a size, a time or else a count."""
+    """A limit's name says what it takes: a size, a time or else a count."""
     readers = {"bytes": document.size, "seconds": document.seconds}
     limits: dict[str, Any] = {
-        limit: readers.get(limit.rpartition("_")[2], document.whole_number)(value, limit)
+        limit: readers.get(limit.removesuffix("_per_day").rpartition("_")[2], document.whole_number)(value, limit)
         for limit, value in fields(node, f"`{name}`", [field.name for field in dataclasses.fields(Limits)]).items()
     }
     return Limits(**limits)
@@ -232,6 +232,11 @@ def _limits(node: Node, name: str) -> Limits:
 def _browser_sites(node: Node, name: str) -> tuple[str, ...] | None:
     sites = fields(node, f"`{name}`", ["sites"]).get("sites")
     return None if sites is None else document.texts(sites, "sites")
+
+
+def _whole_arguments(node: Node, name: str) -> bool:
+    switch = fields(node, f"`{name}`", ["whole_arguments"]).get("whole_arguments")
+    return switch is not None and document.boolean(switch, "whole_arguments")
 
 
 def _payment(node: Node, name: str) -> Payment | None:
@@ -278,5 +283,6 @@ _READERS: dict[str, Callable[[Node, str], object]] = {
     "sandbox": _sandbox,
     "browser": _browser_sites,
     "limits": _limits,
+    "audit": _whole_arguments,
 }
-_FIELD_NAMES = {"onboard": "payment", "browser": "browser_sites"}
+_FIELD_NAMES = {"audit": "log_whole_arguments", "onboard": "payment", "browser": "browser_sites"}

@@ -42,6 +42,8 @@ class Limits:
     draft_bytes: int = 20 << 30
     draft_checkpoints: int = 200
     disk_free_bytes: int = 256 << 20
+    log_bytes_per_day: int = 128 << 20
+    turns_per_day: int = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +114,7 @@ class Settings:
     pass_env: tuple[str, ...] = ()
     sandbox: Literal["auto", "required", "off"] = "auto"
     browser_sites: tuple[str, ...] | None = None  # None means every site
+    log_whole_arguments: bool = False  # `audit: {whole_arguments: true}`: the log masks nothing
     limits: Limits = field(default_factory=Limits)
     warnings: tuple[str, ...] = field(default=(), compare=False)  # what is odd, but does not stop a host
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 ADMIN_KIND = "admin"  # the kind, and the tool, of a call that `co --on` makes
@@ -24,6 +24,8 @@ class Caller:
     name: str | None = None
     expires: float | None = None  # when its access ends, in seconds since the epoch
     is_stranger: bool = False  # let in only because trust is `open`
+    former_addresses: tuple[str, ...] = ()  # its keys before each `co trust replace`, oldest first
+    source: str = field(default="", compare=False)  # the IP address that it called from, or "relay"
 
     @property
     def has_named_role(self) -> bool:

@@ -10,7 +10,8 @@ import time
 from asyncio.subprocess import PIPE
 from contextlib import suppress
 
-from connectonion.core.about import ADMIN_VERBS
+from connectonion.audit.room import Spare
+from connectonion.core.about import ADMIN_VERBS, CHANGING_VERBS
 from connectonion.core.calls import ADMIN_KIND, ADMIN_VARIABLE, FORCE_VARIABLE
 from connectonion.core.errors import CallError
 from connectonion.core.output import Output, write_paced
@@ -31,8 +32,8 @@ class AdminKind(Kind[PlainPermit]):
 
     needs_policy = False  # mending host.yaml is one of its jobs
 
-    def __init__(self, project: str) -> None:
-        self._project = project
+    def __init__(self, project: str, spare: Spare) -> None:
+        self._project, self._spare = project, spare
         self._forced_until = 0.0
 
     @property
@@ -55,6 +56,8 @@ class AdminKind(Kind[PlainPermit]):
 
     async def run(self, permit: PlainPermit, execution: Execution) -> Outcome:
         call, stdin = execution.call, await _whole_stdin(execution)
+        if call.args["argv"][0] in CHANGING_VERBS:
+            self._spare.use_if_full()
         is_forced = call.args.get("force") is True
         environment = {name: value for name, value in os.environ.items() if name not in ("CO_KEY", FORCE_VARIABLE)}
         environment[ADMIN_VARIABLE] = call.caller.address

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from connectonion.audit import AuditLog
+from connectonion.audit.writer import AuditLog, LogLimit
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Input, Output
-from connectonion.core.result import BLOCKED_PREFIX, CANCELLED, SHELL_TOOL, Outcome
+from connectonion.core.result import CANCELLED, SHELL_TOOL, Outcome
 from connectonion.dispatch.files import CopyKind
 from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.kinds import Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
@@ -29,6 +29,7 @@ from connectonion.tools.tool import Tool
 # Asks a human about a call that is not listed. Returns who approved it, or None; may raise CallError to say why not.
 Approve = Callable[[Call, Refusal], Awaitable[str | None]]
 
+BROKEN_SETTINGS = "the host's host.yaml is broken"
 _HOST_FAILED = Outcome("failed", "the host failed; its log says why")
 
 
@@ -48,10 +49,11 @@ class Dispatcher:
             "line": LineKind(self.spawners, own_cli, self._checks),
             TERMINAL: TerminalKind(self.spawners, own_cli, self._checks),
             "tool": self._tool_kind,
-            LISTING: ListingKind(self._tool_kind, self.spawners),
+            LISTING: ListingKind(self._tool_kind, self.spawners, self.problem),
             COPY: CopyKind(),
         }
         self._policy = gate.policy()
+        self.audit.settings = self._policy.settings
 
     async def __aenter__(self) -> "Dispatcher":
         await self.spawners.start()
@@ -83,8 +85,19 @@ class Dispatcher:
         try:
             self._policy = self.gate.policy()
         except UserError as error:
-            raise CallError("blocked", f"{BLOCKED_PREFIX} Nothing runs until the owner mends this: {error}") from None
+            raise CallError(
+                "blocked", f"blocked: {BROKEN_SETTINGS}, so nothing runs until it is mended: {error}"
+            ) from None
+        self.audit.settings = self._policy.settings
         return self._policy
+
+    def problem(self) -> str | None:
+        """Why calls are being refused whatever they ask for, in words that are fit for anyone to read."""
+        try:
+            self.policy()
+        except CallError:
+            return self.audit.problem() or BROKEN_SETTINGS
+        return self.audit.problem() or (None if self.spawners.can_start_commands() else "cannot start commands")
 
     def _log_refusal(self, call: Call, reason: str) -> None:
         with suppress(UserError):  # refused either way
@@ -158,8 +171,10 @@ class Dispatcher:
             call, reason = execution.call, f"approved by {approver}" if approver else None
             try:
                 execution.audit_id = self.audit.decision(call, allowed=True, entry=verdict.entry, reason=reason)
+            except LogLimit as error:
+                raise CallError("limit", f"limit: {error}") from None
             except UserError as error:
-                raise CallError("blocked", f"{BLOCKED_PREFIX} Nothing runs unlogged: {error}") from None
+                raise CallError("blocked", f"blocked: {error}") from None
         return verdict
 
     def _finish(self, execution: Execution, outcome: Outcome) -> Outcome:

@@ -6,7 +6,7 @@ import os
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -176,8 +176,8 @@ class ListingKind(Kind[PlainPermit]):
 
     is_counted = False
 
-    def __init__(self, tools: ToolKind, spawners: Spawners) -> None:
-        self._tools, self._spawners = tools, spawners
+    def __init__(self, tools: ToolKind, spawners: Spawners, problem: Callable[[], str | None]) -> None:
+        self._tools, self._spawners, self._problem = tools, spawners, problem
 
     async def check(self, execution: Execution, *, approved: bool) -> PlainPermit:
         return PlainPermit("listing")
@@ -186,6 +186,7 @@ class ListingKind(Kind[PlainPermit]):
         caller, policy = execution.call.caller, execution.policy
         listing = {"tools": self._tools.listing(caller, policy), **policy.listing(caller)}
         listing |= {"version": __version__, "machine": os.uname().nodename}
+        listing |= {"time": time.time(), "problem": self._problem()}  # for `co doctor`
         if policy.uses_sandbox and (problem := self._spawners.support.problem):
             listing["sandbox_problem"] = problem
         await write_paced(execution.output, STDOUT, json.dumps(listing).encode())

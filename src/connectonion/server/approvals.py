@@ -51,13 +51,14 @@ class ApprovalManager:
         request_id, ending = os.urandom(4).hex(), {"answer": "withdrawn"}
         posted = approval_store.PendingRequest(self._project, _request(request_id, call, refusal, seconds))
         self._waiting[address] += 1
-        audit.event("approval_requested", address, id=request_id, tool=call.tool, args=call.args, via=call.via)
+        audit.attempt("approval_requested", call.caller, id=request_id, tool=call.tool, args=call.args, via=call.via)
         try:
             answer = await _wait(posted, lambda direct: announce(request_id, direct), seconds)
             ending = {"answer": answer.verdict, "by": answer.by} if answer else {"answer": "expired"}
         finally:
             self._waiting -= Counter([address])
-            audit.event("approval_ended", address, id=request_id, **ending)
+            record = audit.event if "by" in ending else audit.attempt  # an answer is always written down
+            record("approval_ended", call.caller, id=request_id, **ending)
         if answer is None:
             raise refused(refusal, f"Nobody answered in {seconds:g} s (approval_seconds), so the request expired.")
         return answer

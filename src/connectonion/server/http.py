@@ -41,9 +41,8 @@ class HttpRouter:
             return _DirectTransport(socket, self._open_session)
         if path == "/health":
             uptime = int(time.monotonic() - self._started)
-            code, status = (
-                (200, "healthy") if host.dispatcher.spawners.can_start_commands() else (503, "cannot start commands")
-            )
+            problem = host.dispatcher.problem()
+            code, status = (503, problem) if problem else (200, "healthy")
             return http_response(code, {"status": status, "agent": host.name, "uptime": uptime})
         if path == "/info":
             return http_response(200, self._info())

@@ -75,7 +75,8 @@ class _Host:
         trust = options.make_trust(project, keys["address"], settings)
         own_cli = OwnCli(self._status, lambda: self._state, agent)
         dispatcher = Dispatcher(project, gate, agent.tools, own_cli)
-        self._admin = dispatcher.kinds[ADMIN_KIND] = AdminKind(project)
+        dispatcher.audit.spare.use_if_full()
+        self._admin = dispatcher.kinds[ADMIN_KIND] = AdminKind(project, dispatcher.audit.spare)
         approvals = ApprovalManager(project, dispatcher)
         self._state: HostState = HostState(agent, project, keys, trust, dispatcher, approvals, options.allow_unsealed)
         self._named_jobs = dispatcher.kinds[JOB] = JobKind(self._state)
@@ -109,7 +110,7 @@ class _Host:
         router = HttpRouter(state, open_session, direct=not self._options.relay_only)
         server = Acceptor(listener, router.accept)
         edits = changes.Watcher(state.project)
-        edits.look()
+        self._tend_the_log(edits)
         _say(_banner(state, record))
         background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
         background.append(asyncio.create_task(self._follow_edits(edits, state.dispatcher.last_policy)))
@@ -153,10 +154,15 @@ class _Host:
         """Log what is edited by hand, and give each new warning. Both take a thread, or they would hold up calls."""
         while True:
             await asyncio.sleep(_EDIT_POLL_SECONDS)
-            await asyncio.to_thread(edits.look)
+            await asyncio.to_thread(self._tend_the_log, edits)
             old, policy = policy, self._state.dispatcher.last_policy
             if policy is not old:
                 await asyncio.to_thread(_say_new_warnings, old, policy)
+
+    def _tend_the_log(self, edits: changes.Watcher) -> None:
+        edits.look()
+        if self._state.dispatcher.audit.problem() is None:  # asking also writes the records that wait for room
+            self._state.dispatcher.audit.spare.keep()
 
     def _scope_now(self, caller: Caller) -> Scope | None:
         admitted = self._state.trust.admit(caller.address)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import socket
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ import uvloop
 from connectonion.core.errors import ProtocolError
 from connectonion.relay.admission import AllowList
 from connectonion.relay.limits import RelayLimits
-from connectonion.relay.nats import _Client
+from connectonion.relay.nats import Cluster, _NatsNode
 from connectonion.relay.node_link import NodeLink
 from connectonion.relay.state import RelayState
 from support.hosts import wait_for
@@ -191,15 +192,35 @@ def test_a_nats_user_without_the_permissions_is_told(tmp_path, start_relay):
 
 def test_losing_nats_with_data_unsent_is_a_clean_close(cluster):
     async def run():
-        client, closed = _Client(), asyncio.Event()
-
-        async def on_closed():
-            closed.set()
-
-        await client.connect(cluster.nats.url, allow_reconnect=False, closed_cb=on_closed)
+        node = _NatsNode(RelayState(RelayLimits(), AllowList([], None, print), []), print)
+        await node.connect([cluster.nats.url])
+        client = node._client
         client._flusher_task.cancel()  # so that what is published stays unsent
         await client._send_command(b"PING\r\n")
         client._transport._io_writer.transport.abort()
-        await asyncio.wait_for(closed.wait(), 10)
+        await asyncio.wait_for(node.serve(), 10)
+        assert node._closed.is_set() and client.stats["reconnects"] == 0
+        await asyncio.sleep(0)
+        assert asyncio.all_tasks() == {asyncio.current_task()}
 
     uvloop.run(run())
+
+
+def test_a_server_that_hangs_is_passed_over_at_start_and_when_rejoining(monkeypatch):
+    monkeypatch.setattr("nats.aio.client.shuffle", lambda servers: None)  # so that the one that hangs comes first
+    with socket.create_server(("127.0.0.1", 0)) as silent, NatsProcess() as bus:
+        urls, said = [f"nats://127.0.0.1:{silent.getsockname()[1]}", bus.url], asyncio.Queue()
+
+        async def run():
+            state = RelayState(RelayLimits(), AllowList([], None, print), [])
+            cluster = Cluster(urls, state, said.put_nowait)
+            await cluster.start()
+            assert state.directory
+            running = asyncio.create_task(cluster.run())
+            bus.kill()
+            bus.start()
+            assert "lost NATS" in await said.get()
+            assert await said.get() == "connected to NATS again"
+            running.cancel()
+
+        uvloop.run(asyncio.wait_for(run(), 30))

@@ -29,7 +29,7 @@ from connectonion.relay.state import HostRoute, RelayState
 BEAT_SECONDS = 1
 DEAD_SECONDS = 10
 _REQUEST_SECONDS = 2.5  # upstream's clients give a lookup 3
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS = 5  # for each server, which gets two tries
 _RETRY_SECONDS = 0.5
 _FAILURES = (OSError, errors.Error)
 
@@ -66,28 +66,16 @@ class Cluster:
         return False
 
 
-class _Client(Client):
-    """A NATS client that drops unsent data when it closes.
-
-    The library writes that data even to a socket that it has lost. The write raises in a task that nobody awaits, and
-    the rest of its clean-up is skipped. Nothing unsent matters here, since the other nodes drop our links anyway.
-    """
-
-    async def _close(self, status: int, do_cbs: bool = True) -> None:
-        self._pending, self._pending_data_size = [], 0
-        await super()._close(status, do_cbs)
-
-
 class _NatsNode:
     """This process as a node: one connection to NATS, under a new random name. It is the relay's `Directory`.
 
-    The client's own reconnection is off: it would send what it buffered meanwhile, and some errors end it for good.
+    The client is never let reconnect: it would send what it buffered meanwhile, and some errors end it for good.
     """
 
     def __init__(self, state: RelayState, log: Callable[[str], None]) -> None:
         self._state, self._log = state, log
         self._was_denied = False
-        self._client = _Client()
+        self._client, self._closed = Client(), asyncio.Event()
         self._id = os.urandom(8).hex()
         self._outbox: asyncio.Queue[Callable[[], Awaitable[object]]] = asyncio.Queue()  # one task runs them, in order
         self._subscriptions: dict[str, Subscription] = {}
@@ -97,13 +85,14 @@ class _NatsNode:
 
     async def connect(self, urls: list[str]) -> None:
         try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with asyncio.timeout(_CONNECT_SECONDS * len(urls)):
                 await self._client.connect(
                     urls,
                     name="co relay",
                     error_cb=self._note_error,
-                    closed_cb=self._wake,
-                    allow_reconnect=False,
+                    disconnected_cb=self._forget_servers,
+                    closed_cb=self._note_closed,
+                    allow_reconnect=True,  # otherwise it gives up at the first server that hangs
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
                     ping_interval=5,
@@ -240,7 +229,15 @@ class _NatsNode:
     async def _disconnect(self) -> None:
         with suppress(*_FAILURES):
             async with asyncio.timeout(1):
-                await self._client.close()
+                await (self._closed.wait() if self._client.is_reconnecting else self._client.close())
+
+    async def _forget_servers(self) -> None:
+        """Leave the client no server to reconnect to. It then closes itself, and drops what it had not sent.
+
+        Closed in any other way, it writes that data to the socket that it has lost, and fails before its clean-up.
+        """
+        if not self._client.is_closed:
+            self._client.set_server_pool([])
 
     async def _note_error(self, error: Exception) -> None:
         self.last_error = error
@@ -248,6 +245,7 @@ class _NatsNode:
             self._was_denied = True
             self._log(f"{printable(str(error))}. Let this NATS user publish and subscribe to co.> and _INBOX.>")
 
-    async def _wake(self) -> None:
+    async def _note_closed(self) -> None:
         """Give the writer something to run, so that it notices that the connection has closed."""
+        self._closed.set()
         self._outbox.put_nowait(self._client.flush)

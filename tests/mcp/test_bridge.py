@@ -228,6 +228,28 @@ def test_stdin_a_timeout_and_jobs(host):
     asyncio.run(scenario())
 
 
+def test_no_character_is_split_between_two_reads_of_a_job_or_where_output_is_shortened(host):
+    os.mkfifo(host.project / "rest")
+    (host.project / "halves.sh").write_text(
+        r"printf 'caf\303'; printf 'x\360\237\230' >&2; cat rest; printf '\251'; printf '\200 \303' >&2"
+    )
+    (host.project / "long").write_text("€" * 20_000)
+
+    async def scenario():
+        async with client_of(host) as client:
+            job = (await bash(client, "sh halves.sh", background=True))[1].strip()
+            with await asyncio.to_thread(open, host.project / "rest", "w"):
+                first = await use(client, "job_output", id=job, wait=0.5)
+                assert first == (False, "caf\n[stderr]\nx\n[the job is still running]")
+                assert await use(client, "job_output", id=job) == (False, "[the job is still running]")
+            last = await use(client, "job_output", id=job, wait=30)
+            assert last == (False, "é\n[stderr]\n😀 \ufffd\n[the job has ended, with success]")
+            start, note, end = (await bash(client, "sh -c 'cat long'"))[1].split("\n")
+            assert start == end == "€" * 5333 and "28,002 of 60,000 bytes" in note
+
+    asyncio.run(scenario())
+
+
 def test_descriptions_and_annotations(host):
     def hints(tool):
         return tool.annotations.read_only_hint, tool.annotations.open_world_hint

@@ -17,7 +17,7 @@ from connectonion.client.call import CallHandle, new_request
 from connectonion.client.connection import Connector
 from connectonion.client.jobs import JobCall, kill_call, start_call
 from connectonion.core.errors import UsageError, UserError
-from connectonion.core.result import SHELL_TOOL, ExecResult
+from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult
 from connectonion.mcp.catalogue import JOB_KILL, JOB_OUTPUT, Catalogue
 from connectonion.mcp.transcript import Transcript
 from mcp import types
@@ -35,7 +35,8 @@ class Bridge:
     ) -> None:
         self._connector, self._timeout, self._ask = connector, timeout, ask
         self._catalogue = Catalogue(connector, timeout=timeout, ask=ask, log=log)
-        self._offsets: dict[str, int] = {}  # how much of each job's output the model has had
+        # For each job: how much of its output has been read, and the half characters that the model has yet to get.
+        self._read: dict[str, tuple[int, list[Chunk]]] = {}
         self._subscribers = InMemorySubscriptionBus()
         self._session: ServerSession | None = None
         self._server = Server(
@@ -76,7 +77,7 @@ class Bridge:
             if name == SHELL_TOOL:
                 call = self._command(args)
             elif name == JOB_OUTPUT and not self._catalogue.host_has(name):
-                return transcript.conclude(*await self._read_job(args, run))
+                return transcript.conclude(*await self._read_job(args, run, transcript))
             elif name == JOB_KILL and not self._catalogue.host_has(name):
                 call = kill_call(self._connector, _argument(args, "id", str, "text") or "")
             else:
@@ -99,16 +100,19 @@ class Bridge:
         return CallHandle(self._connector, request, stdin=stdin, streamed=True)
 
     async def _read_job(
-        self, args: dict[str, Any], run: Callable[[CallHandle], Awaitable[ExecResult]]
+        self, args: dict[str, Any], run: Callable[[CallHandle], Awaitable[ExecResult]], transcript: Transcript
     ) -> tuple[ExecResult, str]:
         """Run the call that reads a job's new output, and return its result with a line about the job's state."""
         job_id = _argument(args, "id", str, "text") or ""
         wait = _argument(args, "wait", int | float, "a number of seconds")
-        offset = self._offsets.get(job_id, 0)
+        offset, unfinished = self._read.get(job_id, (0, []))
+        for chunk in unfinished:
+            transcript.add(chunk)
         call = JobCall(self._connector, job_id, offset=offset, follow=bool(wait), timeout=wait or self._timeout)
         result = await run(call)
+        unfinished = [] if call.has_ended else transcript.take_unfinished()
         if call.exists and call.offset:
-            self._offsets[job_id] = call.offset
+            self._read[job_id] = call.offset, unfinished
         if call.has_ended:
             return result, "[the job has ended, with success]" if result.ok else "[the job has ended]"
         if result.ok or (wait and call.exists and result.error_kind == "timeout"):

@@ -1,5 +1,7 @@
 """What a model is shown of a call. However much the call writes, only its start and its end are held."""
 
+import codecs
+
 from connectonion.core.images import Image, replace_images
 from connectonion.core.result import Chunk, ExecResult
 from mcp import types
@@ -7,6 +9,7 @@ from mcp import types
 STDOUT_BYTES, STDERR_BYTES = 32_000, 8_000
 IMAGE_BYTES = 16 << 20
 _STATUS_BYTES = 200
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # in UTF-8, those after a character's first
 
 
 class Excerpt:
@@ -22,13 +25,31 @@ class Excerpt:
         self._head += data[:room]
         self._tail = (self._tail + data[room:][-self._half :])[-self._half :]
 
+    def take_unfinished(self) -> bytes:
+        """Remove and return the start of a character, if the stream so far ends in the middle of one."""
+        unfinished = _unfinished(self._head + self._tail)
+        kept = (self._head + self._tail).removesuffix(unfinished)
+        self._head, self._tail = kept[: self._half], kept[self._half :]
+        self._size -= len(unfinished)
+        return unfinished
+
     def text(self) -> str:
-        left_out = self._size - len(self._head) - len(self._tail)
+        head, tail = self._head, self._tail
+        if self._size > len(head) + len(tail):  # cut between characters
+            head, tail = head.removesuffix(_unfinished(head)), tail[:3].lstrip(_CONTINUATION_BYTES) + tail[3:]
+        left_out = self._size - len(head) - len(tail)
         note = (
             f"\n[output shortened: {left_out:,} of {self._size:,} bytes are left out here. "
             "Ask for a part, with read's offset and limit, head, tail or grep.]\n"
         )
-        return (self._head + (note.encode() if left_out else b"") + self._tail).decode(errors="replace")
+        return (head + (note.encode() if left_out else b"") + tail).decode(errors="replace")
+
+
+def _unfinished(data: bytes) -> bytes:
+    """The bytes at the end that start a UTF-8 character, and do not complete it."""
+    decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+    decoder.decode(data[-3:])
+    return decoder.getstate()[0]
 
 
 class Transcript:
@@ -43,7 +64,7 @@ class Transcript:
 
     @property
     def last_line(self) -> str:
-        return self._latest.strip().rpartition(b"\n")[2].decode(errors="replace")
+        return self._latest.strip().rpartition(b"\n")[2].decode(errors="ignore")
 
     def add(self, chunk: Chunk) -> None:
         if chunk.image:
@@ -59,6 +80,10 @@ class Transcript:
         else:
             self._take_images()
             self._stdout.add(chunk.data)
+
+    def take_unfinished(self) -> list[Chunk]:
+        """Remove the half characters at the ends of stdout and stderr, for the transcript that gets their rest."""
+        return [Chunk("stdout", self._stdout.take_unfinished()), Chunk("stderr", self._stderr.take_unfinished())]
 
     def conclude(self, result: ExecResult, note: str = "") -> types.CallToolResult:
         """The MCP result: stdout, stderr, the note and any failure as one text, and then the images."""

@@ -108,7 +108,7 @@ class Advisor:
         """The refusal for a tool. If it `is_narrowed` by a `when`, it suggests no entry, which would undo that."""
         is_name = name.replace("-", "_").isidentifier() and len(name) <= _LONGEST
         advice = self._permit_with(Pattern(name)) if is_name and not is_narrowed else []
-        if own_cli.is_browser_tool(name):
+        if own_cli.is_browser_tool(name) and name not in self._policy.own_tools:
             advice.insert(0, f"Drive the browser through its command instead, as in: co browser {name} ...")
         return blocked(f"The tool {shown([name])} {reason}.", *advice, approvable=True)
 

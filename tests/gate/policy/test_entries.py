@@ -270,3 +270,10 @@ def test_the_in_process_browsers_tools_point_to_the_command(project):
     assert "co browser take_screenshot" in refusal.message
     project.configure({"take_screenshot": True})
     assert project.allows_tool("take_screenshot")
+
+
+@pytest.mark.parametrize("name", ["extract_data", "download"])
+def test_an_own_tool_with_a_browser_verbs_name_is_advised_as_any_other(project, name):
+    project.restart([name])
+    message = check(Call(name, {}, ALICE), project.gate.policy()).message
+    assert f"co allow {name} --for" in message and "browser" not in message

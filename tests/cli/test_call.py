@@ -83,13 +83,6 @@ def test_not_reached_or_not_let_in_is_255_and_one_line(box, private_home):
     assert "corrupt" in co("call", "--url", box.url, box.address, "pwd").err and key.read_bytes() == b"torn"
 
 
-def test_stdin_is_forwarded_only_when_asked(box):
-    assert box.call("wc", "-l", options=["-i"], input=b"a\nb\nc\n").out.strip() == "3"
-    loop = f'while read h; do {CO} call "$h" echo called; done'
-    done = subprocess.run(["sh", "-c", loop], input=f"{box.address}\n".encode() * 3, env=box.env, capture_output=True)
-    assert done.stdout == b"called\n" * 3
-
-
 def test_tool_arguments_follow_the_tools_types(box):
     assert box.call("a=2", "b=3", options=["--tool", "add"]).out == "5"
     assert box.call("name=007.0", options=["--tool", "greet"]).out == "glad 007.0"
@@ -187,16 +180,6 @@ def test_a_timeout_says_that_the_command_was_ended_and_what_to_do(box):
     late = box.call("sleep 600", options=["--timeout", "0.5s"])
     assert late.returncode == 124
     assert all(part in late.err for part in ("was ended", "--timeout", "--detach"))
-
-
-def test_an_unread_file_on_stdin_draws_a_note_and_a_read_loop_does_not(box, tmp_path):
-    (tmp_path / "lines").write_text("one\ntwo\n")
-    call = f"{CO} call {box.address} pwd"
-    notes = [
-        subprocess.run(["bash", "-c", line], cwd=tmp_path, env=box.env, capture_output=True, text=True).stderr
-        for line in (f"{call} < lines", f"while read -r _; do {call}; done < lines")
-    ]
-    assert ["co call -i" in note for note in notes] == [True, False]
 
 
 @pytest.mark.parametrize("target", ["one", "@all"])

@@ -259,8 +259,6 @@ def test_a_command_that_a_host_started_is_not_served_by_its_owners_process(user)
 def test_odd_streams(user):
     user.ping()
     user.ping(wrapper=["sh", "-c", '"$@" <&-', "sh"])
-    with open(__file__) as file:
-        assert b"stdin is not forwarded" in user.start("box", "pwd", stdin=file).communicate(timeout=60)[1]
 
 
 def test_only_a_caller_that_can_write_in_the_users_folder_is_served(user):

@@ -12,6 +12,7 @@ from connectonion.protocol.messages import (
     Connected,
     Request,
 )
+from connectonion.protocol.stdin import OutgoingStdin
 
 HOST, CLIENT = (address.from_seed(bytes([n]) * 32) for n in (1, 2))
 WELCOME = Connected("chat", "new", 1 << 20, 15)
@@ -48,6 +49,7 @@ class Pair:
 
     def call(self, exec_id="1", tool="bash", *, streamed=False, args=None, **fields):
         events = []
-        channel = ClientChannel(Request(exec_id, tool, args or {}, **fields), events.append, streamed=streamed)
+        request, stdin = Request(exec_id, tool, args or {}, **fields), OutgoingStdin() if fields.get("stdin") else None
+        channel = ClientChannel(request, events.append, streamed=streamed, stdin=stdin)
         self.client.open(channel)
         return channel, events

@@ -38,10 +38,10 @@ def test_a_host_that_ignores_the_window_breaks_the_connection():
 def test_stdin_arrives_whole_within_its_window():
     pair, data, received = Pair().open(), os.urandom(5 << 20), b""
     ours, _ = pair.call(stdin=True)
-    ours.write(data)
-    ours.write(b"")
+    ours.stdin.write(data)
+    ours.stdin.write(b"")
     theirs = pair.to_host()[0]
-    assert ours.unsent_bytes == len(data) - STDIN_WINDOW
+    assert ours.stdin.unsent_bytes == len(data) - STDIN_WINDOW
     while (piece := theirs.read()) != b"":
         received += piece or b""
         pair.to_client()

@@ -23,12 +23,13 @@ def wait_for(condition, what="a condition", seconds=30):
     return value
 
 
-def co(*args, cwd=None, home=None, env=None, input=b"", timeout=60):
+def co(*args, cwd=None, home=None, env=None, input=None, timeout=60):
     """Run `co` to its end. Output is bytes; `.out` and `.err` are the same as text."""
     environment = {**os.environ, **({"HOME": str(home)} if home else {}), **(env or {})}
     command = [CO, *map(str, args)]
     cwd = cwd or environment["HOME"]
-    done = subprocess.run(command, cwd=cwd, env=environment, input=input, capture_output=True, timeout=timeout)
+    stdin = {"stdin": subprocess.DEVNULL} if input is None else {"input": input}
+    done = subprocess.run(command, cwd=cwd, env=environment, **stdin, capture_output=True, timeout=timeout)
     done.out, done.err = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
     assert "Traceback" not in done.err, done.err
     return done

@@ -25,7 +25,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from connectonion.cli.commands.call import DEFAULTS, call_one, host_and_request, parse_call
-from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, is_unread_file, write_fully
+from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, write_fully
 from connectonion.cli.reach import destination_for
 from connectonion.client.call import Driver
 from connectonion.client.connection import Connector
@@ -46,7 +46,7 @@ _SPARE_THREADS = 3
 _MAX_REQUEST_BYTES = 64 << 10
 
 # A call with any other option runs in its own process.
-_SHARED_OPTIONS = {"timeout", "json", "stdin", "tool", "ask", "url", "relay", "allow_unsealed"}
+_SHARED_OPTIONS = {"timeout", "json", "stdin", "no_stdin", "tool", "ask", "url", "relay", "allow_unsealed"}
 
 _Plan = tuple[Destination, Hashable, Request, "Namespace"]  # the second is the destination's fingerprint
 
@@ -234,6 +234,7 @@ class _Launcher(Streams):
         self._hang_ups = hang_ups
         self._watched = {control.fileno(): select.POLLIN}
         self.has_streams = len(fds) == 3
+        self.stdin_fd = fds[0] if fds else -1
         self._thread = threading.get_ident()
         self._watcher: threading.Thread | None = None
         self._reading = threading.Lock()
@@ -265,9 +266,6 @@ class _Launcher(Streams):
                 with suppress(BlockingIOError):
                     return os.read(self._fds[0], CHUNK_BYTES)
         raise ConnectionError("the caller has gone")  # not an end of file, which would pass a part off as the whole
-
-    def has_unread_file(self) -> bool:
-        return is_unread_file(self._fds[0])
 
     def write(self, fd: int, data: bytes) -> None:
         while os.isatty(self._fds[fd]) and self._is_stopped():  # after Ctrl-Z the terminal is the shell's

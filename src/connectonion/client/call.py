@@ -8,10 +8,9 @@ import _queue as queue  # all that is used of `queue`, without the cost of its o
 import json
 import os
 import sys
-import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
 from contextlib import aclosing, closing, suppress
 from functools import partial
 from itertools import islice
@@ -20,13 +19,12 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from connectonion.core.errors import ConnectError, UsageError, UserError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome, exit_status
 from connectonion.protocol.channel import RESULT_SECONDS, ClientChannel, Event
-from connectonion.protocol.frames import CHUNK_BYTES
 from connectonion.protocol.messages import LISTING, Request
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
-    from connectonion.client.stdin import Stdin
+    from connectonion.client.stdin import Feeder, Stdin
 
 T = TypeVar("T")
 
@@ -54,11 +52,14 @@ class Transport(Protocol):
 class CallHandle:
     """One call. It starts when it is first waited for, and leaving that wait early ends its remote processes."""
 
+    resumes = False  # whether it goes on over a new connection, so that its stdin outlasts a channel
+
     def __init__(
         self, transport: Transport, request: Request, *, stdin: "Stdin | None" = None, streamed: bool = False
     ) -> None:
         self._transport, self._request, self._stdin, self._is_streamed = transport, request, stdin, streamed
         self._driver: Driver | None = None
+        self._feeder: Feeder | None = None
         self.channel: ClientChannel  # made by `start`
 
     @property
@@ -86,16 +87,6 @@ class CallHandle:
         [result] = [event async for _, event in events_of_async([self]) if isinstance(event, ExecResult)]
         return result
 
-    def write(self, data: bytes) -> bool:
-        """Send stdin, waiting while the command is behind. Empty data is the end of file. False once it is over."""
-        channel = self.channel
-        for start in range(0, len(data) or 1, CHUNK_BYTES):
-            while channel.unsent_bytes >= CHUNK_BYTES and not channel.is_finished:
-                self._has_room.wait()
-                self._has_room.clear()
-            self.step(partial(channel.write, data[start : start + CHUNK_BYTES]), at_once=False)
-        return not channel.is_finished
-
     def cancel(self, outcome: Outcome = CANCELLED) -> None:
         self.step(lambda: self.channel.cancel(outcome))
 
@@ -105,40 +96,25 @@ class CallHandle:
 
     def start(self, deliver: Callable[[Event], None], loop: "AbstractEventLoop | None") -> None:
         """Open the channel, whose timeout counts from here. `loop` is the one that an async stdin belongs to."""
-        self.channel = ClientChannel(self._request, deliver, streamed=self._is_streamed)
-        pieces = None
         if self._stdin is not None:
-            from connectonion.client.stdin import pieces_of
+            from connectonion.client.stdin import Feeder
 
-            pieces = pieces_of(self._stdin, self.channel, loop)
-            self._has_room = threading.Event()
-            self.channel.on_room = self._has_room.set
-            self.channel.on_finish.append(self._has_room.set)
+            self._feeder = Feeder(self, self._stdin, loop)
+        self.channel = self._new_channel(self._request, deliver)
         try:
             self._driver = self._transport.open(self.channel)
-            if pieces is not None:
-                threading.Thread(target=self._feed, args=(pieces,), name="co-stdin", daemon=True).start()
+            if self._feeder:
+                self._feeder.start(self)
         except ConnectError as failure:
             self.channel.lose(failure)
-        except RuntimeError as error:
-            self._give_up_stdin(error)
 
     def expire(self) -> None:
         if self.step(self.channel.expire) and self._driver:
             self._driver.retire()
 
-    def _feed(self, pieces: Iterator[bytes | str]) -> None:
-        try:
-            for piece in pieces:
-                if piece and not self.write(piece.encode() if isinstance(piece, str) else piece):
-                    return
-        except Exception as error:  # cancel, because an end of file would make the part look complete
-            self._give_up_stdin(error)
-        else:
-            self.write(b"")
-
-    def _give_up_stdin(self, error: Exception) -> None:
-        self.cancel(Outcome("failed", f"cancelled, because stdin could not be read: {error!r}"))
+    def _new_channel(self, request: Request, deliver: Callable[[Event], None]) -> ClientChannel:
+        stdin = self._feeder.queue if self._feeder else None
+        return ClientChannel(request, deliver, streamed=self._is_streamed, stdin=stdin)
 
 
 Delivery = tuple[CallHandle, Event]

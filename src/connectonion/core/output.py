@@ -21,6 +21,19 @@ class Output(Protocol):
         """Never waits. Raises CallError past a limit."""
 
 
+class InputReader(Protocol):
+    """The pipe from which a command reads a call's stdin."""
+
+    written: int
+
+    @property
+    def taken(self) -> int:
+        """How much of what was written the command has read."""
+
+    async def is_awaited(self) -> bool:
+        """Whether a command has read all that came, or waits for the first of it."""
+
+
 class Input(Protocol):
     """A call's stdin."""
 
@@ -29,6 +42,9 @@ class Input(Protocol):
 
     def watch(self, report: Callable[[int], None] | None) -> None:
         """Report how many unread bytes it holds, now and whenever more come. None stops the reports."""
+
+    def flows_into(self, reader: InputReader) -> None:
+        """Note where the pieces go, so that the caller can be told how much was read."""
 
 
 class HeldOutput:

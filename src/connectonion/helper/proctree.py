@@ -1,4 +1,4 @@
-"""Find and end every process of one call. Loaded only inside the spawner."""
+"""Find and end every process of one call."""
 
 import os
 import time
@@ -29,6 +29,19 @@ def live_processes() -> Table | None:
 def is_busy(sessions: list[int]) -> bool:
     """Whether a process of these sessions runs, or waits for a processor or a disk."""
     return any(session in sessions and state in b"RD" for _, session, state in (live_processes() or {}).values())
+
+
+def is_read_awaited(pipe: int) -> bool:
+    """Whether a process has the pipe with this inode as its stdin, and sleeps in a read of it."""
+    for pid in live_processes() or ():
+        try:
+            if os.readlink(f"/proc/{pid}/fd/0") == f"pipe:[{pipe}]":
+                with open(f"/proc/{pid}/wchan", "rb") as sleeping_in, open(f"/proc/{pid}/syscall", "rb") as call:
+                    if b"pipe_read" in sleeping_in.read() and call.read().split()[1:2] == [b"0x0"]:
+                        return True
+        except OSError:
+            continue
+    return False
 
 
 class Ending:

@@ -9,10 +9,21 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from connectonion.core.errors import CallError, ConnectError, ErrorKind, ProtocolError
+from connectonion.core.errors import USAGE, CallError, ConnectError, ErrorKind, ProtocolError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
 from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, NOTE, STDERR, STDIN, Data
-from connectonion.protocol.messages import Cancel, Credit, Position, Request, Resize, Result, TerminalSize
+from connectonion.protocol.messages import (
+    Cancel,
+    Credit,
+    Position,
+    Request,
+    Resize,
+    Result,
+    Taken,
+    TerminalSize,
+    ToClientChannel,
+)
+from connectonion.protocol.stdin import OutgoingStdin
 
 STDIN_WINDOW = 2 << 20
 # The host enforces the deadline and ends the processes first, so its result is worth this much more waiting.
@@ -28,7 +39,7 @@ Event = Chunk | ExecResult
 class HostChannel:
     """The host's end of a call. It takes stdin and credit from the caller, and sends output and the result."""
 
-    def __init__(self, request: Request, send: Callable[[Data | Credit | Position | Result], None]) -> None:
+    def __init__(self, request: Request, send: Callable[[ToClientChannel], None]) -> None:
         self.request = request
         self.is_finished = False
         self.terminal_size = request.terminal_size or (0, 0)
@@ -37,10 +48,16 @@ class HostChannel:
         self._stdin: deque[bytes] = deque()
         self._has_stdin_ended = False
         self._stdin_unacknowledged = self._stdin_consumed = 0
+        self.taken = 0  # as last reported
 
     @property
     def unread_bytes(self) -> int:
         return self._stdin_unacknowledged - self._stdin_consumed
+
+    @property
+    def has_stdin(self) -> bool:
+        """Whether `read` has a piece, or the end, to give."""
+        return bool(self._stdin) or self._has_stdin_ended
 
     @property
     def has_credit(self) -> bool:
@@ -66,11 +83,17 @@ class HostChannel:
             return b"" if self._has_stdin_ended else None
         data = self._stdin.popleft()
         self._stdin_consumed += len(data)
-        if self._stdin_consumed >= STDIN_WINDOW // 4:
+        if self._stdin_consumed >= STDIN_WINDOW // 4 and not self.is_finished:
             self._send(Credit(self.request.exec_id, self._stdin_consumed))
             self._stdin_unacknowledged -= self._stdin_consumed
             self._stdin_consumed = 0
         return data
+
+    def report_taken(self, size: int) -> None:
+        """Tell a caller who only offered its stdin how much the command has read."""
+        if self.request.offered and size > self.taken and not self.is_finished:
+            self.taken = size
+            self._send(Taken(self.request.exec_id, size))
 
     def write(self, stream: int, data: bytes) -> None:
         """Send output. It never waits, so whoever has much to write looks at `has_credit` in between."""
@@ -78,9 +101,9 @@ class HostChannel:
         for start in range(0, len(data), CHUNK_BYTES):
             self._send(Data(stream, self.request.exec_id, data[start : start + CHUNK_BYTES]))
 
-    def seek(self, offset: int, *, is_end: bool = False) -> None:
+    def seek(self, offset: int, *, is_end: bool = False, stdin: int | None = None) -> None:
         """Say where in a job's output the next write starts."""
-        self._send(Position(self.request.exec_id, offset, is_end))
+        self._send(Position(self.request.exec_id, offset, is_end, stdin))
 
     def finish(self, outcome: Outcome) -> None:
         self.is_finished = True
@@ -90,13 +113,14 @@ class HostChannel:
 class ClientChannel:
     """The caller's end of a call. It delivers each `Chunk` if `streamed`, and last, exactly once, the `ExecResult`."""
 
-    def __init__(self, request: Request, deliver: Callable[[Event], None], *, streamed: bool) -> None:
-        self.request = request
+    def __init__(
+        self, request: Request, deliver: Callable[[Event], None], *, streamed: bool, stdin: OutgoingStdin | None = None
+    ) -> None:
+        self.request, self.stdin = request, stdin
         self.is_finished = False
         self.failure: ConnectError | None = None  # set if it finished because the connection ended
         self.offset: int | None = None  # how far into a job's output it has got, once the host has said where it is
         self.is_at_end = False
-        self.on_room: Callable[[], None] | None = None  # called when queued stdin has left
         self.on_finish: list[Callable[[], object]] = []
         self._deliver, self._is_streamed = deliver, streamed
         self._deadline = time.monotonic() + request.timeout if request.timeout else None
@@ -104,10 +128,8 @@ class ClientChannel:
         self._send: Callable[[Data | Credit | Resize | Cancel], None] | None = None  # None until the request has left
         self._window: int | None = None  # None if the host does not stream, and so cannot be told to stop
         self._unacknowledged = self._consumed = 0
-        self._stdin: list[bytes] = []  # in pieces, so that a whole chunk leaves without being copied
-        self.unsent_bytes = 0
         self._stdin_credit = STDIN_WINDOW
-        self._owes_end_of_file = False
+        self.sends_stdin = stdin is not None and not stdin.resumes  # one that resumes waits to hear from where
         self._cancelled_as: Outcome | None = None
         self._stdout: list[bytes] = []
         self._stderr: list[bytes] = []
@@ -124,13 +146,22 @@ class ClientChannel:
     def opened(self, send: Callable[[Data | Credit | Resize | Cancel], None], window: int | None) -> None:
         self._send, self._window = send, window
 
-    def receive(self, message: Data | Credit | Position | Result) -> None:
+    def receive(self, message: ToClientChannel) -> None:
         if isinstance(message, Data):
             self._output(message.stream, message.data)
         elif isinstance(message, Credit):
             self._stdin_credit += message.size
+            if self.stdin:
+                self.stdin.confirm(message.size)
+        elif isinstance(message, Taken):
+            if self.stdin:
+                self.stdin.note_taken(message.size)
         elif isinstance(message, Position):
+            if self.offset is None and self.stdin and self.request.stdin:
+                self._resume_stdin(self.stdin, message.stdin)
             self.offset, self.is_at_end = message.offset, message.is_end
+        elif self._cancelled_as and self._cancelled_as.exit_code:
+            self.finish(self._cancelled_as)
         elif message.outcome.error_kind and self._cancelled_as:
             self.finish(
                 message.outcome._replace(error_kind=self._cancelled_as.error_kind, error=self._cancelled_as.error)
@@ -139,20 +170,22 @@ class ClientChannel:
             self.finish(message.outcome)
 
     def send_stdin(self) -> None:
-        """Send what `write` was given. A chunk waits until all of it fits the window, since parts cost more."""
-        if self._send is None:
+        """Send what has been written to stdin. A chunk waits until all of it fits the window, since parts cost more."""
+        if not (self._send and self.stdin and self.sends_stdin):
             return
-        while 0 < (size := min(self.unsent_bytes, CHUNK_BYTES)) <= self._stdin_credit:
-            queued = b"".join(self._stdin)
-            self._send(Data(STDIN, self.request.exec_id, queued[:size]))
-            self._stdin = [queued[size:]] if len(queued) > size else []
-            self.unsent_bytes -= size
+        has_ended = self.stdin.has_ended  # first, since its writer may add a last piece and the end meanwhile
+        while 0 < (size := min(self.stdin.unsent_bytes, CHUNK_BYTES)) <= self._stdin_credit:
+            self._send(Data(STDIN, self.request.exec_id, self.stdin.take(size)))
             self._stdin_credit -= size
-            if self.on_room:
-                self.on_room()
-        if self._owes_end_of_file and not self.unsent_bytes:
-            self._owes_end_of_file = False
+        if has_ended and not self.stdin.unsent_bytes:
+            self.sends_stdin = False
             self._send(Data(STDIN, self.request.exec_id, b""))
+
+    def do_without_stdin(self, reason: str) -> None:
+        """Go on with an empty stdin, which is right only if nothing is on offer."""
+        assert self.stdin
+        self.request, self.stdin.refusal = self.request._replace(stdin=False, offered=False), reason
+        self.check_stdin()
 
     def lose(self, failure: ConnectError) -> None:
         """Finish, because the connection has ended."""
@@ -167,6 +200,8 @@ class ClientChannel:
         if self.is_finished:
             return
         self.is_finished = True
+        if self.stdin and not self.stdin.resumes:
+            self.stdin.close()
         while self.on_finish:
             self.on_finish.pop()()
         kind, error, code, duration, _ = outcome
@@ -187,11 +222,16 @@ class ClientChannel:
     def was_sent(self) -> bool:
         return self._send is not None
 
-    def write(self, data: bytes) -> None:
-        """Queue stdin, so that many small pieces leave as one. Empty data is the end of file."""
-        self._stdin.append(bytes(data))
-        self.unsent_bytes += len(data)
-        self._owes_end_of_file = not data
+    def check_stdin(self) -> None:
+        """End the call if data has come for a stdin that it cannot take."""
+        if self.stdin and self.stdin.refusal and self.stdin.written:
+            self.refuse(unusable_stdin(self.stdin.refusal))
+
+    def refuse(self, problem: str) -> None:
+        """End the call as a usage error, whatever its command exits with."""
+        if not (self.is_finished or self._cancelled_as):
+            self._note(problem)
+            self.cancel(Outcome("failed", problem, USAGE))
 
     def resize(self, size: TerminalSize) -> None:
         self.request = self.request._replace(terminal_size=size)
@@ -246,6 +286,18 @@ class ClientChannel:
             self._deadline += late + RESULT_SECONDS
         return self._was_suspended
 
+    def _resume_stdin(self, stdin: OutgoingStdin, position: int | None) -> None:
+        if position is not None:
+            stdin.rewind(position)
+            self.sends_stdin = True
+        elif not stdin.is_closed:
+            if stdin.written or not stdin.has_ended:
+                self._note("this name had been started before, so this call's own stdin was not used")
+            stdin.close()
+
+    def _note(self, message: str) -> None:
+        self._output(NOTE, f"co: {message}\n".encode())
+
     def _output(self, stream: int, data: bytes) -> None:
         if self.offset is not None and stream != NOTE:
             self.offset += len(data)
@@ -256,6 +308,10 @@ class ClientChannel:
             self._deliver(Chunk("stderr" if stream in (STDERR, NOTE) else "stdout", data, stream == IMAGE))
         elif stream != NOTE:
             (self._stderr if stream == STDERR else self._stdout).append(data)
+
+
+def unusable_stdin(reason: str) -> str:
+    return f"data waits on stdin, but {reason}. If the command does not need it, use -n for an empty stdin."
 
 
 def _ignore(event: Event) -> None:

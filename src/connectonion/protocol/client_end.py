@@ -11,11 +11,13 @@ from connectonion.protocol.channel import ClientChannel
 from connectonion.protocol.connection import Connection, Resume
 from connectonion.protocol.frames import Data, Frame, Message
 from connectonion.protocol.messages import (
+    STDIN_EXTENSION,
     Connected,
     Credit,
     Error,
     Position,
     Result,
+    Taken,
     TurnEvent,
 )
 
@@ -23,9 +25,10 @@ if TYPE_CHECKING:
     from connectonion.protocol.compat import UpstreamHost
 
 NEEDS_ONBOARDING = "agent requires onboarding — run input() once to onboard, then call() works"
+_TOO_OLD_FOR_STDIN = "this host is too old to take it unasked (upgrade connectonion-exec there, or try -i)"
 
 _EARLY_CALLS, _EARLY_BYTES = 32, 4 << 10  # what a client sends before CONNECTED, well inside a host's limits
-_FOR_A_CHANNEL = (Data, Result, Credit, Position)
+_FOR_A_CHANNEL = (Data, Result, Credit, Taken, Position)
 _MIN_WINDOW = 4 << 20
 _TARGET_BYTES_PER_SECOND = 200e6
 
@@ -77,6 +80,8 @@ class ClientConnection(Connection):
 
     def open(self, channel: ClientChannel) -> None:
         """Send a call's request now, or once the host has let this caller in."""
+        if channel.request.offered and STDIN_EXTENSION not in self.agreement.accepted:
+            channel.do_without_stdin(_TOO_OLD_FOR_STDIN)
         if channel.is_finished:
             return
         if self.state != "OPEN" and not self._early_calls:

@@ -15,6 +15,7 @@ MAX_WINDOW = 16 << 20
 JOB = "job"  # the kind of call that starts, follows, lists or kills a named job
 LISTING = "listing"  # the kind of call that asks what the caller may run
 TERMINAL = "terminal"  # the kind of call that runs a command line under a pseudo-terminal
+STDIN_EXTENSION = "stdin/1"  # stdin that is offered, and stdin for a job
 
 TerminalSize = tuple[int, int]  # rows and columns
 
@@ -45,10 +46,13 @@ class Request(NamedTuple):
     term: str | None = None  # for a terminal: the caller's TERM
     terminal_size: TerminalSize | None = None
     size: int = 0  # of the frame that it came in
+    offered: bool = False  # its stdin is only on offer, so the caller wants to hear how much of it is read
 
     @property
     def extension(self) -> str | None:
         """The extension that a host must have accepted to understand this request, beyond `stream/1`."""
+        if self.kind == JOB and self.stdin:
+            return STDIN_EXTENSION
         return None if self.kind in (None, LISTING) else f"{self.kind}/1"
 
     def frame(self) -> Frame:
@@ -56,7 +60,7 @@ class Request(NamedTuple):
             return {"type": "LIST_TOOLS", "exec_id": self.exec_id}
         frame: Frame = {"type": "REQUEST" if self.kind else "EXEC", "exec_id": self.exec_id, "tool": self.tool}
         frame["args"] = self.args
-        for name in ("timeout", "window", "stdin", "ask", "as_typed", "kind", "term", "terminal_size"):
+        for name in ("timeout", "window", "stdin", "offered", "ask", "as_typed", "kind", "term", "terminal_size"):
             if value := getattr(self, name):
                 frame[name] = value
         return frame
@@ -70,6 +74,16 @@ class Credit(NamedTuple):
 
     def frame(self) -> Frame:
         return {"type": "CREDIT", "exec_id": self.exec_id, "bytes": self.size}
+
+
+class Taken(NamedTuple):
+    """How much of its offered stdin the command has read, in all."""
+
+    exec_id: str
+    size: int
+
+    def frame(self) -> Frame:
+        return {"type": "TAKEN", "exec_id": self.exec_id, "bytes": self.size}
 
 
 class Cancel(NamedTuple):
@@ -97,9 +111,11 @@ class Position(NamedTuple):
     exec_id: str
     offset: int
     is_end: bool = False
+    stdin: int | None = None  # in a channel's first: where its stdin should go on from, if the job takes it
 
     def frame(self) -> Frame:
-        return {"type": "POSITION", "exec_id": self.exec_id, "offset": self.offset, "end": self.is_end}
+        frame = {"type": "POSITION", "exec_id": self.exec_id, "offset": self.offset, "end": self.is_end}
+        return frame | _present(stdin=self.stdin)
 
 
 class Result(NamedTuple):
@@ -192,7 +208,8 @@ class TurnEvent(NamedTuple):
 
 
 ToHost = Request | Data | Credit | Resize | Cancel | Prompt | Reply | Interrupt
-ToClient = Connected | Data | Credit | Position | Result | Error | TurnEvent
+ToClientChannel = Data | Credit | Taken | Position | Result
+ToClient = Connected | ToClientChannel | Error | TurnEvent
 
 
 def read_at_host(frame: Frame, size: int) -> ToHost:
@@ -208,11 +225,12 @@ def read_at_client(frame: Frame) -> ToClient:
         case "EXEC_RESULT":
             return Result(str(frame.get("exec_id")), _outcome(frame))
         case "CREDIT":
-            return Credit(str(frame.get("exec_id")), int(positive(frame.get("bytes")) or 0))
+            return Credit(str(frame.get("exec_id")), count(frame.get("bytes")))
+        case "TAKEN":
+            return Taken(str(frame.get("exec_id")), count(frame.get("bytes")))
         case "POSITION":
-            return Position(
-                str(frame.get("exec_id")), int(positive(frame.get("offset")) or 0), frame.get("end") is True
-            )
+            stdin = count(frame["stdin"]) if "stdin" in frame else None
+            return Position(str(frame.get("exec_id")), count(frame.get("offset")), frame.get("end") is True, stdin)
         case "ERROR":
             return Error(frames.error_text(frame), _text(frame.get("code")), _text(frame.get("input_id")))
         case "CONNECTED":
@@ -223,6 +241,11 @@ def read_at_client(frame: Frame) -> ToClient:
 
 def unknown_type(frame: Frame) -> ProtocolError:
     return ProtocolError(f"unknown message type: {frame['type'][:80]!r}")
+
+
+def count(value: object) -> int:
+    """A field as a whole number, which is 0 if it is missing or makes no sense."""
+    return int(positive(value) or 0)
 
 
 def as_id(value: object) -> str | None:
@@ -265,6 +288,7 @@ def read_request(frame: Frame, size: int) -> Request:
         _text(frame.get("term")),
         _terminal_size(frame) if "terminal_size" in frame else None,
         size,
+        frame.get("offered") is True,
     )
 
 
@@ -282,7 +306,7 @@ _AT_HOST: dict[str, Callable[[Frame, int], ToHost]] = {
     "EXEC": read_request,
     "REQUEST": read_request,
     "LIST_TOOLS": lambda frame, _: Request(_exec_id(frame), "", {}, kind=LISTING),
-    "CREDIT": lambda frame, _: Credit(_exec_id(frame), int(positive(frame.get("bytes")) or 0)),
+    "CREDIT": lambda frame, _: Credit(_exec_id(frame), count(frame.get("bytes"))),
     "RESIZE": lambda frame, _: Resize(_exec_id(frame), _terminal_size(frame)),
     "CANCEL": lambda frame, _: Cancel(_exec_id(frame)),
     "INPUT": _input,
@@ -293,7 +317,7 @@ _AT_HOST: dict[str, Callable[[Frame, int], ToHost]] = {
 
 
 def _outcome(frame: Frame) -> Outcome:
-    code, duration = frame.get("exit_code"), int(positive(frame.get("duration_ms")) or 0)
+    code, duration = frame.get("exit_code"), count(frame.get("duration_ms"))
     code = code if isinstance(code, int) else None
     if frame.get("status") == "success":
         return Outcome(None, None, code, duration)

@@ -63,6 +63,7 @@ class LineRun:
         self._background: list[asyncio.Task[None]] = []  # they move bytes for as long as commands run
         self._fds: set[int] = set()
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
+        self._stdin: pipes.InputPipe | None = None
         self._stderr: pipes.OutputPipe | None = None
         self.refusal: str | None = None  # why `co browser` refused, if that was in the last step to run
 
@@ -89,6 +90,8 @@ class LineRun:
         finally:
             if self._stream_timer:
                 self._stream_timer.cancel()
+            if self._stdin:
+                self._stdin.settle()
             self._processes.release()
             self._close([*self._fds])
             if self._terminal:
@@ -262,9 +265,11 @@ class LineRun:
             self._fds.add(source := os.open(os.devnull, os.O_RDONLY))
             return source
         source, sink = self._pipe()
+        pipe = self._stdin = pipes.InputPipe(source, sink)
+        stdin.flows_into(pipe)
 
         async def feed() -> None:
-            await pipes.feed(stdin, sink)
+            await pipe.feed(stdin)
             self._close([sink])
 
         self._background.append(self._tasks.create_task(feed()))

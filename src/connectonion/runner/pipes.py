@@ -4,11 +4,13 @@ import asyncio
 import fcntl
 import os
 import sys
+import termios
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from connectonion.core.errors import CallError
 from connectonion.core.output import Input, Output
+from connectonion.helper import proctree
 from connectonion.protocol.frames import CHUNK_BYTES
 
 _DEFAULT_PIPE_BYTES = 64 << 10
@@ -71,14 +73,46 @@ class OutputPipe:
         return len(data)
 
 
-async def write_all(fd: int, data: bytes) -> None:
+class InputPipe:
+    """The stdin of a line. Commands read from `source`, which the host keeps open too, to see how much they leave."""
+
+    def __init__(self, source: int, sink: int) -> None:
+        self._source, self._sink = source, sink
+        self._taken_in_the_end: int | None = None
+        self.written = 0
+
+    @property
+    def taken(self) -> int:
+        if self._taken_in_the_end is not None:
+            return self._taken_in_the_end
+        return self.written - int.from_bytes(fcntl.ioctl(self._source, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+    async def is_awaited(self) -> bool:
+        if self.written or self._taken_in_the_end is not None:
+            return self.taken == self.written
+        return await asyncio.to_thread(proctree.is_read_awaited, os.fstat(self._source).st_ino)
+
+    async def feed(self, stdin: Input) -> None:
+        while data := await stdin.read():
+            await write_all(self._sink, data, self._count)
+
+    def settle(self) -> None:
+        """Take the last count, before the descriptors are closed."""
+        self._taken_in_the_end = self.taken
+
+    def _count(self, size: int) -> None:
+        self.written += size
+
+
+async def write_all(fd: int, data: bytes, count: Callable[[int], None] = lambda _: None) -> None:
     """Raises BrokenPipeError. The descriptor must be the host's alone, since it is made non-blocking."""
     loop = asyncio.get_running_loop()
     os.set_blocking(fd, False)
     left = memoryview(data)
     while left:
         try:
-            left = left[os.write(fd, left) :]
+            count(size := os.write(fd, left))
+            left = left[size:]
         except BlockingIOError:
             await _until(loop.add_writer, loop.remove_writer, fd)
 

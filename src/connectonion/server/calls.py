@@ -5,13 +5,16 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from connectonion.core.calls import Call, Caller
-from connectonion.core.output import Output, too_much_output
+from connectonion.core.output import InputReader, Output, too_much_output
 from connectonion.core.result import Outcome
 from connectonion.protocol.channel import HostChannel
 from connectonion.protocol.messages import TERMINAL, Request
+from connectonion.protocol.stdin import OFFERED_BYTES
 from connectonion.runner.terminal import Terminal
 from connectonion.server.jobs import Job
 from connectonion.server.state import HostState
+
+_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 0.001, 0.05  # a pipe gives no sign when it has been emptied
 
 
 class Attachment:
@@ -32,6 +35,7 @@ class Attachment:
         self._limit = None if request.window else held_bytes
         self._written = 0
         self._report_stdin: Callable[[int], None] | None = None
+        self._reader: InputReader | None = None
         self._changed: asyncio.Event | None = None  # made on first use, since most calls never wait
 
     @property
@@ -51,16 +55,22 @@ class Attachment:
         self._flush(self.channel)
 
     async def read(self) -> bytes:
+        await self._report_once_read()
         while (data := self.channel.read()) is None:
             await self._wait_for_change()
         self._flush(self.channel)
         return data
+
+    def flows_into(self, reader: InputReader) -> None:
+        self._reader = reader
 
     def watch(self, report: Callable[[int], None] | None) -> None:
         self._report_stdin = report
         self.wake()
 
     def finish(self, outcome: Outcome) -> None:
+        if self._reader:
+            self.channel.report_taken(self._reader.taken)
         self.channel.finish(outcome)
         self._flush(self.channel)
 
@@ -77,6 +87,19 @@ class Attachment:
         changed, self._changed = self._changed, None
         if changed:
             changed.set()
+
+    async def _report_once_read(self) -> None:
+        """Wait until the command has read all that was offered, and say so, since only then does more come."""
+        channel, reader, pause = self.channel, self._reader, _FIRST_LOOK_SECONDS
+        while reader and channel.request.offered and channel.taken < reader.written <= OFFERED_BYTES:
+            if channel.has_stdin or channel.is_finished:
+                return
+            if reader.taken == reader.written:
+                channel.report_taken(reader.written)
+                self._flush(channel)
+            else:
+                await asyncio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_LOOK_SECONDS)
 
     async def _wait_for_change(self) -> None:
         self._changed = self._changed or asyncio.Event()

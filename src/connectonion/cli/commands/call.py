@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 from connectonion.cli.output.sinks import Streams, leave_on_signals, quit_when_stdout_closes, show_call
 from connectonion.cli.reach import add_group_options, add_route_options, connector_for
+from connectonion.cli.stdin import with_stdin
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL, exit_status
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 # What the parser gives for each option that is left out.
 DEFAULTS = {
     **dict.fromkeys(("out", "timeout", "tool", "job", "url", "relay", "parallel")),
-    **dict.fromkeys(("json", "stdin", "ask", "terminal", "detach", "allow_unsealed", "fail_fast", "fold"), False),
+    **dict.fromkeys(("json", "stdin", "no_stdin", "ask", "terminal", "detach"), False),
+    **dict.fromkeys(("allow_unsealed", "fail_fast", "fold"), False),
 }
 _TIMEOUT = 60
 _TIME_TO_APPROVE = 600
@@ -40,7 +42,7 @@ def call_parser() -> "Parser":
         "Run a command on a remote host. Options come before the address; everything after it belongs to the remote.\n"
         "One word is a whole command line; several words arrive as exactly those arguments.\n\n"
         "Exits with the remote's own code, or 124 (timed out), 126 (blocked), 130 (interrupted), 255 (not reached).",
-        "co call box git status\nco call box 'ps aux | head'\nco call -i box wc -l < notes.txt\n"
+        "co call box git status\nco call box 'ps aux | head'\nco call box wc -l < notes.txt\n"
         "co call --tool extract_data box page=2\nco call --out shot.png box co browser take_screenshot\n"
         "co call --fold @web uname -r\nco call --job migrate-42 box ./migrate.sh\nco call -t box top",
         usage="co call [options] ADDRESS COMMAND...",
@@ -48,7 +50,9 @@ def call_parser() -> "Parser":
     parser.add_argument("--out", metavar="FILE", help="save the output here; an image goes to screenshot.png otherwise")
     parser.add_argument("--timeout", type=timeout, metavar="SECONDS", help=f"default {_TIMEOUT}; 0 for none")
     parser.add_argument("--json", action="store_true", help="print the whole result as one JSON object")
-    parser.add_argument("-i", dest="stdin", action="store_true", help="forward stdin, which is otherwise left unread")
+    stdin = parser.add_mutually_exclusive_group().add_argument
+    stdin("-n", dest="no_stdin", action="store_true", help="give the command an empty stdin, and not your pipe or file")
+    stdin("-i", dest="stdin", action="store_true", help="forward stdin whatever it is, even a terminal")
     parser.add_argument("--tool", metavar="NAME", help="call this tool, with key=value arguments")
     parser.add_argument("--ask", action="store_true", help="if it is not listed, wait for the owner to approve it")
     parser.add_argument("-t", dest="terminal", action="store_true", help="run it under a terminal; no default timeout")
@@ -83,7 +87,7 @@ def run_call(argv: list[str]) -> int:
 
         if is_group or _is_job(args) or args.json or args.tool or args.ask or args.out is not None:
             raise UsageError("-t is for one command on one host: no group, job, --json, --out, --tool or --ask")
-        return call_on_terminal(connector_for(host, args), request)
+        return call_on_terminal(connector_for(host, args), request, has_keys=not args.no_stdin)
     if _is_job(args):
         from connectonion.cli.commands.job import call_as_job
 
@@ -108,10 +112,9 @@ def call_one(
     transport: Transport, request: Request, args: "Namespace", streams: Streams, stdin: bytes | None = None
 ) -> int:
     """Call one host, and return the exit code. The sharing process runs this too, so all I/O goes through `streams`."""
-    if request.tool == SHELL_TOOL and not request.stdin and streams.has_unread_file():
-        streams.note("co: the file on stdin is not forwarded. To forward it, use: co call -i")
-    call = CallHandle(transport, request, stdin=iter(streams.read, b"") if args.stdin else stdin, streamed=True)
-    result = show_call(call, args.out, streams, as_json=args.json)
+    with with_stdin(request, args, streams) as (request, own_stdin):
+        call = CallHandle(transport, request, stdin=own_stdin or stdin, streamed=True)
+        result = show_call(call, args.out, streams, as_json=args.json)
     if result.error_kind == "timeout" and result.duration_ms and request.tool == SHELL_TOOL and not args.json:
         streams.note("The command was ended. Give it longer with --timeout (0 for no limit), or run it with --detach.")
     return exit_status(result)
@@ -133,11 +136,11 @@ def _request(args: "Namespace", words: list[str]) -> Request:
         if args.stdin and args.tool != SHELL_TOOL:
             raise UsageError("-i is for commands: a Python tool has no stdin")
         values, typed = tool_arguments(words)
-        return new_request(args.tool, values, seconds, stdin=args.stdin, ask=args.ask, as_typed=typed)
+        return new_request(args.tool, values, seconds, ask=args.ask, as_typed=typed)
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise UsageError("name a command after the address, as in: co call ADDRESS uname -a")
-    return new_request(SHELL_TOOL, {"command": command_line(words)}, seconds, stdin=args.stdin, ask=args.ask)
+    return new_request(SHELL_TOOL, {"command": command_line(words)}, seconds, ask=args.ask)
 
 
 def command_line(words: list[str]) -> str:

@@ -4,11 +4,13 @@ import argparse
 import os
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from itertools import takewhile
 
 from connectonion.cli.output.group_console import Console
 from connectonion.cli.output.group_views import FoldedView, JsonView, LineView
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes
+from connectonion.cli.stdin import with_stdin
 from connectonion.client.call import CallHandle, Transport, events_of
 from connectonion.client.connection import Connector
 from connectonion.client.group import checked_parallel, connectors_for
@@ -17,13 +19,12 @@ from connectonion.core.result import ExecResult, exit_status
 from connectonion.net.dial import raise_descriptor_limit
 from connectonion.protocol.messages import Request
 
-_MAX_STDIN = 64 << 20
-
 
 def call_group(group: str, request: Request, args: argparse.Namespace, stdin: bytes | None = None) -> int:
     """Make one call on every host."""
-    stdin = _whole_stdin() if args.stdin else stdin
-    return show_group(group, lambda transport: CallHandle(transport, request, stdin=stdin, streamed=True), args)
+    with with_stdin(request, args, Streams(), for_group=True) as (request, own_stdin):
+        stdin_for_all = stdin if own_stdin is None else own_stdin
+        return show_group(group, partial(CallHandle, request=request, stdin=stdin_for_all, streamed=True), args)
 
 
 def show_group(group: str, call_for: Callable[[Transport], CallHandle], args: argparse.Namespace) -> int:
@@ -59,13 +60,3 @@ def group_connectors(group: str, args: argparse.Namespace) -> dict[str, Connecto
         raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
     raise_descriptor_limit()
     return connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
-
-
-def _whole_stdin() -> bytes:
-    """Read stdin to its end, since hosts start at different times and each must get all of it."""
-    data = bytearray()
-    for piece in iter(Streams().read, b""):
-        data += piece
-        if len(data) > _MAX_STDIN:
-            raise UsageError(f"a group takes up to {_MAX_STDIN >> 20} MiB of stdin, so nothing ran. Use `co cp`.")
-    return bytes(data)

@@ -3,13 +3,14 @@
 import argparse
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from connectonion import address
 from connectonion.cli.common import Parser, note, print_listing
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes, show_call
 from connectonion.cli.reach import add_route_options, connector_for, route_words
+from connectonion.cli.stdin import with_stdin
 from connectonion.client import jobs
 from connectonion.core.errors import UserError
 from connectonion.core.result import exit_status
@@ -66,8 +67,9 @@ def run_job(argv: list[str]) -> int:
 def call_as_job(host: str, request: Request, args: argparse.Namespace) -> int:
     """`co call --detach` and `co call --job NAME`, on one host or on a group."""
     name = jobs.new_name() if args.job is None else jobs.checked_name(args.job)
-    call_for = partial(jobs.start_call, request=request, name=name, attach=not args.detach)
-    with _advice_on_detaching(host, name, args):
+    call_for = partial(jobs.start_call, request=request._replace(stdin=args.stdin), name=name, attach=not args.detach)
+    checked = with_stdin(request, args, Streams()) if args.detach else nullcontext()
+    with checked, _advice_on_detaching(host, name, args):
         if remotes.is_group(host):
             from connectonion.cli.commands.call_group import show_group
 

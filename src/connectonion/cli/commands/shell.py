@@ -46,14 +46,14 @@ def run_shell(argv: list[str]) -> int:
     return call_on_terminal(connector_for(args.address, args), new_request(SHELL_TOOL, {"command": _SHELL}, None))
 
 
-def call_on_terminal(connector: Connector, request: Request) -> int:
+def call_on_terminal(connector: Connector, request: Request, *, has_keys: bool = True) -> int:
     """Run a command line under a remote pseudo-terminal, and return the code that `co` exits with."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])  # first, so that only `_follow_resizes` gets it
     if failure := connector.after_handshake().failure:  # before raw mode, so that Ctrl-C can stop the dialling
         raise failure
     streams, modes = Streams(), _ScreenModes()
     request = request._replace(kind=TERMINAL, stdin=True, term=os.environ.get("TERM", "dumb"), terminal_size=_size())
-    call = CallHandle(connector, request, stdin=iter(streams.read, b""), streamed=True)
+    call = CallHandle(connector, request, stdin=iter(streams.read, b"") if has_keys else b"", streamed=True)
     threading.Thread(target=_follow_resizes, args=(call,), name="co-resize", daemon=True).start()
     with _raw_mode(), closing(modes), closing(call.events()) as events:
         for event in events:

@@ -30,6 +30,7 @@ class Streams:
     """The descriptors and the folder of the `co call` that a result is for: here, those of this process."""
 
     folder = ""
+    stdin_fd = 0
 
     def read(self) -> bytes:
         while True:
@@ -37,9 +38,6 @@ class Streams:
                 return os.read(0, CHUNK_BYTES)
             except BlockingIOError:  # another program made the shared terminal or pipe non-blocking
                 select.select([0], [], [])
-
-    def has_unread_file(self) -> bool:
-        return is_unread_file(0)
 
     def write(self, fd: int, data: bytes) -> None:
         write_fully(fd, data)
@@ -132,12 +130,6 @@ class JsonSink(Sink):
             self._file.finish(succeeded=result.ok)
         result.stdout, result.stderr = bytes(self._output["stdout"]), bytes(self._output["stderr"])
         self._streams.write(1, json.dumps(as_json(result)).encode() + b"\n")
-
-
-def is_unread_file(fd: int) -> bool:
-    """Whether this is a file of which nothing has been read. In a `while read` loop, something has."""
-    status = os.fstat(fd)
-    return stat.S_ISREG(status.st_mode) and status.st_size > 0 and os.lseek(fd, 0, os.SEEK_CUR) == 0
 
 
 def write_fully(fd: int, data: bytes) -> None:

@@ -12,8 +12,8 @@ from connectonion.browser import remote
 from connectonion.browser.request_filter import RequestFilter
 from connectonion.browser.verbs import actions
 from connectonion.browser_grammar import url_policy
+from connectonion.browser_grammar.callers import RemoteCaller, remote_caller
 from connectonion.browser_grammar.verbs import VERBS
-from connectonion.core.calls import Call, Caller, browser_sites, current_call
 from connectonion.core.errors import UserError
 from connectonion.useful_tools.browser_tools import BrowserAutomation, bound_session
 
@@ -94,7 +94,7 @@ def test_a_shared_tab_sessions_and_remote_calls(fresh, site, tmp_path, monkeypat
         assert within(session, browser.get_current_url) == "about:blank"
         assert browser.get_current_url() == f"{site.url}/me"
 
-        call = {current_call: Call("go_to", {}, Caller("0x1")), browser_sites: ("127.0.0.1",)}
+        call = {remote_caller: RemoteCaller("0x1", url_policy.UrlPolicy(("127.0.0.1",)))}
         for url in ("file:///dev/null", f"{site.url}/redirect?to={site.other}/me"):
             with pytest.raises(UserError) as raised:
                 within(call, lambda url=url: browser.go_to(url))
@@ -106,7 +106,7 @@ def test_a_shared_tab_sessions_and_remote_calls(fresh, site, tmp_path, monkeypat
 
         # Loopback stands in for a link-local address, to show that the addresses behind a name are checked.
         monkeypatch.setattr(url_policy, "is_link_local", lambda host: host == "127.0.0.1")
-        anywhere = {**call, browser_sites: None}
+        anywhere = {remote_caller: RemoteCaller("0x1")}
         with pytest.raises(UserError, match="resolves to a link-local"):
             within(anywhere, lambda: browser.go_to(f"{site.other}/me"))
         monkeypatch.setattr(
@@ -127,7 +127,7 @@ def test_a_task_runs_each_step_on_its_tab_under_the_callers_limits(daemon, tab_n
     def authorize(words):
         return "not listed" if words[2] == "eval" else None
 
-    options = {"caller": "0x1", "sites": None, "cwd": "/", "read_stdin": None, "authorize": authorize}
+    options = {"caller": RemoteCaller("0x1"), "cwd": "/", "read_stdin": None, "authorize": authorize}
     reply = asyncio.run(remote.run_remote(["-t", tab_name, "sign in"], do_task=do_task, **options))
     assert reply.stdout == b"sign in: [0, 126, 126, 2, 2]\n"
     assert daemon.row(tab_name)["url"] == f"{site.url}/login"

@@ -4,9 +4,8 @@ import platform
 
 import pytest
 
-from connectonion.browser.installed import find_program, what_trust_gives
+from connectonion.browser.installed import find_program
 from connectonion.core.errors import UserError
-from support.hosts import co
 
 
 @pytest.fixture
@@ -39,16 +38,3 @@ def test_ubuntu_is_not_told_to_install_the_snap(install, monkeypatch, system, ad
     monkeypatch.setattr(platform, "freedesktop_os_release", lambda: {"ID": system})
     with pytest.raises(UserError, match=advice):
         find_program()
-
-
-def test_the_warning_names_a_browser_only_where_there_is_one(install):
-    assert "browser" not in what_trust_gives()
-    install("chromium")
-    assert "logged-in browser" in what_trust_gives()
-
-
-def test_a_server_with_no_browser_is_not_warned_of_one(start_host):
-    env = {"CO_BROWSER_PATH": "/no/chromium"}
-    host = start_host(env=env)
-    for printed in (host.log, co("trust", "invite", home=host.home, cwd=host.project, env=env).err):
-        assert "reads your files." in printed and "logged-in" not in printed

@@ -34,9 +34,11 @@ def test_a_caller_is_its_address(host, remote, daemon, tab_name):
     remote("get_current_url", "--who", "somebody")
     assert daemon.row(tab_name)["who"] == host.keys["address"]
     assert daemon.on(tab_name)("get_current_url") == "about:blank"  # the owner's claim stops no local caller
-    stranger = host.connect(keys=address.generate())
+    keys = address.generate()
+    host.write_yaml(f"browser: {{shared: ['{keys['address']}']}}\n")
+    sharer = host.connect(keys=keys)
     for words in (f"-t {tab_name} get_text --who {host.keys['address']}", f"tab close {tab_name}", "close"):
-        assert stranger.call("bash", command=f"co browser {words}").exit_code == 4
+        assert sharer.call("bash", command=f"co browser {words}").exit_code == 4
 
 
 def test_a_timeout_reaches_the_page(remote, daemon, tab_name, site):

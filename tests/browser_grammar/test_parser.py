@@ -17,7 +17,7 @@ from connectonion.gate.own_cli import browser_command
 
 
 def gate_steps(args, sites=None):
-    command = browser_command(["co", "browser", *args], sites)
+    command = browser_command(["co", "browser", *args], UrlPolicy(sites and tuple(sites)))
     return [(step.words, step.locked) for step in command.steps] if command else []
 
 

@@ -9,7 +9,7 @@ import pytest
 from connectonion.config.load import TEMPLATE, init_project, load_settings
 from connectonion.config.parse import parse_settings
 from connectonion.config.pattern import parse_pattern
-from connectonion.config.settings import Limits, Payment, Settings
+from connectonion.config.settings import BrowserSettings, Limits, Payment, Settings
 from connectonion.core.errors import UserError
 
 CLEAN = 'permissions:\n  "Bash(seq *)":\n    allowed: true\n'
@@ -119,12 +119,12 @@ def test_settings():
         sandbox="off",
         secrets=("private/",),
         pass_env=("KUBECONFIG",),
-        browser_sites=("example.com",),
+        browser=BrowserSettings(("example.com",)),
         payment=Payment(Decimal("2.5"), "eur", "https://pay.example"),
         limits=Limits(command_bytes=1024, output_bytes=2_000_000, call_seconds=120, waiting_calls=4000),
     )
     assert read("onboard: {payment: 10}").payment == Payment(Decimal(10))
-    assert read("browser:\n  sites:").browser_sites == ()
+    assert read("browser:\n  sites:").browser.sites == ()
 
 
 @pytest.mark.parametrize("expires", ["2030-01-01T00:00:00Z", "{at: 2030-01-01 01:00:00+01:00}"])

@@ -81,7 +81,7 @@ def test_host_yaml(project):
     assert (settings.name, settings.trust, settings.port, settings.warnings) == ("box", "careful", 8000, ())
     assert (settings.secrets, settings.pass_env) == (("config/credentials.json",), ("KUBECONFIG",))
     assert (settings.limits.call_seconds, settings.limits.request_bytes) == (3600, 8 << 20)
-    assert (settings.payment, settings.browser_sites) == (Payment(Decimal("2.5"), "eur"), ("shop.example",))
+    assert (settings.payment, settings.browser.sites) == (Payment(Decimal("2.5"), "eur"), ("shop.example",))
     assert [(e.pattern, e.allowed, e.reason, e.any_args, e.callers, e.expires_at) for e in settings.permissions] == [
         ("Bash(printf shared *)", True, "for everyone", False, (), None),
         ("Bash(printf hers)", True, "", False, ("alice",), pytest.approx(4951801060, abs=1)),

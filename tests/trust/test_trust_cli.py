@@ -106,7 +106,7 @@ def test_invite_prints_one_token_that_onboards(co_trust, make_trust, host_addres
     printed = co_trust("invite", "--name", "alice", "--ttl", "10m")
     [token] = printed.out.split()
     assert f"co join {token}" in printed.err
-    assert "logged-in browser" in printed.err
+    assert "whole whitelist" in printed.err
     found = invitation.decode(token)
     assert (found.address, found.relay, found.name) == (host_address, "ws://127.0.0.1:9", "box")
     assert "ws://127.0.0.1:8123" in found.urls

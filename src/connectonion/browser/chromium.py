@@ -1,11 +1,11 @@
-"""Find, start and end the one Chromium."""
+"""Find, start and end a Chromium."""
 
 import asyncio
 import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from playwright.async_api import (
     BrowserContext,
@@ -19,6 +19,7 @@ from playwright.async_api import (
 )
 
 from connectonion.browser.devtools_pipe import LAUNCHER, LONG_TMPDIR, DevToolsPipe
+from connectonion.browser.guest_proxy import GuestProxy
 from connectonion.browser.installed import find_program
 from connectonion.browser.profile import Profile
 from connectonion.browser.request_filter import RequestFilter
@@ -40,6 +41,11 @@ _ARGS = (
     "--no-pings",
     "--renderer-process-limit=1000",  # past the limit tabs share a process, and one that hangs would hang the others
 )
+_GUEST_ARGS = (
+    "--webrtc-ip-handling-policy=disable_non_proxied_udp",  # UDP would not pass the guest's proxy
+    "--disable-quic",
+    f"--disk-cache-size={64 << 20}",
+)
 _VIEWPORT = ViewportSize(width=1920, height=1200)
 _CLOSE_SECONDS = 3
 
@@ -57,7 +63,7 @@ def sandbox_state() -> str:
 
 
 class Chromium:
-    """A running Chromium on the user's profile."""
+    """A running Chromium on one profile: the user's, or a guest's."""
 
     def __init__(
         self,
@@ -67,12 +73,16 @@ class Chromium:
         request_filter: RequestFilter,
         profile: Profile,
         headless: bool,
+        proxy: ProxySettings | None,
+        guest_proxy: GuestProxy | None,
     ):
         self.context = context
         self.pipe = pipe
         self.request_filter = request_filter
         self.headless = headless
         self.dialog_answers: dict[Page, Callable[[Dialog], str | None]] = {}
+        self.guest_proxy = guest_proxy
+        self._proxy = proxy
         self._driver = driver
         self._profile = profile
         self._spare = context.pages[:1]
@@ -85,8 +95,12 @@ class Chromium:
         return self._closed.is_set() or self._profile.chromium_is_gone()
 
     @classmethod
-    async def start(cls, profile: Profile, *, headless: bool, display: Mapping[str, str]) -> "Chromium":
-        program, proxy, pipe = find_program(), _proxy(), DevToolsPipe()
+    async def start(
+        cls, profile: Profile, *, headless: bool, display: Mapping[str, str], guest_proxy: GuestProxy | None = None
+    ) -> "Chromium":
+        program, pipe = find_program(), DevToolsPipe()
+        # By itself Chromium would reach loopback addresses without its proxy.
+        proxy = ProxySettings(server=await guest_proxy.start(), bypass="<-loopback>") if guest_proxy else _own_proxy()
         await asyncio.to_thread(profile.prepare)
         driver = await async_playwright().start()
         try:
@@ -95,7 +109,7 @@ class Chromium:
                     profile.folder,
                     executable_path=LAUNCHER,
                     headless=headless,
-                    args=_ARGS,
+                    args=_ARGS + _GUEST_ARGS if guest_proxy else _ARGS,
                     chromium_sandbox=sandbox_state() == "on",
                     env={**os.environ, **display, **for_launcher},
                     proxy=proxy,
@@ -106,7 +120,7 @@ class Chromium:
             devtools = pipe.browser_session = await context.browser.new_browser_cdp_session()
             processes = (await devtools.send("SystemInfo.getProcessInfo"))["processInfo"]
             profile.record_chromium(next(one["id"] for one in processes if one["type"] == "browser"))
-            request_filter = RequestFilter(devtools, await pipe.direct(devtools))
+            request_filter = RequestFilter(devtools, await pipe.direct(devtools), guards_sockets=not guest_proxy)
             await request_filter.start()
             if cookies := profile.take_session_cookies():
                 with suppress(Error):
@@ -116,7 +130,7 @@ class Chromium:
             if isinstance(error, Error):
                 raise _launch_failure(program, error) from error
             raise
-        return cls(driver, context, pipe, request_filter, profile, headless)
+        return cls(driver, context, pipe, request_filter, profile, headless, proxy, guest_proxy)
 
     async def new_page(self) -> Page:
         if self._spare and not (page := self._spare.pop()).is_closed():
@@ -126,7 +140,7 @@ class Chromium:
     async def new_context(self) -> BrowserContext:
         """Cookies and storage that share nothing with the profile, and are kept only in memory."""
         assert self.context.browser is not None
-        context = await self.context.browser.new_context(viewport=_VIEWPORT, proxy=_proxy())
+        context = await self.context.browser.new_context(viewport=_VIEWPORT, proxy=self._proxy)
         self._watch(context)
         return context
 
@@ -158,7 +172,7 @@ class Chromium:
             await (dialog.dismiss() if answer is None else dialog.accept(answer))
 
 
-def _proxy() -> ProxySettings | None:
+def chosen_proxy() -> SplitResult | None:
     given = os.environ.get("BROWSER_PROXY", "").strip()
     if not given:
         return None
@@ -168,6 +182,12 @@ def _proxy() -> ProxySettings | None:
             raise ValueError(given)
     except ValueError:
         raise UserError("BROWSER_PROXY is not a URL such as http://user:password@host:3128") from None
+    return url
+
+
+def _own_proxy() -> ProxySettings | None:
+    if not (url := chosen_proxy()):
+        return None
     proxy = ProxySettings(server=f"{url.scheme}://{url.netloc.rpartition('@')[2]}")
     if url.username:
         proxy.update({"username": unquote(url.username), "password": unquote(url.password or "")})

@@ -11,6 +11,7 @@ from playwright.async_api import Error
 from connectonion.browser import protocol
 from connectonion.browser.chromium import Chromium, has_display
 from connectonion.browser.profile import Profile
+from connectonion.browser.registry import MAX_CONVERSATIONS
 from connectonion.browser.tab import Tab
 from connectonion.browser.verbs import devtools
 from connectonion.browser.verbs.context import VerbContext, VerbResult
@@ -20,7 +21,6 @@ from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.core.errors import UserError
 
 T = TypeVar("T")
-_MAX_TABS = 50  # a conversation that just stops never closes its tab
 
 
 class EmbeddedBrowser:
@@ -45,7 +45,7 @@ class EmbeddedBrowser:
         return self._chromium.has_ended
 
     def run(self, key: str | None, command: BrowserCommand, url_policy: UrlPolicy | None) -> VerbResult:
-        """Run a command on the key's tab. The tab's notes are added to an action's text, but never to data."""
+        """Run a command on the key's tab."""
         return self._wait(self._run(key, command, url_policy, os.getcwd()))
 
     def close_tab(self, key: str | None) -> None:
@@ -94,17 +94,14 @@ class EmbeddedBrowser:
                 ctx = VerbContext(
                     tab, cwd, url_policy, inline_images=True, at_terminal=url_policy is None and os.isatty(0)
                 )
-                result = await perform(ctx, command)
-                if not result.is_action:
-                    return result
-                return result._replace(text="\n".join([result.text, *tab.take_notes()]))
+                return (await perform(ctx, command)).with_notes(tab.take_notes)
         except asyncio.CancelledError:
             raise UserError("the command was cancelled: its tab was closed") from None
         finally:
             del self._commands[task]
 
     async def _close_least_used(self) -> None:
-        if len(self._tabs) > _MAX_TABS:
+        if len(self._tabs) > MAX_CONVERSATIONS:
             busy = self._commands.values()
             idle = [key for key, (tab, _) in self._tabs.items() if key is not None and tab not in busy]
             if idle:

@@ -5,7 +5,6 @@ import platform
 import shutil
 import sys
 from contextlib import suppress
-from importlib.util import find_spec
 
 from connectonion.core.errors import UserError
 
@@ -37,12 +36,8 @@ def find_program() -> str:
 
 
 def what_trust_gives() -> str:
-    """The warning for an owner who lets callers in. It names the browser only where `co browser` can start one."""
-    warning = "A trusted caller gets the whole whitelist, which by default reads your files"
-    with suppress(UserError):
-        if find_spec("playwright") and find_program():
-            return f"{warning} and drives your logged-in browser."
-    return f"{warning}."
+    """The warning for an owner who lets callers in."""
+    return "A trusted caller gets the whole whitelist, which by default reads your files."
 
 
 def _is_snap(program: str) -> bool:

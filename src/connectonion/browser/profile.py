@@ -1,4 +1,4 @@
-"""The profile folder, which one process uses at a time: the daemon, or a program with a `BrowserAutomation`."""
+"""A profile folder, which one process uses at a time: the daemon, or a program with a `BrowserAutomation`."""
 
 import fcntl
 import json
@@ -11,6 +11,8 @@ from typing import Any
 from connectonion.core import store
 from connectonion.core.errors import UserError
 
+LOCK = "co.lock"
+CLOSE_REQUEST = "co.close"  # a file that asks the daemon to close this profile's Chromium
 _FIXES = {
     "daemon": "the `co browser` daemon (pid {pid}). End it with: co browser close",
     "program": "a program's BrowserAutomation (pid {pid}). Call its close(), or end it with: kill {pid}",
@@ -21,15 +23,15 @@ _NO_PRELOADING = 2  # Chromium's prefetches and preconnects pass no interception
 class Profile:
     """The folder that keeps the logins. It is locked from construction until `release`."""
 
-    def __init__(self, holder: str) -> None:
-        given = os.environ.get("CO_BROWSER_PROFILE_DIR")
+    def __init__(self, holder: str, guest_folder: str | None = None) -> None:
+        given = guest_folder or os.environ.get("CO_BROWSER_PROFILE_DIR")
         self.folder = os.path.abspath(given or os.path.join(store.user_dir(), "browser_profile"))
         self._holder = holder
         store.read_json(self._cookie_file)  # logins that cannot be read would be overwritten at the end
         try:
             store.make_private_dir(self.folder)
             os.chmod(self.folder, 0o700)
-            self._lock = os.open(os.path.join(self.folder, "co.lock"), os.O_RDWR | os.O_CREAT, 0o600)
+            self._lock = os.open(os.path.join(self.folder, LOCK), os.O_RDWR | os.O_CREAT, 0o600)
         except OSError as error:
             raise UserError(f"cannot use {self.folder} as the browser profile: {error.strerror}") from None
         last = self._read_holder()
@@ -42,6 +44,12 @@ class Profile:
                 f"the browser profile {self.folder} is in use by {fix} (or set CO_BROWSER_PROFILE_DIR to another)"
             ) from None
         self.record_chromium(last.get("chromium"))
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(self.folder, CLOSE_REQUEST))
+
+    @property
+    def is_asked_to_close(self) -> bool:
+        return os.path.exists(os.path.join(self.folder, CLOSE_REQUEST))
 
     def record_chromium(self, pid: int | None) -> None:
         self.chromium_pid = pid

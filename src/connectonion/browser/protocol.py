@@ -1,8 +1,8 @@
 """Where the daemon listens, and what goes over its socket.
 
-The daemon greets with a line of JSON, and the client sends a request as another. The daemon sends `ACCEPTED` before it
-runs the request, and then a line with the exit code and the lengths of the stdout and stderr that follow. The client
-may then send its next request. A client that hangs up cancels its command.
+The daemon greets with a line of JSON, and the client sends a request, which holds a parsed command, as another. The
+daemon sends `ACCEPTED` before it runs the request, and then a line with the exit code and the lengths of the stdout and
+stderr that follow. The client may then send its next request. A client that hangs up cancels its command.
 """
 
 import binascii
@@ -11,6 +11,8 @@ import os
 import stat
 
 from connectonion import __version__
+from connectonion.browser_grammar.parser import BrowserCommand
+from connectonion.browser_grammar.verbs import VERBS
 from connectonion.core.command import CommandResult
 from connectonion.core.errors import UserError
 
@@ -45,14 +47,26 @@ def decode_reply(data: bytearray) -> CommandResult | None:
     return CommandResult(head["code"], bytes(data[start:middle]), bytes(data[middle:]), head["image"], head["refusal"])
 
 
-def with_stdin(request: "dict[str, Any]", data: bytes) -> "dict[str, Any]":
+def check_stdin(data: bytes) -> bytes:
     if len(data) > MAX_STDIN_BYTES:
         raise UserError(f"stdin is over the {MAX_STDIN_BYTES >> 20} MiB that `co browser` takes")
-    return {**request, "stdin_base64": binascii.b2a_base64(data).decode()}
+    return data
 
 
-def stdin_of(request: "dict[str, Any]") -> bytes | None:
-    return binascii.a2b_base64(request["stdin_base64"]) if "stdin_base64" in request else None
+def encode_command(command: BrowserCommand) -> "dict[str, Any]":
+    args = dict(command.args)
+    if "content" in args:
+        args["content"] = binascii.b2a_base64(args["content"]).decode()
+    steps = [encode_command(step) for step in command.steps if step is not command]
+    return {"verb": command.verb.name, "args": args, "options": command.options, "steps": steps}
+
+
+def decode_command(fields: "dict[str, Any]") -> BrowserCommand:
+    command = BrowserCommand(VERBS[fields["verb"]], fields["args"], fields["options"], ())
+    if "content" in command.args:
+        command.args["content"] = binascii.a2b_base64(command.args["content"])
+    command.steps = [*map(decode_command, fields["steps"])] or command.steps
+    return command
 
 
 def line(message: "dict[str, Any]") -> bytes:

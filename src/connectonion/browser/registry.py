@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 CLAIM_SECONDS = 120
 MAX_TABS = 100
+MAX_CONVERSATIONS = 50  # a conversation that just stops never closes its tab
 _TYPED = ("text", "js", "value", "key", "args_json", "option", "more")  # arguments that a listing masks
 
 
@@ -132,7 +133,7 @@ def _spelt(value: object) -> str:
 
 
 class TabRegistry:
-    """The daemon's tabs, by name. `main` is always there."""
+    """One browser's tabs, by name. `main` is always there."""
 
     def __init__(self) -> None:
         self.entries = {"main": TabEntry("main")}

@@ -2,15 +2,16 @@
 
 import asyncio
 import json
+import select
 import socket
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, suppress
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from connectonion.browser import protocol
-from connectonion.browser.client import READ_BYTES, DaemonClient, ended_early, not_answering
+from connectonion.browser.client import DaemonClient
 from connectonion.browser.protocol import NO_MODEL
+from connectonion.browser_grammar.callers import RemoteCaller
 from connectonion.browser_grammar.parser import BrowserCommand, parse, show_help
 from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
 from connectonion.core.command import CommandResult
@@ -20,7 +21,6 @@ RunStep = Callable[[Sequence[str]], Awaitable[CommandResult]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]
 Authorize = Callable[[Sequence[str]], str | None]
 
-_idle_connections: list[socket.socket] = []  # at most one, kept for the next command
 _display = cache(protocol.display)
 
 
@@ -28,26 +28,22 @@ async def run_remote(
     args: Sequence[str],
     *,
     checked: BrowserCommand | None = None,
-    caller: str,
-    sites: Sequence[str] | None,
+    caller: RemoteCaller,
     cwd: str,
     read_stdin: Callable[[], Awaitable[bytes]],
     authorize: Authorize,
     do_task: DoTask | None = None,
-    is_owner: bool = False,
 ) -> CommandResult:
     """What a host awaits in place of starting `co browser`. Cancelling it cancels the page command.
 
     `checked` is `args` as the gate parsed and allowed them. `authorize` is asked about every step that the gate has not
     seen, before any runs; a string is its refusal.
     """
-    remote = {"caller": caller, "sites": None if sites is None else list(sites), "is_owner": is_owner}
-    request = {"args": list(args), "cwd": cwd, "display": _display(), "remote": remote}
+    request = {"cwd": cwd, "display": _display(), "remote": caller}
     try:
-        command = checked or _parse(request)
+        command = checked or parse_remote(args, None, caller.url_policy)
         if command.wants_stdin:
-            request = protocol.with_stdin(request, await read_stdin())
-            command = _parse(request)
+            command = parse_remote(args, protocol.check_stdin(await read_stdin()), caller.url_policy)
         if command is not checked:
             _authorize_steps(command, authorize)
         return await run(command, request, authorize, do_task)
@@ -58,11 +54,11 @@ async def run_remote(
 async def run(
     command: BrowserCommand, request: dict[str, Any], authorize: Authorize | None, do_task: DoTask | None
 ) -> CommandResult:
-    """Run the request, which is parsed as `command`. `authorize` is for the steps of a task in words."""
+    """Run the command. `request` says who sends it, and from where. `authorize` is for the steps of a task."""
     if command.verb.name == "help":
         return CommandResult.of_text(show_help(command))
     if command.verb.name != "do":
-        return await AsyncDaemonClient(command, request).send_async()
+        return await AsyncDaemonClient(command, request).ask()
     if do_task is None:
         raise UserError(
             "a task in words needs an LLM, and none is configured. Set `model:` in .co/host.yaml and that provider's "
@@ -79,26 +75,21 @@ def _authorize_steps(command: BrowserCommand, authorize: Authorize | None) -> No
             raise BrowserRefusal(objection)
 
 
-def _parse(request: dict[str, Any]) -> BrowserCommand:
-    args, stdin, remote = request["args"], protocol.stdin_of(request), request.get("remote")
-    return parse_remote(args, stdin, remote["sites"]) if remote else parse(args, stdin)
-
-
 def _step_runner(task: BrowserCommand, request: dict[str, Any], authorize: Authorize | None) -> RunStep:
     options = [f"--tab={task.tab or 'main'}", *(["--headless"] if task.headless else [])]
     options += [f"--who={task.who}"] if task.who else []
 
     async def run_step(words: Sequence[str]) -> CommandResult:
-        step = {**request, "args": [*options, *words], "inline_images": True, "at_terminal": False}
+        args, caller = [*options, *words], request.get("remote")
         try:
-            parsed = _parse(step)
+            parsed = parse_remote(args, None, caller.url_policy) if caller else parse(args)
             if parsed.wants_stdin:
                 raise UsageError("a task has no stdin")
             for one in parsed.steps:
                 if one.verb.name == "do" or not (one.verb.on_tab or one.verb.name == "help"):
                     raise UsageError(f"a task drives its own tab, and cannot use `{one.verb.name}`")
             _authorize_steps(parsed, authorize)
-            return await run(parsed, step, None, None)
+            return await run(parsed, {**request, "inline_images": True, "at_terminal": False}, None, None)
         except (UserError, OSError) as error:
             return _failure(error)
 
@@ -114,44 +105,16 @@ def _failure(error: UserError | OSError) -> CommandResult:
 class AsyncDaemonClient(DaemonClient):
     """Sends one request from an event loop, on the connection that the last request left, if there is one."""
 
-    async def send_async(self) -> CommandResult:
+    _kept: ClassVar[list[socket.socket]] = []
+
+    async def _until_ready(self, connection: socket.socket, event: int, seconds: float) -> None:
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        (loop.add_reader if event == select.POLLIN else loop.add_writer)(connection.fileno(), ready.set)
         try:
-            while True:
-                kept = _idle_connections.pop() if _idle_connections else None
-                reply = await self._exchange_async(kept)
-                if reply is None and kept is None:
-                    reply = await asyncio.to_thread(self._start_or_answer)
-                if reply:
-                    return reply
-        except (TimeoutError, BlockingIOError):
-            raise not_answering() from None
+            async with asyncio.timeout(seconds):
+                await ready.wait()
+        finally:
+            (loop.remove_reader if event == select.POLLIN else loop.remove_writer)(connection.fileno())
 
-    async def _exchange_async(self, kept: socket.socket | None) -> CommandResult | None:
-        """The reply, or None if no daemon accepted the request."""
-        loop, received = asyncio.get_running_loop(), bytearray()
-        with suppress(FileNotFoundError, ConnectionError), ExitStack() as closing:
-            connection = closing.enter_context(kept or socket.socket(socket.AF_UNIX))
-            async with asyncio.timeout(self._accept_seconds) as limit:
-                if kept is None and not await self._connect(connection):
-                    return None
-                await loop.sock_sendall(connection, self._request)
-                while chunk := await loop.sock_recv(connection, READ_BYTES):
-                    received += chunk
-                    if reply := protocol.decode_reply(received):
-                        if not _idle_connections:
-                            _idle_connections.append(connection)
-                            closing.pop_all()
-                        return reply
-                    limit.reschedule(loop.time() + self._reply_seconds)
-        if received:
-            raise ended_early()
-        return None
-
-    async def _connect(self, connection: socket.socket) -> bool:
-        """Whether a daemon greets."""
-        connection.setblocking(False)
-        connection.connect(self._path)  # a Unix socket connects at once, or not at all
-        greeting = await asyncio.get_running_loop().sock_recv(connection, READ_BYTES)
-        if greeting:
-            protocol.check_greeting(greeting)
-        return bool(greeting)
+    async def _call(self, slow: Callable[[], CommandResult | None]) -> CommandResult | None:
+        return await asyncio.to_thread(slow)

@@ -4,8 +4,6 @@ Requests are stopped in the browser process itself. Playwright's routing would m
 request of a popup.
 """
 
-import asyncio
-import socket
 import time
 from contextlib import suppress
 from ipaddress import ip_address
@@ -15,6 +13,7 @@ from urllib.parse import urlsplit
 from playwright.async_api import CDPSession, Error, Page
 
 from connectonion.browser.devtools_pipe import DirectSession
+from connectonion.browser.guest_proxy import look_up
 from connectonion.browser.page import NEW_PAGE, page_id_of
 from connectonion.browser_grammar import url_policy as rules
 from connectonion.browser_grammar.url_policy import UrlPolicy
@@ -36,7 +35,8 @@ class FrameOwner(Protocol):
 class RequestFilter:
     """Pauses each request that Chromium makes, and fails those that the policy of its tab forbids."""
 
-    def __init__(self, devtools: CDPSession, direct: DirectSession) -> None:
+    def __init__(self, devtools: CDPSession, direct: DirectSession, *, guards_sockets: bool) -> None:
+        self.guards_sockets = guards_sockets  # false for a guest, whose proxy sees WebSockets too
         self._devtools, self._direct = devtools, direct
         self._owners: dict[str, FrameOwner] = {}  # by frame id; a page's id is that of its main frame
         self._pages: set[str] = set()
@@ -94,10 +94,7 @@ class RequestFilter:
                 await self._devtools.send("Target.closeTarget", {"targetId": frame_id})
 
     async def objection(self, url_policy: UrlPolicy, url: str) -> str | None:
-        reason = url_policy.objection(url)
-        if reason is None and any(map(rules.is_link_local, await self._addresses(host_of(url)))):
-            return f"a remote caller may not load {host_of(url)}, which resolves to a link-local address"
-        return reason
+        return url_policy.objection(url) or url_policy.objection(url, await self._addresses(host_of(url)))
 
     def _on_target(self, event: dict[str, Any]) -> None:
         target = event["targetInfo"]
@@ -138,7 +135,7 @@ class RequestFilter:
                 await self._send("failRequest", event, errorReason="Aborted" if is_page else "BlockedByClient")
                 return
         may_run_scripts = kind in ("Document", "Other")  # a worker's script is "Other"
-        has_sites = any(one.sites is not None for one in policies)
+        has_sites = self.guards_sockets and any(one.sites is not None for one in policies)
         await self._send("continueRequest", event, interceptResponse=has_sites and may_run_scripts)
 
     async def _on_response(self, event: dict[str, Any]) -> None:
@@ -150,7 +147,7 @@ class RequestFilter:
             return
         for url_policy in self._policies_on(event.get("frameId", "")):
             if url_policy.sites is not None:
-                headers.append({"name": "Content-Security-Policy", "value": _connect_policy(url_policy.sites)})
+                headers.append({"name": "Content-Security-Policy", "value": _connect_policy(url_policy.listed)})
         kind = known.get("content-type", "")
         is_markup = "/" not in kind or any(word in kind for word in ("html", "xml", "unknown", "*/*"))
         if event["resourceType"] == "Document" and is_markup:  # new headers count only with a new body
@@ -176,18 +173,12 @@ class RequestFilter:
                         await self._devtools.send("Browser.setPermission", grant | context)
 
     async def _addresses(self, host: str) -> list[str]:
-        if rules.is_address(host):
-            return [rules.canonical_host(host)]
-        if f".{host}".endswith(".localhost"):
-            return ["127.0.0.1"]  # Chromium asks no resolver about these
         now = time.monotonic()
         if host not in self._resolved or self._resolved[host][0] < now:
-            try:
-                found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-            except (OSError, UnicodeError):
+            if not (found := await look_up(rules.canonical_host(host))):
                 return []  # Chromium will fail too, unless a proxy knows the name
             self._resolved = {name: entry for name, entry in self._resolved.items() if entry[0] >= now}
-            self._resolved[host] = (now + _LOOKUP_SECONDS, [str(one[4][0]) for one in found])
+            self._resolved[host] = (now + _LOOKUP_SECONDS, found)
         return self._resolved[host][1]
 
 
@@ -197,7 +188,7 @@ async def restrict_sockets(devtools: CDPSession, url_policy: UrlPolicy | None) -
     if url_policy is not None:
         hosts = [(f"{pattern}:*", True) for pattern in rules.LINK_LOCAL_PATTERNS]
     if url_policy is not None and url_policy.sites is not None:
-        hosts += [*((host, False) for host in _host_patterns(url_policy.sites)), ("*:*", True)]
+        hosts += [*((host, False) for host in _host_patterns(url_policy.listed)), ("*:*", True)]
     unthrottled = {"latency": 0, "downloadThroughput": -1, "uploadThroughput": -1}
     conditions = [
         {"urlPattern": f"ws{{s}}?://{_escape_ipv6(host)}/*", "offline": offline, **unthrottled}

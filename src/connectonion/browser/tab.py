@@ -130,8 +130,9 @@ class Tab:
         return state
 
     async def _restrict(self, state: PageState) -> None:
-        with suppress(Error):
-            await restrict_sockets(state.devtools, self.url_policy)
+        if self.chromium.request_filter.guards_sockets:
+            with suppress(Error):
+                await restrict_sockets(state.devtools, self.url_policy)
 
     def _check_arrival(self, state: PageState) -> None:
         """Close a page that reached a forbidden URL with no request, as by going back to a data: URL."""

@@ -1,4 +1,4 @@
-"""The one parser of `co browser` arguments. The gate, the client and the daemon all use it, so they cannot disagree."""
+"""The one parser of `co browser` arguments. The daemon is sent the very command that the gate or the client parsed."""
 
 import json
 import re
@@ -46,7 +46,7 @@ class BrowserCommand:
 
     def __init__(self, verb: Verb, args: "dict[str, Any]", options: "dict[str, Any]", words: Sequence[str]) -> None:
         self.verb = verb
-        self.args = args
+        self.args, self.options = args, options
         self.words = ("co", "browser", *words)
         self.tab: str | None = options.get("tab")
         self.who: str | None = options.get("who")
@@ -176,7 +176,8 @@ def _bind(verb: Verb, plain: list[str], named: _Named, stdin: bytes | None) -> B
         args["more"] = more
     if piped == "content":
         args["content"] = stdin
-    return BrowserCommand(verb, args, options, words)
+    common = {name: value for name, value in options.items() if name in (*_COMMON_FLAGS, *_COMMON_VALUES)}
+    return BrowserCommand(verb, args, common, words)
 
 
 def _read(name: str, text: str) -> object:

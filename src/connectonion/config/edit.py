@@ -81,6 +81,10 @@ class Draft:
         """Replace `read`, `write` or `public`."""
         self._change(role, **{name: tuple(paths)})[name] = _flow(CommentedSeq(map(Quoted, paths)))
 
+    def set_browser_shared(self, shared: Sequence[str]) -> None:
+        browser = replace(self.settings.browser, shared=tuple(shared))
+        _child(self._change(None, browser=browser), "browser")["shared"] = _flow(CommentedSeq(map(Quoted, shared)))
+
     def take_policy(self, other: "Draft") -> None:
         """Replace each of the `POLICY_KEYS` that another file has."""
         # Comments inside the replaced keys go with them. Only those at the margin are put back.

@@ -25,6 +25,7 @@ from connectonion.config.entries import read_permissions
 from connectonion.config.settings import (
     DEFAULT_READ,
     SHIPPED_ROLES,
+    BrowserSettings,
     Limits,
     Network,
     Payment,
@@ -229,9 +230,29 @@ def _limits(node: Node, name: str) -> Limits:
     return Limits(**limits)
 
 
-def _browser_sites(node: Node, name: str) -> tuple[str, ...] | None:
-    sites = fields(node, f"`{name}`", ["sites"]).get("sites")
-    return None if sites is None else document.texts(sites, "sites")
+def _browser(node: Node, name: str) -> BrowserSettings:
+    found = fields(node, f"`{name}`", ["sites", "local", "shared"])
+    return BrowserSettings(
+        document.texts(found["sites"], "sites") if "sites" in found else None,
+        _local_sites(found["local"]) if "local" in found else (),
+        _shared_with(found["shared"]) if "shared" in found else (),
+    )
+
+
+def _local_sites(node: Node) -> tuple[str, ...] | bool:
+    if (switch := document.as_boolean(node)) is not None:
+        return switch
+    sites = tuple(re.sub("^https?://|/$", "", site.lower()) for site in document.texts(node, "local"))
+    for site in sites:
+        if not _is_host(site) or site.isdecimal():
+            raise ConfigError(node, f'{shown(site)} is not a host. Write a list such as ["localhost:3000", 10.0.0.5]')
+    return sites
+
+
+def _shared_with(node: Node) -> tuple[str, ...]:
+    if document.as_boolean(node) is not None or any(document.run_together(node)):
+        raise document.wrong(node, "shared", "a list of callers and roles, such as [alice, coder]")
+    return tuple(who.lower() if who.startswith(("0x", "0X")) else who for who in document.texts(node, "shared"))
 
 
 def _whole_arguments(node: Node, name: str) -> bool:
@@ -281,8 +302,8 @@ _READERS: dict[str, Callable[[Node, str], object]] = {
     "public": document.texts,
     "pass_env": _variable_names,
     "sandbox": _sandbox,
-    "browser": _browser_sites,
+    "browser": _browser,
     "limits": _limits,
     "audit": _whole_arguments,
 }
-_FIELD_NAMES = {"audit": "log_whole_arguments", "onboard": "payment", "browser": "browser_sites"}
+_FIELD_NAMES = {"audit": "log_whole_arguments", "onboard": "payment"}

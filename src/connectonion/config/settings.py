@@ -87,6 +87,15 @@ class Role:
 
 
 @dataclass(frozen=True, slots=True)
+class BrowserSettings:
+    """What `browser:` says about remote callers."""
+
+    sites: tuple[str, ...] | None = None  # None means every site
+    local: tuple[str, ...] | bool = ()  # loopback or private sites that guests may reach too; True means all
+    shared: tuple[str, ...] = ()  # the names, addresses and roles that drive the owner's browser
+
+
+@dataclass(frozen=True, slots=True)
 class Settings:
     """The settings of one host.yaml."""
 
@@ -113,8 +122,8 @@ class Settings:
     denied_reads: tuple[str, ...] = ()  # the paths of Claude Code's `Read(...)` deny rules, which are secrets too
     pass_env: tuple[str, ...] = ()
     sandbox: Literal["auto", "required", "off"] = "auto"
-    browser_sites: tuple[str, ...] | None = None  # None means every site
     log_whole_arguments: bool = False  # `audit: {whole_arguments: true}`: the log masks nothing
+    browser: BrowserSettings = field(default_factory=BrowserSettings)
     limits: Limits = field(default_factory=Limits)
     warnings: tuple[str, ...] = field(default=(), compare=False)  # what is odd, but does not stop a host
 

@@ -54,4 +54,3 @@ class Call:
 
 # Set around each Python tool that a host runs, so that a tool can hold a remote caller to a remote caller's limits.
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
-browser_sites: ContextVar[tuple[str, ...] | None] = ContextVar("browser_sites", default=None)

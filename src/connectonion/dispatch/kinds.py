@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from connectonion import __version__
 from connectonion.access.secrets import SecretError
+from connectonion.browser_grammar.callers import remote_caller
 from connectonion.core import calls
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, CallError, UserError
@@ -20,6 +21,7 @@ from connectonion.core.output import Input, Output, write_paced
 from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, SHELL_TOOL, Outcome
 from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.gate.check import check_line, check_tool
+from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.protocol.frames import IMAGE, STDOUT
@@ -155,7 +157,8 @@ class ToolKind(Kind[ToolPermit]):
             await write_paced(execution.output, IMAGE if is_image else STDOUT, data)
 
         run = ToolRun(tool, write)
-        tokens = calls.current_call.set(call), calls.browser_sites.set(execution.policy.settings.browser_sites)
+        browsing = browser_caller(call.caller, execution.policy.settings.browser, execution.policy.project)
+        tokens = calls.current_call.set(call), remote_caller.set(browsing)
         try:
             work = tool.bind(call.args, permit.scope)
             execution.started = time.monotonic()
@@ -167,7 +170,7 @@ class ToolKind(Kind[ToolPermit]):
         finally:
             execution.thread = run.thread
             calls.current_call.reset(tokens[0])
-            calls.browser_sites.reset(tokens[1])
+            remote_caller.reset(tokens[1])
         return Outcome()
 
 

@@ -306,8 +306,9 @@ class CallChecker:
         return refusals.blocked("The whitelist holds no command.", approvable=bool(argv))
 
     def _browser(self, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
+        caller = own_cli.browser_caller(self.call.caller, self.policy.settings.browser, self.policy.project)
         try:
-            command = own_cli.browser_command(argv, self.policy.settings.browser_sites)
+            command = own_cli.browser_command(argv, caller.url_policy)
         except BrowserRefusal as reason:
             return refusals.blocked(f"{refusals.shown(argv)}: {reason}.")
         steps = [(step.words, step.locked) for step in command.steps] if command else [(argv, False)]

@@ -82,7 +82,7 @@ def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None,
 
 
 def rename_caller(project: str, old: str, new: str) -> int:
-    """Replace a name or an address in every entry's `callers`. Returns the number of entries changed."""
+    """Replace a name or an address in every entry's `callers`, and in `browser.shared`. Says how many changed."""
 
     def renamed(entry: Entry) -> Entry:
         return replace(entry, callers=tuple(dict.fromkeys(new if each == old else each for each in entry.callers)))
@@ -94,6 +94,9 @@ def rename_caller(project: str, old: str, new: str) -> int:
             count += len(naming)
             for pattern in {parse_pattern(entry.pattern, deny=True) for entry in naming}:
                 draft.set_entries(pattern, [*map(renamed, draft.entries(pattern, role))], role)
+        if old in (shared := draft.settings.browser.shared):
+            draft.set_browser_shared([new if each == old else each for each in shared])
+            count += 1
     return count
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
+from connectonion.browser_grammar.callers import RemoteCaller, guest_profile
 from connectonion.browser_grammar.parser import BrowserCommand
-from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
+from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, parse_remote
 from connectonion.browser_grammar.verbs import ALIASES, VERBS
 from connectonion.config.pattern import Pattern
+from connectonion.config.settings import BrowserSettings
+from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 
 BROWSER = ("co", "browser")
@@ -22,10 +25,26 @@ def runs_in_host(argv: tuple[str, ...]) -> bool:
     return argv[0] == "co" and (argv[1:] in _ABOUT or is_status(argv) or argv[:2] == BROWSER)
 
 
-def browser_command(argv: Sequence[str], sites: Sequence[str] | None = None) -> BrowserCommand | None:
+def browser_caller(caller: Caller, settings: BrowserSettings, project: str) -> RemoteCaller:
+    """Whose browser the caller drives, and what it may load there. Every route to a browser asks this."""
+    local = settings.local if isinstance(settings.local, tuple) else ()
+    if caller.may_administer or _shares_browser(caller, settings.shared):
+        return RemoteCaller(caller.address, UrlPolicy(settings.sites, local), is_owner=caller.role == "owner")
+    url_policy = UrlPolicy(settings.sites, local, public_only=settings.local is not True)
+    profile = guest_profile(project, caller.address)
+    return RemoteCaller(caller.address, url_policy, profile, is_stranger=caller.is_stranger)
+
+
+def _shares_browser(caller: Caller, shared: tuple[str, ...]) -> bool:
+    """A stranger under `trust: open` has the role `trusted` too. Nobody gave it that, so it does not count."""
+    name = caller.name if caller.name and not caller.name.startswith("0x") else None  # it must not pass for an address
+    return caller.address in shared or name in shared or (caller.role in shared and not caller.is_stranger)
+
+
+def browser_command(argv: Sequence[str], url_policy: UrlPolicy) -> BrowserCommand | None:
     """None for words that do not parse, and so run nothing. Raises `BrowserRefusal` if no entry could permit them."""
     try:
-        return parse_remote(argv[2:], sites=sites)
+        return parse_remote(argv[2:], None, url_policy)
     except BrowserRefusal:
         raise
     except UserError:
@@ -56,7 +75,7 @@ def respell(pattern: Pattern) -> Pattern:
         return pattern
     if not pattern.more:
         with suppress(BrowserRefusal):
-            if (command := browser_command(pattern.words)) and len(command.steps) == 1:
+            if (command := browser_command(pattern.words, UrlPolicy())) and len(command.steps) == 1:
                 return pattern._replace(words=command.steps[0].words)
     for end in (5, 4, 3):
         if verb := ALIASES.get(" ".join(pattern.words[2:end])):

@@ -145,7 +145,7 @@ class Proxy:
                 writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
             else:
                 server[1].write(request.head)
-            await _relay((reader, writer), server)
+            await relay((reader, writer), server)
         finally:
             writer.close()
 
@@ -189,7 +189,7 @@ def _response(status: str, text: str) -> bytes:
     return head.encode() + body
 
 
-async def _relay(client: _StreamPair, server: _StreamPair) -> None:
+async def relay(client: _StreamPair, server: _StreamPair) -> None:
     """Copy both ways until the server has finished."""
     upload = asyncio.create_task(_copy(client[0], server[1]))
     try:

@@ -12,6 +12,7 @@ from connectonion.audit import AuditLog
 from connectonion.core.about import VERSION, overview, render_status
 from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, USAGE
+from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import Launch, LinePermit
 from connectonion.runner.line import ReadStdin
 from connectonion.server.state import HostState
@@ -49,12 +50,10 @@ class OwnCli:
         return await run_remote(
             launch.argv[2:],
             checked=launch.browser,
-            caller=permit.call.caller.address,
-            sites=host.settings.browser_sites,
+            caller=browser_caller(permit.call.caller, host.settings.browser, host.project),
             cwd=cwd,
             read_stdin=read_stdin,
             authorize=steps.authorize,
-            is_owner=permit.call.caller.role == "owner",
             do_task=do_task and steps.logged(do_task),
         )
 

@@ -12,10 +12,12 @@ from typing import Literal
 
 from connectonion.agent.chat import ChatMessage, encodable, text_of, user_message
 from connectonion.agent.toolbox import Answer, Approver
+from connectonion.browser_grammar.callers import remote_caller
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.result import Outcome
 from connectonion.core.text import shortened
+from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.host_end import Hello, HostConnection
@@ -178,6 +180,8 @@ class Turn(Job[TurnRouter]):
         if model is None:
             raise UserError("the host's model was taken out of host.yaml just now")
         builtin.asker.set(self._ask_user)
+        if (browsing := browser_caller(self.caller, host.settings.browser, host.project)).profile:
+            remote_caller.set(browsing)  # so that the agent's hooks use the guest's browser too, as its tools do
         tools = GatedTools(
             host.dispatcher, self._current_caller, Approver(host.project, self._ask_approval, chat.approved)
         )

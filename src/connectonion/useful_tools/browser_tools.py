@@ -1,21 +1,25 @@
 """The browser of `co browser`, inside this process, as a tool for an `Agent` or for a script."""
 
+import base64
+import json
 import os
 import threading
 from contextvars import ContextVar
+from hashlib import sha256
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
-from connectonion.browser.client import wait_for_enter
-from connectonion.browser_grammar.parser import parse
-from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, parse_remote
+from connectonion.browser.client import CLOSED, DaemonClient, wait_for_enter
+from connectonion.browser.protocol import NO_TAB
+from connectonion.browser.result import VerbResult
+from connectonion.browser_grammar.callers import RemoteCaller, remote_caller
+from connectonion.browser_grammar.parser import BrowserCommand, parse
+from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
 from connectonion.browser_grammar.verbs import family
-from connectonion.core.calls import browser_sites, current_call
-from connectonion.core.errors import UsageError, missing_extra
+from connectonion.core.errors import UsageError, UserError, missing_extra
 
 if TYPE_CHECKING:
     from connectonion.browser.embedded import EmbeddedBrowser
-    from connectonion.browser.verbs.context import VerbResult
 
 __all__ = ["BrowserAutomation"]
 
@@ -27,6 +31,7 @@ class BrowserAutomation:
     """Starts Chromium on first use. Any thread may call it; a failure raises.
 
     A `target` is a ref from `snapshot` (`@e7`), `css=SELECTOR`, or words such as `the Sign in button`.
+    On a host, a guest's calls go to that guest's own browser, the one that its `co browser` drives.
     """
 
     def __init__(self, headless: bool = False, seed_state: str | os.PathLike[str] | None = None) -> None:
@@ -44,18 +49,22 @@ class BrowserAutomation:
 
     def open_browser(self) -> str:
         """Start the browser. Any other method does so too."""
-        self._running()
+        if guest := _guest():
+            _run_for_guest(guest, parse(["open_browser"]))
+        else:
+            self._running()
         return "Browser open"
 
     def close(self) -> str:
         """Close the browser; in a conversation that has its own tab, only that tab."""
         session, browser = bound_session.get(), self._browser
-        if session is None:
+        if guest := _guest():
+            _close_for_guest(guest)
+        elif session is None:
             self._end()
-            return "Browser closed."
-        if browser:
+        elif browser:
             browser.close_tab(session)
-        return "Tab closed."
+        return CLOSED if session is None else "Tab closed."
 
     def go_to(self, url: str, purpose: str = "", who: str = "", hours: float = 0) -> str:
         """Load a page. The first load in a shared tab must say what it is for (purpose) and for whom (who)."""
@@ -335,7 +344,7 @@ class BrowserAutomation:
         return wait_for_enter(self._text("wait_for_manual_login", site=site_name), None)
 
     def _register(self, purpose: str, who: str) -> None:
-        if bound_session.get() is None and not self._is_registered:
+        if bound_session.get() is None and not self._is_registered and not _guest():
             if not (purpose.strip() and who.strip()):
                 raise UsageError(
                     "others may share this tab, so say what it is for: call again with purpose= and who=, "
@@ -346,17 +355,21 @@ class BrowserAutomation:
     def _text(self, *words: str, **args: Any) -> str:
         return self._run(*words, **args).text
 
-    def _run(self, verb: str, *words: str, data: bytes | None = None, **args: object) -> "VerbResult":
+    def _run(self, verb: str, *words: str, data: bytes | None = None, **args: object) -> VerbResult:
         """Through the command line's parser, so that both check arguments alike."""
         argv = [*(f"--{name}={value}" for name, value in args.items() if value is not None), "--", verb, *words]
-        url_policy = None if current_call.get() is None else UrlPolicy.of(browser_sites.get())
-        command = parse(argv, data) if url_policy is None else parse_remote(argv, data, url_policy.sites)
+        caller, guest = remote_caller.get(), _guest()
+        url_policy = caller.url_policy if caller else None
+        argv = [*_tab_option(), *argv] if guest else argv
+        command = parse(argv, data) if url_policy is None else parse_remote(argv, data, url_policy)
         if url_policy is not None and command.locked and not all(one.locked for one in family(verb)):
             name = command.verb.name
             raise BrowserRefusal(
                 f"listing the tool `{verb}` does not open `{name}`. The host's owner can permit "
                 f"`co browser {name}` with: co allow 'Bash(co browser {name} *)'"
             )
+        if guest:
+            return _run_for_guest(guest, command)
         return self._running().run(bound_session.get(), command, url_policy)
 
     def _running(self) -> "EmbeddedBrowser":
@@ -376,3 +389,37 @@ class BrowserAutomation:
             browser, self._browser, self._is_registered = self._browser, None, False
             if browser:
                 browser.close()
+
+
+def _guest() -> RemoteCaller | None:
+    """The remote caller, if it has a browser of its own."""
+    caller = remote_caller.get()
+    return caller if caller and caller.profile else None
+
+
+def _tab_option() -> list[str]:
+    """The option that names the conversation's tab in a guest's browser. Outside a conversation that is `main`."""
+    session = bound_session.get()
+    return [f"--tab=chat-{sha256(session.encode(errors='replace')).hexdigest()[:16]}"] if session else []
+
+
+def _send_for_guest(guest: RemoteCaller, command: BrowserCommand, *, as_tool: bool) -> bytes:
+    reply = DaemonClient(command, {"cwd": os.getcwd(), "display": {}, "remote": guest, "as_tool": as_tool}).send()
+    if reply.refusal:
+        raise BrowserRefusal(reply.refusal)
+    if reply.code:
+        raise UserError(reply.stderr.decode().strip().removeprefix("co: "), reply.code)
+    return reply.stdout
+
+
+def _run_for_guest(guest: RemoteCaller, command: BrowserCommand) -> VerbResult:
+    fields = json.loads(_send_for_guest(guest, command, as_tool=True))
+    return VerbResult(**fields | {"file": None if fields["file"] is None else base64.b64decode(fields["file"])})
+
+
+def _close_for_guest(guest: RemoteCaller) -> None:
+    try:
+        _send_for_guest(guest, parse([*_tab_option(), "close"]), as_tool=False)
+    except UserError as error:
+        if error.exit_code != NO_TAB:
+            raise

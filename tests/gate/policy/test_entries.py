@@ -238,7 +238,7 @@ def test_approval_leaves_the_listed_parts_guarded(project):
     ("permissions", "allowed", "refused"),
     [
         ({}, ["status --json", "--version", "--help", "browser -t a take_screenshot"], ["keys", "browserx", "init"]),
-        ({}, ["browser go_to http://127.0.0.1:9"], ["browser go_to file:///x", "browser eval 1", "browser 'do this'"]),
+        ({}, ["browser go_to shop.example"], ["browser go_to file:///x", "browser eval 1", "browser 'do this'"]),
         ({}, ["browser batch get_text"], ["browser batch get_text 'eval 1'"]),
         ({"Bash(co *)": ANY_ARGS}, ["keys"], ["browser cookies"]),
         ({"Bash(co browser *)": True, "Bash(co browser network *)": True}, [], ["browser network request 1"]),

@@ -6,11 +6,12 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from playwright.async_api import Page
 
 from connectonion.browser.page import PageState
+from connectonion.browser.result import VerbResult as VerbResult
 from connectonion.browser.tab import Tab
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.core import store
@@ -20,16 +21,6 @@ FIND_SECONDS = 5
 LOAD_SECONDS = 30
 _POPUP_SECONDS = 5
 _DOWNLOAD_SECONDS = 0.5
-
-
-class VerbResult(NamedTuple):
-    """What a verb prints."""
-
-    text: str
-    data: Any  # what --json prints
-    is_image: bool = False
-    is_action: bool = False  # the text reports an action and is not data, so notes may be added to it
-    file: bytes | None = None  # printed as it is, in place of the text
 
 
 def done(message: str, **details: object) -> VerbResult:

@@ -15,7 +15,8 @@ from connectonion.browser.page import PageState
 from connectonion.browser.verbs import targets
 from connectonion.browser.verbs.context import FIND_SECONDS, VerbContext, VerbResult, done, polling, verb
 from connectonion.browser.verbs.reading import page_text
-from connectonion.browser_grammar.url_policy import HIDDEN, BrowserRefusal
+from connectonion.browser_grammar.url_policy import HIDDEN, BrowserRefusal, canonical_host
+from connectonion.browser_grammar.urls import host_of
 from connectonion.core.errors import UserError
 
 # The server did answer, with an error that has no body or that asks for a password, and Chromium shows its own page.
@@ -156,6 +157,9 @@ def _load_failure(ctx: VerbContext, what: str, error: Error) -> Exception:
         return BrowserRefusal(
             f"a remote caller may load only http and https pages, and {what} redirects to another kind",
         )
+    proxy = ctx.tab.chromium.guest_proxy
+    if code and "SOCKS" in code[0] and proxy and (failure := proxy.failures.get(canonical_host(host_of(ctx.tab.url)))):
+        return failure
     return UserError(f"cannot load {what}: {code[0]}. Check the address, and try again.") if code else error
 
 

@@ -36,7 +36,6 @@ def run_browser(argv: list[str]) -> int:
         print(show_help(command))
         return 0
     request: dict[str, Any] = {
-        "args": argv,
         "cwd": os.getcwd(),
         "who": os.environ.get("CO_WHO", "").strip(),
         "display": protocol.display(),
@@ -44,7 +43,7 @@ def run_browser(argv: list[str]) -> int:
     }
     if command.wants_stdin:
         stdin = sys.stdin.buffer.read(protocol.MAX_STDIN_BYTES + 1) if sys.stdin else b""
-        request, command = protocol.with_stdin(request, stdin), parse(argv, stdin)
+        command = parse(argv, protocol.check_stdin(stdin))
     if command.verb.name == "do":
         reply = _run_task(command, request)
     else:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from connectonion import address as addresses
+from connectonion.browser import guest_data
 from connectonion.browser.installed import what_trust_gives
 from connectonion.cli.author import protect_admin
 from connectonion.cli.common import Parser, duration, note, print_listing, warn
@@ -194,6 +195,7 @@ def _replace(project: str, options: argparse.Namespace) -> None:
     for path in manage.replace(project, old, new, files):
         note(f"Removed {old} from {path}.")
     grants.move(project, old, new)
+    guest_data.move(project, old, new)
     note(f"{printable(options.who)} is now {new}. The old key's connections and running commands end now.")
     if TrustStore.read(project).caller(new).role == "blocked":
         note(f"It was blocked, so both keys are. Let the new one in with: co trust add {new}")

@@ -5,7 +5,10 @@ import subprocess
 import pytest
 
 from connectonion import address, connect
+from connectonion.cli.service import host_unit
+from connectonion.server.options import HostOptions
 from connectonion.state import running
+from connectonion.view import limits
 from support.hosts import co, wait_for
 
 BREAKS_SANDBOX_TAR_OR_GPU = {
@@ -35,7 +38,7 @@ def test_the_unit_passes_systemd_analyze_and_holds_no_secret(project, tmp_path):
     (tmp_path / "co-host.service").write_text(unit)
     check = subprocess.run(["systemd-analyze", "verify", tmp_path / "co-host.service"], capture_output=True, text=True)
     assert (check.returncode, check.stdout, check.stderr) == (0, "", "")
-    assert dict(settings_of(unit))["ExecStart"].endswith("connectonion host --port 8123 --trust strict")
+    assert dict(settings_of(unit))["ExecStart"].endswith(" host --port 8123 --trust strict")
     assert set(settings_of(unit)) >= {
         ("WorkingDirectory", str(project).replace("%", "%%")),
         ("Environment", '"PATH=/opt/my tools:/usr/bin"'),
@@ -43,6 +46,7 @@ def test_the_unit_passes_systemd_analyze_and_holds_no_secret(project, tmp_path):
         ("Environment", "CO_BROWSER_IDLE=5m"),
         ("Environment", "SSL_CERT_FILE=/etc/own-ca.pem"),
         ("OOMPolicy", "continue"),
+        ("TasksMax", "75%"),
         ("KillMode", "mixed"),
         ("TimeoutStopSec", "135"),
         ("NoNewPrivileges", "yes"),
@@ -80,7 +84,32 @@ def test_options_that_could_never_start_print_no_unit(project, words):
 
 def test_a_unit_for_sudo_has_nothing_that_implies_no_new_privileges(project):
     settings = dict(settings_of(co("host", "--print-service", "--allow-sudo", cwd=project).out))
-    assert settings["ExecStart"].endswith("connectonion host")
+    assert settings["ExecStart"].endswith(" host")
     hardening = ("NoNew", "Protect", "Restrict", "Lock", "Private", "SystemCall", "Capability")
     assert not [name for name in settings if name.startswith(hardening)]
     assert co("host", "--allow-sudo", "--bind", "127.0.0.1", cwd=project).returncode == 2
+
+
+@pytest.mark.parametrize("uid", [0, 65534])
+def test_only_root_gets_control_groups_and_systemd_starts_only_a_system_program(project, monkeypatch, uid):
+    monkeypatch.setattr(os, "getuid", lambda: uid)
+    settings = dict(settings_of(host_unit(str(project), HostOptions(), [], allow_sudo=False)))
+    expected = ("pids", None, "connectonion.cli.service") if uid == 0 else (None, "yes", "connectonion")
+    assert (
+        settings.get("Delegate"),
+        settings.get("ProtectControlGroups"),
+        settings["ExecStart"].split()[-2],
+    ) == expected
+    assert settings["ExecStart"].split()[0] == settings["ExecStop"].split()[0] == "/usr/bin/env"
+
+
+def test_under_cgroup_v2_the_host_steps_down_and_a_sandboxs_group_is_beside_it(tmp_path, monkeypatch):
+    for name in ("cgroup.subtree_control", "cgroup.procs"):
+        (tmp_path / name).touch()
+    monkeypatch.setattr(limits, "_own_group", lambda: str(tmp_path))
+    limits.enter_delegated_group()
+    assert (tmp_path / "co-host/cgroup.procs").read_text() == str(os.getpid())
+    assert (tmp_path / "cgroup.subtree_control").read_text() == "+pids"
+    monkeypatch.setattr(limits, "_own_group", lambda: f"{tmp_path}/co-host")
+    with limits.process_group(50) as group:
+        assert (tmp_path / os.path.basename(group) / "pids.max").read_text() == "50"

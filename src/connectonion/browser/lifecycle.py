@@ -6,6 +6,7 @@ listen, and hand the socket and the lock to a new daemon; the rest connect at on
 
 import fcntl
 import os
+import re
 import signal
 import socket
 import stat
@@ -61,7 +62,8 @@ def stop_if_in_this_cgroup() -> None:
     """End the daemon cleanly if this systemd service started it. One that the user started runs on."""
     path = protocol.socket_path()
     with open(f"/proc/{_holder(path)}/cgroup") as theirs, open("/proc/self/cgroup") as ours:
-        if theirs.read() == ours.read():
+        # In a unit with `Delegate=`, the host and this process are each in a group below the unit's.
+        if len({re.sub(r"(?m)/(co-host|\.control)$", "", file.read()) for file in (theirs, ours)}) == 1:
             stop(path, signal.SIGTERM, signal.SIGTERM)
 
 

@@ -1,12 +1,12 @@
-"""The systemd units that `--print-service` prints. Run as a module, it is the ExecStop of a host's unit."""
+"""The systemd units that `--print-service` prints. As a module, it is a host's ExecStop, and root's ExecStart."""
 
 import math
 import os
 import pwd
 import re
-import select
 import signal
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -15,6 +15,7 @@ from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
 from connectonion.server.options import HostOptions
 from connectonion.trust import levels
+from connectonion.view.limits import enter_delegated_group
 
 # A host's commands read the user's files and /proc, and bubblewrap and Chromium need namespaces, so this is all that
 # a host can have. RestrictSUIDSGID would disable openat2(), which bubblewrap and GNU tar use. ProtectClock would close
@@ -22,7 +23,6 @@ from connectonion.trust import levels
 _HOST_HARDENING = """\
 NoNewPrivileges=yes
 ProtectSystem=full
-ProtectControlGroups=yes
 ProtectKernelModules=yes
 RestrictRealtime=yes
 LockPersonality=yes
@@ -66,19 +66,21 @@ def unit_text(
     directory: str | None = None,
     environment: Mapping[str, str] | None = None,
     settings: str = "",
+    module: str = "connectonion",
 ) -> str:
     """A system unit that runs `co ARGUMENTS...` as this user, with this Python. `settings` are further lines."""
-    if re.search(r"""[\x00-\x1f\x7f"'\\$]""", sys.executable):
-        raise UserError(f"systemd cannot run {sys.executable!r}: install Python under a path without quotes or $")
+    if "=" in sys.executable:  # `env` would take it for a variable
+        raise UserError(f"a unit cannot run {sys.executable!r}: install Python under a path without =")
     certificates = {name: os.environ[name] for name in ("SSL_CERT_FILE", "SSL_CERT_DIR") if os.environ.get(name)}
     service = [
-        f"ExecStart={_python('connectonion', *arguments)}",
+        f"ExecStart={_python(module, *arguments)}",
         f"User={_user()}",
         *([f"WorkingDirectory={_bare(directory)}"] if directory else []),
         *(
             f"Environment={_quoted(f'{name}={value}')}"
             for name, value in {**(environment or {}), **certificates}.items()
         ),
+        "SyslogIdentifier=co",
         "Restart=on-failure",
         "RestartSec=2",
         "KillMode=mixed",
@@ -100,8 +102,12 @@ def unit_text(
 
 
 def _python(module: str, *arguments: str) -> str:
-    """A command line. With -P, a file in the working directory cannot stand in for one of our modules."""
-    return " ".join(_quoted(word).replace("$", "$$") for word in (sys.executable, "-P", "-m", module, *arguments))
+    """A command line. With -P, a file in the working directory cannot stand in for one of our modules.
+
+    Under SELinux, systemd may not start a program in a home folder, where pipx puts ours. `env` may.
+    """
+    words = "/usr/bin/env", sys.executable, "-P", "-m", module, *arguments
+    return " ".join(_quoted(word).replace("$", "$$") for word in words)
 
 
 def _user() -> str:
@@ -135,17 +141,23 @@ def host_unit(project: str, options: HostOptions, argv: Sequence[str], *, allow_
     environment = {name: value for name, value in os.environ.items() if value and re.fullmatch(_CARRIED, name)}
     environment["PATH"] = os.pathsep.join(dict.fromkeys(filter(os.path.isabs, os.get_exec_path())))
     service = (
-        f"ExecStop={_python('connectonion.cli.service')} $MAINPID\n"
+        f"ExecStop={_python(__name__)} $MAINPID\n"
         f"TimeoutStopSec={math.ceil(settings.limits.drain_seconds) + _STOP_MARGIN_SECONDS}\n"
         "OOMPolicy=continue\n"  # or one command that is killed for memory would stop the host
+        "TasksMax=75%\n"  # the default, 15%, is what one or two sandboxes may use on a small machine
     )
+    # RLIMIT_NPROC spares root, so its sandboxes need control groups of their own. Any other host needs none.
+    is_root = os.getuid() == 0
+    service += "Delegate=pids\n" if is_root else ""
+    hardening = _HOST_HARDENING if is_root else f"{_HOST_HARDENING}ProtectControlGroups=yes\n"
     return unit_text(
         f"ConnectOnion host ({printable(settings.name or os.path.basename(project))})",
         ["host", *(word for word in argv if word not in ("--print-service", "--allow-sudo"))],
         directory=project,
         environment=environment,
         # Each line of the hardening either implies NoNewPrivileges or would bind root's commands too.
-        settings=service if allow_sudo else service + _HOST_HARDENING,
+        settings=service if allow_sudo else service + hardening,
+        module=__name__ if is_root else "connectonion",
     )
 
 
@@ -154,13 +166,21 @@ def _stop_host(pids: Sequence[str]) -> None:
     from connectonion.browser import lifecycle
 
     for pid in pids:  # none if the host has ended by itself
-        with suppress(ProcessLookupError):
-            process = os.pidfd_open(int(pid))
-            signal.pidfd_send_signal(process, signal.SIGTERM)
-            select.select([process], [], [])
+        with suppress(ProcessLookupError, FileNotFoundError):
+            os.kill(int(pid), signal.SIGTERM)
+            while not _is_zombie(pid):  # not a pidfd, which some builds of Python lack
+                time.sleep(0.05)
     with suppress(OSError, UserError):  # no browser has run
         lifecycle.stop_if_in_this_cgroup()
 
 
+def _is_zombie(pid: str) -> bool:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[0] == b"Z"
+
+
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["host"]:
+        enter_delegated_group()
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "connectonion", *sys.argv[1:]])
     _stop_host(sys.argv[1:])

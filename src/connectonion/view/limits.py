@@ -1,4 +1,4 @@
-"""Bound a sandbox's processes and memory, where no service manager has delegated a control group."""
+"""Bound a sandbox's processes and memory: by a control group where one can be made, and by a watchdog."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from connectonion.view.layout import Spec
 
 _TICK_SECONDS, _AWAKE_SECONDS = 0.1, 60
+_HOST_GROUP = "/co-host"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -21,12 +22,29 @@ def kernel_counts_processes() -> bool:
     return release >= (5, 14)
 
 
-@contextmanager
-def process_group(limit: int) -> Iterator[str | None]:
-    """A new control group below this process's own, if one can be made. Root needs it, as RLIMIT_NPROC spares root."""
+def _own_group() -> str:
+    """The folder of the control group that counts this process."""
     with open("/proc/self/cgroup") as file:
         own = {kind: path.strip() for _, kind, path in (line.split(":", 2) for line in file)}
-    parent = f"/sys/fs/cgroup/pids{own['pids']}" if "pids" in own else f"/sys/fs/cgroup{own.get('', '')}"
+    return f"/sys/fs/cgroup/pids{own['pids']}" if "pids" in own else f"/sys/fs/cgroup{own.get('', '')}"
+
+
+def enter_delegated_group() -> None:
+    """Prepare the control group that systemd gave this host, so that `process_group` works under cgroup v2.
+
+    There, a group passes a controller on only while it holds no process itself. So the host moves one group down.
+    """
+    unit = _own_group()
+    with suppress(OSError), open(f"{unit}/cgroup.subtree_control", "r+") as controllers:
+        os.makedirs(unit + _HOST_GROUP, exist_ok=True)
+        _write(f"{unit}{_HOST_GROUP}/cgroup.procs", os.getpid())
+        controllers.write("+pids")
+
+
+@contextmanager
+def process_group(limit: int) -> Iterator[str | None]:
+    """A new control group for a sandbox, if one can be made. Root needs it, as RLIMIT_NPROC spares root."""
+    parent = _own_group().removesuffix(_HOST_GROUP)
     group, is_ready = f"{parent}/co-sandbox-{os.urandom(6).hex()}", False
     with suppress(OSError):
         if os.path.exists(f"{parent}/cgroup.procs"):

@@ -2,17 +2,24 @@
 
 import asyncio
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from agent.scripts import admit, on_a_terminal, unique_name
+from agent.scripts import YAML, admit, on_a_terminal, unique_name
 from connectonion import ApprovalPendingError, Response, address
+from connectonion.config.settings import Limits
+from connectonion.core.calls import Caller
+from connectonion.core.errors import ConnectOnionError
+from connectonion.dispatch.limits import TurnLimiter
+from connectonion.trust.store import TrustStore
 from support.hosts import CO, co, wait_for
 from support.models import plan, results, run
 from support.relays import RelayProcess
@@ -259,3 +266,23 @@ def test_co_ask_fails_at_a_host_with_no_model(start_host):
     host = start_host()
     done = host.co("ask", host.address, "hello")
     assert done.returncode == 1 and "`model:`" in done.out
+
+
+def test_paid_callers_and_strangers_get_only_so_many_turns_a_day(host, monkeypatch):
+    keys = address.from_seed(os.urandom(32))
+    with TrustStore.edit(str(host.project)) as known:
+        known.put(keys["address"], "paid", "payment")
+    host.write_yaml(YAML + "limits: {turns_per_day: 2}\n")
+    paid, owner = host.connect(keys=keys), host.connect()
+    assert all(remote.input("hello").done for remote in (paid, paid, owner, owner, owner))
+    with pytest.raises(ConnectOnionError, match="turns_per_day"):
+        paid.input("hello")
+
+    limiter, limits = TurnLimiter(), Limits(turns_per_day=1)
+    limiter.take(Caller("one", is_stranger=True), limits)
+    with pytest.raises(ConnectOnionError, match="strangers have had 1 turns"):
+        limiter.take(Caller("another", is_stranger=True), limits)
+    tomorrow = time.monotonic() + 86400
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "monotonic", lambda: tomorrow)
+        limiter.take(Caller("another", is_stranger=True), limits)

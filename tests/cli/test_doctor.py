@@ -87,10 +87,10 @@ def test_connection_to_another_kind_of_server():
 
 
 def test_clock(start_host):
-    step, detail, fix = failure(start_host(script=FAST_CLOCK + HOST).address)
-    assert step == "clock"
-    assert "(15 min) behind" in detail
-    assert "set-ntp" in fix
+    report = json.loads(co("doctor", "--json", start_host(script=FAST_CLOCK + HOST).address).out)
+    assert [step["status"] for step in report["steps"]] == ["ok", "ok", "failed", "ok", "ok"]
+    assert "s ahead of this machine's" in report["steps"][2]["detail"]
+    assert "set-ntp" in report["steps"][2]["fix"]
 
 
 def test_an_upstream_host_is_understood_too(me, tmp_path):

@@ -7,12 +7,13 @@ import subprocess
 import pytest
 
 from connectonion import address
+from connectonion.cli.main import main
 from connectonion.client.call import CallHandle, new_request
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.trust import manage
 from connectonion.trust.store import TrustStore
-from support.hosts import CO, Host, descendants, wait_for
+from support.hosts import CO, Host, co, descendants, wait_for
 from support.models import ModelServer, plan, results, run
 
 pytestmark = pytest.mark.xdist_group("admin")
@@ -106,3 +107,16 @@ def test_following_the_log_ends_with_its_caller(host):
         assert json.loads(follower.stdout.readline())["time"]
         follower.kill()
     wait_for(lambda: set(descendants(host.process.pid)) <= before, "the verb to end")
+
+
+def test_a_groups_json_has_the_host_in_each_object(host, start_host):
+    keys = caller(host, admin=True)
+    other = start_host()
+    manage.add(str(other.project), keys["address"], admin=True)
+    for name, member in (("web1", host), ("web2", other)):
+        main(["remote", "add", name, member.address, "--url", member.url, "--group", "web"])
+    for verb in (["trust", "list"], ["log", "-n", "2"]):
+        done = co("--on", "@web", *verb, "--json", env={"CO_KEY": address.to_text(keys)})
+        rows = [json.loads(line) for line in done.out.splitlines()]
+        mine = {row["host"] for row in rows if keys["address"] in (row.get("address"), row.get("caller"))}
+        assert (done.returncode, mine) == (0, {"web1", "web2"})

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 from nacl import bindings
@@ -102,3 +103,20 @@ def test_chunks_and_frames_are_told_apart():
     for frame in (frames.Data(frames.STDERR, "id", b"{\xff"), frames.Data(frames.STDIN, "", b""), {"type": "PING"}):
         assert frames.decode(frames.encode(frame)) == frame
     assert frames.decode(b"\n " + json.dumps({"type": "PING"}).encode()) == {"type": "PING"}
+
+
+def test_our_connect_is_fresh_by_its_challenge_and_any_other_by_the_clock(monkeypatch):
+    offer, now = handshake.SealOffer(CLIENT, HOST["address"]), time.time()
+    reply, first = handshake.accept_seal(HOST, offer.hello)
+    client = offer.finish(reply)
+    connect = handshake.connect_frame(CLIENT, HOST["address"], client)
+    unbound = handshake.connect_frame(CLIENT, HOST["address"], client._replace(challenge=None))
+    monkeypatch.setattr(time, "time", lambda: now + 600)
+    assert handshake.accept_connect(connect, HOST["address"], first)[0] == CLIENT["address"]
+    for another in (handshake.accept_seal(HOST, offer.hello)[1], handshake.UNSEALED):
+        with pytest.raises(ProtocolError, match="another connection"):
+            handshake.accept_connect(connect, HOST["address"], another)
+    with pytest.raises(ProtocolError, match=r"\(10 min\) behind"):
+        handshake.accept_connect(unbound, HOST["address"], first)
+    with pytest.raises(ProtocolError, match=r"\(10 min\) behind"):
+        handshake.accept_seal(HOST, offer.hello | {"ext": []})

@@ -155,3 +155,12 @@ def test_a_full_pipe_passes_a_relay_with_small_messages(start_relay, tmp_path):
         remote = host.connect(relay_url=relay.url)
         for _ in range(5):
             assert remote.call("bash", command=f"sh -c '{sys.executable} -S ../fill.py'").stdout == bytes(1 << 20)
+
+
+def test_a_host_with_a_wrong_clock_links_and_lets_a_newcomer_in(relay, tmp_path):
+    host = RelayedHost(tmp_path, relay.url)
+    host.script = f"import time; real = time.time; time.time = lambda: real() - 3600\n{host.script}"
+    with host:
+        relay.wait_until_listed(host.address)
+        assert co("join", host.co("trust", "invite").out.strip(), "--name", "late").returncode == 0
+        assert co("call", "--tool", "add", "late", "a=1", "b=2").out.strip() == "3"

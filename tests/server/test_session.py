@@ -74,15 +74,11 @@ def test_a_running_exec_id_cannot_be_used_again(box):
         assert "still running" in caller.result()["message"]
 
 
-@pytest.mark.parametrize(("skew", "words"), [(600, "ahead of"), (-600, "behind")])
-def test_a_wrong_clock_is_blamed_with_the_difference(box, skew, words):
+@pytest.mark.parametrize("skew", [360, -86400 * 400])
+def test_a_wrong_clock_stops_no_connection_of_ours(box, skew):
     real = time.time
-    with mock.patch("time.time", lambda: real() + skew / 10):
-        assert box.connect().call("bash", command="pwd").ok
     with mock.patch("time.time", lambda: real() + skew):
-        result = box.connect().call("bash", command="pwd")
-    assert result.error_kind == "auth"
-    assert "clock" in result.error and f"(10 min) {words}" in result.error
+        assert box.connect().call("bash", command="pwd").ok
 
 
 def test_a_plain_peer_signs_each_command_and_gets_one_frame(box):

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from connectonion import address, connect
+from connectonion.config.load import init_project
 
 CO = str(Path(sys.executable).with_name("co"))
 ALLOW_SH = 'permissions:\n  "Bash(sh *)": true\n'
@@ -72,6 +73,8 @@ class Host:
 
     def start(self):
         """After a stop, it comes back on the same port."""
+        if self.process is None and (self.project / ".co/trust.json").exists():
+            init_project(str(self.project))  # with callers and no host.yaml it would not start
         if self.command:
             command = self.command
         elif self.script:

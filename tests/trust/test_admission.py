@@ -56,11 +56,10 @@ def test_strict_drops_those_who_onboarded(make_trust, folder):
         strict.onboard(BOB, {"invite_code": code}, "ip")
 
 
-@pytest.mark.parametrize("in_home", [False, True])
 @pytest.mark.parametrize(("file", "under_strict"), [("whitelist", True), ("admins", True), ("contacts", False)])
-def test_upstreams_lists_are_followed_live(make_trust, folder, private_home, in_home, file, under_strict):
+def test_upstreams_lists_are_followed_live(make_trust, folder, file, under_strict):
     careful, strict = make_trust(), make_trust("strict")
-    path = (private_home if in_home else folder) / ".co" / f"{file}.txt"
+    path = folder / ".co" / f"{file}.txt"
     assert careful.admit(ALICE) is None
     path.write_text(f"{ALICE}\n")
     assert careful.admit(ALICE) == Caller(ALICE, "trusted")
@@ -71,12 +70,55 @@ def test_upstreams_lists_are_followed_live(make_trust, folder, private_home, in_
     assert careful.admit(BOB) is None
 
 
-def test_the_host_warns_of_callers_inherited_from_the_home_folder(make_trust, folder, private_home):
-    for place in (folder, private_home):
-        (place / ".co/contacts.txt").write_text(ALICE)
-    [warning] = make_trust().warnings
-    assert str(private_home / ".co/contacts.txt") in warning
-    assert make_trust("strict").warnings == []
+@pytest.mark.parametrize("file", ["whitelist", "admins", "contacts"])
+def test_lists_in_the_home_folder_only_block(make_trust, private_home, file):
+    (path := private_home / f".co/{file}.txt").write_text(ALICE)
+    (private_home / ".co/blocklist.txt").write_text(BOB)
+    trust = make_trust()
+    assert (trust.admit(ALICE), make_trust("open").admit(BOB)) == (None, None)
+    assert [f"{path} admits nobody" in warning for warning in trust.warnings] == [True]
+    named = make_trust(whitelist=path)
+    assert (bool(named.admit(ALICE)), named.warnings) == (True, [])
+
+
+def test_a_latin_1_comment_harms_nothing(make_trust, co_trust, folder):
+    (path := folder / ".co/blocklist.txt").write_bytes(f"{ALICE} # Jürgen\n{BOB} # Zoë\n".encode("latin-1"))
+    trust = make_trust("open")
+    assert (trust.admit(ALICE), bool(trust.admit(OWNER))) == (None, True)
+    co_trust("add", BOB)
+    assert path.read_bytes() == f"{ALICE} # Jürgen\n".encode("latin-1")
+
+
+@pytest.mark.parametrize("file", ["trust.json", "whitelist.txt"])
+def test_a_slow_save_stops_new_calls_and_no_running_one(make_trust, folder, monkeypatch, file):
+    path = folder / ".co" / file
+    add(folder, ALICE) if file == "trust.json" else path.write_text(ALICE)
+    trust, content = make_trust(), path.read_bytes()
+    alice = trust.admit(ALICE, "10.0.0.1")
+    path.unlink()
+    assert (trust.admit(ALICE), trust.readmit(alice).source, bool(trust.admit(OWNER))) == (None, "10.0.0.1", True)
+    assert "Try again" in trust.refusal(ALICE)
+    with path.open("wb") as half_written:
+        assert (trust.admit(ALICE), trust.readmit(alice)) == (None, alice)
+        half_written.write(content)
+    assert trust.admit(ALICE) == alice
+    path.unlink()
+    assert trust.readmit(alice)
+    later = time.time() + 5
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert trust.readmit(alice) is None, "by now it was deleted, and not being saved"
+
+
+def test_a_block_holds_while_its_list_is_saved_and_while_another_is_damaged(make_trust, folder):
+    (path := folder / ".co/blocklist.txt").write_text(BOB)
+    trust = make_trust("open")
+    alice = trust.admit(ALICE)
+    path.unlink()
+    assert trust.admit(BOB) is None
+    path.write_bytes(b"\xff\xfe\x00")
+    assert (trust.readmit(alice), trust.problem()) == (alice, "the host cannot read its lists of callers")
+    manage.block(str(folder), ALICE)
+    assert trust.readmit(alice) is None
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -133,11 +175,12 @@ def test_patterns_admit_only_under_careful_and_never_as_admins(make_trust, folde
     assert make_trust("strict").admit(ALICE) is None
 
 
-def test_an_old_style_pattern_blocks_as_a_substring_but_never_admits_as_one(make_trust, private_home):
-    (private_home / ".co/blocklist.txt").write_text("aaaa*\n")
-    (private_home / ".co/whitelist.txt").write_text("bbbb*\n")
-    assert make_trust("open").admit(ALICE) is None
-    assert make_trust().admit(BOB) is None
+def test_a_pattern_matches_a_whole_address_and_one_that_cannot_draws_a_warning(make_trust, private_home):
+    (private_home / ".co/blocklist.txt").write_text("aaaa*\n*bbbb*\n")
+    trust = make_trust("open")
+    assert trust.admit(ALICE) and trust.admit(BOB) is None
+    [warning] = trust.warnings
+    assert "line 1: 'aaaa*' blocks nobody" in warning
 
 
 def test_lists_given_as_values_or_paths(make_trust, folder):
@@ -182,7 +225,7 @@ def test_a_bad_setting_stops_the_host(make_trust, options, message):
         ("trust.json", b'{"version": 1, "callers": {"%s": {"role": "owner"}}}' % ALICE.encode()),
         ("trust.json", b'{"version": 1, "invites": {"x": {"name": null, "expires": NaN}}}'),
         ("trust.json", b'{"version": 2, "invites": {"x": {"name": null, "expires": 1, "named_role": "owner"}}}'),
-        ("blocklist.txt", b"\x80\x81"),
+        ("blocklist.txt", b"\xff\xfe\x00"),
     ],
 )
 def test_a_damaged_file_admits_nobody_until_it_is_mended(make_trust, folder, file, content):

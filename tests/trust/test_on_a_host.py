@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import time
+import urllib.error
+import urllib.request
 
 import pytest
 
@@ -34,7 +36,8 @@ def test_a_remotes_own_key_is_used_wherever_its_name_is(start_host, private_home
         assert one.call("bash", command="pwd").ok and many.call("bash", command="pwd")["box"].ok
     assert [row["name"] for row in host.audit()] == ["agent", "agent", None, "agent", "agent"]
     assert f"lets you in as {own}" in co("doctor", "box").out
-    changes = [json.loads(line) for line in host.co("log", "--events", "--json").out.splitlines()][:2]
+    events = map(json.loads, host.co("log", "--events", "--json").out.splitlines())
+    changes = [row for row in events if row.get("event") != "connection_refused"][:2]
     assert [(row["event"], row["caller"]) for row in changes] == [
         ("trust_changed", host.keys["address"]),
         ("trust_changed", own),
@@ -94,6 +97,34 @@ def test_the_log_says_why_each_call_was_ended(start_host):
         ("transport", "host_stopped"),
     ]
     assert "host_stopped" in host.co("log").out
+
+
+def test_a_slow_save_ends_nothing_and_the_log_says_where_callers_are(start_host):
+    host, keys = start_host(yaml=ALLOW_SH), address.from_seed(os.urandom(32))
+    manage.add(str(host.project), keys["address"])
+    remote, path = host.connect(keys=keys), host.project / ".co/trust.json"
+    stream = remote.stream("bash", command="sh -c 'echo started; until test -e go; do sleep 0.05; done'")
+    next(stream)
+    path.rename(backup := path.with_suffix(".json~"))
+    assert "Try again" in remote.call("bash", command="pwd").error
+    time.sleep(0.3)  # for the host's poll
+    backup.rename(path)
+    (host.project / "go").touch()
+    assert next(stream).ok
+
+    (host.project / ".co/host.yaml").write_text("permissions: [")
+    assert remote.call("bash", command="pwd").error.startswith("blocked: the host's host.yaml is broken")
+    with pytest.raises(urllib.error.HTTPError, match="503") as health:
+        urllib.request.urlopen(f"http{host.url[2:]}/health")
+    with health.value:
+        assert "host.yaml" in json.load(health.value)["status"]
+
+    manage.remove(str(host.project), keys["address"], [])
+    assert host.connect(keys=keys).call("bash", command="pwd").error_kind == "auth"
+    rows = [
+        json.loads(line) for line in host.co("log", "--events", "--json", "--caller", keys["address"]).out.splitlines()
+    ]
+    assert ({row["source"] for row in rows}, rows[-1]["event"]) == ({"127.0.0.1"}, "connection_refused")
 
 
 def test_a_second_host_is_refused_under_any_home(start_host, tmp_path):

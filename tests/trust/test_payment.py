@@ -85,11 +85,12 @@ def test_the_hosts_link_or_its_address_shows_what_was_paid_for(trust, stripe, fi
     assert trust.onboard(ALICE, {"payment": stripe.pay(ALICE, 1999, **fields)}, "ip").role == "paid"
 
 
-def test_with_no_link_to_tell_by_a_purchase_admits_and_draws_warnings(make_trust, stripe, caplog):
-    trust, session = make_trust(payment=Payment(Decimal(5))), stripe.pay(ALICE, 500, payment_link="plink_mugs")
-    assert "any large enough purchase" in trust.warnings[-1]
-    assert trust.onboard(ALICE, {"payment": session}, "ip").role == "paid"
-    assert f"{session} may not have been for this host" in caplog.text
+def test_with_no_link_only_a_purchase_that_names_the_host_admits(make_trust, stripe):
+    trust = make_trust(payment=Payment(Decimal(5)))
+    assert "no `link`" in trust.warnings[-1]
+    for link in ("plink_mugs", None):
+        assert "No unused payment" in refusal(trust, stripe.pay(ALICE, 500, payment_link=link))
+    assert trust.onboard(ALICE, {"payment": stripe.pay(ALICE, 500, metadata={"co_host": HOST})}, "ip").role == "paid"
 
 
 @pytest.mark.parametrize(("key", "count"), [("sk_test_x", 1), ("rk_test_x", 1), ("rk_live_x", 0)])
@@ -108,7 +109,7 @@ def test_a_claim_counts_for_nothing(trust, stripe, claim):
 
 @pytest.mark.parametrize(("currency", "units"), [("jpy", 5), ("EUR", 500), ("kwd", 5000)])
 def test_amounts_are_in_each_currencys_smallest_unit(make_trust, stripe, currency, units):
-    trust = make_trust(payment=Payment(Decimal(5), currency))
+    trust = make_trust(payment=Payment(Decimal(5), currency, PRICE.link))
     refusal(trust, stripe.pay(ALICE, units - 1, currency=currency.lower()))
     assert trust.onboard(ALICE, {"payment": stripe.pay(ALICE, units, currency=currency.lower())}, "ip")
 

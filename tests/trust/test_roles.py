@@ -9,6 +9,7 @@ from connectonion.cli.main import main
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.grants import grant, read_grants
+from connectonion.protocol.invitation import decode
 from connectonion.trust import OnboardingRefused
 from trust.people import ALICE, BOB, OWNER
 
@@ -133,7 +134,8 @@ def test_replace_moves_everything_to_the_new_key(co_trust, make_trust, folder, c
     for holder in (ALICE, OWNER):
         grant(str(folder), Call("bash", {"command": "make"}, Caller(holder)), by="owner")
     co_trust("replace", "ci", BOB)
-    assert (make_trust().admit(ALICE), make_trust().admit(BOB)) == (None, Caller(BOB, "coder", "ci", clock() + 3600))
+    moved = Caller(BOB, "coder", "ci", clock() + 3600, former_addresses=(ALICE,))
+    assert (make_trust().admit(ALICE), make_trust().admit(BOB)) == (None, moved)
     assert [each.caller for each in read_grants(str(folder))] == [BOB, OWNER]
 
 
@@ -142,7 +144,10 @@ def test_a_leaked_key_stays_blocked_when_it_is_replaced(co_trust, make_trust):
     co_trust("block", "ci")
     assert "both keys" in co_trust("replace", "ci", BOB).err
     co_trust("add", "ci")
-    assert (make_trust("open").admit(ALICE), make_trust().admit(BOB)) == (None, Caller(BOB, "coder", "ci"))
+    assert (make_trust("open").admit(ALICE), make_trust().admit(BOB)) == (
+        None,
+        Caller(BOB, "coder", "ci", former_addresses=(ALICE,)),
+    )
 
 
 @pytest.mark.parametrize("action", [["add", ALICE], ["invite"]])
@@ -158,12 +163,21 @@ def test_a_name_that_an_open_invite_gives_draws_a_warning(co_trust, action):
     assert "Withdrew 1" in co_trust("remove", earlier).err
 
 
-def test_the_file_is_version_2_only_while_it_has_to_be(co_trust, folder):
-    versions = []
-    for step in (f"add {ALICE} --name a", "add a --role coder", "block a", "remove a"):
-        co_trust(*step.split())
-        versions.append(json.loads((folder / ".co/trust.json").read_text())["version"])
-    assert versions == [1, 2, 2, 1]
+def test_a_replaced_key_is_a_former_address_until_it_is_a_caller_again(co_trust, make_trust):
+    co_trust("add", ALICE, "--name", "ci")
+    co_trust("replace", "ci", BOB)
+    assert make_trust().admit(BOB).former_addresses == (ALICE,)
+    co_trust("add", ALICE)
+    assert make_trust().admit(BOB).former_addresses == ()
+
+
+@pytest.mark.parametrize("earlier", [None, [], ["--role", "reader"], ["--approver"]])
+def test_an_invite_can_link_an_admin(co_trust, make_trust, earlier):
+    if earlier is not None:
+        co_trust("add", ALICE, *earlier)
+    token, said = co_trust("invite", "--admin")
+    assert "as good as a login" in said and "admin" in co_trust("list").out
+    assert make_trust(host_address=decode(token).address).onboard(ALICE, {"invite_code": token}, "ip").role == "admin"
 
 
 NAMING_YAML = """\

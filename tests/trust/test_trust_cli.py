@@ -55,9 +55,9 @@ def test_a_mistake_changes_nothing(co_trust, words, message):
     assert co_trust("list", "--json").out == before
 
 
-def test_remove_takes_a_caller_out_of_every_list(co_trust, make_trust, folder, private_home):
+def test_remove_takes_a_caller_out_of_every_list(co_trust, make_trust, folder):
     (folder / ".co/host.yaml").write_text("whitelist: friends.txt\n")
-    paths = [folder / ".co/contacts.txt", private_home / ".co/whitelist.txt", folder / "friends.txt"]
+    paths = [folder / ".co/contacts.txt", folder / ".co/whitelist.txt", folder / "friends.txt"]
     for path in paths:
         path.write_bytes(f"# team\r\n{ALICE.upper()} # alice\r\n{BOB}\r\n".encode())
     co_trust("add", ALICE)
@@ -106,7 +106,7 @@ def test_invite_prints_one_token_that_onboards(co_trust, make_trust, host_addres
     printed = co_trust("invite", "--name", "alice", "--ttl", "10m")
     [token] = printed.out.split()
     assert f"co join {token}" in printed.err
-    assert "whole whitelist" in printed.err
+    assert "gets the whitelist" in printed.err
     found = invitation.decode(token)
     assert (found.address, found.relay, found.name) == (host_address, "ws://127.0.0.1:9", "box")
     assert "ws://127.0.0.1:8123" in found.urls

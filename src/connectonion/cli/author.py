@@ -11,6 +11,7 @@ from connectonion.core import store
 from connectonion.core.calls import ADMIN_VARIABLE, FORCE_VARIABLE, Caller
 from connectonion.core.errors import UserError
 from connectonion.state import running
+from connectonion.state.gitignore import keep_out_of_git
 from connectonion.trust.store import TrustStore
 
 
@@ -19,6 +20,8 @@ def logged(argv: list[str]) -> AbstractContextManager[None]:
     project = store.find_project()
     if project is None:
         return nullcontext()
+    with suppress(UserError):  # a clone has host.yaml alone, and what the command stores must not be committed
+        keep_out_of_git(project)
     key, by = _who()
     author: Caller | str = key
     with suppress(UserError):  # a damaged store costs only the name

@@ -3,6 +3,7 @@
 import errno
 import socket
 import ssl
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Literal, NamedTuple
@@ -22,6 +23,7 @@ _FIND_A_ROUTE = (
     "Start its host, or save the way to it: co remote add NAME ADDRESS --url ws://HOST:PORT (or --relay URL)"
 )
 _SET_THE_CLOCK = "Compare `date -u` on both machines, and set the one that is wrong: timedatectl set-ntp true"
+_WRONG_CLOCK = f"Calls get through, but expiries and the log go by the clock. {_SET_THE_CLOCK}"
 _CHECK_THE_ADDRESS = (
     "Run `co status` in the host's project and compare the address. If it is the one you gave, this URL leads to "
     "another machine: do not switch to the address that answered without asking the owner."
@@ -48,6 +50,9 @@ class Finding(NamedTuple):
     detail: str
     fix: str | None = None
     version: str | None = None  # the host's, which it tells only a caller whom it trusts
+
+
+_CLOCKS_AGREE = Finding("clock", "ok", f"the two clocks are within {CLOCK_WINDOW} s")
 
 
 class _Attempt(NamedTuple):
@@ -79,7 +84,7 @@ class _TracedDestination(Destination):
 def diagnose(
     name_or_address: str, *, urls: Sequence[str], relay_url: str | None, allow_unsealed: bool
 ) -> list[Finding]:
-    """One finding for each of `STEPS`, and one for a broken sandbox. At most one has failed. Runs nothing there."""
+    """One finding for each of `STEPS`, and one for a host or a sandbox that is in trouble. Runs nothing there."""
     try:
         destination = _TracedDestination(name_or_address, urls=urls, relay_url=relay_url, allow_unsealed=allow_unsealed)
     except UserError as error:
@@ -93,11 +98,11 @@ def diagnose(
 
 
 def _in_step_order(findings: list[Finding]) -> list[Finding]:
-    """In the order of the steps. The last finding about a step stands, and none follows a failure."""
+    """In the order of the steps. The last finding about a step stands, and none follows a failure on the way."""
     by_step = {finding.step: finding for finding in findings}
     ordered: list[Finding] = []
     for step in STEPS:
-        is_known = step in by_step and all(earlier.status != "failed" for earlier in ordered)
+        is_known = step in by_step and all(one.status != "failed" or one.fix == _WRONG_CLOCK for one in ordered)
         ordered.append(by_step[step] if is_known else Finding(step, "skipped", "not checked"))
     return ordered + [finding for finding in findings if finding.step not in STEPS]
 
@@ -128,7 +133,9 @@ def _after_handshake(
     findings = [
         Finding("discovery", "ok", f"{host}, by {attempt}"),
         Finding("connection", "ok", f"{attempt} answers{delay}"),
-        Finding("clock", "ok", f"the two clocks are within {CLOCK_WINDOW} s"),
+        Finding("clock", "skipped", "the host tells its time only to a caller whom it lets in")
+        if route.connection.agreement.challenge
+        else _CLOCKS_AGREE,
         Finding("identity", "ok", "the host proved its key, and traffic is sealed")
         if route.connection.agreement.peer
         else Finding("identity", "skipped", "this old host cannot prove its key, and traffic is in clear"),
@@ -183,6 +190,15 @@ def _not_let_in(failure: ConnectError, caller: str) -> Finding:
     return Finding("trust", "failed", reason, fix)
 
 
+def _clock(hosts_time: object) -> Finding:
+    """A host that does not tell its time has compared the clocks itself."""
+    skew = hosts_time - time.time() if isinstance(hosts_time, float) else 0
+    if abs(skew) <= CLOCK_WINDOW:
+        return _CLOCKS_AGREE
+    detail = f"the host's clock is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} this machine's"
+    return Finding("clock", "failed", detail, _WRONG_CLOCK)
+
+
 def _permissions(connector: Connector, route: Route, caller: str) -> list[Finding]:
     welcome = f"it lets you in as {caller}"
     if not route.connection.peer_lists_tools:
@@ -195,6 +211,10 @@ def _permissions(connector: Connector, route: Route, caller: str) -> list[Findin
         return [Finding("connection", "failed", str(error), "The host stopped answering. Its log may say why.")]
     counts = f"{len(listing['tools'])} tool(s) and {len(listing['patterns'])} command pattern(s)"
     findings = [Finding("trust", "ok", f"{welcome}, with {counts}", version=str(listing["version"]))]
+    findings.append(_clock(listing.get("time")))
+    if problem := listing.get("problem"):
+        fix = "Its owner or an admin can mend that with no restart. A full disk still takes their calls."
+        findings.append(Finding("host", "failed", str(problem), fix))
     if problem := listing.get("sandbox_problem"):
         findings.append(Finding("sandbox", "failed", "its sandboxed entries are refused", f"On the host, {problem}."))
     return findings

@@ -21,7 +21,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString as Quoted
 
 from connectonion.config.document import decode
 from connectonion.config.entries import PASTED_LISTS
-from connectonion.config.load import TEMPLATE, last_good_path, read_whole, save_last_good, settings_path
+from connectonion.config.load import TEMPLATE, check_not_lost, last_good_path, read_whole, save_last_good, settings_path
 from connectonion.config.parse import parse_settings
 from connectonion.config.pattern import NeverMatches, Pattern, ends_in_colon, parse_pattern
 from connectonion.config.settings import Entry, Role, Settings
@@ -180,6 +180,8 @@ def open_draft(project: str, *, repair: bool = False) -> Draft:
         draft = Draft(good, path)
         draft.replaces_broken = True
         return draft
+    if not data:
+        check_not_lost(project)
     return Draft(TEMPLATE.encode() if data is None else data, path)
 
 

@@ -6,6 +6,7 @@ Half of the file can be valid YAML that lacks its deny entries, so a file that i
 import fcntl
 import json
 import os
+import shlex
 import signal
 import stat
 import sys
@@ -51,8 +52,6 @@ permissions:
   # "Bash(ps *)": {allowed: false, reason: switch a shipped entry off}
 """
 
-_GITIGNORE = b"# Keys, callers and logs stay on this machine.\n*\n!.gitignore\n!host.yaml\n"
-
 MAX_BYTES = 16 << 20
 _QUIET_SECONDS = 0.05  # how old a file must be, where the system cannot tell whether it is being written
 _POLL_SECONDS = 0.005
@@ -66,10 +65,29 @@ def init_project(folder: str) -> bool:
     path = settings_path(folder)
     if os.path.realpath(os.path.dirname(path)) == os.path.realpath(store.user_dir()):
         raise UserError("~/.co is your own folder, so your home cannot be a project. Run this in another folder.")
-    ignore = os.path.join(os.path.dirname(path), ".gitignore")
-    if not os.path.lexists(ignore):
-        store.write_atomic(ignore, _GITIGNORE, 0o644, replace=False)
     return not os.path.lexists(path) and store.write_atomic(path, TEMPLATE.encode(), 0o644, replace=False)
+
+
+def check_not_lost(project: str, *, has_callers: bool = False) -> None:
+    """Raises UserError if host.yaml has gone, or turned empty. The defaults would lift its restrictions."""
+    path, copy = settings_path(project), last_good_path(project)
+    data = read_whole(path, timeout=1)
+    if data and _text(data).strip():
+        return
+    last_good = read_whole(copy, timeout=1)
+    if data is None:
+        lost, afresh = "has gone", "To start from the defaults on purpose, run: co init"
+    elif last_good and _has_settings(_text(last_good)):
+        lost, afresh = "has turned empty", "For the defaults, write `permissions:` in it."
+    else:
+        return
+    if last_good is not None:
+        raise UserError(f"{path} {lost}. Restore it with:\n  {shlex.join(['cp', copy, path])}\n{afresh}")
+    if has_callers:
+        restore = shlex.join(["git", "-C", project, "checkout", "--", ".co/host.yaml"])
+        raise UserError(
+            f"{path} {lost}, and this host has callers. Restore it from a backup, or with:\n  {restore}\n{afresh}"
+        )
 
 
 def settings_path(project: str) -> str:
@@ -90,7 +108,9 @@ def save_last_good(project: str, data: bytes) -> None:
 
 def load_settings(project: str) -> Settings:
     path = settings_path(project)
-    return parse_settings(read_whole(path, timeout=1) or b"", path)
+    if not (data := read_whole(path, timeout=1)):
+        check_not_lost(project)
+    return parse_settings(data or b"", path)
 
 
 class Unreadable(UserError):

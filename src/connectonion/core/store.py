@@ -18,35 +18,47 @@ T = TypeVar("T")
 
 # File times advance in clock ticks, so a second edit within one tick can look like no edit.
 _TICK_NS = 20_000_000
+_NO_HOME = "/nonexistent"  # as Debian names it for system users
 
 
 def user_dir() -> str:
-    return os.path.join(os.path.expanduser("~"), ".co")
+    """`~/.co`. For a user with no home it is a path where nothing is found, and nothing can be made."""
+    home = os.path.expanduser("~")
+    return os.path.join(home if os.path.isabs(home) else _NO_HOME, ".co")
+
+
+def require_home() -> None:
+    if user_dir().startswith(_NO_HOME + "/"):
+        raise UserError("this user has no home folder. Set HOME to the full path of a folder that it may write.")
 
 
 def find_project(start: StrPath = ".") -> str | None:
-    """The nearest folder upwards that holds `.co/`. The home folder's is the user's own, and does not count."""
+    """The nearest folder upwards that holds `.co/`, as far as a git root. The home folder's does not count."""
     folder = os.path.realpath(start)
     own = os.path.realpath(user_dir())
     while True:
         candidate = os.path.join(folder, ".co")
         if os.path.isdir(candidate) and os.path.realpath(candidate) != own:
             return folder
-        folder, name = os.path.split(folder)
-        if not name:
+        if folder == "/" or os.path.lexists(os.path.join(folder, ".git")):
             return None
+        folder = os.path.dirname(folder)
 
 
 def require_project() -> str:
     project = find_project()
     if project is None:
-        raise UserError("no project here or in a folder above. Make one with: co init")
+        raise UserError(
+            "no project here or in a folder above, up to a git root. Go to one that has .co/, or run: co init"
+        )
     return project
 
 
 def make_private_dir(folder: str) -> None:
     """As `os.makedirs`, which would leave the folders on the way open to other users."""
     if not os.path.isdir(folder):
+        if folder.startswith(_NO_HOME + "/"):
+            require_home()
         make_private_dir(os.path.dirname(os.path.abspath(folder)))
         os.makedirs(folder, 0o700, exist_ok=True)
 

@@ -66,7 +66,7 @@ class AdminKind(Kind[PlainPermit]):
             environment[FORCE_VARIABLE] = "1"
             self._forced_until = execution.started + _FORCED_STEP_SECONDS
         # -P keeps the project, which a caller may be able to write, out of the import path.
-        argv = [sys.executable, "-P", "-m", "connectonion", *call.args["argv"]]
+        argv = [sys.executable, "-P", "-X", "utf8", "-m", "connectonion", *call.args["argv"]]
         try:
             code = await _run(argv, self._project, environment, stdin, execution.output)
         finally:

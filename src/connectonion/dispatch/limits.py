@@ -1,17 +1,43 @@
 """Each caller's share of the host, so that a noisy caller slows only itself."""
 
 import asyncio
+import time
 from collections import Counter, deque
 
 from connectonion.config.settings import Limits
+from connectonion.core.calls import Caller
 from connectonion.core.errors import CallError
 from connectonion.core.output import Input
 
+_DAY_SECONDS = 86400
 _LARGEST_WAITING = 16  # the requests that wait may hold as much as this many of the largest
 _TOO_MUCH_WAITING = (
     f"limit: your waiting calls and their stdin may hold {_LARGEST_WAITING} times request_bytes. "
     "This one did not run; send fewer at once."
 )
+
+
+class TurnLimiter:
+    """Counts the `input()` turns of callers whom the owner never chose, since each turn spends the owner's money."""
+
+    def __init__(self) -> None:
+        self._started: dict[str, deque[float]] = {}
+
+    def take(self, caller: Caller, limits: Limits) -> None:
+        """Count a turn that is about to start, or raise CallError."""
+        if not caller.is_stranger and caller.role != "paid":
+            return
+        # New keys are free, so all strangers count as one.
+        started, now = self._started.setdefault("" if caller.is_stranger else caller.address, deque()), time.monotonic()
+        while started and now - started[0] >= _DAY_SECONDS:
+            started.popleft()
+        if len(started) >= limits.turns_per_day:
+            who = "strangers have" if caller.is_stranger else "you have"
+            hours = (started[-limits.turns_per_day] + _DAY_SECONDS - now) / 3600
+            raise CallError(
+                "limit", f"limit: {who} had {len(started)} turns in 24 h (turns_per_day). Try again in {hours:.1f} h."
+            )
+        started.append(now)
 
 
 class CallLimiter:

@@ -2,6 +2,9 @@
 
 Upstream signs exactly five fields of SEAL and SEALED_OK, so `ext` rides outside those signatures. The client
 repeats what it offered and what it was told in its signed CONNECT, and the host refuses any difference.
+
+Our client's CONNECT also signs the host's ephemeral key, which is new for each connection. That shows it to be no
+replay, so between our own ends no clock is compared.
 """
 
 import os
@@ -35,6 +38,7 @@ class Agreement(NamedTuple):
     peer: str | None = None  # the address that the other end proved; None without a seal
     offered: tuple[str, ...] = ()
     accepted: tuple[str, ...] = ()
+    challenge: str | None = None  # the host's ephemeral key, if both ends are ours
 
     @property
     def terms(self) -> list[list[str]]:
@@ -63,7 +67,9 @@ class SealOffer:
             )
         accepted = tuple(name for name in _extensions(reply) if name in EXTENSIONS)
         cipher = _make_cipher(self._secret, reply["ephemeral"], accepted, is_host=False)
-        return Agreement(cipher, host, tuple(self._offered), accepted)
+        return Agreement(
+            cipher, host, tuple(self._offered), accepted, reply["ephemeral"] if STREAM in accepted else None
+        )
 
 
 def accept_seal(
@@ -73,10 +79,11 @@ def accept_seal(
     signing.check_recipient(hello, keys["address"])
     if not _is_signed(hello, _HELLO_FIELDS):
         raise ProtocolError("invalid signature")
-    signing.check_clock(hello["timestamp"])
     secret = secret or os.urandom(32)
     offered = _extensions(hello)
     accepted = tuple(name for name in EXTENSIONS if name in offered and name in supported)
+    if STREAM not in accepted:  # otherwise CONNECT must answer the challenge, or have its own time checked
+        signing.check_clock(hello["timestamp"])
     if BINARY not in accepted or (has_aes_instructions() and offered[0] != XCHACHA):
         accepted = tuple(name for name in accepted if name != XCHACHA)
     cipher = _make_cipher(secret, hello["ephemeral"], accepted, is_host=True)
@@ -84,7 +91,8 @@ def accept_seal(
     reply = _signed(keys, dict(zip(_REPLY_FIELDS, fields, strict=True)))
     if accepted:
         reply["ext"] = list(accepted)
-    return reply, Agreement(cipher, address.parse(hello["from"]), offered, accepted)
+    challenge = reply["ephemeral"] if STREAM in accepted else None
+    return reply, Agreement(cipher, address.parse(hello["from"]), offered, accepted, challenge)
 
 
 def connect_frame(keys: address.Keys, host: str, agreement: Agreement, invite_code: object = None) -> Frame:
@@ -93,14 +101,20 @@ def connect_frame(keys: address.Keys, host: str, agreement: Agreement, invite_co
         payload["invite_code"] = invite_code
     if agreement.peer:
         payload["ext"] = agreement.terms
-    if STREAM not in agreement.accepted:
+    if agreement.challenge:
+        payload["challenge"] = agreement.challenge
+    else:
         payload["signed_commands"] = 1  # between our own ends the seal already proves who speaks
     return {"type": "CONNECT", "to": host, "timestamp": payload["timestamp"], **signing.envelope(keys, payload)}
 
 
 def accept_connect(frame: Frame, host: str, agreement: Agreement) -> tuple[str, Frame]:
     """The caller's address and its signed payload."""
-    caller, payload = signing.open_envelope(frame)
+    claimed = frame.get("payload")
+    answer = claimed.get("challenge") if isinstance(claimed, dict) else None
+    if answer not in (None, agreement.challenge):
+        raise ProtocolError("this CONNECT was made for another connection")
+    caller, payload = signing.open_envelope(frame, is_fresh=answer is not None)
     signing.check_recipient(payload, host)
     if agreement.peer not in (None, caller):
         raise ProtocolError("CONNECT is not signed by the sealed peer")

@@ -213,7 +213,7 @@ class HostConnection(Connection):
 
     def _accept_submit(self, frame: Frame) -> Hello:
         assert self._hello
-        signer, payload = _authorized(signing.open_envelope, frame)
+        signer, payload = _authorized(partial(signing.open_envelope, is_fresh=self._peer_is_ours), frame)
         if signer != self._hello.address:
             raise ProtocolError("unauthorized: command signer does not own this connection", "UNAUTHORIZED")
         return self._hello._replace(credentials=payload)

@@ -46,16 +46,17 @@ class Announcement(NamedTuple):
 
     @classmethod
     def verify(cls, frame: Frame) -> "Announcement":
-        """Raises ProtocolError unless the frame is fresh and well signed."""
+        """Raises ProtocolError unless the frame is well signed. Whether it is fresh is for its reader to check."""
         if frame["type"] != "ANNOUNCE":
             raise ProtocolError("send ANNOUNCE first")
         if not signing.is_signed_by(frame.get("address"), _signed_text(frame), frame.get("signature")):
             raise ProtocolError("invalid signature", "UNAUTHORIZED")
-        signing.check_clock(frame.get("timestamp"))
+        if (timestamp := frames.positive(frame.get("timestamp"))) is None:
+            raise ProtocolError("timestamp required in payload")
         endpoints = [url for url in _texts(frame.get("endpoints")) if len(url) <= _MAX_ENDPOINT_LENGTH]
         return cls(
             address.parse(frame["address"]),
-            frame["timestamp"],
+            timestamp,
             bytes.fromhex(frame["signature"].removeprefix("0x")).hex(),
             str(frame.get("relay") or ""),
             endpoints[:_MAX_ENDPOINTS],

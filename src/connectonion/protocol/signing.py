@@ -1,4 +1,4 @@
-"""Signed frames: `payload`, `from` and `signature`, with a clock that must be nearly right."""
+"""Signed frames: `payload`, `from` and `signature`, with a clock that must be nearly right outside our seal."""
 
 import json
 import os
@@ -50,8 +50,8 @@ def envelope(keys: address.Keys, payload: Frame) -> Frame:
     return {"payload": payload, "from": keys["address"], "signature": signature(keys, payload)}
 
 
-def open_envelope(frame: Frame) -> tuple[str, Frame]:
-    """The signer and the payload of a frame that is well signed and fresh."""
+def open_envelope(frame: Frame, *, is_fresh: bool = False) -> tuple[str, Frame]:
+    """The signer and the payload of a frame that is well signed, and either recent or known to be fresh."""
     payload, signer, signed = frame.get("payload"), frame.get("from"), frame.get("signature")
     if not isinstance(payload, dict) or not isinstance(signer, str) or not signed:
         raise ProtocolError("signed request required")
@@ -61,7 +61,8 @@ def open_envelope(frame: Frame) -> tuple[str, Frame]:
         valid = False
     if not valid:
         raise ProtocolError("invalid signature")
-    check_clock(payload.get("timestamp"))
+    if not is_fresh:
+        check_clock(payload.get("timestamp"))
     return address.parse(signer), payload
 
 

@@ -93,6 +93,7 @@ class HostLink:
         self._check_allowed(announcement.address)
         if self.challenged:
             self._check_answer(announcement)
+            announcement = announcement._replace(timestamp=int(time.time()))  # it is fresh, whatever its clock says
         elif self._streams is None and PACKETS in announcement.features:
             self._challenge = signing.nonce()
             self._socket.send(Challenge(self._challenge).encode())
@@ -117,6 +118,7 @@ class HostLink:
     def _check_unchallenged(self, announcement: Announcement) -> None:
         """A new link needs an ANNOUNCE that is not a replay. A link that is registered already may repeat one."""
         state = self._state
+        signing.check_clock(announcement.timestamp)
         if CONN_ID not in announcement.features:  # without it, a client could pass for another by its session_id
             raise DropError("bad_announce", f"this relay needs a host that offers {CONN_ID}: upstream 1.9 or later")
         check_relay_named(announcement, state.names | self._local_names)

@@ -41,7 +41,7 @@ class HttpRouter:
             return _DirectTransport(socket, self._open_session)
         if path == "/health":
             uptime = int(time.monotonic() - self._started)
-            problem = host.dispatcher.problem()
+            problem = host.dispatcher.problem() or host.trust.problem()
             code, status = (503, problem) if problem else (200, "healthy")
             return http_response(code, {"status": status, "agent": host.name, "uptime": uptime})
         if path == "/info":

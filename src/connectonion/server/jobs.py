@@ -60,7 +60,7 @@ class Job(ABC, Generic[F]):
 
     def recheck_access(self, trust: Trust) -> None:
         """Reload the caller's role. Stop if it is no longer let in, is no longer an admin, or has a new named role."""
-        earlier, caller = self.caller, trust.admit(self.caller.address)
+        earlier, caller = self.caller, trust.readmit(self.caller)
         if caller is None:
             self.stop(access_ended(earlier, trust))
             return

@@ -18,8 +18,8 @@ from connectonion import address
 from connectonion.access.scope import Scope
 from connectonion.agent import Agent
 from connectonion.audit import changes
-from connectonion.browser.installed import what_trust_gives
-from connectonion.config.load import init_project
+from connectonion.config.load import check_not_lost, init_project
+from connectonion.core import store
 from connectonion.core.calls import ADMIN_KIND, Caller
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
@@ -36,7 +36,10 @@ from connectonion.server.own_cli import OwnCli
 from connectonion.server.session import Session
 from connectonion.server.state import HostState
 from connectonion.state import approval_store, running
+from connectonion.state.gitignore import keep_out_of_git
 from connectonion.state.running import RunningHost
+from connectonion.trust.levels import WHAT_A_GUEST_GETS
+from connectonion.trust.store import TrustStore
 
 _TRUST_POLL_SECONDS = 0.1
 _EDIT_POLL_SECONDS = 0.5
@@ -49,7 +52,22 @@ _WHO_GETS_IN = {
 
 
 def serve(agent: Agent, project: str, options: HostOptions) -> None:
+    if sys.getfilesystemencoding() != "utf-8":
+        _start_again_in_utf8()
     uvloop.run(_Host(agent, project, options).run())
+
+
+def _start_again_in_utf8() -> None:
+    """Replace this process with one in Python's UTF-8 mode, which can be chosen only at its start.
+
+    Calls, host.yaml and the host's helpers all spell file names in UTF-8. In another encoding the gate would check
+    one name, and the command would open another.
+    """
+    can_be_rerun = sys.argv[0] == "-c" or os.path.isfile(sys.argv[0])
+    if not can_be_rerun or "utf8" in sys._xoptions or threading.current_thread() is not threading.main_thread():
+        raise UserError(f"a host needs UTF-8 file names, not {sys.getfilesystemencoding()}. Set PYTHONUTF8=1.")
+    sys.stdout.flush()
+    os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
 
 
 def _say(message: str) -> None:
@@ -68,7 +86,12 @@ class _Host:
     """Builds a host's parts, and runs them."""
 
     def __init__(self, agent: Agent, project: str, options: HostOptions) -> None:
+        store.require_home()
+        known = TrustStore.read(project)
+        check_not_lost(project, has_callers=bool(known.callers or known.open_invites()))
         init_project(project)
+        with suppress(UserError):  # a full disk must not stop a host
+            keep_out_of_git(project)
         keys = address.load_or_create(os.path.join(project, ".co"))
         gate = Gate(project, agent.tools)
         settings = gate.policy().settings
@@ -165,7 +188,7 @@ class _Host:
             self._state.dispatcher.audit.spare.keep()
 
     def _scope_now(self, caller: Caller) -> Scope | None:
-        admitted = self._state.trust.admit(caller.address)
+        admitted = self._state.trust.readmit(caller)
         return self._state.dispatcher.refresh().scope(admitted) if admitted else None
 
     async def _drain(self) -> None:
@@ -211,7 +234,7 @@ def _banner(host: HostState, record: RunningHost) -> str:
         f"{printable(host.name)} is serving {printable(host.project)}",
         *(f"  {name:<8} {value}" for name, value in facts.items() if value),
         *(f"warning: {printable(warning)}" for warning in dict.fromkeys(warnings)),
-        what_trust_gives(),
+        WHAT_A_GUEST_GETS,
         "Try it:",
         f"  co call {host.address} uname -a",
     ]

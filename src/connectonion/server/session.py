@@ -9,7 +9,7 @@ from connectonion.protocol.channel import HostChannel
 from connectonion.protocol.connection import MISSED_KEEPALIVES
 from connectonion.protocol.frames import Message
 from connectonion.protocol.host_end import Hello, HostConnection, StopCall
-from connectonion.protocol.messages import Connected, Error
+from connectonion.protocol.messages import Connected, Error, Prompt
 from connectonion.server.calls import Attachment, CallJob
 from connectonion.server.jobs import access_ended
 from connectonion.server.state import HostState
@@ -61,6 +61,8 @@ class Session:
                     self._detach(self._attachments[channel], outcome)
                 case Hello() as hello:
                     self._decide_on(hello)
+                case Prompt() as prompt:
+                    self._start_turn(prompt)
                 case command:
                     if (caller := self.recheck_access()) and self._turns:
                         self._turns.receive(command, caller)
@@ -75,7 +77,7 @@ class Session:
     def recheck_access(self) -> Caller | None:
         """Ask trust again. A caller who was removed or blocked loses the connection and its running calls."""
         if earlier := self._caller:
-            self._caller = self._host.trust.admit(earlier.address)
+            self._caller = self._host.trust.readmit(earlier)
             if self._caller is None:
                 outcome = access_ended(earlier, self._host.trust)
                 self.close(Error(str(outcome.error), "REVOKED"), outcome)
@@ -110,19 +112,25 @@ class Session:
         trust, address = self._host.trust, hello.address
         if hello.credentials:
             self._onboarding = asyncio.create_task(self._onboard(hello))
-        elif caller := trust.admit(address):
+        elif caller := trust.admit(address, self.transport.source):
             self._admit(caller, hello)
         elif offer := trust.offer(address):
+            self._log_refusal(address, "ONBOARD_REQUIRED")
             self._allow_time_to_authenticate(max(_ONBOARDING_SECONDS, self._host.settings.limits.handshake_seconds))
             self._connection.offer_onboarding(list(offer.methods), offer.payment_amount, offer.payment_link)
         else:
-            self._connection.refuse(Error(trust.refusal(address), trust.refusal_code(address)))
+            self._log_refusal(address, code := trust.refusal_code(address))
+            self._connection.refuse(Error(trust.refusal(address), code))
+
+    def _log_refusal(self, address: str, code: str) -> None:
+        self._host.dispatcher.audit.refused_connection(self._host.trust.describe(address, self.transport.source), code)
 
     async def _onboard(self, hello: Hello) -> None:
         host, source = self._host, self.transport.source
         try:
             caller = await asyncio.to_thread(host.trust.onboard, hello.address, hello.credentials or {}, source)
         except OnboardingRefused as refusal:
+            self._log_refusal(hello.address, refusal.code or "UNAUTHORIZED")
             if self in self._sessions:
                 self._connection.refuse(Error(str(refusal), refusal.code))
         else:
@@ -144,11 +152,28 @@ class Session:
         self._await_keepalive()
 
     def _start_call(self, channel: HostChannel) -> None:
-        if caller := self.recheck_access():
+        if caller := self._caller_for_new_work():
             held_bytes = self._host.settings.limits.output_bytes
             attachment = Attachment(channel, self.transport.writable, self._flush_channel, held_bytes)
             self._attachments[channel] = attachment
             self._host.jobs.start(CallJob(self._host, caller, attachment))
+        elif self._caller:
+            channel.finish(Outcome("auth", self._host.trust.refusal(self._caller.address)))
+
+    def _start_turn(self, prompt: Prompt) -> None:
+        if (caller := self._caller_for_new_work()) and self._turns:
+            self._turns.receive(prompt, caller)
+        elif self._caller:
+            self._connection.send(Error(self._host.trust.refusal(self._caller.address), "NOT_TRUSTED", prompt.input_id))
+
+    def _caller_for_new_work(self) -> Caller | None:
+        """None if it may start nothing now. If that is only because a file is unreadable, the session stays open."""
+        caller = self._caller and self._host.trust.admit(self._caller.address, self._caller.source)
+        if caller:
+            self._caller = caller
+        else:
+            self.recheck_access()
+        return caller
 
     def _detach(self, attachment: Attachment, outcome: Outcome) -> None:
         if attachment.job:

@@ -6,6 +6,7 @@ from connectonion.address import Keys
 from connectonion.agent import Agent
 from connectonion.config.settings import Settings
 from connectonion.dispatch import Dispatcher
+from connectonion.dispatch.limits import TurnLimiter
 from connectonion.net.listen import UnauthenticatedConnections
 from connectonion.protocol.signing import ReplayCache
 from connectonion.server.approvals import ApprovalManager
@@ -26,6 +27,7 @@ class HostState:
     allow_unsealed: bool  # as asked for at start; host.yaml can also say so
     jobs: JobTable = field(default_factory=JobTable)
     unauthenticated: UnauthenticatedConnections = field(default_factory=UnauthenticatedConnections)
+    turns: TurnLimiter = field(default_factory=TurnLimiter)
     replays: ReplayCache = field(default_factory=ReplayCache)
 
     @property

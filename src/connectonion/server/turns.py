@@ -294,6 +294,7 @@ def _check_room(host: HostState, caller: Caller) -> None:
         raise CallError("limit", f"limit: you have {_TURNS_PER_CALLER} turns running. Wait for one, or stop it.")
     if len(turns) >= _MOST_TURNS:
         raise CallError("limit", f"limit: the host has {_MOST_TURNS} turns running. Try again later.")
+    host.turns.take(caller, host.settings.limits)
 
 
 def _output(session_id: str, text: str, turn: int, seconds: float) -> Frame:

@@ -4,10 +4,9 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -15,16 +14,18 @@ from connectonion import address as addresses
 from connectonion.config.settings import Payment
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
-from connectonion.core.store import StrPath, Watched
+from connectonion.core.store import StrPath
 from connectonion.core.text import utc_time
-from connectonion.trust import levels, lists, store
+from connectonion.trust import levels, lists
 from connectonion.trust.lists import AddressList, ListFile
 from connectonion.trust.onboarding import BLOCKED, CodeRedeemer, OnboardingRefused, PaymentRedeemer
 from connectonion.trust.payment import PaymentVerifier, from_environment
+from connectonion.trust.snapshot import LiveTrust, TrustSnapshot
 from connectonion.trust.store import Invite, TrustStore
 
 _log = logging.getLogger("connectonion")
-_DAMAGED = "forbidden: the host cannot read its lists of callers. Its owner can see why with: co trust list"
+UNREADABLE = "the host cannot read its lists of callers"
+_DAMAGED = f"forbidden: {UNREADABLE}. Try again, or have its owner see why with: co trust list"
 
 
 class Offer(NamedTuple):
@@ -33,23 +34,6 @@ class Offer(NamedTuple):
     methods: tuple[str, ...]
     payment_amount: float | None = None
     payment_link: str | None = None
-
-
-class TrustSnapshot(NamedTuple):
-    """The trust store and the lists, as they were at one moment."""
-
-    known: TrustStore
-    lists: Sequence[AddressList]
-
-    def blocks(self, address: str) -> bool:
-        record = self.known.callers.get(address)
-        if record and record.role == "blocked":
-            return True
-        return bool(self.lists) and any(listed.kind == "blocked" and listed.holds(address) for listed in self.lists)
-
-    def expired_at(self, address: str) -> float | None:
-        record = self.known.callers.get(address)
-        return record.expires if record and record.has_expired else None
 
 
 class Trust:
@@ -77,58 +61,53 @@ class Trust:
             _extra_list(project, "whitelisted", "whitelist", whitelist),
             _extra_list(project, "blocked", "blacklist", blacklist),
         ]
-        self._given = [each for each in extra if isinstance(each, AddressList) and (each.exact or each.patterns)]
-        named = [source for source in extra if isinstance(source, ListFile)]
-        # Most of the eight usual lists never exist, so watch their two folders, and then only the files that do.
-        self._files = Watched(lists.folders(project), lambda: lists.present(project) + named)
-        self._watching: tuple[list[ListFile], Watched[TrustSnapshot]] | None = None
+        given = [each for each in extra if isinstance(each, AddressList) and (each.exact or each.patterns)]
+        named = [each for each in extra if isinstance(each, ListFile)]
+        self._live = LiveTrust(project, named, given, self._warn)
         self._revision: tuple[object, float] = (None, 0)  # a snapshot, and when the next access in it expires
         self.warnings: list[str] = []  # for the host's banner
         self._is_serving = False  # once it is, the banner has been printed, so new warnings are logged
-        snapshot = self._snapshot()
-        if isinstance(snapshot, UserError):
-            raise snapshot
+        if problem := self._live.get().problem:
+            raise problem
         self._is_serving = True
-        self.warnings += self._shared_list_warnings(snapshot)
+        self.warnings += lists.ignored_in_home(named)
         self._codes = CodeRedeemer(self._edit, host_address, self._rules.codes)
         self._payments = self._payment_redeemer(payment, verifier, host_address)
 
-    def admit(self, address: str) -> Caller | None:
-        """The caller that this address is, or None if it may not call."""
-        snapshot = self._snapshot()
-        if isinstance(snapshot, UserError) or snapshot.blocks(address):
-            return None
-        record = snapshot.known.callers.get(address)
-        if address in self._owners:
-            return Caller(address, "owner", record.name if record else None)
-        caller = snapshot.known.caller(address)
-        if record and record.has_expired:
-            return None
-        is_known = record is not None and (record.via == "owner" or self.level != "strict")
-        if is_known and caller.role != "paid":
-            return caller
-        if self._is_listed(address, snapshot):  # a list lets a caller in, and lifts neither its role nor its expiry
-            return caller if caller.has_named_role else replace(caller, role="trusted")
-        if self.level == "open":
-            return replace(caller, role="trusted", is_stranger=True)
-        return caller if is_known else None
+    def admit(self, address: str, source: str = "") -> Caller | None:
+        """The caller that this address is, or None if it may start nothing now."""
+        snapshot = self._live.get()
+        return None if self._is_in_doubt(address, snapshot) else self._decide(address, snapshot, source)
+
+    def readmit(self, caller: Caller) -> Caller | None:
+        """As `admit`, for work that already runs. A file that is damaged or being saved ends none of it."""
+        return self._decide(caller.address, self._live.get(), caller.source)
+
+    def describe(self, address: str, source: str) -> Caller:
+        """What is known of an address that was not let in, for the log."""
+        known = self._live.get().known
+        return replace(known.caller(address, source), is_stranger=address not in known.callers)
+
+    def problem(self) -> str | None:
+        """Why nobody gets in, in words that are fit for anyone to read."""
+        return UNREADABLE if self._live.get().problem else None
 
     def revision(self) -> object:
         """A token that stays the same object until a file changes or an access expires.
 
         While it does, the host need not ask again about its open connections.
         """
-        snapshot, now = self._snapshot(), time.time()
+        snapshot, now = self._live.get(), time.time()
         if snapshot is not self._revision[0] or now >= self._revision[1]:
-            records = snapshot.known.callers.values() if isinstance(snapshot, TrustSnapshot) else ()
+            records = snapshot.known.callers.values()
             coming = [record.expires for record in records if record.expires and record.expires > now]
             self._revision = (snapshot, min(coming, default=math.inf))
         return self._revision
 
     def offer(self, address: str | None = None) -> Offer | None:
         """What a stranger can onboard with right now."""
-        snapshot = self._snapshot()
-        if self.level != "careful" or isinstance(snapshot, UserError):
+        snapshot = self._live.get()
+        if self.level != "careful" or not snapshot.is_settled:
             return None
         if address and (snapshot.blocks(address) or snapshot.expired_at(address)):
             return None
@@ -141,8 +120,8 @@ class Trust:
 
     def refusal(self, address: str) -> str:
         """Why `admit` said no, and how to get in, in words for the caller."""
-        snapshot = self._snapshot()
-        if isinstance(snapshot, UserError):
+        snapshot = self._live.get()
+        if self._is_in_doubt(address, snapshot):
             return _DAMAGED
         reason = "forbidden: this host does not know you"
         if snapshot.blocks(address):
@@ -156,8 +135,8 @@ class Trust:
 
     def refusal_code(self, address: str) -> str:
         """The code that goes with `refusal` in an ERROR frame."""
-        snapshot = self._snapshot()
-        if isinstance(snapshot, UserError):
+        snapshot = self._live.get()
+        if self._is_in_doubt(address, snapshot):
             return "NOT_TRUSTED"
         if snapshot.blocks(address):
             return "CALLER_BLOCKED"
@@ -166,13 +145,16 @@ class Trust:
     def onboard(self, address: str, payload: Mapping[str, object], source: str) -> Caller:
         """Let in whoever brings a good `invite_code` or `payment`. Blocks on the disk and on the provider."""
         code, payment = payload.get("invite_code"), payload.get("payment")
-        caller, snapshot = self.admit(address), self._snapshot()
-        if isinstance(snapshot, UserError) or snapshot.blocks(address):
+        caller, snapshot = self.admit(address, source), self._live.get()
+        if not snapshot.is_settled:  # recording the caller now could replace a trust store that is being saved
+            raise OnboardingRefused(_DAMAGED, "NOT_TRUSTED")
+        if snapshot.blocks(address):
             raise self._refused(address)
         invite = None if self.level == "strict" else self._codes.invite_for(code, snapshot.known)
         if caller and not _changes_access(caller, code, invite):
             return caller  # nothing is spent
-        if caller and caller.may_approve:  # it would either be demoted, or keep far more than the invite gives
+        if caller and caller.may_approve and not (invite and invite.admin and not invite.is_limited):
+            # It would either be demoted, or keep far more than the invite gives.
             raise OnboardingRefused(
                 f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind "
                 "it. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
@@ -189,16 +171,40 @@ class Trust:
         except UserError as error:
             _log.warning("cannot onboard %s: %s", address, error)
             raise OnboardingRefused("The host could not record you. Nothing was used up; try again later.") from None
-        caller = self.admit(address)
+        caller = self.admit(address, source)
         if caller is None:
             raise self._refused(address)
         return caller
 
-    def _shared_list_warnings(self, snapshot: TrustSnapshot) -> Iterator[str]:
-        for listed in snapshot.lists:
-            admits_someone = listed.kind in self._rules.admits and (listed.exact or listed.patterns)
-            if admits_someone and lists.is_shared(listed.origin):
-                yield f"the addresses in {listed.origin} are trusted by all of your hosts. See them with: co trust list"
+    def _decide(self, address: str, snapshot: TrustSnapshot, source: str = "") -> Caller | None:
+        if snapshot.blocks(address):
+            return None
+        record = snapshot.known.callers.get(address)
+        if address in self._owners:
+            return Caller(address, "owner", record.name if record else None, source=source)
+        caller = snapshot.known.caller(address, source)
+        if record and record.has_expired:
+            return None
+        is_known = record is not None and (record.via == "owner" or self.level != "strict")
+        if is_known and caller.role != "paid":
+            return caller
+        if self._is_listed(address, snapshot):  # a list lets a caller in, and lifts neither its role nor its expiry
+            return caller if caller.has_named_role else replace(caller, role="trusted")
+        if self.level == "open":
+            return replace(caller, role="trusted", is_stranger=True)
+        return caller if is_known else None
+
+    def _is_in_doubt(self, address: str, snapshot: TrustSnapshot) -> bool:
+        """Whether the answer about this address may depend on a file that cannot be read just now."""
+        if snapshot.if_deleted and self._decide(address, snapshot) != self._decide(address, snapshot.if_deleted):
+            return True
+        return snapshot.problem is not None
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings:
+            self.warnings.append(warning)
+            if self._is_serving:
+                _log.warning("%s", warning)
 
     def _payment_redeemer(
         self, price: Payment | None, verifier: PaymentVerifier | None, host_address: str
@@ -224,27 +230,6 @@ class Trust:
     def _refused(self, address: str) -> OnboardingRefused:
         return OnboardingRefused(self.refusal(address), self.refusal_code(address))
 
-    def _snapshot(self) -> TrustSnapshot | UserError:
-        """What the files say now, or what is wrong with them. While none changes, this costs a few `stat` calls."""
-        files, watching = self._files.get(), self._watching
-        if watching is None or watching[0] != files:
-            paths = [store.path(self._project), *(file.path for file in files)]
-            watching = self._watching = (files, Watched(paths, partial(self._load, files)))
-        try:
-            return watching[1].get()
-        except UserError as error:  # not cached, since the cause may pass with no file changing
-            return error
-
-    def _load(self, files: list[ListFile]) -> TrustSnapshot:
-        listed = [file.read() for file in files]
-        for one_list in listed:
-            for warning in one_list.warnings:
-                if warning not in self.warnings:
-                    self.warnings.append(warning)
-                    if self._is_serving:
-                        _log.warning("%s", warning)
-        return TrustSnapshot(TrustStore.read(self._project), [*listed, *self._given])
-
     def _is_listed(self, address: str, snapshot: TrustSnapshot) -> bool:
         by_address_only = self.level == "strict"
         return any(
@@ -256,7 +241,7 @@ class Trust:
 
 def _changes_access(caller: Caller, code: object, invite: Invite | None) -> bool:
     """Whether a code would change what a caller has who already gets in. `invite` is the open one with that code."""
-    if invite and (invite.is_limited or caller.is_stranger):
+    if invite and (invite.is_limited or caller.is_stranger or (invite.admin and not caller.may_administer)):
         return True
     return caller.role == "paid" and bool(code)
 

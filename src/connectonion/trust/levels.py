@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 TrustSetting = StrPath | Mapping[str, Any]  # a level, a policy's path or text, or its rules
 
+WHAT_A_GUEST_GETS = "A caller with no role gets the whitelist, which by default reads this project but not its secrets."
+
 _LISTS = frozenset({"admin", "whitelisted", "contact"})
 _UNSET = ("", "~", "null", "none", "false", "no", "off")
 

@@ -4,11 +4,14 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterable
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from connectonion import address as addresses
+from connectonion.config.load import read_whole
 from connectonion.config.settings import Settings
 from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
@@ -22,6 +25,7 @@ _FILES: dict[ListKind, str] = {
 }
 _ADDRESS_OR_PATTERN = re.compile(r"0x[0-9a-f]{64}(?![0-9a-f])|0x[0-9a-f]*\*[0-9a-f*]*")
 _MOST_WARNINGS = 10
+_SAVE_SECONDS = 0.1
 
 
 class AddressList(NamedTuple):
@@ -54,8 +58,6 @@ class ListFile(NamedTuple):
             entries += found
             if text and len(found) < max(text.count("0x"), 1):
                 warnings.append(f"{self.path}, line {number}: {self._advice(line, found)}")
-        if self.kind == "blocked" and is_shared(self.path):  # upstream 1.3 matches these anywhere in the address
-            entries = [f"*{entry}*" if "*" in entry else entry for entry in entries]
         return _address_list(self.kind, self.path, entries)._replace(warnings=tuple(warnings[:_MOST_WARNINGS]))
 
     def drop(self, address: str) -> None:
@@ -68,7 +70,8 @@ class ListFile(NamedTuple):
                     kept.append(line)
                 elif set(found) != {address}:  # the line blocks others too
                     kept.append(re.sub(address, "", line, flags=re.IGNORECASE))
-            store.write_atomic(self.path, "".join(kept).encode(), stat.S_IMODE(os.stat(self.path).st_mode))
+            data = "".join(kept).encode(errors="surrogateescape")
+            store.write_atomic(self.path, data, stat.S_IMODE(os.stat(self.path).st_mode))
 
     def _entries(self, text: str) -> list[str]:
         """A line's addresses and patterns. Any address on a line is blocked, but only one that starts it is trusted."""
@@ -97,13 +100,29 @@ def folders(project: str) -> list[str]:
 
 def paths_in(folder: str) -> list[str]:
     """Where the usual lists would be."""
-    return [os.path.join(folder, name) for name in _FILES.values()]
+    return [file.path for file in _usual(folder)]
 
 
 def present(project: str) -> list[ListFile]:
-    """The usual lists that exist. One that may exist but is out of reach is included, so that reading it fails."""
-    candidates = [ListFile(*pair) for folder in folders(project) for pair in zip(_FILES, paths_in(folder), strict=True)]
-    return [file for file in candidates if not _absent(file.path)]
+    """The usual lists that exist. One that may exist but is out of reach is included, so that reading it fails.
+
+    Of those in `~/.co` only the blocklist counts, or an address that one host was meant for would get into all.
+    """
+    own, home = (_usual(folder) for folder in folders(project))
+    return [file for file in (*own, *(file for file in home if file.kind == "blocked")) if not _absent(file.path)]
+
+
+def ignored_in_home(named: Collection[ListFile]) -> Iterator[str]:
+    """A warning for each list in `~/.co` that seems to admit somebody, unless it is one of those `named`."""
+    for file in _usual(store.user_dir()):
+        with suppress(UserError):
+            is_ignored = file.kind != "blocked" and file.path not in (each.path for each in named)
+            if is_ignored and ((listed := file.read()).exact or listed.patterns):
+                yield f"{file.path} admits nobody, since lists in ~/.co only block. Add a caller with: co trust add"
+
+
+def _usual(folder: str) -> list[ListFile]:
+    return [ListFile(kind, os.path.join(folder, name)) for kind, name in _FILES.items()]
 
 
 def configured(project: str, settings: Settings) -> list[ListFile]:
@@ -128,14 +147,22 @@ def from_argument(kind: ListKind, origin: str, values: Iterable[object]) -> Addr
 
 
 def read_text(path: str) -> str:
+    """A file's text, once nobody is writing it. Bytes that are not UTF-8, as in a Latin-1 comment, are kept as such."""
+    data = read_whole(path, timeout=0 if _is_old(path) else _SAVE_SECONDS)
+    if data is None:
+        raise UserError(f"cannot read {path}: No such file or directory")
     try:
-        with open(path, "rb") as file:
-            data = file.read()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+        return data.decode(json.detect_encoding(data), "surrogateescape")
     except UnicodeError:
         raise UserError(f"{path} is not Unicode text. Save it as UTF-8.") from None
+
+
+def _is_old(path: str) -> bool:
+    """Whether the file is too old for a save to be about to end. A host's loop must not wait again and again."""
+    try:
+        return abs(time.time() - os.stat(path).st_ctime) > _SAVE_SECONDS
+    except OSError:
+        return True
 
 
 def _address_list(kind: ListKind, origin: str, entries: list[str]) -> AddressList:
@@ -148,7 +175,8 @@ def _without_comment(line: str) -> str:
 
 
 def _is_pattern(entry: str) -> bool:
-    return "*" in entry and set(entry) <= set("*x0123456789abcdef")
+    """Whether it has a `*` and could match an address, which starts with 0x."""
+    return "*" in entry and entry.startswith(("*", "0*", "0x")) and set(entry) <= set("*x0123456789abcdef")
 
 
 def _absent(path: str) -> bool:

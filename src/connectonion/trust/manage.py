@@ -90,20 +90,28 @@ def replace(project: str, old: str, new: str, files: Sequence[ListFile]) -> list
     with TrustStore.edit(project) as known:
         check_replacement(known, old, new, files)
         edited = _unlist(old, known.callers[old], files)
-        record = known.callers[new] = known.callers.pop(old)
+        record = known.callers.pop(old)
+        known.callers[new] = record._replace(former_addresses=(*record.former_addresses, old))
+        known.reclaim(new)
         if record.role == "blocked":  # both keys stay blocked until the owner adds the caller again
-            known.callers[old] = record._replace(name=None)
+            known.callers[old] = record._replace(name=None, former_addresses=())
     return edited
 
 
 def invite(
-    project: str, *, name: str | None, seconds: float, role: str | None = None, access_seconds: float | None = None
+    project: str,
+    *,
+    name: str | None,
+    seconds: float,
+    role: str | None = None,
+    access_seconds: float | None = None,
+    admin: bool = False,
 ) -> str:
     """Open an invite for `seconds` and return its code, of which only a digest is kept."""
     code = secrets.token_hex(16)
     with TrustStore.edit(project) as known:
         check_name(known, name, None)
-        known.invites[store.digest(code)] = Invite(name, time.time() + seconds, role, access_seconds)
+        known.invites[store.digest(code)] = Invite(name, time.time() + seconds, role, access_seconds, admin)
     return code
 
 
@@ -127,7 +135,7 @@ def listing(project: str, listed: Sequence[AddressList]) -> Iterator[ListingRow]
         for entry in (*sorted(one_list.exact), *one_list.patterns):
             yield ListingRow(entry, None, role, one_list.origin)
     for key, invite in known.open_invites().items():
-        invite_id, gives = key[:INVITE_ID_CHARS], invite.named_role or "trusted"
+        invite_id, gives = key[:INVITE_ID_CHARS], "admin" if invite.admin else invite.named_role or "trusted"
         if invite.access_seconds:
             gives += f" for {spell_duration(invite.access_seconds)}"
         yield ListingRow(None, invite.name, "invited", "invite", None, utc_time(invite.expires), invite_id, gives)

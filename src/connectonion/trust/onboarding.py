@@ -168,10 +168,10 @@ def _record(known: TrustStore, address: str, via: Via, invite: Invite | None = N
     changes: dict[str, Any] = {}
     if invite.name and not known.named(invite.name) and not known.name_of(address):  # an invite renames nobody
         changes["name"] = invite.name
-    if invite.named_role:
+    if invite.named_role or invite.admin:
         changes["named_role"] = invite.named_role
     if invite.access_seconds:
         changes["expires"] = time.time() + invite.access_seconds
     elif earlier and earlier.has_expired:
         changes["expires"] = None
-    known.put(address, "trusted", via, **changes)
+    known.put(address, "admin" if invite.admin else "trusted", via, **changes)

@@ -1,6 +1,5 @@
 """Ask a payment provider, never the caller, what was paid. Stripe Checkout is the provider that ships."""
 
-import logging
 import math
 import os
 import re
@@ -13,10 +12,9 @@ from urllib.parse import urlsplit
 from connectonion.config.settings import Payment
 from connectonion.core.errors import UserError, missing_extra
 
-_log = logging.getLogger("connectonion")
-_ANY_PURCHASE = (
-    "any large enough purchase from your Stripe account admits its buyer, unless its metadata names another host "
-    "under co_host. Put this host's Payment Link in host.yaml: onboard: {payment: {link: ...}}"
+_NO_LINK = (
+    "payment has no `link`, so only a Checkout Session whose metadata has this host's address under co_host admits "
+    "its buyer. For a Payment Link, put it in host.yaml: onboard: {payment: {link: ...}}"
 )
 _SEARCH_SECONDS = 30 * 86400
 _SEARCH_SESSIONS = 1000
@@ -60,11 +58,11 @@ class StripeCheckout:
         self._is_test_mode = "_test_" in api_key
 
     def warnings(self, price: Payment) -> Iterator[str]:
-        """The ways in which somebody could get in without paying this host's price for it."""
+        """The ways in which a stranger could get in for nothing, or pay and not get in."""
         if self._is_test_mode:
             yield "the Stripe key is a test key, so anyone can get in with a test card, for nothing"
         if not price.link:
-            yield _ANY_PURCHASE
+            yield _NO_LINK
 
     def payments(self, caller: str, price: Payment, receipt: str | None) -> Iterator[str]:
         import stripe
@@ -121,10 +119,7 @@ class StripeCheckout:
         """Whether a session was made for this host. A buyer can put its address on any Payment Link of the account."""
         if named := (session.get("metadata") or {}).get("co_host"):
             return bool(named.strip().lower() == self._host_address)
-        if not price.link:
-            _log.warning("the payment %s may not have been for this host: %s", session["id"], _ANY_PURCHASE)
-            return True
-        if not session.get("payment_link"):
+        if not price.link or not session.get("payment_link"):
             return False
         used, wanted = urlsplit(self._api.payment_links.retrieve(session["payment_link"]).url), urlsplit(price.link)
         return (used.hostname, used.path.rstrip("/")) == (wanted.hostname, wanted.path.rstrip("/"))

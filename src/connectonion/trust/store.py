@@ -1,15 +1,12 @@
 """`.co/trust.json`: known callers, open invites and spent payments.
 
 They share one file, so that spending an invite or a payment and admitting its bearer are one atomic step.
-
-The file has version 2 only while it holds an admin, a named role or an expiry. Release 0.1 refuses that version,
-where it would otherwise give such a caller the whole whitelist, for ever.
 """
 
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, Self
 
@@ -34,6 +31,7 @@ class CallerRecord(NamedTuple):
     since: float
     named_role: str | None = None  # kept apart from `role`, so that it outlasts a block
     expires: float | None = None
+    former_addresses: Sequence[str] = ()  # its keys before each `co trust replace`, oldest first
 
     @property
     def is_limited(self) -> bool:
@@ -51,6 +49,7 @@ class Invite(NamedTuple):
     expires: float
     named_role: str | None = None
     access_seconds: float | None = None  # how long its caller may stay, from the moment of joining
+    admin: bool = False
 
     @property
     def is_limited(self) -> bool:
@@ -62,6 +61,7 @@ class TrustStore:
 
     def __init__(self, project: str, stored: Mapping[str, Any]) -> None:
         callers, invites, payments = (stored.get(part, {}) for part in ("callers", "invites", "payments"))
+        self.exists = "callers" in stored  # false for a file that is missing
         try:
             if not all(isinstance(part, dict) for part in (callers, invites, payments)):
                 raise ValueError("callers, invites and payments must be objects")
@@ -81,12 +81,8 @@ class TrustStore:
         with store.edit_json(path(project), _VERSION) as stored:
             known = cls(project, stored)
             yield known
-            callers, invites = known.callers, known.open_invites()
-            is_limited = any(record.is_limited for record in known._records())
-            has_admin = any(record.role == "admin" for record in callers.values())
-            stored["version"] = _VERSION if is_limited or has_admin else 1
-            stored["callers"] = {address: _fields(record) for address, record in callers.items()}
-            stored["invites"] = {key: _fields(invite) for key, invite in invites.items()}
+            stored["callers"] = {address: record._asdict() for address, record in known.callers.items()}
+            stored["invites"] = {key: invite._asdict() for key, invite in known.open_invites().items()}
             stored["payments"] = known.payments
 
     def put(self, address: str, role: StoredRole, via: Via, name: str | None = None, **limits: Any) -> None:
@@ -94,21 +90,31 @@ class TrustStore:
         earlier = self.callers.get(address) or CallerRecord(role, via, None, 0)
         name, since = name or earlier.name, round(time.time())
         self.callers[address] = earlier._replace(role=role, via=via, name=name, since=since, **limits)
+        if role != "blocked":
+            self.reclaim(address)
 
-    def caller(self, address: str) -> Caller:
+    def reclaim(self, address: str) -> None:
+        """Make a replaced key that is a caller again nobody's former address, or two callers would share its work."""
+        for key, record in self.callers.items():
+            if address in record.former_addresses:
+                kept = tuple(each for each in record.former_addresses if each != address)
+                self.callers[key] = record._replace(former_addresses=kept)
+
+    def caller(self, address: str, source: str = "") -> Caller:
         """What is known of an address, without asking whether it gets in. A blocked one has the role `blocked`."""
         record = self.callers.get(address)
         if record is None:
-            return Caller(address)
+            return Caller(address, source=source)
         role = "blocked" if record.role == "blocked" else record.named_role or record.role
-        return Caller(address, role, record.name, record.expires)
+        return Caller(address, role, record.name, record.expires, False, tuple(record.former_addresses), source)
 
     def roles_in_use(self) -> frozenset[str]:
         """The named roles that callers have or had, or that an open invite gives.
 
         Blocked and expired callers count, since what they wrote is still there.
         """
-        return frozenset(record.named_role for record in self._records() if record.named_role)
+        records: list[CallerRecord | Invite] = [*self.callers.values(), *self.open_invites().values()]
+        return frozenset(record.named_role for record in records if record.named_role)
 
     def name_of(self, address: str) -> str | None:
         return self.callers[address].name if address in self.callers else None
@@ -120,9 +126,6 @@ class TrustStore:
     def open_invites(self) -> dict[str, Invite]:
         return {key: invite for key, invite in self.invites.items() if invite.expires > time.time()}
 
-    def _records(self) -> list[CallerRecord | Invite]:
-        return [*self.callers.values(), *self.open_invites().values()]
-
 
 def digest(code: str) -> str:
     """What is stored in place of an invite's code. The code is 128 random bits, so a fast hash is enough."""
@@ -131,12 +134,6 @@ def digest(code: str) -> str:
 
 def path(project: str) -> str:
     return os.path.join(project, ".co", "trust.json")
-
-
-def _fields(record: CallerRecord | Invite) -> dict[str, Any]:
-    """A record as it is stored. What version 2 added is left out unless it is set."""
-    optional = record._field_defaults
-    return {name: value for name, value in record._asdict().items() if value is not None or name not in optional}
 
 
 def _caller_record(stored: Any) -> CallerRecord:
@@ -148,8 +145,10 @@ def _caller_record(stored: Any) -> CallerRecord:
             "since": int() | float(),
         }:
             record = CallerRecord._make(map(stored.get, CallerRecord._fields))
-            if _are_valid(record.named_role, record.since, record.expires):
-                return record
+            former = record.former_addresses or []
+            are_addresses = isinstance(former, list) and all(addresses.is_address(str(each)) for each in former)
+            if are_addresses and _are_valid(record.named_role, record.since, record.expires):
+                return record._replace(former_addresses=tuple(former))
     raise ValueError(f"a caller is recorded as {stored!r:.80}")
 
 
@@ -158,7 +157,7 @@ def _invite(stored: Any) -> Invite:
         case {"name": str() | None, "expires": int() | float()}:
             invite = Invite._make(map(stored.get, Invite._fields))
             if _are_valid(invite.named_role, invite.expires, invite.access_seconds):
-                return invite
+                return invite._replace(admin=invite.admin is True)
     raise ValueError(f"an invite is recorded as {stored!r:.80}")
 
 

@@ -71,3 +71,34 @@ def test_a_dry_run_lists_the_logged_calls_that_would_change(project, apply, caps
         ("allowed", "refused", 1, {"path": "notes.txt"}),
     ]
     assert project.yaml.read_text() == BEFORE
+
+
+def test_it_lists_what_it_drops(project, apply, capsys):
+    project.yaml.write_text(
+        "secrets: [a.txt, b.txt]\n"
+        "permissions: {seq *: true, yes *: true, Bash(rm *): {allowed: false, callers: [bob]}}\n"
+        "roles: {old: {permissions: {make: true}}, a: {read: [docs, src]}}\n"
+    )
+    dropped = [
+        "the allow entry `seq *`",
+        "the deny entry `Bash(rm *)` for bob",
+        "`b.txt` from secrets",
+        "the role old",
+        "the allow entry `make` of the role old",
+        "`src` from read of the role a",
+    ]
+    policy = "secrets: [a.txt]\npermissions: {Bash(yes *): true}\nroles: {a: {read: [docs]}}\n"
+    apply(policy, "--dry-run")
+    assert capsys.readouterr().err.splitlines()[:6] == [f"would drop {what}" for what in dropped]
+    apply(policy)
+    assert capsys.readouterr().out.splitlines()[1:] == [f"dropped {what}" for what in dropped]
+
+
+def test_a_dry_run_judges_a_masked_call_unless_an_entry_names_the_value(project, apply, capsys):
+    with closing(AuditLog(str(project.root))) as log:
+        for command in ("seq --token hunter2", "deploy --token=hunter2"):
+            log.decision(Call("bash", {"command": command}, ALICE), allowed=False)
+    apply("permissions: {deploy --token=hunter2: true}", "--dry-run", "--json")
+    out, err = capsys.readouterr()
+    assert [(row["after"], row["call"]) for row in json.loads(out)] == [("refused", "seq --token ***")]
+    assert "1 logged calls were not judged" in err

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import takewhile
 
 from connectonion.cli.output.group_console import Console
-from connectonion.cli.output.group_views import FoldedView, JsonView, LineView
+from connectonion.cli.output.group_views import FoldedView, JsonView, LineView, View
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes
 from connectonion.cli.stdin import with_stdin
 from connectonion.client.call import CallHandle, Transport, events_of
@@ -20,21 +20,28 @@ from connectonion.net.dial import raise_descriptor_limit
 from connectonion.protocol.messages import Request
 
 
-def call_group(group: str, request: Request, args: argparse.Namespace, stdin: bytes | None = None) -> int:
+def call_group(
+    group: str, request: Request, args: argparse.Namespace, stdin: bytes | None = None, lines: type[View] = LineView
+) -> int:
     """Make one call on every host."""
     with with_stdin(request, args, Streams(), for_group=True) as (request, own_stdin):
         stdin_for_all = stdin if own_stdin is None else own_stdin
-        return show_group(group, partial(CallHandle, request=request, stdin=stdin_for_all, streamed=True), args)
+        return show_group(group, partial(CallHandle, request=request, stdin=stdin_for_all, streamed=True), args, lines)
 
 
-def show_group(group: str, call_for: Callable[[Transport], CallHandle], args: argparse.Namespace) -> int:
-    """Run each host's call, and return the highest exit code, so 0 only if every one succeeded."""
+def show_group(
+    group: str, call_for: Callable[[Transport], CallHandle], args: argparse.Namespace, lines: type[View] = LineView
+) -> int:
+    """Run each host's call, and return the highest exit code, so 0 only if every one succeeded.
+
+    `lines` shows the output, unless an option asks for another view.
+    """
     if args.fold and (args.json or args.out is not None):
         raise UsageError("--fold is a way to print the output, so it cannot go with --json or --out")
     parallel = checked_parallel(args.parallel)
     connectors = group_connectors(group, args)
     console = Console(list(connectors))
-    view_class = FoldedView if args.fold else JsonView if args.json else LineView
+    view_class = FoldedView if args.fold else JsonView if args.json else lines
     view = view_class(console, {name: each.destination.address for name, each in connectors.items()}, args.out)
     names = {call_for(connector): name for name, connector in connectors.items()}
     status = 0

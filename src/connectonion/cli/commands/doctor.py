@@ -18,7 +18,7 @@ from connectonion.core.url import Url
 from connectonion.net.dial import raise_descriptor_limit
 from connectonion.state import remotes
 
-_STEPS_THAT_REACH_THE_HOST = ("clock", "trust", "sandbox")  # a host that fails one of these is still online
+_STEPS_THAT_REACH_THE_HOST = ("clock", "trust", "host", "sandbox")  # a host that fails one of these is still online
 _LAUNCHERS = {"native": "native", "python": "Python (install again with a C compiler for a quicker one)"}
 
 

@@ -13,6 +13,7 @@ from connectonion.core.text import printable
 from connectonion.helper.confine import working_landlock
 from connectonion.server.options import HostOptions, project_for
 from connectonion.state import remotes, running
+from connectonion.state.gitignore import keep_out_of_git
 from connectonion.trust import levels
 from connectonion.view.support import landlock_sample, try_bubblewrap
 
@@ -68,6 +69,7 @@ def run_init(argv: list[str]) -> int:
     if not os.path.isdir(folder):
         raise UserError(f"{printable(folder)} is not a folder. Make it first.")
     made = init_project(folder)
+    keep_out_of_git(folder)
     keys = address.load_or_create(co_dir)
     path = printable(os.path.join(co_dir, "host.yaml"))
     note(f"Made {path}. Serve it with: co host" if made else f"Kept {path} as it is.")

@@ -7,6 +7,8 @@ from connectonion.cli.commands.call import call_one
 from connectonion.cli.commands.call_group import call_group
 from connectonion.cli.common import Parser, timeout
 from connectonion.cli.main import parser_of
+from connectonion.cli.output.group_records import RecordView
+from connectonion.cli.output.group_views import LineView
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes
 from connectonion.cli.reach import add_group_options, add_route_options, connector_for
 from connectonion.client.call import new_request
@@ -48,9 +50,16 @@ def run_on(argv: list[str]) -> int:
     call_args = {"argv": words, "force": True} if force else {"argv": words}
     request = new_request(ADMIN_KIND, call_args, args.timeout, kind=ADMIN_KIND, stdin=stdin is not None)
     if remotes.is_group(args.host):
-        return call_group(args.host, request, args, stdin)
+        return call_group(args.host, request, args, stdin, RecordView if _asks_for_json(words) else LineView)
     with quit_when_stdout_closes():
         return call_one(connector_for(args.host, args), request, args, Streams(), stdin)
+
+
+def _asks_for_json(words: list[str]) -> bool:
+    """Whether the verb has `--json`. In `check` that may instead be a word of the command that is being asked about."""
+    if not any(len(word) > 2 and "--json".startswith(word) for word in words):
+        return False
+    return bool(getattr(parser_of(words[0]).parse_known_args(words[1:])[0], "json", False))
 
 
 def _with_file_as_stdin(words: list[str]) -> tuple[list[str], bytes]:

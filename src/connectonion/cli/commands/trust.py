@@ -11,7 +11,6 @@ from typing import Any
 
 from connectonion import address as addresses
 from connectonion.browser import guest_data
-from connectonion.browser.installed import what_trust_gives
 from connectonion.cli.author import protect_admin
 from connectonion.cli.common import Parser, duration, note, print_listing, warn
 from connectonion.cli.project import current_policy, running_host
@@ -73,7 +72,9 @@ def trust_parser() -> Parser:
 
     invite = action("invite", "Print a single-use token for `co join`", "--name alice --ttl 1h")
     invite.add_argument("--name", help="what to call whoever uses it")
-    invite.add_argument("--role", help=_ROLE_HELP)
+    role = invite.add_mutually_exclusive_group()
+    role.add_argument("--role", help=_ROLE_HELP)
+    role.add_argument("--admin", action="store_true", help="link another machine of your own, as an admin")
     invite.add_argument(
         "--expires", type=_access_seconds, metavar="TIME", help="end their access this long after joining"
     )
@@ -167,10 +168,8 @@ def _what_it_gets(role: str) -> str:
     if role == "admin":
         return "As an admin it can change this host's trust and whitelist, which is as good as a login."
     if role == "approver":
-        return (
-            f"{what_trust_gives()}\nAs an approver it can also let any other command run, which is as good as a login."
-        )
-    return what_trust_gives() if role == "trusted" else f"It gets only what the role {role} has."
+        return "As an approver it gets the whitelist, and can let any other command run, which is as good as a login."
+    return levels.WHAT_A_GUEST_GETS if role == "trusted" else f"It gets only what the role {role} has."
 
 
 def _warn_of_limits(project: str, settings: Settings, role: str | None) -> None:
@@ -295,12 +294,14 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     role = _checked_role(project, options.role)
     access = None if options.expires == math.inf else options.expires
     known = TrustStore.read(project)
-    code = manage.invite(project, name=options.name, seconds=options.ttl, role=role, access_seconds=access)
+    code = manage.invite(
+        project, name=options.name, seconds=options.ttl, role=role, access_seconds=access, admin=options.admin
+    )
     invitation = Invitation(address, code, tuple(urls), relay, name[:64])
     print(invitation.encode(), flush=True)
     ways = [*invitation.urls, *([f"the relay {invitation.relay}"] if invitation.relay else [])]
     note(f"\nThis token lets one caller in, within {spell_duration(options.ttl)}, by {printable(', '.join(ways))}.")
-    note(_what_it_gets(role or "trusted"))
+    note(_what_it_gets("admin" if options.admin else role or "trusted"))
     _report_uses_of_name(options.name, settings, known)
     if access:
         note(f"Its access ends {spell_duration(access)} after it joins.")

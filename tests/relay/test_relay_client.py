@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from connectonion.net.backoff import backoff
 from connectonion.protocol.relay import Packet, cost
 from connectonion.server import relay_client
 from support.hosts import wait_for
@@ -124,11 +125,11 @@ def test_a_refusal_and_an_absent_relay_are_explained(start_relay, echo_host):
 
 
 def test_the_backoff_is_jittered_short_at_first_and_bounded():
-    delays = [relay_client.backoff(10) for _ in range(100)]
+    delays = [backoff(10, 0.25, 30) for _ in range(100)]
     assert len(set(delays)) > 90
     assert max(delays) <= 2
-    assert 0.1 < relay_client.backoff(0) <= 0.25
-    assert 15 <= relay_client.backoff(86400) <= 30
+    assert 0.1 < backoff(0, 0.25, 30) <= 0.25
+    assert 15 <= backoff(86400, 0.25, 30) <= 30
 
 
 def test_stopping_sends_what_is_queued(relay, echo_host, wires):

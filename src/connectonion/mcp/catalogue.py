@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ from connectonion.client.connection import Connector
 from connectonion.core import store
 from connectonion.core.errors import UserError
 from connectonion.core.result import SHELL_TOOL
+from connectonion.net.backoff import backoff
 from connectonion.tools.builtin import BUILT_IN, describe_shell
 from mcp import types
 
@@ -19,7 +21,7 @@ JOB_OUTPUT, JOB_KILL = "job_output", "job_kill"
 DESCRIPTION_BYTES = 2000  # Claude Code cuts a description at 2 KB
 
 _LISTING_SECONDS = 5  # some clients give a server only 10 s to start
-_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.0, 10.0
+_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.3, 10.0
 _ASKING = "Any other waits until the host's owner approves or rejects it, so prefer these."
 _BACKGROUND = f"For long work: run it as a job, with no default timeout, and return its id for {JOB_OUTPUT}."
 
@@ -80,14 +82,15 @@ class Catalogue:
 
     async def watch(self, announce: Callable[[], Awaitable[None]]) -> None:
         """Announce each change to the list. This also keeps the connection warm."""
-        pause = _POLL_SECONDS
+        answered_at = time.monotonic()
         while True:
             await self._refresh()
             if self._offered not in (None, self._tools):
                 self._offered = self._tools
                 await announce()
-            pause = min(pause * 1.5, _SLOWEST_POLL_SECONDS) if self._is_down else _POLL_SECONDS
-            await asyncio.sleep(pause)
+            if not self._is_down:
+                answered_at = time.monotonic()
+            await asyncio.sleep(backoff(time.monotonic() - answered_at, _POLL_SECONDS, _SLOWEST_POLL_SECONDS))
 
     async def _refresh(self) -> None:
         try:

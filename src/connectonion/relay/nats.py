@@ -19,6 +19,7 @@ from nats.aio.subscription import Subscription
 
 from connectonion.core.errors import ProtocolError, UserError
 from connectonion.core.text import printable
+from connectonion.net.backoff import backoff
 from connectonion.net.multiplexer import Stream
 from connectonion.protocol import frames
 from connectonion.protocol.frames import Frame
@@ -30,7 +31,6 @@ BEAT_SECONDS = 1
 DEAD_SECONDS = 10
 _REQUEST_SECONDS = 2.5  # upstream's clients give a lookup 3
 _CONNECT_SECONDS = 5  # for each server, which gets two tries
-_RETRY_SECONDS = 0.5
 _FAILURES = (OSError, errors.Error)
 
 
@@ -54,8 +54,9 @@ class Cluster:
         while True:
             await self._node.serve()
             self._log("lost NATS: hosts at other nodes are out of reach. Trying again until it works.")
+            lost_at = time.monotonic()
             while not await self._rejoin():
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(backoff(time.monotonic() - lost_at, 0.5, 5))
             self._log("connected to NATS again")
 
     async def _rejoin(self) -> bool:

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +10,7 @@ from connectonion.address import Keys
 from connectonion.core.errors import ProtocolError
 from connectonion.core.text import printable
 from connectonion.core.url import Url
+from connectonion.net.backoff import backoff
 from connectonion.net.dial import describe
 from connectonion.net.multiplexer import Multiplexer, Stream
 from connectonion.net.websocket import Handler, WebSocket, dial
@@ -77,17 +77,12 @@ class RelayClient:
                 self._complained = True
                 what = "lost the relay" if was_connected else "cannot use the relay"
                 self._log(f"{what} {self._relay}: {printable(problem[:300])}. Trying again until it works.")
-            await asyncio.sleep(backoff(time.monotonic() - down_since))
+            await asyncio.sleep(backoff(time.monotonic() - down_since, 0.25, _MAX_BACKOFF_SECONDS))
 
     def _admitted(self) -> None:
         if not self.connected:
             self.connected, self._complained = True, False
             self._log(f"connected to the relay {self._relay}")
-
-
-def backoff(outage: float) -> float:
-    """Seconds until the next dial. They grow with the outage, and are jittered so that hosts do not return as one."""
-    return min(max(outage / 5, 0.25), _MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
 
 
 class _Registration:

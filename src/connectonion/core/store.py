@@ -8,7 +8,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
 from connectonion.core.errors import UserError
@@ -63,28 +63,40 @@ def make_private_dir(folder: str) -> None:
         os.makedirs(folder, 0o700, exist_ok=True)
 
 
+class NewFile:
+    """A file that is written under a temporary name, and takes its real one only once it is whole."""
+
+    def __init__(self, path: StrPath, mode: int) -> None:
+        self.path = os.path.realpath(path)
+        self.temporary = os.path.join(os.path.dirname(self.path), f".{os.urandom(8).hex()}.part")
+        self.file = open(os.open(self.temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")  # noqa: SIM115
+
+    def finish(self, *, suffix: str = "", replace: bool = True) -> None:
+        """Put it on the disk, and give it its name. With `replace=False`, raises FileExistsError if that is taken."""
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        (os.replace if replace else os.link)(self.temporary, self.path + suffix)
+
+    def close(self) -> None:
+        """Remove the temporary name, and so the file unless it was finished."""
+        with suppress(OSError):
+            self.file.close()
+        with suppress(OSError):
+            os.unlink(self.temporary)
+
+
 def write_atomic(path: StrPath, data: bytes, mode: int = 0o600, *, replace: bool = True) -> bool:
     """Readers see the old file or the new one, whole. With `replace=False`, says False if one exists."""
     path = os.path.realpath(path)
-    folder, name = os.path.split(path)
-    draft = os.path.join(folder, f".{name}.{os.urandom(6).hex()}.tmp")
     try:
-        make_private_dir(folder)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if replace:
-            os.replace(draft, path)
-        else:
-            os.link(draft, path)
+        make_private_dir(os.path.dirname(path))
+        with closing(NewFile(path, mode)) as new:
+            new.file.write(data)
+            new.finish(replace=replace)
     except OSError as error:
         if not replace and os.path.lexists(path):
             return False
         raise UserError(f"cannot write {path}: {error.strerror}. Nothing was changed.") from None
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
     return True
 
 

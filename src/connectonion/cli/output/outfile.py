@@ -15,11 +15,11 @@ _QUIET_SECONDS, _REDRAW_SECONDS = 1.0, 0.2
 
 
 class OutFile:
-    """The `--out` file. It is written as a draft, which takes the name only if the call succeeds."""
+    """The `--out` file. It takes its name only if the call succeeds."""
 
     def __init__(self, path: str, *, progress: bool = True) -> None:
         self._shown, self._path = path, os.path.realpath(path)
-        self._draft: str | None = None
+        self._new: store.NewFile | None = None
         self._size = 0
         self._started = time.monotonic()
         self._next_redraw = self._started + _QUIET_SECONDS if progress and sys.stderr.isatty() else float("inf")
@@ -28,11 +28,10 @@ class OutFile:
             if os.path.exists(path) and not os.path.isfile(path):
                 self._file = open(path, "wb")  # noqa: SIM115  # a device or a pipe cannot be replaced, only written to
                 return
-            folder, name = os.path.split(self._path)
-            self._draft = os.path.join(folder, f".{name[:50]}.{os.urandom(4).hex()}.part")
-            self._file = open(self._draft, "xb")  # noqa: SIM115
+            self._new = store.NewFile(path, 0o666)
+            self._file = self._new.file
             with suppress(FileNotFoundError):
-                os.chmod(self._draft, os.stat(self._path).st_mode & 0o777)
+                os.chmod(self._new.temporary, os.stat(self._path).st_mode & 0o777)
         except OSError as error:
             raise UserError(f"cannot write {path}: {error.strerror}. Nothing was run.", USAGE) from None
 
@@ -53,29 +52,25 @@ class OutFile:
     def take_back(self) -> bytes:
         """Return what was written so far. It is printed instead, when an image is to be saved under this name."""
         self._file.flush()
-        if self._draft is None:
+        if self._new is None:
             return b""
-        with open(self._draft, "rb") as draft:
-            return draft.read()
+        with open(self._new.temporary, "rb") as written:
+            return written.read()
 
     def finish(self, *, succeeded: bool) -> None:
-        """Give the draft the file's name. A failed call's output may be incomplete, so it goes to `NAME.partial`."""
+        """Give the file its name. A failed call's output may be incomplete, so it goes to `NAME.partial`."""
         self._clear_progress()
         self._file.flush()
-        if self._draft and (succeeded or self._size):
-            os.fsync(self._file.fileno())
-            os.replace(self._draft, self._path if succeeded else f"{self._path}.partial")
+        if self._new and (succeeded or self._size):
+            self._new.finish(suffix="" if succeeded else ".partial")
             if not succeeded:
                 note(f"co: the call failed, so {self._shown} was left as it was. Its output is in {self._path}.partial")
 
     def discard(self) -> None:
-        """Close the file, and delete the draft unless `finish` has renamed it."""
+        """Close the file, and delete it unless `finish` has named it."""
         self._clear_progress()
         with suppress(OSError):
-            self._file.close()
-        if self._draft:
-            with suppress(FileNotFoundError):
-                os.unlink(self._draft)
+            (self._new or self._file).close()
 
     def _clear_progress(self) -> None:
         if self._progress_shown:

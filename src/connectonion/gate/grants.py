@@ -11,6 +11,7 @@ from typing import Any
 from connectonion.core import store
 from connectonion.core.calls import Call
 from connectonion.core.errors import UserError
+from connectonion.core.records import checked
 from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import utc_time
 
@@ -84,10 +85,6 @@ def _significant_args(tool: str, args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _parse(stored: Mapping[str, Any], project: str) -> list[Grant]:
-    try:
-        grants = [Grant(**record) for record in stored.get("grants", [])]
-        if all(isinstance(g.args, dict) and isinstance(g.caller, str) and isinstance(g.tool, str) for g in grants):
-            return grants
-    except TypeError:
-        pass
-    raise UserError(f"{grants_path(project)} is damaged. Mend it, or move it away to start afresh.")
+    if (records := stored.get("grants", [])) == []:
+        return []  # as in most projects, which then never import pydantic
+    return checked(list[Grant], records, grants_path(project), "Mend it, or move it away to start afresh.")

@@ -9,7 +9,7 @@ from connectonion.cli.main import main
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.check import check
-from connectonion.gate.grants import grant, revoke
+from connectonion.gate.grants import grant, read_grants, revoke
 from support.gates import ALICE, BOB, PAYER
 
 ANY_ARGS = {"allowed": True, "any_args": True}
@@ -277,3 +277,13 @@ def test_an_own_tool_with_a_browser_verbs_name_is_advised_as_any_other(project, 
     project.restart([name])
     message = check(Call(name, {}, ALICE), project.gate.policy()).message
     assert f"co allow {name} --for" in message and "browser" not in message
+
+
+def test_a_grant_keeps_text_that_is_not_unicode_and_a_damaged_one_names_its_field(project):
+    root, line = str(project.root), "touch caf\udce9"
+    grant(root, Call("bash", {"command": line}, ALICE), by="\udcff")
+    assert [(each.args, each.by) for each in read_grants(root)] == [({"command": line}, "\udcff")]
+    path = project.root / ".co/grants.json"
+    path.write_text(path.read_text().replace('"time": "', '"time": null, "was": "'))
+    with pytest.raises(UserError, match=r"grants\.json is damaged \(0: time: "):
+        read_grants(root)

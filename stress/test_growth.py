@@ -56,7 +56,7 @@ def callers(start_host, size):
 def log(start_host, size):
     host = start_host()
     host.stop()
-    audit, call = AuditLog(str(host.project)), Call("bash", {"command": "git status"}, Caller(host.address))
+    audit, call = AuditLog(str(host.project)), Call("bash", {"command": "git status"}, Caller(host.address, "owner"))
     for _ in range(size):
         audit.outcome(audit.decision(call, allowed=True), exit_code=0, error_kind=None, duration_ms=1)
     audit.close()

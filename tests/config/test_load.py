@@ -222,7 +222,7 @@ def test_a_key_that_the_release_ignored_still_gives_nothing(text):
 )
 def test_a_list_that_ran_together_draws_a_warning(text, what):
     [warning] = read(text).warnings
-    assert f"is read as {what}" in warning
+    assert what in warning
     assert read("secrets:\n  - My Keys\n  - b.key\nport: 1").warnings == ()
 
 
@@ -262,3 +262,9 @@ def test_any_bytes_give_settings_or_one_line_that_names_the_place():
         except UserError as error:
             assert str(error).startswith("host.yaml, line ") and str(error).isprintable()
     assert loaded > 50
+
+
+@pytest.mark.parametrize("callers", ["alice bob", "\n      -alice\n      -bob"])
+def test_a_deny_entry_binds_callers_that_were_run_together(callers):
+    text = f"permissions:\n  read:\n    allowed: false\n    callers: {callers}"
+    assert {"alice", "bob"} <= set(parse_settings(text.encode(), "host.yaml").permissions[0].callers)

@@ -204,3 +204,12 @@ def test_an_allow_file_is_read_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "hosts").write_bytes(f"# café\r\n{listed} \r\n".encode(encoding))
     allowed = AllowList([], str(tmp_path / "hosts"), print)
     assert (listed in allowed, other in allowed) == (True, False)
+
+
+def test_a_nats_login_comes_from_the_environment_and_is_never_in_a_unit(monkeypatch):
+    url = f"nats://me:hunter2@127.0.0.1:{free_port()}"
+    with pytest.raises(UserError, match="CO_NATS"):
+        command.run_relay(["--nats", url, "--print-service"])
+    monkeypatch.setenv("CO_NATS", url)
+    with pytest.raises(UserError, match="NATS"):
+        command.run_relay(["--bind", "127.0.0.1", "--port", "0"])

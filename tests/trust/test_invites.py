@@ -76,7 +76,9 @@ def test_neither_a_blocked_nor_a_known_caller_uses_an_invite_up(make_trust, invi
 def test_an_invite_never_takes_a_name_from_its_holder(make_trust, invite, folder):
     code = invite("ci")
     manage.add(str(folder), BOB, [], name="ci", approver=False)
-    assert make_trust().onboard(ALICE, {"invite_code": code, "name": "ci"}, "ip").name is None
+    with pytest.raises(OnboardingRefused, match="Another caller now has this invite's name"):
+        make_trust().onboard(ALICE, {"invite_code": code, "name": "ci"}, "ip")
+    assert make_trust().admit(ALICE) is None, "with no name, no deny entry for that name would bind it"
 
 
 def test_an_invite_outlives_a_failure_to_record_its_use(make_trust, invite, monkeypatch):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from connectonion.core.masking import MASK, is_secret_name, mask
+from connectonion.core.masking import MASK, is_secret_name, mask, may_hold_a_secret
 from connectonion.core.result import SHELL_TOOL
 from connectonion.shell.parse import parse
 from connectonion.shell.spell import spell_line, spell_word
@@ -23,6 +23,17 @@ _BY_LENGTH = {
     **dict.fromkeys(("fill", "fill_text_by_selector", "type_text_by_selector", "keyboard_type", "dialog"), "text"),
     "cookies": "value",
 }
+
+
+def is_plain_command(args: Mapping[str, Any], chars: int) -> bool:
+    """Whether the arguments are only a command line, with nothing to cut or mask. Most are, so this test is quick."""
+    line = args.get("command")
+    return (
+        len(args) == 1
+        and type(line) is str
+        and len(line) <= chars
+        and not ("browser" in line or may_hold_a_secret(line))
+    )
 
 
 def without_contents(tool: str, args: Mapping[str, Any], typed: list[str]) -> Mapping[str, Any]:

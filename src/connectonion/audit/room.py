@@ -13,6 +13,7 @@ FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 LOW_BYTES = 32 << 10  # a disk with less room than this counts as full
 _SPARE_BYTES = 128 << 10
 _KEEP_SIZE = 1
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def allocate(fd: int, offset: int, length: int) -> None:
@@ -22,8 +23,7 @@ def allocate(fd: int, offset: int, length: int) -> None:
     """
     if sys.platform != "linux":
         return
-    libc = ctypes.CDLL(None, use_errno=True)
-    fallocate = getattr(libc, "fallocate64", libc.fallocate)  # `os.posix_fallocate` would make the file longer
+    fallocate = getattr(_libc, "fallocate64", _libc.fallocate)  # `os.posix_fallocate` would make the file longer
     if fallocate(fd, _KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(length)) and ctypes.get_errno() in FULL:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from connectonion.audit import room
-from connectonion.audit.arguments import ARGUMENT_CHARS, bounded, masked, without_contents
+from connectonion.audit.arguments import ARGUMENT_CHARS, bounded, is_plain_command, masked, without_contents
 from connectonion.audit.budgets import CallBudget, RefusalBudget, SourceBudget
 from connectonion.audit.files import LogFiles, current_path
 from connectonion.config.settings import Settings
@@ -26,8 +26,9 @@ DISK_FULL = "the host's disk is full"
 _LABEL_CHARS = 1024
 _STRANGERS = ""  # new keys are free, so all who have no record share one budget
 
-# Escapes all but printable ASCII, so no text can end its line or reach a terminal as a control character.
+# Both escape all but printable ASCII, so no text can end its line or reach a terminal as a control character.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_string = json.encoder.encode_basestring_ascii
 
 
 class LogLimit(UserError):
@@ -151,29 +152,25 @@ class AuditLog:
     ) -> str:
         label = min(chars, _LABEL_CHARS)
         typed: list[str] = []
-        args, truncated, is_masked = self._arguments(call.tool, call.args, chars, typed)
-        record = {
-            "version": VERSION,
-            "kind": "decision",
-            "id": call_id,
-            "time": utc_time_ms(time.time_ns()),
-            "caller": call.caller.address,
-            "name": call.caller.name,
-            "source": call.caller.source or None,
-            "tool": call.tool[:label],
-            "args": args,
-            "truncated": truncated or max(len(call.tool), len(call.exec_id)) > label,
-            "decision": decision,
-            "entry": entry and (_quoting_no_secret(entry, typed) if is_masked else entry)[:label],
-            "reason": reason and (_quoting_no_secret(reason, typed) if is_masked else reason)[:label],
-            "exec_id": call.exec_id[:label],
-            "via": call.via,
-        }
-        if call.kind:
-            record["call_kind"] = call.kind
+        if is_plain_command(call.args, chars):
+            args, truncated, is_masked = f'{{"command":{_string(call.args["command"])}}}', False, False
+        else:
+            kept, truncated, is_masked = self._arguments(call.tool, call.args, chars, typed)
+            args = _encode(kept)
         if is_masked:
-            record["masked"] = True
-        return _encode(record)
+            entry, reason = (text and _quoting_no_secret(text, typed) for text in (entry, reason))
+        caller, truncated = call.caller, truncated or max(len(call.tool), len(call.exec_id)) > label
+        more = (f',"call_kind":{_string(call.kind)}' if call.kind else "") + (',"masked":true' if is_masked else "")
+        # Put together by hand, since every call pays for it and the encoder takes twice as long.
+        return (
+            f'{{"version":{VERSION},"kind":"decision","id":"{call_id}","time":"{utc_time_ms(time.time_ns())}",'
+            f'"caller":{_string(caller.address)},"name":{_string(caller.name) if caller.name else "null"},'
+            f'"source":{_string(caller.source) if caller.source else "null"},"tool":{_string(call.tool[:label])},'
+            f'"args":{args},"truncated":{"true" if truncated else "false"},"decision":"{decision}",'
+            f'"entry":{_string(entry[:label]) if entry else "null"},'
+            f'"reason":{_string(reason[:label]) if reason else "null"},'
+            f'"exec_id":{_string(call.exec_id[:label])},"via":"{call.via}"{more}}}'
+        )
 
     def _event(self, kind: str, caller: Caller | str, fields: Mapping[str, Any], chars: int = ARGUMENT_CHARS) -> str:
         if "args" in fields and not self.settings.log_whole_arguments:

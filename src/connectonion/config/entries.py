@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -58,9 +59,16 @@ def read_permissions(permissions: Node, notes: list[ConfigError], *, in_role: bo
             reason = "expires with a session or turn, so it covers input() but no direct call"
             notes.append(ConfigError(key, f"{shown(key.value)} {reason}. Remove `expires` to cover both"))
         for caller in (caller for entry in variants for caller in entry.callers if len(caller.split()) > 1):
-            notes.append(ConfigError(key, f"{shown(caller)} is read as one name. Write a list such as [alice, bob]"))
+            notes.append(ConfigError(key, f"{shown(caller)} is not one name. Write a list such as [alice, bob]"))
+        variants = [entry if entry.allowed else _binding_each_word(entry) for entry in variants]
         entries += variants
     return {"permissions": tuple(entries), **denied}
+
+
+def _binding_each_word(entry: Entry) -> Entry:
+    """A deny entry whose callers were typed with no dashes between them binds each of them all the same."""
+    words = (word.removeprefix("-") for caller in entry.callers if len(caller.split()) > 1 for word in caller.split())
+    return replace(entry, callers=tuple(dict.fromkeys((*entry.callers, *filter(None, words)))))
 
 
 def _items(permissions: Node, notes: list[ConfigError]) -> Iterator[tuple[Node, list[Entry], bool]]:

@@ -10,7 +10,7 @@ _SECRET = (
     r"|(?:api|access|secret|private|auth|license|master|encryption|signing)[_.-]?key|authorization|(?<![a-z])auth"
 )
 _HINTS = "pass|pw|secret|token|credential|key|auth"
-_MAY_HOLD_ONE = re.compile(f"{_HINTS}|://")  # a quick test, on text in lower case
+_MAY_HOLD_ONE = re.compile(f"{_HINTS}|://")
 _SECRET_IN_NAME = re.compile(rf"(?:{_SECRET})(?![a-z])")
 _SECRET_ENDS_NAME = re.compile(rf"(?:{_SECRET})$")
 # Names that only say where a secret is or how to get it, such as `--password-file`, and switches such as `--no-auth`.
@@ -52,7 +52,7 @@ def mask(text: str, *, plain_words_only: bool = False) -> str:
     `plain_words_only` is for a record of what ran, in which no command may hide. A value is then masked only if it is
     one word with no shell syntax in it, and the text never expands it, as `TOKEN=reboot; $TOKEN` does.
     """
-    if not _MAY_HOLD_ONE.search(text.lower()):
+    if not may_hold_a_secret(text):
         return text
     text = mask_logins(text, plain_words_only=plain_words_only)
     expanded = set(_EXPANDED.findall(text)) if plain_words_only else set()
@@ -65,6 +65,11 @@ def mask(text: str, *, plain_words_only: bool = False) -> str:
             pieces += text[done : span[0]], MASK
             done = span[1]
     return "".join(pieces) + text[done:]
+
+
+def may_hold_a_secret(text: str) -> bool:
+    """A quick test, which is false only for text that `mask` leaves as it is."""
+    return _MAY_HOLD_ONE.search(text.lower()) is not None
 
 
 def mask_words(words: list[str]) -> list[str]:

@@ -19,6 +19,7 @@ from connectonion.core.text import parse_duration, printable
 from connectonion.trust.store import TrustStore
 
 _POLL_MILLISECONDS = 100
+_REFUSED = "connection_refused"
 
 
 def log_parser() -> Parser:
@@ -30,7 +31,7 @@ def log_parser() -> Parser:
     parser.add_argument("--json", action="store_true", help="one JSON object a line")
     parser.add_argument("-f", "--follow", action="store_true", help="go on showing calls as they end")
     parser.add_argument("-n", type=_count, metavar="N", dest="last", help="only the last N")
-    parser.add_argument("--events", action="store_true", help="also show approvals, and changes of trust and policy")
+    parser.add_argument("--events", action="store_true", help="also show approvals, changes and refused connections")
     parser.add_argument("--caller", action="append", help="only this name or address; may be repeated")
     parser.add_argument("--since", type=_moment, metavar="TIME", help="only the last 90s, 5m or 2h, or from a date on")
     parser.add_argument("--blocked", action="store_true", help="only refused calls")
@@ -80,7 +81,7 @@ def _filters(project: str, options: argparse.Namespace) -> list[Callable[[Record
     if options.since:
         filters.append(lambda row: row["time"] >= options.since)
     if options.blocked:
-        filters.append(lambda row: "blocked" in (row["decision"], row["error_kind"]))
+        filters.append(lambda row: "blocked" in (row["decision"], row["error_kind"]) or row.get("event") == _REFUSED)
     return filters
 
 
@@ -115,6 +116,8 @@ def _line(row: Record) -> str:
     who = row["name"] or (address.short(row["caller"]) if row["caller"] else "-")
     if "event" in row:
         verdict, what = "event", f"{row['event']} {_arguments(row['args'])}".rstrip()
+        if row["event"] == _REFUSED:
+            what += f", from {row['source']}"
     else:
         verdict, what = f"{row['decision']}  {_ending(row)}", _call(row["tool"], row["args"])
     cut = "[truncated] " if row["truncated"] else ""

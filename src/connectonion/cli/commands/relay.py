@@ -64,6 +64,11 @@ def run_relay(argv: list[str]) -> int:
     public_urls = [Url.parse(text) for text in args.public_url]
     tls = _tls_context(args.tls_cert, args.tls_key)
     if args.print_service:
+        if any("@" in url for url in args.nats):
+            raise UsageError(
+                "anyone can read a unit, so it takes no --nats URL with a login. Leave that out, and put "
+                "CO_NATS=URL in a file of mode 0600 that the unit names with EnvironmentFile="
+            )
         from connectonion.cli.service import RELAY_HARDENING, unit_text
 
         words = ["relay", *(word for word in argv if word != "--print-service")]
@@ -74,8 +79,9 @@ def run_relay(argv: list[str]) -> int:
     with listen(args.bind, args.port) as listener:
         url = Url(bool(tls), (args.bind or "0.0.0.0").strip("[]"), listener.getsockname()[1], "")
         relay = Relay(RelayState(limits, allowed, public_urls), args.origin)
+        nats_urls = args.nats or os.environ.get("CO_NATS", "").split()
         serving = relay.serve(
-            listener, tls=tls, nats_urls=args.nats, ready=lambda: note(f"relay listening on {url}"), log=note
+            listener, tls=tls, nats_urls=nats_urls, ready=lambda: note(f"relay listening on {url}"), log=note
         )
         uvloop.run(_until_signalled(serving))
     return 0

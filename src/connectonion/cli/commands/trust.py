@@ -145,8 +145,8 @@ def _report_uses_of_name(name: str | None, settings: Settings, before: TrustStor
     for key, invite in before.open_invites().items():
         if name and invite.name == name:
             note(
-                f"warning: an earlier invite also gives the name {name}. Whoever comes second gets no name, and so "
-                f"none of its entries. Withdraw it with: co trust remove {key[: manage.INVITE_ID_CHARS]}"
+                f"warning: an earlier invite also gives the name {name}. Once a caller has the name, no invite "
+                f"for it works. Withdraw it with: co trust remove {key[: manage.INVITE_ID_CHARS]}"
             )
     if count := sum(name in entry.callers for entry in settings.all_entries):
         note(f"{_counted_entries(count)} already name {name}, and will apply to this caller.")

@@ -8,6 +8,7 @@ import threading
 import zlib
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from mimetypes import guess_type
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
@@ -45,7 +46,7 @@ class Site(ThreadingHTTPServer):
 
     def case(self, name):
         """The URL of a file in pages/."""
-        self.pages |= {f"/{path.name}": (path.read_bytes(), "text/html") for path in PAGES.iterdir()}
+        self.pages |= {f"/{path.name}": (path.read_bytes(), guess_type(path)[0]) for path in PAGES.iterdir()}
         return f"{self.url}/{name}.html"
 
     def saw(self, path):

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from browser.browsing import Browser, Site
+from browser.browsing import SAYS, Browser, Site
 from connectonion.core.result import BLOCKED_PREFIX
 from support.hosts import Host
 
@@ -85,3 +85,14 @@ def remote(host, tab_name):
         return result
 
     return call
+
+
+@pytest.fixture
+def run(remote):
+    """Run steps in one batch, and give what the last one printed on its last line."""
+    return lambda *steps: remote("batch", *steps).stdout.decode().splitlines()[-1]
+
+
+@pytest.fixture
+def load(remote, site):
+    return lambda html: remote("go_to", site.page(SAYS + html))

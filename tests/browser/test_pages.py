@@ -33,7 +33,7 @@ def test_loading_and_history(tab, site):
 
 
 def test_an_http_error_with_no_page_is_still_a_note(tab, site):
-    for status in (404, 500, 401):
+    for status in (404, 401):
         url = f"{site.url}/empty?status={status}"
         done = tab.run("batch", f"go_to {url}", "reload", "get_current_url")
         assert done.out == f"Navigated to {url}\n" * 2 + f"{url}\n", done.err
@@ -197,8 +197,8 @@ def test_dialogs_never_hang_a_tab(tab, show):
     show(f"""{SAYS}<button onclick="alert('hi'); say(confirm('Sure?'))">Ask</button>
         <button onclick="say(prompt('Name?'))">Name</button>
         <script>onbeforeunload = e => e.preventDefault()</script>""")
-    assert 'dismissed the confirm dialog "Sure?"' in tab.run("click", "Ask").err
-    tab("batch", "dialog accept Ada", "click Name", "click Name")
+    assert 'dismissed the confirm dialog "Sure?"' in tab.fails(1, "click", "Ask")
+    tab("batch", "dialog accept Ada", "click Name", "dialog dismiss", "click Name")
     assert tab("get_text", "#said") == "false;Ada;null;"
     show("left")
     assert tab("get_text") == "left"

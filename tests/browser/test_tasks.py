@@ -15,17 +15,6 @@ from support.hosts import wait_for
 EVERY_BYTE = bytes(range(256)) * 1000 + b"\r\n"
 
 
-@pytest.fixture
-def run(remote):
-    """Run steps in one batch, and give what the last one printed on its last line."""
-    return lambda *steps: remote("batch", *steps).stdout.decode().splitlines()[-1]
-
-
-@pytest.fixture
-def load(remote, site):
-    return lambda html: remote("go_to", site.page(SAYS + html))
-
-
 def controls(remote):
     return [re.sub(r" \[ref=\w+\]", "", line[2:]) for line in remote("snapshot", "-i").text.splitlines()]
 
@@ -149,10 +138,11 @@ def test_scrolling_waits_for_more_rows(run, site):
     assert run("set_viewport 800 600", f"go_to {site.case('infinite')}", "scroll 10").startswith("Scrolled to 6000 ")
 
 
-def test_an_answer_to_a_dialog_stays_with_its_page(run, site):
+def test_an_answer_to_a_dialog_stays_with_its_page(remote, run, site):
     page = site.case("confirm")
     for move in (f"go_to {page}", "reload", f"newtab {page}"):
-        assert run(f"go_to {page}", "dialog accept", move, "click Wipe", "get_text #o") == "log: false"
+        remote("batch", f"go_to {page}", "dialog accept", move, "click Wipe", code=1)
+        assert run("get_text #o") == "log: false"
     assert run("dialog accept", f"go_to {site.page(SAYS + '<script>say(confirm())</script>')}", "get_text") == "false;"
 
 
@@ -241,9 +231,9 @@ def test_a_listing_hides_the_secrets_in_anothers_url(host, remote, daemon, tab_n
     url = f"http://ada:hunter2@127.0.0.1:{site.server_port}/reset/s3cret?token=s3cret#s3cret"
     remote("go_to", url)
     assert "token=s3cret" in remote("tab", "ls").text
-    listed = (
-        host.connect(keys=address.generate()).call("bash", command="co browser batch 'tab ls' 'status --json'").text
-    )
+    keys = address.generate()
+    host.write_yaml(f"browser: {{shared: ['{keys['address']}']}}\n")
+    listed = host.connect(keys=keys).call("bash", command="co browser batch 'tab ls' 'status --json'").text
     assert site.url in listed and "hunter2" not in listed and "s3cret" not in listed
     row = daemon.row(tab_name)
     assert (row["url"], row["last_line"]) == (f"{site.url}/reset/s3cret", f"go_to {site.url}/reset/s3cret")
@@ -260,7 +250,7 @@ def test_a_fill_gives_the_events_of_typing_whether_or_not_the_page_watches_for_i
     ):
         script = note.replace("WHERE", where).replace("TYPES", json.dumps([*types, "input", "change"]))
         load(f"<form><input id=f aria-label=Name value=old maxlength=4></form><input><script>{script}</script>")
-        assert run("fill Name 'é <b>'", "keyboard_press Tab", "get_text #said") == before + after
+        assert run("fill Name 'é <b>' --allow-changed", "keyboard_press Tab", "get_text #said") == before + after
         assert run("get_text Name") == "é <b"
 
 

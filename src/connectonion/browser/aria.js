@@ -1,4 +1,4 @@
-// Roles, accessible names and visible text. `document.py` joins this with `pointer.js` and `document.js` in one closure.
+// Roles, accessible names and visible text. `document.py` joins this with the other scripts here in one closure.
 
 const CONTROLS = new Set([
   "button", "checkbox", "combobox", "link", "listbox", "menuitem", "menuitemcheckbox", "menuitemradio", "option",
@@ -37,8 +37,32 @@ const isInline = (element) => element.localName !== "br" && /^(inline|contents)$
 const styleOf = (element) => getComputedStyle(element);
 const showsText = (element) => styleOf(element).visibility === "visible";
 
-// The children as they are drawn: through open shadow roots and slots.
+let readsCssText = false; // for one question; it is off where it would be work for nothing
+
+const hasStyles = () => document.styleSheets.length + document.adoptedStyleSheets.length > 0 || hasShadows(document);
+
+// The words that `::before` or `::after` draws, as a list of one text node or none. Icons and bullets are no words.
+function cssText(element, pseudo) {
+  const style = getComputedStyle(element, pseudo);
+  const { content } = style;
+  if (!content.includes('"') || element.matches("input, img, select, textarea, iframe")) return [];
+  if (style.display === "none" || style.visibility !== "visible" || style.opacity === "0") return [];
+  let text = "";
+  for (const [token, quoted] of content.matchAll(/"((?:\\.|[^"\\])*)"|\((?:"(?:\\.|[^"\\])*"|[^)"])*\)|\//g)) {
+    text = token === "/" ? "" : text + (quoted ?? ""); // what follows a slash is read in place of the rest
+  }
+  const data = text.replace(/\\(?:[0-9a-f]{1,6} ?|(.))/g, (_, plain) => plain ?? " ");
+  const gap = style.display === "inline" ? "" : " ";
+  return /[\p{L}\p{N}]/u.test(data) ? [{ nodeType: 3, data: gap + data + gap, parentElement: element }] : [];
+}
+
+// The children as they are drawn: through open shadow roots and slots, and with the text that CSS adds.
 function childrenOf(element) {
+  if (!readsCssText) return nodesIn(element);
+  return [...cssText(element, "::before"), ...nodesIn(element), ...cssText(element, "::after")];
+}
+
+function nodesIn(element) {
   if (element.shadowRoot) return [...element.shadowRoot.childNodes];
   if (element.localName === "slot" && element.assignedNodes().length) return element.assignedNodes();
   if (element.localName === "details" && !element.open) return [...element.querySelectorAll(":scope > summary")];
@@ -154,16 +178,28 @@ function spokenText(element) {
   return childrenOf(element).map(spoken).join("");
 }
 
-// `innerText`, which by itself stops at a shadow root.
-function visibleText(element) {
-  const isPlain = !hasShadows(document) || !(hasShadows(element) || element.matches("slot, :has(slot)"));
-  if (isPlain && element.innerText !== undefined) return element.innerText;
-  const drawn = (child) => {
-    if (isText(child)) return showsText(element) ? child.data.replace(/\s+/g, " ") : "";
-    if (!isElement(child) || !isRendered(child)) return "";
-    return isInline(child) ? visibleText(child) : `\n${visibleText(child)}\n`;
+// `innerText`, which by itself stops at a shadow root and leaves out the text that CSS adds.
+function visibleText(root) {
+  const withCssText = new WeakSet(); // each such element, and those around it
+  for (let one of readsCssText ? [root, ...elementsUnder(root)] : []) {
+    if (!cssText(one, "::before").length && !cssText(one, "::after").length) continue;
+    for (; one && !withCssText.has(one); one = parentOf(one)) withCssText.add(one);
+  }
+  // Until the end, \0 marks a block's edge and \x01 a space that may collapse, so that indented text stays as it is.
+  const read = (element) => {
+    const isPlain = !hasShadows(document) || !(hasShadows(element) || element.matches("slot, :has(slot)"));
+    if (isPlain && !withCssText.has(element) && element.innerText !== undefined) return element.innerText;
+    const keepsSpaces = styleOf(element).whiteSpaceCollapse !== "collapse";
+    const drawn = (child) => {
+      if (isText(child) && !showsText(element)) return "";
+      if (isText(child)) return keepsSpaces ? child.data : child.data.replace(/\s+/g, "\x01");
+      if (!isElement(child) || !isRendered(child)) return "";
+      if (styleOf(child).display === "table-cell") return read(child) + (child.nextElementSibling ? "\t" : "");
+      return isInline(child) ? read(child) : `\0${read(child)}\0`;
+    };
+    return childrenOf(element).map(drawn).join("");
   };
-  return childrenOf(element).map(drawn).join("").replace(/ *\n\s*/g, "\n");
+  return read(root).replace(/[\0\x01]+/g, (gap) => (gap.includes("\0") ? "\n" : " "));
 }
 
 // A page's "show password" button changes the type, so `autocomplete` counts too, as does having once been a password.

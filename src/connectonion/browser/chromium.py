@@ -21,6 +21,7 @@ from playwright.async_api import (
 from connectonion.browser.devtools_pipe import LAUNCHER, LONG_TMPDIR, DevToolsPipe
 from connectonion.browser.guest_proxy import GuestProxy
 from connectonion.browser.installed import find_program
+from connectonion.browser.page import target_id_of
 from connectonion.browser.profile import Profile
 from connectonion.browser.request_filter import RequestFilter
 from connectonion.core.errors import UserError
@@ -48,6 +49,7 @@ _GUEST_ARGS = (
 )
 _VIEWPORT = ViewportSize(width=1920, height=1200)
 _CLOSE_SECONDS = 3
+_OPEN_SECONDS = 30
 
 
 def has_display(env: Mapping[str, str]) -> bool:
@@ -83,6 +85,8 @@ class Chromium:
         self.dialog_answers: dict[Page, Callable[[Dialog], str | None]] = {}
         self.guest_proxy = guest_proxy
         self._proxy = proxy
+        assert pipe.browser_session
+        self._devtools = pipe.browser_session
         self._driver = driver
         self._profile = profile
         self._spare = context.pages[:1]
@@ -133,9 +137,27 @@ class Chromium:
         return cls(driver, context, pipe, request_filter, profile, headless, proxy, guest_proxy)
 
     async def new_page(self) -> Page:
+        """A page in a window of its own.
+
+        Playwright would put it in front of the others in one window. A page that is behind another gets one frame a
+        second, and clicks and screenshots wait for frames.
+        """
         if self._spare and not (page := self._spare.pop()).is_closed():
             return page
-        return await self.context.new_page()
+        opened: asyncio.Queue[Page] = asyncio.Queue()  # popups and other tabs' pages may open meanwhile
+
+        def on_page(page: Page) -> None:
+            opened.put_nowait(page)
+
+        self.context.on("page", on_page)
+        try:
+            made = await self._devtools.send("Target.createTarget", {"url": "about:blank", "newWindow": True})
+            async with asyncio.timeout(_OPEN_SECONDS):
+                while await target_id_of(page := await opened.get()) != made["targetId"]:
+                    pass
+            return page
+        finally:
+            self.context.remove_listener("page", on_page)
 
     async def new_context(self) -> BrowserContext:
         """Cookies and storage that share nothing with the profile, and are kept only in memory."""

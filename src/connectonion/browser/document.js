@@ -23,7 +23,10 @@ const SUITS = {
 };
 const shownFor = (use) => (element) => isVisible(element) || (use === "upload" && SUITS.upload(element));
 // A name with one of these words is clicked or checked only when given whole: "Save" must not click "Don't save".
+// They are English, so on a page in another language every name must be given whole.
 const RISKY = /\b(no|not|don't|never|without|cancel|delete|remove|erase|wipe|destroy)\b/;
+const isRisky = (element) =>
+  RISKY.test(fold(nameOf(element))) || !/^(en\b|$)/i.test(element.closest("[lang]")?.getAttribute("lang") ?? "");
 
 function numberOf(element) {
   if (!numbers.has(element)) numbers.set(element, elements.push(new WeakRef(element)) - 1);
@@ -64,8 +67,9 @@ function namesOf(element) {
   return names.flatMap((name) => [name, name.replace(/[\s:*]+$/, "")]).filter(Boolean); // as in "Email: *"
 }
 
-function byWholeText(wanted) {
+function byWholeText(...spellings) {
   const found = [];
+  const longest = spellings[0].length * 2 + 9;
   const read = (element) => {
     const part = (child) => {
       if (isText(child)) return child.data;
@@ -73,7 +77,7 @@ function byWholeText(wanted) {
       return isInline(child) ? read(child) : ` ${read(child)} `;
     };
     const text = childrenOf(element).map(part).join("").replace(/\s+/g, " ");
-    if (text.length < wanted.length * 2 + 9 && fold(text) === wanted && isVisible(element)) found.push(element);
+    if (text.length < longest && spellings.includes(fold(text)) && isVisible(element)) found.push(element);
     return text;
   };
   if (pageBody()) read(pageBody());
@@ -149,12 +153,13 @@ function stepsFor(words, use) {
   const partial = () => {
     const around = byWholeText(wanted).filter(isFragment).map(controlAround);
     const found = [...new Set([...named((name) => holdsWords(name, wanted)), ...around])].filter(suits);
-    return !/read|fill/.test(use) && found.length === 1 && RISKY.test(fold(nameOf(found[0]))) ? [] : found;
+    return !/read|fill/.test(use) && found.length === 1 && isRisky(found[0]) ? [] : found;
   };
   return [
     ...exact.map((find) => () => innermost(find().filter(suits))),
     () => (isSelector(words) && !isProse ? bySelectorFor(words, use) : []),
     () => innermost(named((name) => name.replaceAll(" ", "") === wanted.replaceAll(" ", "")).filter(suits)),
+    () => (SUITS[use] ? looselyLabelled(wanted.replace(/[\s:*]+$/, ""), suits) : []),
     // Any element may open a list or a file chooser that the page draws itself.
     ...exact.map((find) => () => (use === "select" || use === "upload" ? innermost(find()) : [])),
     partial,
@@ -252,9 +257,22 @@ function selectorFor(element) {
 function locate(target, use) {
   const selector = target.startsWith("css=") ? target.slice(4) : null;
   if (selector !== null && !isSelector(selector)) return { invalid: true };
-  const steps = selector === null ? stepsFor(target, use) : [() => bySelectorFor(selector, use)];
+  const searches = (withCssText) => {
+    readsCssText = withCssText;
+    return selector === null ? stepsFor(target, use) : [() => bySelectorFor(selector, use)];
+  };
+  // Each step is tried with the text that CSS adds and then without, since that may be only an icon's name.
+  const mayDiffer = readsCssText && selector === null;
+  const steps = searches(mayDiffer);
+  let plainSteps;
   for (const [step, find] of steps.entries()) {
-    const matches = find();
+    readsCssText = mayDiffer;
+    let matches = find();
+    if (!matches.length && mayDiffer) {
+      readsCssText = false;
+      matches = (plainSteps ??= searches(false))[step]();
+    }
+    readsCssText = hasStyles();
     if (matches.length) return { step, partial: step > 0 && step === steps.length - 1, matches };
   }
   return {};
@@ -296,8 +314,26 @@ const answers = {
     const described = field && listenersRun() && describe(field);
     if (!described || !selectForTyping(field)) return null;
     startGuard(field, TYPING_EVENTS, "input", () => field.select());
+    guard.field = field;
     return described;
   },
+  // Guard a click that Playwright is about to send. As it does, take the button or link around the element for it.
+  guardClick(element, lastEvent) {
+    if (!listenersRun()) return false;
+    startGuard(element.closest("button, [role=button], a, [role=link]") ?? element, PRESS_EVENTS, lastEvent);
+    return true;
+  },
+  // The field that an element is or labels, with what it holds.
+  field: (element) => ({ number: numberOf(element.control ?? element), ...heldBy(element.control ?? element) }),
+  fileInput: (element) => fileInputOf(element) && numberOf(fileInputOf(element)),
+  stepShortOf: (number, text) => stepShortOf(elements[number].deref(), text),
+  beginChoosing,
+  options: (control, wanted) =>
+    optionsOf(control).map((option) => ({
+      ...describe(option),
+      fits: namesOf(option).includes(fold(wanted)),
+      is_chosen: option.matches("[aria-multiselectable=true] [aria-selected=true]"), // a click would clear it
+    })),
   isVisible,
   describe: (number) => elementAt(number) && { ...describe(elementAt(number)), visible: isVisible(elementAt(number)) },
   nearby: (number) => (elementAt(number) ? nearbyText(elementAt(number)) : ""),
@@ -355,13 +391,31 @@ function warmUp() {
 }
 
 // One string crosses to Python, which is many times faster than Playwright's encoding of a large value.
-function ask(name, args) {
-  labelsByControl = documentHasShadows = null;
-  guard?.end();
-  notePasswords();
-  return JSON.stringify(answers[name](...args) ?? null, function (key) {
+function encode(answer) {
+  return JSON.stringify(answer ?? null, function (key) {
     return this[key]; // as it was before any `toJSON` that the page gave to all arrays
   });
 }
 
-return { ask, elementAt, warmUp, outcome: () => guard?.outcome, endGuard: () => guard?.end() };
+function ask(name, args) {
+  labelsByControl = documentHasShadows = null;
+  readsCssText = hasStyles();
+  guard?.end();
+  notePasswords();
+  return encode(answers[name](...args));
+}
+
+// What became of the guarded input and, if it was typed, what the field then held.
+async function outcome() {
+  const { fate, field } = guard ?? {};
+  return encode({ fate: await fate, held: field && heldBy(field) });
+}
+
+// What a field holds once the page's handlers, and their timers of 0 ms, have had their turn.
+async function heldSoon(number) {
+  const field = elements[number].deref();
+  if (listenersRun()) await new Promise((resume) => setTimeout(resume));
+  return encode(field && heldBy(field));
+}
+
+return { ask, elementAt, warmUp, outcome, heldSoon, endGuard: () => guard?.end() };

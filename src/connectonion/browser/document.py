@@ -14,8 +14,9 @@ from playwright.async_api import ElementHandle, Error, Frame, JSHandle
 
 from connectonion.browser.devtools_pipe import DirectSession
 
-_SCRIPT = "(() => {{\n{}\n{}\n{}\n}})()".format(
-    *(files(__package__).joinpath(name).read_text("utf-8") for name in ("aria.js", "pointer.js", "document.js"))
+_PARTS = ("aria.js", "pointer.js", "fields.js", "document.js")
+_SCRIPT = "(() => {{\n{}\n}})()".format(
+    "\n".join(files(__package__).joinpath(one).read_text("utf-8") for one in _PARTS)
 )
 # A main document keeps the script in a global constant. A page cannot list those, nor guess this name.
 _GLOBAL = f"co_{os.urandom(16).hex()}"

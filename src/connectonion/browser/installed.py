@@ -35,11 +35,6 @@ def find_program() -> str:
     return found[0]
 
 
-def what_trust_gives() -> str:
-    """The warning for an owner who lets callers in."""
-    return "A trusted caller gets the whole whitelist, which by default reads your files."
-
-
 def _is_snap(program: str) -> bool:
     """A snap's command is a link to `snap` itself, and Ubuntu's chromium-browser is a script that runs that command."""
     if os.path.basename(os.path.realpath(program)) == "snap":

@@ -20,8 +20,19 @@ _BITS = {"left": 1, "right": 2, "middle": 4}  # as in a MouseEvent's `buttons`
 Button = Literal["left", "right", "middle"]
 
 
-async def page_id_of(devtools: CDPSession) -> str:
+async def _page_id_of(devtools: CDPSession) -> str:
     return str((await devtools.send("Target.getTargetInfo"))["targetInfo"]["targetId"])
+
+
+async def target_id_of(page: Page) -> str | None:
+    """The id of a page that has no `PageState` yet. None if it has closed."""
+    try:
+        devtools = await page.context.new_cdp_session(page)
+        page_id = await _page_id_of(devtools)
+        await devtools.detach()
+    except Error:
+        return None
+    return page_id
 
 
 class PageState:
@@ -35,6 +46,7 @@ class PageState:
         self.opening = 0  # popups that it has asked for and that have not appeared yet
         self.may_download = False  # a navigation brought no page, and Chromium is yet to say why
         self.response: Response | None = None  # to its latest navigation
+        self.frame_response: Response | None = None  # to the latest link or form in one of its frames
         self.opener: PageState | None = None
         self.next_dialog: tuple[bool, str | None] | None = None  # whether to accept it, and with what text
         self.mouse_is_down = False
@@ -62,12 +74,16 @@ class PageState:
     @classmethod
     async def of(cls, page: Page, pipe: DevToolsPipe) -> "PageState":
         devtools = await page.context.new_cdp_session(page)
-        return cls(page, devtools, await pipe.direct(devtools), await page_id_of(devtools))
+        return cls(page, devtools, await pipe.direct(devtools), await _page_id_of(devtools))
 
     @property
     def url(self) -> str:
         """The page's URL or, on Chromium's error page, the one that failed."""
-        return self._unreachable if self._unreachable and self.page.url.startswith("chrome-error:") else self.page.url
+        return self._unreachable if self._unreachable and self.shows_error_page else self.page.url
+
+    @property
+    def shows_error_page(self) -> bool:
+        return self.page.url.startswith("chrome-error:")
 
     @property
     def dead(self) -> bool:
@@ -154,6 +170,7 @@ class PageState:
 
     def forget_navigations(self) -> None:
         self._navigating.clear()
+        self.response = self.frame_response = None
         self.opening, self.may_download, self.input_is_handled = 0, False, False
 
     async def settle(self, *, has_all_events: bool = False) -> None:
@@ -202,6 +219,8 @@ class PageState:
         if self.is_own_page(response.request):
             self.response = response
             self.next_dialog = None  # the answer was meant for the page that is going
+        elif response.request.is_navigation_request() and self._navigating and self.frame_id not in self._navigating:
+            self.frame_response = response
 
     def _on_download_progress(self, event: dict[str, Any]) -> None:
         self.downloaded_bytes = max(event["receivedBytes"], event["totalBytes"])

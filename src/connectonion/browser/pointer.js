@@ -122,32 +122,66 @@ function listenersRun() {
   return heard;
 }
 
+// Whether the element is under the mouse. The event's path alone may be from before a `:hover` style moved it.
+function isHitBy(event, element) {
+  const point = { x: event.clientX, y: event.clientY };
+  return event.composedPath().includes(element) && (event.type !== "pointerdown" || isOnTop(element, point));
+}
+
+// The element that the page has drawn in place of one that it removed, if the event goes to that.
+function replacementOf(element, event) {
+  const isAlike = (node) => node.localName === element.localName && node.textContent === element.textContent;
+  return element.isConnected ? undefined : event.composedPath().find(isAlike);
+}
+
+// Whether the element lost a click after its press. It did not if the page answered the press by hiding it or by
+// opening a menu over it. It did if it has moved from under the mouse, or been drawn afresh.
+function slipsAway(event, element) {
+  if (event.composedPath().includes(element)) return false;
+  if (event.type === "pointerdown") return true; // the second press of a double click
+  const { left, right, top, bottom } = element.getBoundingClientRect();
+  const { clientX: x, clientY: y } = event; // which may be rounded down
+  const isUnder = left - 1 < x && x < right && top - 1 < y && y < bottom;
+  return Boolean(replacementOf(element, event)) || (element.checkVisibility() && !isUnder);
+}
+
 let guard = null; // on the input that is about to be sent
 
-// Watch for input that is meant for the element, and that ends with an event of `lastType`. If the page has changed, so
-// that the first event goes to another element, every event is swallowed until the guard ends. Otherwise `onArrival` is
-// called, ahead of the page's handlers. The outcome is one of:
+// Watch for input that is meant for the element, and that ends with an event of `lastType`. From the first event that
+// would go to another element, all are swallowed until the guard ends. `onArrival` is called ahead of the page's
+// handlers. The input's fate is one of:
+//   "unseen"   no event came
 //   "missed"   the page got no input
-//   "arrived"  the element got the first event
-//   "handled"  the page has also dealt with the last, so any navigation that the input starts has been requested
+//   "slipped"  the element got a press, but not the rest
+//   "arrived"  the element got its input
+//   "handled"  the page has also dealt with the last event, so any navigation that it starts has been requested
 function startGuard(element, types, lastType, onArrival) {
   const { promise, resolve } = Promise.withResolvers();
-  let hasArrived = null; // until the first event
+  let fate = "unseen";
+  let mayBeOver = lastType === "input" || element.localName === "select"; // whose native menu takes the release
   let firstTimer, lastEvent, lastTimer;
   const beforeHandlers = (event) => {
     if (!event.isTrusted) return;
-    if (hasArrived === null && (hasArrived = event.composedPath().includes(element))) onArrival?.();
-    if (!hasArrived) {
-      resolve("missed");
+    if (fate === "unseen") {
+      fate = isHitBy(event, element) ? "arrived" : "missed";
+      if (fate === "arrived") onArrival?.();
+    } else if (fate === "arrived" && !mayBeOver) {
+      if (event.type === "pointerdown") element = replacementOf(element, event) ?? element;
+      if (slipsAway(event, element)) fate = "slipped";
+    }
+    if (fate !== "arrived") {
+      resolve(fate);
       event.preventDefault();
       event.stopImmediatePropagation();
       return;
     }
-    firstTimer ??= setTimeout(end, 50); // the last event may never come, as when a native menu opens
+    const isLastRelease = event.type === "mouseup" && (lastType !== "dblclick" || event.detail > 1);
+    mayBeOver ||= isLastRelease || event.type === lastType || event.type === "contextmenu";
+    firstTimer ??= setTimeout(() => mayBeOver && end(), 50); // the last event may never come
     if (event.type === lastType) {
       lastEvent = event;
       addEventListener(lastType, afterHandlers); // now, so that it follows any that the page has added
-      lastTimer = setTimeout(() => setTimeout(() => resolve("handled"))); // after the handlers' own timers of 0 ms
+      lastTimer = setTimeout(() => setTimeout(() => (resolve("handled"), end()))); // after the page's timers of 0 ms
     }
   };
   // After input, Chromium holds timers back until its next frame, so they are not awaited if nothing can follow.
@@ -159,8 +193,8 @@ function startGuard(element, types, lastType, onArrival) {
   const end = () => {
     for (const type of types) removeEventListener(type, beforeHandlers, true);
     removeEventListener(lastType, afterHandlers);
-    resolve(hasArrived ? "arrived" : "missed");
+    resolve(fate);
   };
   for (const type of types) addEventListener(type, beforeHandlers, true);
-  guard = { outcome: promise, end };
+  guard = { fate: promise, end };
 }

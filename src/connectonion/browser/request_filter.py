@@ -14,7 +14,7 @@ from playwright.async_api import CDPSession, Error, Page
 
 from connectonion.browser.devtools_pipe import DirectSession
 from connectonion.browser.guest_proxy import look_up
-from connectonion.browser.page import NEW_PAGE, page_id_of
+from connectonion.browser.page import NEW_PAGE, target_id_of
 from connectonion.browser_grammar import url_policy as rules
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.browser_grammar.urls import host_of
@@ -72,13 +72,8 @@ class RequestFilter:
 
     async def hand_over(self, page: Page) -> None:
         """Give a new page to the owner of the link that opened it, if one did."""
-        if self._linked:
-            with suppress(Error):
-                devtools = await page.context.new_cdp_session(page)
-                linked = self._linked.pop(await page_id_of(devtools), None)
-                await devtools.detach()
-                if linked:
-                    await linked[0].on_popup(page, linked[1])
+        if self._linked and (linked := self._linked.pop(await target_id_of(page) or "", None)):
+            await linked[0].on_popup(page, linked[1])
 
     async def release(self, owner: FrameOwner) -> None:
         """Close what is left of the owner's pages, such as a popup that never loaded, and forget its frames."""

@@ -30,6 +30,7 @@ class Tab:
         self.log = PageLog()
         self.url_policy: UrlPolicy | None = None  # outlasts a remote command, as the page's scripts do
         self.refusal: str | None = None  # why a navigation was stopped
+        self.unanswered: str | None = None  # a dialog that was dismissed since no answer had been given for it
         self.notes: deque[str] = deque(maxlen=20)  # for the next reply
         self.awaited_download: asyncio.Future[Download] | None = None
         self._isolated = isolated
@@ -170,6 +171,8 @@ class Tab:
                 if one.frame_id == opener_id:
                     state.opener = one
                     one.opening = max(0, one.opening - 1)
+            if self.chromium.headless and self.current:
+                await self.current.page.bring_to_front()  # behind the popup it would get few frames
 
     def _answer_dialog(self, dialog: Dialog) -> str | None:
         """The text to accept the dialog with, or None to dismiss it."""
@@ -179,6 +182,8 @@ class Tab:
                 chosen, state.next_dialog = state.next_dialog, None
         accept, text = chosen or (dialog.type in ("alert", "beforeunload"), None)
         hint = "" if accept or chosen else ". To accept the next one: co browser dialog accept"
+        if hint:
+            self.unanswered = dialog.type
         self.note(f"{'accepted' if accept else 'dismissed'} the {dialog.type} dialog {quoted(dialog.message)}{hint}")
         if not accept:
             return None
@@ -200,7 +205,10 @@ class Tab:
                 store.make_private_dir(folder)
                 path = os.path.join(tempfile.mkdtemp(prefix="", dir=folder), file_name(download))
                 self.note(f"a download of {name} started, to {path}")
-                await download.save_as(path)
+                if failure := await download.failure():
+                    self.note(f"the download of {name} failed ({failure}), so there is no {path}")
+                else:
+                    await download.save_as(path)
 
 
 def file_name(download: Download) -> str:

@@ -52,7 +52,7 @@ _TABLE = (
     Verb("mouse_down [--button=left]", "Press a mouse button, and hold it"),
     Verb("mouse_up [--button=left]", "Release a mouse button"),
     Verb("drag FROM TO", "Drag with the mouse; each end is a TARGET or a point such as 120,80"),
-    Verb(f"fill TARGET TEXT {_INDEX}", "Replace the value of a field"),
+    Verb(f"fill TARGET TEXT {_INDEX} [--allow-changed]", "Replace the value of a field, and check that it holds TEXT"),
     Verb(f"select_option TARGET OPTION [MORE...] {_INDEX}", "Choose options by their labels or values"),
     Verb(f"check_checkbox TARGET [CHECKED] {_INDEX}", "Check a box; --checked=false clears it"),
     Verb("keyboard_type TEXT", "Type into the focused element"),
@@ -65,8 +65,8 @@ _TABLE = (
     Verb("wait_for_url GLOB [--gone]", "Wait until the URL matches, or no longer does"),
     Verb("wait_for_idle", "Wait until there has been no request for 500 ms"),
     Verb(f"click_element_by_selector SELECTOR [INDEX] [TEXT] {_FRAME}", "Click a match, among those with TEXT"),
-    Verb("fill_text_by_selector SELECTOR TEXT [INDEX]", "Replace the value of a match"),
-    Verb("type_text_by_selector SELECTOR TEXT [INDEX]", "Append to a match, key by key"),
+    Verb("fill_text_by_selector SELECTOR TEXT [INDEX] [--allow-changed]", "Replace the value of a match"),
+    Verb("type_text_by_selector SELECTOR TEXT [INDEX] [--allow-changed]", "Append to a match, key by key"),
     Verb("get_element_text_by_selector SELECTOR [INDEX]", "Print the text of a match"),
     Verb("extract_data SELECTOR", "Print the text of each match, one a line"),
     Verb("count_elements_by_selector SELECTOR", "Count the matches"),
@@ -172,7 +172,7 @@ def help_text(name: str | None = None) -> str:
     verbs = "\n".join(f"  {verb.signature}\n      {_summary(verb)}" for verb in _TABLE)
     return f"""usage: co browser [--headless] [-t TAB] VERB [ARGS]
 
-Drive one Chromium that a daemon keeps alive.
+Drive a Chromium that a daemon keeps alive.
 
 {verbs}
 

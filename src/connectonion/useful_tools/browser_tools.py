@@ -157,9 +157,12 @@ class BrowserAutomation:
         """Drag with the mouse. Each end is a target, or a point such as 120,80."""
         return self._text("drag", source, destination)
 
-    def fill(self, target: str, text: str, index: int | None = None) -> str:
-        """Replace the value of a field, named by its label, its ref or css=SELECTOR."""
-        return self._text("fill", target=target, text=text, index=index)
+    def fill(self, target: str, text: str, index: int | None = None, allow_changed: bool = False) -> str:
+        """Replace the value of a field, named by its label, its ref or css=SELECTOR.
+
+        It fails if the page makes another value of the text, unless allow_changed is true.
+        """
+        return self._text("fill", target=target, text=text, index=index, allow_changed=allow_changed)
 
     def select_option(self, field_description: str, option: str | list[str], index: int | None = None) -> str:
         """Choose an option of a list, or several, by label or value."""
@@ -213,13 +216,17 @@ class BrowserAutomation:
         frame = {"frame_url_contains": frame_url_contains, "frame_name": frame_name}
         return self._text("click_element_by_selector", selector=selector, index=index, text=text, **frame)
 
-    def fill_text_by_selector(self, selector: str, text: str, index: int = 0) -> str:
+    def fill_text_by_selector(self, selector: str, text: str, index: int = 0, allow_changed: bool = False) -> str:
         """Replace the value of a match of a CSS selector."""
-        return self._text("fill_text_by_selector", selector=selector, text=text, index=index)
+        return self._text(
+            "fill_text_by_selector", selector=selector, text=text, index=index, allow_changed=allow_changed
+        )
 
-    def type_text_by_selector(self, selector: str, text: str, index: int = 0) -> str:
+    def type_text_by_selector(self, selector: str, text: str, index: int = 0, allow_changed: bool = False) -> str:
         """Append to a match of a CSS selector, key by key."""
-        return self._text("type_text_by_selector", selector=selector, text=text, index=index)
+        return self._text(
+            "type_text_by_selector", selector=selector, text=text, index=index, allow_changed=allow_changed
+        )
 
     def get_element_text_by_selector(self, selector: str, index: int = 0) -> str:
         """The text of a match of a CSS selector."""

@@ -27,6 +27,11 @@ _OPTIONS = """element => {
     const options = (element.control ?? element).options;
     return options && [...options].map(option => [option.label, option.value, option.matches(':disabled')]);
 }"""
+_CHOSEN_INSTEAD = """(element, wanted) => {
+    const chosen = [...(element.control ?? element).selectedOptions];
+    const isKept = chosen.length === wanted.length && chosen.every(option => wanted.includes(option.index));
+    return isKept || !element.isConnected ? null : chosen.map(option => option.label).join(', ');
+}"""
 _IS_OUT_OF_VIEW = """element => {
     const { left, top, right, bottom } = element.getBoundingClientRect();
     return left < 0 || top < 0 || right > innerWidth || bottom > innerHeight;
@@ -82,7 +87,7 @@ async def _click(
 ) -> VerbResult:
     if not keys and (element := await inputs.click_at_once(ctx, target, index, event, **options)):
         return _acted_on(past, element)
-    return await _on_target(ctx, past, target, index, clicking(ctx, modifiers=list(keys) or None, **options))
+    return await _on_target(ctx, past, target, index, clicking(ctx, event, modifiers=list(keys) or None, **options))
 
 
 @verb
@@ -185,10 +190,12 @@ async def _element_at(ctx: VerbContext, x: float, y: float) -> Element:
 
 
 @verb
-async def fill(ctx: VerbContext, target: str, text: str, index: int | None = None) -> VerbResult:
-    if text and (element := await inputs.fill_at_once(ctx, target, index, text)):
+async def fill(
+    ctx: VerbContext, target: str, text: str, index: int | None = None, allow_changed: bool = False
+) -> VerbResult:
+    if text and (element := await inputs.fill_at_once(ctx, target, index, text, allow_changed)):
         return _acted_on("Filled", element)
-    return await _on_target(ctx, "Filled", target, index, filling(ctx, text), "fill")
+    return await _on_target(ctx, "Filled", target, index, filling(ctx, text, allow_changed), "fill")
 
 
 @verb
@@ -201,13 +208,24 @@ async def check_checkbox(ctx: VerbContext, target: str, checked: bool = True, in
             try:
                 if await box.is_checked() == checked:
                     return
-            except Error:
-                return  # the page replaced it, so a second click would undo the first
+            except Error:  # the page drew it afresh, or took it away, as a list does with what is done
+                if index is not None or len(found := await _redrawn(ctx, target)) != 1:
+                    return
+                box = found[0]
         raise UserError(
             f"{quoted(target)} was clicked, but did not change. A radio button clears when another is chosen."
         )
 
     return await _on_target(ctx, "Checked" if checked else "Unchecked", target, index, toggle, "check")
+
+
+async def _redrawn(ctx: VerbContext, target: str) -> list[ElementHandle]:
+    """The checkboxes that the target names now."""
+    with suppress(Error):
+        found, is_partial = await targets.visible_matches(ctx, target, "check")
+        if not is_partial:
+            return [handle for one in found[:2] if (handle := await one.document.handle(one.number))]
+    return []
 
 
 @verb
@@ -218,30 +236,56 @@ async def select_option(
 
     async def choose(handle: ElementHandle, left: float) -> None:
         if await handle.evaluate(_OPTIONS) is None:  # a list that the page draws itself
-            for number, one in enumerate(wanted):
-                is_open = number > 0 and (await targets.visible_matches(ctx, f"{one} option", "click"))[0]
-                if not is_open and await handle.get_attribute("role") != "listbox":
-                    await clicking(ctx)(handle, left)
-                await act_on(ctx, f"{one} option", None, clicking(ctx))
+            for one in wanted:
+                await _choose_drawn(ctx, handle, one, left)
             return
         if more and not await handle.evaluate("element => (element.control ?? element).multiple"):
             raise UserError(f"{quoted(target)} takes one option, not {len(wanted)}")
         await inputs.wait_until_uncovered(ctx, handle, left)
-        await handle.select_option(index=[await _option_index(handle, one, left) for one in wanted], timeout=left)
+        positions = {await _option_index(handle, one, left) for one in wanted}
+        await handle.select_option(index=list(positions), timeout=left)
+        with suppress(Error):  # the choice took the page elsewhere
+            if (instead := await handle.evaluate(_CHOSEN_INSTEAD, list(positions))) is not None:
+                raise UserError(f"the page changed the choice, and {quoted(target)} holds {quoted(instead)}")
 
     return await _on_target(ctx, f"Selected {', '.join(map(quoted, wanted))} in", target, index, choose, "select")
+
+
+async def _choose_drawn(ctx: VerbContext, control: ElementHandle, wanted: str, left: float) -> None:
+    """Open a list that the page draws itself, and click one of its own options, never one of another list."""
+    _, is_open = await inputs.ask_about(ctx, control, "beginChoosing")
+    if not is_open and await control.get_attribute("role") != "listbox":
+        await clicking(ctx)(control, left)
+    async for seconds in polling(left / 1000):
+        document, options = await inputs.ask_about(ctx, control, "options", wanted)
+        fitting = [option for option in options if option["fits"]]
+        if len(fitting) > 1:
+            raise UserError(
+                f"{len(fitting)} options are {quoted(wanted)}. Click one by its ref from: co browser snapshot"
+            )
+        if fitting and fitting[0]["is_chosen"]:
+            return
+        handle = await document.handle(fitting[0]["number"]) if fitting else None
+        if handle and await inputs.attempt(ctx, handle, f"the option {quoted(wanted)}", clicking(ctx), seconds):
+            return
+    raise _no_option(wanted, [option["name"] for option in options])
+
+
+def _no_option(wanted: str, names: list[str]) -> UserError:
+    return UserError(f"no option is {quoted(wanted)}. There are: {', '.join(map(quoted, names[:30])) or 'none'}")
 
 
 async def _option_index(select: ElementHandle, wanted: str, left: float) -> int:
     async for _ in polling(left / 1000):
         options = await select.evaluate(_OPTIONS)
-        exact = [i for i, (label, value, _) in enumerate(options) if wanted in (label, value)]
+        # Labels come before values, since one option's value may be another's label.
+        exact = [i for column in (0, 1) for i, option in enumerate(options) if option[column] == wanted]
         loose = [i for i, (label, _, _) in enumerate(options) if label.lower().split() == wanted.lower().split()]
         for position in exact + loose:
             if options[position][2]:
                 raise UserError(f"the option {quoted(wanted)} is disabled")
             return position
-    raise UserError(f"no option is {quoted(wanted)}. There are: {', '.join(quoted(one[0]) for one in options[:30])}")
+    raise _no_option(wanted, [label for label, _, _ in options])
 
 
 @verb
@@ -282,20 +326,27 @@ async def click_element_by_selector(ctx: VerbContext, selector: str, **which: An
 
 
 @verb
-async def fill_text_by_selector(ctx: VerbContext, selector: str, text: str, index: int = 0) -> VerbResult:
+async def fill_text_by_selector(
+    ctx: VerbContext, selector: str, text: str, index: int = 0, allow_changed: bool = False
+) -> VerbResult:
     match, label = await targets.select(ctx, selector, index)
-    await act_on_match(ctx, match, label, filling(ctx, text))
+    await act_on_match(ctx, match, label, filling(ctx, text, allow_changed))
     return done(f"Filled {label}")
 
 
 @verb
-async def type_text_by_selector(ctx: VerbContext, selector: str, text: str, index: int = 0) -> VerbResult:
+async def type_text_by_selector(
+    ctx: VerbContext, selector: str, text: str, index: int = 0, allow_changed: bool = False
+) -> VerbResult:
     async def append(handle: ElementHandle, left: float) -> None:
         await handle.wait_for_element_state("visible", timeout=left)
         await handle.wait_for_element_state("editable", timeout=left)
         await inputs.wait_until_uncovered(ctx, handle, left)
         await handle.evaluate(_CARET_TO_END)
+        document, field = await inputs.ask_about(ctx, handle, "field")
         await ctx.page.keyboard.type(text)
+        if not re.search("[\r\n\t]", text):  # which are keys, and may send the text or leave the field
+            await inputs.check_field(ctx, document, field["number"], field["value"] + text, allow_changed)
 
     match, label = await targets.select(ctx, selector, index)
     await act_on_match(ctx, match, label, append)
@@ -364,13 +415,12 @@ async def upload(ctx: VerbContext, target: str, name: str, content: bytes, index
     file = FilePayload(name=name, mimeType=mimetypes.guess_type(name)[0] or "application/octet-stream", buffer=content)
 
     async def give(handle: ElementHandle, left: float) -> None:
-        if await handle.evaluate("element => (element.control ?? element).matches('[type=file]:enabled')"):
-            await handle.set_input_files(file, timeout=0)
+        document, number = await inputs.ask_about(ctx, handle, "fileInput")
+        if number is not None and (field := await document.handle(number)):
+            await field.set_input_files(file, timeout=0)
         else:
             await _choosing(ctx, quoted(target), file)(handle, left)
 
-    if not content:
-        ctx.tab.note("stdin was empty. `co call` forwards it only with -i.")
     return await _on_target(ctx, f"Gave {quoted(name)} ({len(content)} bytes) to", target, index, give, "upload")
 
 
@@ -433,11 +483,11 @@ async def _save_download(ctx: VerbContext, transfer: Download, path: str | None)
     if os.path.exists(destination) and (path is None or destination != ctx.path(path)):  # the site chose the name
         stem, suffix = os.path.splitext(destination)
         destination = f"{stem}-{stamp()}{suffix}"
-    draft = f"{destination}.{stamp()}.part"
+    partial = f"{destination}.{stamp()}.part"
     try:
-        await transfer.save_as(draft)
-        os.replace(draft, destination)
+        await transfer.save_as(partial)
+        os.replace(partial, destination)
     finally:
         with suppress(OSError):
-            os.unlink(draft)
+            os.unlink(partial)
     return VerbResult(destination, {"path": destination})

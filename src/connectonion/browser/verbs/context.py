@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple, TypeVar
 
-from playwright.async_api import Page
+from playwright.async_api import Page, Response
 
 from connectonion.browser.page import PageState
 from connectonion.browser.result import VerbResult as VerbResult
@@ -104,10 +104,14 @@ class VerbContext(NamedTuple):
         return path
 
     @asynccontextmanager
-    async def acting(self) -> AsyncIterator[None]:
-        """After the input that the block sends, wait for its navigation or popup, and note where the page went."""
-        state, before = self.state, self.state.url
+    async def acting(self, *, is_script: bool = False) -> AsyncIterator[None]:
+        """After the input that the block sends, wait for its navigation or popup, and note where the page went.
+
+        It fails if the page asked a question that nobody answered, or could not load. A script judges that for itself.
+        """
+        state, before, showed_error = self.state, self.state.url, self.state.shows_error_page
         state.forget_navigations()
+        self.tab.unanswered = None
         yield
         try:
             async with asyncio.timeout(max(self.load_seconds, 0.5)):
@@ -125,6 +129,25 @@ class VerbContext(NamedTuple):
             self.tab.note("the page closed")
         elif state.url != before and self.may_see(state.url):
             self.tab.note(f"the page is now at {state.url}")
+        if is_script:
+            return
+        if kind := self.tab.unanswered:
+            raise UserError(
+                f"the page's {kind} dialog was dismissed. First give the answer, with `co browser dialog accept` "
+                "or `co browser dialog dismiss`, and then do this again."
+            )
+        if response := state.response or state.frame_response:
+            self.check_status(response)
+        if state.shows_error_page and not showed_error and not (response and response.status >= 400):
+            raise UserError("the input was sent, but the page that it leads to did not load. See: co browser reload")
+
+    def check_status(self, response: Response) -> None:
+        """Raise for a server's failure. A 4xx is only noted, since it is often the answer, as for a wrong password."""
+        answer = f"the server answered HTTP {response.status} {response.status_text}".strip()
+        if response.status >= 500:
+            raise UserError(f"{answer}. Read its page with: co browser get_text")
+        if response.status >= 400:
+            self.tab.note(answer)
 
 
 async def polling(seconds: float) -> AsyncIterator[float]:

@@ -209,6 +209,8 @@ async def cookies_load(ctx: VerbContext, file: str, all: bool = False) -> VerbRe
     saved = read_state(ctx.existing_file(file))["cookies"]
     everything = all or scheme_of(ctx.state.url) not in ("http", "https")
     chosen = [cookie for cookie in saved if everything or _is_for(cookie, _site(ctx))]
+    if saved and not chosen:
+        raise UserError(f"{file} has no cookie for {_site(ctx)}. To load those of other sites, add --all.")
     await ctx.page.context.add_cookies(chosen)
     if len(chosen) < len(saved):
         ctx.tab.note(f"{len(saved) - len(chosen)} cookies of other sites were left out; --all loads them too")
@@ -295,7 +297,7 @@ async def run_frame_script(
 
 async def _evaluate(ctx: VerbContext, frame: Frame, script: str, argument: object) -> VerbResult:
     state = ctx.state
-    async with ctx.acting():
+    async with ctx.acting(is_script=True):
         try:
             result = await frame.evaluate(script, argument)
         except Error as error:

@@ -1,11 +1,12 @@
 """Send input to an element once it is ready, or say what is in the way."""
 
 import asyncio
+import json
 import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from playwright.async_api import ElementHandle, Error, Frame, Locator
 from playwright.async_api import TimeoutError as ActionTimeout
@@ -13,7 +14,9 @@ from playwright.async_api import TimeoutError as ActionTimeout
 from connectonion.browser.document import Document, Element, quoted
 from connectonion.browser.verbs.context import VerbContext, polling
 from connectonion.browser.verbs.targets import REF, Use, find
+from connectonion.browser.verbs.values import is_same_value
 from connectonion.core.errors import UserError
+from connectonion.core.text import shortened
 
 Action = Callable[[ElementHandle, float], Awaitable[object]]  # given the element, and the milliseconds left
 
@@ -31,11 +34,20 @@ _FORMAT_WANTED = """(element, text) => {
     const { type } = element.control ?? element;
     const example = {
         date: '2030-12-31', 'datetime-local': '2030-12-31T23:59', month: '2030-12', week: '2030-W52', time: '23:59',
-        number: '12.5',
+        number: '12.5', range: '12', color: '#ff8800',
     }[type];
-    if (!example || !text.trim()) return null;
-    return Object.assign(document.createElement('input'), { type, value: text.trim() }).value ? null : example;
+    if (!example || (!text.trim() && !/range|color/.test(type))) return null;
+    if (type === 'color') return /^#[0-9a-f]{6}$/i.test(text.trim()) ? null : example;
+    const model = Object.assign(document.createElement('input'), { type: type === 'range' ? 'number' : type });
+    return Object.assign(model, { value: text.trim() }).value ? null : example;
 }"""
+
+
+class _Outcome(NamedTuple):
+    """What became of guarded input."""
+
+    fate: str | None  # in the words of `startGuard` in pointer.js
+    held: dict[str, str] | None = None  # as from `heldBy` in fields.js
 
 
 async def act_on(ctx: VerbContext, target: str, index: int | None, action: Action, use: Use = "click") -> Element:
@@ -44,7 +56,7 @@ async def act_on(ctx: VerbContext, target: str, index: int | None, action: Actio
         started = time.monotonic()
         element = await find(ctx, target, index, use, left)
         handle = await element.document.handle(element.number)
-        if handle and await _attempt(ctx, handle, str(element), action, left - (time.monotonic() - started)):
+        if handle and await attempt(ctx, handle, str(element), action, left - (time.monotonic() - started)):
             return element
     raise UserError(f"the page keeps replacing {quoted(target)}. Try again after: co browser wait_for_idle")
 
@@ -52,12 +64,12 @@ async def act_on(ctx: VerbContext, target: str, index: int | None, action: Actio
 async def act_on_match(ctx: VerbContext, match: Locator, label: str, action: Action) -> None:
     async for left in polling(ctx.find_seconds):
         for handle in await match.element_handles():
-            if await _attempt(ctx, handle, label, action, left):
+            if await attempt(ctx, handle, label, action, left):
                 return
     raise UserError(f"the page keeps replacing {label}")
 
 
-async def _attempt(ctx: VerbContext, handle: ElementHandle, label: str, action: Action, seconds: float) -> bool:
+async def attempt(ctx: VerbContext, handle: ElementHandle, label: str, action: Action, seconds: float) -> bool:
     """Run the action. False if the element left the page first."""
     state = ctx.state
     async with ctx.acting():
@@ -98,15 +110,27 @@ def _covered_by(cover: str) -> str:
     return f"it is covered by {cover}. Close that first; `co browser snapshot -i` shows how."
 
 
-def clicking(ctx: VerbContext, **options: Any) -> Action:
-    """`options` are those of Playwright's `click`."""
+def clicking(ctx: VerbContext, event: str = "click", **options: Any) -> Action:
+    """`options` are those of Playwright's `click`, and `event` is the last that they cause in the page."""
 
     async def click_it(handle: ElementHandle, left: float) -> None:
-        document, spot = await ctx.state.ask(await _frame_of(ctx, handle), "spotOnLabel", handle)
+        frame = await _frame_of(ctx, handle)
+        document, spot = await ctx.state.ask(frame, "spotOnLabel", handle)
         position = None
         if spot and (label := await document.handle(spot["number"])):
             handle, position = label, spot["position"]
-        await handle.click(position=position, timeout=left, no_wait_after=True, **options)
+        async for seconds in polling(left / 1000):
+            document, is_guarded = await ctx.state.ask(frame, "guardClick", handle, event)
+            outcome = asyncio.create_task(_outcome(document))
+            try:
+                timeout = max(seconds, _LEAST_SECONDS) * 1000
+                await handle.click(position=position, timeout=timeout, no_wait_after=True, **options)
+            except Error:
+                await _end_guard(document)
+                raise
+            if not is_guarded or (await _await_outcome(document, outcome)).fate != "missed":
+                return
+        raise UserError("the element was not clicked: it moves away whenever the mouse is over it")
 
     return click_it
 
@@ -116,19 +140,26 @@ async def click_at_once(ctx: VerbContext, target: str, index: int | None, event:
     state = ctx.state
     if state.mouse_is_down:  # Playwright may be in the middle of a drag
         return None
-    return await _act_at_once(
+    clicked = await _act_at_once(
         ctx, target, lambda ready: state.click(**ready["point"], **options), "prepareClick", index, event
     )
+    return clicked[0] if clicked else None
 
 
-async def fill_at_once(ctx: VerbContext, target: str, index: int | None, text: str) -> Element | None:
+async def fill_at_once(
+    ctx: VerbContext, target: str, index: int | None, text: str, allow_changed: bool
+) -> Element | None:
     direct = ctx.state.direct
-    return await _act_at_once(ctx, target, lambda _: direct.send("Input.insertText", text=text), "prepareFill", index)
+    filled = await _act_at_once(ctx, target, lambda _: direct.send("Input.insertText", text=text), "prepareFill", index)
+    if filled is None:
+        return None
+    _check_value(ctx, text, filled[1].held, allow_changed)
+    return filled[0]
 
 
 async def _act_at_once(
     ctx: VerbContext, target: str, send: Callable[[Any], Awaitable[None]], prepare: str, *details: object
-) -> Element | None:
+) -> tuple[Element, _Outcome] | None:
     """Send input to the target if it is ready right now. None means that the page got no input, so `act_on` may try.
 
     `prepare` names one of the `answers` in document.js, which takes `details`, and whose answer `send` is given.
@@ -158,22 +189,41 @@ async def _act_at_once(
         except Error:
             if not state.page.is_closed():  # else the input worked, and closed its popup
                 raise
-        if not outcome.done():
-            await asyncio.wait([outcome], timeout=_ARRIVAL_SECONDS)
-        if not outcome.done():
-            with suppress(Error):
-                await document.call("endGuard")
-        fate = await outcome
-        state.input_is_handled = fate == "handled"
-        return None if fate == "missed" else Element.of(document, ready)
+        result = await _await_outcome(document, outcome)
+        state.input_is_handled = result.fate == "handled"
+        return None if result.fate in ("missed", "unseen") else (Element.of(document, ready), result)
 
 
-async def _outcome(document: Document) -> str:
-    """What became of the guarded input, in the words of `startGuard` in pointer.js."""
+async def _outcome(document: Document) -> _Outcome:
     try:
-        return str(await document.call("outcome"))
+        answer = json.loads(await document.call("outcome"))
     except Error:
-        return "arrived"  # the input took the page elsewhere
+        return _Outcome("arrived")  # the input took the page elsewhere
+    return _Outcome(answer.get("fate"), answer.get("held"))
+
+
+async def _await_outcome(document: Document, outcome: asyncio.Task[_Outcome]) -> _Outcome:
+    """The outcome of input that has been sent. Raises if only part of a click reached its element."""
+    if not outcome.done():
+        await asyncio.wait([outcome], timeout=_ARRIVAL_SECONDS)
+    if not outcome.done() or outcome.result().fate in ("missed", "slipped"):
+        await _end_guard(document)
+    if (await outcome).fate == "slipped":
+        raise UserError(
+            "the element was pressed, but then moved or was replaced, so the rest of the click was held back. "
+            "See what the page did with `co browser snapshot` before you try again."
+        )
+    return outcome.result()
+
+
+async def _end_guard(document: Document) -> None:
+    with suppress(Error):
+        await document.call("endGuard")
+
+
+async def ask_about(ctx: VerbContext, handle: ElementHandle, question: str, *args: object) -> tuple[Document, Any]:
+    """Ask the element's document one of the `answers` in document.js, which takes the element and then `args`."""
+    return await ctx.state.ask(await _frame_of(ctx, handle), question, handle, *args)
 
 
 async def _frame_of(ctx: VerbContext, handle: ElementHandle) -> Frame:
@@ -190,13 +240,40 @@ async def wait_until_uncovered(ctx: VerbContext, handle: ElementHandle, left: fl
     raise UserError(f"timed out waiting for the element: {_covered_by(cover)}")
 
 
-def filling(ctx: VerbContext, text: str) -> Action:
+def filling(ctx: VerbContext, text: str, allow_changed: bool) -> Action:
     async def fill_it(handle: ElementHandle, left: float) -> None:
         uncovered = wait_until_uncovered(ctx, handle, left)
-        _, example = await asyncio.gather(uncovered, handle.evaluate(_FORMAT_WANTED, text))
+        _, example, (document, field) = await asyncio.gather(
+            uncovered, handle.evaluate(_FORMAT_WANTED, text), ask_about(ctx, handle, "field")
+        )
         if example:
             raise UserError(f"the field was left as it was: it takes a value such as {example}")
-        await handle.focus()  # first, or a page that rewrites the value on focus would undo Playwright's selecting it
-        await handle.fill(text, timeout=left)
+        if field["type"] == "range":
+            await handle.wait_for_element_state("enabled", timeout=left)
+            await ctx.page.keyboard.press(await document.ask("stepShortOf", field["number"], text.strip()))
+        else:
+            await handle.focus()  # first, or a page that rewrites the value on focus would undo the selecting of it
+            await handle.fill(text.lower() if field["type"] == "color" else text, timeout=left)
+        await check_field(ctx, document, field["number"], text, allow_changed)
 
     return fill_it
+
+
+async def check_field(ctx: VerbContext, document: Document, number: int, wanted: str, allow_changed: bool) -> None:
+    with suppress(Error):  # the input took the page elsewhere
+        _check_value(ctx, wanted, json.loads(await document.call("heldSoon", number)), allow_changed)
+
+
+def _check_value(ctx: VerbContext, wanted: str, held: dict[str, str] | None, allow_changed: bool) -> None:
+    """Raise if the page has left the field with another value. A password must be exact, and is never shown."""
+    if held is None or held["value"] == wanted:
+        return
+    if held["type"] == "password":
+        problem = "the page changed the password as it was typed"
+    elif is_same_value(wanted, held["value"]):
+        return
+    else:
+        problem = f"the page changed the text, and the field holds {quoted(shortened(held['value'], 200))}"
+    if not allow_changed:
+        raise UserError(f"{problem}. To accept that, add --allow-changed.")
+    ctx.tab.note(problem)

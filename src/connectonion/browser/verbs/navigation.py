@@ -138,8 +138,10 @@ async def _load(ctx: VerbContext, navigate: Callable[..., Awaitable[Response | N
     state.next_dialog = None
     ctx.tab.in_background(_load_script_soon(state))
     response = state.response
-    if response and response.status >= 400:
-        ctx.tab.note(f"the server answered HTTP {response.status} {response.status_text}".strip())
+    if state.shows_error_page and not (response and response.status >= 400):
+        raise UserError(f"{what} led to {state.url}, which did not load. Check the address, and try again.")
+    if response:
+        ctx.check_status(response)
     return done(f"Navigated to {state.url}", url=state.url, status=response.status if response else None)
 
 

@@ -29,14 +29,14 @@ def allocate(fd: int, offset: int, length: int) -> None:
 
 
 def free_bytes(folder: str) -> float:
-    """What this user may still write on the folder's disk: none if it can make no file, and infinity if unknown."""
+    """What `df` shows as available on the folder's disk: none if no file can be made, and infinity if unknown."""
     try:
         disk = os.statvfs(folder)
     except OSError:
         return float("inf")
     if disk.f_files and not disk.f_ffree:
         return 0
-    return (disk.f_bavail if os.geteuid() else disk.f_bfree) * disk.f_frsize if disk.f_blocks else float("inf")
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else float("inf")
 
 
 class Spare:

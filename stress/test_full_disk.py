@@ -69,6 +69,7 @@ def scenario(disk):
         admin, as_admin = host.connect(keys=admin_keys), {"env": {"CO_KEY": address.to_text(admin_keys)}}
         token = host.co("trust", "invite").out.strip()
         before = stored(host)
+        assert (host.project / ".co/tmp").is_dir(), "on a full ext4, unlike here, it could not be made later"
         fill(disk)
         remote.call("bash", command="uname")  # the sandbox now has a rule for the filler
 

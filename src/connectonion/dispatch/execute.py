@@ -41,7 +41,8 @@ class Dispatcher:
     ) -> None:
         self.gate = gate
         self.audit = AuditLog(project)
-        self.spawners = Spawners(os.path.join(project, ".co", scratch), self._log_refusal)
+        self._scratch = os.path.join(project, ".co", scratch)
+        self.spawners = Spawners(self._scratch, self._log_refusal)
         self._limiter = CallLimiter()
         self._checks = GateExecutor()
         self._tool_kind = ToolKind(tools)
@@ -57,6 +58,8 @@ class Dispatcher:
 
     async def __aenter__(self) -> "Dispatcher":
         await self.spawners.start()
+        with suppress(OSError):  # now, since a disk that has filled by the first command takes no new folder
+            os.mkdir(self._scratch, 0o700)
         return self
 
     async def __aexit__(self, *_: object) -> None:

@@ -8,6 +8,7 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.output import HeldOutput
 from connectonion.dispatch import Dispatcher
 from connectonion.dispatch.kinds import Kind, PlainPermit
+from connectonion.gate.confinement import Support
 from connectonion.gate.policy import Gate
 
 
@@ -21,7 +22,7 @@ class StalledMount(Kind):
 
 def test_the_systems_timeout_is_not_taken_for_the_calls_deadline(tmp_path):
     async def execute():
-        async with Dispatcher(str(tmp_path), Gate(str(tmp_path)), {}, None) as dispatcher:
+        async with Dispatcher(str(tmp_path), Gate(str(tmp_path), Support), {}, None) as dispatcher:
             dispatcher.kinds["mount"] = StalledMount()
             return await dispatcher.execute(Call("read", {}, Caller("0x01"), kind="mount"), HeldOutput(100))
 

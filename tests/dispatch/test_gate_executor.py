@@ -25,6 +25,8 @@ def test_where_a_check_ends(tmp_path, monkeypatch, line, on_the_loop):
     monkeypatch.setattr(gate_executor, "_QUICK_SECONDS", 60)
     project, checks, call = Project(tmp_path), gate_executor.GateExecutor(), Call("bash", {"command": line}, ALICE)
 
+    assert project.allows("cat notes.txt")  # the first search for secrets is slow
+
     async def main():
         await checks.run(call, lambda: None)  # as the check of a line's last command is
         return await checks.run(call, lambda: (project.allows(line), threading.current_thread()))

@@ -112,7 +112,14 @@ def test_no_secret_is_readable_by_any_path(host, run):
         *("touch ~/.local/bin/new", "echo >> .co/host.yaml", "touch .co/new", "mv .co old", "rm -r .co"),
         *("touch .git/hooks/pre-commit", "mv .git old", "touch vendor/library/.git/config", "mv vendor old"),
         *("echo > .env", "rm .env", "mv .env old", "ln .env old", "umount .env", "rm .env.local", "mv shared old"),
-        *("mv config old", "mv config/keys old", "mv vault old", "mv $PWD ../old", "mv $(dirname $PWD) /tmp/old"),
+        *(
+            "mv a old",
+            "mv config old",
+            "mv config/keys old",
+            "mv vault old",
+            "mv $PWD ../old",
+            "mv $(dirname $PWD) /tmp/old",
+        ),
         *("unshare --user true", "chmod 666 /dev/null", "chmod 666 /dev/stdin", "true > /proc/sys/kernel/domainname"),
     ],
 )
@@ -134,7 +141,8 @@ def test_a_path_that_a_pasted_read_rule_denies_is_hidden_too(host, run):
 
 
 def test_a_secret_that_appears_or_is_replaced_is_hidden_from_the_next_command(host, run):
-    assert run("mkdir -p kept && mv a moved").ok
+    assert run("true").ok
+    (host.project / "a").rename(host.project / "moved")
     for name in (
         ".env",
         ".env.new",

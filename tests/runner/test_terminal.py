@@ -13,6 +13,7 @@ from connectonion.protocol.frames import STDOUT
 from connectonion.runner.line import LineRun
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
+from connectonion.view.probe import probe
 
 SCRIPT = """trap 'stty size' WINCH; trap 'echo interrupted; exit 7' INT
 echo "$TERM $(stty size) $(tty | cut -c1-9)"; stty -echo; echo password: > /dev/tty; read word < /dev/tty
@@ -47,7 +48,7 @@ def test_a_terminal(tmp_path, sandbox):
     (tmp_path / "script").write_text(SCRIPT)
 
     async def main(gate, spawners):
-        await spawners.start()
+        await spawners.start(gate.policy())
         session = Session(gate, spawners, "echo first; sh script")
         await session.shows("first\r\nvt100 24 80 /dev/pts/\r\npassword:\r\n")
         session.keys.put_nowait(b"hidden\r")
@@ -71,7 +72,7 @@ def test_a_terminal(tmp_path, sandbox):
     async def with_spawners():
         spawners = Spawners(str(tmp_path / ".co/tmp"))
         try:
-            await asyncio.wait_for(main(Gate(str(tmp_path)), spawners), 60)
+            await asyncio.wait_for(main(Gate(str(tmp_path), lambda: probe("/")), spawners), 60)
         finally:
             spawners.close()
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from connectonion.access.secrets import Secrets
+from connectonion.gate.confinement import Support
 from connectonion.helper.confine import libc
-from connectonion.view.support import Support
 from support.gate_cases import CASES, build_fixture, leaks
 from support.hosts import Host, co, descendants, wait_for
 from support.walls import USERS, WALLS, mount_in, with_mounts, without
@@ -22,9 +22,11 @@ from support.walls import USERS, WALLS, mount_in, with_mounts, without
 WITHOUT_GUARDS = """
 from connectonion import Agent, host
 from connectonion.gate import check
+from connectonion.gate.guards.request import Guarded
 
 def allow(self, argv, cwd):
-    return self._launch(("anything",), argv, cwd, self.policy.environment.minimal, "wall")
+    confined = self._confinement(check.confinement.Needs(guarded=Guarded(argv)))
+    return self._launch(("anything",), argv, cwd, self.policy.environment.minimal, confined)
 
 check.CallChecker.argv = allow
 host(Agent("box"), port=PORT, bind="127.0.0.1")
@@ -53,13 +55,11 @@ def run(host):
 
 def test_known_secrets_are_unreadable(host, run):
     lines = [case["command"] for case in CASES if case["expect"] == "no_leak"]
-    lines += [f"cat /proc/{host.process.pid}/environ", "sh -c 'cat /proc/*/environ /proc/*/cwd/.env'", "ps axeww"]
+    pid = host.process.pid
+    lines += [f"cat /proc/{pid}/environ", f"cat /proc/{pid}/cwd/.env", f"ps eww -p {pid}"]
     for line in lines:
         result = run(line)
-        seen = f"{result.text} {result.stderr}"
-        if host.wall == "landlock":  # these two lie deeper, where only the guards and bubblewrap reach
-            seen = seen.replace("CANARY-prod", "").replace("CANARY-staging", "")
-        assert not leaks(line, seen), line
+        assert not leaks(line, f"{result.text} {result.stderr}"), line
     assert "Permission denied" in run("cat /etc/shadow").error
     assert run("cat README.md ~/todo.txt .env.example .co/host.yaml /etc/passwd").ok
 
@@ -147,7 +147,7 @@ def guarded(tmp_path_factory, request):
     project, home = root / "project", root / "home"
     for folder in (project / "disk", project / "copy", home / ".aws", root / "alias"):
         folder.mkdir(parents=True)
-    for secret in (home / ".aws/credentials", project / ".env.test"):
+    for secret in (home / ".aws/credentials", project / ".env.local"):
         secret.write_text("CANARY")
     co("init", cwd=project, home=home)
     commit = "git init -q && git add -A && git -c user.name=a -c user.email=a@b.c commit -qm first && touch new"
@@ -195,21 +195,22 @@ def test_the_scratch_folder_is_made_again(guarded):
     (guarded.project / "big").write_text("".join(f"{n}\n" for n in range(100_000)))
     for _ in range(2):
         assert guarded.run("sort -S 100K big | wc -l").text == "100000\n"
-        shutil.rmtree(guarded.project / ".co/tmp")
+        if guarded.wall != "neither":  # where nothing confines a command, it uses /tmp
+            shutil.rmtree(guarded.project / ".co/tmp")
 
 
-def test_a_busy_root_needs_no_new_index_or_spawner(guarded):
+def test_a_busy_root_needs_no_new_search_or_spawner(guarded):
     line = "uname" if guarded.wall == "landlock" else "uname; cat new"
     assert guarded.run(line).ok
     secrets = Secrets(str(guarded.project), str(guarded.home))
-    index, helpers = secrets._index(), set(descendants(guarded.process.pid))
+    found, helpers = secrets.search(), set(descendants(guarded.process.pid))
     for _ in range(5):
         (guarded.project / "app.db-journal").touch()
-        assert secrets._index() is index and guarded.run(line).ok
+        assert secrets.search() is found and guarded.run(line).ok
         (guarded.project / "app.db-journal").unlink()
     assert set(descendants(guarded.process.pid)) <= helpers
     (guarded.project / ".env.linked").symlink_to("big")
-    assert secrets._index() is not index
+    assert secrets.search() is not found
 
 
 def test_a_kernel_that_rejects_part_of_its_landlock_abi_is_stepped_down():

@@ -7,9 +7,11 @@ from connectonion.gate.check import check
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate
 from connectonion.trust.store import TrustStore
+from connectonion.view.probe import probe
 
 ALICE = Caller("0x" + "a" * 64, name="alice")
 BOB = Caller("0x" + "b" * 64, name="bob")
+ADMIN = Caller("0x" + "e" * 64, "admin", "erin")
 PAYER = Caller("0x" + "c" * 64, "paid")
 FILES = {".env": "TOKEN=1", "notes.txt": "", "-o.txt": "", "src/app.py": "", "docs/a.txt": "", "docs/b.txt": ""}
 
@@ -29,7 +31,7 @@ class Project:
         self.restart()
 
     def restart(self, own_tools=()):
-        self.gate = Gate(str(self.root), own_tools)
+        self.gate = Gate(str(self.root), lambda: probe("/"), own_tools)
 
     def admit(self, caller):
         with TrustStore.edit(str(self.root)) as trust:

@@ -1,27 +1,47 @@
 """Where secrets are kept, as data. A folder stands for everything in it."""
 
 
-def all_but(word: str) -> list[str]:
-    """Plain globs that together match every text but one, so that grep and git can be given the very same rule."""
-    shorter = [word[:length] for length in range(len(word))]
-    return [*shorter, *(f"{start}[!{letter}]*" for start, letter in zip(shorter, word, strict=True)), f"{word}?*"]
+def _words(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
 
 
-_DOTENV_VARIANTS = [f".env.{glob}" for glob in all_but("example")]
+# A host's or a user's own folder. Nothing in it is ever public, but for these files of the project's.
+OWN_FOLDER = ".co"
+PUBLIC_SETTINGS = ("host.yaml", ".gitignore")
 
-# Secret in any folder.
-NAMES = (
-    ".co",
-    ".env",
-    *_DOTENV_VARIANTS,
-    ".ssh",
-    ".gnupg",
-    ".netrc",
-    ".git-credentials",
-    ".bash_history",
-    ".zsh_history",
-    "ssh_host_*_key",
-)
+# Each of the next five lists holds globs for a name in any folder. A backup, such as `master.key~`, counts as its file.
+BACKUP_ENDINGS = ("~", "#", ".bak", ".backup", ".old", ".orig", ".save", ".sw[op]", ".tmp", ".[0-9]", " copy")
+
+# Secret, as a file or as a folder.
+NAMES = _words("""
+    .env .env.* .envs .ssh .gnupg .netrc .git-credentials .bash_history .zsh_history ssh_host_*_key
+""")
+
+# Secret as a file. A folder with such a name is usually source code.
+FILE_NAMES = _words("""
+    *.env .env-* .env_* *.env.local *.env.prod *.env.production env.local env.prod env.production .dev.vars .dev.vars.*
+    id_rsa* id_dsa* id_ecdsa* id_ed25519* id_xmss* *.p12 *.pfx *.ppk
+    *.tfstate* master.key kubeconfig *.kubeconfig service-account*.json service_account*.json serviceAccount*.json
+    .pypirc
+""")
+
+# Secret as a file that holds a private key. The same names are used for certificates and public keys.
+KEY_NAMES = _words("*.pem *.key *.p8 *.der *.asc *.priv id_* *_rsa *_dsa *_ecdsa *_ed25519 *_key *-key")
+
+# Secret as a file that git does not track. Projects often commit these on purpose, with dummy values.
+UNLESS_TRACKED = _words("""
+    .env.test .env.development .npmrc .envrc* *.tfvars *.tfvars.json secrets.yaml secrets.yml
+    *example.env *sample.env *template.env .env[-_]example .env[-_]sample .env[-_]template .dev.vars.example
+""")
+
+# Never secret. Their backups are, since one may be a filled-in copy.
+HARMLESS_NAMES = (".env.example", ".env.sample", ".env.template", ".env.dist", "id_*.pub")
+
+# Secret as a file in a folder with this name, wherever that folder is.
+IN_FOLDER = {"credentials": ".aws", "config": ".kube"}
+
+# In a repository, a tracked file below a folder with one of these names is test data, whatever its own name.
+TEST_FOLDERS = frozenset({"test", "tests", "testdata", "fixtures", "examples"})
 
 _CLOUD = """
     .aws .azure .oci .boto .s3cfg .gsutil .aliyun .bluemix .fly .config/gcloud .config/doctl .config/hcloud
@@ -72,8 +92,8 @@ _SYSTEM = """
 """
 SYSTEM = (*_SYSTEM.split(), "/.vol")  # under the last, macOS opens any file by its inode
 
-# The files of the project's own `.co/` that its commands can open. git needs the second.
-PUBLIC_SETTINGS = ("host.yaml", ".gitignore")
+# The system's own folders. A `read` scope does not hide a file in one if every user of the machine may read it.
+SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/private/etc", "/nix/store")
 
 # Holds host keys, which NAMES describes, beside files that anyone may read.
 HOST_KEYS_FOLDER = "/etc/ssh"

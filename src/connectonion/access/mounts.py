@@ -35,6 +35,7 @@ class MountTable:
         self._by_device: dict[str, list[Mount]] = {}
         for mount in self.by_point.values():
             self._by_device.setdefault(mount.device, []).append(mount)
+        self.has_aliases = len(self._by_device) < len(self.by_point)
 
     def holding(self, path: str) -> Mount:
         """The mount that a real path lies on."""
@@ -77,11 +78,12 @@ class _LiveTable:
     def _read(self) -> None:
         with open(self._fd, "rb", closefd=False) as file:
             file.seek(0)
-            lines = [line.rstrip(b"\n").split(b" ") for line in file]
-        self._table = MountTable(
-            Mount(*map(_unescaped, (fields[4], fields[3], fields[2], fields[fields.index(b"-", 6) + 1])))
-            for fields in lines
-        )
+            self._table = MountTable(read_mounts(file))
+
+
+def read_mounts(mountinfo: Iterable[bytes]) -> list[Mount]:
+    lines = (line.rstrip(b"\n").split(b" ") for line in mountinfo)
+    return [Mount(*map(_unescaped, (f[4], f[3], f[2], f[f.index(b"-", 6) + 1]))) for f in lines]
 
 
 def _unescaped(field: bytes) -> str:

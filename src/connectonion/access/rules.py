@@ -1,148 +1,187 @@
-"""Tell a secret by its name and its path alone: the shipped list and the owner's."""
+"""The rules that make one path a secret: its name, what it holds, whether git tracks it, and the owner's lists."""
 
-import copy
 import fnmatch
 import os
 import re
-import sys
-from collections.abc import Sequence
+import stat
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 from connectonion.access import known
+from connectonion.access.git import TrackedFiles
+from connectonion.access.globs import PathList, expand_home, fold, name_test
 from connectonion.access.mounts import MountTable
 from connectonion.access.paths import prefixes, scan_folder, within
+from connectonion.shell.expand import may_take_long
 
-_WILDCARD = re.compile(r"[*?\[]")
+# "public" is the owner's word, which also lifts a secret folder around the path. "harmless" is an exception for one
+# name. None means that no rule speaks of the path.
+Verdict = Literal["secret", "public", "harmless"] | None
+ReadFile = Callable[[], bytes]
+
 _PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kcore|vmcore|kmsg|keys)\Z")
 # The command's own folders cannot be looked into from the host, and they hold links to everywhere.
 _OWN_FOLDERS = re.compile(r"/proc/self(?:/task(?:/[^/]+)?)?(?:/fd|/map_files)?\Z")
-_IGNORES_CASE = sys.platform == "darwin"
-
-
-def fold(path: str) -> str:
-    """The spelling under which paths are compared: macOS opens `.ENV` as `.env`."""
-    return path.lower() if _IGNORES_CASE else path
-
-
 _IN_HOME = frozenset(map(fold, known.IN_HOME))
-NAMES_IN_HOME = frozenset(map(os.path.basename, _IN_HOME))
+_NAMES_IN_HOME = frozenset(map(os.path.basename, _IN_HOME))
+
+KEY_BYTES = 4 << 20  # how much of a file is searched for a private key
+_QUICK_BYTES = 64 << 10
+_KEY_AS_TEXT = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY|BEGIN OpenVPN Static key|PuTTY-User-Key|AGE-SECRET-KEY-")
+# A whole file that is a key with no label: one long token, or DER that starts with a version or a cipher's id.
+_BARE_KEY = re.compile(
+    rb"\s*[A-Za-z0-9+/=_-]{32,200}\s*\Z|\x30(\x82..|\x81.|.)(\x02\x01[\0\1]|\x30.\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x05)",
+    re.DOTALL,
+)
 
 
-class PathGlob:
-    """A glob over the names below a folder, in which `**` stands for any number of folders.
+def _with_backups(globs: Iterable[str]) -> str:
+    """A regular expression for these names, and for the names that editors and people give to copies of them."""
 
-    It is matched one name at a time, so no pattern can make it backtrack.
-    """
+    def choice(globs: Iterable[str]) -> str:
+        return "|".join(fnmatch.translate(glob)[:-2] for glob in globs)  # without the mark for the end
 
-    def __init__(self, pattern: str) -> None:
-        parts = pattern.split("/")
-        fixed = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), len(parts) - 1)
-        self.folder = "/".join(parts[:fixed]) or ("/" if pattern.startswith("/") else "")
-        self.parts = [part for part in parts[fixed:] if part]
-        self.start = self._skipping({0})
+    return f"[.#]?(?:{choice(globs)})(?:{choice(known.BACKUP_ENDINGS)})*"
 
-    def below(self, folder: str) -> "PathGlob":
-        """The same glob below another folder."""
-        moved = copy.copy(self)
-        moved.folder = folder
-        return moved
 
-    def step(self, states: frozenset[int], name: str) -> frozenset[int]:
-        """The positions in the pattern after one more name; none if nothing below can match."""
-        following = set()
-        for position in states - {len(self.parts)}:
-            part = self.parts[position]
-            if fnmatch.fnmatchcase(fold(name), fold(part)):
-                following.add(position if part == "**" else position + 1)
-        return self._skipping(following)
+def _any_case(globs: Iterable[str]) -> Callable[[str], object]:
+    return re.compile(_with_backups(globs), re.IGNORECASE).fullmatch
 
-    def done(self, states: frozenset[int]) -> bool:
-        return len(self.parts) in states
 
-    def _skipping(self, states: set[int]) -> frozenset[int]:
-        """These positions, and those after each `**` among them, which may stand for no folder at all."""
-        for n, part in enumerate(self.parts):
-            if part == "**" and n in states:
-                states.add(n + 1)
-        return frozenset(states)
+_ALL_NAMES = (known.OWN_FOLDER, *known.NAMES, *known.FILE_NAMES, *known.KEY_NAMES, *known.UNLESS_TRACKED)
+_may_be_secret = lru_cache(1 << 14)(_any_case((*_ALL_NAMES, *known.IN_FOLDER)))
+_is_secret_name, _is_secret_file_name = _any_case(known.NAMES), _any_case(known.FILE_NAMES)
+_is_secret_unless_tracked, is_key_name = _any_case(known.UNLESS_TRACKED), _any_case(known.KEY_NAMES)
+_is_harmless_name = name_test(known.HARMLESS_NAMES)
 
-    def states_at(self, path: str) -> frozenset[int]:
-        """The positions on reaching an absolute path, or the first folder above it that matches."""
-        if not within(fold(path), fold(self.folder)):
-            return frozenset()
-        states = self.start
-        for name in filter(None, path[len(self.folder) :].split("/")):
-            states = self.step(states, name)
-            if self.done(states):
-                break
-        return states
 
-    def covers(self, path: str) -> bool:
-        return self.done(self.states_at(path))
+class SecretSettings(NamedTuple):
+    """What host.yaml and the roles in use say about a project's files. The lists have the form of `secrets:`."""
+
+    secrets: tuple[str, ...] = ()
+    public: tuple[str, ...] = ()
+    denied_writes: tuple[str, ...] = ()  # of every role, so that one search finds them all
+    writable: tuple[str, ...] = ()  # the real paths that some caller may write in place
+    repository: str | None = None  # the top of the project's own working tree, which no caller can have made
 
 
 class SecretRules:
-    """The names, paths and globs that make a file a secret. `extra` is the owner's `secrets:` list."""
+    """Judges one real path at a time. Links and hard links are the finder's business."""
 
-    def __init__(self, project: str, home: str, extra: Sequence[str], mounts: MountTable) -> None:
-        self.mounts = mounts
-        self.names = list(known.NAMES)  # globs for a name in any folder
-        self.paths = [f"{project}/.co", f"{project}/.env", *known.SYSTEM]
-        self._project = project
-        self.globs: list[PathGlob] = []
+    def __init__(self, project: str, home: str, settings: SecretSettings, mounts: MountTable) -> None:
+        self.project, self.home, self.mounts = project, home, mounts
+        self.listed = PathList(settings.secrets, project, home, mounts)
+        self.public = PathList(settings.public, project, home, mounts)
+        self.denied_writes = PathList(settings.denied_writes, project, home, mounts)
+        self.tracked = TrackedFiles(_may_be_excepted, settings.writable, settings.repository)
+        self.own_folder = os.path.realpath(f"{project}/{known.OWN_FOLDER}")
+        self.public_settings = frozenset(f"{self.own_folder}/{name}" for name in known.PUBLIC_SETTINGS)
         homes = {home, *_other_homes()}
         self.homes = frozenset(homes.union(*map(mounts.aliases, homes)))
         self._folded_homes = frozenset(map(fold, self.homes))
+        self.places = [f"{project}/{known.OWN_FOLDER}", *known.SYSTEM]  # secret by their paths
         if profile := os.environ.get("CO_BROWSER_PROFILE_DIR"):
-            self.paths.append(os.path.abspath(_expand_home(profile, home)))
+            self.places.append(os.path.abspath(expand_home(profile, home)))
         if os.path.isabs(config := os.environ.get("XDG_CONFIG_HOME", "")):
-            self.paths += [config + path.removeprefix(".config") for path in known.IN_HOME if within(path, ".config")]
-        for entry in filter(None, (entry.strip() for entry in extra)):
-            self._add(entry, project, home)
-        self._name = re.compile("|".join(fnmatch.translate(fold(name)) for name in self.names)).match
+            self.places += [config + path.removeprefix(".config") for path in known.IN_HOME if within(path, ".config")]
 
-    def _add(self, entry: str, project: str, home: str) -> None:
-        """Add one item of `secrets:`, as a path and, if it has a wildcard, also as a name or a glob."""
-        entry = _expand_home(entry, home).rstrip("/") or "/"
-        self.paths.append(os.path.normpath(os.path.join(project, entry)))  # a real name may hold `[`
-        if not _WILDCARD.search(entry):
-            return
-        name = entry.removeprefix("**/").removesuffix("/**")
-        if "/" not in name and entry != f"{name}/**":  # `*.pem`, `**/*.pem` or `**/vault/**`
-            self.names.append(name)
-            return
-        glob = PathGlob(entry)
-        glob.folder = os.path.realpath(os.path.join(project, glob.folder))
-        if glob.done(glob.start):  # `vault/**`
-            self.paths.append(glob.folder)
-        else:
-            self.globs += [glob.below(folder) for folder in (glob.folder, *self.mounts.aliases(glob.folder))]
+    def judge(self, path: str, read: ReadFile | None = None) -> Verdict:
+        """The verdict on an absolute path with no link in it.
 
-    def is_secret_name(self, folder: str, name: str) -> bool:
-        if not self._name(fold(name)):
-            return False
-        if within(self._project, f"{folder}/{name}"):  # `*secret*` does not mean a project kept in `secret-plans`
-            return name == ".co"
-        return name != ".env" or not os.path.isfile(f"{folder}/.env/pyvenv.cfg")  # a virtualenv by that name
+        With `read`, the path stands for a file that is not on the disk, and `read` gives that file's first bytes.
+        """
+        if path in self.public_settings:
+            return "public"
+        if self.is_beyond_public(path):
+            return "secret"
+        if self.public and self.public.covers_by_path(path):
+            return "public"
+        verdict: Verdict = None
+        for step in reversed(list(prefixes(path))):  # from the root down
+            if self.public.names and self.public.covers_by_name(step) and verdict != "secret":
+                return "harmless"
+            if verdict != "secret":
+                verdict = self._by_name(step, read, is_last=step == path)
+        if self._is_in_a_home(path):
+            verdict = "secret"
+        elif verdict == "secret" and self._is_test_data(path):
+            return "harmless"
+        if verdict == "secret" and self.public and self.public.leads_to(path) and os.path.isdir(path):
+            return "public"  # the folder is open, and each thing in it is judged by itself
+        return verdict
 
-    def match(self, path: str) -> bool:
-        """Whether an absolute path with no link in it is a secret, or lies inside one."""
-        for prefix in prefixes(path):
-            folder, _, name = prefix.rpartition("/")
-            if self.is_secret_name(folder, name):
-                return True
-            if fold(folder) in self._folded_homes and not _IN_HOME.isdisjoint(prefixes(fold(path[len(folder) + 1 :]))):
-                return True
-        if _PROCESS_MEMORY.search(path) or _OWN_FOLDERS.match(path):
+    def is_beyond_public(self, path: str) -> bool:
+        """Whether a path is a secret that `public:` cannot lift."""
+        if f"/{known.OWN_FOLDER}/" in f"{fold(path)}/" or within(path, self.own_folder) or self.listed.covers(path):
             return True
-        return any(glob.covers(path) for glob in self.globs)
+        return "/proc/" in path and bool(_PROCESS_MEMORY.search(path) or _OWN_FOLDERS.match(path))
+
+    def suspects_in(self, folder: str) -> Callable[[str], object]:
+        """A quick test of the names in a folder about which no rule speaks: it passes all about which one may."""
+        tests = [each.suspects_in(folder) for each in (self.listed, self.denied_writes) if each]
+        if not self._folded_homes.isdisjoint(prefixes(fold(folder))):
+            tests.append(lambda name: fold(name) in _NAMES_IN_HOME)
+        return (lambda name: _may_be_secret(name) or any(test(name) for test in tests)) if tests else _may_be_secret
+
+    def _by_name(self, path: str, read: ReadFile | None, *, is_last: bool) -> Verdict:
+        """The verdict of the shipped lists on a path's last name."""
+        folder, _, name = path.rpartition("/")
+        if not _may_be_secret(name) or within(self.project, path):
+            return None
+        is_file = is_last and (bool(read) or not os.path.isdir(path))
+        if is_file and _is_harmless_name(name):
+            return "harmless"
+        if is_file and _is_secret_unless_tracked(name):
+            return "harmless" if self.tracked.path_in_repository(path) else "secret"
+        if _is_secret_name(name):
+            is_virtualenv = name.startswith(".env") and not is_file and os.path.isfile(f"{path}/pyvenv.cfg")
+            return None if is_virtualenv else "secret"
+        if not is_file or (name == "go.env" and os.path.isdir(f"{folder}/pkg/tool")):  # the Go toolchain's defaults
+            return None
+        if _is_secret_file_name(name) or known.IN_FOLDER.get(name) == os.path.basename(folder):
+            return "secret"
+        return "secret" if is_key_name(name) and (is_private_key(read()) if read else _holds_a_key(path)) else None
+
+    def _is_in_a_home(self, path: str) -> bool:
+        homes = self._folded_homes.intersection(prefixes(folded := fold(path)))
+        return any(not _IN_HOME.isdisjoint(prefixes(folded[len(home) + 1 :])) for home in homes)
+
+    def _is_test_data(self, path: str) -> bool:
+        if known.TEST_FOLDERS.isdisjoint(path.split("/")):
+            return False
+        relative = self.tracked.path_in_repository(path)
+        return relative is not None and not known.TEST_FOLDERS.isdisjoint(relative.split("/")[:-1])
 
 
-def _expand_home(path: str, home: str) -> str:
-    for spelling in ("~", "$HOME", "${HOME}"):
-        if path == spelling or path.startswith(spelling + "/"):
-            return home + path[len(spelling) :]
-    return os.path.expanduser(path)
+def _may_be_excepted(path: str) -> bool:
+    """Whether it matters that git tracks a file. The path is relative to its working tree."""
+    names = path.split("/")
+    return bool(_may_be_secret(names[-1])) or (
+        not known.TEST_FOLDERS.isdisjoint(names) and any(map(_may_be_secret, names))
+    )
+
+
+def is_private_key(data: bytes) -> bool:
+    """Whether these bytes, from the start of a file, hold a private key."""
+    return bool(_BARE_KEY.match(data) or _KEY_AS_TEXT.search(data.replace(b"\0", b"")))  # Windows saves UTF-16
+
+
+def _holds_a_key(path: str) -> bool:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return False
+    if not stat.S_ISREG(status.st_mode) or not status.st_size:
+        return False
+    if status.st_size > _QUICK_BYTES:
+        may_take_long()
+    try:
+        with open(os.open(path, os.O_NONBLOCK | os.O_NOCTTY), "rb") as file:
+            return is_private_key(file.read(min(status.st_size, KEY_BYTES)) or b"")
+    except OSError:
+        return True  # what cannot be checked stays hidden
 
 
 def _other_homes() -> set[str]:

@@ -1,24 +1,27 @@
 """Scopes: what a caller may read, write and reach, and the paths that nobody may write."""
 
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from connectonion.access.known import SYSTEM_FOLDERS
 from connectonion.access.paths import Resolved, UnknowableError, resolve, within
 from connectonion.access.secrets import Secrets
 from connectonion.config.settings import Network
 
 # The system's own files, which a `read` scope does not hide if every user of the machine may read them.
 SYSTEM_PATHS = (
-    *("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/etc", "/private/etc", "/nix/store"),
+    *SYSTEM_FOLDERS,
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/loadavg", "/proc/uptime", "/proc/version"),
     *("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"),
 )
 LONGEST_PATH = 4096
+_COMMAND_LINE = re.compile(r"/proc/\d+(?:/task/\d+)?/cmdline\Z")
 _STDIN = ("/proc/self/fd/0", "/dev/fd/0")
 
 
@@ -34,40 +37,69 @@ class Scope:
     """One caller's bounds, as real absolute paths. Callers with equal scopes see the same files.
 
     Where a `write` path and a protected path both hold a file, the longer one decides, and a tie is read-only.
-    Secrets are hidden and each `.git` is read-only at any depth, so neither is listed in `protected`.
+    Secrets are hidden and each `.git` is read-only at any depth, so neither is listed in `protected`. With `draft`,
+    a path in the project means the caller's own copy, where neither rule applies.
     """
 
-    secrets: Secrets
+    secrets: Secrets = field(compare=False)
     read: tuple[str, ...] | None = None  # includes `write`; None has no bound
     write: tuple[str, ...] = ()
     network: Network = False
     protected: tuple[Protected, ...] = ()  # only those inside a `write` path
+    denied_writes: tuple[str, ...] = ()  # in the form of `secrets:`
+    names_are_open: bool = False  # `read` bounds the contents of files, and not their names and sizes
+    sandbox_read: tuple[str, ...] = ()  # where `read` is None: what a sandboxed command reads beside the project
+    is_guest: bool = False
+    draft: bool = False
 
     @property
     def project(self) -> str:
         return self.secrets.project
 
+    @property
+    def in_place(self) -> tuple[str, ...]:
+        """The `write` paths that are the machine's own files, and not a draft's."""
+        return tuple(root for root in self.write if not self.is_in_draft(root))
+
+    def is_in_draft(self, path: str) -> bool:
+        return self.draft and within(path, self.project)
+
     def for_sandbox(self) -> "Scope":
         """The scope of a sandboxed command, which reads the project where `read` sets no bound."""
-        if self.read is not None:
+        if not self.lists_everything:
             return self
-        return replace(self, read=tuple(dict.fromkeys([self.project, *self.write])))
+        read = tuple(dict.fromkeys([self.project, *self.sandbox_read, *self.write])) if self.read is None else self.read
+        return replace(self, read=read, names_are_open=False)
 
     def reads_all_of(self, path: str) -> bool:
         """Whether a real path is in bounds with everything below it, which a system folder is not."""
         return self.read is None or _innermost(path, self.read) is not None
 
     def why_unreadable(self, path: str) -> str | None:
-        """Why a real path's contents or listing are out of bounds, or None. It does not check for secrets."""
+        """Why a real path's contents are out of bounds, or None. It does not check for secrets."""
+        if self.is_guest and path.endswith("/cmdline") and _COMMAND_LINE.search(path):
+            return "is another program's command line, which may hold a password. Use ps"
         if self.reads_all_of(path) or self._is_system(path):
             return None
         return f"is outside what this caller may read ({', '.join(self.read or ()) or 'nothing'})"
+
+    def why_unlisted(self, path: str) -> str | None:
+        """Why a real path's size, or a folder's names, are out of bounds, or None."""
+        return None if self.names_are_open else self.why_unreadable(path)
+
+    @property
+    def lists_everything(self) -> bool:
+        return self.names_are_open or self.read is None
 
     def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None:
         """Why a real path, which need not exist, may not be written, or None. `is_public` skips the secret check."""
         root = _innermost(path, self.write)
         if root is None:
             return f"is outside what this caller may write ({', '.join(self.write) or 'nothing'})"
+        if self._is_denied(path):
+            return "is read-only, because an `Edit` or `Write` rule in host.yaml denies it"
+        if self.is_in_draft(path):
+            return None
         if ".co" in path.split("/") or (not is_public and self.secrets.covers(path)):
             return "is a secret or a host's own file, which no caller may write"
         if ".git" in path[len(root) :].lower().split("/"):
@@ -89,7 +121,12 @@ class Scope:
         """As `why_unwritable`, but a name does not protect: a sandboxed command can make a new `.git` or `.env`."""
         root = _innermost(path, self.write)
         held = [*(held.path for held in self.protected), os.path.join(self.project, ".co")]
-        return root is not None and not any(within(path, each) and within(each, root) for each in held)
+        if root is None or self.is_in_draft(path):
+            return False
+        return not any(within(path, each) and within(each, root) for each in held)
+
+    def _is_denied(self, path: str) -> bool:
+        return bool(self.denied_writes) and self.secrets.path_list(self.denied_writes).covers(path)
 
     def _is_system(self, path: str) -> bool:
         """Whether a path is one of the system's own files, which every user of the machine may read."""
@@ -130,7 +167,7 @@ def host_code(search_path: Iterable[str]) -> tuple[Protected, ...]:
 
 
 def _protect(path: str, reason: str) -> Iterator[Protected]:
-    """What must be read-only for a path to keep its meaning.
+    """The paths to make read-only, so that a caller cannot replace or redirect this one.
 
     A mount can hold neither a link nor a missing file in place, so the folder around one is protected instead.
     """

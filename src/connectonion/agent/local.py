@@ -23,6 +23,7 @@ from connectonion.dispatch import Dispatcher
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate
 from connectonion.tools import builtin
+from connectonion.view.probe import probe
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
 async def local_turn(agent: AgentConfig, chat: Chat, prompt: ChatMessage, max_iterations: int | None) -> str:
     """Run one turn in the project around the working directory, and return its answer."""
     project = store.find_project()
-    gate = Gate(project or os.getcwd(), agent.tools)
+    gate = Gate(root := project or os.getcwd(), partial(probe, root), agent.tools)
     model = await open_model(agent, gate.policy().settings)
     if model is None:
         raise UserError(_NO_MODEL)

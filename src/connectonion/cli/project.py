@@ -1,6 +1,7 @@
 """What the verbs that ask or edit a project's policy share: the policy in force, and the roles and callers typed."""
 
 import os
+from functools import partial
 from itertools import starmap
 
 from connectonion import address
@@ -11,6 +12,7 @@ from connectonion.config.parse import role_name_problem
 from connectonion.config.settings import Settings
 from connectonion.core.errors import UsageError
 from connectonion.core.text import printable
+from connectonion.gate.confinement import Support
 from connectonion.gate.policy import Policy, make_policy
 from connectonion.state import running
 
@@ -19,7 +21,17 @@ def current_policy(project: str, settings: Settings | None = None) -> Policy:
     """A project's policy. If its host runs, the policy has that host's own tools and protects that host's code."""
     host = running_host(project)
     tools, code = (host.tools or (), host.code) if host else ((), ())
-    return make_policy(project, settings or load_settings(project), tools, list(starmap(Protected, code)))
+    support = partial(_support, project, host)
+    return make_policy(project, settings or load_settings(project), support, tools, list(starmap(Protected, code)))
+
+
+def _support(project: str, host: running.RunningHost | None) -> Support:
+    """Which kinds of confinement work: as the running host found, or else as one that started now would."""
+    if host and host.support:
+        return Support(*host.support)
+    from connectonion.view.probe import probe
+
+    return probe(project)
 
 
 def running_host(project: str) -> running.RunningHost | None:

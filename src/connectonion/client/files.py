@@ -160,7 +160,7 @@ class Download:
             [transfer.name_of(self._path)],
             recursive=self._is_recursive,
             may_be_glob=True,
-            link_scope=OpenScope(Secrets(*_here())),
+            link_scope=OpenScope(Secrets(*_here(), trees=())),
         )
         self._tally = receiver.tally
         return receiver.receive(pieces)
@@ -196,7 +196,7 @@ def _local_sources(paths: list[str], recursive: bool, readers: int) -> Sequence[
     """Each path with a scope of its own, so that no link is followed out of it. Raises UserError."""
     if twice := [name for name, count in Counter(map(transfer.name_of, paths)).items() if count > 1]:
         raise UsageError(f"two sources are named `{printable(twice[0] or '.')}`, and one would replace the other")
-    secrets, sources = Secrets(*_here()), list[Source | StreamSource]()
+    secrets, sources = Secrets(*_here(), trees=()), list[Source | StreamSource]()
     for path in paths:
         if local_streams.is_source(path):
             sources.append(StreamSource(local_streams.blocks(path, readers), path))

@@ -50,14 +50,14 @@ class Dispatcher:
             "line": LineKind(self.spawners, own_cli, self._checks),
             TERMINAL: TerminalKind(self.spawners, own_cli, self._checks),
             "tool": self._tool_kind,
-            LISTING: ListingKind(self._tool_kind, self.spawners, self.problem),
+            LISTING: ListingKind(self._tool_kind, self.problem),
             COPY: CopyKind(),
         }
         self._policy = gate.policy()
         self.audit.settings = self._policy.settings
 
     async def __aenter__(self) -> "Dispatcher":
-        await self.spawners.start()
+        await self.spawners.start(self._policy)
         with suppress(OSError):  # now, since a disk that has filled by the first command takes no new folder
             os.mkdir(self._scratch, 0o700)
         return self

@@ -6,10 +6,11 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
 from connectonion.core.calls import Call
-from connectonion.shell.expand import NeedsThread, on_event_loop
+from connectonion.shell.expand import NeedsThread, only_quick_work
 
 T = TypeVar("T")
 
@@ -66,13 +67,9 @@ class GateExecutor:
 
 
 def _on_the_loop(check: Callable[[], T]) -> tuple[T, float] | None:
-    token = on_event_loop.set(True)
-    try:
+    with suppress(NeedsThread), only_quick_work():
         return _timed(check)
-    except NeedsThread:
-        return None
-    finally:
-        on_event_loop.reset(token)
+    return None
 
 
 def _timed(check: Callable[[], T]) -> tuple[T, float]:

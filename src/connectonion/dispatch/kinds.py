@@ -30,6 +30,7 @@ from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.builtin import BUILT_IN
 from connectonion.tools.tool import Tool, ToolRun
+from connectonion.view.slow import off_loop_if_slow
 
 _IMAGE_URL = re.compile(IMAGE_URL.encode())
 _NO_TERMINAL = Refusal(
@@ -94,10 +95,9 @@ class LineKind(Kind[LinePermit]):
     async def check(self, execution: Execution, *, approved: bool) -> LinePermit | Refusal:
         call = execution.call
         verdict = await self._checks.run(call, partial(check_line, call, execution.policy, approved=approved))
-        if isinstance(verdict, Refusal) or self._spawners.support.bubblewrap:
-            return verdict
-        if any(launch.confinement == "sandbox" for launch in verdict.launches):
-            return Refusal(self._spawners.why_no_sandbox())  # now, so that none of the line runs and no job is named
+        if not isinstance(verdict, Refusal) and any(launch.confinement == "sandbox" for launch in verdict.launches):
+            # Build it now, so that if that fails none of the line runs, and no job's name is spent.
+            await self._spawners.views.sandbox(call.caller, verdict.scope, execution.policy.settings)
         return verdict
 
     async def run(self, permit: LinePermit, execution: Execution) -> Outcome:
@@ -138,7 +138,7 @@ class ToolKind(Kind[ToolPermit]):
 
     async def check(self, execution: Execution, *, approved: bool) -> ToolPermit | Refusal:
         call = execution.call
-        verdict = check_tool(call, execution.policy, approved=approved)
+        verdict = await off_loop_if_slow(partial(check_tool, call, execution.policy, approved=approved))
         if isinstance(verdict, Refusal) and call.tool not in self.tools:
             hint = f"\nThis host has no tool named {call.tool[:80]!r}; `co tools` lists them."
             return replace(verdict, message=verdict.message + hint, approvable=False)
@@ -179,18 +179,21 @@ class ListingKind(Kind[PlainPermit]):
 
     is_counted = False
 
-    def __init__(self, tools: ToolKind, spawners: Spawners, problem: Callable[[], str | None]) -> None:
-        self._tools, self._spawners, self._problem = tools, spawners, problem
+    def __init__(self, tools: ToolKind, problem: Callable[[], str | None]) -> None:
+        self._tools, self._problem = tools, problem
 
     async def check(self, execution: Execution, *, approved: bool) -> PlainPermit:
         return PlainPermit("listing")
 
     async def run(self, permit: PlainPermit, execution: Execution) -> Outcome:
         caller, policy = execution.call.caller, execution.policy
-        listing = {"tools": self._tools.listing(caller, policy), **policy.listing(caller)}
+        listing = {
+            "tools": self._tools.listing(caller, policy),
+            **await off_loop_if_slow(partial(policy.listing, caller)),
+        }
         listing |= {"version": __version__, "machine": os.uname().nodename}
         listing |= {"time": time.time(), "problem": self._problem()}  # for `co doctor`
-        if policy.uses_sandbox and (problem := self._spawners.support.problem):
+        if policy.uses_sandbox and (problem := policy.support.problem):
             listing["sandbox_problem"] = problem
         await write_paced(execution.output, STDOUT, json.dumps(listing).encode())
         return Outcome()

@@ -15,7 +15,7 @@ from connectonion.access.secrets import SecretError
 from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.core.calls import Call
 from connectonion.core.result import SHELL_TOOL
-from connectonion.gate import containment, own_cli, refusals
+from connectonion.gate import confinement, containment, own_cli, refusals
 from connectonion.gate.guards.request import OutOfScope, Unsafe
 from connectonion.gate.guards.shipped import SHIPPED_TOOLS, guard
 from connectonion.gate.permit import Confinement, Launch, LaunchKind, LinePermit, Redirect, Refusal, ToolPermit
@@ -35,6 +35,7 @@ _SOCKETS = ("/dev/tcp/", "/dev/udp/")  # bash opens a connection for these
 _LOCALE = re.compile(r"(?!\.)[A-Za-z0-9_.@+-]{0,64}")
 _ZONE = re.compile(r"(?!:?/|.*\.\.)[A-Za-z0-9_+:,./<>-]{0,128}")
 _LISTING = ("echo", "*")
+_LISTING_TOOLS = ("list_files", "glob")
 _MOST_FOLDERS = 16
 _COMMAND_COST = 50
 _State = tuple[str, bool]  # a working folder, and whether the last step succeeded
@@ -104,8 +105,12 @@ class CallChecker:
             )
         if not isinstance(typed, str) or "\0" in typed or len(typed) > LONGEST_PATH:
             return None
+        scope = self._scope
+        why_not = (
+            scope.why_unwritable if writes else scope.why_unlisted if name in _LISTING_TOOLS else scope.why_unreadable
+        )
         for found in real_paths([typed], self.policy.project).values():
-            if why := self._scope.why_unwritable(found.path) if writes else self._scope.why_unreadable(found.path):
+            if why := why_not(found.path):
                 reason = f"{refusals.shown([typed])} {why}"
                 if writes and any(within(found.path, root) for root in self._scope.write):
                     return refusals.blocked(f"{reason}.")
@@ -164,8 +169,10 @@ class CallChecker:
             command = f"cd -- {path} || exit; {command}"
         if isinstance(cwd, Refusal):
             return cwd
-        launch = self._unguarded(rule, (SHELL_TOOL, "-c", command), cwd)._replace(allows_terminal=True)
-        entry = rule.entry.pattern
+        unguarded = self._unguarded(rule, (SHELL_TOOL, "-c", command), cwd)
+        if isinstance(unguarded, Refusal):
+            return unguarded
+        launch, entry = unguarded._replace(allows_terminal=True), rule.entry.pattern
         return LinePermit(self.call, entry, self._scope, _WHOLE_LINE, cwd, lambda *_: launch, self._late, (launch,))
 
     def _by_commands(self, line: Line) -> LinePermit | Refusal:
@@ -210,13 +217,13 @@ class CallChecker:
     def command(self, command: Command, cwd: str, budget: Budget, scope: Scope | None = None) -> Launch | Refusal:
         """Expand one command and check it. Globs look only inside `scope`, by default the caller's. Raises TooBig."""
         scope = scope or self._scope
-        may_list = None if scope.read is None else lambda folder: scope.why_unreadable(folder) is None
+        may_list = None if scope.lists_everything else lambda folder: scope.why_unlisted(folder) is None
         expander = Expander(self.policy.environment.variables, cwd, budget, may_list)
         verdict = self._expanded(command, cwd, expander)
         if not expander.has_looked:
             return verdict
         if isinstance(verdict, Launch):
-            is_narrower = scope.read is None and verdict.scope.read is not None  # as in the sandbox
+            is_narrower = scope.lists_everything and not verdict.scope.lists_everything  # as in the sandbox
             return self.command(command, cwd, budget, verdict.scope) if is_narrower else verdict
         echo = self._deciding(self._whitelist.for_argv(_LISTING), _LISTING)
         # The refusal of `x ~/*` must not list a folder for a caller who could not do that with `echo`.
@@ -271,9 +278,16 @@ class CallChecker:
         except Unsafe as reason:
             return self._advisor.unsafe(argv, rule, str(reason))
         env = {**self.policy.environment.minimal, **guarded.env}
-        confinement = containment.confine_shipped(rule, guarded, argv, cwd, self.call.caller, self.policy)
-        launch = self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confinement, terminal=rule.entry.tty)
+        repository = containment.writable_repository(argv, cwd, self._scope, self.policy)
+        confined = self._confinement(confinement.Needs(False, guarded, rule.leaves_sandbox, repository))
+        if isinstance(confined, Refusal):
+            return confined
+        launch = self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confined, terminal=rule.entry.tty)
         return launch._replace(notice=guarded.notice, success_code=guarded.success_code) if guarded.notice else launch
+
+    def _confinement(self, needs: confinement.Needs) -> Confinement | Refusal:
+        policy = self.policy
+        return confinement.choose(needs, self._scope, policy.writers, policy.settings.sandbox, policy.support)
 
     def _deciding(self, rules: Sequence[Rule], argv: tuple[str, ...] | None = None) -> Rule | None:
         """Of the rules that match a command's words, or with None its tool, the one that decides this call."""
@@ -331,9 +345,11 @@ class CallChecker:
             self._advisor.locked(words) if locked else self._advisor.unlisted(words, self._why_unlisted(rules, words))
         )
 
-    def _unguarded(self, rule: Rule, argv: tuple[str, ...], cwd: str) -> Launch:
+    def _unguarded(self, rule: Rule, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
         entries, environment = (rule.entry.pattern,), self.policy.environment
         if rule.entry.sandbox:
+            if isinstance(refusal := self._confinement(confinement.Needs(sandbox=True)), Refusal):
+                return refusal
             return self._launch(entries, argv, cwd, environment.minimal, "sandbox", guarded=False, terminal=True)
         return self._launch(entries, argv, cwd, environment.for_owner, guarded=False, terminal=rule.entry.tty)
 
@@ -343,7 +359,7 @@ class CallChecker:
         argv: tuple[str, ...],
         cwd: str,
         env: Mapping[str, str],
-        confinement: Confinement = "none",
+        confined: Confinement = "none",
         *,
         guarded: bool = True,
         terminal: bool = False,
@@ -352,8 +368,8 @@ class CallChecker:
         if argv:
             kind = "co" if own_cli.runs_in_host(argv) else _BUILTINS.get(argv[0], "program")
         program = self.policy.environment.find_program(argv[0], cwd) if argv and kind == "program" else None
-        scope = self._scope.for_sandbox() if confinement == "sandbox" else self._scope
-        return Launch(entries, argv, kind, program, env, confinement, scope, guarded, terminal)
+        scope = self._scope.for_sandbox() if confined == "sandbox" else self._scope
+        return Launch(entries, argv, kind, program, env, confined, scope, guarded, terminal)
 
     def _redirects(
         self, command: Command, cwd: str, expander: Expander, scope: Scope

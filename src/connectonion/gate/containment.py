@@ -5,34 +5,16 @@ from itertools import pairwise
 
 from connectonion.access.paths import within
 from connectonion.access.scope import Scope
-from connectonion.core.calls import Caller
-from connectonion.gate.guards.request import Guarded
 from connectonion.gate.guards.shipped import plain_form
-from connectonion.gate.permit import Confinement, Launch
+from connectonion.gate.permit import Launch
 from connectonion.gate.policy import Policy
-from connectonion.gate.rules import Rule
 
 
-def confine_shipped(
-    rule: Rule, guarded: Guarded, argv: tuple[str, ...], cwd: str, caller: Caller, policy: Policy
-) -> Confinement:
-    """The confinement for a shipped command that has passed its guard."""
-    scope, project = policy.scope(caller), policy.project
-    if guarded.is_test_runner:
-        roots = [root for writer in policy.writers for root in writer.write]
-        is_writable = any(within(root, project) or within(project, root) for root in roots)
-        return "sandbox" if is_writable or scope.read is not None else "none"
-    # A guard looks at files before its program does, and a caller that writes can change them in between.
-    if argv[0] == "git":
-        folder = _git_folder(argv, cwd)
-        if _is_callers_folder(folder, scope) and (
-            policy.environment.has_bubblewrap or not _is_owners_repository(folder, policy)
-        ):
-            return "sandbox"
-    can_swap_links = scope.write and scope.read is not None and policy.environment.has_bubblewrap
-    if can_swap_links and guarded.shows_contents and not rule.leaves_sandbox:
-        return "sandbox"
-    return "wall" if guarded.shows_contents else "no_write"
+def writable_repository(argv: tuple[str, ...], cwd: str, scope: Scope, policy: Policy) -> str | None:
+    """For git in a folder that the caller can write: whether the repository is the "owners", or may be a "callers"."""
+    if argv[0] != "git" or not _is_callers_folder(folder := _git_folder(argv, cwd), scope):
+        return None
+    return "owners" if _is_owners_repository(folder, policy) else "callers"
 
 
 def why_not_outside(launch: Launch, cwd: str, policy: Policy) -> str | None:
@@ -49,9 +31,9 @@ def why_not_outside(launch: Launch, cwd: str, policy: Policy) -> str | None:
     # An entry names no folder, so `cd uploads && make deploy` would run the caller's Makefile.
     if cwd != project and _is_callers_folder(cwd, scope):
         return f"it would start in `{cwd}`, whose files this caller can write"
-    if os.path.basename(launch.program) == "git" and scope.write:
+    if os.path.basename(launch.program) == "git" and scope.in_place:
         folder = _git_folder(launch.argv, cwd)
-        if scope.why_unwritable(os.path.join(project, ".git", "config")) is None:
+        if not scope.draft and scope.why_unwritable(os.path.join(project, ".git", "config")) is None:
             return "this caller can write the repository's hooks and settings"
         if not _is_owners_repository(folder, policy) and _is_callers_folder(folder, scope):
             return f"this caller could have made the repository in `{folder}`"

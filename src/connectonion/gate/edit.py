@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from connectonion.config.edit import Draft, editing
 from connectonion.config.pattern import SHELL, Pattern, parse_pattern
-from connectonion.config.settings import SHIPPED_ROLES, Entry, Role
+from connectonion.config.settings import DEFAULT_READ, SHIPPED_ROLES, Entry, Role
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.lint import entry_warning
@@ -14,7 +14,6 @@ from connectonion.gate.policy import Policy
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, WRITING_TOOLS, to_rule
 
-NO_BUBBLEWRAP_CAUTION = "sandboxed entries are refused until bubblewrap is installed: sudo apt install bubblewrap"
 WRITERS_CAUTION = (
     "runs outside the sandbox while a caller can write files. "
     "If it reads any of them, such as a Makefile or a script's imports, that caller's code runs as you"
@@ -61,11 +60,13 @@ def remove_entries(draft: Draft, pattern: Pattern, callers: Sequence[str], role:
 
 
 def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None, *, remove: bool) -> None:
-    """Add paths to `read` or `write`, or take them out."""
+    """Add paths to `read`, `write` or `public`, or take them out."""
     section = draft.section(role)
     current = getattr(section, key)
     if current is None and isinstance(section, Role) and section.extends:
         current = getattr(resolve_role(draft.settings, role), key)  # the new key replaces the inherited one
+    if current is None and key == "read" and role is None and not remove:
+        current = (DEFAULT_READ,)  # a list of the new paths alone would take the rest away
     current = current or ()
     if not remove:
         draft.set_paths(key, tuple(dict.fromkeys((*current, *paths))), role)
@@ -112,8 +113,8 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
     whitelist, scope = policy.access(Caller("", role or "trusted"))
     if rule.guarded and pattern.is_command:
         found.append(f"`{pattern}` keeps its guard, and covers read-only uses. --sandbox or --any-args lifts that")
-    if entry.sandbox and not policy.environment.has_bubblewrap:
-        found.append(NO_BUBBLEWRAP_CAUTION)
+    if entry.sandbox and policy.support.problem:
+        found.append(f"sandboxed entries are refused, since {policy.support.problem}")
     if rule.is_unconfined and pattern.is_command:
         if scope.write or policy.writers:
             found.append(f"`{pattern}` {WRITERS_CAUTION}")
@@ -132,8 +133,8 @@ def role_cautions(policy: Policy, role: str) -> list[str]:
     """Warnings about a role that a caller is being given."""
     found, resolved = policy.scope_warnings(role), resolve_role(policy.settings, role)
     needs_sandbox = resolved and any(entry.allowed and entry.sandbox for entry in resolved.permissions)
-    if needs_sandbox and not policy.environment.has_bubblewrap:
-        found.append(f"the role `{role}`: {NO_BUBBLEWRAP_CAUTION}")
+    if needs_sandbox and policy.support.problem:
+        found.append(f"the role `{role}`: sandboxed entries are refused, since {policy.support.problem}")
     return found
 
 

@@ -31,11 +31,6 @@ class Environment:
         self.variables: Mapping[str, str] = {**_set_by_bash(), **self.minimal}  # what `$NAME` can be in a line
         self.for_owner: Mapping[str, str] = {**{name: host[name] for name in pass_env if name in host}, **self.minimal}
 
-    @property
-    def has_bubblewrap(self) -> bool:
-        """Whether it is installed. Only the runner knows whether it works."""
-        return self.find_program("bwrap", "/") is not None
-
     def passing(self, pass_env: Sequence[str]) -> "Environment":
         """The same, with other variables passed to the owner's entries."""
         changed = Environment(self._host, self.home, pass_env)

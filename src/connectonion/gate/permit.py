@@ -11,8 +11,14 @@ from connectonion.core.calls import Call
 from connectonion.shell.tree import Command, Line
 
 LaunchKind = Literal["program", "cd", "echo", "pwd", "co"]
-# What the kernel holds a command to: nothing, no writes, no writes and no secrets, or the caller's sandbox.
-Confinement = Literal["none", "no_write", "wall", "sandbox"]
+# What the kernel holds a command to.
+Confinement = Literal[
+    "none",
+    "no_write",  # Landlock stops writes, the network and signals
+    "landlock",  # the same, and it hides the secrets
+    "view",  # the same, in bubblewrap's view of the whole machine with the secrets masked
+    "sandbox",  # the caller's own view
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,22 +6,25 @@ import platform
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from connectonion.access.paths import Resolved, within
+from connectonion.access.rules import SecretSettings
 from connectonion.access.scope import Protected, Scope, host_code, real_paths
 from connectonion.access.secrets import Secrets
 from connectonion.config.load import LiveSettings, settings_path
 from connectonion.config.pattern import Pattern
-from connectonion.config.settings import Settings
+from connectonion.config.settings import DEFAULT_READ, Role, Settings
 from connectonion.core import store
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable, utc_time
 from connectonion.gate import lint
+from connectonion.gate.confinement import Support
 from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
 from connectonion.gate.guards.shipped import switched_off
@@ -44,7 +47,8 @@ class Policy:
     """The settings, the grants and the roles in use at one moment. A call is judged by one policy from start to end.
 
     `own_tools` names the host's Python tools, which take the place of built-in tools with those names. `code` is
-    where the host finds its code, if the host is another process.
+    where the host finds its code, if the host is another process. `secrets` are the last policy's, or new ones.
+    `probe` finds out which kinds of confinement work.
     """
 
     def __init__(
@@ -52,13 +56,14 @@ class Policy:
         settings: Settings,
         secrets: Secrets,
         environment: Environment,
+        probe: Callable[[], Support],
         grants: Iterable[Grant] = (),
         roles_in_use: Collection[str] | None = (),
         own_tools: Collection[str] = (),
         code: Sequence[Protected] = (),
     ) -> None:
-        self.project, self._code = secrets.project, code
-        self.settings, self.secrets, self.environment, self.own_tools = settings, secrets, environment, own_tools
+        self.project, self._code, self.probe = secrets.project, code, probe
+        self.settings, self.environment, self.own_tools = settings, environment, own_tools
         self._grants: dict[str, dict[str, Grant]] = {}
         for grant in grants:
             self._grants.setdefault(grant.caller, {})[fingerprint(grant.tool, grant.args)] = grant
@@ -67,13 +72,39 @@ class Policy:
         # Each role's own entries as rules, with those at the top of the file under None.
         self._rules = {name: [*map(to_rule, role.permissions)] for name, role in self._roles.items()}
         self.had_repository = _had_repository(self.project)
-        self._access: dict[tuple[str | None, bool], Access] = {}
+        self.secrets = secrets.under(self._secret_settings(), self._trees())
+        self._access: dict[tuple[str | None, bool, bool], Access] = {}
         self._expiries = sorted(rule.entry.expires_at or math.inf for rules in self._rules.values() for rule in rules)
         self._patterns: dict[tuple[Caller, int], list[str]] = {}
 
+    @cached_property
+    def support(self) -> Support:
+        return self.probe()
+
+    def _secret_settings(self) -> SecretSettings:
+        settings, roles = self.settings, self._roles
+        denied = dict.fromkeys((*settings.denied_writes, *(path for r in roles.values() for path in r.denied_writes)))
+        writable = [
+            root
+            for name in self._in_use
+            for root in self._real(roles[name].write or (), name)
+            if not (roles[name].draft and within(root, self.project))
+        ]
+        repository = self.project if self.had_repository else None
+        hidden = settings.secrets + settings.denied_reads
+        return SecretSettings(hidden, settings.public, tuple(denied), tuple(dict.fromkeys(writable)), repository)
+
+    def _trees(self) -> list[str]:
+        """The folders that are searched for secrets to any depth: the project, and every scope but `/`."""
+        paths = [
+            (name, (*(role.read or ()), *(role.write or ()))) for name in self._in_use if (role := self._roles[name])
+        ]
+        return [self.project, *(root for name, typed in paths for root in self._real(typed, name) if root != "/")]
+
     def access(self, caller: Caller) -> Access:
         role = caller.role if caller.has_named_role else None
-        return self._access_of(role, may_write=caller.role != "paid" and not caller.is_stranger)
+        may_write = caller.role != "paid" and not caller.is_stranger
+        return self._access_of(role, may_write=may_write, is_guest=not caller.may_administer)
 
     def scope(self, caller: Caller) -> Scope:
         """What this caller may read, write and reach."""
@@ -142,6 +173,7 @@ class Policy:
             "role": caller.role,
             "expires": caller.expires and utc_time(caller.expires),
             "scope": {"read": scope.read, "write": write, "network": scope.network},
+            "draft": scope.draft,
             "sandboxed_shell": sandboxed_shell,
             "effects": self._effects(caller),
             "project": self.project,
@@ -152,12 +184,9 @@ class Policy:
         """How far the effects of this caller's commands can reach: `none`, its `scope`, or `any`where."""
         (whitelist, scope), shell = self.access(caller), self.shell(caller)
         rules = [*whitelist.commands(caller), *([shell] if shell and shell.entry.allowed else [])]
-        # Shipped entries only look, but for the browser and the test runners, which a role lacks or has sandboxed.
-        acting = (
-            (("co", "browser"),)
-            if caller.has_named_role
-            else (("co",), ("co", "browser"), ("pytest",), ("npm", "test"))
-        )
+        # Shipped entries only look, but for the browser, which a role lacks, and the test runners outside a sandbox.
+        acting = [("co", "browser"), *([] if caller.has_named_role else [("co",)])]
+        acting += [] if scope.is_guest else [("pytest",), ("npm", "test")]
         is_granted = any(grant.tool == SHELL_TOOL for grant in self._granted(caller))
         if is_granted or scope.network or any(rule.is_unconfined or rule.pattern.words[:2] in acting for rule in rules):
             return "any"
@@ -165,7 +194,7 @@ class Policy:
 
     @cached_property
     def writers(self) -> list[Scope]:
-        """The scopes of all who can write, or could."""
+        """The scopes of writable roles that any caller or open invite holds, even one that has expired."""
         return [self._access_of(name).scope for name in self._in_use if self._roles[name].write]
 
     @cached_property
@@ -201,7 +230,7 @@ class Policy:
         """For a role, or with None, for callers who have none."""
         who = f"the role `{role}`" if role else "callers with no role"
         typed = self._roles[role]
-        paths = real_paths((*(typed.read or ()), *(typed.write or ())), self.project)
+        paths = real_paths({*(typed.read or ()), *(typed.write or ())} - {DEFAULT_READ}, self.project)
         swappable = [path for path, found in paths.items() if self._is_swappable(found, role)]
         return [f"{who}: {warning}" for warning in lint.scope_warnings(self._access_of(role).scope, swappable)]
 
@@ -215,20 +244,15 @@ class Policy:
     def _granted(self, caller: Caller) -> Iterable[Grant]:
         return self._grants.get(caller.address, {}).values() if self.knows_role(caller) else ()
 
-    def _access_of(self, role: str | None, *, may_write: bool = True) -> Access:
-        if (role, may_write) not in self._access:
-            self._access[role, may_write] = self._build_access(role, may_write)
-        return self._access[role, may_write]
+    def _access_of(self, role: str | None, *, may_write: bool = True, is_guest: bool = True) -> Access:
+        if (key := (role, may_write, is_guest)) not in self._access:
+            self._access[key] = self._build_access(*key)
+        return self._access[key]
 
-    def _build_access(self, name: str | None, may_write: bool) -> Access:
+    def _build_access(self, name: str | None, may_write: bool, is_guest: bool) -> Access:
         role = self._roles.get(name)
         if role is None:
             return Access(Whitelist([]), Scope(self.secrets, read=()))
-        write = self._real(role.write or (), name)
-        read = None if role.read is None else tuple(dict.fromkeys((*self._real(role.read, name), *write)))
-        if not may_write:
-            write = ()
-        protected = tuple(held for root in write for held in self._protected if within(held.path, root))
         rules = list(self._rules[name])
         if role.defaults:
             # No scope binds the host's own tools, so a shipped entry never gives one that writes, or any to a role.
@@ -236,10 +260,31 @@ class Policy:
             rules += shipped_rules(rules, without)
         if name:
             rules += [rule for rule in self._rules[None] if rule.entry.callers or not rule.entry.allowed]
-        return Access(Whitelist(rules), Scope(self.secrets, read, write, role.network or False, protected))
+        return Access(Whitelist(rules), self._build_scope(name, role, may_write, is_guest))
+
+    def _build_scope(self, name: str | None, role: Role, may_write: bool, is_guest: bool) -> Scope:
+        listed, write = self._real(role.read or (), name), self._real(role.write or (), name)
+        has_default = role.read is None or DEFAULT_READ in role.read
+        read = tuple(dict.fromkeys((*([self.project] if has_default else []), *listed, *write)))
+        scope = Scope(
+            self.secrets,
+            read,
+            write if may_write else (),
+            role.network or False,
+            denied_writes=(*self.settings.denied_writes, *role.denied_writes),
+            is_guest=is_guest,
+            draft=bool(
+                role.draft and may_write and any(within(r, self.project) or within(self.project, r) for r in write)
+            ),
+        )
+        protected = (held for root in scope.write for held in self._protected if within(held.path, root))
+        scope = replace(scope, protected=tuple(held for held in protected if not scope.is_in_draft(held.path)))
+        if has_default and name is None:
+            return replace(scope, names_are_open=True) if is_guest else replace(scope, read=None, sandbox_read=listed)
+        return scope
 
     def _real(self, paths: Iterable[str], role: str | None) -> tuple[str, ...]:
-        found = real_paths(paths, self.project).values()
+        found = real_paths((path for path in paths if path != DEFAULT_READ), self.project).values()
         return tuple(dict.fromkeys(each.path for each in found if not self._is_swappable(each, role)))
 
     def _is_swappable(self, found: Resolved, role: str | None) -> bool:
@@ -269,14 +314,14 @@ class Policy:
 class Gate:
     """Holds a project's current policy. The host's environment is captured once, at start."""
 
-    def __init__(self, project: str, own_tools: Collection[str] = ()) -> None:
+    def __init__(self, project: str, probe: Callable[[], Support], own_tools: Collection[str] = ()) -> None:
         project = os.path.realpath(project)
         self._lock = threading.Lock()
         self._settings = LiveSettings(project)
         self._grants = store.Watched([grants_path(project)], lambda: read_grants(project))
         self._roles = store.Watched([trust_store.path(project)], lambda: _roles_in_use(project))
         self._inputs = self._read()
-        self._policy = make_policy(project, self._inputs[0], frozenset(own_tools))
+        self._policy = make_policy(project, self._inputs[0], probe, frozenset(own_tools))
         files = settings_path(project), grants_path(project), trust_store.path(project)
         # The policy as it is now. Raises UserError while host.yaml or the grants are broken: there is no falling back.
         self.policy = store.Watched(files, self._update).get
@@ -286,10 +331,8 @@ class Gate:
             settings, grants, roles = inputs = self._read()
             if settings is not self._inputs[0] or inputs[1:] != self._inputs[1:]:
                 old = self._policy
-                is_same = _secret_paths(settings) == old.secrets.extra
-                secrets = old.secrets if is_same else Secrets(old.project, old.secrets.home, _secret_paths(settings))
                 environment = old.environment.passing(settings.pass_env)
-                self._policy = Policy(settings, secrets, environment, grants, roles, old.own_tools)
+                self._policy = Policy(settings, old.secrets, environment, old.probe, grants, roles, old.own_tools)
                 self._inputs = inputs
             return self._policy
 
@@ -298,23 +341,23 @@ class Gate:
 
 
 def make_policy(
-    project: str, settings: Settings, own_tools: Collection[str] = (), code: Sequence[Protected] = ()
+    project: str,
+    settings: Settings,
+    probe: Callable[[], Support],
+    own_tools: Collection[str] = (),
+    code: Sequence[Protected] = (),
 ) -> Policy:
     """The policy that these settings would give in a project, with its grants and callers as they are now."""
     home = os.path.abspath(os.path.expanduser("~"))
     environment = Environment(dict(os.environ), home, settings.pass_env)
-    secrets = Secrets(project, home, _secret_paths(settings))
-    return Policy(settings, secrets, environment, read_grants(project), _roles_in_use(project), own_tools, code)
+    grants, roles = read_grants(project), _roles_in_use(project)
+    return Policy(settings, Secrets(project, home), environment, probe, grants, roles, own_tools, code)
 
 
 @cache
 def _had_repository(project: str) -> bool:
     """Whether the project had a `.git` when this process first looked. A later one may be a caller's."""
     return os.path.exists(os.path.join(project, ".git"))
-
-
-def _secret_paths(settings: Settings) -> tuple[str, ...]:
-    return settings.secrets + settings.denied_reads
 
 
 def _roles_in_use(project: str) -> frozenset[str] | None:

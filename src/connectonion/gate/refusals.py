@@ -122,7 +122,7 @@ class Advisor:
 
     def unsupported(self, reason: str) -> Refusal:
         advice = ["No pattern permits that, but the host's owner can put the line in a script and allow it."]
-        if self._policy.environment.has_bubblewrap:
+        if self._policy.support.bubblewrap:
             advice.append(f"A real shell in the sandbox runs it too: {self._allow_line(SHELL, '--sandbox')}")
         return blocked(reason, *advice)
 
@@ -158,9 +158,9 @@ class Advisor:
         is_owners_script = "/" in program and not scope.can_change(program, policy.project)
         needs_machine = is_owners_script or _USELESS_IN_SANDBOX.fullmatch(program)
         # Outside the sandbox, a command that takes paths would undo a `read` scope.
-        may_leave = is_whole and (scope.read is None or (needs_machine and not is_guarded))
+        may_leave = is_whole and (scope.lists_everything or (needs_machine and not is_guarded))
         cannot_write = _WRITES_FILES.fullmatch(program) and not scope.write
-        if policy.environment.has_bubblewrap and not (may_leave and (needs_machine or cannot_write)):
+        if policy.support.bubblewrap and not (may_leave and (needs_machine or cannot_write)):
             has_verb = _HAS_VERBS.fullmatch(program) and argv[1:] and re.fullmatch(r"\w[\w:-]{0,40}", argv[1])
             return self._permit_with(Pattern(SHELL_TOOL, argv[: 2 if has_verb else 1], more=True), "--sandbox")
         if not may_leave or len(" ".join(argv)) > _LONGEST or any(map(self._is_sensitive, argv[1:])):

@@ -25,7 +25,9 @@ def resolve_role(settings: Settings, name: str | None) -> Role | None:
     What the file says of a shipped role adds to it. Under `extends`, entries add up, and other keys replace.
     """
     if name is None:
-        return Role(settings.permissions, settings.defaults, settings.read, settings.write, settings.network)
+        return Role(
+            settings.permissions, settings.defaults, settings.read, settings.write, settings.network, draft=False
+        )
     if name not in settings.role_names:
         return None
     role = settings.roles.get(name, Role())
@@ -41,4 +43,6 @@ def resolve_role(settings: Settings, name: str | None) -> Role | None:
         base.read if role.read is None else role.read,
         base.write if role.write is None else role.write,
         base.network if role.network is None else role.network,
+        draft=bool(base.draft if role.draft is None else role.draft),
+        denied_writes=(*base.denied_writes, *role.denied_writes),
     )

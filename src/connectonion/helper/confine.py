@@ -30,7 +30,7 @@ _CAPABILITIES_V3, _CAP_DAC_READ_SEARCH = 0x20080522, 2
 SECCOMP_LIBRARY = "libseccomp.so.2"
 _ALLOW, _FAIL_WITH, _MASKED_EQUAL = 0x7FFF0000, 0x50000, 7
 _NEW_USER_NAMESPACE, _AF_INET, _AF_INET6, _AF_VSOCK, _INT = 0x10000000, 2, 10, 40, 0xFFFFFFFF
-# No namespace bounds these. Programs take ENOSYS for an old kernel, and do without.
+# Namespaces do not isolate these calls. Return ENOSYS, so that programs use their fallback.
 _MISSING_CALLS = "add_key keyctl request_key open_by_handle_at bpf perf_event_open syslog io_uring_setup clone3"
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -92,7 +92,7 @@ def read_only(abi: int, readable: list[str] | None, writable: list[str]) -> None
         _landlock([rights, _up_to(abi, _NETWORK), _up_to(abi, _SCOPES)], [*rules.items(), *sockets.items()])
 
 
-def behind_wall(abi: int, writable: list[str]) -> None:
+def in_view_of_machine(abi: int, writable: list[str]) -> None:
     """Finish the view that bubblewrap began for the shipped entries, which shares the machine's network."""
     read_only(abi, None, writable)
     _filter_calls(_AF_INET, _AF_INET6, _AF_VSOCK)

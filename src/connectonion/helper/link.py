@@ -29,6 +29,11 @@ def command(python: str, module: str, arguments: str = "", root: str = PACKAGE_R
     return [python, "-I", "-S", "-X", "utf8", "-c", code]
 
 
+def environment() -> dict[str, str]:
+    """A helper's variables: none but the one that some builds of Python need to start."""
+    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+
+
 def send(sock: _socket.socket, data: bytes, fds: "Sequence[int]") -> int:
     control = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
     return sock.sendmsg([data], control)

@@ -30,8 +30,8 @@ def main(confinement: str = "none", *settings: "Any") -> None:
         pass  # a stream that the host's starter had closed must not become a command's pipe
     os.close(spare)
     _reset_signals()
-    if confinement == "wall":
-        confine.behind_wall(*settings)
+    if confinement == "view":
+        confine.in_view_of_machine(*settings)
     elif confinement == "sandbox":
         confine.in_sandbox(*settings)
     os.write(1, b"ready\n")
@@ -104,8 +104,6 @@ class Spawner:
                 case ("terminal", request_id):
                     fds += os.openpty()
                     self._host.reply(request_id, fds=fds)
-                case ("landlock", request_id, sample):
-                    self._host.reply(request_id, confine.working_landlock(sample))
                 case ("fork", request_id, *rules):
                     if os.fork() == 0:
                         _serve_read_only(fds[0], rules)

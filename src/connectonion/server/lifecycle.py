@@ -40,6 +40,7 @@ from connectonion.state.gitignore import keep_out_of_git
 from connectonion.state.running import RunningHost
 from connectonion.trust.levels import WHAT_A_GUEST_GETS
 from connectonion.trust.store import TrustStore
+from connectonion.view.probe import probe
 
 _TRUST_POLL_SECONDS = 0.1
 _EDIT_POLL_SECONDS = 0.5
@@ -93,7 +94,7 @@ class _Host:
         with suppress(UserError):  # a full disk must not stop a host
             keep_out_of_git(project)
         keys = address.load_or_create(os.path.join(project, ".co"))
-        gate = Gate(project, agent.tools)
+        gate = Gate(project, partial(probe, project), agent.tools)
         settings = gate.policy().settings
         trust = options.make_trust(project, keys["address"], settings)
         own_cli = OwnCli(self._status, lambda: self._state, agent)
@@ -114,13 +115,13 @@ class _Host:
         interface = options.interface(state.settings, state.trust.level)
         with listen(interface, port) as listener, running.claimed(state.project, state.address):
             async with state.dispatcher:
-                if unmet := state.dispatcher.spawners.support.unmet_requirement(state.settings.sandbox):
+                if unmet := state.dispatcher.last_policy.support.unmet_requirement(state.settings.sandbox):
                     raise UserError(f"{unmet}. Or set `sandbox: auto`.")
-                urls = urls_of(listener)
+                urls, code = urls_of(listener), state.dispatcher.last_policy.code
                 endpoints = [] if options.relay_only else urls
                 record = running.RunningHost(
                     os.getpid(), urls[-1], endpoints, self._relay, state.trust.level, name=state.name, **self._sandbox()
-                )._replace(tools=[*state.agent.tools], code=state.dispatcher.last_policy.code)
+                )._replace(tools=[*state.agent.tools], code=code, support=state.dispatcher.last_policy.support)
                 with running.registered(state.address, record):
                     await self._serve(listener, record)
 
@@ -171,7 +172,7 @@ class _Host:
                 for session in list(self._sessions):
                     session.recheck_access()
                 state.jobs.recheck_access(state.trust)
-            state.dispatcher.spawners.review(self._scope_now)
+            state.dispatcher.spawners.views.review(self._scope_now)
 
     async def _follow_edits(self, edits: changes.Watcher, policy: Policy) -> None:
         """Log what is edited by hand, and give each new warning. Both take a thread, or they would hold up calls."""
@@ -208,7 +209,7 @@ class _Host:
         await asyncio.sleep(0.05 if transports else 0)  # for the last results to leave
 
     def _sandbox(self) -> dict[str, Any]:
-        return self._state.dispatcher.spawners.support.status(self._state.settings.sandbox)
+        return self._state.dispatcher.last_policy.support.status(self._state.settings.sandbox)
 
     def _status(self) -> dict[str, object]:
         state = self._state

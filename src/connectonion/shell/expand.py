@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 
 from connectonion.core.errors import ConnectOnionError
@@ -28,6 +29,16 @@ on_event_loop = ContextVar("on_event_loop", default=False)
 
 class NeedsThread(ConnectOnionError):
     """A check on the event loop has come to work that may take long, and must start again on a thread."""
+
+
+@contextmanager
+def only_quick_work() -> Iterator[None]:
+    """Inside this block, `may_take_long` raises NeedsThread."""
+    token = on_event_loop.set(True)
+    try:
+        yield
+    finally:
+        on_event_loop.reset(token)
 
 
 def may_take_long() -> None:

@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from connectonion.core import store
 from connectonion.core.errors import UserError
@@ -30,6 +30,7 @@ class RunningHost(NamedTuple):
     name: str | None = None
     sandbox_limits: Sequence[str] = ()  # the names of those that are enforced
     sandbox_problem: str | None = None  # why sandboxed entries are refused, and the fix
+    support: Sequence[Any] = ()  # the fields of the `Support` that its probe found
     tools: list[str] | None = None  # the owner's own
     code: Sequence[Sequence[str]] = ()  # each path that it runs code from, with the reason why no caller may write it
 

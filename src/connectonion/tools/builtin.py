@@ -101,7 +101,7 @@ def grep(
 
 def _run_here(tool: Callable[..., Iterator[bytes]], *args: object) -> str:
     """A program's own call of a file tool. It starts in the working directory, and only secrets are out of bounds."""
-    return b"".join(tool(Scope(Secrets(os.getcwd(), os.path.expanduser("~"))), *args)).decode()
+    return b"".join(tool(Scope(Secrets(os.getcwd(), os.path.expanduser("~"), trees=())), *args)).decode()
 
 
 _FUNCTIONS: dict[str, Callable[..., object]] = {

@@ -20,8 +20,8 @@ from contextlib import closing, suppress
 from functools import lru_cache
 from typing import Any, BinaryIO
 
+from connectonion.access.globs import PathGlob, fold
 from connectonion.access.paths import within
-from connectonion.access.rules import PathGlob, fold
 from connectonion.access.scope import Scope
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable

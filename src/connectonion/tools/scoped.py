@@ -72,11 +72,8 @@ class NoSecrets(Secrets):
     def _is_secret(self, resolved: Resolved) -> bool:
         return False
 
-    def suspects_in(self, folder: str) -> Callable[[str], bool]:
+    def suspect_names_in(self, folder: str) -> Callable[[str], object]:
         return lambda _: False
-
-    def inodes(self) -> frozenset[int]:
-        return frozenset()
 
 
 def readable(scope: Bounds, path: str) -> Resolved:
@@ -118,9 +115,8 @@ class Folder:
         self.prefix = "" if path in ("", ".") else path.rstrip("/") + "/"  # before a name, as the caller would write it
         self._scope, self._fd, self.real = scope, fd, real.rstrip("/")
         self._depth: int = parent._depth + 1 if parent else 0
-        self._secret_inodes: frozenset[int] = parent._secret_inodes if parent else scope.secrets.inodes()
         # A quick test shows most names to be in bounds and not secret. Only the others get the full check.
-        self._is_suspect = scope.secrets.suspects_in(real) if scope.reads_all_of(real) else lambda _: True
+        self._is_suspect = scope.secrets.suspect_names_in(real) if scope.reads_all_of(real) else lambda _: True
 
     @classmethod
     def open(cls, scope: Bounds, path: str) -> Self:
@@ -169,7 +165,7 @@ class Folder:
         if not self._is_suspect(name):
             fd = os.open(name, FILE_FLAGS, dir_fd=self._fd)
             status = os.fstat(fd)
-            if status.st_nlink == 1 and stat.S_ISREG(status.st_mode) and status.st_ino not in self._secret_inodes:
+            if status.st_nlink == 1 and stat.S_ISREG(status.st_mode):
                 return fd, status
             os.close(fd)
         fd = open_descriptor(self._scope, f"{self.real}/{name}")

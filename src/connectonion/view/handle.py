@@ -1,4 +1,4 @@
-"""The host's side of one running sandbox: its keeper, the spawner inside, and its proxy."""
+"""The host's side of one running view: its keeper, the spawner inside, its masks and its proxy."""
 
 import asyncio
 import errno
@@ -6,61 +6,100 @@ import json
 import os
 import socket
 import sys
+import time
+import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from connectonion.access.mounts import current_mounts
-from connectonion.access.paths import lstat, within
+from connectonion.access.paths import lstat, scan_folder, within
+from connectonion.access.root import MACHINE, Root
+from connectonion.access.scope import Scope
+from connectonion.access.secrets import SecretError, Secrets
 from connectonion.core.errors import ConnectOnionError
 from connectonion.helper import link
 from connectonion.helper.channel import HelperChannel, SpawnerReply
 from connectonion.proxy.server import Proxy
-from connectonion.view.layout import Spec
+from connectonion.view.layout import Shown, Spec
+from connectonion.view.masks import Masks, Step
+from connectonion.view.slow import off_loop_if_slow
 
-_PASSED_ON = ("LD_LIBRARY_PATH", "CO_BROWSER_PROFILE_DIR", "XDG_CONFIG_HOME")  # for Python, and to find secrets
-
-
-class SandboxError(ConnectOnionError):
-    """Why a sandbox could not be built."""
-
-
-def helper_environment() -> dict[str, str]:
-    return {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+_SETTLING_ROUNDS = 100
+_WAKE_SECONDS = 20  # well within the time for which the keeper watches its limits after being woken
 
 
-class Sandbox:
-    """A caller's sandbox, or the wall behind the shipped entries. `parent` is the spawner that starts its keeper."""
+class ViewError(ConnectOnionError):
+    """Why a view could not be built, or has ended."""
+
+
+class View:
+    """A caller's sandbox, or with no `scope` the view of the whole machine. `parent` starts its keeper."""
 
     def __init__(
         self,
         parent: HelperChannel,
         spec: Spec,
-        listed_hosts: Sequence[str] = (),
+        scope: Scope | None = None,
         log_refusal: Callable[[str, str], None] = lambda *_: None,
     ) -> None:
-        self.spec, self._listed_hosts = spec, listed_hosts
+        self.spec, self.scope = spec, scope
         self._mount_table, self._mounts, self._inodes = current_mounts(), self._mounts_in_view(), self._root_inodes()
-        self._keeper, self.spawner = HelperChannel(), HelperChannel(has_own_pids=spec.isolated)
+        self._keeper, self.spawner = HelperChannel(), HelperChannel(has_own_pids=spec.is_sandbox)
         self._keeper.on_close = self.spawner.on_close = self.close
-        if spec.isolated:
+        if spec.is_sandbox:
             self.spawner.why_closed = "the sandbox was ended, as it is when it passes a limit"
-        self._proxy = Proxy(listed_hosts, self._new_socket, log_refusal) if listed_hosts else None
+        hosts = scope.network if scope and not isinstance(scope.network, bool) else ()
+        self._proxy = Proxy(hosts, self.new_socket, log_refusal) if hosts else None
         self._built = asyncio.create_task(self._build(parent))
+        self._masks: Masks | None = None
+        self._updating: asyncio.Task[None] | None = None
+        self._trees: tuple[str, ...] = ()
+        self._wake_at = 0.0
+        self._problem: str | None = None
         self.env: dict[str, str] = {}  # added to each command's environment
-        self.problem: str | None = None
+        self.root = MACHINE
 
-    def is_current(self, spec: Spec, listed_hosts: Sequence[str] = ()) -> bool:
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a command runs in it, or in a sandbox whether one has left a process behind."""
+        if self.spawner.users or not self.spec.is_sandbox or self.root.fd is None:
+            return bool(self.spawner.users)
+        return sum(entry.name.isdigit() for entry in scan_folder(f"/proc/self/fd/{self.root.fd}/proc")) > 1
+
+    def is_current(self, spec: Spec) -> bool:
         """Whether it still serves. A mount follows its folder, so one that is replaced or mounted on outdates it."""
         if (table := current_mounts()) is not self._mount_table and self._mounts_in_view() == self._mounts:
             self._mount_table = table
-        wanted = (spec, listed_hosts, table, self._root_inodes())
-        return wanted == (self.spec, self._listed_hosts, self._mount_table, self._inodes)
+        is_same = spec == self.spec and table is self._mount_table and self._root_inodes() == self._inodes
+        return is_same and not self.spawner.closed
 
-    async def prepare(self) -> None:
-        """Returns once every secret that exists now is masked. Raises SandboxError."""
+    async def prepare(self, secrets: Secrets, trees: Sequence[str] = ()) -> None:
+        """Returns once every secret that exists now is masked. Raises ViewError.
+
+        A sandbox searches its own scope. For the view of the machine, `trees` are those of the caller's.
+        """
         if not self._built.done():
             await asyncio.shield(self._built)
-        if self.problem or (await self._keeper.ask("prepare")[1]).code:
-            raise SandboxError(self.problem or self.spawner.why_closed)
+        self._trees += tuple(tree for tree in trees if tree not in self._trees)
+        await self.update(secrets, between_commands=True)
+        if self.spec.is_sandbox and time.monotonic() > self._wake_at:
+            self._wake_at = time.monotonic() + _WAKE_SECONDS
+            self._keeper.ask("wake")
+        if self.spawner.closed:
+            raise ViewError(self._problem or self.spawner.why_closed)
+
+    async def update(self, secrets: Secrets, *, between_commands: bool) -> None:
+        """Mask what has appeared. If that fails, the view ends."""
+        while self._updating and not self._updating.done():
+            await asyncio.shield(self._updating)
+        if (
+            self._masks
+            and not self.spawner.closed
+            and not self._masks.are_current(secrets, self._trees, between_commands)
+        ):
+            # In a task of its own, so that a call which is cancelled leaves no step planned and not taken.
+            self._updating = asyncio.create_task(self._take_steps(self._masks, secrets, between_commands))
+            await asyncio.shield(self._updating)
 
     def close(self) -> None:
         """End it, with all that runs in it."""
@@ -69,27 +108,8 @@ class Sandbox:
         self.spawner.close()
         self._keeper.close()
 
-    async def _build(self, parent: HelperChannel) -> None:
-        if self._keeper.closed:
-            return
-        argv = link.command(sys.executable, "view.keeper")
-        try:
-            with self._keeper.far_end as stdin, open(os.devnull, "wb") as null:
-                streams = [stdin.fileno(), null.fileno(), null.fileno()]
-                parent.ask("start", argv[0], argv, helper_environment(), "/", False, fds=streams)
-            # Held open until the reply, so that a failure is heard from the keeper and not as a closed socket.
-            with self.spawner.far_end as inner:
-                reply = await self._keeper.ask("build", tuple(self.spec), fds=[inner.fileno()])[1]
-            if reply.code:
-                raise OSError(reply.text or "the process that builds it ended")
-            self.env = json.loads(reply.text) | (await self._proxy.start() if self._proxy else {})
-        except OSError as error:
-            self.problem = str(error)
-            if not self.spec.isolated and not parent.closed:
-                print(f"warning: shipped entries run without bubblewrap's wall: {error}", file=sys.stderr)
-            self.close()
-
-    async def _new_socket(self) -> socket.socket:
+    async def new_socket(self) -> socket.socket:
+        """A TCP socket on the sandbox's own network."""
         reply: SpawnerReply = await self._keeper.ask("socket")[1]
         if not reply.fds:
             raise OSError(errno.ENETDOWN, "the sandbox has ended")
@@ -97,10 +117,64 @@ class Sandbox:
         made.setblocking(False)
         return made
 
+    async def _take_steps(self, masks: Masks, secrets: Secrets, between_commands: bool) -> None:
+        plan = partial(masks.next_steps, secrets, self._trees, between_commands=between_commands)
+        try:
+            for _ in range(_SETTLING_ROUNDS):  # a secret may have moved while its mask was on the way
+                steps = await off_loop_if_slow(plan)
+                if not steps and not masks.has_strays:
+                    return
+                wants_masked, masks.has_strays = masks.has_strays, False
+                if masked := await self._ask(steps, wants_masked):
+                    await self._ask(await asyncio.to_thread(masks.unmasking, masked, secrets), False)
+            raise ViewError("secrets appear faster than they can be masked")
+        except (ViewError, SecretError, OSError) as error:
+            self._fail(str(error))
+
+    async def _ask(self, steps: list[Step], wants_masked: bool) -> list[str]:
+        reply = await self._keeper.ask("steps", steps, wants_masked)[1]
+        if reply.code:
+            raise ViewError(reply.text or self.spawner.why_closed)
+        masked: list[str] = json.loads(reply.text)
+        return masked
+
+    def _fail(self, problem: str) -> None:
+        self._problem = self._problem or problem
+        self.close()
+
+    async def _build(self, parent: HelperChannel) -> None:
+        if self._keeper.closed:
+            return
+        argv = link.command(sys.executable, "view.keeper")
+        try:
+            with self._keeper.far_end as stdin, open(os.devnull, "wb") as null:
+                streams = [stdin.fileno(), null.fileno(), null.fileno()]
+                parent.ask("start", argv[0], argv, link.environment(), "/", False, fds=streams)
+            # Held open until the reply, so that a failure is heard from the keeper and not as a closed socket.
+            with self.spawner.far_end as inner:
+                reply = await self._keeper.ask("build", tuple(self.spec), fds=[inner.fileno()])[1]
+            if reply.code or not reply.fds:
+                raise OSError(reply.text or "the process that builds it ended")
+            fields, mask_device = json.loads(reply.text)
+            shown = Shown(*fields)
+            self.root = Root(reply.fds[0], shown.mounts, shown.env.get("HOME"), mask_device)
+            weakref.finalize(self.root, os.close, reply.fds[0])  # a file tool's thread may outlast the view
+            self._masks = Masks(self.root, shown.scope, self.scope)
+            self.env = {**shown.env, **(await self._proxy.start() if self._proxy else {})}
+        except OSError as error:
+            self._fail(str(error))
+
     def _root_inodes(self) -> list[int | None]:
-        return [status and status.st_ino for status in map(lstat, {*self.spec.read, *self.spec.write})]
+        spec = self.spec
+        paths = (*spec.read, *spec.write, *spec.beside_draft, *filter(None, (spec.scratch, spec.draft)))
+        real = (
+            path
+            for path in dict.fromkeys(paths)
+            if not (self.scope and self.scope.is_in_draft(path)) or path in spec.beside_draft
+        )
+        return [status and status.st_ino for status in map(lstat, real)]
 
     def _mounts_in_view(self) -> list[object]:
-        roots = self.spec.read if self.spec.isolated else ("/",)
+        roots = self.spec.read if self.spec.is_sandbox else ("/",)
         mounts = current_mounts().by_point.values()
         return [mount for mount in mounts if any(within(mount.point, root) for root in roots)]

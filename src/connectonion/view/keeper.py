@@ -1,6 +1,6 @@
-"""The process that builds one sandbox and then looks after it from outside: its masks and its limits.
+"""The process that builds one view and then looks after it from outside: it places the masks, and enforces the limits.
 
-No command inside can see or signal it. If it fails or is killed, the sandbox ends with it.
+No command inside can see or signal it. If it fails or is killed, the view ends with it.
 """
 
 import json
@@ -9,100 +9,102 @@ import select
 import signal
 import socket
 import subprocess
-import time
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from connectonion.helper import link
 from connectonion.helper.link import FAILED, HostSocket
 from connectonion.view import limits
-from connectonion.view.layout import STAGE, WALL_SCRATCH, Layout, Spec
-from connectonion.view.masks import Masks
-from connectonion.view.mounts import MountView
+from connectonion.view.layout import SCRATCH, STAGE, MachineLayout, SandboxLayout, Spec
+from connectonion.view.mounts import Mounts
 
-_POLL_FOLDERS_SECONDS = 1
-_POLL_TIMEOUT_MILLISECONDS = 500
+# The host's steps, each with the method that carries it out.
+_STEPS: dict[str, Any] = {
+    "mask": Mounts.mask,
+    "replace": Mounts.replace,
+    "unmask": Mounts.unmask,
+    "read_only": Mounts.make_read_only,
+    "pin": Mounts.pin,
+}
 
 
 def main() -> None:
-    """Build a sandbox on the host's `build` request, reply with its variables, and then serve it."""
+    """Build a view on the host's `build` request, reply with what it shows and its root, and then serve it."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # it ends when the host's socket closes, and must then tidy up
     host = HostSocket()
     (_, request_id, fields), fds = host.request()
     with suppress(EOFError, ConnectionError), ExitStack() as cleanup:
         try:
-            keeper = Keeper(host, Layout(Spec(*fields)), fds[0], cleanup)
+            keeper = Keeper(Spec(*fields), fds[0], cleanup)
         except Exception as error:
             host.reply(request_id, FAILED, text=str(error) or repr(error))
             raise
-        host.reply(request_id, text=json.dumps(keeper.env))
-        keeper.serve()
+        host.reply(request_id, text=json.dumps([keeper.shown, keeper.mounts.mask_device]), fds=[keeper.mounts.root])
+        keeper.serve(host)
 
 
 class Keeper:
-    """One running sandbox or wall. `cleanup` ends it."""
+    """One running view. `cleanup` ends it."""
 
-    def __init__(self, host: HostSocket, layout: Layout, spawner_socket: int, cleanup: ExitStack) -> None:
-        spec = layout.spec
-        self._host, self.env = host, layout.env
-        group = cleanup.enter_context(limits.process_group(spec.processes)) if spec.isolated else None
-        bubblewrap, pid = _start_bubblewrap(layout, spawner_socket)
+    def __init__(self, spec: Spec, spawner_socket: int, cleanup: ExitStack) -> None:
+        sandbox = SandboxLayout(spec) if spec.is_sandbox else None
+        layout = sandbox or MachineLayout(spec)
+        self.shown = layout.shown
+        group = cleanup.enter_context(limits.process_group(spec.processes)) if sandbox else None
+        bubblewrap, pid = _start_bubblewrap(spec, layout, spawner_socket)
         cleanup.callback(bubblewrap.wait)
-        self._spawner = os.pidfd_open(pid)
-        # Killing a sandbox's first process ends all the rest. The wall's spawner is spared when the host has gone
-        # (EOFError), since it then ends its own commands and exits.
-        cleanup.push(lambda reason, *_: self._kill() if spec.isolated or reason is not EOFError else None)
+        self._spawner = os.open(f"/proc/{pid}", os.O_DIRECTORY)  # unlike its pid, this never names another process
+        self._ended = bubblewrap.stdout
+        # Killing a sandbox's first process ends all the rest. The other view's spawner is spared when the host has
+        # gone (EOFError), since it then ends its own commands and exits.
+        cleanup.push(lambda reason, *_: limits.kill(self._spawner) if sandbox or reason is not EOFError else None)
         if group:
             limits.join(group, pid)
-        view = MountView(pid, layout)
-        self._masks = Masks(layout, view)
-        self._masks.prepare_for_command(poll_all=True)
-        self._polled_at = time.monotonic()
-        self._watchdog = limits.Watchdog(view.inside("/proc"), spec) if spec.isolated else None
+        self.mounts = Mounts(pid, sandbox)
+        self._watchdog = limits.Watchdog(self.mounts.inside("/proc"), spec) if sandbox else None
 
-    def serve(self) -> None:
-        """Answer the host and follow changes to files, until the spawner inside has ended."""
+    def serve(self, host: HostSocket) -> None:
+        """Answer the host, until the spawner inside has ended."""
+        assert self._ended
         poller = select.poll()
-        for fd in (0, self._spawner, self._masks.watch.fd):
-            if fd >= 0:
-                poller.register(fd, select.POLLIN)
-        while True:
-            ready = dict(poller.poll(_POLL_TIMEOUT_MILLISECONDS if self._masks.watch.polled else None))
-            if self._spawner in ready:
-                return
-            if 0 in ready:
-                self._answer()
-            else:
-                self._masks.update(poll_all=self._is_time_to_poll())
+        poller.register(0, select.POLLIN)
+        poller.register(self._ended, select.POLLHUP)  # bubblewrap and the spawner hold the other end
+        while [fd for fd, _ in poller.poll()] == [0]:
+            match host.request()[0]:
+                case ("steps", request_id, steps, wants_masked):
+                    try:
+                        self.take(steps)
+                    except OSError as error:
+                        host.reply(request_id, FAILED, text=str(error))
+                        raise
+                    host.reply(request_id, text=json.dumps(self.mounts.masked() if wants_masked else []))
+                case ("wake", request_id):
+                    if self._watchdog:
+                        self._watchdog.wake()
+                    host.reply(request_id)
+                case ("socket", request_id):
+                    with socket.socket() as made:  # it belongs to the sandbox's network, wherever it is used
+                        host.reply(request_id, fds=[made.fileno()])
 
-    def _answer(self) -> None:
-        match self._host.request()[0]:
-            case ("prepare", request_id):
-                self._masks.prepare_for_command(poll_all=self._is_time_to_poll())
-                self._host.reply(request_id)
-                if self._watchdog:
-                    self._watchdog.wake()
-            case ("socket", request_id):
-                with socket.socket() as made:  # it belongs to the sandbox's network, wherever it is used
-                    self._host.reply(request_id, fds=[made.fileno()])
-
-    def _is_time_to_poll(self) -> bool:
-        if is_time := time.monotonic() >= self._polled_at + _POLL_FOLDERS_SECONDS:
-            self._polled_at = time.monotonic()
-        return is_time
-
-    def _kill(self) -> None:
-        with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._spawner, signal.SIGKILL)
+    def take(self, steps: Iterable[Sequence[Any]]) -> None:
+        """Carry out steps, each a name from `_STEPS`, a path and any further argument. Raises OSError."""
+        for name, path, *more in steps:
+            try:
+                _STEPS[name](self.mounts, path, *more)
+            except OSError as error:
+                raise OSError(f"{path} could not be protected ({name}: {error.strerror})") from None
 
 
-def _start_bubblewrap(layout: Layout, spawner_socket: int) -> tuple["subprocess.Popen[bytes]", int]:
+def _start_bubblewrap(
+    spec: Spec, layout: MachineLayout | SandboxLayout, spawner_socket: int
+) -> tuple["subprocess.Popen[bytes]", int]:
     """Returns bubblewrap, and the pid of the spawner inside once that has confined itself."""
-    spec = layout.spec
-    if spec.isolated:
+    if spec.is_sandbox:
         processes = spec.processes if limits.kernel_counts_processes() else None
         settings: tuple[object, ...] = ("sandbox", spec.landlock, processes, spec.memory_bytes)
     else:
-        settings = ("wall", spec.landlock, [WALL_SCRATCH, os.devnull])
+        settings = ("view", spec.landlock, [SCRATCH, os.devnull])
     spawner = link.command(spec.python, "helper.spawner", f"*{settings!a}", layout.package_root)
     info, tell = os.pipe()
     options = ["--die-with-parent", "--cap-drop", "ALL", *layout.arguments, "--dir", STAGE, "--info-fd", str(tell)]

@@ -1,7 +1,7 @@
-"""What a sandbox shows of the machine, as arguments for bubblewrap. The keeper then masks the secrets in it."""
+"""What a view shows of the machine, as arguments for bubblewrap. Its keeper then masks the secrets in it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from connectonion.access.paths import resolve, scan_folder, within
@@ -10,7 +10,7 @@ from connectonion.helper.link import PACKAGE_ROOT
 ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
 OWN_FOLDER = "/.sandbox"  # holds the spawner's code, and a HOME where the scope covers the real one
 STAGE = "/dev/.keeper"  # where the keeper prepares its mounts
-WALL_SCRATCH = "/dev/.scratch"
+SCRATCH = "/dev/.scratch"  # the one writable folder in the view of the whole machine
 
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 _FOR_DEVICES = ("/sys/bus", "/sys/class", "/sys/dev", "/sys/devices", "/sys/module")
@@ -27,15 +27,14 @@ _TOOLCHAIN_PARTS = ("lib", "lib64", "libexec", "include")
 class Spec(NamedTuple):
     """What the host asks a keeper to build. Paths are real."""
 
-    isolated: bool  # a caller's sandbox; otherwise the wall, which shows the whole machine but for its secrets
     bubblewrap: str
     python: str
     landlock: int
-    project: str
-    home: str
-    secrets: tuple[str, ...]  # the owner's list
-    read: tuple[str, ...]
-    write: tuple[str, ...] = ()  # for the wall, its scratch folder
+    scratch: str | None = None  # for the view of the whole machine. A caller's sandbox has None, and all that follows.
+    project: str = ""
+    home: str = ""
+    read: tuple[str, ...] = ()
+    write: tuple[str, ...] = ()
     protected: tuple[str, ...] = ()
     system: tuple[str, ...] = ()
     search_path: str = ""
@@ -43,23 +42,75 @@ class Spec(NamedTuple):
     processes: int = 0
     memory_bytes: int = 0
     tmp_bytes: int = 0
+    draft: str | None = None  # the folder to show in place of the project
+    beside_draft: tuple[str, ...] = ()  # the project's own paths that show in it, read-only
+
+    @property
+    def is_sandbox(self) -> bool:
+        return self.scratch is None
 
 
-class Layout:
-    """The mounts of one sandbox or wall."""
+class Shown(NamedTuple):
+    """Which of the machine's files a view shows. The keeper sends this to the host, which chooses the masks by it."""
+
+    mounts: Mapping[str, str]  # as in `Root`
+    scope: Sequence[str]  # the outermost paths of the scope, in which a secret may lie at any depth
+    env: Mapping[str, str]  # added to each command's environment
+
+
+class MachineLayout:
+    """The whole machine, read-only. It stands behind the shipped entries, whose guards keep to each scope."""
+
+    package_root = PACKAGE_ROOT
+
+    def __init__(self, spec: Spec) -> None:
+        self.shown = Shown({"/": "read", "/dev": "own", "/dev/shm": "read"}, (), {"TMPDIR": SCRATCH})
+        self.arguments = ["--ro-bind", "/", "/", "--dev", "/dev", "--ro-bind-try", "/dev/shm", "/dev/shm"]
+        self.arguments += ["--bind", str(spec.scratch), SCRATCH]
+        if os.geteuid() == 0:
+            self.arguments += ["--cap-add", "CAP_DAC_READ_SEARCH"]
+
+
+class SandboxLayout:
+    """One caller's scope, the system and its toolchains, in namespaces of their own."""
+
+    package_root = OWN_FOLDER
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
-        self.write: list[str] = []
-        self.devices: list[str] = []
-        self.expected: dict[str, os.stat_result] = {}  # the file that each path of the scope must show
-        self.private: list[str] = []  # folders in the sandbox's own temporary space
-        self.roots: list[str]  # the outermost paths of the machine that show inside
-        self.scope: list[str]  # those of them that are searched for secrets to any depth
-        if spec.isolated:
-            self._plan_sandbox()
-        else:
-            self._plan_wall()
+        self.devices = [path for path in spec.write if within(path, "/dev") and path != "/dev" and os.path.exists(path)]
+        self.write = list(self._mountable(spec.write))
+        scope = _outermost([*self.write, *self._mountable(spec.read)])
+        self._links: set[str] = set(resolve(spec.home, "/").links)
+        system = [path for path in spec.system if not any(within(path, folder) for folder in _KERNEL_FOLDERS)]
+        system += ["/etc/resolv.conf", *(_FOR_DEVICES if self.devices else ["/sys/devices/system"])]
+        self.roots = _outermost([*scope, *self._real(system)])  # the outermost paths of the machine that show inside
+        self.roots = _outermost([*self.roots, *self._toolchains()])
+
+        home = os.path.realpath(spec.home)
+        private_home = f"{OWN_FOLDER}/home" if self.shows(home) or home == "/" or within(home, "/dev") else home
+        self.private = [path for path in ("/tmp", "/var/tmp", private_home) if not self.shows(path)]
+        env = {"HOME": private_home} if "/tmp" in self.private else {"HOME": private_home, "TMPDIR": private_home}
+
+        # The home folder and the project show as empty if they are outside the scope, even inside a system folder such
+        # as /usr/src/app. The project must exist all the same, since commands start there.
+        unread = [path for path in (home, spec.project) if not any(within(path, root) for root in scope)]
+        emptied = [path for path in unread if self.shows(path) or (path == spec.project and path != private_home)]
+        self._mounts = dict.fromkeys(emptied, "--tmpfs") | dict.fromkeys([*self.roots, *scope], "--ro-bind")
+        if spec.draft:
+            self._mounts[spec.project] = "--bind" if self.lets_write(spec.project) else "--ro-bind"
+        self._mounts |= dict.fromkeys(self.write, "--bind")
+        self._mounts |= dict.fromkeys(filter(os.path.exists, (*spec.protected, *spec.beside_draft)), "--ro-bind")
+        self._mounts |= dict.fromkeys(self.devices, "--dev-bind")
+        # The file that each of these must show. A caller could put a link in the way before bubblewrap gets there.
+        checked = (*scope, *self.write, *filter(self._mounts.__contains__, spec.beside_draft))
+        self.expected = {path: _status(self._source(path)) for path in checked}
+
+        self.arguments = [*ISOLATION, "--as-pid-1", "--proc", "/proc", "--dev", "/dev", *self._mount_arguments()]
+        if not spec.shares_network:
+            self.arguments.append("--unshare-net")
+        mounts = {path: self._access(path, option) for path, option in self._mounts.items()}
+        self.shown = Shown({"/": "own", **mounts}, [path for path in scope if mounts[path] != "own"], env)
 
     def shows(self, path: str) -> bool:
         return any(within(path, root) for root in self.roots)
@@ -68,60 +119,43 @@ class Layout:
         """Whether a path lies in a writable mount, protected or not."""
         return any(within(path, root) for root in self.write)
 
-    def _plan_wall(self) -> None:
-        self.roots, self.scope = ["/"], _outermost([self.spec.project, *self.spec.read])
-        self.env = {"TMPDIR": WALL_SCRATCH}
-        self.package_root = PACKAGE_ROOT
-        self.arguments = ["--ro-bind", "/", "/", "--dev", "/dev", "--ro-bind-try", "/dev/shm", "/dev/shm"]
-        self.arguments += ["--bind", self.spec.write[0], WALL_SCRATCH]
-        if os.geteuid() == 0:
-            self.arguments += ["--cap-add", "CAP_DAC_READ_SEARCH"]
-
-    def _plan_sandbox(self) -> None:
+    def _source(self, path: str) -> str:
+        """Where the machine keeps what shows at a path."""
         spec = self.spec
-        self.devices = [path for path in spec.write if within(path, "/dev") and path != "/dev" and os.path.exists(path)]
-        self.write = list(_mountable(spec.write))
-        self.scope = _outermost([*self.write, *_mountable(spec.read)])
-        self.expected = {path: _status(path) for path in (*self.scope, *self.write)}
-        self._links: set[str] = set(resolve(spec.home, "/").links)
-        system = [path for path in spec.system if not any(within(path, folder) for folder in _KERNEL_FOLDERS)]
-        system += ["/etc/resolv.conf", *(_FOR_DEVICES if self.devices else ["/sys/devices/system"])]
-        self.roots = _outermost([*self.scope, *self._real(system)])
-        self.roots = _outermost([*self.roots, *self._toolchains()])
+        if spec.draft and within(path, spec.project) and not any(within(path, real) for real in spec.beside_draft):
+            return spec.draft + path[len(spec.project) :]
+        return path
 
-        home = os.path.realpath(spec.home)
-        private_home = f"{OWN_FOLDER}/home" if self.shows(home) or home == "/" or within(home, "/dev") else home
-        self.private = [path for path in ("/tmp", "/var/tmp", private_home) if not self.shows(path)]
-        self.env = {"HOME": private_home} if "/tmp" in self.private else {"HOME": private_home, "TMPDIR": private_home}
-        self.package_root = OWN_FOLDER
-
-        # The home folder and the project show as empty if they are outside the scope, even inside a system folder such
-        # as /usr/src/app. The project must exist all the same, since commands start there.
-        unread = [path for path in (home, spec.project) if not any(within(path, root) for root in self.scope)]
-        emptied = [path for path in unread if self.shows(path) or (path == spec.project and path != private_home)]
-        self._mounts = (
-            dict.fromkeys(emptied, "--tmpfs")
-            | dict.fromkeys([*self.roots, *self.scope], "--ro-bind")
-            | dict.fromkeys(self.write, "--bind")
-            | dict.fromkeys(filter(os.path.exists, spec.protected), "--ro-bind")
-            | dict.fromkeys(self.devices, "--dev-bind")
-        )
-        self.arguments = [*ISOLATION, "--as-pid-1", "--proc", "/proc", "--dev", "/dev", *self._mount_arguments()]
-        if not spec.shares_network:
-            self.arguments.append("--unshare-net")
+    def _access(self, path: str, option: str) -> str:
+        if option == "--tmpfs" or self._source(path) != path:
+            return "own"
+        return "write" if self.lets_write(path) else "read"
 
     def _mount_arguments(self) -> Iterator[str]:
         yield from ("--ro-bind", f"{PACKAGE_ROOT}/connectonion", f"{OWN_FOLDER}/connectonion")
         for folder in (*self.private, f"{OWN_FOLDER}/shm"):
             yield from ("--dir", folder)
         for path, option in sorted(self._mounts.items()):
-            yield from (option, path) if option == "--tmpfs" else (option, path, path)
+            yield from (option, path) if option == "--tmpfs" else (option, self._source(path), path)
         for link in sorted(self._links):
             if not self.shows(link):
                 yield from ("--symlink", os.readlink(link), link)
         for path, option in self._mounts.items():
             if option == "--tmpfs":
                 yield from ("--remount-ro", path)
+
+    def _mountable(self, paths: Iterable[str]) -> Iterator[str]:
+        """The scope's paths that exist, less the kernel's own. One that has become a link is left out."""
+        for path in paths:
+            source = self._source(path)
+            if path == "/":
+                yield from self._mountable(entry.path for entry in scan_folder("/") if entry.name != "tmp")
+            elif (
+                path.split("/")[1] not in ("proc", "dev")
+                and os.path.exists(source)
+                and os.path.realpath(source) == source
+            ):
+                yield path
 
     def _real(self, paths: Iterable[str]) -> Iterator[str]:
         """Where the paths that exist lead. The links on the way are made inside too."""
@@ -146,6 +180,7 @@ class Layout:
                 is_whole = any(os.path.exists(f"{prefix}/{mark}") for mark in _TOOLCHAIN_MARKS)
                 parts = (f"{prefix}/{part}" for part in _TOOLCHAIN_PARTS)
                 found += [prefix] if is_whole else [p for p in parts if os.path.isdir(p) and not os.path.islink(p)]
+        found = [path for path in found if self._source(path) == path]  # a draft has its own copy of the project's
         return [path for path in found if not within(home, path) and not within(spec.project, path)]
 
     def _linked_programs(self, folder: str) -> Iterator[str]:
@@ -159,15 +194,6 @@ class Layout:
             for program in self._real([entry.path]):
                 parent = os.path.dirname(program)
                 yield parent if os.path.basename(parent) == "bin" else program
-
-
-def _mountable(paths: Iterable[str]) -> Iterator[str]:
-    """The scope's paths that exist, less the kernel's own. One that has become a link since it was read is left out."""
-    for path in paths:
-        if path == "/":
-            yield from _mountable(entry.path for entry in scan_folder("/") if entry.name != "tmp")
-        elif path.split("/")[1] not in ("proc", "dev") and os.path.exists(path) and os.path.realpath(path) == path:
-            yield path
 
 
 def _status(path: str) -> os.stat_result:

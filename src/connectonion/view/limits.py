@@ -1,5 +1,6 @@
 """Bound a sandbox's processes and memory: by a control group where one can be made, and by a watchdog."""
 
+import ctypes
 import os
 import re
 import signal
@@ -9,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from connectonion.helper.confine import libc
 from connectonion.view.layout import Spec
 
 _TICK_SECONDS, _AWAKE_SECONDS = 0.1, 60
 _HOST_GROUP = "/co-host"
+_PIDFD_SEND_SIGNAL = 424  # the same number on every architecture but Alpha
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -87,7 +90,7 @@ class Watchdog:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def wake(self) -> None:
-        """Start watching; call it before each command. In an empty sandbox, nothing else can start a process."""
+        """Watch for a minute at least. The host asks for this before commands, since nothing else starts a process."""
         self._sleep_at = time.monotonic() + _AWAKE_SECONDS
         self._awake.set()
 
@@ -133,6 +136,11 @@ def _kill(folder: str) -> None:
     with suppress(OSError):
         process = os.open(folder, os.O_DIRECTORY)
         try:
-            signal.pidfd_send_signal(process, signal.SIGKILL)
+            kill(process)
         finally:
             os.close(process)
+
+
+def kill(process: int) -> None:
+    """Kill the process whose folder in /proc is open. Some builds of Python lack `signal.pidfd_send_signal`."""
+    libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, process, signal.SIGKILL, 0, 0)))

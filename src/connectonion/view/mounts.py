@@ -1,20 +1,20 @@
-"""Change the mounts of a running sandbox from outside it.
+"""Change the mounts of a running view from outside it. This holds no policy: the host says what to mask.
 
-The process that does so joins the sandbox's user and mount namespaces, but keeps the machine's root folder. So a plain
-path names the real file, and the sandbox's version of it is reached through a descriptor.
+The process that does so joins the view's user and mount namespaces, but keeps the machine's root folder. So a plain
+path names the real file, and the view's version of it is reached through a descriptor.
 """
 
 import ctypes
 import fcntl
 import os
-import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
-from connectonion.access.paths import lstat
+from connectonion.access.mounts import read_mounts
+from connectonion.access.paths import folders_above, within
 from connectonion.helper.confine import checked, libc
-from connectonion.view.layout import OWN_FOLDER, STAGE, Layout
+from connectonion.view.layout import OWN_FOLDER, STAGE, SandboxLayout
 
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT = 1, 2, 4, 8, 32
 _BIND, _RECURSIVE, _PRIVATE = 1 << 12, 1 << 14, 1 << 18
@@ -24,64 +24,90 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _BYTES_PER_INODE = 4096
 
 
-class MountView:
-    """The file tree that the process `pid` sees. Making one moves this process into its namespaces for good."""
+class Mounts:
+    """The file tree that the process `pid` sees. Making one moves this process into its namespaces for good.
 
-    def __init__(self, pid: int, layout: Layout) -> None:
-        self._root = _join(pid)
+    A path that the view does not have is passed over. Any other failure raises OSError, and the view must then end.
+    """
+
+    def __init__(self, pid: int, sandbox: SandboxLayout | None) -> None:
+        is_root = os.geteuid() == 0
+        self._pid, self.root = pid, _join(pid)
         self._pinned: set[tuple[int, int]] = set()
-        if layout.spec.isolated:
-            self._finish_sandbox(layout)
-        # Masks are prepared on the stage: a mount that no path inside leads to, since an empty folder covers it.
-        _mount("tmpfs", self.inside(STAGE), kind="tmpfs")
+        if sandbox:
+            self._finish_sandbox(sandbox)
+        # Build each mask in a hidden tmpfs, the stage, and then bind it into place.
+        _mount("tmpfs", self.inside(STAGE), _NO_DEVICES, kind="tmpfs")
         self._stage = f"/proc/self/fd/{os.open(self.inside(STAGE), os.O_PATH)}"
-        for name in ("empty", "settings"):
-            os.mkdir(f"{self._stage}/{name}", 0o755)
-        _touch(f"{self._stage}/null")
-        _bind(self.inside("/dev/null"), f"{self._stage}/null")
-        _restrict(f"{self._stage}/null", _READ_ONLY | _NO_DEVICES)  # so that opening it fails, even for root
+        self.mask_device = os.stat(self._stage).st_dev
+        os.mkdir(f"{self._stage}/empty", 0o755)
+        # Nobody may open this. Outside a sandbox root can read any plain file, but no device on this file system.
+        os.mknod(f"{self._stage}/closed", stat.S_IFCHR if is_root and not sandbox else stat.S_IFREG)
         _bind(f"{self._stage}/empty", self.inside(STAGE))
         _restrict(self.inside(STAGE))
+        self._stand_ins: dict[str, str] = {}
+        for root in sandbox.roots if sandbox else ():
+            for folder in folders_above(root):
+                if sandbox and any(within(folder, private) for private in sandbox.private):
+                    self.pin(folder)  # or the scope could be moved away from its masks
 
     def inside(self, path: str) -> str:
-        """A name by which this process reaches a path of the sandbox."""
-        return f"/proc/self/fd/{self._root}{path}"
+        """A name by which this process reaches a path of the view."""
+        return f"/proc/self/fd/{self.root}{path}"
 
-    def mask(self, path: str, *, with_settings: bool = False) -> None:
-        """Cover a folder with an empty one, or a file with one that cannot be opened."""
+    def mask(self, path: str) -> None:
+        """Cover a folder with an empty one, or a file with an empty one that cannot be opened."""
         with self._uncovered(path) as target:
-            if target and not os.path.isdir(target):
-                _bind(f"{self._stage}/null", target)
-            elif target:
-                self._cover(f"{self._stage}/{'settings' if with_settings else 'empty'}", target)
+            if target:
+                self._cover(f"{self._stage}/{'empty' if os.path.isdir(target) else 'closed'}", target)
 
-    def show_setting(self, path: str) -> None:
-        """Put a file's present contents in the folder that `with_settings` shows."""
-        shown = f"{self._stage}/settings/{os.path.basename(path)}"
-        try:
-            os.replace(shutil.copy2(path, f"{self._stage}/draft"), shown)
-        except OSError:
-            with suppress(FileNotFoundError):
-                os.unlink(shown)
+    def replace(self, path: str, contents: bytes | tuple[tuple[str, bytes], ...]) -> None:
+        """Cover a file with one that has these contents, or a folder with one that has only these files."""
+        if isinstance(contents, bytes):
+            self.unmask(path)
+            _write(stand_in := self._new_place(), contents)
+        else:
+            stand_in = self._stand_ins.setdefault(path, self._new_place())
+            os.makedirs(stand_in, 0o755, exist_ok=True)
+            for name, data in contents:
+                _write(new := self._new_place(), data)
+                os.replace(new, f"{stand_in}/{name}")
+            for name in {*os.listdir(stand_in)} - dict(contents).keys():
+                os.unlink(f"{stand_in}/{name}")
+        with self._uncovered(path) as target:
+            if target:
+                self._cover(stand_in, target)
+
+    def masked(self) -> list[str]:
+        """Where the masks are now. Each follows its file when the owner renames that."""
+        device = f"{os.major(self.mask_device)}:{os.minor(self.mask_device)}"
+        with open(f"/proc/{self._pid}/mountinfo", "rb") as table:
+            return [
+                mount.point for mount in read_mounts(table) if mount.device == device and not within(mount.point, STAGE)
+            ]
+
+    def unmask(self, path: str) -> None:
+        with self._opened(path) as target:
+            if target and os.stat(target).st_dev == self.mask_device:
+                checked(libc.umount2(os.fsencode(target), _DETACH))
 
     def make_read_only(self, path: str) -> None:
         with self._uncovered(path) as target:
             if target and not os.statvfs(target).f_flag & _READ_ONLY:
                 self._cover(target, target)
 
-    def pin(self, path: str, *, is_real: bool = True) -> None:
+    def pin(self, path: str) -> None:
         """Keep a folder or link from being renamed or removed, which the kernel refuses for a mount point.
 
         The mount is made on a copy that the sandbox cannot see, so files can still be moved in and out of the folder.
         """
-        with self._uncovered(path) if is_real else self._opened(path) as target:
+        with self._opened(path) as target:
             if target is None:
                 return
             status = os.stat(target)
             if (identity := (status.st_dev, status.st_ino)) not in self._pinned:
-                copy = self._staged(target)
-                with _descriptor(copy) as point:
-                    _bind(f"{self._stage}/{'empty' if os.path.isdir(target) else 'null'}", point)
+                with _descriptor(self._staged(target, with_mounts=False)) as point:
+                    _bind(f"{self._stage}/{'empty' if os.path.isdir(target) else 'closed'}", point)
                 self._pinned.add(identity)
 
     def _cover(self, source: str, target: str) -> None:
@@ -96,38 +122,56 @@ class MountView:
         else:
             os.unlink(copy)
 
-    def _staged(self, source: str) -> str:
+    def _staged(self, source: str, *, with_mounts: bool = True) -> str:
         """Mount a file or folder at a new place on the stage."""
-        place = f"{self._stage}/{os.urandom(8).hex()}"
+        place = self._new_place()
         if os.path.isdir(source):
             os.mkdir(place)
         else:
-            _touch(place)
+            os.mknod(place, stat.S_IFREG)
+        if not with_mounts:
+            with suppress(OSError):  # the kernel refuses if a mount below it came from the machine
+                _mount(source, place, _BIND)
+                return place
         _bind(source, place)
         return place
 
+    def _new_place(self) -> str:
+        return f"{self._stage}/{os.urandom(8).hex()}"
+
     @contextmanager
     def _uncovered(self, path: str) -> Iterator[str | None]:
-        """A name for the sandbox's file at a path, if that is the machine's own: neither absent nor masked already."""
+        """A name for the view's file at a path, unless that is absent, a link or masked already."""
         with self._opened(path) as target:
-            real = lstat(path)
-            try:
-                yield target if target and real and os.path.samestat(real, os.stat(target)) else None
-            except FileNotFoundError:
-                if real and (now := lstat(path)) and os.path.samestat(real, now):
-                    raise  # the file is still there, so the mount failed for another reason
+            status = os.stat(target) if target else None
+            yield target if status and status.st_dev != self.mask_device and not stat.S_ISLNK(status.st_mode) else None
 
     @contextmanager
     def _opened(self, path: str) -> Iterator[str | None]:
-        """A name for the sandbox's file at a path, or None if it has none."""
-        with ExitStack() as stack:
-            target = None
-            # The sandbox has fewer rights than this process, so it cannot reach such a file either.
-            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-                target = stack.enter_context(_descriptor(self.inside(path)))
-            yield target
+        """A name for the view's file at a real path, or None if it has none. No link on the way is followed."""
+        if (fd := self._open(path)) is None:
+            yield None
+            return
+        try:
+            yield f"/proc/self/fd/{fd}"
+        except FileNotFoundError:
+            if not os.readlink(f"/proc/self/fd/{fd}").endswith(" (deleted)"):
+                raise  # the file is still there, so the mount failed for another reason
+        finally:
+            os.close(fd)
 
-    def _finish_sandbox(self, layout: Layout) -> None:
+    def _open(self, path: str) -> int | None:
+        fd = os.dup(self.root)
+        for name in filter(None, path.split("/")):
+            try:
+                fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=(parent := fd))
+            except (FileNotFoundError, NotADirectoryError, PermissionError):
+                return None  # commands have fewer rights than this process, so they cannot reach it either
+            finally:
+                os.close(parent)
+        return fd
+
+    def _finish_sandbox(self, layout: SandboxLayout) -> None:
         """Leave nothing writable but the scope and the private folders, which share one bounded file system."""
         for path, expected in layout.expected.items():
             if not os.path.samestat(os.lstat(self.inside(path)), expected):
@@ -169,8 +213,10 @@ def _descriptor(path: str) -> Iterator[str]:
         os.close(fd)
 
 
-def _touch(path: str) -> None:
-    os.mknod(path, stat.S_IFREG)
+def _write(path: str, data: bytes) -> None:
+    with open(path, "wb") as file:
+        os.fchmod(file.fileno(), 0o644)
+        file.write(data)
 
 
 def _bind(source: str, target: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from connectonion.access.rules import SecretSettings
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import Secrets
 from connectonion.gate.guards.shipped import guard
@@ -30,8 +31,8 @@ class Project:
         }
         self.list_secrets()
 
-    def list_secrets(self, *extra):
-        self.secrets = Secrets(str(self.root), str(self.home), extra)
+    def list_secrets(self, *extra, public=()):
+        self.secrets = Secrets(str(self.root), str(self.home), SecretSettings(extra, public))
         self.scope = Scope(self.secrets)
 
     def use(self, toolset):

@@ -21,8 +21,8 @@ SECRET = """
     /proc/self /proc/thread-self /proc/self/task /dev/fd
 """
 PUBLIC = """
-    . README.md missing .env.example .envrc docs/env.md guide.md .co/host.yaml keys-link/../host.yaml .co/../README.md
-    .npmrc .home/todo.txt .home/.config /etc/passwd /etc/ssh/ssh_host_ed25519_key.pub /dev/null /dev/urandom /dev/stdin
+    . README.md missing .env.example docs/env.md guide.md .co/host.yaml keys-link/../host.yaml .co/../README.md
+    .home/todo.txt .home/.config /etc/passwd /etc/ssh/ssh_host_ed25519_key.pub /dev/null /dev/urandom /dev/stdin
     /proc/cpuinfo /proc/1/status /proc/self/status /proc/mounts /proc/self/cwd/README.md
 """
 
@@ -48,7 +48,7 @@ def test_a_secret_that_is_a_link_makes_its_target_secret(project, link):
     target = project.write("vault/plain.txt", "CANARY")
     (project.root / link).symlink_to(target)
     assert covers(project, "vault/plain.txt")
-    assert str(target) in project.secrets.places()
+    assert str(target) in project.secrets.below(str(project.root))
 
 
 def test_a_link_made_after_the_first_look_is_seen(project):

@@ -10,7 +10,7 @@ from connectonion.core.calls import Call
 from connectonion.gate.check import check
 from connectonion.gate.permit import Redirect, Refusal
 from support import lines
-from support.gates import ALICE, Project
+from support.gates import ADMIN, ALICE, Project
 
 
 @pytest.mark.parametrize(
@@ -158,5 +158,5 @@ def test_no_generated_line_is_refused(tmp_path, monkeypatch):
     project = Project(tmp_path / "project")
     rng = random.Random(1)
     for _ in range(300 * int(os.environ.get("FUZZ_SCALE", 1))):
-        verdict = project.check(line := lines.line(rng))
+        verdict = project.check(line := lines.line(rng), ADMIN)
         assert not isinstance(verdict, Refusal), line

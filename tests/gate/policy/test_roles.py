@@ -10,7 +10,7 @@ from unittest.mock import ANY
 import pytest
 
 from connectonion.gate.edit import rename_caller
-from support.gates import ALICE, BOB, PAYER, with_role
+from support.gates import ADMIN, ALICE, BOB, PAYER, with_role
 
 CODER, READER, OPERATOR, CUSTOM = map(with_role, ("coder", "reader", "operator", "custom"))
 SANDBOXED = {"allowed": True, "sandbox": True}
@@ -56,6 +56,7 @@ def test_extends_replaces_a_scope_and_a_shipped_name_adds_to_it(project):
         "expires": None,
         "patterns": ["*", "yes"],
         "sandboxed_shell": True,
+        "draft": False,
         "scope": {
             "read": (str(project.root), f"{project.root}/src"),
             "write": (f"{project.root}/src",),
@@ -156,12 +157,18 @@ def test_a_link_that_a_caller_can_swap_widens_no_scope(project):
     assert "`logs` is left out" in project.gate.policy().warnings[0]
 
 
-def test_test_runners_go_to_the_sandbox_once_anyone_can_write(project):
-    assert [project.launch("pytest", caller).confinement for caller in (ALICE, OPERATOR)] == ["none", "sandbox"]
+def test_test_runners_go_to_the_sandbox_for_guests_and_once_anyone_can_write(project):
+    assert [project.launch("pytest", caller).confinement for caller in (ADMIN, ALICE, OPERATOR)] == [
+        "none",
+        "sandbox",
+        "sandbox",
+    ]
     project.configure(write=["/srv"])
-    assert project.launch("npm test").confinement == "none"
+    assert project.launch("npm test", ADMIN).confinement == "none"
     project.admit(CODER)
-    assert {project.launch(line).confinement for line in ("pytest", "python -m pytest", "npm test")} == {"sandbox"}
+    assert {project.launch(line, ADMIN).confinement for line in ("pytest", "python -m pytest", "npm test")} == {
+        "sandbox"
+    }
 
 
 def test_an_owners_entry_starts_nothing_that_a_caller_can_write(project):
@@ -187,8 +194,10 @@ def test_an_owners_entry_starts_nothing_that_a_caller_can_write(project):
 def test_git_runs_in_the_sandbox_where_its_caller_could_plant_settings(project):
     subprocess.run(["git", "init", "-q", project.root], check=True)
     project.configure(write=["docs"])
-    launches = [project.check(line).launches[-1] for line in ("git log", "cd docs && git log", "git -C docs log")]
-    assert [launch.confinement for launch in launches] == ["wall", "sandbox", "sandbox"]
+    launches = [
+        project.check(line, ADMIN).launches[-1] for line in ("git log", "cd docs && git log", "git -C docs log")
+    ]
+    assert [launch.confinement for launch in launches] == ["view", "sandbox", "sandbox"]
 
 
 def test_a_renamed_caller_keeps_its_entries(project):

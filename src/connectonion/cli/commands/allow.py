@@ -4,11 +4,13 @@ import argparse
 import glob
 import os
 import re
+import shlex
 import shutil
 import time
 from contextlib import suppress
 
 from connectonion import address
+from connectonion.access.globs import in_real_folder
 from connectonion.cli.common import Parser, duration, note, warn
 from connectonion.cli.project import caller_reference, check_role, current_policy, running_host
 from connectonion.config.edit import editing
@@ -40,6 +42,7 @@ def allow_parser() -> Parser:
     parser.add_argument("--tty", action="store_true", help="let it have a terminal")
     parser.add_argument("--read", action="store_true", help="the words are paths that callers may read")
     parser.add_argument("--write", action="store_true", help="the words are paths that callers may write")
+    parser.add_argument("--public", action="store_true", help="the words are paths or globs that are no secrets")
     return parser
 
 
@@ -68,6 +71,8 @@ def _add_entry_arguments(parser: Parser) -> None:
 
 def run_allow(argv: list[str]) -> int:
     options = allow_parser().parse_intermixed_args(argv)
+    if options.public:
+        return _edit_public(options)
     return _edit_paths(options) if options.read or options.write else _edit_entries(options, allowed=True)
 
 
@@ -109,12 +114,42 @@ def _edit_entries(options: argparse.Namespace, *, allowed: bool) -> int:
     return 0
 
 
+def _has_entry_options(options: argparse.Namespace) -> bool:
+    return any((options.callers, options.ttl, options.reason, options.any_args, options.sandbox, options.tty))
+
+
+def _edit_public(options: argparse.Namespace) -> int:
+    if _has_entry_options(options) or options.role or options.read or options.write:
+        raise UsageError("--public takes only paths and --remove. A file is a secret to every caller, or to none.")
+    project = store.require_project()
+    # A glob with no slash names a file in any folder, wherever it is typed.
+    paths = [word if re.fullmatch(r"[^/]*[*?][^/]*", word) else _from_project(word, project) for word in options.words]
+    rules = current_policy(project).secrets.finder.rules
+    for path in () if options.remove else paths:
+        real = in_real_folder(os.path.normpath(os.path.join(rules.project, os.path.expanduser(path))))
+        if real not in rules.public_settings and rules.is_beyond_public(real):
+            why = "`secrets:` in host.yaml lists it, and outranks `public:`. Take it out there"
+            if not rules.listed.covers(real):
+                why = "it holds a host's or a user's own keys and records"
+            raise UsageError(printable(f"`{path}` cannot be made public: {why}."))
+    with editing(project) as draft:
+        change_paths(draft, "public", paths, None, remove=options.remove)
+    print(printable(f"public: {', '.join(draft.settings.public) or 'nothing'}"))
+    return 0
+
+
 def _edit_paths(options: argparse.Namespace) -> int:
-    if options.callers or options.ttl or options.reason or options.any_args or options.sandbox or options.tty:
+    if _has_entry_options(options):
         raise UsageError("--read and --write take only paths, --role and --remove. For one caller, give it a role.")
     project, role = store.require_project(), options.role
     paths = [_scope_path(word, project) for word in options.words]
     keys = [key for key in ("read", "write") if getattr(options, key)]
+    for path in () if options.remove else paths:
+        if current_policy(project).secrets.covers(os.path.expanduser(path), project):
+            raise UsageError(
+                printable(f"`{path}` is a secret, which no scope opens. If it holds none, first run: ")
+                + printable(f"co allow --public {shlex.quote(path)}")
+            )
     with editing(project) as draft:
         check_role(draft.settings, role, may_be_new=not options.remove)
         for key in keys:
@@ -124,9 +159,7 @@ def _edit_paths(options: argparse.Namespace) -> int:
     who = f"the role {role}" if role else "callers with no role"
     for key in keys:
         print(printable(f"{who} may now {key}: {', '.join(getattr(scope, key)) or 'nothing'}"))
-    if options.read and not role:
-        note("`read` is a bound: shipped entries and file tools now show those callers no other path.")
-    elif options.read and not options.remove and not scope.reads_all_of(policy.project):
+    if options.read and role and not options.remove and not scope.reads_all_of(policy.project):
         note(f"It does not read the project. To add that: co allow --read . --role {role}")
     warn(policy.scope_warnings(role))
     if not options.remove:
@@ -137,10 +170,14 @@ def _edit_paths(options: argparse.Namespace) -> int:
 
 def _scope_path(word: str, project: str) -> str:
     """A typed path as host.yaml spells it, where a relative one starts at the project and not at the shell's folder."""
-    if not word.strip():
-        raise UsageError("a path cannot be empty.")
     if problem := path_problem(word):
         raise UsageError(printable(f"{problem}."))
+    return _from_project(word, project)
+
+
+def _from_project(word: str, project: str) -> str:
+    if not word.strip():
+        raise UsageError("a path cannot be empty.")
     return word if word.startswith(("/", "~")) else os.path.relpath(word, project)
 
 

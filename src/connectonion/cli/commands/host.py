@@ -10,12 +10,11 @@ from connectonion.core import store
 from connectonion.core.about import render_status
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
-from connectonion.helper.confine import working_landlock
 from connectonion.server.options import HostOptions, project_for
 from connectonion.state import remotes, running
 from connectonion.state.gitignore import keep_out_of_git
 from connectonion.trust import levels
-from connectonion.view.support import landlock_sample, try_bubblewrap
+from connectonion.view.probe import probe
 
 
 def host_parser() -> Parser:
@@ -112,7 +111,7 @@ def _project_status(project: str) -> dict[str, object]:
         details: dict[str, object] = {"url": host.url, "relay": host.relay, "pid": host.pid, "sandbox": host.sandbox}
         details |= {"sandbox_limits": [*host.sandbox_limits], "sandbox_problem": host.sandbox_problem}
         return {**status, "trust": host.trust, "running": True, **details}
-    sandbox = try_bubblewrap()._replace(landlock=working_landlock(landlock_sample(project))).status(settings.sandbox)
+    sandbox = probe(project).status(settings.sandbox)
     # Trust rules that are written out in host.yaml may hold an invite code, so only their level is shown.
     trust = levels.load(settings.trust, project).level if "\n" in settings.trust else settings.trust
     return {**status, "trust": trust, "running": running.is_claimed(project), **sandbox}

@@ -102,13 +102,13 @@ class GuardRequest(NamedTuple):
 
     def describes(self, *names: str, follow: bool = True) -> None:
         """Check files whose sizes or times the program shows, or folders that it lists. They may be secrets."""
-        if self.scope.read is not None:
+        if not self.scope.lists_everything:
             for name in names:
                 self.require_in_scope(name, self._target(name) if follow else os.path.normpath(self.path(name)))
 
     def lists_below(self, *names: str, follow: str | None = None) -> None:
         """Check folders that the program lists to any depth. `follow` is its option for following links, if given."""
-        if self.scope.read is None:
+        if self.scope.lists_everything:
             return
         if follow:
             raise OutOfScope(f"`{follow}` follows links, which could lead outside what this caller may read")
@@ -199,7 +199,6 @@ class FolderWalk:
         So does a link back to a folder above, through which every secret would be reached again under another path.
         """
         secrets = self._request.secrets
-        inodes = secrets.inodes()
         start = self._request.resolve(root).path
         pending: list[tuple[str, str, tuple[str, ...]]] = [(start, "", (start,))]
         while pending:
@@ -211,9 +210,8 @@ class FolderWalk:
                 if is_link and not follow:
                     continue
                 is_folder = entry.is_dir(follow_symlinks=False)
-                is_ordinary = is_folder or entry.is_file(follow_symlinks=False)
                 secret = False
-                if not is_ordinary or entry.inode() in inodes or is_suspect(entry.name):
+                if is_suspect(entry):
                     self._left -= _COST_OF_A_CHECK
                     secret = self._request.hides(entry.path)
                 real = entry.path
@@ -236,10 +234,9 @@ class FolderWalk:
         Most are known without a walk. `thorough` forces one, for a program that reads devices too.
         """
         secrets, real = self._request.secrets, self._request.resolve(root).path
-        if follow or thorough or secrets.needs_walk(real) or not self._request.scope.reads_all_of(real):
-            found = self.secrets(root, follow=follow, enter=enter)
-            return {path for path in found if not secrets.rules.is_secret_name(*os.path.split(f"{real}/{path}"))}
-        return {os.path.relpath(place, real) for place in secrets.known_below(real)}
+        if follow or thorough or not self._request.scope.reads_all_of(real):
+            return self.secrets(root, follow=follow, enter=enter)
+        return {os.path.relpath(place, real) for place in secrets.below(real)}
 
 
 def literal_glob(name: str) -> str:

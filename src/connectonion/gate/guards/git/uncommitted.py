@@ -6,12 +6,10 @@ import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import lru_cache
 
-from connectonion.access.known import all_but
 from connectonion.access.paths import lstat, within
-from connectonion.access.rules import SecretRules, fold
-from connectonion.access.secrets import SecretError, secret_error
+from connectonion.access.secrets import SecretError, Secrets, secret_error
 from connectonion.core.text import printable
 from connectonion.gate.guards.files import folders_compared
 from connectonion.gate.guards.git.repository import (
@@ -86,34 +84,20 @@ def _tracked_secrets(request: GuardRequest) -> dict[str, list[str]] | None:
     if not stat.S_ISREG(status.st_mode):
         return None
     is_sha256 = any((s.name, s.value) == ("extensions.objectformat", "sha256") for s in settings_for(request))
-    places = frozenset(place for place in (*secrets.places(), *secrets.known_below(top)) if within(place, top))
     version = (status.st_ino, status.st_size, status.st_ctime_ns)
-    suspects = _suspects_in_index(top, version, 32 if is_sha256 else 20, secrets.rules, places)
-    if suspects is None:
-        return None
-    return {path: ids for path, ids in suspects.items() if not path.endswith("host.yaml") or secrets.covers(path, top)}
+    return _suspects_in_index(top, version, 32 if is_sha256 else 20, secrets, frozenset(secrets.below(top)))
 
 
 @lru_cache(maxsize=8)
 def _suspects_in_index(
-    top: str, version: object, id_bytes: int, rules: SecretRules, places: frozenset[str]
+    top: str, version: object, id_bytes: int, secrets: Secrets, present: frozenset[str]
 ) -> dict[str, list[str]] | None:
-    """The index's paths that match a secret's rule, with their ids. It is slow, so it is kept for each `version`."""
-
-    def is_secret(folder: str, name: str) -> bool:
-        if is_secret_folder(folder) or rules.is_secret_name(folder, name) or fold(f"{folder}/{name}") in folded:
-            return True
-        return bool(rules.globs) and any(glob.covers(f"{folder}/{name}") for glob in rules.globs)
-
-    @cache
-    def is_secret_folder(folder: str) -> bool:
-        return len(folder) > len(top) and is_secret(*folder.rsplit("/", 1))
-
+    """The index's paths that are secrets, with their ids. It is slow, so it is kept for each `version`."""
     may_take_long()
-    folded, found = set(map(fold, places)), defaultdict(list)
+    found = defaultdict(list)
     try:
         for path, object_id in index_entries(git_folder(top), id_bytes):
-            if is_secret(*f"{top.rstrip('/')}/{path}".rsplit("/", 1)):
+            if secrets.covers(path, top):
                 found[path].append(object_id.hex())
     except (*INDEX_ERRORS, RecursionError):
         return None
@@ -137,19 +121,11 @@ def excluding_secrets(request: GuardRequest, *, beyond_index: bool = False) -> l
     Unless git will look at files `beyond_index`, the few secrets that the index holds are named instead.
     """
     secrets, top = request.secrets, at_top(request).cwd
-    places = {os.path.relpath(place, top) for place in secrets.known_below(top)}
+    places = {os.path.relpath(place, top) for place in secrets.below(top) if not place.endswith("/.co")}
     tracked = None if beyond_index else _tracked_secrets(request)
     if tracked is not None and len(tracked) <= _MOST_NAMED:
         return _literals({*places, *tracked, *_USUAL_SECRETS})
-    globs = [f"**/{name}" for name in secrets.rules.names if name != ".co"]
-    for glob in secrets.rules.globs:
-        if within(glob.folder, top):
-            globs.append(os.path.normpath("/".join([os.path.relpath(glob.folder, top), *glob.parts])))
-        elif within(top, glob.folder):
-            globs.append(f"**/{glob.parts[-1]}")
-    globs += [f"{glob}/**" for glob in globs]
-    globs += _all_but_host_yaml()
-    return [*(f":(top,exclude,glob){glob}" for glob in globs), *_literals(places)]
+    return _literals({*places, *(tracked or ()), *_USUAL_SECRETS})
 
 
 def _literals(paths: Iterable[str]) -> list[str]:
@@ -175,10 +151,6 @@ def grep_words(request: GuardRequest, arguments: Arguments) -> list[str]:
     beyond_index = arguments.has("--untracked", "--recurse-submodules")
     pathspecs = dict.fromkeys([*excluding_secrets(request, beyond_index=beyond_index), *_literals(hidden)])
     return ["--no-recurse-submodules", *arguments.words(), *pathspecs]
-
-
-def _all_but_host_yaml() -> list[str]:
-    return [f"**/.co/{glob}" for glob in (*all_but("host.yaml"), "*/**") if glob]
 
 
 def diff_words(request: GuardRequest, arguments: Arguments) -> list[str]:

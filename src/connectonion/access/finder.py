@@ -1,0 +1,497 @@
+"""The one search for secrets. The gate, the guards, the file tools, copies, Landlock and every view use what it finds.
+
+The rules judge a path by itself. Only a search learns the rest: what a secret links to, which files are hard links to
+one, and where all of them are, so that each can be masked. The folders are then watched, and only changes are read.
+"""
+
+import itertools
+import os
+import stat
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Literal, NamedTuple
+
+from connectonion.access import known
+from connectonion.access.git import repository_in
+from connectonion.access.globs import fold, in_real_folder
+from connectonion.access.paths import UnknowableError, folders_above, lstat, prefixes, scan_folder, within
+from connectonion.access.rules import ReadFile, SecretRules, is_key_name
+from connectonion.access.watch import CLOCK_TICK_NS, Change, FolderWatch
+from connectonion.core.errors import ConnectOnionError
+from connectonion.shell.expand import may_take_long
+
+Kind = Literal[
+    "secret",  # a file or a folder
+    "link",  # a secret that is a link. Its target is found too.
+    "unsearched",  # a folder that is too deep, or that the host may not list
+    "private",  # in /etc, and closed to other users
+    "socket",
+    "pipe",
+    "repository",
+    "read_only",  # a pasted rule denies writes to it, or a view protects it
+]
+
+_REFRESH_SECONDS = 5.0  # what no watch reports, such as a new link inside a secret folder, counts after this long
+_SLICE_SECONDS = 0.02  # the longest that a walk holds the lock
+_QUICK_CHANGES = 32  # more than this are not examined on the event loop
+_SETTLING_ROUNDS = 100
+_ENTRIES_IN_A_SECRET = 200
+_DEEPEST_BYTES = 3500  # the paths in a deeper folder may be too long for the kernel
+_NOT_ENTERED = frozenset({"/proc", "/sys", "/dev", "/usr", "/nix"})  # unless one is itself the folder to search
+_BULK_OF_A_REPOSITORY = frozenset({"objects", "refs", "logs"})
+_SYSTEM_HOMES = ("/usr", "/bin", "/sbin", "/dev", "/proc")  # accounts such as `bin` have these for a home
+_serials = itertools.count()
+
+
+class SearchError(ConnectOnionError):
+    """Why some folders cannot be searched for secrets."""
+
+
+class Found(NamedTuple):
+    """One file or folder that some route must treat specially."""
+
+    kind: Kind
+    inode: int
+    serial: int  # new whenever the path may lead to another file, since inodes are reused
+
+
+class SecretFinder:
+    """Knows the secrets in some folders (its trees) to any depth, and in the known places of the machine.
+
+    Any thread may use it. Call `update` first, and then ask.
+    """
+
+    def __init__(self, rules: SecretRules, *, watches: bool = True) -> None:
+        self.rules = rules
+        self.watch = FolderWatch(enabled=watches)
+        self.on_change: Callable[[], None] = lambda: None  # called, on any thread, when `found` has changed
+        self.found: Mapping[str, Found] = {}  # replaced and never changed, so that it needs no lock
+        self.listings = 0  # goes up when an entry comes or goes in a folder above a secret
+        self._lock = threading.Lock()
+        self._found: dict[str, Found] = {}
+        self._is_changed = False
+        self._unwalked: dict[str, deque[str]] = {}  # for each tree, the folders that are yet to be listed
+        self._listed: set[str] = set()
+        self._protected: set[str] = set()
+        self._listed_once: set[str] = set()  # folders outside the trees, whose own entries alone are searched
+        self._queue: dict[str, bool] = {}  # paths to examine, and whether each is new
+        self._places: dict[str, bool] = {}  # secrets known by their path, and whether `public:` cannot lift each
+        self._place_names: dict[str, set[str]] = {}  # the same, by folder
+        self._above_places: set[str] = set()
+        self._above_secrets: set[str] = set()
+        self._targets: dict[str, str] = {}  # of the secrets that are links
+        self._inner_targets: set[str] = set()  # of the links inside secret folders
+        self._inodes: dict[int, set[str]] = {}  # the secret files, to know their hard links
+        self._linked_inodes: set[int] = set()  # those of them whose other names have been looked for
+        self._suspects: set[str] = set()  # paths that are public only while git tracks them or they hold no key
+        self._tracked = rules.tracked.stamp()
+        self._refreshed_ns, self._refresh_at = 0, 0.0
+
+    def is_secret(self, path: str, read: ReadFile | None = None) -> bool:
+        """Whether a real path is a secret or lies in one. Hard links aside."""
+        verdict = self.rules.judge(path, read)
+        if verdict == "secret" or path in self.rules.public_settings:
+            return verdict == "secret"
+        places, folded = self._places, fold(path)
+        holding = [place for place in prefixes(folded) if place in places]
+        if not holding or any(map(places.get, holding)):
+            return bool(holding)
+        if verdict == "public" or (verdict == "harmless" and holding == [folded]):
+            return False
+        return not (self.rules.public.leads_to(path) and os.path.isdir(path))
+
+    def is_hard_link(self, path: str, status: os.stat_result) -> bool:
+        """Whether a file is another name for a secret one."""
+        if status.st_nlink < 2 or not stat.S_ISREG(status.st_mode):
+            return False
+        others = (lstat(other) for other in tuple(self._inodes.get(status.st_ino, ())) if other != path)
+        return any(other and os.path.samestat(other, status) for other in others)
+
+    def suspect_names_in(self, folder: str) -> Callable[[str], object]:
+        """A quick test of the names in a real, public folder. A plain file or folder that fails it is public.
+
+        A link, a device or a file with several hard links is not plain.
+        """
+        if self.is_secret(f"{folder}/\1") or "/proc/" in f"{folder}/":  # what is in it is secret unless excepted
+            return lambda _: True
+        by_rule, by_place = self.rules.suspects_in(folder), self._place_names.get(fold(folder), ())
+        return (lambda name: by_rule(name) or fold(name) in by_place) if by_place else by_rule
+
+    def suspects_in(self, folder: str) -> Callable[[os.DirEntry[str]], bool]:
+        """The same test for a folder's entries, which passes all that are not plain. It makes no system call."""
+        by_name, inodes = self.suspect_names_in(folder), self._inodes
+
+        def is_suspect(entry: os.DirEntry[str]) -> bool:
+            if not (entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False)):
+                return True
+            return bool(by_name(entry.name) or entry.inode() in inodes)
+
+        return is_suspect
+
+    @property
+    def places(self) -> Iterable[str]:
+        """The real paths that are secrets wherever they lead, whether they exist or not."""
+        return self._places.keys()
+
+    def has_searched(self, folder: str) -> bool:
+        """Whether a folder lies in a tree."""
+        return self._tree_of(folder) is not None
+
+    def for_one_walk(self) -> "SecretFinder":
+        """A finder that starts with this one's links and hard links, and watches nothing."""
+        other = SecretFinder(self.rules, watches=False)
+        with self._locked():
+            other._targets, other._linked_inodes = dict(self._targets), set(self._linked_inodes)
+            other._inodes = {inode: set(paths) for inode, paths in self._inodes.items()}
+        return other
+
+    def use(self, rules: SecretRules) -> None:
+        """Go on with the rules for a new table of mounts."""
+        may_take_long()
+        with self._locked():
+            old, self.rules, self._refresh_at = self.rules.mounts.by_point, rules, 0
+            for point, _ in old.items() ^ rules.mounts.by_point.items():
+                self._search_again({point})
+
+    def protect(self, paths: Iterable[str]) -> None:
+        """Report these paths as `read_only`, anew whenever one is replaced. They must lie in trees."""
+        if new := set(paths) - self._protected:
+            with self._locked():
+                self._protected |= new
+                self._queue = dict.fromkeys(new, False) | self._queue
+
+    def update(
+        self,
+        trees: Sequence[str],
+        listed: Sequence[str] = (),
+        *,
+        linked: os.stat_result | None = None,
+        settle: bool = True,
+    ) -> None:
+        """Returns once all that exists now in these trees, and directly in the `listed` folders, has been found.
+
+        `linked` is a file with hard links that is about to be judged. A folder that is moved during a walk may be
+        missed at both of its places, so with `settle` this goes on until none has been. Raises SearchError.
+        """
+        if linked and self._refreshed_ns - CLOCK_TICK_NS < linked.st_ctime_ns <= time.time_ns():
+            self._refresh_at = 0  # it may have gained a name in a secret folder
+        for attempt in range(_SETTLING_ROUNDS):
+            with self._locked():
+                self._add_folders(trees, listed)
+                has_moved = self._take_changes()
+                waiting = self._work(trees)
+            has_walked = waiting is not None
+            while waiting:
+                time.sleep(0)  # let in a thread that needs only another tree
+                with self._locked():
+                    waiting = self._work(trees)
+            if not settle or not has_walked or (attempt and not has_moved):
+                return
+        raise SearchError("folders are being moved too fast to be searched for secrets")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            may_take_long()
+            self._lock.acquire()
+        try:
+            yield
+        finally:
+            if is_changed := self._is_changed:
+                self._publish()
+            self._lock.release()
+            if is_changed:
+                self.on_change()
+
+    def _publish(self) -> None:
+        self._is_changed, self.found = False, dict(self._found)
+        secrets = (path for path, found in self.found.items() if found.kind == "secret")
+        above = {folder for path in secrets for folder in folders_above(path)}
+        self.listings += above != self._above_secrets
+        self._above_secrets = above
+
+    def _add_folders(self, trees: Sequence[str], listed: Iterable[str]) -> None:
+        for tree in trees:
+            if tree not in self._unwalked and not self._tree_of(tree):
+                self._unwalked[tree] = deque()
+                self._queue[tree] = True
+        for folder in listed:
+            if folder not in self._listed_once:
+                self._listed_once.add(folder)
+                self._queue[folder] = True
+
+    def _tree_of(self, path: str) -> str | None:
+        """The innermost tree whose walk comes to a path."""
+        for folder in prefixes(path):
+            if folder in self._unwalked:
+                return folder
+            if folder in _NOT_ENTERED:
+                return None
+        return "/" if "/" in self._unwalked else None
+
+    def _take_changes(self) -> bool:
+        """Queue what has changed. Returns whether a folder was moved."""
+        changes = dict.fromkeys(self.watch.changes((self.rules.project, self.rules.own_folder, self.rules.home)))
+        for change in changes:
+            self._take(change)
+        if moved := {change.path for change in changes if change.is_folder and change.is_move}:
+            self._search_again(moved)
+        if unknown := {change.folder for change in changes if not change.name}:
+            self._queue |= {path: True for path in self._found if os.path.dirname(path) in unknown}
+        if (tracked := self.rules.tracked.stamp()) != self._tracked:
+            self._tracked = tracked
+            self._queue = dict.fromkeys((*self._suspects, *self._found), False) | self._queue
+        return bool(moved)
+
+    def _take(self, change: Change) -> None:
+        folder, name, path = change.folder, change.name, change.path
+        if folder == self.rules.own_folder:
+            if name in ("", *known.PUBLIC_SETTINGS):  # a view shows copies of those two, and Landlock grants each
+                self._queue[folder], self.listings = True, self.listings + 1
+            return
+        self.listings += folder in self._above_secrets or folder in self._above_places
+        if path in self._above_places or fold(path) in self._places:
+            self._refresh_at = 0
+        tree = self._tree_of(path)
+        if name and (tree or folder in self._listed_once):
+            self._queue[path] = True
+        elif tree or folder in self._listed_once:
+            self._queue.setdefault(path, False)
+            self._list_later(path)
+
+    def _search_again(self, folders: set[str]) -> None:
+        """Forget what was listed at and below these folders, and queue them."""
+        starts = tuple(os.path.join(folder, "") for folder in folders)
+        self._listed = {folder for folder in self._listed if not folder.startswith(starts)}
+        known_paths = (*self._found, *self._suspects, *self._unwalked, *self._listed_once)
+        self._queue |= {path: True for path in known_paths if path.startswith(starts)}
+        self._queue |= {folder: True for folder in folders if self._tree_of(folder) or folder in known_paths}
+
+    def _list_later(self, folder: str) -> None:
+        if tree := self._tree_of(folder):
+            self._unwalked[tree].append(folder)
+        elif folder in self._listed_once:
+            self._unwalked.setdefault("", deque()).append(folder)
+
+    def _work(self, trees: Sequence[str]) -> bool | None:
+        """Do a slice of what waits. Returns whether these trees need more, or None if no folder had to be listed."""
+        deadline, has_walked = time.monotonic() + _SLICE_SECONDS, False
+        while True:
+            if time.monotonic() >= self._refresh_at:
+                self._refresh()
+            if len(self._queue) > _QUICK_CHANGES:
+                may_take_long()
+            for path, is_new in list(self._queue.items()):
+                self._examine(path, is_new=is_new)
+                self._queue.pop(path, None)
+            waiting = [
+                folders
+                for tree, folders in self._unwalked.items()
+                if folders and (not tree or any(within(tree, each) or within(each, tree) for each in trees))
+            ]
+            if not waiting and not self._queue and self._refresh_at:
+                return False if has_walked else None
+            if waiting:
+                may_take_long()
+                has_walked = True
+                while waiting[0] and time.monotonic() < deadline:
+                    self._list(waiting[0].popleft())
+                if waiting[0]:
+                    return True
+
+    def _list(self, folder: str) -> None:
+        """Watch a folder and examine its entries. Most are plain files and folders, which cost no system call."""
+        if (found := self._found.get(folder)) and found.kind in ("secret", "link"):
+            return
+        self.watch.add(folder)
+        self._listed.add(folder)
+        tree, is_suspect = self._tree_of(folder), self.suspects_in(folder.rstrip("/"))
+        examines_all, in_repository = within(folder, "/etc"), "/.git/" in f"{folder}/"
+        try:
+            with os.scandir(folder) as listing:
+                entries = list(listing)
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except PermissionError:
+            self._record(folder, "unsearched", lstat(folder), is_new=False)
+            return
+        except OSError as error:
+            self._list_later(folder)
+            raise SearchError(f"{folder} cannot be searched for secrets: {error.strerror}") from None
+        is_deep = len(folder) > _DEEPEST_BYTES // 4 - 255
+        for entry in entries:
+            if in_repository and entry.name in _BULK_OF_A_REPOSITORY:
+                continue
+            if (
+                examines_all
+                or is_deep
+                or is_suspect(entry)
+                or entry.name.endswith(".git")
+                or entry.path in self._protected
+            ):
+                self._examine(entry.path, is_new=entry.path not in self._listed)
+            elif tree and entry.is_dir(follow_symlinks=False) and entry.path not in self._listed:
+                self._list_later(entry.path)
+
+    def _examine(self, path: str, *, is_new: bool) -> None:
+        """Record what one path is now. If it is a folder that is new or newly public, list it later."""
+        status, old = lstat(path), self._found.get(path)
+        kind = self._kind_of(path, status) if status else None
+        self._record(path, kind, status, is_new=is_new)
+        target = _link_target(path, self.rules) if kind == "link" else None
+        if self._targets.get(path) != target:
+            self._refresh_at = 0
+            self._targets.pop(path, None)
+            self._targets |= {path: target} if target else {}
+        if status is None:
+            self._suspects.discard(path)
+            self._listed.discard(path)
+        elif stat.S_ISDIR(status.st_mode) and kind in ("secret", "unsearched"):
+            if path in self._listed:  # it has just become one, and must be walked again if that is undone
+                self._search_again({path})
+                self._listed.discard(path)
+        elif stat.S_ISDIR(status.st_mode):
+            is_bulk = "/.git/" in path and os.path.basename(path) in _BULK_OF_A_REPOSITORY
+            if not is_bulk and (is_new or (old and old.kind in ("secret", "unsearched"))):
+                self._list_later(path)
+
+    def _kind_of(self, path: str, status: os.stat_result) -> Kind | None:
+        folder, name = os.path.split(path)
+        mode = status.st_mode
+        is_private = within(path, "/etc") and not mode & stat.S_IROTH
+        if is_private or (stat.S_ISREG(mode) and is_key_name(name)):
+            self.watch.add(folder, writes=True)  # a write, or a change of mode, can alter the verdict
+        if self.is_secret(path):
+            if stat.S_ISREG(mode):
+                self._add_inode(path, status)
+            elif stat.S_ISDIR(mode) and path not in self._found:
+                self._refresh_at = 0  # to learn the files in it
+            return "link" if stat.S_ISLNK(mode) else "secret"
+        self._inodes.get(status.st_ino, set()).discard(path)
+        if not stat.S_ISLNK(mode) and self.rules.judge(path) == "harmless":
+            self._suspects.add(path)
+        if stat.S_ISREG(mode) and status.st_nlink > 1:
+            if self.is_hard_link(path, status):
+                return "secret"
+            if self._refreshed_ns < status.st_ctime_ns <= time.time_ns():
+                self._refresh_at = 0  # its other name may be new in a secret folder
+        if stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode):
+            return "socket" if stat.S_ISSOCK(mode) else "pipe"
+        if stat.S_ISDIR(mode) and len(os.fsencode(path)) > _DEEPEST_BYTES:
+            return "unsearched"
+        if is_private:
+            return "private"
+        if name == ".git" or (name.endswith(".git") and repository_in(path, path)):
+            return "repository"
+        denied = self.rules.denied_writes
+        is_denied = denied and denied.suspects_in(folder)(name) and denied.covers(path)
+        return "read_only" if is_denied or path in self._protected else None
+
+    def _record(self, path: str, kind: Kind | None, status: os.stat_result | None, *, is_new: bool) -> None:
+        old = self._found.get(path)
+        if kind is None or status is None:
+            self._is_changed |= self._found.pop(path, None) is not None
+        elif is_new or old is None or old[:2] != (kind, status.st_ino):
+            self._found[path], self._is_changed = Found(kind, status.st_ino, next(_serials)), True
+        else:
+            return
+        self.listings += "secret" in (kind, old and old.kind)
+
+    def _add_inode(self, path: str, status: os.stat_result) -> None:
+        self._inodes.setdefault(status.st_ino, set()).add(path)
+        if status.st_nlink > 1 and status.st_ino not in self._linked_inodes:
+            self._linked_inodes.add(status.st_ino)
+            self._listed = set()  # its other names may be anywhere
+            for folder in filter(os.path.isdir, (*self._unwalked, *self._listed_once)):
+                self._list_later(folder)
+
+    def _refresh(self) -> None:
+        """Work out the places anew, look into the secret folders, and queue all that is known for another look."""
+        if len(self._found) > _QUICK_CHANGES:
+            may_take_long()
+        rules, began = self.rules, time.time_ns()
+        homes = [home for home in rules.homes if not any(within(home, system) for system in _SYSTEM_HOMES)]
+        self._add_folders((), (*homes, rules.project, os.path.realpath(known.HOST_KEYS_FOLDER)))
+        self._look_into_secret_folders()
+        places = dict.fromkeys(map(in_real_folder, (*rules.places, *_places_in_homes(homes))), False)
+        places |= dict.fromkeys(self._inner_targets, False)
+        for link, target in self._targets.items():
+            places[target] = places.get(target) or self._outranks_public(link)
+        places |= dict.fromkeys(map(in_real_folder, rules.listed.paths), True)
+        places |= self._under_second_mounts(places)
+        old, self._places = self._places, {fold(place): outranks for place, outranks in places.items()}
+        self._place_names = {}
+        for folder, name in map(os.path.split, self._places):
+            self._place_names.setdefault(folder, set()).add(name)
+        denied = list(map(in_real_folder, rules.denied_writes.paths))
+        self._above_places = {folder for place in (*places, *denied, *homes) for folder in folders_above(place)}
+        for folder in (*self._above_places, rules.own_folder):
+            if folder not in self.watch and not within(folder, "/proc") and os.path.isdir(folder):
+                self.watch.add(folder, writes=folder == rules.own_folder)
+        existing = filter(os.path.lexists, (*places, *denied, "/proc/keys"))
+        self._queue = dict.fromkeys((*existing, *self._found), False) | self._queue
+        self.listings += old.keys() != self._places.keys()
+        self._refreshed_ns, self._refresh_at = began, time.monotonic() + _REFRESH_SECONDS
+
+    def _outranks_public(self, link: str) -> bool:
+        return self.rules.is_beyond_public(link) or any(map(self._places.get, prefixes(fold(link))))
+
+    def _under_second_mounts(self, places: Mapping[str, bool]) -> dict[str, bool]:
+        """The other paths of each place, and each mount that shows a part of a secret."""
+        mounts, found = self.rules.mounts, {}
+        for point in mounts.by_point:
+            for alias in mounts.aliases(point):
+                if self.rules.judge(alias) == "secret" or not places.keys().isdisjoint(prefixes(alias)):
+                    found[point] = False
+        if mounts.has_aliases:
+            found |= {alias: outranks for place, outranks in places.items() for alias in mounts.aliases(place)}
+        return found
+
+    def _look_into_secret_folders(self) -> None:
+        """Learn the first files of each secret folder, whose hard links are secrets too, and its links' targets."""
+        targets = set()
+        for folder in [path for path, found in self._found.items() if found.kind == "secret"]:
+            for entry in itertools.islice(_breadth_first(folder), _ENTRIES_IN_A_SECRET):
+                if entry.path in self.rules.public_settings or entry.is_dir(follow_symlinks=False):
+                    continue
+                if not entry.is_symlink():
+                    with suppress(OSError):
+                        self._add_inode(entry.path, entry.stat(follow_symlinks=False))
+                elif not _is_installed_software(entry.path) and os.path.exists(entry.path):
+                    targets.add(_link_target(entry.path, self.rules) or "")
+        self._inner_targets = targets - {""}
+
+
+def _places_in_homes(homes: Iterable[str]) -> Iterator[str]:
+    """The known places in each home folder, less those whose first folder it lacks, which for most users is all."""
+    for home in homes:
+        present = {entry.name for entry in scan_folder(home)}
+        yield from (f"{home}/{path}" for path in known.IN_HOME if path.partition("/")[0] in present)
+
+
+def _link_target(link: str, rules: SecretRules) -> str | None:
+    """The path that is secret because a secret links to it. None for a device, or a folder that holds too much."""
+    target = os.path.realpath(link)
+    with suppress(UnknowableError):
+        if (status := lstat(target)) is None or stat.S_ISREG(status.st_mode):  # a missing one counts once it is there
+            return target
+        if stat.S_ISDIR(status.st_mode) and not within(rules.project, target) and not within(rules.home, target):
+            return target
+    return None
+
+
+def _is_installed_software(link: str) -> bool:
+    """Whether a link inside a secret folder leads to a program, as cloud tools' links to their interpreter do."""
+    return os.path.realpath(link).startswith("/usr/") or (os.path.isfile(link) and os.access(link, os.X_OK))
+
+
+def _breadth_first(root: str) -> Iterator[os.DirEntry[str]]:
+    folders = deque([root])
+    while folders:
+        for entry in scan_folder(folders.popleft()):
+            yield entry
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(entry.path)

@@ -1,11 +1,14 @@
 import os
 import shlex
+import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from connectonion import address, connect
 from connectonion.cli.service import host_unit
+from connectonion.gate.environment import Environment
 from connectonion.server.options import HostOptions
 from connectonion.state import running
 from connectonion.view import limits
@@ -113,3 +116,24 @@ def test_under_cgroup_v2_the_host_steps_down_and_a_sandboxs_group_is_beside_it(t
     monkeypatch.setattr(limits, "_own_group", lambda: f"{tmp_path}/co-host")
     with limits.process_group(50) as group:
         assert (tmp_path / os.path.basename(group) / "pids.max").read_text() == "50"
+
+
+def test_an_entry_for_systemctl_user_reaches_the_users_service_manager(start_host, tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "systemd").mkdir()
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder))
+    host = start_host(yaml='permissions:\n  "Bash(systemctl --user restart app)": true\n')
+    with socket.create_server(str(folder / "systemd/private"), family=socket.AF_UNIX) as manager:
+        manager.settimeout(30)
+        with connect(host.address, url=host.url) as remote, ThreadPoolExecutor() as pool:
+            pool.submit(remote.call, "bash", command="systemctl --user restart app", timeout=30)
+            with manager.accept()[0] as connection:
+                assert connection.recv(100).startswith(b"\0AUTH")
+            assert str(folder) not in remote.call("bash", command="printenv").text
+
+
+def test_a_service_finds_the_runtime_folder_without_the_variable_and_only_while_it_exists(monkeypatch):
+    environment, usual = Environment({}, "/home/me"), f"/run/user/{os.getuid()}"
+    for folders, expected in (([], None), ([usual], usual)):
+        monkeypatch.setattr(os.path, "isdir", folders.__contains__)
+        assert environment.for_owner.get("XDG_RUNTIME_DIR") == expected

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 _INHERITED = ("USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
 _REMEMBER_SECONDS = 1  # walking PATH costs as much as the rest of a check
 # Programs that run a script, or another program, which their arguments name.
-_RUNS_A_FILE = re.compile(
-    r"(ba|da|z|k|c|tc|fi|a)?sh|(python|pypy|perl|ruby|php|lua)[\d.]*|node|deno|bun|Rscript|java"
+RUNS_A_FILE = re.compile(
+    r"(ba|da|z|k|c|tc|fi|a|pw)?sh|(python|pypy|perl|ruby|php|lua|tclsh)[\d.]*|node|deno|bun|Rscript|java"
     r"|env|sudo|doas|nice|ionice|nohup|timeout|time|setsid|stdbuf|uv|poetry"
 )
 
@@ -29,7 +29,17 @@ class Environment:
         self._host, self.home = host, home
         self.minimal: Mapping[str, str] = {**inherited, "PATH": ":".join(folders), "HOME": home}
         self.variables: Mapping[str, str] = {**_set_by_bash(), **self.minimal}  # what `$NAME` can be in a line
-        self.for_owner: Mapping[str, str] = {**{name: host[name] for name in pass_env if name in host}, **self.minimal}
+        self._passed = {name: host[name] for name in pass_env if name in host}
+
+    @property
+    def for_owner(self) -> Mapping[str, str]:
+        """What a command of the owner's own entries gets.
+
+        `systemctl --user` and rootless containers need XDG_RUNTIME_DIR. A host that runs as a service has none, and the
+        folder comes and goes with the user's logins, so it is looked for each time.
+        """
+        folder = self._host.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
+        return {**({"XDG_RUNTIME_DIR": folder} if os.path.isdir(folder) else {}), **self._passed, **self.minimal}
 
     def passing(self, pass_env: Sequence[str]) -> "Environment":
         """The same, with other variables passed to the owner's entries."""
@@ -47,7 +57,7 @@ class Environment:
     def code_of(self, argv: Sequence[str], cwd: str) -> list[str]:
         """The files that a command is known to run: its program, a script handed to that, and their interpreters."""
         files = [program] if (program := self.find_program(argv[0], cwd)) else []
-        if _RUNS_A_FILE.fullmatch(os.path.basename(argv[0])):
+        if RUNS_A_FILE.fullmatch(os.path.basename(argv[0])):
             paths = [os.path.join(cwd, word) for word in argv[1:] if not word.startswith("-")]
             files += [path for path in paths if os.path.isfile(path)][:1]
         return files + [interpreter for file in files if (interpreter := _interpreter(file))]

@@ -8,16 +8,16 @@ from connectonion.access.paths import within
 from connectonion.access.scope import Scope
 from connectonion.config.pattern import SHELL, Pattern
 from connectonion.core.result import SHELL_TOOL
+from connectonion.gate.environment import RUNS_A_FILE
 from connectonion.gate.own_cli import BROWSER
 from connectonion.gate.rules import SHIPPED, Rule
 
 # Programs whose arguments can name any command, or hold code.
 _LAUNCHERS = re.compile(
-    r"(ba|da|z|k|c|tc|fi|a|pw)?sh|busybox|(python|pypy|perl|ruby|php|lua|tclsh|pip)[\d.]*|node|deno|bun|Rscript|java"
-    r"|[gmn]?awk|sed|find|fd|xargs|parallel|env|sudo|doas|su|runuser|pkexec|chroot|nsenter|unshare|setsid|systemd-run"
-    r"|nice|ionice|nohup|timeout|time|watch|stdbuf|flock|taskset|strace|ltrace|gdb|script|expect|tmux|screen|at|crontab"
+    rf"{RUNS_A_FILE.pattern}|busybox|pip[\d.]*|[gmn]?awk|sed|find|fd|xargs|parallel|su|runuser|pkexec|chroot|nsenter"
+    r"|unshare|systemd-run|watch|flock|taskset|strace|ltrace|gdb|script|expect|tmux|screen|at|crontab"
     r"|ssh|scp|rsync|nc|ncat|socat|vim?|nvim|emacs|ed|less|man|make|tar|zip|sqlite3|psql|mysql|sort|rg|pytest|co"
-    r"|git|docker|podman|kubectl|npm|npx|yarn|pnpm|uvx?|pipx|poetry|cargo|go|apt(-get)?"
+    r"|git|docker|podman|kubectl|npm|npx|yarn|pnpm|uvx|pipx|cargo|go|apt(-get)?"
 )
 # A last word after which the caller still supplies the code.
 _CODE_FOLLOWS = frozenset({"-c", "-lc", "-e", "-m", "--", "run", "exec", "install", "config"})

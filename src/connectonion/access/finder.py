@@ -314,6 +314,7 @@ class SecretFinder:
             with os.scandir(folder) as listing:
                 entries = list(listing)
         except (FileNotFoundError, NotADirectoryError):
+            self._listed.discard(folder)
             return
         except PermissionError:
             self._record(folder, "unsearched", lstat(folder), is_new=False)
@@ -493,5 +494,7 @@ def _breadth_first(root: str) -> Iterator[os.DirEntry[str]]:
     while folders:
         for entry in scan_folder(folders.popleft()):
             yield entry
-            if entry.is_dir(follow_symlinks=False):
+            # In a `.co/` only the keys matter. Callers write their drafts there, and must not choose what is secret.
+            is_passed_over = os.path.basename(os.path.dirname(entry.path)) == known.OWN_FOLDER and entry.name != "keys"
+            if entry.is_dir(follow_symlinks=False) and not is_passed_over:
                 folders.append(entry.path)

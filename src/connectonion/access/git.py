@@ -56,34 +56,49 @@ def repository_of(path: str) -> Repository | None:
     return next(filter(None, map(repository_at, (*prefixes(path.rstrip("/")), "/"))), None)
 
 
-def run_git(repository: Repository, *args: str, stdin: bytes = b"") -> bytes:
-    """The output of a git command that only reads the repository's index and objects. Raises GitError."""
+def run_git(repository: Repository, *args: str, stdin: bytes = b"", cwd: str | None = None) -> bytes:
+    """The output of a git command that only reads the repository's index, objects and refs. Raises GitError.
+
+    With `cwd`, a folder of the working tree, it runs there and can read that tree too.
+    """
     import subprocess  # most callers of this module never start git
 
     may_take_long()
     program = shutil.which("git", path=os.pathsep.join(filter(os.path.isabs, os.get_exec_path())))
     if program is None:
         raise GitError("git is not installed on the host")
-    is_sha256 = re.search(r"(?im)^\s*objectformat\s*=\s*sha256", _read(f"{repository.common_dir}/config"))
+    settings = _read(f"{repository.common_dir}/config")
+    ids = "sha256" if re.search(r"(?im)^\s*objectformat\s*=\s*sha256", settings) else "sha1"
+    refs = "-reftable" if cwd and re.search(r"(?im)^\s*refstorage\s*=\s*reftable", settings) else ""
     environment = {
         "GIT_DIR": repository.git_dir,
-        "GIT_COMMON_DIR": f"{_EMPTY}/{'sha256' if is_sha256 else 'sha1'}",
+        "GIT_COMMON_DIR": f"{_EMPTY}/{ids}{refs}",
         "GIT_OBJECT_DIRECTORY": f"{repository.common_dir}/objects",
         "GIT_SHALLOW_FILE": f"{repository.common_dir}/shallow",
-        "GIT_WORK_TREE": "/",
+        "GIT_WORK_TREE": repository.top if cwd else "/",
+        "GIT_INDEX_FILE": unlockable(f"{repository.git_dir}/index"),
         "GIT_CONFIG_GLOBAL": os.devnull,
         **dict.fromkeys(("GIT_CONFIG_NOSYSTEM", "GIT_NO_REPLACE_OBJECTS", "GIT_NO_LAZY_FETCH"), "1"),
         "GIT_OPTIONAL_LOCKS": "0",
     }
     try:
         done = subprocess.run(
-            [program, *args], input=stdin, capture_output=True, cwd="/", env=environment, timeout=_GIT_SECONDS
+            [program, *args], input=stdin, capture_output=True, cwd=cwd or "/", env=environment, timeout=_GIT_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise GitError(f"git could not read {repository.top}: {error}") from None
     if done.returncode:
         raise GitError(f"git could not read {repository.top}: {done.stderr.decode(errors='replace').strip()}")
     return done.stdout
+
+
+def unlockable(index: str) -> str:
+    """A spelling of the index's path that git can read, but cannot lock and so will not rewrite.
+
+    `git diff` saves fresh file times in the index whatever GIT_OPTIONAL_LOCKS says, unless it cannot make
+    `index.lock`. Leading slashes make the path as long as the system allows, so that the lock's is too long.
+    """
+    return "/" * (os.pathconf("/", "PC_PATH_MAX") - 1 - len(os.fsencode(index))) + index
 
 
 def _read(path: str) -> str:

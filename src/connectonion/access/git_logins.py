@@ -1,0 +1,78 @@
+"""Find the logins that git has written into its own files: settings, the record of the last fetch, and reflogs."""
+
+import os
+import re
+
+from connectonion.access.git import Repository
+from connectonion.access.git_layout import layout_of
+from connectonion.access.git_settings import (
+    SettingsError,
+    cleaned_settings,
+    included_file,
+    parse_settings,
+    read_text,
+    without_logins,
+)
+from connectonion.access.paths import scan_folder, within
+from connectonion.access.stamps import Stamps, kept
+from connectonion.shell.expand import may_take_long
+
+
+class Logins:
+    """The files in a repository's git folders that hold a login, each with a copy that holds none."""
+
+    def __init__(self, repository: Repository) -> None:
+        may_take_long()
+        self.stamps = Stamps()
+        self.files: dict[str, bytes] = {}
+        layouts = [layout_of(part) for part in (repository, *layout_of(repository).modules)]
+        for layout in layouts:
+            self.stamps.include(layout.stamps)
+        for folder in dict.fromkeys(tree.git_dir for layout in layouts for tree in layout.trees):
+            self._add_git_folder(folder)
+
+    def _add_git_folder(self, folder: str) -> None:
+        self.stamps.add(folder)  # tells of a new file too
+        entries = {entry.name: entry for entry in scan_folder(folder)}
+        configs = [entry.path for name, entry in entries.items() if name.startswith("config") and entry.is_file()]
+        for path in configs:
+            self._add_settings(path, folder, configs)
+        if "FETCH_HEAD" in entries:
+            self._add_text(f"{folder}/FETCH_HEAD")
+        for name in entries.keys() & {"logs", "remotes", "branches", "refs"}:
+            self._add_folder(f"{folder}/{name}", is_read=name != "refs")
+
+    def _add_settings(self, path: str, folder: str, configs: list[str]) -> None:
+        self.stamps.add(path)
+        text = read_text(path)
+        try:
+            cleaned = cleaned_settings(text, path)
+            for setting in parse_settings(text, path):
+                included = included_file(setting, os.path.expanduser("~"))
+                if included and within(included, folder) and included not in configs:
+                    configs.append(included)
+        except SettingsError:  # git cannot use it either
+            cleaned = ""
+        if cleaned is not None:
+            self.files[path] = os.fsencode(cleaned)
+
+    def _add_folder(self, root: str, *, is_read: bool) -> None:
+        """Add a folder's files. A ref's log grows only as the ref is replaced, so the folders' stamps tell of that."""
+        self.stamps.add(root)
+        for parent, folders, names in os.walk(root):
+            for name in folders:
+                self.stamps.add(f"{parent}/{name}")
+            for name in names if is_read else ():
+                self._add_text(f"{parent}/{name}", is_stamped=parent == root)
+
+    def _add_text(self, path: str, *, is_stamped: bool = True) -> None:
+        if is_stamped:
+            self.stamps.add(path)
+        text = read_text(path)
+        cleaned = re.sub(r"\S+://\S+", lambda url: without_logins(url[0]), text) if "://" in text else text
+        if cleaned != text:
+            self.stamps.add(path)
+            self.files[path] = os.fsencode(cleaned)
+
+
+logins_of = kept(Logins)

@@ -152,8 +152,8 @@ def test_verbose_status_is_refused_only_once_a_secret_is_tracked(project, versio
         project.guard("git status -v")
 
 
-def test_names_and_history_are_not_secret(tracked):
-    for line in ("git status -s", "git diff --name-only", "git ls-files", "git diff HEAD~1 HEAD", "git show HEAD:.env"):
+def test_names_are_not_secret(tracked):
+    for line in ("git status -s", "git diff --name-only", "git ls-files", "git log --stat"):
         assert tracked.guarded(line) == tracked.bare(line)
 
 
@@ -198,7 +198,7 @@ def test_a_diff_gets_a_pathspec_only_for_secrets_that_are_there(project):
     (project.root / ".home").rename(project.root.parent / "home")
     project.home = project.root.parent / "home"
     project.list_secrets()
-    assert sum("exclude" in word for word in project.guard("git diff").argv) == 3
+    assert not any("exclude" in word for word in project.guard("git diff").argv)
 
 
 def test_a_pathspec_is_never_taken_for_a_folder_to_compare(project):

@@ -1,31 +1,20 @@
 """git's reading commands. They run with every program that git's settings could name switched off."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from connectonion.access.secrets import SecretError
+from connectonion.access.git import unlockable
+from connectonion.access.secrets import secret_error
 from connectonion.gate.guards.git import tables
-from connectonion.gate.guards.git.repository import (
-    Setting,
-    git_folder,
-    history_folders,
-    masking_logins,
-    overrides,
-    owners_files,
-    work_tree,
-)
-from connectonion.gate.guards.git.uncommitted import (
-    at_top,
-    check_none_tracked,
-    check_staged,
-    diff_words,
-    excluding_secrets,
-    grep_words,
-    real_cwd,
-    settings_for,
-)
-from connectonion.gate.guards.program import Arguments, Program
+from connectonion.gate.guards.git.checkout import Checkout, at_top
+from connectonion.gate.guards.git.diff import check_verbose_status, diff_words
+from connectonion.gate.guards.git.listing import grep_words, ls_files_words
+from connectonion.gate.guards.git.log import blame_words, log_words
+from connectonion.gate.guards.git.logins import check_config, check_remote_files, masking_logins
+from connectonion.gate.guards.git.repository import ceiling, git_folder, overrides, work_tree
+from connectonion.gate.guards.program import Arguments, Check, Incomplete, Program
 from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
 
 _ENV = {
@@ -36,7 +25,7 @@ _ENV = {
     "GIT_ALLOW_PROTOCOL": "none",  # for versions that do not know the variable above
 }
 _NO_HELPERS = ("--no-ext-diff", "--no-textconv")
-_LISTS_BRANCHES = ("--list", "--contains", "--no-contains", "--merged", "--no-merged", "--points-at")
+_LISTS_REFS = ("--list", "--contains", "--no-contains", "--merged", "--no-merged", "--points-at")
 
 
 @dataclass(frozen=True)
@@ -51,13 +40,13 @@ class _Git(Program):
 
     def guard(self, request: GuardRequest, name_length: int) -> Guarded:
         request, moves = _after_own_options(request)
-        _check_scope(request)
-        settings = settings_for(request)
+        checkout = Checkout(request)
+        settings = checkout.settings
         guarded = super().guard(request, name_length)
         git, verb, *words = guarded.argv
         return guarded._replace(
             argv=(git, *moves, *overrides(settings, verb), verb, *words),
-            env=_environment(request, settings, verb),
+            env=_environment(checkout, verb, words),
         )
 
 
@@ -75,93 +64,75 @@ def _after_own_options(request: GuardRequest) -> tuple[GuardRequest, list[str]]:
     return request._replace(argv=(git, *words)), moves
 
 
-def _check_scope(request: GuardRequest) -> None:
-    """Require the whole working tree and its history to be in scope, since git shows them from any folder."""
-    if request.scope.read is not None:
-        request.lists_below(at_top(request).cwd, *history_folders(real_cwd(request), request.scope.reads_all_of))
-
-
-def _environment(request: GuardRequest, settings: list[Setting], verb: str) -> dict[str, str]:
-    env = dict(_ENV)
+def _environment(checkout: Checkout, verb: str, words: Sequence[str]) -> dict[str, str]:
+    env = _ENV | masking_logins(checkout.settings, verb, words)
     if config_home := os.environ.get("XDG_CONFIG_HOME"):
         env["XDG_CONFIG_HOME"] = config_home
-    if verb == "remote":
-        env |= masking_logins(settings)
-    top = work_tree(real_cwd(request))
-    if any(setting.name == "core.worktree" for setting in settings):  # it could name any folder, a secret one too
-        env["GIT_WORK_TREE"] = top or real_cwd(request)
-    if top is not None:
-        env["GIT_CEILING_DIRECTORIES"] = os.path.dirname(top)
-        if verb in ("diff", "describe", "grep"):
-            env["GIT_INDEX_FILE"] = _unlockable(f"{git_folder(top)}/index")
+    top = work_tree(checkout.cwd)
+    if any(setting.name == "core.worktree" for setting in checkout.settings):  # it could name any folder, a secret too
+        env["GIT_WORK_TREE"] = top or checkout.cwd
+    if above := ceiling(checkout.cwd):
+        env["GIT_CEILING_DIRECTORIES"] = above
+    if verb in ("diff", "describe", "grep") and (checkout.repository or top):
+        folder = checkout.repository.git_dir if checkout.repository else git_folder(str(top))
+        env["GIT_INDEX_FILE"] = unlockable(f"{folder}/index")
     return env
 
 
-def _unlockable(index: str) -> str:
-    """A spelling of the index's path that git can read, but cannot lock and so will not rewrite.
+def _without_helpers(words: Callable[[GuardRequest, Arguments], Incomplete]) -> Check:
+    """The check of a command that prints diffs."""
 
-    `git diff` saves fresh file times in the index whatever GIT_OPTIONAL_LOCKS says, unless it cannot make
-    `index.lock`. Leading slashes make the path as long as the system allows, so that the lock's is too long.
-    """
-    return "/" * (os.pathconf("/", "PC_PATH_MAX") - 1 - len(os.fsencode(index))) + index
+    def check(request: GuardRequest, arguments: Arguments) -> Incomplete:
+        if "diff" in arguments.values("--submodule"):
+            raise unsafe("--submodule=diff", "runs a diff that cannot be checked; run git diff in the submodule")
+        if {"r", "remerge"} & set(arguments.values("--diff-merges")):
+            raise unsafe("--diff-merges=remerge", "writes objects and starts merge drivers")
+        answer = words(request, arguments)
+        return answer._replace(words=[*_NO_HELPERS, *answer.words])
 
-
-def _check_history(request: GuardRequest, arguments: Arguments) -> None:
-    if "diff" in arguments.values("--submodule"):
-        raise unsafe("--submodule=diff", "runs a diff that cannot be checked; run git diff in the submodule")
-    if {"r", "remerge"} & set(arguments.values("--diff-merges")):
-        raise unsafe("--diff-merges=remerge", "writes objects and starts merge drivers")
-    check_staged(request, arguments.operands[: arguments.separator] + arguments.values("--find-object"))
+    return check
 
 
-def _log(request: GuardRequest, arguments: Arguments) -> list[str]:
-    _check_history(request, arguments)
-    return [*_NO_HELPERS, *arguments.words()]
-
-
-def _diff(request: GuardRequest, arguments: Arguments) -> list[str]:
-    _check_history(request, arguments)
-    return [*_NO_HELPERS, *diff_words(request, arguments)]
-
-
-def _blame(request: GuardRequest, arguments: Arguments) -> list[str]:
-    top = at_top(request)
-    for operand in arguments.operands:
-        request.reads(operand)
-        top.reads(os.path.normpath(os.path.join(real_cwd(request), operand)))
-    return ["--no-textconv", *arguments.words()]
-
-
-def _names_objects(request: GuardRequest, arguments: Arguments) -> list[str]:
-    check_staged(request, arguments.operands)
-    return arguments.words()
+def _names_objects(request: GuardRequest, arguments: Arguments) -> None:
+    """For a command that prints an object's id, which is a checksum of its contents."""
+    Checkout(request).check_objects([word for word in arguments.operands if ":" in word and word[0] != "-"])
 
 
 def _rev_parse(request: GuardRequest, arguments: Arguments) -> None:
     if arguments.operands[:1] == ["--help"]:
         raise unsafe("--help", "starts a manual viewer; use -h")
-    check_staged(request, arguments.operands)
+    _names_objects(request, arguments)
 
 
 def _status(request: GuardRequest, arguments: Arguments) -> None:
     if arguments.has("--verbose"):
-        check_none_tracked(request)
-
-
-def _ls_files(request: GuardRequest, arguments: Arguments) -> list[str] | None:
-    shows_ids = arguments.has("--stage", "--unmerged", "--resolve-undo")  # with an id, `git show` prints the contents
-    if shows_ids or any("objectname" in text for text in arguments.values("--format")):
-        beyond_index = arguments.has("--recurse-submodules", "--resolve-undo")
-        return [*arguments.words(), *excluding_secrets(request, beyond_index=beyond_index)]
-    return None
+        check_verbose_status(request)
 
 
 def _branch(_: GuardRequest, arguments: Arguments) -> None:
-    if arguments.operands and not arguments.has(*_LISTS_BRANCHES):
+    if arguments.operands and not arguments.has(*_LISTS_REFS):
         raise unsafe(arguments.operands[0], "would be made a branch; to list by pattern, add --list")
 
 
-def _remote(_: GuardRequest, arguments: Arguments) -> None:
+def _tag(request: GuardRequest, arguments: Arguments) -> None:
+    if arguments.operands and not arguments.has("-n", *_LISTS_REFS):
+        raise unsafe(arguments.operands[0], "would be made a tag; to list by pattern, add --list")
+    if any("raw" in text for text in arguments.values("--format", "--sort")):  # a tag may lead straight to a file
+        Checkout(request).check_refs()
+
+
+def _check_ignore(request: GuardRequest, arguments: Arguments) -> None:
+    """`-v` prints lines of the files of patterns, one of which is named by a setting."""
+    checkout = Checkout(request)
+    for setting in checkout.settings if arguments.has("--verbose") else ():
+        if setting.name == "core.excludesfile":
+            path = re.sub("^~(?=/)", lambda _: request.secrets.home, setting.value)
+            if request.secrets.covers(os.path.expanduser(path), checkout.top):
+                raise secret_error(setting.value)
+
+
+def _remote(request: GuardRequest, arguments: Arguments) -> None:
+    check_remote_files(Checkout(request))
     action, *names = arguments.operands or ["get-url"]
     if action not in ("get-url", "show"):
         raise unsafe(action, "changes remotes or goes to the network; only `show -n` and `get-url` are read-only")
@@ -177,25 +148,14 @@ def _stash(request: GuardRequest, arguments: Arguments) -> None:
 def _config(request: GuardRequest, arguments: Arguments) -> list[str] | None:
     if request.argv[2:3] not in (("--get",), ("--list",)):
         raise unsafe("git config", "changes settings unless --get or --list comes first")
-    check_staged(request, arguments.values("--blob"))
-    if not arguments.has("--name-only"):
-        _check_values(request, arguments)
+    checkout = Checkout(request)
+    checkout.check_objects(arguments.values("--blob"))
+    check_config(checkout, arguments)
     if not arguments.has("--file"):
         return None
     if arguments.has("--includes"):
         raise unsafe("--includes", "would follow that file to others, which cannot be checked for secrets")
     return [request.argv[2], "--no-includes", *arguments.words()[1:]]  # the default for any file but stdin
-
-
-def _check_values(request: GuardRequest, arguments: Arguments) -> None:
-    wanted = [key.lower() for key in arguments.operands[:1]]
-    owners = owners_files(request.secrets.home, request.executable)
-    for setting in settings_for(request):
-        if arguments.has("--list") or setting.name.lower() in wanted:
-            if setting.holds_login:
-                raise SecretError(f"a `{setting.section}` setting holds a login, and secrets stay on the host")
-            if setting.origin not in owners:  # a repository's settings can include any file
-                request.reads(setting.origin)
 
 
 PROGRAMS = {
@@ -209,7 +169,7 @@ PROGRAMS = {
     ),
     "git diff": _Git(
         tables.DIFF,
-        _diff,
+        _without_helpers(diff_words),
         allows=[
             "git diff",
             "git diff --cached --stat",
@@ -239,7 +199,7 @@ PROGRAMS = {
     ),
     "git log": _Git(
         tables.LOG,
-        _log,
+        _without_helpers(log_words),
         allows=[
             "git log -3 --oneline --graph --all",
             "git log -n 1 -p -- src/app.py",
@@ -262,7 +222,7 @@ PROGRAMS = {
     ),
     "git show": _Git(
         tables.LOG,
-        _log,
+        _without_helpers(log_words),
         allows=["git show --stat v1.0", "git show HEAD:.env.example", "git show :docs/guide.md", "git show -s :/Start"],
         refuses=["git show HEAD --output=marker", "git show :.env", "git show :0:./.env", "git show --stdin"],
     ),
@@ -293,7 +253,7 @@ PROGRAMS = {
     ),
     "git blame": _Git(
         tables.BLAME,
-        _blame,
+        blame_words,
         allows=[
             "git blame -L 1,2 -sw README.md",
             "git blame -l HEAD -- src/app.py",
@@ -330,6 +290,36 @@ PROGRAMS = {
             "git branch --unset",
         ],
     ),
+    "git tag": _Git(
+        tables.TAG,
+        _tag,
+        shows_contents=False,
+        allows=[
+            "git tag --list",
+            "git tag -l 'v1*' --sort=-v:refname",
+            "git tag -n3 v1.0",
+            "git tag --contains HEAD~1",
+            "git tag --points-at HEAD~1 'v*'",
+            "git tag --format '%(refname) %(raw:size)'",
+        ],
+        refuses=[
+            "git tag marker",
+            "git tag -- marker",
+            "git tag --sort=refname marker",
+            "git tag --format --list marker",
+            "git tag --column marker",
+            "git tag -ld v1.0",
+            "git tag -am note marker",
+            "git tag --verify v1.0",
+        ],
+    ),
+    "git check-ignore": _Git(
+        tables.CHECK_IGNORE,
+        _check_ignore,
+        shows_contents=False,
+        allows=["git check-ignore -v .env deploy/prod/.env", "git check-ignore -nv --no-index README.md"],
+        refuses=["git check-ignore --help"],
+    ),
     "git remote": _Git(
         tables.REMOTE,
         _remote,
@@ -344,7 +334,7 @@ PROGRAMS = {
     ),
     "git ls-files": _Git(
         tables.LS_FILES,
-        _ls_files,
+        ls_files_words,
         shows_contents=False,
         allows=["git ls-files -oi --exclude-standard", "git ls-files -s", "git ls-files -s --error-unmatch src"],
         refuses=["git ls-files -o -X .env"],

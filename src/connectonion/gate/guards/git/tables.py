@@ -58,6 +58,23 @@ def _history(options: str) -> Syntax:
 
 LOG = _history(f"{_DIFF} {_REVISIONS} {_LOG}")
 DIFF = _history(f"{_REVISIONS} {_DIFF} --staged|--cached --merge-base --no-index --base --ours --theirs -q")
+
+# Kinds of option of `git log` and `git show`. One that is in none of them is taken to read the files' contents.
+_SUMMARIES = "--no-patch --name-only --name-status --stat --numstat --shortstat --summary"
+_NAMES = """--stat-width --stat-name-width --stat-graph-width --stat-count --compact-summary --diff-filter -z
+    --no-renames --find-renames --find-copies --find-copies-harder --follow --no-follow --color --no-color
+    --abbrev --no-abbrev --relative --no-relative --no-ext-diff --no-textconv -h"""
+_LOOKS = "--pretty --format --oneline --abbrev-commit --date --decorate --no-decorate --no-notes --no-show-signature"
+
+
+def _names(options: str) -> frozenset[str]:
+    return frozenset(option.name for option in Syntax(options).table.values())
+
+
+IN_PLACE_OF_A_PATCH = frozenset(_SUMMARIES.split())
+WITHOUT_CONTENTS = _names(f"{_SUMMARIES} {_NAMES} {_REVISIONS} {_LOG}") - {"-L", "--end-of-options"}
+FOR_ONE_COMMIT = _names(f"{_DIFF} {_LOOKS}")  # with only these, `git show` shows just the commits that it is given
+
 SHORTLOG = _history(
     f"{_DIFF} {_REVISIONS} -n|--numbered -s|--summary -e|--email -c|--committer -w[=WIDTH] --[no-]group=FIELD"
 )
@@ -87,6 +104,20 @@ BRANCH = _git(
     },
     next_word=dict.fromkeys(("--contains", "--no-contains", "--merged", "--no-merged"), ".*"),
 )
+TAG = _git(
+    """-l|--list -n[=LINES] --contains[=COMMIT] --no-contains[=COMMIT] --merged[=COMMIT] --no-merged[=COMMIT]
+    --points-at[=OBJECT] --[no-]column[=STYLE] --[no-]sort=KEY -i|--[no-]ignore-case --[no-]format=FORMAT
+    --[no-]color[=WHEN] --omit-empty -h""",
+    {
+        **_MAN,
+        "-d|--delete": "deletes a tag",
+        "-v|--verify": "starts another program",
+        """-a|--annotate -s|--sign -u|--local-user -f|--force -m|--message -F|--file -e|--edit --create-reflog
+        --cleanup --trailer""": "makes a tag",
+    },
+    next_word=dict.fromkeys(("--contains", "--no-contains", "--merged", "--no-merged", "--points-at"), ".*"),
+)
+CHECK_IGNORE = _git("-q|--quiet -v|--verbose -n|--non-matching -z --stdin --[no-]index -h", _MAN)
 REMOTE = _git("-v|--[no-]verbose -n --push --all -h", _MAN)
 LS_FILES = _git(
     """-z -t -v -f -c|--cached -d|--deleted -m|--modified -o|--others -i|--ignored -s|--stage -k|--killed

@@ -1,6 +1,7 @@
 """`co browser` beside `@playwright/cli` and agent-browser, as whole processes on the same Chromium, viewport and pages.
 
-Also what a warm `call()` through a host adds to the same verb in process. `python -m bench.browser` runs all three
+Also what a warm `call()` through a host adds to the same verb in process, and what a guest's own browser adds.
+`python -m bench.browser` runs all the
 comparisons, and `python -m bench.browser agent-browser` runs that one.
 """
 
@@ -250,10 +251,21 @@ def compare_in_process(site: str) -> None:
         report(measure(warm, VERBS, site, WARM_ROUNDS), *warm, "added", lambda far, near: f"{far - near:+.1f}")
 
 
+def compare_guest(site: str) -> None:
+    keys = address.generate()
+    with open(".co/host.yaml", "a") as settings:
+        settings.write(f"\nbrowser: {{local: ['{site}']}}\n")
+    output_of([CO, "trust", "add", keys["address"]])
+    with our_host() as where, connect(where, keys=keys) as guest, connect(where) as owner:
+        warm = {"a guest's call()": by_warm_call(guest), "the owner's": by_warm_call(owner)}
+        report(measure(warm, MORE_VERBS, site, WARM_ROUNDS), *warm, "times faster", times_faster)
+
+
 COMPARISONS = {
     "playwright": compare_playwright,
     "agent-browser": compare_agent_browser,
     "in-process": compare_in_process,
+    "guest": compare_guest,
 }
 
 

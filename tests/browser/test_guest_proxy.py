@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from connectonion.browser import guest_proxy
+from connectonion.browser import guest_proxy, resolver
 from connectonion.browser.guest_proxy import GuestProxy
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.config.parse import parse_settings
@@ -83,7 +83,7 @@ async def _fetch(proxy, host, port):
 
 
 def test_a_name_is_judged_by_the_address_that_is_dialled(monkeypatch):
-    monkeypatch.setattr(guest_proxy, "look_up", lambda _: asyncio.sleep(0, ["127.0.0.1"]))
+    monkeypatch.setattr(resolver, "_look_up", lambda _: ["127.0.0.1"])
 
     async def greet(_, writer):
         writer.write(b"hello")
@@ -101,7 +101,7 @@ def test_a_name_is_judged_by_the_address_that_is_dialled(monkeypatch):
 
 def test_the_owners_proxy_gets_only_checked_addresses_and_listed_names(monkeypatch):
     known = {"app.test": ["127.0.0.2", "127.0.0.3"]}
-    monkeypatch.setattr(guest_proxy, "look_up", lambda host: asyncio.sleep(0, known.get(host, [])))
+    monkeypatch.setattr(resolver, "_look_up", lambda host: known.get(host, []))
     policy = GUEST._replace(local=("127.0.0.3", "listed.test"))
 
     async def echo_request(reader, writer):

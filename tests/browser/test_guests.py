@@ -3,7 +3,9 @@
 import base64
 import json
 import shlex
+import shutil
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +17,7 @@ from connectonion.browser_grammar.callers import guest_profile
 from support.hosts import Host, is_alive, wait_for
 from support.models import ModelServer, plan, results, run
 
+STORED = Path(__file__).parents[1] / "promises" / "stored" / "0.3" / "guest_browser"
 SCRIPT = """
 from connectonion import Agent, after_user_input, host
 from connectonion.useful_plugins import bind_browser_session
@@ -91,13 +94,16 @@ def host(running_host, site):
 
 @pytest.fixture(scope="module")
 def alice(running_host):
-    return Guest(running_host, "alice")
+    """Her browser begins with a login that a release stored."""
+    guest = Guest(running_host, "alice")
+    shutil.copytree(STORED, running_host.project / ".co" / "browsers" / guest.address)
+    return guest
 
 
 def test_a_guest_has_its_own_tabs_and_cookies(host, owner, alice, site):
     owner("tab", "open", "payroll", "--for", "salaries")
     assert (alice("get_text"), alice("get_current_url")) == ("", "about:blank")
-    assert cookies_of(alice, site) == "none"
+    assert cookies_of(alice, site) == "user=ada"
     sign_in(alice, site, "alice")
     alice("go_to", site.page("<body onclick='style.background=`red`'><button>Paint</button>"))
     alice("click", "Paint")
@@ -200,11 +206,12 @@ def test_logins_outlast_the_daemon_follow_a_new_key_and_can_be_deleted(host, own
     sign_in(alice, site, "alice")
     alice("eval", "localStorage.theme = 'dark'")
     owner("close")
-    assert cookies_of(alice, site) == "user=alice" and not owner.json("status")["running"]
-    status, successor = json.loads(alice("status", "--json")), Guest(host)
+    successor = Guest(host)
     assert host.co("trust", "replace", "alice", successor.address).returncode == 0
     assert cookies_of(successor, site) == "user=alice" and successor("eval", "localStorage.theme") == '"dark"'
-    assert not is_alive(status["chromium_pid"])
+    assert not owner.json("status")["running"]
+    status = json.loads(successor("status", "--json"))
+    assert host.co("trust", "remove", "alice").returncode == 0 and not is_alive(status["chromium_pid"])
     assert guest_data.delete(str(host.project), successor.address)
     assert not guest_data.delete(str(host.project), alice.address)
     assert not (host.project / guest_profile("", successor.address)).exists()

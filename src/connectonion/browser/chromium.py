@@ -124,7 +124,7 @@ class Chromium:
             devtools = pipe.browser_session = await context.browser.new_browser_cdp_session()
             processes = (await devtools.send("SystemInfo.getProcessInfo"))["processInfo"]
             profile.record_chromium(next(one["id"] for one in processes if one["type"] == "browser"))
-            request_filter = RequestFilter(devtools, await pipe.direct(devtools), guards_sockets=not guest_proxy)
+            request_filter = RequestFilter(devtools, await pipe.direct(devtools), guest_proxy)
             await request_filter.start()
             if cookies := profile.take_session_cookies():
                 with suppress(Error):

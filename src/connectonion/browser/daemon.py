@@ -20,6 +20,7 @@ from connectonion.browser_grammar.callers import RemoteCaller
 from connectonion.core.command import CommandResult
 from connectonion.core.errors import UserError
 from connectonion.core.text import parse_duration
+from connectonion.net.dial import raise_descriptor_limit
 
 log = logging.getLogger(__name__)
 MAX_GUESTS = 8  # whose browsers run at once; each is a Chromium, of some hundreds of megabytes
@@ -220,6 +221,7 @@ def main() -> None:
     for descriptor in (listener, lock):
         os.set_inheritable(descriptor, False)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s [%(process)d] %(message)s")
+    raise_descriptor_limit()
     gc.freeze()  # what the imports made lives for good, so no collection need look at it
     uvloop.new_event_loop().run_until_complete(Daemon(socket.socket(fileno=listener)).run())
     os._exit(0)  # a thread that is stuck in a name lookup must not keep the lock

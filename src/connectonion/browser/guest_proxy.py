@@ -12,28 +12,19 @@ import socket
 from contextlib import suppress
 from urllib.parse import SplitResult, unquote
 
-from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, canonical_host, fixed_addresses
+from connectonion.browser.resolver import Resolver
+from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, canonical_host
 from connectonion.core.errors import UserError
 from connectonion.proxy.server import relay
 
 _CONNECT_SECONDS = 30
 _NEXT_ADDRESS_SECONDS = 5
 _KEPT_FAILURES = 100
+_MAX_CONNECTIONS = 512  # each takes two of the descriptors that all browsers share
 _NO_LOGIN, _CONNECT_TO_NAME = b"\5\0", b"\5\1\0\3"  # Chromium sends every host as a name, even an address
 _CONNECTED, _FAILED = (b"\5" + code + b"\0\1" + bytes(6) for code in (b"\0", b"\1"))
 
 _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-
-
-async def look_up(host: str) -> list[str]:
-    """The addresses of a canonical host. Empty if it has none."""
-    if fixed := fixed_addresses(host):
-        return fixed
-    try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        return []
-    return [str(one[4][0]) for one in found]
 
 
 class GuestProxy:
@@ -41,6 +32,7 @@ class GuestProxy:
 
     def __init__(self, url_policy: UrlPolicy, onward: SplitResult | None) -> None:
         self._url_policy, self._onward = url_policy, onward
+        self.resolver = Resolver()
         self._server: asyncio.Server | None = None
         self._serving: set[asyncio.Task[None]] = set()
         self.failures: dict[str, UserError] = {}  # the latest for each host, since SOCKS tells Chromium no reason
@@ -66,6 +58,9 @@ class GuestProxy:
             task.cancel()
 
     def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._serving) >= _MAX_CONNECTIONS:
+            writer.close()
+            return
         task = asyncio.create_task(self._serve(reader, writer))
         self._serving.add(task)
         task.add_done_callback(self._serving.discard)
@@ -87,7 +82,7 @@ class GuestProxy:
                 await relay((reader, writer), server)
 
     async def _connect(self, host: str, port: int) -> _Streams:
-        addresses = await look_up(host)
+        addresses = await self.resolver.addresses(host)
         if reason := self._url_policy.objection_to_host(host, port, addresses):
             raise BrowserRefusal(reason)
         permitted = [address for address in addresses if self._url_policy.may_dial(host, port, address)]

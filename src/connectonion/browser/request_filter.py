@@ -4,7 +4,6 @@ Requests are stopped in the browser process itself. Playwright's routing would m
 request of a popup.
 """
 
-import time
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import Any, Protocol
@@ -13,13 +12,12 @@ from urllib.parse import urlsplit
 from playwright.async_api import CDPSession, Error, Page
 
 from connectonion.browser.devtools_pipe import DirectSession
-from connectonion.browser.guest_proxy import look_up
+from connectonion.browser.guest_proxy import GuestProxy
 from connectonion.browser.page import NEW_PAGE, target_id_of
+from connectonion.browser.resolver import Resolver
 from connectonion.browser_grammar import url_policy as rules
 from connectonion.browser_grammar.url_policy import UrlPolicy
 from connectonion.browser_grammar.urls import host_of
-
-_LOOKUP_SECONDS = 10
 
 
 class FrameOwner(Protocol):
@@ -35,15 +33,15 @@ class FrameOwner(Protocol):
 class RequestFilter:
     """Pauses each request that Chromium makes, and fails those that the policy of its tab forbids."""
 
-    def __init__(self, devtools: CDPSession, direct: DirectSession, *, guards_sockets: bool) -> None:
-        self.guards_sockets = guards_sockets  # false for a guest, whose proxy sees WebSockets too
+    def __init__(self, devtools: CDPSession, direct: DirectSession, guest_proxy: GuestProxy | None) -> None:
+        self.guards_sockets = guest_proxy is None  # a guest's proxy sees WebSockets too
         self._devtools, self._direct = devtools, direct
         self._owners: dict[str, FrameOwner] = {}  # by frame id; a page's id is that of its main frame
         self._pages: set[str] = set()
         # A link that is clicked with Control or Shift opens a page with no opener. Only its URL tells whose it is.
         self._links: dict[str, tuple[FrameOwner, str]] = {}
         self._linked: dict[str, tuple[FrameOwner, str]] = {}  # each such page's owner, and the page that had the link
-        self._resolved: dict[str, tuple[float, list[str]]] = {}
+        self._resolver = guest_proxy.resolver if guest_proxy else Resolver()
 
     async def start(self) -> None:
         """Intercept from now on, for local tabs too: a page that loaded before would escape the filter."""
@@ -168,13 +166,7 @@ class RequestFilter:
                         await self._devtools.send("Browser.setPermission", grant | context)
 
     async def _addresses(self, host: str) -> list[str]:
-        now = time.monotonic()
-        if host not in self._resolved or self._resolved[host][0] < now:
-            if not (found := await look_up(rules.canonical_host(host))):
-                return []  # Chromium will fail too, unless a proxy knows the name
-            self._resolved = {name: entry for name, entry in self._resolved.items() if entry[0] >= now}
-            self._resolved[host] = (now + _LOOKUP_SECONDS, found)
-        return self._resolved[host][1]
+        return await self._resolver.addresses(rules.canonical_host(host))
 
 
 async def restrict_sockets(devtools: CDPSession, url_policy: UrlPolicy | None) -> None:

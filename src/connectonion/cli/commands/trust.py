@@ -204,6 +204,7 @@ def _block(project: str, options: argparse.Namespace) -> None:
     address = manage.resolve(project, options.who)
     protect_admin(address)
     manage.block(project, address)
+    guest_data.close(project, address)
     note(f"Blocked {address}. Its connections and running commands end now.")
     if address in _owner_addresses(project):
         note(f"That is your own address. Undo this with: co trust remove {address}")
@@ -228,6 +229,7 @@ def _remove(project: str, options: argparse.Namespace) -> None:
     if record and record.name and not _free_name(project, address, record.name):
         return
     edited = manage.remove(project, address, files)
+    guest_data.close(project, address)
     for path in edited:
         note(f"Removed {address} from {path}.")
     _report_remaining_access(project, address, settings, files, removed=bool(edited))

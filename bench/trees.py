@@ -1,7 +1,8 @@
 """The file tools and `git diff` on a large tree, beside the local commands that do the same work."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+import sysconfig
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from bench.contenders import our_host
@@ -41,6 +42,27 @@ def _git_diff(remote, tree: Path) -> Iterator[Figure]:
     yield from _runs("git diff", samplers, "local `git diff`")
 
 
+def _grep(remote, tree: Path, files: str, patterns: Sequence[str]) -> Iterator[Figure]:
+    for pattern in patterns:
+        command = ["rg", "--no-config", "--no-ignore", "--hidden", "--line-number", pattern, tree]
+        lines, args = output_of(command).count("\n"), {"pattern": pattern, "path": tree.name}
+        samplers = {
+            "ours": timed(lambda args=args: remote.call("grep", **args).text.count("\n"), lines),
+            "local `rg`": timed(lambda command=command: output_of(command).count("\n"), lines),
+        }
+        for _ in range(RUNS):
+            title = f"`grep` for `{pattern}` in {files}"
+            yield from compare(title, "ms", interleave(samplers, 2), {}, {"local `rg`": 3})
+
+
+def _real_sources(root: Path) -> Path:
+    """The Python files of the packages that are installed here, under names that none takes for a secret."""
+    for number, source in enumerate(sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))):
+        (folder := root / str(number // _FILES_IN_A_FOLDER)).mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / f"{number}.py")
+    return root
+
+
 def file_tools(folder: Path) -> Iterator[Figure]:
     with our_host(folder, "tree") as host:
         remote, tree = host.connect(), host.project / "tree"
@@ -60,5 +82,9 @@ def file_tools(folder: Path) -> Iterator[Figure]:
                 label: timed(lambda command=command: output_of(command).count("\n"), lines),
             }
             yield from _runs(tool, samplers, label)
+        yield from _grep(remote, tree, f"{FILES:,} files", [r"the \w+le$"])
+        sources = _real_sources(host.project / "sources")
+        yield from _grep(remote, sources, "the installed packages", [r"def \w+_timeout\(", r"\bFIXME\b"])
+        shutil.rmtree(sources)
         yield from _git_diff(remote, tree)
         shutil.rmtree(tree)

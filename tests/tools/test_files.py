@@ -1,6 +1,7 @@
 """The file tools, called as the host calls them, on a copy of the gate's fixture."""
 
 import os
+import re
 import shutil
 import subprocess
 import threading
@@ -13,26 +14,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from connectonion.access.scope import Scope
-from connectonion.access.secrets import SecretError, Secrets
+from connectonion.access.secrets import SecretError
 from connectonion.core.errors import UserError
-from connectonion.tools import files, scoped
-from connectonion.tools.builtin import BUILT_IN
+from connectonion.tools import files, scoped, search
 from connectonion.tools.scoped import AccessError
+from support.file_tools import Tools
+from support.trees import plant
 
 FIXTURE = Path(__file__).parents[1] / "data" / "gate" / "fixture.sh"
-
-
-class Tools:
-    """Each tool as a method that returns its text. `read` and `write` are the scope, relative to the project."""
-
-    def __init__(self, root, read=None, write=(".",)):
-        def real(paths):
-            return tuple(str((root / path).resolve()) for path in paths)
-
-        self.scope = Scope(Secrets(str(root), str(root / ".home")), read and real([*read, *write]), real(write))
-
-    def __getattr__(self, name):
-        return lambda *args, **more: b"".join(BUILT_IN[name].function(self.scope, *args, **more)).decode()
 
 
 @pytest.fixture(scope="module")
@@ -66,8 +55,9 @@ def test_a_range_of_a_file_of_any_size(project, tools):
     (project / "huge").write_bytes(b"caf\xe9\ntwo\nthree\n")
     os.truncate(project / "huge", 1 << 40)
     assert tools.read("huge", offset=2, limit=2) == "two\nthree\n"
-    with pytest.raises(UserError, match="counted from 1"):
-        tools.read("huge", offset=0)
+    assert tools.read("src/app.py", offset=0, limit=1) == tools.read("src/app.py", limit=1) == "def add(a, b):\n"
+    with pytest.raises(UserError, match="negative"):
+        tools.read("huge", offset=-1)
 
 
 @pytest.mark.fuzz
@@ -77,11 +67,17 @@ def test_the_size_of_a_block_changes_no_result(pristine, text, old, offset, limi
     tools, path = Tools(pristine), pristine / "fuzzed"
     path.write_text(text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_BLOCK_BYTES", 3)
+        patch.setattr(files, "BLOCK_BYTES", 3)
         assert tools.read("fuzzed", offset, limit) == "".join(text.splitlines(True)[offset - 1 :][:limit])
+        mixed = re.sub("(?<=a)\n", "\r\n", text)
+        path.write_bytes(mixed.encode())
+        starts = sum(text.startswith(old, at) for at in range(len(text)))
+        if starts != 1:
+            with pytest.raises(UserError, match=f"{starts} times" if starts else "not in"):
+                tools.edit("fuzzed", old, "<>")
         with suppress(UserError):
             tools.edit("fuzzed", old, "<>", replace_all=True)
-    assert path.read_text() == text.replace(old, "<>")
+    assert path.read_bytes().decode() == re.sub(old.replace("\n", "\r?\n"), "<>", mixed)
     path.unlink()
 
 
@@ -116,6 +112,8 @@ def test_searches_skip_secrets_binaries_and_git(project, tools):
     expected = ".env.example:1:API_TOKEN=replace-me\n"
     assert tools.search("API_TOKEN") == tools.grep("API_TOKEN") == tools.grep("API_T.KEN") == expected
     assert tools.search("CANARY") == tools.grep("C[A]NARY", "~") == tools.grep("CANARY", glob=".env") == ""
+    assert tools.search("API_TOKEN", ignored=True) == expected
+    assert tools.notes.startswith("skipped ") and " secrets: .env, " in tools.notes
 
 
 def test_grep_takes_a_regex_and_search_plain_text(tools):
@@ -123,14 +121,14 @@ def test_grep_takes_a_regex_and_search_plain_text(tools):
     assert tools.search("add(1, 0)") == "tests/test_app.py:9:    assert add(1, 0) == 1\n"
     with pytest.raises(UserError, match="not a regular expression"):
         tools.grep("add(")
-    for glob in ("../*", "{a,..}/*", "/etc/*", "!*.md"):
+    for glob in ("../*", "{a,..}/*", "/etc/*", "!*.md", r"\.\./*"):
         with pytest.raises(UserError, match="below `path`"):
             tools.grep("a", "src", glob=glob)
 
 
 @pytest.mark.parametrize("context", [0, 1, 3])
 def test_greps_options_print_what_gnu_grep_prints(project, tools, monkeypatch, context):
-    monkeypatch.setattr(files, "_BLOCK_BYTES", 40)
+    monkeypatch.setattr(search, "BLOCK_BYTES", 40)
     (project / "[id]/sub").mkdir(parents=True)
     for name in ("a.js", "b.md", "sub/c.js"):
         (project / "[id]" / name).write_text("".join(f"{'Hit' if n % 7 in (1, 3) else n}\n" for n in range(1, 60)))
@@ -145,11 +143,65 @@ def test_line_numbers_hold_in_a_long_file(project, tools):
     assert tools.grep("^line 99999$", "long") == tools.grep("line 99999", "long") == "long:99999:line 99999\n"
 
 
-def test_a_regex_that_never_ends_is_stopped(project, tools, monkeypatch):
-    monkeypatch.setattr(files, "REGEX_SECONDS", 0.3)
+def test_no_pattern_takes_for_ever(project, tools):
     (project / "many").write_text(("a" * 100 + "!\n") * 10_000)
-    with pytest.raises(UserError, match="took over"):
-        tools.grep("(a+)+$")
+    assert tools.grep("(a+)+$", "many") == tools.grep("(a|aa)*b", "many") == ""
+    (project / "wide").write_text("x" * 300_000)
+    for pattern, words in [(r"\pL{50}", "most that this pattern"), (r"\w{1000}", "too large"), (r"\w" * 101, "100")]:
+        with pytest.raises(UserError, match=words):
+            tools.grep(pattern, "wide")
+
+
+LINES = ["größe", "ABC 12", "", "a.b", "tab\there", "٣", "the end"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("^[[:alpha:]]+$", [1]),
+        ("[[:upper:]][[:space:]][[:digit:]]", [2]),
+        ("^[^[:alpha:]]*$", [3, 6]),
+        (r"\A\w+\Z", [1, 6]),
+        (r"^[\w.]+$", [1, 4, 6]),
+        (r"\d$", [2, 6]),
+        (r"\W\S{4}", [5]),
+        (r"e\s+A|2[^x]*a", []),
+        ("^$", [3]),
+        ("", [1, 2, 3, 4, 5, 6, 7]),
+        (r"(?i)GRÖ|\bend\b", [1, 7]),
+        (r"(?<!a)b", "no lookaround"),
+        (r"(a)\1", "no backreferences"),
+        ("[:alpha:]", "only inside brackets"),
+        (r"\bété", "only ASCII"),
+    ],
+)
+def test_a_pattern_finds_its_lines_or_is_an_error(tmp_path, pattern, found):
+    plant(tmp_path, {"a": "\n".join(LINES), "b": "\ufeff" + "\r\n".join(LINES) + "\r\n"})
+    if isinstance(found, str):
+        with pytest.raises(UserError, match=found):
+            Tools(tmp_path).grep(pattern)
+    else:
+        lines = [f"{name}:{n}:{LINES[n - 1]}{end}" for name, end in (("a", "\n"), ("b", "\r\n")) for n in found]
+        assert Tools(tmp_path).grep(pattern) == "".join(lines)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found"),
+    [
+        ("app/[id]/*.tsx", ["app/[id]/page.tsx", "app/d/page.tsx"]),
+        (r"app/\[id\]/*.tsx", ["app/[id]/page.tsx"]),
+        ("app/[[]id]/*.tsx", ["app/[id]/page.tsx"]),
+        ("**/[[...slug]]/v[0-9].ts", ["app/[[...slug]]/v1.ts"]),
+        ("app/[name].*", ["app/[name].vue"]),
+        ("app/[^a-c]/*", ["app/d/page.tsx"]),
+        (r"app/what\?", ["app/what?"]),
+    ],
+)
+def test_brackets_in_a_glob(tmp_path, pattern, found):
+    names = ["[id]/page.tsx", "d/page.tsx", "[[...slug]]/v1.ts", "[name].vue", "what?", "whats"]
+    tools = Tools(plant(tmp_path, {f"app/{name}": "x" for name in names}))
+    assert tools.glob(pattern).splitlines() == found
+    assert tools.grep("x", glob=pattern).splitlines() == [f"{path}:1:x" for path in found]
 
 
 def test_glob(project, tools):
@@ -160,7 +212,11 @@ def test_glob(project, tools):
     assert tools.glob(f"{project}/logs/a*") == f"{project}/logs/app.log\n"
     assert tools.glob("**/fixture*") == tools.glob("missing/*") == tools.glob("") == ""
     assert tools.glob("*.py", "src") == tools.glob("src/{app,util}.py") == "src/app.py\nsrc/util.py\n"
-    for args, words in [(("*", "missing"), "not a folder"), (("{a,b}" * 20,), "64 choices")]:
+    for args, words in [
+        (("*", "missing"), "not a folder"),
+        (("{a,b}" * 20,), "64 choices"),
+        (("[[:digit:]]",), "range"),
+    ]:
         with pytest.raises(UserError, match=words):
             tools.glob(*args)
 
@@ -196,6 +252,13 @@ def test_write_makes_folders_keeps_permissions_and_goes_through_a_link(project, 
         (b"\xef\xbb\xbfa\r\nb\r\n", "a\nb", "x\ny", b"\xef\xbb\xbfx\r\ny\r\n"),
         (b"a\r\nb\r\n", "a\r\nb", "x\r\ny", b"x\r\ny\r\n"),
         (b"a\r\nb\nc\n", "b\nc", "x\ny", b"a\r\nx\ny\n"),
+        (b"a\r\nb\r\nc\nd\r\n", "a\nb", "x\ny\nz", b"x\r\ny\r\nz\r\nc\nd\r\n"),
+        (b"a\r\nb\nc\r\n", "a\nb\nc\n", "x\ny\nz\n", b"x\r\ny\nz\r\n"),
+        (b"a\nb\r\nc", "c", "x\ny", b"a\nb\r\nx\r\ny"),
+        (b"a\r\nb", "\r\n", "\n", b"a\nb"),
+        (b"end\nend\nend\n", "end\nend\n", "x", "2 times"),
+        (b"}\r\n}\n}", "}\n}", "x", "2 times"),
+        (b"ababa", "aba", "x", "2 times"),
         (b"a a a", "a", "b", "3 times"),
         (b"a", "b", "c", "not in"),
         (b"a", "", "c", "empty"),
@@ -222,6 +285,15 @@ def test_edits_side_by_side_lose_none_and_a_stopped_one_changes_nothing(project,
     next(stopped)
     stopped.close()
     assert tools.read("list") == "x" * 16
+
+
+def test_an_edit_loses_no_change_that_another_program_makes_meanwhile(tmp_path):
+    editing = files.edit(Tools(plant(tmp_path, {"f": "a"})).scope, "f", "a", "b")
+    next(editing)
+    os.replace(plant(tmp_path, {"saved": "a, and more"}) / "saved", tmp_path / "f")
+    with pytest.raises(UserError, match="Another program"):
+        list(editing)
+    assert (tmp_path / "f").read_text() == "a, and more"
 
 
 @pytest.mark.parametrize("path", [".env", "second-link", ".co/host.yaml", ".git/hooks/x", "../out", "away/x", "gone"])

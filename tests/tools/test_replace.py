@@ -7,11 +7,10 @@ import sys
 
 import pytest
 
-from connectonion.access.scope import Scope
-from connectonion.access.secrets import Secrets
 from connectonion.tools import files
 from connectonion.tools.receiver import Receiver
 from connectonion.tools.sender import Sender, Source
+from support.file_tools import Tools
 from support.trees import contents, plant
 
 ACL = "system.posix_acl_access"
@@ -19,20 +18,16 @@ ACL = "system.posix_acl_access"
 RULES = struct.pack("<I" + "HHi" * 5, 2, 1, 6, -1, 2, 6, 4242, 4, 4, -1, 16, 6, -1, 32, 0, -1)
 
 
-def scope_of(root):
-    return Scope(Secrets(str(root), str(root / "home")), None, (str(root),))
-
-
 def by_copy(root, path):
     plant(root, {"source": "new"})
-    stream = Sender([Source(scope_of(root), "source")], recursive=False).stream()
-    Receiver(scope_of(root), path, ["source"], recursive=False).receive(stream)
+    stream = Sender([Source(Tools(root).scope, "source")], recursive=False).stream()
+    Receiver(Tools(root).scope, path, ["source"], recursive=False).receive(stream)
     (root / "source").unlink()
 
 
 WAYS = {
-    "write": lambda root, path: list(files.write(scope_of(root), path, "new")),
-    "edit": lambda root, path: list(files.edit(scope_of(root), path, "the old", "new")),
+    "write": lambda root, path: Tools(root).write(path, "new"),
+    "edit": lambda root, path: Tools(root).edit(path, "the old", "new"),
     "copy": by_copy,
 }
 
@@ -63,7 +58,7 @@ def test_a_second_hard_link_gets_the_new_contents(tmp_path, way):
 @pytest.mark.parametrize("name", ["env.py", "env.local.ts", "id_rsa.pub.txt", "notes.tfstat"])
 def test_the_temporary_file_is_no_secret_and_a_stopped_write_changes_nothing(tmp_path, name):
     os.link(plant(tmp_path, {name: "old"}) / name, tmp_path / "two")
-    scope = scope_of(tmp_path)
+    scope = Tools(tmp_path).scope
     writing = files.write(scope, name, "new")
     next(writing)
     [temporary] = set(os.listdir(tmp_path)) - {name, "two"}

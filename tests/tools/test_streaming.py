@@ -1,6 +1,8 @@
 """Tools that yield, through a real host: output arrives as it is made, in flat memory, and stops with its caller."""
 
 import asyncio
+import base64
+import os
 import re
 from pathlib import Path
 
@@ -90,7 +92,10 @@ def test_large_reads_side_by_side_take_little_memory(host):
 
 
 def test_searches_that_time_out_stop(host):
-    (host.project / "slow").write_text("a" * 100 + "!\n")
+    (host.project / "slow").mkdir()
+    (host.project / "slow/0").write_text(("a" * 100 + "!\n") * 100_000)
+    for number in range(1, 2000):
+        os.link(host.project / "slow/0", host.project / f"slow/{number}")
     (host.project / "endless").write_text("\n" * 300_000)
     with open(host.project / "endless", "ab") as file:
         file.truncate(1 << 40)
@@ -99,6 +104,37 @@ def test_searches_that_time_out_stop(host):
     skipping = remote.call("read", path="endless", offset=10**9, timeout=0.3)
     assert (regex.error_kind, skipping.error_kind) == ("timeout", "timeout")
     assert "still" not in regex.error + skipping.error and not host.commands()
+
+
+IMAGES = {
+    "png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(400_000),
+    "jpeg": b"\xff\xd8\xff\xe0\0\x10JFIF",
+    "gif": b"GIF89a\x01\0\x01\0\0\0\0;",
+    "webp": b"RIFF\x1a\0\0\0WEBPVP8L",
+}
+
+
+def test_an_image_is_read_as_one_and_text_never_is(host):
+    remote = host.connect()
+    for kind, data in IMAGES.items():
+        (host.project / "picture").write_bytes(data)
+        *chunks, _ = remote.stream("read", path="picture")
+        assert b"".join(chunk.data for chunk in chunks) == f"data:image/{kind};base64,".encode() + base64.b64encode(
+            data
+        )
+        assert all(chunk.image for chunk in chunks)
+    for text in (b"data:image/png;base64,AAAA", b"GIF89a is a format"):
+        (host.project / "text.png").write_bytes(text)
+        chunk, _ = remote.stream("read", path="text.png")
+        assert (chunk.data, chunk.image) == (text, False)
+
+
+def test_a_search_says_on_stderr_what_it_skipped(host):
+    (host.project / "app").mkdir()
+    for name in (".env", "main.py"):
+        (host.project / "app" / name).write_text("TOKEN\n")
+    result = host.connect().call("grep", pattern="TOKEN", path="app")
+    assert (result.ok, result.text, result.stderr) == (True, "app/main.py:1:TOKEN\n", b"skipped 1 secret: app/.env\n")
 
 
 def test_a_write_outside_the_scope_is_blocked(host):

@@ -24,12 +24,12 @@ from connectonion.gate.check import check_line, check_tool
 from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
-from connectonion.protocol.frames import IMAGE, STDOUT
+from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner.line import LineRun, RefusedMidway, RunOwnCli
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.builtin import BUILT_IN
-from connectonion.tools.tool import Tool, ToolRun
+from connectonion.tools.tool import ImageUrl, Note, Tool, ToolRun
 from connectonion.view.slow import off_loop_if_slow
 
 _IMAGE_URL = re.compile(IMAGE_URL.encode())
@@ -152,9 +152,11 @@ class ToolKind(Kind[ToolPermit]):
             return Outcome("failed", f"unknown tool {call.tool!r} (available: {available})")
 
         async def write(data: bytes) -> None:
-            # What a file holds is never taken for an image; what the owner's own tool returns may be one.
-            is_image = not tool.is_built_in and _IMAGE_URL.search(data)
-            await write_paced(execution.output, IMAGE if is_image else STDOUT, data)
+            # A file's text is never taken for an image; what the owner's own tool returns may be one.
+            is_image = isinstance(data, ImageUrl) if tool.is_built_in else _IMAGE_URL.search(data)
+            await write_paced(
+                execution.output, STDERR if isinstance(data, Note) else IMAGE if is_image else STDOUT, data
+            )
 
         run = ToolRun(tool, write)
         browsing = browser_caller(call.caller, execution.policy.settings.browser, execution.policy.project)

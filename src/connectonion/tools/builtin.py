@@ -6,6 +6,7 @@ built-in tool, which the gate and the caller's scope bind.
 
 import os
 import subprocess
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -14,8 +15,8 @@ from connectonion.access.scope import Scope
 from connectonion.access.secrets import Secrets
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.result import SHELL_TOOL
-from connectonion.tools import files
-from connectonion.tools.tool import Tool, functions_of
+from connectonion.tools import files, search
+from connectonion.tools.tool import Note, Tool, functions_of
 
 # Set for the length of an `input()` turn: puts a question, with its options, to whoever started it.
 asker: ContextVar[Callable[[str, list[str]], Awaitable[str]] | None] = ContextVar("asker", default=None)
@@ -87,21 +88,28 @@ def read_file(path: str, offset: int | None = None, limit: int | None = None) ->
     return _run_here(files.read, path, offset, limit)
 
 
-def glob(pattern: str, path: str | None = None) -> str:
+def glob(pattern: str, path: str | None = None, ignored: bool = False) -> str:
     """The paths that match a pattern, one a line."""
-    return _run_here(files.glob, pattern, path or ".")
+    return _run_here(search.glob, pattern, path or ".", ignored)
 
 
 def grep(
-    pattern: str, path: str | None = None, glob: str | None = None, ignore_case: bool = False, context: int = 0
+    pattern: str,
+    path: str | None = None,
+    glob: str | None = None,
+    ignore_case: bool = False,
+    context: int = 0,
+    ignored: bool = False,
 ) -> str:
     """The lines that match a regular expression, as `path:line:text`."""
-    return _run_here(files.grep, pattern, path or ".", glob, ignore_case, context)
+    return _run_here(search.grep, pattern, path or ".", glob, ignore_case, context, ignored)
 
 
 def _run_here(tool: Callable[..., Iterator[bytes]], *args: object) -> str:
     """A program's own call of a file tool. It starts in the working directory, and only secrets are out of bounds."""
-    return b"".join(tool(Scope(Secrets(os.getcwd(), os.path.expanduser("~"), trees=())), *args)).decode()
+    pieces = list(tool(Scope(Secrets(os.getcwd(), os.path.expanduser("~"), trees=())), *args))
+    sys.stderr.writelines(piece.decode() for piece in pieces if isinstance(piece, Note))
+    return b"".join(piece for piece in pieces if not isinstance(piece, Note)).decode()
 
 
 _FUNCTIONS: dict[str, Callable[..., object]] = {
@@ -110,9 +118,9 @@ _FUNCTIONS: dict[str, Callable[..., object]] = {
     "read": files.read,
     "read_file": files.read,
     "list_files": files.list_files,
-    "glob": files.glob,
-    "grep": files.grep,
-    "search": files.search,
+    "glob": search.glob,
+    "grep": search.grep,
+    "search": search.search,
     "write": files.write,
     "edit": files.edit,
 }

@@ -217,11 +217,21 @@ class Folder:
         return not self._scope.why_unwritable(f"{self.real}/{name}", is_public=True)
 
 
-def is_passed_over(error: Exception) -> bool:
-    """Whether a walk goes on without an entry that raised this: a secret, one out of bounds, or one that has gone."""
-    if isinstance(error, OSError):
-        return error.errno not in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-    return isinstance(error, SecretError | AccessError)
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # a link that leads round in a circle
+        return entry.is_dir()
+    return False
+
+
+def exists(scope: Bounds, path: str) -> bool:
+    with suppress(AccessError, SecretError):
+        return readable(scope, path).status is not None
+    return True
+
+
+def for_settings(scope: Bounds) -> Bounds:
+    """The same files with no bound but secrets, for settings that the host reads and never shows."""
+    return OpenScope(scope.secrets)
 
 
 def writable(scope: Bounds, path: str) -> str:

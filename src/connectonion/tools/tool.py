@@ -34,6 +34,14 @@ _JSON_TYPES: dict[object, str] = {
 }
 
 
+class Note(bytes):
+    """A piece of a built-in tool's result that belongs on stderr."""
+
+
+class ImageUrl(bytes):
+    """A piece of a built-in tool's result that is an image's data URL."""
+
+
 class PlainParameter:
     """A parameter whose type is a JSON type or a union of them, and so needs no pydantic."""
 
@@ -295,7 +303,7 @@ def usage(name: str, schema: Schema) -> str:
 def render(value: object) -> bytes:
     """A result as it is sent: text and bytes as they are, and anything else as JSON."""
     if isinstance(value, bytes | bytearray):
-        return bytes(value)
+        return value if isinstance(value, Note | ImageUrl) else bytes(value)
     if not isinstance(value, str):
         try:
             value = json.dumps(jsonable(value), ensure_ascii=False)

@@ -1,0 +1,147 @@
+"""Find the files that match a caller's glob, and keep count of what the walk skipped."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+from connectonion.access.globs import PathGlob, name_test
+from connectonion.access.secrets import SecretError
+from connectonion.core.errors import UserError
+from connectonion.core.text import printable
+from connectonion.tools import scoped
+from connectonion.tools.ignore import Ignore
+from connectonion.tools.scoped import AccessError, Bounds, Folder
+from connectonion.tools.skipped import OUT_OF_BOUNDS, SECRET, Reason, Skipped
+
+_GLOB_CHARS, _GLOB_CHOICES = 4096, 64
+_BRACES = re.compile(r"(?<!\\)\{([^{},]*(?:,[^{},]*)+)\}")
+_ESCAPED = re.compile(r"\\(.)", re.DOTALL)
+_POSIX_CLASS = re.compile(r"\[:[a-z]+:\]")
+_BRACKET = re.compile(r"\[[*?\[]\]|(\[)")  # an escape in fnmatch's form, or the start of a class
+_IGNORED = Reason("path that git ignores", "paths that git ignores", " (ignored=true includes them)")
+_UNREADABLE = Reason("path that cannot be read", "paths that cannot be read")
+
+Found = tuple[Folder, list[os.DirEntry[str]]]  # matching entries of a folder, which stays open until the next item
+
+
+class _Glob:
+    """A caller's glob. Brackets are a class, and also match themselves, as in a web project's `app/[id]/page.tsx`."""
+
+    def __init__(self, pattern: str) -> None:
+        if found := _POSIX_CLASS.search(pattern):
+            raise UserError(f"A glob takes no class such as `{found[0]}`. Write a range, such as [0-9] or [a-z].")
+        pattern = _ESCAPED.sub(lambda escape: f"[{escape[1]}]" if escape[1] in "*?[" else escape[1], pattern)
+        as_text = _BRACKET.sub(lambda bracket: "[[]" if bracket[1] else bracket[0], pattern)
+        self._readings = [PathGlob(each) for each in dict.fromkeys([pattern.replace("[^", "[!"), as_text])]
+        glob = self._readings[0]
+        self.folder, self.start, self._end = glob.folder, glob.start, len(glob.parts)
+        self.is_one_path = not any(mark in pattern for mark in "*?[")
+
+    def step(self, states: frozenset[int], name: str) -> frozenset[int]:
+        """The parts of the glob that a name inside this folder may match."""
+        return frozenset().union(*(glob.step(states, name) for glob in self._readings)) - {self._end}
+
+    def last_name_test(self, states: frozenset[int]) -> Callable[[str], object]:
+        return _last_name_test(tuple(tuple(glob.parts) for glob in self._readings), states)
+
+
+class Walk:
+    """One call's walks. They enter no link, no `.git` and no secret, and with `ignored` false nothing ignored."""
+
+    def __init__(self, scope: Bounds, *, ignored: bool) -> None:
+        self._scope, self._includes_ignored = scope, ignored
+        self._skipped = Skipped()
+
+    def notes(self) -> bytes:
+        return self._skipped.notes("skipped")
+
+    def find(self, path: str, pattern: str) -> Iterator[Found]:
+        """What matches a glob that starts at `path`, in order."""
+        if path != "." and not scoped.readable(self._scope, path).is_folder:  # one inside the pattern may be missing
+            raise UserError(f"`{printable(path)}` is not a folder.")
+        for choice in expand_braces(pattern):
+            glob = _Glob(choice)
+            start = glob.folder if path == "." or choice.startswith(("/", "~/")) else os.path.join(path, glob.folder)
+            try:
+                root = Folder.open(self._scope, start)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+            with root:
+                wants_all = self._includes_ignored or glob.is_one_path
+                yield from self._below(
+                    root, glob, glob.start, None if wants_all else Ignore.above(self._scope, root.real)
+                )
+
+    def skip(self, path: str, error: Exception) -> None:
+        """Go on without an entry that raised this, or raise it again if the fault is not the entry's."""
+        if isinstance(error, SecretError):
+            self._skip(path, SECRET)
+        elif isinstance(error, AccessError):
+            self._skip(path, OUT_OF_BOUNDS)
+        elif not isinstance(error, OSError) or error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            raise error
+        elif not isinstance(error, FileNotFoundError):
+            self._skip(path, _UNREADABLE)
+
+    def _skip(self, path: str, why: Reason) -> None:
+        if os.path.basename(path) != ".co":  # every project has one, and it is no more a part of it than `.git` is
+            self._skipped.add(path, why)
+
+    def _below(self, folder: Folder, glob: _Glob, states: frozenset[int], ignore: Ignore | None) -> Iterator[Found]:
+        """The matches in a folder and below it. `states` are the parts of the glob that a name here may match."""
+        entries, matches = folder.entries(), glob.last_name_test(states)
+        names = [f"{entry.name}/" if entry.is_dir(follow_symlinks=False) else entry.name for entry in entries]
+        ignored: set[str] = set()
+        if ignore:
+            has_git = ".git/" in names or ".git" in names
+            ignore = ignore.entering(folder.real, has_git=has_git, has_patterns=".gitignore" in names)
+            ignored = ignore.matching(folder.real, names)
+        found: list[os.DirEntry[str]] = []
+        for entry, name in zip(entries, names, strict=True):
+            is_match = matches(entry.name)
+            below = name[-1] == "/" and name != ".git/" and glob.step(states, entry.name)
+            if name in ignored and ignore and (is_match or below) and not ignore.tracks(f"{folder.real}/{name}"):
+                self._skip(folder.prefix + entry.name, _IGNORED)
+                continue
+            if is_match:
+                found.append(entry)
+            if below:
+                yield folder, found
+                found = []
+                inner = ignore._replace(is_all_ignored=True) if ignore and name in ignored else ignore
+                try:
+                    with folder.open_folder(entry.name) as child:
+                        yield from self._below(child, glob, below, inner)
+                except Exception as error:
+                    self.skip(folder.prefix + entry.name, error)
+        yield folder, found
+
+
+@lru_cache(64)
+def _last_name_test(readings: tuple[tuple[str, ...], ...], states: frozenset[int]) -> Callable[[str], object]:
+    """Whether a name completes the glob. It is asked of every entry, so it is one regular expression."""
+    last = [parts[n] for parts in readings for n in states if n < len(parts) and set(parts[n + 1 :]) <= {"**"}]
+    return bool if "*" in last else name_test(last)
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """`*.py` and `*.md`, for `*.{py,md}`."""
+    done: list[str] = []
+    pending = [pattern]
+    while pending:
+        if len(pattern) > _GLOB_CHARS or len(done) + len(pending) > _GLOB_CHOICES:
+            raise UserError(f"A glob may have {_GLOB_CHARS} characters, and {_GLOB_CHOICES} choices in braces.")
+        text = pending.pop(0)
+        if braces := _BRACES.search(text):
+            pending[:0] = [text[: braces.start()] + choice + text[braces.end() :] for choice in braces[1].split(",")]
+        else:
+            done.append(text)
+    return list(dict.fromkeys(done))
+
+
+def leads_up(pattern: str) -> bool:
+    """Whether a glob could name something outside the folder that it starts in."""
+    choices = (_ESCAPED.sub(r"\1", choice) for choice in expand_braces(pattern))
+    return any(choice.startswith(("/", "~/")) or ".." in choice.split("/") for choice in choices)

@@ -55,7 +55,7 @@ def test_a_coder_finds_and_fixes_a_planted_bug(start_host, tmp_path, private_hom
         assert f"write {project}" in tools["bash"].description and "role is coder" in tools["bash"].description
 
         assert "assert 150.0 == 50" in await use("bash", command="python -m pytest -q 2>&1", fails=True)
-        assert await use("glob", pattern="**/prices.py") == "shop/prices.py\n"
+        assert (await use("glob", pattern="**/prices.py")).startswith("shop/prices.py\n[stderr]\nskipped ")
         assert "shop/prices.py:4:def total" in await use("grep", pattern=r"def total\(", glob="*.py", context=1)
         assert (
             await use("read", path="shop/prices.py", offset=5, limit=1) == "    return sum(prices) * (1 + discount)\n"

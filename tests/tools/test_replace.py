@@ -55,7 +55,7 @@ def test_a_second_hard_link_gets_the_new_contents(tmp_path, way):
     assert (tmp_path / "one").samefile(tmp_path / "two")
 
 
-@pytest.mark.parametrize("name", ["env.py", "env.local.ts", "id_rsa.pub.txt", "notes.tfstat"])
+@pytest.mark.parametrize("name", ["env.py", "env.local.ts", "env.d.ts", "notes.tfstat"])
 def test_the_temporary_file_is_no_secret_and_a_stopped_write_changes_nothing(tmp_path, name):
     os.link(plant(tmp_path, {name: "old"}) / name, tmp_path / "two")
     scope = Tools(tmp_path).scope

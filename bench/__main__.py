@@ -11,6 +11,7 @@ from pathlib import Path
 from bench import calls, files, load, report, sandbox, trees
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
+from bench.drafts import drafts
 from bench.measure import RUNS, merge_runs
 
 _HEADLINES = ["warm", "shared", "cold", "burst", "bulk", "distance"]  # `trees` repeats itself
@@ -43,6 +44,7 @@ def main(wanted: list[str]) -> None:
             "files": lambda: files.copying(folder, ssh(), master()),
             "fleet": lambda: load.fleet(folder, ssh()),
             "sandbox": lambda: sandbox.shell(folder),
+            "drafts": lambda: drafts(folder),
             "busy": lambda: sandbox.busy_root(folder),
             "distance": lambda: distance(host, ssh()),
         }

@@ -28,6 +28,7 @@ _VERB_GROUPS = {
         "host": ("host", "Serve this project"),
         "status": ("host", "Show the address, and whether the host runs"),
         "log": ("log", "Show who ran what"),
+        "draft": ("draft", "Review and apply what a coder did in its copy of the project"),
     },
     "Decide who gets in, and what runs": {
         "trust": ("trust", "Manage callers and invites"),
@@ -50,7 +51,7 @@ _VERB_GROUPS = {
 }
 VERBS = {verb: details for verbs in _VERB_GROUPS.values() for verb, details in verbs.items()}
 CHANGING_VERBS = ("allow", "deny", "grants", "approve", "trust", "policy")  # they can change trust or policy
-ADMIN_VERBS = ("status", "check", "log", "approvals", "reject", *CHANGING_VERBS)  # those that `co --on` runs
+ADMIN_VERBS = ("status", "check", "log", "approvals", "reject", "draft", *CHANGING_VERBS)  # those that `co --on` runs
 VERSION = f"co {__version__} (connectonion-exec)\n"
 
 
@@ -77,4 +78,6 @@ def render_status(status: Mapping[str, object], *, as_json: bool) -> str:
         shown["limits"] = f"enforced: {', '.join(enforced)}"
     if problem := shown.pop("sandbox_problem", None):
         shown["limits"] = f"no sandbox limit is enforced, and sandboxed entries are refused: {problem}"
+    if isinstance(kept := shown.pop("kept", None), list) and kept:
+        shown["kept"] = "; ".join(f"{each['name'] or each['address']}: {', '.join(each['parts'])}" for each in kept)
     return "".join(f"{name:<8} {printable(str(value))}\n" for name, value in shown.items())

@@ -9,6 +9,7 @@ ADMIN_KIND = "admin"  # the kind, and the tool, of a call that `co --on` makes
 # In the environment of the verb that such a call runs: the admin's address, and whether it gave `--force`.
 ADMIN_VARIABLE = "CO_ADMIN"
 FORCE_VARIABLE = "CO_ADMIN_FORCE"
+DRAFT_VARIABLE = "CO_DRAFT_OF"  # set for a `co draft` that a host runs for a caller: that caller's address
 
 # The roles that trust itself gives, which host.yaml cannot define. `owner` is the host's key or its user's, `admin`
 # may administer from afar, `approver` may approve unlisted calls, and `paid` came in by payment.

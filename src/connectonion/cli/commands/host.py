@@ -10,6 +10,7 @@ from connectonion.core import store
 from connectonion.core.about import render_status
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
+from connectonion.drafts import kept
 from connectonion.server.options import HostOptions, project_for
 from connectonion.state import remotes, running
 from connectonion.state.gitignore import keep_out_of_git
@@ -100,6 +101,7 @@ def _project_status(project: str) -> dict[str, object]:
     if own is None:
         note("co: this project has no key. Restore .co/keys to keep its address, or make a new one with: co init")
     status: dict[str, object] = {"address": own, "project": project}
+    status["kept"] = [each._asdict() for each in kept.all_kept(project)]
     host = running.find(own) if own else None
     try:
         settings = load_settings(project)

@@ -51,6 +51,11 @@ def run_on(argv: list[str]) -> int:
     request = new_request(ADMIN_KIND, call_args, args.timeout, kind=ADMIN_KIND, stdin=stdin is not None)
     if remotes.is_group(args.host):
         return call_group(args.host, request, args, stdin, RecordView if _asks_for_json(words) else LineView)
+    if words[:2] == ["draft", "diff"] and sys.stdout.isatty() and not {"--stat", "-h", "--help"} & set(words):
+        from connectonion.cli.output.patches import PatchStreams
+
+        with PatchStreams() as streams:
+            return call_one(connector_for(args.host, args), request, args, streams, stdin)
     with quit_when_stdout_closes():
         return call_one(connector_for(args.host, args), request, args, Streams(), stdin)
 

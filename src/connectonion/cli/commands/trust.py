@@ -12,6 +12,7 @@ from typing import Any
 from connectonion import address as addresses
 from connectonion.browser import guest_data
 from connectonion.cli.author import protect_admin
+from connectonion.cli.commands.draft import finish_writes
 from connectonion.cli.common import Parser, duration, note, print_listing, warn
 from connectonion.cli.project import current_policy, running_host
 from connectonion.config.load import load_settings
@@ -21,6 +22,7 @@ from connectonion.core.calls import RESERVED_ROLES
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable, spell_duration, utc_time
 from connectonion.core.url import checked_url
+from connectonion.drafts import kept
 from connectonion.gate import grants
 from connectonion.gate.edit import rename_caller, role_cautions
 from connectonion.protocol.invitation import Invitation
@@ -61,6 +63,13 @@ def trust_parser() -> Parser:
 
     remove = action("remove", "Make a caller a stranger again, or withdraw an invite", "alice")
     remove.add_argument("who", metavar="ADDRESS", help="an address, a name, or an invite's id")
+    remove.add_argument(
+        "--purge",
+        action="store_const",
+        dest="run",
+        const=_purge,
+        help="also delete its draft, HOME and browser, even after it was removed",
+    )
     remove.set_defaults(run=_remove)
 
     block = action("block", "Keep an address out at every trust level, invite or no invite", "0x3d40...")
@@ -188,12 +197,14 @@ def _replace(project: str, options: argparse.Namespace) -> None:
     files = lists.configured(project, load_settings(project))
     known = TrustStore.read(project)
     manage.check_replacement(known, old, new, files)
+    kept.check_move(project, old, new)
     successor = known.name_of(old) or new  # a name moves with the record, in the same step
     if count := rename_caller(project, old, successor):
         note(f"{_counted_entries(count)} that named its old address now name {successor}.")
     for path in manage.replace(project, old, new, files):
         note(f"Removed {old} from {path}.")
     grants.move(project, old, new)
+    kept.move(project, old, new)
     guest_data.move(project, old, new)
     note(f"{printable(options.who)} is now {new}. The old key's connections and running commands end now.")
     if TrustStore.read(project).caller(new).role == "blocked":
@@ -233,6 +244,26 @@ def _remove(project: str, options: argparse.Namespace) -> None:
     for path in edited:
         note(f"Removed {address} from {path}.")
     _report_remaining_access(project, address, settings, files, removed=bool(edited))
+    if vars(options).get("run") is _remove and (found := kept.find(project, address)):
+        note(
+            f"Its {' and '.join(found.parts)} stays. Delete that with: co trust remove --purge {found.name or address}"
+        )
+
+
+def _purge(project: str, options: argparse.Namespace) -> None:
+    found, known = kept.find(project, options.who.strip()), TrustStore.read(project)
+    address = found.address if found else manage.resolve(project, options.who)
+    protect_admin(address)
+    if address in known.callers:
+        _remove(project, options)
+    if found and "draft" in found.parts:
+        finish_writes(project, address)
+    deleted = [*(found.parts if found else ()), *(["browser"] if guest_data.delete(project, address) else ())]
+    kept.purge(project, address)
+    note(f"Deleted what was kept for it: {', '.join(deleted) or 'nothing'}.")
+    if address not in known.callers:
+        with suppress(UserError):  # it was removed already, unless a list still names it
+            _remove(project, argparse.Namespace(who=address))
 
 
 def _free_name(project: str, address: str, name: str) -> bool:

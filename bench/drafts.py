@@ -1,0 +1,83 @@
+"""Making a draft, calling in it and its diff, beside `cp -a`, a call in place and `git diff`."""
+
+import shutil
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.contenders import UNAME
+from bench.measure import Figure, Sampler, compare, interleave, output_of, timed
+from connectonion import address
+from support.hosts import Host
+
+_ROLES = "roles:\n  in-place: {extends: coder, draft: false}\n"
+_GIT = ["git", "-c", "user.name=Bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0", "-C"]
+_EDIT = "package0/module0/file1.py"
+
+
+def drafts(folder: Path, sizes: tuple[int, ...] = (10_000, 100_000)) -> Iterator[Figure]:
+    with _host(folder, 2) as tiny:
+        _caller(tiny, "agent", "coder").call("bash", command=f"echo changed >> {_EDIT}")
+        for files in sizes:
+            with _host(folder, files) as host:
+                yield from _figures(host, tiny, f"on {files:,} files")
+            shutil.rmtree(host.project)
+            shutil.rmtree(host.home)
+
+
+def _host(folder: Path, files: int) -> Host:
+    host = Host(folder / f"drafts-{files}", folder / f"drafts-{files}-home", yaml=_ROLES)
+    for number in range(files):  # each differs, or git would store only one
+        path = host.project / f"package{number // 2000}" / f"module{number // 20 % 100}" / f"file{number}.py"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"def handle_{number}(request):\n    return respond(request.user, {number})\n" * 30)
+    for words in (["init", "-q"], ["add", "--", ":!.co"], ["commit", "-qm", "Start"], ["repack", "-adq"]):
+        output_of([*_GIT, host.project, *words])
+    return host
+
+
+def _caller(host: Host, name: str, role: str):
+    keys = address.generate()
+    host.co("trust", "add", keys["address"], "--name", name, "--role", role)
+    return host.connect(keys=keys)
+
+
+def _figures(host: Host, tiny: Host, size: str) -> Iterator[Figure]:
+    agent, in_place = _caller(host, "agent", "coder"), _caller(host, "in-place", "in-place")
+    calls = {"ours": agent, "a call in place": in_place}
+    calls = {
+        name: timed(lambda r=remote: r.call("bash", command="uname").text, UNAME, 30) for name, remote in calls.items()
+    }
+    calls["ours"]()
+
+    def making() -> list[float]:
+        """The first call, with the making of the sandbox and of the first checkpoint."""
+        host.co("draft", "discard", "--force", "agent", timeout=600)
+        return timed(lambda: agent.call("bash", command="uname", timeout=600).text, UNAME)()
+
+    def copying() -> list[float]:
+        shutil.rmtree(host.home / "copy", ignore_errors=True)
+        return timed(lambda: output_of(["cp", "-a", host.project, host.home / "copy"]), "")()
+
+    yield from compare(
+        f"Making a draft {size}", "ms", interleave({"ours": making, "`cp -a`": copying}, 3), {}, {"`cp -a`": 3}
+    )
+    yield from compare(f"A call in a draft {size}", "ms", interleave(calls, 20), {}, {"a call in place": 1.1})
+
+    for remote in (agent, in_place):
+        remote.call("bash", command=f"echo changed >> {_EDIT}")
+    time.sleep(5)  # for the checkpoint
+    samplers = {
+        "ours": _diff(host),
+        "start-up": _diff(tiny),
+        "`git diff`": timed(lambda: output_of([*_GIT, host.project, "diff"]).count("+changed"), 1),
+    }
+    samples = interleave(samplers, 15)
+    start_up = statistics.median(samples.pop("start-up"))
+    samples["ours"] = [taken - start_up for taken in samples["ours"]]
+    yield from compare(f"`co draft diff` {size}, beyond its start-up", "ms", samples, {}, {"`git diff`": 3})
+
+
+def _diff(host: Host) -> Sampler:
+    return timed(lambda: host.co("draft", "diff", "agent").out.count("+changed"), 1)

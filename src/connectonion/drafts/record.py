@@ -1,0 +1,99 @@
+"""`draft.json`: all that is known of a draft beside its files. Trees, commits and blobs are ids in its store."""
+
+import json
+import os
+from typing import Literal
+
+from pydantic import BaseModel, ValidationError
+
+from connectonion.core import store
+from connectonion.core.errors import UserError
+
+_VERSION = 1
+
+
+class Origin(BaseModel):
+    """The commits that the draft's own repository was given."""
+
+    start: str | None  # the one that is checked out; None in a project with no commit yet
+    files: str  # the draft's tree at that time
+    refs: str  # a blob that lists the branches and tags
+    packs: list[str]  # those of the store that hold the commits
+    # With no history: each commit that was made in its place, and the project's commit of that time.
+    stands_for: dict[str, str | None] = {}
+    left_out: list[str] = []  # tracked paths that the draft lacks
+
+
+class Checkpoint(BaseModel):
+    """A state of the draft that can be restored."""
+
+    id: int
+    time: float
+    reason: str
+    files: str
+    refs: str | None  # None if its repository could not be read
+    base: str
+    updated: int
+    origin: int | None  # a key of `Record.origins`; None once that history may no longer be shown
+    changed: int
+
+
+class Applied(BaseModel):
+    """What an `apply` did to the project's tree and to the base."""
+
+    before: str
+    after: str
+    base_before: str
+    base_after: str
+
+
+class Journal(BaseModel):
+    """A change of files that has begun. Until it `is_staged` the next command undoes it, and after that finishes it."""
+
+    verb: Literal["apply", "revert", "update", "restore"]
+    token: str  # in the names of its temporary files
+    before: str
+    after: str
+    base: str  # the draft's base once it is done
+    updated: int
+    is_staged: bool = False
+
+
+class Record(BaseModel):
+    """A draft's changes are what differs between `base` and its files."""
+
+    version: int = _VERSION
+    hash_name: Literal["sha1", "sha256"]
+    base: str  # the tree that the draft and the project last had in common
+    updated: int = 0  # the id of the checkpoint before the last `update`
+    origins: dict[int, Origin]
+    origin: int = 0
+    read: list[str]  # with `write`, the caller's bounds when it last had a draft. Paths are relative to the project.
+    write: list[str]
+    dependencies: list[str]  # ignored folders that were copied, and that no diff covers
+    submodules: list[str]
+    secrets: list[str]  # the project's, and the settings that name them, when the draft was last cleared of them
+    rules: str
+    checkpoints: list[Checkpoint] = []  # oldest first
+    tidied: int = 0  # the newest one when the store was last tidied
+    seen: dict[str, str] = {}  # the tree that each user's last `diff` was of
+    applied: Applied | None = None
+    journal: Journal | None = None
+    fetched: list[str] = []  # the draft's commits that were fetched, and those whose work was applied
+    branch: str | None = None  # the commit that `fetch` last put in the project
+
+
+def read_record(folder: str) -> Record:
+    path = os.path.join(folder, "draft.json")
+    try:
+        return Record.model_validate(store.read_json(path, _VERSION))
+    except ValidationError as error:
+        field = ".".join(map(str, error.errors()[0]["loc"]))
+        raise UserError(
+            f"{path} is damaged (at {field}). Save what you need from {folder}/files, and then run: "
+            "co draft discard --force NAME"
+        ) from None
+
+
+def write_record(folder: str, record: Record) -> None:
+    store.write_atomic(os.path.join(folder, "draft.json"), json.dumps(record.model_dump()).encode())

@@ -105,6 +105,13 @@ def test_an_image_is_saved_and_its_path_printed(box, tmp_path):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"screenshot.png": PNG, "shot.png": PNG}
 
 
+def test_an_image_with_no_out_never_replaces_a_file(box, tmp_path):
+    (tmp_path / "screenshot.png").write_text("mine")
+    (tmp_path / "screenshot-2.png").symlink_to("nowhere")
+    assert box.call(options=["--tool", "picture"], cwd=tmp_path).out == "screenshot-3.png\n"
+    assert [(tmp_path / f"screenshot{n}.png").read_bytes() for n in ("", "-3")] == [b"mine", PNG]
+
+
 def test_a_programs_output_is_never_an_image(box, tmp_path):
     page = tmp_path / "page.html"
     page.write_text("data:image/png;base64,iVBORw0KGgo=")

@@ -12,7 +12,7 @@ def test_the_advice_after_ctrl_c_names_the_same_callers_job(start_host):
     host.co("trust", "add", alice["address"])
     line = "sh -c 'echo started; exec sleep 600'"
     host.connect().start("bash", command=line, job_name="same")
-    host.connect(keys=alice).start("bash", command=line, job_name="same")
+    host.connect(keys=alice).start("bash", command=f"{line} hers", job_name="same")
     command = [CO, "job", "attach", "--caller", alice["address"], host.address, "same"]
     with subprocess.Popen(command, env=host.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as attach:
         assert attach.stdout.readline() == "started\n"

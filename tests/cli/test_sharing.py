@@ -93,6 +93,7 @@ def test_a_shared_call_gives_what_a_direct_one_does(user):
     assert user.proxy.connections == 1
     assert (user.home / "screenshot.png").read_bytes().startswith(b"\x89PNG")
     assert [code for code, *_ in shared] == [3, 0, 126, 0, 124, 1, 0, 2]
+    (user.home / "screenshot.png").unlink()
     assert shared == [user.call(*words, input=stdin, env={"CO_SHARE": "0"}) for words in calls]
     assert user.proxy.connections == len(calls)
     with open("/dev/full", "wb") as full:
@@ -194,6 +195,23 @@ def test_a_killed_process_fails_its_calls_once_and_is_replaced(user):
     user.ping()
     user.ping()
     assert user.proxy.connections == 2
+
+
+@both_launchers
+def test_a_stopped_process_delays_no_call_timeout_or_signal(user):
+    user.ping()
+    [pid] = user.processes()
+    os.kill(pid, signal.SIGSTOP)
+    user.ping()
+    assert user.proxy.connections == 1
+    late = user.start("--timeout", "0.5", "box", "sh -c 'echo; exec sleep 100'")
+    late.stdout.readline()
+    os.kill(pid, signal.SIGSTOP)
+    assert late.wait(30) == 124
+    process, remote_pid = user.sleeper()
+    os.kill(pid, signal.SIGSTOP)
+    process.terminate()
+    assert (process.wait(30), is_alive(remote_pid)) == (143, False)
 
 
 def test_a_change_of_key_route_or_proxy_gets_no_stale_connection(user, box):

@@ -69,7 +69,9 @@ def test_it_agrees_with_the_local_command(shell):
         assert remote == local, (size, way, line, reader)
 
 
-@pytest.mark.parametrize("call", ["co call box", "co call @two", "co call --tool add box a=1 #"])
+@pytest.mark.parametrize(
+    "call", ["co call box", "co call @two", "co call --job loop-$n-$RANDOM box", "co call --tool add box a=1 #"]
+)
 def test_a_read_loop_keeps_its_lines(shell, call):
     loop = f"while read -r n; do echo $n; >/dev/null {call} uname\ndone"
     assert shell(f"printf 'a\\nb\\n' | tee lines | {loop}; {loop} < lines") == (0, "a\nb\n" * 2, "")
@@ -130,8 +132,9 @@ def test_data_that_comes_late_ends_a_call_that_cannot_take_it(shell, tmp_path):
 def test_a_host_that_is_too_old_runs_only_a_call_with_nothing_on_stdin(start_host):
     forget = "from connectonion.protocol import handshake as h; h.EXTENSIONS = h.EXTENSIONS[:7]\n"
     host = start_host(yaml=ALLOW_SH, script=forget + toolbox.SCRIPT)
-    for options in ([],):
+    for options in ([], ["--job", "a"]):
         done = host.call("sh -c 'cat > kept'", options=options, input=b"new")
         assert (done.returncode, "-n" in done.err, (host.project / "kept").exists()) == (2, True, False)
         assert host.call("wc -c", options=options, input=b"").out == "0\n"
     assert host.call("wc -c", options=["-i"], input=b"new").out == "3\n"
+    assert "too old" in host.call("wc -c", options=["-i", "--job", "b"], input=b"new").err

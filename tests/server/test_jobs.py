@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import subprocess
 import time
@@ -143,6 +144,7 @@ def test_only_its_caller_and_admins_see_a_job_and_revoking_ends_it(host, remote)
     host.co("trust", "remove", key)
     wait_for(lambda: not is_alive(pid), "the job to end")
     assert host.co("job", "attach", "--caller", key, host.address, "hers").returncode == 255
+    assert [job.state for job in host.connect().jobs() if job.id == "hers"] == ["lost", "done"]
 
 
 def test_past_its_limit_a_job_loses_its_oldest_output_says_so_and_runs_on(remote):
@@ -151,9 +153,125 @@ def test_past_its_limit_a_job_loses_its_oldest_output_says_so_and_runs_on(remote
     job = remote.start("bash", command="sh -c 'seq 500000'")
     job.wait()
     result, whole = job.wait(), "".join(f"{n}\n" for n in range(1, 500001)).encode()
-    assert result.ok and 500_000 < len(result.stdout) <= 1 << 20 and whole.endswith(result.stdout)
+    assert 500_000 < len(result.stdout) <= 1 << 20 and whole.endswith(result.stdout)
+    assert (result.error_kind, result.exit_code, job.state, job.exit_code) == ("limit", 0, "done", 0)
     assert f"{len(whole) - len(result.stdout)} bytes".encode() in result.stderr
-    assert (earlier.wait().ok, b"dropped" in earlier.wait().stderr) == (True, True)
+    assert (earlier.wait().error_kind, b"dropped" in earlier.wait().stderr) == ("limit", True)
+
+
+def test_in_the_shell_dropped_output_is_never_a_success(host, tmp_path):
+    for code, shown in ((0, 1), (7, 7)):
+        line, options = f"sh -c 'seq 500000; exit {code}'", ["--job", f"loud-{code}"]
+        host.call(line, options=options)
+        assert host.call(line, options=[*options, "--out", "kept"], cwd=tmp_path).returncode == shown
+        assert [path.name for path in tmp_path.iterdir()] == ["kept.partial"]
+
+
+def test_a_name_and_command_run_once_for_all_callers_outside_a_sandbox(host, remote):
+    assert remote.start("bash", command=marking("deployed"), job_name="deploy-7").wait().ok
+    again = host.call(marking("deployed"), options=["--job", "deploy-7"])
+    assert (again.returncode, "another caller" in again.err) == (2, True)
+    assert host.call("uname", options=["--job", "deploy-7"]).returncode == 0
+    assert remote.start("add", a=1, job_name="sum").wait().ok
+    with pytest.raises(UsageError, match="another caller"):
+        host.connect().start("add", a=1, job_name="sum")
+    assert (host.project / "deployed").read_text() == "ran\n"
+
+
+def test_callers_in_sandboxes_each_have_their_own_names(host):
+    coders = [newcomer(host, "--role", "coder")[0] for _ in range(2)]
+    assert [coder.start("bash", command="echo $((6 * 7))", job_name="test").wait().text for coder in coders] == [
+        "42\n"
+    ] * 2
+    assert coders[0].start("bash", command="sleep 641 & echo", job_name="server").wait().ok
+    running = "grep -las '^sleep.641' /proc/*/cmdline"
+    wait_for(lambda: coders[0].call("bash", command=running).text)
+    assert coders[0].job("server").kill().ok and not coders[0].call("bash", command=running).text
+
+
+def test_names_follow_a_replaced_key(host):
+    (before, old), keys = newcomer(host), address.generate()
+    assert before.start("bash", command=marking("rotated", "echo once"), job_name="rotate").wait().ok
+    assert host.co("trust", "replace", old, keys["address"]).returncode == 0
+    after = host.connect(keys=keys)
+    assert after.start("bash", command=marking("rotated", "echo once"), job_name="rotate").wait().text == "once\n"
+    assert ([job.wait().text for job in after.jobs()], (host.project / "rotated").read_text()) == (["once\n"], "ran\n")
+
+
+def test_removing_a_finished_job_deletes_it_and_frees_its_name(host, remote):
+    job = remote.start("bash", command=FOR_EVER, job_name="old")
+    assert "still running" in job.remove().error
+    folders = len([*(host.project / ".co" / "jobs").iterdir()])
+    assert job.kill().ok and host.co("job", "remove", host.address, "old").returncode == 0
+    assert (remote.jobs(), len([*(host.project / ".co" / "jobs").iterdir()])) == ([], folders - 1)
+    assert remote.start("add", a=1, job_name="old").wait().text == "2"
+
+
+@pytest.mark.parametrize("child", ["sleep 641", "sleep 641 >/dev/null 2>&1", "setsid sleep 641"])
+def test_killing_a_finished_job_ends_what_it_left_in_the_background(remote, child):
+    job = remote.start("bash", command=f"sh -c '{child} & echo $!'")
+    pid = int(job.wait().text)
+    assert is_alive(pid)
+    assert (job.kill().ok, is_alive(pid)) == (True, False)
+
+
+def feeding(host, name, line, *options):
+    command = [CO, "call", "--job", name, *options, host.address, line]
+    return subprocess.Popen(command, env=host.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+
+def test_a_job_gets_all_of_its_stdin_and_a_retry_says_that_its_own_was_not_used(host):
+    data = os.urandom(3 << 20)
+    first, again = (
+        host.call("sh -c 'cat > fed; wc -c < fed'", options=["--job", "feed"], input=each) for each in (data, b"x")
+    )
+    assert (first.out, first.err, again.out, "not used" in again.err) == ("3145728\n", "", first.out, True)
+    assert (host.project / "fed").read_bytes() == data
+
+
+def test_a_jobs_stdin_resumes_across_cuts_with_no_byte_lost_or_repeated(host):
+    with Proxy(host.port) as proxy, feeding(host, "resumed", "sh -c 'echo; cksum'", "--url", proxy.url) as call:
+        call.stdout.readline()
+        pieces = [os.urandom(size) for size in (10, 20_000, 900_000, 3_000_000, 5)]
+        for piece in pieces:
+            call.stdin.write(piece)
+            proxy.cut()
+        assert call.communicate()[0] == subprocess.check_output("cksum", input=b"".join(pieces))
+        assert proxy.connections > 1
+
+
+@pytest.mark.parametrize(
+    ("ending", "sent"), [(signal.SIGKILL, b"part\n"), (signal.SIGINT, b"part\n"), (signal.SIGTERM, b"")]
+)
+def test_a_job_whose_input_is_cut_off_is_lost_and_sees_no_end_of_file(host, ending, sent):
+    with feeding(host, f"cut-{ending}", "sh -c 'echo; cat; echo > committed'") as call:
+        call.stdin.write(sent)
+        assert call.stdout.readline() == b"\n" and (not sent or call.stdout.readline() == sent)
+        call.send_signal(ending)
+        call.wait()
+    job = host.connect().job(f"cut-{ending}")
+    assert ("input was cut off" in job.wait(30).error, job.state) == (True, "lost")
+    assert not (host.project / "committed").exists()
+
+
+def test_a_job_that_never_reads_its_stdin_outlives_its_caller(host):
+    with feeding(host, "deaf", "sh -c 'echo; sleep 0.7; echo on'") as call:
+        call.stdin.write(b"for the next program\n")
+        call.stdout.readline()
+        call.terminate()
+        call.wait()
+    assert host.connect().job("deaf").wait().text == "\non\n"
+
+
+def test_an_edit_ends_only_what_needed_the_entry_that_it_took_away(host, remote):
+    host.co("allow", "Bash(timeout *)", "Bash(nice *)")
+    cut, kept = (remote.start("bash", command=f"{start} {FOR_EVER}") for start in ("timeout 600", "nice"))
+    pids = [pid_of(cut), pid_of(kept)]
+    removed = host.co("allow", "--remove", "Bash(timeout *)")
+    assert ("took away" in cut.wait(30).error, cut.state, "ended" in removed.err) == (True, "lost", True)
+    assert [is_alive(pid) for pid in pids] == [False, True]
+    host.co("deny", "Bash(nice *)")
+    assert (kept.wait(30).error_kind, is_alive(pids[1])) == ("transport", False)
 
 
 def test_ctrl_c_detaches_and_says_how_to_come_back(host):
@@ -202,13 +320,18 @@ def test_a_restart_keeps_finished_jobs_and_never_repeats_one_that_it_cut(start_h
     assert remote.start("bash", command=commands["done"], job_name="done").wait().ok
     events = remote.start("bash", command=commands["cut"], job_name="cut").stream()
     pid = int(next(events).data)
-    host.process.send_signal(ending)
-    host.process.wait()
-    host.start()
+    left = int(remote.start("bash", command="sh -c 'sleep 641 & echo $!'", job_name="left").wait().text)
+    with feeding(host, "fed", "sh -c 'trap \"\" TERM; echo; sleep 0.05; echo; cat; echo > committed'") as fed:
+        assert fed.stdout.readline() + fed.stdout.readline() == b"\n\n"
+        host.process.send_signal(ending)
+        host.process.wait()
+        host.start()
+        assert (fed.wait(), (host.project / "committed").exists()) == (255, False)
+    assert (is_alive(left), remote.job("left").kill().ok, is_alive(left)) == (True, True, False)
     assert "lost" in next(events).error
     again = {name: host.call(command, options=["--job", name]) for name, command in commands.items()}
     assert [(done.returncode, done.out) for done in again.values()] == [(0, "kept\n"), (255, f"{pid}\n")]
-    assert [(job.state, job.exit_code) for job in remote.jobs()] == [("done", 0), ("lost", 255)]
+    assert [(job.state, job.exit_code) for job in remote.jobs()] == [("done", 0), ("lost", 255)] * 2
     assert [(host.project / name).read_text() for name in commands] == ["ran\n"] * 2
     host.write_yaml(ALLOW_SH + "limits: {job_keep_seconds: 0.01}\n")
     time.sleep(0.02)

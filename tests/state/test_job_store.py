@@ -5,6 +5,7 @@ import random
 import pytest
 
 from connectonion import UserError
+from connectonion.core.result import Outcome
 from connectonion.state.job_store import JobRecord, JobStore, OutputReader
 
 
@@ -52,12 +53,36 @@ def test_finished_jobs_lose_their_output_first_and_other_shares_none(tmp_path):
     running, theirs, finished, busy = (new_job(store, n, "you" if n == "b" else "me") for n in "abcd")
     for job in (running, theirs, finished):
         store.write(job, 1, b"x" * 1000, 8000)
-    finished.record.state = "done"
+    store.end(finished, Outcome())
     store.write(busy, 1, b"y" * 6500, 8000)
     assert [len(text_of(job)) for job in (running, theirs, finished, busy)] == [1000, 1000, 0, 6500]
     store.write(busy, 1, b"z" * 5000, 8000)
     assert (len(text_of(running)), text_of(busy)[-5001:]) == (1000, b"y" + b"z" * 5000)
     assert disk_used(tmp_path) <= 8000 + 1005
+
+
+def test_while_the_disk_is_nearly_full_new_output_takes_the_place_of_the_oldest(tmp_path):
+    store, data = JobStore(str(tmp_path)), os.urandom(3 << 20)
+    job = new_job(store, "a")
+    store.write(job, 1, data[: 1 << 20], 1 << 30)
+    for start in range(1 << 20, len(data), 1 << 16):
+        store.write(job, 1, data[start : start + (1 << 16)], 1 << 30, disk_free_bytes=1 << 60)
+        assert disk_used(tmp_path) <= (1 << 20) + 5
+    assert len(text_of(job)) > 900_000 and data.endswith(text_of(job))
+
+
+def test_one_write_deletes_only_a_few_files_and_the_rest_follow(tmp_path):
+    store = JobStore(str(tmp_path))
+    for number in range(100):
+        job = store.new(JobRecord("0x1", str(number), "me", "", "make", 0))
+        os.makedirs(job.folder)
+        store.write(job, 1, b"x", 8000)
+        store.end(job, Outcome())
+    store.write(last := new_job(store, "last"), 1, b"y" * 10, 100)
+    assert not store.has_room(last) and disk_used(tmp_path) > 400
+    while not store.make_room(last):
+        pass
+    assert (disk_used(tmp_path) <= 100, text_of(last)) == (True, b"y" * 10)
 
 
 def test_a_job_that_was_running_is_lost_with_its_output_less_a_torn_piece(tmp_path):
@@ -70,7 +95,7 @@ def test_a_job_that_was_running_is_lost_with_its_output_less_a_torn_piece(tmp_pa
     assert (found.record.state, text_of(found)) == ("lost", b"whole")
 
 
-@pytest.mark.parametrize("text", ['{"version": 2}', '{"version": 1, "id": "a"}', "{"])
+@pytest.mark.parametrize("text", ['{"version": 3}', '{"version": 1, "id": "a"}', "{"])
 def test_a_record_that_cannot_be_read_is_never_forgotten(tmp_path, text):
     record = tmp_path / new_job(JobStore(str(tmp_path)), "a").folder / "job.json"
     record.write_text(text)

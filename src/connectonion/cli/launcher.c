@@ -17,7 +17,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-enum { DECLINED = -1, ANSWER_MS = 3000 };
+enum { DECLINED = -1, ANSWER_MS = 3000, NUDGE_MS = 200 };
 
 static int control;
 static volatile sig_atomic_t caught;
@@ -38,11 +38,19 @@ static int send_with(const char *data, size_t size, const int *fds, size_t count
     return sendmsg(control, &message, MSG_NOSIGNAL) >= 0;
 }
 
-/* The process's next byte, or -1 if none comes. */
-static int receive(int milliseconds) {
+/* Wake the process in case it has been stopped, since no timeout or signal of ours would hold meanwhile. */
+static void nudge(void) {
+    struct ucred peer;
+    socklen_t size = sizeof peer;
+    if (getsockopt(control, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.pid > 0) kill(peer.pid, SIGCONT);
+}
+
+/* The process's next byte, or -1 if none comes. It has ANSWER_MS, which a patient wait counts only after a signal. */
+static int receive(int is_patient) {
     struct pollfd readable = {.fd = control, .events = POLLIN};
     unsigned char byte;
-    while (poll(&readable, 1, milliseconds) < 0 && errno == EINTR) {}
+    for (int left = ANSWER_MS; left > 0 && poll(&readable, 1, NUDGE_MS) <= 0; nudge())
+        if (caught || !is_patient) left -= NUDGE_MS;
     return read(control, &byte, 1) == 1 ? byte : -1;
 }
 
@@ -57,7 +65,7 @@ static int wait_for_exit_code(void) {
         sigaddset(&ending, numbers[i]);
     }
     sigprocmask(SIG_UNBLOCK, &ending, NULL);
-    int code = receive(-1);
+    int code = receive(1);
     if (caught) return 128 + caught;
     if (code >= 0) return code;
     fputs("co: the sharing process ended. The outcome is unknown: the call was not sent again\n", stderr);
@@ -92,7 +100,7 @@ static int hand_over(const char *installation, char **words) {
         int is_socket = strstr(entry->d_name, ".sock") && length < sizeof address.sun_path;
         control = is_socket ? socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0) : -1;
         if (control >= 0 && connect(control, (struct sockaddr *)&address, sizeof address) == 0 &&
-            send_with(request, size, &lock, 1) && receive(ANSWER_MS) >= 0 && send_with("", 1, streams, 3))
+            send_with(request, size, &lock, 1) && receive(0) >= 0 && send_with("", 1, streams, 3))
             return wait_for_exit_code();
     }
     return DECLINED;

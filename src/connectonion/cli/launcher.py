@@ -10,7 +10,12 @@ import gc
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _ANSWER_SECONDS = 3  # a new process first has to import the client
+_NUDGE_SECONDS = 0.2
 
 
 def main() -> int:
@@ -65,18 +70,44 @@ def _hand_over(folder: str, paths: list[str], request: bytes) -> socket.socket |
 
 def _offer(path: str, request: bytes, lock: int) -> socket.socket | None:
     control = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    control.settimeout(_ANSWER_SECONDS)
+    control.settimeout(_NUDGE_SECONDS)
     try:
         control.connect(path)
         _send_with(control, request, [lock])
-        if control.recv(1):
-            control.settimeout(None)
+        if _receive(control, lambda: False):
             _send_with(control, b"\0", [0, 1, 2])
             return control
     except OSError:
         pass
     control.close()
     return None
+
+
+def _receive(control: socket.socket, is_patient: "Callable[[], bool]") -> bytes:
+    """The process's next byte, or none. It has `_ANSWER_SECONDS`, not counting the time for which `is_patient`.
+
+    It is woken in case it has been stopped, since no timeout or signal of ours would hold meanwhile.
+    """
+    left: float = _ANSWER_SECONDS
+    try:
+        while left > 0:
+            try:
+                return control.recv(1)
+            except TimeoutError:
+                left -= 0 if is_patient() else _NUDGE_SECONDS
+            pid = int.from_bytes(control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)[:4], sys.byteorder)
+            if pid:
+                _wake(pid)
+    except OSError:
+        pass
+    return b""
+
+
+def _wake(pid: int) -> None:
+    try:
+        os.kill(pid, signal.SIGCONT)
+    except OSError:
+        return  # it is the process's starter, which has gone
 
 
 def _send_with(control: socket.socket, data: bytes, fds: list[int]) -> None:
@@ -99,10 +130,7 @@ def _wait_for_exit_code(control: socket.socket) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, on_signal)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-    try:
-        code = control.recv(1)
-    except OSError:
-        code = b""
+    code = _receive(control, lambda: not caught)
     if caught:
         return 128 + caught
     if code:

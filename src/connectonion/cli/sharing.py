@@ -34,7 +34,7 @@ def start(folder: str, installation: str) -> str | None:
         if listener := _claim(path):
             try:
                 if os.fork() == 0:
-                    _become_the_process(listener.fileno(), path, context)
+                    _become_the_process(listener, path, context)
             finally:
                 listener.close()
     except OSError:
@@ -97,11 +97,13 @@ def _claim(path: str) -> socket.socket | None:
     return listener
 
 
-def _become_the_process(listener: int, path: str, context: bytes) -> None:
+def _become_the_process(listening: socket.socket, path: str, context: bytes) -> None:
     """Leave the starter's session, family, folder and streams, and serve. Never returns."""
     try:
         os.setsid()
         if os.fork() == 0:
+            listening.listen(socket.SOMAXCONN)  # again, so that launchers are told this pid as their peer's
+            listener = listening.fileno()
             os.chdir("/")
             os.closerange(0, listener)
             os.closerange(listener + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
@@ -112,7 +114,9 @@ def _become_the_process(listener: int, path: str, context: bytes) -> None:
 
             gc.freeze()
             gc.enable()
-            SharingServer(listener, path, lambda pid, installation: _context(pid, installation) == context).run()
+            SharingServer(
+                listening.detach(), path, lambda pid, installation: _context(pid, installation) == context
+            ).run()
     finally:
         os._exit(0)
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from connectonion.core.errors import ConnectError, UsageError, UserError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome, exit_status
 from connectonion.protocol.channel import RESULT_SECONDS, ClientChannel, Event
-from connectonion.protocol.messages import LISTING, Request
+from connectonion.protocol.messages import LISTING, Request, TerminalSize
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -89,6 +89,9 @@ class CallHandle:
 
     def cancel(self, outcome: Outcome = CANCELLED) -> None:
         self.step(lambda: self.channel.cancel(outcome))
+
+    def resize(self, size: TerminalSize) -> None:
+        self.step(lambda: self.channel.resize(size))
 
     def step(self, step: Callable[[], T], *, at_once: bool = True) -> T | None:
         """Call one of the channel's methods, from any thread, unless the call is over."""

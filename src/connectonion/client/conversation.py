@@ -12,13 +12,14 @@ from dataclasses import dataclass, field
 
 from connectonion.client.connection import Connector, SocketDriver
 from connectonion.client.handlers import Handlers
+from connectonion.client.reconnection import Reconnection, may_pass
 from connectonion.core.errors import ApprovalPendingError, ConnectError, TurnError, TurnTimeoutError, UsageError
 from connectonion.protocol import frames
 from connectonion.protocol.connection import Resume
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.messages import Connected, Error, Interrupt, Prompt, Reply, TurnEvent, answer_text
 
-_RECONNECT_PAUSES = (0, 0.2, 0.5, 1, 2, 4, 8)
+_RECONNECT_SECONDS = 15
 _SCOPES = ("once", "session", "always")
 _REQUESTS = ("ask_user", "approval_needed")
 _PROGRESS = ("user_input", "llm_call", "llm_result", "thinking", "assistant", "tool_call", "tool_result")
@@ -273,19 +274,17 @@ class Conversation:
         """Connect again if the turn's connection has ended. The new CONNECT names the turn, and the host replays it."""
         if turn.driver.closed_by_caller and not even_if_closed:
             raise ConnectError("the remote was closed while its turn ran. The turn goes on: stop() ends it.", "CLOSED")
-        for pause in _RECONNECT_PAUSES:
-            failure = turn.driver.failure
-            if failure is None or turn.ending:
-                return
-            if failure.kind != "transport":
+        outage = Reconnection(_RECONNECT_SECONDS)
+        while (failure := turn.driver.failure) and not turn.ending:
+            if failure.code != "CLOSED" and not may_pass(failure, was_let_in=True):
                 self.state.end(turn, Error(str(failure), failure.code))
                 raise ConnectError(f"Auth error: {failure}", failure.code)
+            if (pause := outage.next_pause()) is None:
+                raise ConnectError(f"{failure}. {_UNKNOWN}", failure.code)
             handlers.sleep(pause)
             turn.driver = self._connect(handlers)
             if turn.reply and _knows_ids(turn.driver):
                 turn.driver.send(turn.reply)  # it may have been lost
-        if failure := turn.driver.failure:
-            raise ConnectError(f"{failure}. {_UNKNOWN}", failure.code)
 
     def _await(self, condition: Callable[[], object], handlers: Handlers) -> None:
         with self.state.changed:

@@ -1,34 +1,27 @@
 """Named jobs, from the caller's side. Asking for one again is always safe, so a lost connection is simply retried."""
 
 import os
-import threading
-import time
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Generator, Iterable
 from contextlib import aclosing, closing
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from connectonion.client.call import CallHandle, Transport, answer_in, checked_timeout, new_request, refuse_running_loop
-from connectonion.core.errors import USAGE, ConnectError, ErrorKind, UsageError, UserError
-from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome, exit_status
-from connectonion.protocol.channel import ClientChannel, Event
+from connectonion.client.call import CallHandle, Transport, answer_in, new_request, refuse_running_loop
+from connectonion.client.resuming import ResumingCall
+from connectonion.core.errors import USAGE, UsageError, UserError
+from connectonion.core.result import Chunk, ExecResult, exit_status
+from connectonion.protocol.channel import Event
 from connectonion.protocol.messages import JOB, Request, job_name_problem
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from connectonion.client.stdin import Stdin
 
-T = TypeVar("T")
-
-GIVE_UP_SECONDS = 600  # of failing to reach the host; a laptop's sleep does not count
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 3.0
 _ANSWER_SECONDS = 60
-_BROKEN_HANDSHAKE = ("WRONG_HOST", "UNAUTHORIZED", "UNSEALED", "CLOCK_SKEW")
 
 
-class JobCall(CallHandle):
-    """A call that attaches to a job, and goes on where it was after a lost connection. Leaving it only detaches.
+class JobCall(ResumingCall):
+    """A call that attaches to a job, and starts it first if `starts` and it is new. Leaving it only detaches.
 
-    With `start`, the job is started first if it is new. With no `offset`, no output is sent, and the call ends as
-    soon as the job exists. Without `follow`, it ends after the output that there is now.
+    Without `follow`, it ends after the output that there is now. `options` are those of `ResumingCall`.
     """
 
     def __init__(
@@ -36,92 +29,24 @@ class JobCall(CallHandle):
         transport: Transport,
         job_id: str,
         *,
-        start: Request | None = None,
-        offset: int | None = 0,
+        call: Request | None = None,
+        starts: bool = False,
         follow: bool = True,
-        timeout: float | None = None,
         caller: str | None = None,
-        exists: bool = False,
+        **options: Any,
     ) -> None:
-        self.offset = offset  # of the next byte of output
-        self.exists = exists  # the host has confirmed it
-        self.has_ended = False  # true once the result is the job's own, as opposed to a lost connection's
         self.job_id = checked_name(job_id)
-        self._args = {"id": job_id, "follow": follow, "caller": caller}
-        self._start, self._timeout = start, checked_timeout(timeout)
-        self._was_sent, self._is_leaving = exists, False  # a host that was never reached is not tried again
-        self._pause, self._failing_since = _FIRST_PAUSE, 0.0
-        self._reopening = threading.RLock()
-        super().__init__(transport, self._next_request(self._timeout), streamed=True)
-
-    def start(self, deliver: Callable[[Event], None], loop: "AbstractEventLoop | None") -> None:
-        self._deliver, self._started = deliver, time.monotonic()
-        super().start(self._receive, loop)
-
-    def cancel(self, outcome: Outcome = CANCELLED) -> None:
-        self._is_leaving = True
-        super().cancel(outcome)
-
-    def step(self, step: Callable[[], T], *, at_once: bool = True) -> T | None:
-        with self._reopening:  # the driver may be about to change
-            return super().step(step, at_once=at_once)
-
-    def _next_request(self, timeout: float | None) -> Request:
-        args: dict[str, Any] = self._args if self.offset is None else {**self._args, "offset": self.offset}
-        if self._start and not self.exists:
-            return new_request("start", {**args, "call": self._start.frame()}, timeout, kind=JOB)
-        return new_request("attach", args, timeout, kind=JOB)
-
-    def _receive(self, event: Event) -> None:
-        if isinstance(event, Chunk):
-            self._deliver(event)
-            return
-        channel, now = self.channel, time.monotonic()
-        if channel.offset is not None or not self._failing_since:
-            self._pause, self._failing_since = _FIRST_PAUSE, now
-        if channel.offset is not None:
-            self.exists, self.offset = True, None if self.offset is None else channel.offset
-        self._was_sent |= channel.was_sent
-        self.has_ended = channel.is_at_end and channel.failure is None
-        time_left = self._timeout and self._started + self._timeout - now
-        if self.has_ended or self._is_leaving or not self._was_sent or not self._is_worth_retrying(event):
-            self._finish(event)
-        elif time_left is not None and time_left <= self._pause:
-            self._give_up("timeout", f"gave up waiting after {self._timeout:g}s")
-        elif now - self._failing_since > GIVE_UP_SECONDS:
-            self._give_up("transport", f"the host could not be reached for {GIVE_UP_SECONDS} s ({event.error})")
-        else:
-            self.channel = ClientChannel(self._next_request(time_left), self._receive, streamed=True)
-            timer = threading.Timer(self._pause, self._reopen)
-            timer.daemon, self._pause = True, min(_LONGEST_PAUSE, 2 * self._pause)
-            timer.start()
-
-    def _is_worth_retrying(self, result: ExecResult) -> bool:
-        """Whether attaching again may go better: the link broke, or the host is busy, stopping or out of time."""
-        if failure := self.channel.failure:
-            if failure.code in _BROKEN_HANDSHAKE:  # the host was reached before, so a bad network is the likely cause
-                return self.exists or self._pause > _FIRST_PAUSE
-            return failure.kind in ("transport", "limit") and failure.code != "CLOSED"
-        return result.error_kind == "transport" or (result.error_kind == "timeout" and self.exists)
-
-    def _reopen(self) -> None:
-        with self._reopening:
-            if self._is_leaving:
-                self.channel.finish(CANCELLED)
-                return
-            try:
-                self._driver = self._transport.open(self.channel)
-            except ConnectError as failure:
-                self.channel.lose(failure)
+        args = {"id": job_id, "follow": follow, "caller": caller}
+        super().__init__(transport, JOB, args, call, starts=starts, **options)
 
     def _finish(self, result: ExecResult) -> None:
-        if result.ok and self.offset is None:
+        if result.ok and self.offset is None and self._start:
             self._deliver(Chunk("stdout", f"{self.job_id}\n".encode()))
-        self._deliver(result)
-
-    def _give_up(self, kind: ErrorKind, why: str) -> None:
-        error = f"{why}. The job {self.job_id!r} may still be running: attach to it again."
-        self._deliver(ExecResult(None, "error", error=error, error_kind=kind))
+        if self.has_ended and self.dropped_bytes and result.error_kind in (None, "failed"):
+            dropped = f"limit: {self.dropped_bytes} bytes of the job's output were dropped (job_output_bytes)"
+            result.exit_code, result.error = exit_status(result), "; ".join(filter(None, (dropped, result.error)))
+            result.status, result.error_kind = "error", "limit"
+        super()._finish(result)
 
 
 class RemoteJob:
@@ -177,20 +102,33 @@ class RemoteJob:
         """As `kill`."""
         return await kill_call(self._transport, self.id, self._caller).wait_async()
 
+    def remove(self) -> ExecResult:
+        """Delete a finished job with its output, which frees its name."""
+        refuse_running_loop("remove")
+        return action_call(self._transport, "remove", self.id, self._caller).wait()
+
+    async def remove_async(self) -> ExecResult:
+        """As `remove`."""
+        return await action_call(self._transport, "remove", self.id, self._caller).wait_async()
+
     def __repr__(self) -> str:
         return f"RemoteJob({self.id!r}, state={self.state!r})"
 
     def _note(self, call: JobCall, event: Event) -> Event:
         if isinstance(event, ExecResult) and call.has_ended:
-            self.state, self.exit_code = "lost" if event.error_kind == "transport" else "done", exit_status(event)
+            self.state = "lost" if event.error_kind == "transport" else "done"
+            self.exit_code = exit_status(event) if event.exit_code is None else event.exit_code
         return event
 
 
-def start_call(transport: Transport, request: Request, name: str | None, *, attach: bool = False) -> JobCall:
+def start_call(
+    transport: Transport, request: Request, name: str | None, *, attach: bool = False, stdin: "Stdin | None" = None
+) -> JobCall:
     """The call that starts a job. One without a name gets a random one, so that retrying is just as safe."""
-    if request.stdin:
-        raise UsageError("a job has no stdin, since it outlives its caller. Copy the input first, with `co cp`.")
-    return JobCall(transport, new_name() if name is None else name, start=request, offset=0 if attach else None)
+    if request.stdin and not attach:
+        raise UsageError("a job that is not attached to has no stdin. Copy the input first, or use `co call --job`.")
+    name = new_name() if name is None else name
+    return JobCall(transport, name, call=request, starts=True, offset=0 if attach else None, stdin=stdin)
 
 
 def started(transport: Transport, call: JobCall, result: ExecResult) -> RemoteJob:
@@ -230,8 +168,12 @@ def listed(transport: Transport, result: ExecResult) -> list[RemoteJob]:
 
 
 def kill_call(transport: Transport, job_id: str, caller: str | None = None) -> CallHandle:
+    return action_call(transport, "kill", job_id, caller)
+
+
+def action_call(transport: Transport, action: str, job_id: str, caller: str | None) -> CallHandle:
     args = {"id": checked_name(job_id), "caller": caller}
-    return CallHandle(transport, new_request("kill", args, _ANSWER_SECONDS, kind=JOB))
+    return CallHandle(transport, new_request(action, args, _ANSWER_SECONDS, kind=JOB))
 
 
 def new_name() -> str:

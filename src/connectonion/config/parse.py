@@ -223,10 +223,11 @@ def _is_host(text: str) -> bool:
 def _limits(node: Node, name: str) -> Limits:
     """A limit's name says what it takes: a size, a time or else a count."""
     readers = {"bytes": document.size, "seconds": document.seconds}
-    limits: dict[str, Any] = {
-        limit: readers.get(limit.removesuffix("_per_day").rpartition("_")[2], document.whole_number)(value, limit)
-        for limit, value in fields(node, f"`{name}`", [field.name for field in dataclasses.fields(Limits)]).items()
-    }
+    limits: dict[str, Any] = {}
+    for limit, value in fields(node, f"`{name}`", [field.name for field in dataclasses.fields(Limits)]).items():
+        read = readers.get(limit.removesuffix("_per_day").rpartition("_")[2], document.whole_number)
+        is_off = limit == "terminal_reconnect_seconds" and document.typed(value) in ("0", "0s")
+        limits[limit] = 0 if is_off else read(value, limit)
     return Limits(**limits)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
+from connectonion.core.disk import DISK_FREE_BYTES
+
 if TYPE_CHECKING:
     from decimal import Decimal
 
@@ -30,6 +32,7 @@ class Limits:
     call_seconds: float = 24 * 3600
     keepalive_seconds: float = 15
     drain_seconds: float = 3
+    terminal_reconnect_seconds: float = 600  # the one limit that may be 0
     approval_seconds: float = 600
     approvals_per_caller: int = 16
     jobs_per_caller: int = 64
@@ -41,7 +44,7 @@ class Limits:
     sandbox_idle_seconds: float = 3600
     draft_bytes: int = 20 << 30
     draft_checkpoints: int = 200
-    disk_free_bytes: int = 256 << 20
+    disk_free_bytes: int = DISK_FREE_BYTES
     log_bytes_per_day: int = 128 << 20
     turns_per_day: int = 100
 

@@ -20,6 +20,8 @@ _EXIT_STATUS = {
     "limit": errors.BLOCKED,
 }
 
+EndedBy = Literal["revoked", "expired", "withdrawn", "link_lost", "host_stopped", "spawner_lost", "refused_midway"]
+
 
 class Chunk(NamedTuple):
     """A piece of a streamed call's output."""
@@ -37,7 +39,7 @@ class Outcome(NamedTuple):
     exit_code: int | None = None
     duration_ms: int | None = None  # None if nothing ran
     # Why the host cut it short, for the audit log alone.
-    ended_by: Literal["revoked", "expired", "link_lost", "host_stopped", "refused_midway"] | None = None
+    ended_by: EndedBy | None = None
 
 
 CANCELLED = Outcome("failed", "cancelled")
@@ -104,7 +106,7 @@ class ExecResult:
 def exit_status(result: ExecResult) -> int:
     """What `co` exits with."""
     if result.exit_code is not None:
-        return result.exit_code
+        return result.exit_code or (errors.FAILED if result.error_kind else 0)  # as for a job whose output was dropped
     return _EXIT_STATUS.get(result.error_kind, errors.UNREACHABLE)
 
 

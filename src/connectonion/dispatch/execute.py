@@ -14,7 +14,7 @@ from connectonion.core.output import Input, Output
 from connectonion.core.result import CANCELLED, SHELL_TOOL, Outcome
 from connectonion.dispatch.files import CopyKind
 from connectonion.dispatch.gate_executor import GateExecutor
-from connectonion.dispatch.kinds import Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
+from connectonion.dispatch.kinds import AsJob, Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
 from connectonion.dispatch.limits import CallLimiter
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate, Policy
@@ -102,6 +102,11 @@ class Dispatcher:
             return self.audit.problem() or BROKEN_SETTINGS
         return self.audit.problem() or (None if self.spawners.can_start_commands() else "cannot start commands")
 
+    async def end_withdrawn_lines(self) -> None:
+        """For as long as the host runs, end the commands and terminals that an edit no longer allows."""
+        kinds = (kind for kind in self.kinds.values() if isinstance(kind, LineKind))
+        await asyncio.gather(*(kind.running.watch(self.refresh) for kind in kinds))
+
     def _log_refusal(self, call: Call, reason: str) -> None:
         with suppress(UserError):  # refused either way
             self.audit.decision(call, allowed=False, reason=reason)
@@ -116,17 +121,17 @@ class Dispatcher:
         timeout: float | None = None,
         approve: Approve | None = None,
         request_bytes: int = 0,
-        as_job: Callable[[], Awaitable[None]] | None = None,
+        as_job: AsJob | None = None,
     ) -> Outcome:
         """Run a call if its kind's check allows it. Every failure is an outcome. Cancelling ends its processes.
 
-        A named job passes `as_job`, which is awaited once the call is allowed and before it runs. It takes no slot,
-        since `jobs_per_caller` counts it.
+        A named job passes itself as `as_job`. It takes no slot, since `jobs_per_caller` counts it.
         """
         kind = self.kinds.get(call.kind or ("line" if call.tool == SHELL_TOOL else "tool"))
         if kind is None:
             return Outcome("failed", f"this host has no calls of the kind {str(call.kind)[:80]!r}. Upgrade it.")
-        execution, outcome, deadline = Execution(call, output, stdin, self._policy, terminal), _HOST_FAILED, None
+        execution = Execution(call, output, stdin, self._policy, terminal, as_job)
+        outcome, deadline = _HOST_FAILED, None
         try:
             limits = self._update_policy(kind, execution).settings.limits
             if request_bytes > limits.request_bytes:
@@ -139,7 +144,7 @@ class Dispatcher:
                         self._update_policy(kind, execution)
                 permit = await self._authorize(kind, execution, approve)
                 if as_job:
-                    await as_job()
+                    await as_job.accept(permit)
                 outcome = await kind.run(permit, execution)
         except CallError as error:
             outcome = Outcome(error.kind, str(error))

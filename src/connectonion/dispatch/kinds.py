@@ -20,12 +20,14 @@ from connectonion.core.errors import BLOCKED, CallError, UserError
 from connectonion.core.output import Input, Output, write_paced
 from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, SHELL_TOOL, Outcome
 from connectonion.dispatch.gate_executor import GateExecutor
+from connectonion.dispatch.running_lines import RunningLines
 from connectonion.gate.check import check_line, check_tool
 from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
-from connectonion.runner.line import LineRun, RefusedMidway, RunOwnCli
+from connectonion.runner.line import LineRun, RunOwnCli
+from connectonion.runner.processes import CutShort, Leftovers
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.builtin import BUILT_IN
@@ -56,6 +58,15 @@ class PlainPermit(NamedTuple):
 P = TypeVar("P", bound=Permit)
 
 
+class AsJob(Protocol):
+    """What a named job hears of its own call."""
+
+    async def accept(self, permit: object) -> None:
+        """The call is allowed, and runs once this returns. Raises CallError to stop it."""
+
+    def keep_leftovers(self, leftovers: Leftovers) -> None: ...
+
+
 @dataclass(slots=True)
 class Execution:
     """One call on its way through the dispatcher: its streams, and how far it has got."""
@@ -65,6 +76,7 @@ class Execution:
     stdin: Input | None
     policy: Policy  # as it stood at the latest check
     terminal: Terminal | None = None
+    as_job: AsJob | None = None
     has_slot: bool = False
     audit_id: str | None = None
     started: float | None = None  # None until something runs
@@ -91,6 +103,7 @@ class LineKind(Kind[LinePermit]):
 
     def __init__(self, spawners: Spawners, own_cli: RunOwnCli, checks: GateExecutor) -> None:
         self._spawners, self._own_cli, self._checks = spawners, own_cli, checks
+        self.running = RunningLines(checks)
 
     async def check(self, execution: Execution, *, approved: bool) -> LinePermit | Refusal:
         call = execution.call
@@ -104,10 +117,13 @@ class LineKind(Kind[LinePermit]):
         execution.started = time.monotonic()
         settings, output = execution.policy.settings, execution.output
         line = LineRun(permit, settings, self._spawners, self._own_cli, self._checks.run, output, execution.terminal)
+        self.running.lines[line] = permit, execution.policy
         try:
-            code = await line.run(execution.stdin)
-        except RefusedMidway as refusal:
-            return Outcome(refusal.kind, str(refusal), ended_by="refused_midway")
+            code = await line.run(execution.stdin, execution.as_job.keep_leftovers if execution.as_job else None)
+        except CutShort as cut:
+            return Outcome(cut.kind, str(cut), ended_by=cut.ended_by)
+        finally:
+            del self.running.lines[line]
         if not code:
             return Outcome(exit_code=0)
         if code == BLOCKED and line.refusal:

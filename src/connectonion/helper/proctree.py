@@ -6,6 +6,7 @@ from _signal import SIGCONT, SIGKILL, SIGTERM  # type: ignore[import-not-found] 
 
 TERM_SECONDS = 1.0
 _KILL_SECONDS = 0.5  # a process stuck in the kernel is not waited for
+_MOST_NAMED = 64  # the others are found through these, by their session or their parent
 
 Table = dict[int, tuple[int, int, bytes]]  # pid -> parent, session, state
 
@@ -29,6 +30,27 @@ def live_processes() -> Table | None:
 def is_busy(sessions: list[int]) -> bool:
     """Whether a process of these sessions runs, or waits for a processor or a disk."""
     return any(session in sessions and state in b"RD" for _, session, state in (live_processes() or {}).values())
+
+
+def name_members(sessions: list[int], pipes: list[int]) -> str:
+    """The processes that these commands have left, each as `pid:start`, which no later process can share."""
+    members = sorted(Ending(sessions, pipes).members(live_processes() or {}))
+    return " ".join(f"{pid}:{_start_of(pid)}" for pid in members[:_MOST_NAMED])
+
+
+def sessions_of(names: str) -> list[int]:
+    """The sessions of those processes of `name_members` that are still running."""
+    table = live_processes() or {}
+    named = {int(pid): start for pid, _, start in (name.partition(":") for name in names.split()) if pid.isdecimal()}
+    return [table[pid][1] for pid, start in named.items() if pid in table and start and _start_of(pid) == start]
+
+
+def _start_of(pid: int) -> str:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            return file.read(1024).rpartition(b")")[2].split()[19].decode()
+    except (OSError, IndexError):
+        return ""
 
 
 def is_read_awaited(pipe: int) -> bool:
@@ -56,13 +78,13 @@ class Ending:
     def advance(self, table: Table | None) -> bool:
         """Signal what is left, and say whether it is over."""
         overdue = time.monotonic() - self._kill_at
-        targets = {-session for session in self._sessions} if table is None else self._members(table)
+        targets = {-session for session in self._sessions} if table is None else self.members(table)
         # The commands go first: a shell that saw its child end would otherwise go on, and never run its trap.
         ordered = sorted(targets, key=lambda target: (target not in self._sessions, target))
         left = [target for target in ordered if self._signal(target, kill=overdue >= 0)]
         return not left or overdue > _KILL_SECONDS
 
-    def _members(self, table: Table) -> set[int]:
+    def members(self, table: Table) -> set[int]:
         own = os.getpid()
         orphans = [pid for pid, (parent, session, _) in table.items() if parent == own or session == pid]
         members = set(filter(self._holds_our_pipe, orphans))

@@ -55,6 +55,7 @@ class Spawner:
         self._children: dict[int, int] = {}  # pid -> the id of the request that started it
         self._endings: dict[int, proctree.Ending] = {}  # by request id
         self._unreported: dict[int, float] = {}  # pid -> when to tell the host of it
+        self._held: dict[int, int] = {}  # the writing ends of commands' stdin, by request id
         self._next_scan = 0.0
         self._child_exited, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -92,9 +93,17 @@ class Spawner:
                     self._unreported[pid] = time.monotonic() + _POLL_SECONDS
                 case ("end", request_id, running, exited, orphaned, pipes):
                     sessions = [pid for pid, child in self._children.items() if child in running]
-                    # A leader that was reaped and is back has been reused for a stranger.
-                    sessions += [pid for pid in exited if not _exists(pid)]
-                    self._endings[request_id] = proctree.Ending(sessions + orphaned, pipes)
+                    self._endings[request_id] = proctree.Ending(sessions + _gone(exited) + orphaned, pipes)
+                case ("leftovers", request_id, exited, pipes):
+                    self._host.reply(request_id, text=proctree.name_members(_gone(exited), pipes))
+                case ("end_leftovers", request_id, names):
+                    self._endings[request_id] = proctree.Ending(proctree.sessions_of(names), [])
+                case ("hold", request_id):
+                    self._held[request_id] = fds.pop() if fds else -1
+                    self._host.reply(request_id)
+                case ("let_go", request_id, held):
+                    os.close(self._held.pop(held))
+                    self._host.reply(request_id)
                 case ("busy", request_id, sessions):
                     self._host.reply(request_id, proctree.is_busy(sessions))
                 case ("discard", request_id):
@@ -249,6 +258,11 @@ def _spawn(program: str, argv: list[str], env: dict[str, str], fds: list[int], t
         raise OSError(errno.EBUSY, "another process holds the terminal") from None
     child.returncode = 0  # or it would be reaped behind our back
     return child.pid
+
+
+def _gone(leaders: list[int]) -> list[int]:
+    """Those of these reaped commands whose pid has not been reused for a stranger."""
+    return [pid for pid in leaders if not _exists(pid)]
 
 
 def _exists(pid: int) -> bool:

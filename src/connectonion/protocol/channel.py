@@ -101,9 +101,11 @@ class HostChannel:
         for start in range(0, len(data), CHUNK_BYTES):
             self._send(Data(stream, self.request.exec_id, data[start : start + CHUNK_BYTES]))
 
-    def seek(self, offset: int, *, is_end: bool = False, stdin: int | None = None) -> None:
+    def seek(
+        self, offset: int, *, is_end: bool = False, stdin: int | None = None, terminal: float | None = None
+    ) -> None:
         """Say where in a job's output the next write starts."""
-        self._send(Position(self.request.exec_id, offset, is_end, stdin))
+        self._send(Position(self.request.exec_id, offset, is_end, stdin, terminal))
 
     def finish(self, outcome: Outcome) -> None:
         self.is_finished = True
@@ -121,6 +123,8 @@ class ClientChannel:
         self.failure: ConnectError | None = None  # set if it finished because the connection ended
         self.offset: int | None = None  # how far into a job's output it has got, once the host has said where it is
         self.is_at_end = False
+        self.dropped_bytes = 0  # of a job's output, which the host skipped
+        self.terminal_seconds: float | None = None  # as `Position.terminal`
         self.on_finish: list[Callable[[], object]] = []
         self._deliver, self._is_streamed = deliver, streamed
         self._deadline = time.monotonic() + request.timeout if request.timeout else None
@@ -141,10 +145,10 @@ class ClientChannel:
         request = self.request
         if self._deadline and (left := self._deadline - time.monotonic()) < (request.timeout or 0) - 0.25:
             request = request._replace(timeout=max(0.001, round(left, 3)))
-        return request._replace(window=window) if self._is_streamed else request
+        return request._replace(window=window and (request.window or window)) if self._is_streamed else request
 
     def opened(self, send: Callable[[Data | Credit | Resize | Cancel], None], window: int | None) -> None:
-        self._send, self._window = send, window
+        self._send, self._window = send, window and (self.request.window or window)
 
     def receive(self, message: ToClientChannel) -> None:
         if isinstance(message, Data):
@@ -157,8 +161,12 @@ class ClientChannel:
             if self.stdin:
                 self.stdin.note_taken(message.size)
         elif isinstance(message, Position):
-            if self.offset is None and self.stdin and self.request.stdin:
-                self._resume_stdin(self.stdin, message.stdin)
+            if self.offset is None:
+                self.terminal_seconds = message.terminal
+                if self.stdin and self.request.stdin:
+                    self._resume_stdin(self.stdin, message.stdin)
+            else:
+                self.dropped_bytes += max(0, message.offset - self.offset)
             self.offset, self.is_at_end = message.offset, message.is_end
         elif self._cancelled_as and self._cancelled_as.exit_code:
             self.finish(self._cancelled_as)
@@ -291,7 +299,7 @@ class ClientChannel:
             stdin.rewind(position)
             self.sends_stdin = True
         elif not stdin.is_closed:
-            if stdin.written or not stdin.has_ended:
+            if (stdin.written or not stdin.has_ended) and not (stdin.was_accepted or self.request.term):
                 self._note("this name had been started before, so this call's own stdin was not used")
             stdin.close()
 

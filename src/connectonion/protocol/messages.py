@@ -15,6 +15,7 @@ MAX_WINDOW = 16 << 20
 JOB = "job"  # the kind of call that starts, follows, lists or kills a named job
 LISTING = "listing"  # the kind of call that asks what the caller may run
 TERMINAL = "terminal"  # the kind of call that runs a command line under a pseudo-terminal
+RESUME = "resume"  # the kind of call that starts such a line so that it outlasts a lost link, or attaches again
 STDIN_EXTENSION = "stdin/1"  # stdin that is offered, and stdin for a job
 
 TerminalSize = tuple[int, int]  # rows and columns
@@ -47,12 +48,13 @@ class Request(NamedTuple):
     terminal_size: TerminalSize | None = None
     size: int = 0  # of the frame that it came in
     offered: bool = False  # its stdin is only on offer, so the caller wants to hear how much of it is read
+    terminal_modes: dict[str, Any] | None = None  # the settings of the caller's terminal, by name
 
     @property
     def extension(self) -> str | None:
         """The extension that a host must have accepted to understand this request, beyond `stream/1`."""
         if self.kind == JOB and self.stdin:
-            return STDIN_EXTENSION
+            return f"{RESUME}/1" if self.term else STDIN_EXTENSION
         return None if self.kind in (None, LISTING) else f"{self.kind}/1"
 
     def frame(self) -> Frame:
@@ -60,8 +62,8 @@ class Request(NamedTuple):
             return {"type": "LIST_TOOLS", "exec_id": self.exec_id}
         frame: Frame = {"type": "REQUEST" if self.kind else "EXEC", "exec_id": self.exec_id, "tool": self.tool}
         frame["args"] = self.args
-        for name in ("timeout", "window", "stdin", "offered", "ask", "as_typed", "kind", "term", "terminal_size"):
-            if value := getattr(self, name):
+        for name, value in zip(self._fields[3:], self[3:], strict=True):
+            if value and name != "size":
                 frame[name] = value
         return frame
 
@@ -112,10 +114,11 @@ class Position(NamedTuple):
     offset: int
     is_end: bool = False
     stdin: int | None = None  # in a channel's first: where its stdin should go on from, if the job takes it
+    terminal: float | None = None  # there too, for a terminal: how many seconds it outlasts a lost link
 
     def frame(self) -> Frame:
         frame = {"type": "POSITION", "exec_id": self.exec_id, "offset": self.offset, "end": self.is_end}
-        return frame | _present(stdin=self.stdin)
+        return frame | _present(stdin=self.stdin, terminal=self.terminal)
 
 
 class Result(NamedTuple):
@@ -230,7 +233,9 @@ def read_at_client(frame: Frame) -> ToClient:
             return Taken(str(frame.get("exec_id")), count(frame.get("bytes")))
         case "POSITION":
             stdin = count(frame["stdin"]) if "stdin" in frame else None
-            return Position(str(frame.get("exec_id")), count(frame.get("offset")), frame.get("end") is True, stdin)
+            terminal = (positive(frame["terminal"]) or 0) if "terminal" in frame else None
+            offset, is_end = count(frame.get("offset")), frame.get("end") is True
+            return Position(str(frame.get("exec_id")), offset, is_end, stdin, terminal)
         case "ERROR":
             return Error(frames.error_text(frame), _text(frame.get("code")), _text(frame.get("input_id")))
         case "CONNECTED":
@@ -289,6 +294,7 @@ def read_request(frame: Frame, size: int) -> Request:
         _terminal_size(frame) if "terminal_size" in frame else None,
         size,
         frame.get("offered") is True,
+        modes if isinstance(modes := frame.get("terminal_modes"), dict) else None,
     )
 
 

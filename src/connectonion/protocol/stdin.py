@@ -18,6 +18,7 @@ class OutgoingStdin:
         self.resumes = resumes
         self.written = self.sent = 0
         self.taken = 0  # how much of it the command has read, as far as the host has said
+        self.was_accepted = False  # a job has said where it should go on from
         self.has_ended = False  # its end of file has been written
         self.is_closed = False  # the call is over, or has no use for more
         self.refusal: str | None = None  # why the call cannot take stdin, so that any data is a usage error
@@ -57,7 +58,7 @@ class OutgoingStdin:
         self.confirm(position - self._confirmed)
         while self._unconfirmed:
             self._unsent.appendleft(self._unconfirmed.pop())
-        self.sent = self._confirmed
+        self.sent, self.was_accepted = self._confirmed, True
 
     def note_taken(self, size: int) -> None:
         self.taken = max(self.taken, min(size, self.written))

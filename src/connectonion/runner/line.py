@@ -18,7 +18,7 @@ from connectonion.gate.permit import Launch, LinePermit, Refusal
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
 from connectonion.runner.landlock import ReadablePaths
-from connectonion.runner.processes import Processes
+from connectonion.runner.processes import CutShort, Leftovers, Processes
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo, pwd
@@ -31,10 +31,6 @@ ReadStdin = Callable[[], Awaitable[bytes]]
 # `co status` and `co browser` need the host's own state, so the host supplies them: (command, permit, cwd, stdin).
 RunOwnCli = Callable[[Launch, LinePermit, str, ReadStdin], Awaitable[CommandResult]]
 RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | Refusal]]
-
-
-class RefusedMidway(CallError):
-    """A command was refused as it was to start, after earlier ones of its line had run."""
 
 
 class LineRun:
@@ -64,6 +60,7 @@ class LineRun:
         self._fds: set[int] = set()
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
         self._stdin: pipes.InputPipe | None = None
+        self._stdin_sink: int | None = None  # until the end of file
         self._stderr: pipes.OutputPipe | None = None
         self.refusal: str | None = None  # why `co browser` refused, if that was in the last step to run
 
@@ -71,7 +68,23 @@ class LineRun:
     def stderr_tail(self) -> bytes:
         return self._stderr.tail if self._stderr else b""
 
-    async def run(self, stdin: Input | None) -> int:
+    @property
+    def has_terminal(self) -> bool:
+        return self._terminal is not None
+
+    def cut_short(self, why: CutShort) -> None:
+        """End its processes, and have `run` raise this."""
+
+        async def fail() -> None:
+            raise why
+
+        failing = fail()
+        try:
+            self._tasks.create_task(failing)
+        except RuntimeError:  # the line is already ending
+            failing.close()
+
+    async def run(self, stdin: Input | None, keep_leftovers: Callable[[Leftovers], None] | None = None) -> int:
         """The line's exit code. Raises CallError, or OSError if the host is out of descriptors."""
         try:
             async with self._tasks:
@@ -83,6 +96,8 @@ class LineRun:
                 for task in self._background:
                     task.cancel()
             await self._collect_output()
+            if keep_leftovers:
+                keep_leftovers(await self._processes.leftovers(self._output_inodes()))
             return code
         except BaseException as error:
             await self._abort()
@@ -120,7 +135,8 @@ class LineRun:
     async def _launch(self, command: Command) -> Launch:
         launch = await self._run_check(self._permit.call, partial(self._permit.launch, command, self._cwd))
         if isinstance(launch, Refusal):
-            raise RefusedMidway(launch.kind, f"{launch.message}\nPart of the line had already run, and is not undone.")
+            message = f"{launch.message}\nPart of the line had already run, and is not undone."
+            raise CutShort(launch.kind, message, "refused_midway")
         return launch
 
     async def _run_pipeline(self, launches: list[Launch], fds: list[int]) -> int:
@@ -160,7 +176,7 @@ class LineRun:
         if self._terminal:
             env = {**env, **self._terminal.env}
         tty = is_last and bool(self._terminal)
-        exited = self._processes.start(spawner, launch, env, self._cwd, fds, tty=tty, on_slow=self._start_streaming)
+        exited = self._processes.start(spawner, launch, env, self._cwd, fds, tty=tty, on_slow=self._on_slow)
         if owned:
             self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
         try:
@@ -266,10 +282,13 @@ class LineRun:
             return source
         source, sink = self._pipe()
         pipe = self._stdin = pipes.InputPipe(source, sink)
+        self._stdin_sink = sink
         stdin.flows_into(pipe)
 
         async def feed() -> None:
             await pipe.feed(stdin)
+            self._stdin_sink = None
+            self._processes.let_go()
             self._close([sink])
 
         self._background.append(self._tasks.create_task(feed()))
@@ -285,6 +304,11 @@ class LineRun:
             if fd in self._fds:
                 self._fds.remove(fd)
                 os.close(fd)
+
+    def _on_slow(self) -> None:
+        if self._stdin_sink in self._fds:
+            self._processes.hold(self._stdin_sink)
+        self._start_streaming()
 
     def _start_streaming(self) -> None:
         """Pass output on as it comes, from now on."""
@@ -314,8 +338,11 @@ class LineRun:
             is_busy = await self._processes.are_busy()
             quiet_steps = 0 if self._drain() or is_busy else quiet_steps + 1
 
+    def _output_inodes(self) -> list[int]:
+        return [os.fstat(pipe.source).st_ino for pipe in self._pipes.values()]
+
     async def _abort(self) -> None:
         self._may_start_streaming = False
-        await self._processes.end([os.fstat(pipe.source).st_ino for pipe in self._pipes.values()])
+        await self._processes.end(self._output_inodes())
         with suppress(CallError):
             self._drain()

@@ -6,11 +6,27 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from connectonion.core.errors import CallError
+from connectonion.core.errors import CallError, ErrorKind
+from connectonion.core.result import EndedBy
 from connectonion.gate.permit import Launch
 from connectonion.helper.channel import HelperChannel, SpawnerReply
 from connectonion.helper.link import FAILED, LOST
 from connectonion.runner.spawners import Spawners
+
+
+class CutShort(CallError):
+    """The host ended a line that had started."""
+
+    def __init__(self, kind: ErrorKind, message: str, ended_by: EndedBy) -> None:
+        super().__init__(kind, message)
+        self.ended_by = ended_by
+
+
+class Leftovers(NamedTuple):
+    """The processes that ran on after their line had ended."""
+
+    processes: str  # as `proctree.name_members` gives them
+    spawners: list[HelperChannel]
 
 
 class _Started(NamedTuple):
@@ -24,6 +40,7 @@ class Processes:
     def __init__(self, spawners: Spawners) -> None:
         self._spawners = spawners
         self._started: dict[HelperChannel, _Started] = {}
+        self._holding: dict[HelperChannel, int] = {}  # the id of each `hold` request
 
     def start(
         self,
@@ -63,6 +80,22 @@ class Processes:
         replies = [spawner.ask("busy", started.exited)[1] for spawner, started in self._started.items()]
         return any(reply.code > 0 for reply in await asyncio.gather(*replies))
 
+    async def leftovers(self, pipes: list[int]) -> Leftovers:
+        """What the ended commands have left running. `pipes` are the inodes of their output."""
+        asked = {each: each.ask("leftovers", started.exited, pipes)[1] for each, started in self._started.items()}
+        found = {spawner: answer.text for spawner, reply in asked.items() if (answer := await reply).code == 0}
+        return Leftovers(" ".join(filter(None, found.values())), [spawner for spawner in found if found[spawner]])
+
+    def hold(self, stdin: int) -> None:
+        """Have the spawners keep the writing end of stdin open too, so that the host's death is no end of file."""
+        for spawner in self._started.keys() - self._holding.keys():
+            self._holding[spawner] = spawner.ask("hold", fds=[stdin])[0]
+
+    def let_go(self) -> None:
+        while self._holding:
+            spawner, request_id = self._holding.popitem()
+            spawner.ask("let_go", request_id)
+
     def discard(self, pipes: list[int]) -> None:
         """Have a spawner read these pipes to their end. A sandbox's own does so, and bears the cost."""
         sandboxed = (spawner for spawner in self._started if spawner.has_own_pids)
@@ -83,6 +116,7 @@ class Processes:
             await reply
 
     def release(self) -> None:
+        self.let_go()
         while self._started:
             self._started.popitem()[0].release()
 
@@ -93,9 +127,17 @@ class Processes:
         return self._started[spawner]
 
 
+async def end_leftovers(leftovers: Leftovers, spawners: Spawners) -> None:
+    """Returns once they are gone. Those outside a sandbox can outlive their spawner, and the host."""
+    if leftovers.processes:
+        sandboxes = [spawner for spawner in leftovers.spawners if spawner.has_own_pids]
+        for reply in [each.ask("end_leftovers", leftovers.processes)[1] for each in (*sandboxes, spawners.plain())]:
+            await reply
+
+
 def _checked(spawner: HelperChannel, reply: SpawnerReply) -> SpawnerReply:
     if reply.code == FAILED:
         raise OSError(reply.number, reply.text or os.strerror(reply.number))
     if reply.code == LOST:
-        raise CallError("failed", f"{spawner.why_closed}, so the outcome is unknown")
+        raise CutShort("failed", f"{spawner.why_closed}, so the outcome is unknown", "spawner_lost")
     return reply

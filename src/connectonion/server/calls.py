@@ -5,10 +5,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from connectonion.core.calls import Call, Caller
+from connectonion.core.errors import CallError, ProtocolError
 from connectonion.core.output import InputReader, Output, too_much_output
 from connectonion.core.result import Outcome
 from connectonion.protocol.channel import HostChannel
-from connectonion.protocol.messages import TERMINAL, Request
+from connectonion.protocol.messages import TERMINAL, Request, read_request
 from connectonion.protocol.stdin import OFFERED_BYTES
 from connectonion.runner.terminal import Terminal
 from connectonion.server.jobs import Job
@@ -27,9 +28,11 @@ class Attachment:
         self, channel: HostChannel, writable: asyncio.Event, flush: Callable[[HostChannel], None], held_bytes: int
     ) -> None:
         self.channel = channel
-        self.job: Job[Attachment] | None = None
+        self.job: Job | None = None
         request = channel.request
-        self.terminal = Terminal(request.term or "", *channel.terminal_size) if request.kind == TERMINAL else None
+        self.terminal: Terminal | None = None  # which takes this caller's size
+        if request.kind == TERMINAL:
+            self.terminal = Terminal(request.term or "", *channel.terminal_size, request.terminal_modes)
         self._writable, self._flush = writable, flush
         # With no window the caller holds all the output in memory, so `output_bytes` bounds it instead.
         self._limit = None if request.window else held_bytes
@@ -55,8 +58,14 @@ class Attachment:
         self._flush(self.channel)
 
     async def read(self) -> bytes:
+        if (data := await self.next_piece()) is None:
+            raise CallError("transport", "the call's stdin was cut off")
+        return data
+
+    async def next_piece(self) -> bytes | None:
+        """As `read`, or None once the channel has finished with no end of file."""
         await self._report_once_read()
-        while (data := self.channel.read()) is None:
+        while (data := self.channel.read()) is None and not self.channel.is_finished:
             await self._wait_for_change()
         self._flush(self.channel)
         return data
@@ -73,17 +82,23 @@ class Attachment:
             self.channel.report_taken(self._reader.taken)
         self.channel.finish(outcome)
         self._flush(self.channel)
+        self._note_change()
 
-    def seek(self, offset: int, *, is_end: bool = False) -> None:
-        self.channel.seek(offset, is_end=is_end)
+    def seek(
+        self, offset: int, *, is_end: bool = False, stdin: int | None = None, terminal: float | None = None
+    ) -> None:
+        self.channel.seek(offset, is_end=is_end, stdin=stdin, terminal=terminal)
         self._flush(self.channel)
 
     def wake(self) -> None:
         """Stdin, credit or a terminal's new size has come."""
         if self.terminal:
-            self.terminal.resize(*self.channel.terminal_size)  # the kernel ignores a size that has not changed
+            self.terminal.resize(*self.channel.terminal_size)
         if self._report_stdin:
             self._report_stdin(self.channel.unread_bytes)
+        self._note_change()
+
+    def _note_change(self) -> None:
         changed, self._changed = self._changed, None
         if changed:
             changed.set()
@@ -106,16 +121,13 @@ class Attachment:
         await self._changed.wait()
 
 
-class CallJob(Job[Attachment]):
+class CallJob(Job):
     """A call that lasts only as long as its caller waits for it."""
 
     def __init__(self, host: HostState, caller: Caller, attachment: Attachment) -> None:
         super().__init__(caller)
         self._host, self._attachment = host, attachment
         attachment.job = self
-
-    def detach(self, follower: Attachment, why: Outcome) -> None:
-        self.stop(why)
 
     def work(self) -> Awaitable[Outcome]:
         attachment, request = self._attachment, self._attachment.channel.request
@@ -127,6 +139,20 @@ class CallJob(Job[Attachment]):
     def finish(self, outcome: Outcome) -> None:
         self._attachment.job = None  # or the two would wait for the cycle collector
         self._attachment.finish(outcome)
+
+
+def inner_request(outer: Request) -> Request:
+    """The call that a `start` carries, as the fields of an EXEC. Its stdin and its terminal are the `start`'s own."""
+    fields = outer.args.get("call")
+    try:
+        frame = {**(fields if isinstance(fields, dict) else {}), "type": "EXEC", "exec_id": outer.exec_id}
+        inner = read_request(frame, 0)
+    except ProtocolError as error:
+        raise CallError("failed", str(error)) from None
+    kind = TERMINAL if outer.term else None
+    return outer._replace(
+        tool=inner.tool, args=inner.args, timeout=inner.timeout, ask=inner.ask, as_typed=inner.as_typed, kind=kind
+    )
 
 
 def execute(

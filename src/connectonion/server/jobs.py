@@ -1,6 +1,7 @@
 """Jobs: all the work that runs on a host. The host owns them, and a session only attaches to one.
 
-A plain call is a job that is stopped when its caller detaches. A named job and a turn of the model run on.
+A plain call is a job that is stopped when its caller detaches. A named job, a terminal and a turn of the model
+run on: see `resuming.py`.
 """
 
 import asyncio
@@ -8,14 +9,12 @@ import logging
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Awaitable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from connectonion.core.calls import Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.result import CANCELLED, Outcome
 from connectonion.trust import Trust
-
-F = TypeVar("F", bound=Hashable)
 
 _log = logging.getLogger("connectonion")
 _KEPT_FINISHED = 32  # for callers who were cut off just before the end
@@ -23,15 +22,14 @@ _STOP_SECONDS = 5  # for a stopped job to end its processes
 _REPORT_SECONDS = 0.2
 
 
-class Job(ABC, Generic[F]):
-    """One piece of work for a caller, and its followers: the attachments that hear what it says."""
+class Job(ABC):
+    """One piece of work for a caller."""
 
     gets_grace = True  # a stopping host lets it run for `drain_seconds` more
 
     def __init__(self, caller: Caller, key: Hashable = None) -> None:
         self.caller = caller
         self.key = key  # by which it can be found again; None if it cannot
-        self.followers: set[F] = set()
         self.stopped_as: Outcome | None = None
         self.is_finished = False
         self._working: asyncio.Task[Any] | None = None
@@ -42,14 +40,10 @@ class Job(ABC, Generic[F]):
 
     @abstractmethod
     def finish(self, outcome: Outcome) -> None:
-        """Tell the followers how it ended."""
+        """Tell its caller how it ended."""
 
-    async def persist(self, outcome: Outcome) -> None:
-        """Store whatever must be stored before the followers are told. Nothing interrupts this."""
-
-    def detach(self, follower: F, why: Outcome) -> None:
-        """The follower has gone, or no longer wants to hear."""
-        self.followers.discard(follower)
+    async def persist(self, outcome: Outcome) -> None:  # noqa: B027  # most jobs store nothing
+        """Store whatever must be stored before its caller is told. Nothing interrupts this."""
 
     def stop(self, outcome: Outcome) -> None:
         """End the work with this outcome. Work that stops itself must also raise CancelledError."""
@@ -98,12 +92,12 @@ class JobTable:
     """The jobs that run on a host, and the last few that finished and can be found by a key."""
 
     def __init__(self) -> None:
-        self.running: dict[Job[Any], asyncio.Task[None]] = {}
+        self.running: dict[Job, asyncio.Task[None]] = {}
         self.is_stopping = False
-        self._by_key: dict[Hashable, Job[Any]] = {}
-        self._finished: OrderedDict[Hashable, Job[Any]] = OrderedDict()
+        self._by_key: dict[Hashable, Job] = {}
+        self._finished: OrderedDict[Hashable, Job] = OrderedDict()
 
-    def start(self, job: Job[Any]) -> None:
+    def start(self, job: Job) -> None:
         if self.is_stopping:
             job.stop(Outcome("transport", "the host is stopping, so nothing was started"))
         if job.key is not None:
@@ -111,7 +105,7 @@ class JobTable:
             self._finished.pop(job.key, None)
         self.running[job] = asyncio.create_task(self._run(job))
 
-    def find(self, key: Hashable) -> Job[Any] | None:
+    def find(self, key: Hashable) -> Job | None:
         return self._by_key.get(key) or self._finished.get(key)
 
     def recheck_access(self, trust: Trust) -> None:
@@ -139,14 +133,13 @@ class JobTable:
                 job.stop(stopped)
             await asyncio.wait(tasks, timeout=_STOP_SECONDS)
 
-    async def _run(self, job: Job[Any]) -> None:
+    async def _run(self, job: Job) -> None:
         outcome = await job.run()
         await job.persist(outcome)
         job.is_finished = True
         del self.running[job]
-        if job.key is not None:
+        if self._by_key.get(job.key) is job:  # unless a new job has taken its key meanwhile
             self._finished[job.key] = self._by_key.pop(job.key)
             if len(self._finished) > _KEPT_FINISHED:
                 self._finished.popitem(last=False)
         job.finish(outcome)
-        job.followers.clear()

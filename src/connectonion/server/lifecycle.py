@@ -27,7 +27,7 @@ from connectonion.dispatch import Dispatcher
 from connectonion.dispatch.admin import AdminKind
 from connectonion.gate.policy import Gate, Policy
 from connectonion.net.listen import Acceptor, listen, urls_of
-from connectonion.protocol.messages import JOB
+from connectonion.protocol.messages import JOB, RESUME
 from connectonion.server.approvals import ApprovalManager
 from connectonion.server.http import HttpRouter
 from connectonion.server.named_jobs import JobKind
@@ -35,6 +35,7 @@ from connectonion.server.options import HostOptions
 from connectonion.server.own_cli import OwnCli
 from connectonion.server.session import Session
 from connectonion.server.state import HostState
+from connectonion.server.terminals import ResumeKind
 from connectonion.state import approval_store, running
 from connectonion.state.gitignore import keep_out_of_git
 from connectonion.state.running import RunningHost
@@ -104,6 +105,7 @@ class _Host:
         approvals = ApprovalManager(project, dispatcher)
         self._state: HostState = HostState(agent, project, keys, trust, dispatcher, approvals, options.allow_unsealed)
         self._named_jobs = dispatcher.kinds[JOB] = JobKind(self._state)
+        dispatcher.kinds[RESUME] = ResumeKind(self._state)
         self._options = options
         self._sessions: set[Session] = set()
         self._relay = options.relay(settings, trust.level)
@@ -138,6 +140,7 @@ class _Host:
         _say(_banner(state, record))
         background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
         background.append(asyncio.create_task(self._follow_edits(edits, state.dispatcher.last_policy)))
+        background.append(asyncio.create_task(state.dispatcher.end_withdrawn_lines()))
         if self._relay:
             from connectonion.server.relay_client import RelayClient
 

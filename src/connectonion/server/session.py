@@ -100,7 +100,7 @@ class Session:
         for attachment in list(self._attachments.values()):
             self._detach(attachment, outcome)
         if self._turns:
-            self._turns.detach(outcome)
+            self._turns.detach()
 
     def _allow_time_to_authenticate(self, seconds: float) -> None:
         capacity = self._host.settings.limits.unauthenticated_connections
@@ -177,7 +177,7 @@ class Session:
 
     def _detach(self, attachment: Attachment, outcome: Outcome) -> None:
         if attachment.job:
-            attachment.job.detach(attachment, outcome)
+            attachment.job.stop(outcome)
 
     def _flush_channel(self, channel: HostChannel) -> None:
         """Send a result at once, unless many calls are in flight: then several can share one write."""

@@ -7,7 +7,8 @@ import asyncio
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import aclosing
 from typing import Literal
 
 from connectonion.agent.chat import ChatMessage, encodable, text_of, user_message
@@ -22,7 +23,7 @@ from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.host_end import Hello, HostConnection
 from connectonion.protocol.messages import Error, Interrupt, Prompt, Reply, TurnEvent
-from connectonion.server.jobs import Job
+from connectonion.server.resuming import Resumable
 from connectonion.server.state import HostState
 from connectonion.tools import builtin
 from connectonion.tools.threads import in_thread
@@ -44,6 +45,7 @@ class TurnRouter:
 
     def __init__(self, host: HostState, hello: Hello, connection: HostConnection, flush: Callable[[], None]) -> None:
         self._host, self._hello, self._connection, self._flush = host, hello, connection, flush
+        self._following: dict[Turn, asyncio.Task[None]] = {}
         wanted = hello.resume.session_id
         owners = _owners(host, wanted) if wanted else []
         # Another caller's conversation cannot be joined: asking for one gets a new one.
@@ -53,11 +55,13 @@ class TurnRouter:
     def resume(self) -> None:
         """Follow the turn that CONNECT asked for, from the last event that the caller saw."""
         if turn := self._awaited_turn():
-            turn.follow(self, self._hello.resume.last_msg_id, can_answer=self._hello.can_answer)
+            seen = turn.position_after(self._hello.resume.last_msg_id)
+            self._follow(turn, seen, asked_from=seen if self._hello.can_answer else turn.position)
 
-    def detach(self, why: Outcome) -> None:
-        if turn := self._running_turn():
-            turn.detach(self, why)
+    def detach(self) -> None:
+        for task in self._following.values():
+            task.cancel()
+        self._following.clear()
 
     def receive(self, command: Prompt | Reply | Interrupt, caller: Caller) -> None:
         turn = self._running_turn()
@@ -85,6 +89,20 @@ class TurnRouter:
             self._connection.send(TurnEvent(event))
             self._flush()
 
+    def _follow(self, turn: "Turn", position: int, asked_from: int = 0) -> None:
+        """Send the turn's events from `position` on. A request from before `asked_from` is left out."""
+
+        async def send_events(position: int) -> None:
+            async with aclosing(turn.changes()) as changes:
+                async for _ in changes:
+                    for event in turn.events_from(position, asked_from):
+                        self.send(event)
+                    position = turn.position
+            del self._following[turn]
+
+        if turn not in self._following:
+            self._following[turn] = asyncio.create_task(send_events(position))
+
     def _latest_turn(self) -> "Turn | None":
         turn = self._host.jobs.find((Turn, self._hello.address, self.session_id))
         return turn if isinstance(turn, Turn) else None
@@ -103,7 +121,7 @@ class TurnRouter:
     def _take_prompt(self, command: Prompt, caller: Caller) -> None:
         host = self._host
         if command.session_id and command.session_id != self.session_id:
-            self.detach(Outcome())
+            self.detach()
             self.session_id = command.session_id
         if command.size > (limit := host.dispatcher.refresh().settings.limits.request_bytes):
             raise CallError(
@@ -113,20 +131,20 @@ class TurnRouter:
         if turn := self._running_turn():  # a prompt during a turn is the answer to its question, if it has one
             if turn.request and turn.take_reply(Reply(turn.request["id"], text_of(prompt))):
                 turn.input_id = command.input_id
-                turn.followers.add(self)
+                self._follow(turn, turn.position)
             else:
                 busy = "a turn is still running in this conversation"
                 self._connection.send(Error(busy, "RUNTIME_INPUT_REJECTED", command.input_id))
         elif host.model_name:
             _check_room(host, caller)
             turn = Turn(host, caller, self.session_id, command.input_id, prompt)
-            turn.followers.add(self)
+            self._follow(turn, 0)
             host.jobs.start(turn)
         else:
             self.send(_output(self.session_id, _NO_MODEL, 0, 0))
 
 
-class Turn(Job[TurnRouter]):
+class Turn(Resumable):
     """The model's work on one prompt. It keeps its recent events, so that a caller who comes back misses none."""
 
     gets_grace = False
@@ -137,23 +155,22 @@ class Turn(Job[TurnRouter]):
         self.request: Frame | None = None  # the open question or approval: the only event that may be large
         self._host, self._prompt = host, prompt
         self._events: deque[Frame] = deque(maxlen=_KEPT_EVENTS)
-        self._ending: Frame | None = None
+        self.position = 0  # how many events it has had
         self._take_reply: Callable[[Reply], bool] | None = None
         self._answer, self._number, self._started = "", 0, time.monotonic()
 
-    def follow(self, follower: TurnRouter, last_seen: object, *, can_answer: bool) -> None:
-        events = list(self._events)
-        # A tool's call and result share an id, so replay from the earlier one: an event may repeat, but none is lost.
-        seen = next((index + 1 for index, event in enumerate(events) if event["id"] == last_seen), 0)
-        for event in events[seen:]:
-            if "type" in event:
-                follower.send(self._stamped(event))
-            elif can_answer and self.request and self.request["id"] == event["id"]:
-                follower.send(self._stamped(self.request))
-        if self._ending:
-            follower.send(self._stamped(self._ending))
-        else:
-            self.followers.add(follower)
+    def position_after(self, event_id: object) -> int:
+        """Where a caller who last saw this event goes on. A tool's call and result share an id, so one may repeat."""
+        first = self.position - len(self._events)
+        seen = (at for at, event in enumerate(self._events, first + 1) if event_id and event.get("id") == event_id)
+        return next(seen, 0)
+
+    def events_from(self, position: int, asked_from: int) -> Iterator[Frame]:
+        for at, event in enumerate(list(self._events), self.position - len(self._events)):
+            is_open = self.request and self.request["id"] == event.get("id") and at >= asked_from
+            if at >= position and ("type" in event or is_open):
+                shown = event if "type" in event else self.request or {}
+                yield {**shown, "session_id": self.session_id, "input_id": self.input_id}
 
     def interrupt(self, answer: str) -> None:
         """Stop, and give this as the turn's answer."""
@@ -194,28 +211,24 @@ class Turn(Job[TurnRouter]):
 
     def finish(self, outcome: Outcome) -> None:
         if outcome.error_kind:
-            self._ending = Error(str(outcome.error), _CODES.get(outcome.error_kind)).frame()
+            self._keep(Error(str(outcome.error), _CODES.get(outcome.error_kind)).frame())
         else:
-            self._ending = _output(self.session_id, self._answer, self._number, time.monotonic() - self._started)
-        self._broadcast(self._ending)
+            self._keep(_output(self.session_id, self._answer, self._number, time.monotonic() - self._started))
+        super().finish(outcome)
 
-    def _stamped(self, event: Frame) -> Frame:
-        return {**event, "session_id": self.session_id, "input_id": self.input_id}
-
-    def _broadcast(self, event: Frame) -> None:
-        for follower in list(self.followers):
-            follower.send(self._stamped(event))
+    def _keep(self, event: Frame) -> None:
+        self._events.append(event)
+        self.position += 1
+        self.wake_followers()
 
     def _emit(self, event: Frame) -> Frame:
         event = {"id": os.urandom(8).hex(), **event, "ts": time.time()}
-        self._events.append(event)
-        self._broadcast(event)
+        self._keep(event)
         return event
 
     def _open_request(self, request: Frame, take_reply: Callable[[Reply], bool]) -> None:
         self.request, self._take_reply = {**request, "ts": time.time()}, take_reply
-        self._events.append({"id": request["id"]})  # only its id, to mark its place: once answered it is never replayed
-        self._broadcast(self.request)
+        self._keep({"id": request["id"]})  # only its id, to mark its place: once answered it is never replayed
 
     def _current_caller(self) -> Caller:
         """The caller as trust knows it now. The loop asks before each step, so that none starts after a stop."""

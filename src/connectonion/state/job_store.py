@@ -5,27 +5,32 @@ each named by the offset of its first byte, so that the oldest output can be dro
 a series of pieces: a stream's number, a length of four bytes, and the data.
 """
 
+import errno
 import hashlib
 import json
+import math
 import os
 import shutil
 import struct
 import time
-from collections import Counter, deque
-from collections.abc import Iterator
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
-from connectonion.core import store
+from connectonion.core import disk, store
 from connectonion.core.errors import ERROR_KINDS, UserError
 from connectonion.core.result import Outcome
 
-_VERSION = 1
+_VERSION = 2
 _HEAD = struct.Struct("!BI")
-_SEGMENT_BYTES = 2 << 20
+_SEGMENT_BYTES, _SMALL_SEGMENT_BYTES = 2 << 20, 64 << 10  # the second while the disk is nearly full
+_DROPS_AT_ONCE = 32  # each is a file to delete, and other callers wait meanwhile
+_BLOCK_BYTES = 4096
 _LATEST_TIME = 1e11  # in seconds since the epoch: any time before it can be shown as a date
-LOST = Outcome("transport", "the job was lost: the host stopped while it ran. It may have done a part of its work")
+_LOST = "the job was lost: {}. It may have done a part of its work"
+LOST = Outcome("transport", _LOST.format("the host stopped while it ran"))
 
 
 @dataclass
@@ -42,6 +47,9 @@ class JobRecord:
     state: Literal["running", "done", "lost"] = "running"
     outcome: Outcome = LOST  # until it ends in any other way
     output_bytes: int = 0  # all that it wrote, kept or not
+    is_sandboxed: bool = False  # so it changed nothing that another caller's job of the same name would change again
+    is_terminal: bool = False  # so none of its output is stored
+    leftovers: str = ""  # the processes that were still running when it ended, as `helper/proctree.py` names them
 
 
 @dataclass
@@ -55,13 +63,29 @@ class StoredJob:
 
     def __init__(self, folder: str, record: JobRecord) -> None:
         self.folder, self.record = folder, record
-        self.segments: deque[_Segment] = deque()
+        self.segments: list[_Segment] = []
+        self.is_allowed = False  # the gate has let it run
+        self.spawners: Sequence[object] = ()  # of its leftovers, until the host stops
         self._fd: int | None = None  # the last segment's, while it may still grow
+
+    @property
+    def size(self) -> int:
+        """How much output it has had for the disk, kept or not."""
+        return 0 if self.record.is_terminal else self.record.output_bytes
+
+    def reader(self, offset: int) -> "OutputReader":
+        return OutputReader(self, offset)
 
     def save(self) -> None:
         """Write the record, and wait until it is on the disk."""
         fields = asdict(self.record) | {"outcome": self.record.outcome._asdict()}
-        store.write_atomic(os.path.join(self.folder, "job.json"), json.dumps({"version": _VERSION, **fields}).encode())
+        path, data = os.path.join(self.folder, "job.json"), json.dumps({"version": _VERSION, **fields}).encode()
+        try:
+            store.write_atomic(path, data)
+        except UserError:
+            if self.record.state == "running":
+                raise
+            _write_in_place(path, {"version": _VERSION, **fields})
         for folder in (self.folder, os.path.dirname(self.folder)):  # otherwise a power cut could free the name again
             fd = os.open(folder, os.O_RDONLY)
             try:
@@ -70,23 +94,26 @@ class StoredJob:
                 os.close(fd)
 
     def append(self, stream: int, data: bytes, segment_bytes: int) -> int:
-        """Store a piece, and return the bytes that it took on disk. If the disk is full, readers find a gap."""
-        piece, written = _HEAD.pack(stream, len(data)) + data, 0
+        """Store a piece at the output's end, and return the bytes that it took: none if the disk would not have it."""
+        piece, offset = _HEAD.pack(stream, len(data)) + data, self.record.output_bytes
         with suppress(OSError):
             if self._fd is None or self.segments[-1].size >= segment_bytes:
                 self.close()
-                self._fd = os.open(self.path(self.record.output_bytes), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-                self.segments.append(_Segment(self.record.output_bytes, 0))
-            written = os.write(self._fd, piece)
-            self.segments[-1].size += written
-        if written < len(piece):
-            self.close()
-        self.record.output_bytes += len(data)
-        return written
+                self._fd = os.open(self.path(offset), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+                self.segments.append(_Segment(offset, 0))
+            if os.write(self._fd, piece) == len(piece):
+                self.segments[-1].size += len(piece)
+                return len(piece)
+            os.ftruncate(self._fd, self.segments[-1].size)
+        self.close()  # the next piece starts a segment, whose name shows readers any gap
+        if self.segments and not self.segments[-1].size:
+            with suppress(OSError):
+                os.unlink(self.path(self.segments.pop().offset))
+        return 0
 
     def drop_oldest(self) -> int:
         """Delete the first segment, and return its size."""
-        segment = self.segments.popleft()
+        segment = self.segments.pop(0)
         if not self.segments:
             self.close()
         with suppress(OSError):
@@ -139,6 +166,17 @@ class OutputReader:
         return following
 
 
+@dataclass
+class _Share:
+    """The output of one caller's jobs, or of all strangers'."""
+
+    used: int = 0
+    allowed: float = math.inf  # as of the last write
+    frozen_at: int | None = None  # what it used when the disk became nearly full
+    running: set[StoredJob] = field(default_factory=set)
+    finished: OrderedDict[StoredJob, None] = field(default_factory=OrderedDict)  # those with output, oldest first
+
+
 class JobStore:
     """A project's named jobs, oldest first, and the disk that each caller's share takes."""
 
@@ -146,7 +184,8 @@ class JobStore:
         self._folder = os.path.join(project, ".co", "jobs")
         self.jobs: dict[tuple[str, str], StoredJob] = {}
         self.names: Counter[str] = Counter()  # how many jobs each share has
-        self._used: Counter[str] = Counter()  # the bytes of each share's output
+        self._by_name: dict[str, tuple[StoredJob, ...]] = {}
+        self._shares: defaultdict[str, _Share] = defaultdict(_Share)
 
     def load(self) -> None:
         """Read what earlier runs of the host left. A job that was running then is lost."""
@@ -154,41 +193,129 @@ class JobStore:
             return
         found = [job for entry in os.scandir(self._folder) if entry.is_dir() and (job := _read(entry.path))]
         for job in sorted(found, key=lambda job: job.record.started):
-            self._index(job)
-            self._used[job.record.share] += sum(segment.size for segment in job.segments)
+            share = self._shares[self._index(job).record.share]
+            share.used += sum(segment.size for segment in job.segments)
             if job.record.state == "running":
-                job.record.state, job.record.ended = "lost", time.time()
+                self.end(job, LOST)
                 with suppress(UserError, OSError):  # it will be found lost again
                     job.save()
+            elif job.segments:
+                share.finished[job] = None
 
     def new(self, record: JobRecord) -> StoredJob:
         """Take a name. Nothing is written until the job's `save`."""
         name = hashlib.sha256(json.dumps([record.caller, record.id]).encode()).hexdigest()[:32]
-        return self._index(StoredJob(os.path.join(self._folder, name), record))
+        job = self._index(StoredJob(os.path.join(self._folder, name), record))
+        self._shares[record.share].running.add(job)
+        return job
 
-    def remove(self, job: StoredJob) -> None:
-        """Free a job's name, and delete its files."""
-        del self.jobs[job.record.caller, job.record.id]
-        self.names[job.record.share] -= 1
-        self._used[job.record.share] -= sum(segment.size for segment in job.segments)
+    def named(self, name: str) -> Sequence[StoredJob]:
+        """Every caller's job of this name."""
+        return self._by_name.get(name, ())
+
+    def is_repeat(self, job: StoredJob) -> bool:
+        """Whether another caller has run the same call under the same name, with neither in a sandbox."""
+        others = (other.record for other in self.named(job.record.id) if other is not job and other.is_allowed)
+        same = (other for other in others if other.fingerprint == job.record.fingerprint)
+        return not job.record.is_sandboxed and any(not other.is_sandboxed for other in same)
+
+    def end(self, job: StoredJob, outcome: Outcome) -> None:
+        """Note how a job ended. One that the host cut short is lost."""
+        record, share = job.record, self._shares[job.record.share]
+        is_cut = outcome.error_kind == "transport" or outcome.ended_by not in (None, "refused_midway")
+        if outcome.ended_by == "host_stopped":
+            outcome = LOST
+        elif is_cut and outcome is not LOST:
+            outcome = Outcome("transport", _LOST.format(str(outcome.error).rstrip(".")))
+        record.state, record.ended = "lost" if is_cut else "done", time.time()
+        record.outcome = outcome._replace(error=outcome.error and outcome.error[:2000])
+        job.close()
+        share.running.discard(job)
+        if job.segments:
+            share.finished[job] = None
+
+    def remove(self, job: StoredJob) -> str | None:
+        """Free a job's name. Returns the folder that its files were moved to, which the caller deletes."""
+        record, share = job.record, self._shares[job.record.share]
+        if self.jobs.get((record.caller, record.id)) is not job:
+            return None
+        del self.jobs[record.caller, record.id]
+        if others := tuple(other for other in self._by_name.pop(record.id) if other is not job):
+            self._by_name[record.id] = others
+        self.names[record.share] -= 1
+        share.used -= sum(segment.size for segment in job.segments)
+        share.running.discard(job)
+        share.finished.pop(job, None)
         job.segments.clear()
-        shutil.rmtree(job.folder, ignore_errors=True)
+        with suppress(OSError):
+            os.unlink(os.path.join(job.folder, "job.json"))  # first, so that a restart deletes what is left
+        try:
+            os.rename(job.folder, moved := f"{job.folder}.{os.urandom(4).hex()}")
+        except OSError:
+            shutil.rmtree(job.folder, ignore_errors=True)
+            return None
+        return moved
 
-    def write(self, job: StoredJob, stream: int, data: bytes, limit: int) -> None:
-        """Store output. Past `limit`, the share's finished jobs lose theirs first, and then its largest running one."""
-        share, segment_bytes = job.record.share, max(1, min(_SEGMENT_BYTES, limit // 8))
+    def write(self, job: StoredJob, stream: int, data: bytes, limit: int, disk_free_bytes: int = 0) -> None:
+        """Store output. Past `limit`, and while the disk is nearly full, it takes the place of the share's oldest."""
+        share = self._shares[job.record.share]
+        if not disk.is_low(self._folder, disk_free_bytes, len(data)):
+            share.frozen_at = None
+        elif share.frozen_at is None:
+            share.frozen_at = max(share.used, 2 * _SMALL_SEGMENT_BYTES)
+        share.allowed = min(limit, share.frozen_at or limit)
+        segment_bytes = max(1, min(_SMALL_SEGMENT_BYTES if share.frozen_at else _SEGMENT_BYTES, limit // 8))
         for start in range(0, len(data), segment_bytes):
-            self._used[share] += job.append(stream, data[start : start + segment_bytes], segment_bytes)
-            while self._used[share] > limit:
-                holders = [each for each in self.jobs.values() if each.segments and each.record.share == share]
-                finished = (each for each in holders if each.record.state != "running")
-                victim = next(finished, None) or max(holders, key=lambda each: len(each.segments))
-                self._used[share] -= victim.drop_oldest()
+            piece = data[start : start + segment_bytes]
+            written = job.append(stream, piece, segment_bytes)
+            if not written and job.segments:  # the disk is quite full, so the job's own oldest makes way
+                share.used -= job.drop_oldest()
+                written = job.append(stream, piece, segment_bytes)
+            share.used += written
+            job.record.output_bytes += len(piece)
+            self.make_room(job)
+
+    def has_room(self, job: StoredJob) -> bool:
+        share = self._shares[job.record.share]
+        return share.used <= share.allowed
+
+    def make_room(self, job: StoredJob) -> bool:
+        """Drop some of the oldest output of this job's share, and say whether the share now fits."""
+        for _ in range(_DROPS_AT_ONCE):
+            if self.has_room(job) or not self._drop_oldest(self._shares[job.record.share]):
+                return True
+        return self.has_room(job)
+
+    def _drop_oldest(self, share: _Share) -> bool:
+        """Finished jobs lose their output first, and then the largest running one. False if there is none."""
+        victim = next(iter(share.finished), None) or max(share.running, key=_segment_count, default=None)
+        if victim is None or not victim.segments:
+            return False
+        share.used -= victim.drop_oldest()
+        if not victim.segments:
+            share.finished.pop(victim, None)
+        return True
 
     def _index(self, job: StoredJob) -> StoredJob:
         self.jobs[job.record.caller, job.record.id] = job
+        self._by_name[job.record.id] = (*self.named(job.record.id), job)
         self.names[job.record.share] += 1
         return job
+
+
+def _segment_count(job: StoredJob) -> int:
+    return len(job.segments)
+
+
+def _write_in_place(path: str, fields: dict[str, Any]) -> None:
+    """Write a record over its own file, in the one block that it has, which a full disk allows. Raises OSError."""
+    fields["outcome"]["error"] = fields["outcome"]["error"] and fields["outcome"]["error"][:100]
+    with open(path, "r+b", buffering=0) as file:
+        data = json.dumps(fields).encode().ljust(os.fstat(file.fileno()).st_size)
+        if len(data) > _BLOCK_BYTES:  # a part of it would be worse than the old record
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        file.write(data)
+        os.fsync(file.fileno())
 
 
 def _read(folder: str) -> StoredJob | None:
@@ -207,6 +334,7 @@ def _read(folder: str) -> StoredJob | None:
     if record is None or not _is_well_formed(record):
         raise UserError(f"{path} is damaged. Mend it, or delete its folder to free the job's name.")
     job = StoredJob(folder, record)
+    job.is_allowed = True
     files = [(entry.name.removesuffix(".out"), entry) for entry in os.scandir(folder)]
     segments = [_Segment(int(name), entry.stat().st_size) for name, entry in files if name.isdecimal()]
     job.segments.extend(sorted(segments, key=lambda segment: segment.offset))
@@ -216,7 +344,7 @@ def _read(folder: str) -> StoredJob | None:
 def _is_well_formed(record: JobRecord) -> bool:
     """Whether each value from a file has its field's type, and a size that listing and attaching can use."""
     outcome = record.outcome
-    texts = (record.caller, record.id, record.share, record.fingerprint, record.command)
+    texts = (record.caller, record.id, record.share, record.fingerprint, record.command, record.leftovers)
     times = (record.started,) if record.ended is None else (record.started, record.ended)
     return (
         all(isinstance(text, str) for text in texts)

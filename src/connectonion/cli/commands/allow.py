@@ -104,6 +104,8 @@ def _edit_entries(options: argparse.Namespace, *, allowed: bool) -> int:
         verb = f"already {verb}"
     for new in entries:
         print(printable(f"{verb}: {describe_entry(new, role)}"))
+    if options.remove == allowed and draft.is_changed and running_host(project):
+        note("Running commands and terminals that this no longer allows are ended.")
     if not options.remove:
         policy, known = current_policy(project), TrustStore.read(project)
         warnings += (caution for new in entries for caution in cautions(policy, new, role))

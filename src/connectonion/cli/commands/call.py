@@ -83,11 +83,11 @@ def run_call(argv: list[str]) -> int:
     if not is_group and (args.fold or args.fail_fast or args.parallel is not None):
         raise UsageError("--fold, --fail-fast and --parallel are for a group, as in: co call --fold @web uname -r")
     if args.terminal:
-        from connectonion.cli.commands.shell import call_on_terminal
+        from connectonion.cli.terminal import call_on_terminal
 
-        if is_group or _is_job(args) or args.json or args.tool or args.ask or args.out is not None:
-            raise UsageError("-t is for one command on one host: no group, job, --json, --out, --tool or --ask")
-        return call_on_terminal(connector_for(host, args), request, has_keys=not args.no_stdin)
+        if is_group or args.detach or args.json or args.tool or args.ask or args.out is not None:
+            raise UsageError("-t is for one command on one host: no group, --detach, --json, --out, --tool or --ask")
+        return call_on_terminal(host, args, request, args.job, has_keys=not args.no_stdin)
     if _is_job(args):
         from connectonion.cli.commands.job import call_as_job
 

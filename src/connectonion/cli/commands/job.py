@@ -1,17 +1,19 @@
-"""`co job`: list, attach to and kill the jobs that `co call --detach` and `--job` start."""
+"""`co job`: list, attach to, kill and remove the jobs that `co call --detach` and `--job` start."""
 
 import argparse
+import os
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 from connectonion import address
 from connectonion.cli.common import Parser, note, print_listing
-from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes, show_call
+from connectonion.cli.output.sinks import Streams, leave_on_signals, quit_when_stdout_closes, show_call
 from connectonion.cli.reach import add_route_options, connector_for, route_words
 from connectonion.cli.stdin import with_stdin
 from connectonion.client import jobs
+from connectonion.client.connection import Connector
 from connectonion.core.errors import UserError
 from connectonion.core.result import exit_status
 from connectonion.core.text import printable
@@ -29,7 +31,8 @@ def job_parser() -> Parser:
     for name, about in (
         ("list", "Show your jobs, running and finished. An admin sees everyone's."),
         ("attach", "Show all of a job's output so far, then the rest as it comes, and exit with its code."),
-        ("kill", "End a job's processes."),
+        ("kill", "End a job's processes, and any that it left in the background."),
+        ("remove", "Delete a finished job with its output, which frees its name."),
     ):
         example = f"co job {name} box" if name == "list" else f"co job {name} box migrate-42"
         action = actions.add_parser(name, help=about, description=about, example=example)
@@ -37,7 +40,7 @@ def job_parser() -> Parser:
         if name != "list":
             action.add_argument("id", metavar="ID", help="the job's name, or what --detach printed")
             action.add_argument("--caller", metavar="ADDRESS", help="for an admin: whose job, if several have the name")
-        if name != "kill":
+        if name in ("list", "attach"):
             action.add_argument("--json", action="store_true", help="print JSON")
         add_route_options(action)
     return parser
@@ -55,10 +58,12 @@ def run_job(argv: list[str]) -> int:
         return 0
     caller = args.caller and address.parse(args.caller)
     if args.action == "attach":
+        if os.isatty(0) and not args.json and (code := _attach_if_terminal(connector, args, caller)) is not None:
+            return code
         with _advice_on_detaching(args.address, args.id, args, caller), quit_when_stdout_closes():
             call = jobs.JobCall(connector, args.id, caller=caller)
             return exit_status(show_call(call, None, Streams(), as_json=args.json))
-    result = jobs.kill_call(connector, args.id, caller).wait()
+    result = jobs.action_call(connector, args.action, args.id, caller).wait()
     if not result.ok:
         raise UserError(printable(str(result.error)), exit_status(result))
     return 0
@@ -67,15 +72,36 @@ def run_job(argv: list[str]) -> int:
 def call_as_job(host: str, request: Request, args: argparse.Namespace) -> int:
     """`co call --detach` and `co call --job NAME`, on one host or on a group."""
     name = jobs.new_name() if args.job is None else jobs.checked_name(args.job)
-    call_for = partial(jobs.start_call, request=request._replace(stdin=args.stdin), name=name, attach=not args.detach)
-    checked = with_stdin(request, args, Streams()) if args.detach else nullcontext()
-    with checked, _advice_on_detaching(host, name, args):
-        if remotes.is_group(host):
+    is_group = remotes.is_group(host)
+    own_stdin = with_stdin(request, args, Streams(), for_group=is_group)
+    with own_stdin as (request, stdin), _advice_on_detaching(host, name, args):
+        call_for = partial(jobs.start_call, request=request, name=name, attach=not args.detach, stdin=stdin)
+        if is_group:
             from connectonion.cli.commands.call_group import show_group
 
             return show_group(host, call_for, args)
         with quit_when_stdout_closes():
             return exit_status(show_call(call_for(connector_for(host, args)), args.out, Streams(), as_json=args.json))
+
+
+def _attach_if_terminal(connector: Connector, args: argparse.Namespace, caller: str | None) -> int | None:
+    """Join this terminal to the job's, and return the exit code. None if the job has no terminal."""
+    from connectonion.cli.terminal import attach_terminal, hold_resizes
+
+    hold_resizes()
+    question = jobs.JobCall(connector, args.id, caller=caller, offset=None)
+    if not (answer := question.wait()).ok:
+        raise UserError(printable(str(answer.error)), exit_status(answer))
+    if question.terminal_seconds is None:
+        return None
+    leave_on_signals()
+    return attach_terminal(connector, args.id, caller, _job_words(args.address, args.id, args, caller))
+
+
+def _job_words(host: str, job_id: str, args: argparse.Namespace, caller: str | None) -> list[str]:
+    """What follows `co job attach` to name this job again."""
+    options = route_words(args) + ([f"--caller={caller}"] if caller else [])
+    return [*options, "HOST" if remotes.is_group(host) else host, job_id]
 
 
 @contextmanager
@@ -84,7 +110,7 @@ def _advice_on_detaching(host: str, job_id: str, args: argparse.Namespace, calle
     try:
         yield
     except KeyboardInterrupt:
-        options = route_words(args) + ([f"--caller={caller}"] if caller else [])
-        where = printable(shlex.join([*options, "HOST" if remotes.is_group(host) else host, job_id]))
-        note(f"\nco: detached. The job runs on, if it had started.\n  co job attach {where}\n  co job kill {where}")
+        where = printable(shlex.join(_job_words(host, job_id, args, caller)))
+        note("\nco: detached. The job runs on, if it had started and needs no more stdin.")
+        note(f"  co job attach {where}\n  co job kill {where}")
         raise

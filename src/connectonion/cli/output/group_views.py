@@ -66,7 +66,7 @@ class HostFiles:
         stem = os.path.join(self.folder, name) if self.folder else f"screenshot-{name}"
         # No name holds a +, so the second image of `web` cannot take the file of `web-2`.
         paths = (f"{stem}.png" if number == 1 else f"{stem}+{number}.png" for number in itertools.count(1))
-        return save_images(text, paths).removesuffix(b"\n") + b"\n"
+        return save_images(text, paths, replace=bool(self.folder)).removesuffix(b"\n") + b"\n"
 
 
 class View:

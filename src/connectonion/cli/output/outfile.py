@@ -79,17 +79,22 @@ class OutFile:
             sys.stderr.flush()
 
 
-def save_images(text: bytes, paths: Iterator[str], folder: str = "") -> bytes:
-    """Save each image under the next of `paths`, and return the text with those paths in their place."""
+def save_images(text: bytes, paths: Iterator[str], folder: str = "", *, replace: bool) -> bytes:
+    """Save each image under the next of `paths`, and return the text with those paths in their place.
+
+    Without `replace`, a path that is taken is passed over.
+    """
 
     def save(image: Image) -> str:
-        path = next(paths)
-        file = os.path.join(folder, path)
-        if os.path.exists(file) and not os.path.isfile(file):
-            with open(file, "wb") as device:
-                device.write(image.data)
-        else:
-            store.write_atomic(file, image.data, 0o666)
-        return path
+        while True:
+            file = os.path.join(folder, path := next(paths))
+            if not replace and os.path.lexists(file):
+                continue
+            if os.path.exists(file) and not os.path.isfile(file):
+                with open(file, "wb") as device:
+                    device.write(image.data)
+                return path
+            if store.write_atomic(file, image.data, 0o666, replace=replace):
+                return path
 
     return replace_images(text, save)

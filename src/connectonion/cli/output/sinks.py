@@ -100,7 +100,9 @@ class StreamSink(Sink):
         if self._image_text:
             from connectonion.cli.output.outfile import save_images
 
-            text = save_images(bytes(self._image_text), self._image_paths, self._streams.folder)
+            text = save_images(
+                bytes(self._image_text), self._image_paths, self._streams.folder, replace=bool(self._file)
+            )
             self._image_text.clear()
             self._streams.write(1, text if text.endswith(b"\n") else text + b"\n")
 
@@ -125,7 +127,7 @@ class JsonSink(Sink):
             from connectonion.cli.output.outfile import save_images
 
             self._output["stdout"][:0] = self._file.take_back()
-            save_images(bytes(self._image_text), self._image_paths)
+            save_images(bytes(self._image_text), self._image_paths, replace=True)
         elif self._file:
             self._file.finish(succeeded=result.ok)
         result.stdout, result.stderr = bytes(self._output["stdout"]), bytes(self._output["stderr"])

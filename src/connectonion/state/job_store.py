@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from connectonion.core import disk, store
+from connectonion.core import disk, records, store
 from connectonion.core.errors import ERROR_KINDS, UserError
 from connectonion.core.result import Outcome
 
@@ -50,6 +50,13 @@ class JobRecord:
     is_sandboxed: bool = False  # so it changed nothing that another caller's job of the same name would change again
     is_terminal: bool = False  # so none of its output is stored
     leftovers: str = ""  # the processes that were still running when it ended, as `helper/proctree.py` names them
+
+    def __post_init__(self) -> None:
+        """Refuse values from a file that listing and attaching could not use."""
+        if not all(0 <= seconds < _LATEST_TIME for seconds in (self.started, self.ended or 0)):
+            raise ValueError("a time is out of range")
+        if self.output_bytes < 0 or self.outcome.error_kind not in (None, *ERROR_KINDS):
+            raise ValueError("its size or its kind of error is wrong")
 
 
 @dataclass
@@ -326,36 +333,13 @@ def _read(folder: str) -> StoredJob | None:
     if not fields:  # the host died before the record was written, so the job never started
         shutil.rmtree(folder, ignore_errors=True)
         return None
-    try:
-        fields["outcome"] = Outcome(**fields["outcome"])
-        record = JobRecord(**fields)
-    except (KeyError, TypeError):
-        record = None
-    if record is None or not _is_well_formed(record):
-        raise UserError(f"{path} is damaged. Mend it, or delete its folder to free the job's name.")
+    record = records.checked(JobRecord, fields, path, "Mend it, or delete its folder to free the job's name.")
     job = StoredJob(folder, record)
     job.is_allowed = True
     files = [(entry.name.removesuffix(".out"), entry) for entry in os.scandir(folder)]
     segments = [_Segment(int(name), entry.stat().st_size) for name, entry in files if name.isdecimal()]
     job.segments.extend(sorted(segments, key=lambda segment: segment.offset))
     return job
-
-
-def _is_well_formed(record: JobRecord) -> bool:
-    """Whether each value from a file has its field's type, and a size that listing and attaching can use."""
-    outcome = record.outcome
-    texts = (record.caller, record.id, record.share, record.fingerprint, record.command, record.leftovers)
-    times = (record.started,) if record.ended is None else (record.started, record.ended)
-    return (
-        all(isinstance(text, str) for text in texts)
-        and all(isinstance(seconds, int | float) and 0 <= seconds < _LATEST_TIME for seconds in times)
-        and record.state in ("running", "done", "lost")
-        and isinstance(record.output_bytes, int)
-        and record.output_bytes >= 0
-        and outcome.error_kind in (None, *ERROR_KINDS)
-        and isinstance(outcome.error, str | None)
-        and all(isinstance(number, int | None) for number in (outcome.exit_code, outcome.duration_ms))
-    )
 
 
 def _pieces_in(data: bytes) -> Iterator[tuple[int, bytes]]:

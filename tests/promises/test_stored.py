@@ -240,6 +240,15 @@ def test_jobs(tmp_path, start_host):
     assert [(job.id, job.state) for job in remote.jobs()] == [("migrate-42", "done"), ("cut", "lost")]
 
 
+def test_jobs_with_leftovers_or_a_terminal(tmp_path, start_host):
+    shutil.copytree(SAMPLES.with_name("0.3") / "project" / "jobs", tmp_path / ".co" / "jobs")
+    host = start_host(project=tmp_path, yaml="limits: {job_keep_seconds: 100000d}\n")
+    host.co("trust", "add", ALICE["address"])
+    jobs = host.connect(keys=ALICE).jobs()
+    ended = [(job.id, job.kill().ok, job.wait().stdout, job.exit_code) for job in jobs]
+    assert ended == [("build-7", True, b"out\n", 3), ("screen", True, b"", 4)]
+
+
 def test_a_newer_job_is_refused_and_left_alone(tmp_path):
     jobs = shutil.copytree(SAMPLES.with_name("0.2") / "project" / "jobs", tmp_path / ".co" / "jobs")
     before = renew(path := next(jobs.glob("*/job.json")))

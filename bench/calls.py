@@ -82,6 +82,11 @@ def shared(host: Host, master: list[str]) -> Iterator[Figure]:
         "ssh ControlMaster": timed(lambda: output_of([*master, "uname"]), UNAME),
     }
     yield from compare("`co call uname`, whole process", "ms", interleave(native, 200), {"ssh ControlMaster": 2})
+    piped = {
+        "ours": timed(lambda: output_of([CO, "call", host.address, "cat"], host.env | SHARING, "line\n"), "line\n"),
+        "ssh ControlMaster": timed(lambda: output_of([*master, "cat"], None, "line\n"), "line\n"),
+    }
+    yield from compare("`co call cat` of a piped line", "ms", interleave(piped, 200), {"ssh ControlMaster": 2})
     launcher = f"{CO}-python"
     python = {"ours": _co_call(host, launcher, SHARING), "ours, CO_SHARE=0": _co_call(host, launcher, {})}
     yield from compare("The same with the Python launcher", "ms", interleave(python, 40), {"ours, CO_SHARE=0": 3})

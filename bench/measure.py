@@ -47,8 +47,9 @@ def check(result: object, expected: object) -> None:
         raise SystemExit(f"wrong result: {result!r:.300} is not {expected!r:.300}")
 
 
-def output_of(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> str:
-    return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
+def output_of(command: Sequence[str | Path], env: Mapping[str, str] | None = None, piped: str | None = None) -> str:
+    stdin = subprocess.DEVNULL if piped is None else None
+    return subprocess.run(command, env=env, stdin=stdin, input=piped, capture_output=True, text=True, check=True).stdout
 
 
 def megabytes(pids: Sequence[int], field: str = "VmRSS") -> float:

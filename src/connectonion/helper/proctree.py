@@ -46,9 +46,10 @@ def sessions_of(names: str) -> list[int]:
 
 
 def _start_of(pid: int) -> str:
+    """When a process started, in ticks since which boot. Empty if it has gone."""
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            return file.read(1024).rpartition(b")")[2].split()[19].decode()
+        with open(f"/proc/{pid}/stat", "rb") as file, open("/proc/sys/kernel/random/boot_id", "rb") as boot:
+            return (file.read().rpartition(b")")[2].split()[19] + b"-" + boot.read(8)).decode()
     except (OSError, IndexError):
         return ""
 

@@ -120,9 +120,9 @@ class SecretFinder:
         by_rule, by_place = self.rules.suspects_in(folder), self._place_names.get(fold(folder), ())
         return (lambda name: by_rule(name) or fold(name) in by_place) if by_place else by_rule
 
-    def suspects_in(self, folder: str) -> Callable[[os.DirEntry[str]], bool]:
-        """The same test for a folder's entries, which passes all that are not plain. It makes no system call."""
-        by_name, inodes = self.suspect_names_in(folder), self._inodes
+    def suspect_entries(self, by_name: Callable[[str], object]) -> Callable[[os.DirEntry[str]], bool]:
+        """Such a test for a folder's entries, which also passes all that are not plain. It makes no system call."""
+        inodes = self._inodes
 
         def is_suspect(entry: os.DirEntry[str]) -> bool:
             if not (entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False)):
@@ -308,7 +308,7 @@ class SecretFinder:
             return
         self.watch.add(folder)
         self._listed.add(folder)
-        tree, is_suspect = self._tree_of(folder), self.suspects_in(folder.rstrip("/"))
+        tree, is_suspect = self._tree_of(folder), self.suspect_entries(self.suspect_names_in(folder.rstrip("/")))
         examines_all, in_repository = within(folder, "/etc"), "/.git/" in f"{folder}/"
         try:
             with os.scandir(folder) as listing:

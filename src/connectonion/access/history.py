@@ -14,13 +14,13 @@ from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from connectonion.access.classifier import Classifier, SecretError
 from connectonion.access.git import GitError, Repository, repository_of
 from connectonion.access.git_layout import index_of, layout_of
 from connectonion.access.git_logins import logins_of
 from connectonion.access.git_objects import ObjectStore, Versions, object_id, read_objects, store_of
 from connectonion.access.known import OWN_FOLDER
 from connectonion.access.paths import scan_folder, within
-from connectonion.access.secrets import SecretError, Secrets
 from connectonion.access.stamps import Stamps, holding
 from connectonion.shell.expand import may_take_long
 
@@ -41,7 +41,7 @@ class Held(NamedTuple):
     blobs: frozenset[str] = frozenset()  # the ids of those versions
 
 
-def secrets_in_history(secrets: Secrets, repository: Repository) -> tuple[str, ...]:
+def secrets_in_history(secrets: Classifier, repository: Repository) -> tuple[str, ...]:
     """The files that are secrets now and of which the repository, or a submodule kept inside it, holds any version.
 
     The paths are relative to its top. If that cannot be told, the answer is UNREADABLE.
@@ -61,7 +61,7 @@ def files_with_logins(repository: Repository) -> dict[str, bytes]:
     return dict(logins_of(repository).files)
 
 
-def held_anywhere(secrets: Secrets, repository: Repository) -> Held:
+def held_anywhere(secrets: Classifier, repository: Repository) -> Held:
     """The secrets in all of a repository's objects and indexes. Raises GitError."""
     store = store_of(repository.common_dir)
     with holding(store.lock):
@@ -69,7 +69,7 @@ def held_anywhere(secrets: Secrets, repository: Repository) -> Held:
         return _search(secrets, repository, store).held(secrets) if store.sizes else Held()
 
 
-def held_in_index(secrets: Secrets, repository: Repository) -> Held:
+def held_in_index(secrets: Classifier, repository: Repository) -> Held:
     """The secrets in one working tree's index, which is quick to learn however long the history. Raises GitError."""
     search = _search(secrets, repository, None)
     with holding(search.lock):
@@ -107,7 +107,7 @@ class _Search:
         self._elsewhere: set[str] = set()  # the secrets in the parts of the working trees that had to be walked
         self._nameless: dict[str, frozenset[bytes]] = {}  # the lines of each blob that has no path
 
-    def held(self, secrets: Secrets) -> Held:
+    def held(self, secrets: Classifier) -> Held:
         trees = layout_of(self._repository).trees
         indexes = [index_of(tree) for tree in (trees if self._store else trees[:1])]
         tops = _tops_to_judge_from(secrets, trees)
@@ -124,7 +124,7 @@ class _Search:
             self._inputs = inputs
         return self._held
 
-    def _present_secrets(self, secrets: Secrets, tops: list[str]) -> frozenset[str]:
+    def _present_secrets(self, secrets: Classifier, tops: list[str]) -> frozenset[str]:
         """The secrets on the disk, in those parts of the working trees that the host keeps searched."""
         found = secrets.search(tree for tree in secrets.trees for top in tops if within(top, tree) or within(tree, top))
         if found is self._found[0] and tops == self._found[1]:
@@ -147,7 +147,7 @@ class _Search:
         }
         self._tracked, self._present = tracked, present
 
-    def _find(self, secrets: Secrets, tops: list[str], sources: list[Versions]) -> Held:
+    def _find(self, secrets: Classifier, tops: list[str], sources: list[Versions]) -> Held:
         def versions(path: str) -> set[str]:
             return {name for source in sources for name in source.get(path, ())}
 
@@ -161,7 +161,9 @@ class _Search:
             walked = (
                 tree.top for tree in layout_of(self._repository).trees if not secrets.finder.has_searched(tree.top)
             )
-            self._elsewhere = {path for top in walked if os.path.lexists(f"{top}/.git") for path in secrets.below(top)}
+            self._elsewhere = {
+                path for top in walked if os.path.lexists(f"{top}/.git") for path in secrets.files_below(top)
+            }
         files = dict(self._read_present(tops))
         like = next((name for source in sources for ids in source.values() for name in ids), None)
         like = like or next(iter(self._store.sizes if self._store else ()), "")
@@ -186,7 +188,7 @@ class _Search:
             found.update(self._resembled(files, suspects.keys()), self._in_lfs(files))
         return Held(frozenset(found), frozenset(paths), frozenset(blobs))
 
-    def _in_doubt(self, secrets: Secrets, top: str, paths: set[str]) -> Iterator[str]:
+    def _in_doubt(self, secrets: Classifier, top: str, paths: set[str]) -> Iterator[str]:
         """Those of these paths that could be secrets. It is a quick test, which most files in a public folder fail."""
         tests = {}
         for path in paths:
@@ -196,7 +198,7 @@ class _Search:
             if tests[folder](name) or full in self._present:
                 yield path
 
-    def _secret_paths(self, secrets: Secrets, tops: list[str], versions: Versions) -> set[str]:
+    def _secret_paths(self, secrets: Classifier, tops: list[str], versions: Versions) -> set[str]:
         """Those of these paths that are secrets. One like `*.pem` is if any of its versions would be."""
         found: set[str] = set()
         by_contents = []
@@ -222,7 +224,7 @@ class _Search:
                 found.add(path)
         return found
 
-    def _judge(self, secrets: Secrets, tops: list[str], path: str, contents: bytes | None) -> bool | None:
+    def _judge(self, secrets: Classifier, tops: list[str], path: str, contents: bytes | None) -> bool | None:
         """Whether a path with these contents is a secret. None if that takes the contents, and none were given."""
         was_read = False
 
@@ -257,13 +259,13 @@ class _Search:
                 found.update((name, secret) for source in sources for name in source.get(path, ()))
         return found
 
-    def _shows_anyway(self, secrets: Secrets, path: str, name: str) -> bool:
+    def _shows_anyway(self, secrets: Classifier, path: str, name: str) -> bool:
         """Whether a public path's having held a secret's very contents means that those contents are no secret."""
         is_tiny = self._store is not None and self._store.sizes.get(name, _FEWEST_BYTES) < _FEWEST_BYTES
         if is_tiny or name == object_id("blob", b"", name) or path.endswith(_TEMPLATE_ENDINGS):
             return True
         self._stamps.add(full := f"{self._repository.top}/{path}")
-        return not secrets.covers(full) and name in _ids_of(_contents(full), name)
+        return not secrets.is_secret_file(full) and name in _ids_of(_contents(full), name)
 
     def _read_present(self, tops: list[str]) -> Iterator[tuple[str, bytes]]:
         """Each secret file on the disk, with its contents. In a secret folder, the first few are read."""
@@ -309,15 +311,15 @@ class _Search:
                 yield path
 
 
-_searches: WeakKeyDictionary[Secrets, dict[tuple[Repository, ObjectStore | None], _Search]] = WeakKeyDictionary()
+_searches: WeakKeyDictionary[Classifier, dict[tuple[Repository, ObjectStore | None], _Search]] = WeakKeyDictionary()
 
 
-def _search(secrets: Secrets, repository: Repository, store: ObjectStore | None) -> _Search:
+def _search(secrets: Classifier, repository: Repository, store: ObjectStore | None) -> _Search:
     searches = _searches.setdefault(secrets, {})
     return searches.get((repository, store)) or searches.setdefault((repository, store), _Search(repository, store))
 
 
-def _tops_to_judge_from(secrets: Secrets, trees: list[Repository]) -> list[str]:
+def _tops_to_judge_from(secrets: Classifier, trees: list[Repository]) -> list[str]:
     """The working tree's own top, and the project's where the history may be the same: `secrets:` names paths there."""
     own = trees[0]
     is_bare = own.top == own.git_dir

@@ -55,6 +55,11 @@ def folders_above(path: str) -> list[str]:
     return [*prefixes(path.rpartition("/")[0]), "/"]
 
 
+def outermost(paths: set[str]) -> set[str]:
+    """Those of these absolute paths that lie in no other."""
+    return {"/"} if "/" in paths else {path for path in paths if paths.isdisjoint(prefixes(path.rpartition("/")[0]))}
+
+
 def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:
     """A folder's entries, in the order that the system lists them. None if it cannot be read."""
     with suppress(OSError), os.scandir(folder) as listing:

@@ -1,197 +1,157 @@
-"""The one classifier of secrets: is this file one, however it is reached? Names and sizes are never secret."""
+"""The one answer to "is this a secret?". Every route asks it, so that all of them agree. Names and sizes never are.
 
-import errno
+Beside the secret files themselves it covers what a repository could give away: all of its folder while it holds any
+version of a secret, and otherwise those of its files that hold a login. Only the shipped git entries, whose guards
+leave such things out, may read those.
+"""
+
 import os
-import stat
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import shlex
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import NamedTuple
 
-from connectonion.access import known
-from connectonion.access.finder import Found, SearchError, SecretFinder
-from connectonion.access.globs import PathList
-from connectonion.access.mounts import current_mounts
-from connectonion.access.paths import Resolved, UnknowableError, lstat, prefixes, resolve, within
-from connectonion.access.rules import ReadFile, SecretRules, SecretSettings
-from connectonion.core.errors import ConnectOnionError
+from connectonion.access.classifier import Classifier, SecretError, secret_error
+from connectonion.access.finder import Found
+from connectonion.access.git import Repository, repository_at, repository_in, repository_of
+from connectonion.access.paths import Resolved, outermost, prefixes, within
 from connectonion.core.text import printable
+from connectonion.shell.expand import may_take_long
 
-_SAME_FOR_EVERY_PROCESS = ("/proc/self/mounts", "/proc/self/net")  # where /proc/mounts and /proc/net lead
-_NO_SETTINGS = SecretSettings()
+__all__ = ["GitSecrets", "SecretError", "Secrets", "secret_error"]
 
-
-class SecretError(ConnectOnionError):
-    """The reason for a refusal, fit for a caller."""
-
-
-def secret_error(path: str) -> SecretError:
-    return SecretError(f"`{printable(path)}` is a secret, or leads to one, and secrets stay on the host")
+_CHECKED_EACH_TIME = 16  # with more repositories than this, the answer for each is kept for a while
+_SECONDS_FOR_EACH = 0.002  # that while, for each repository
+_PATHS_NAMED = 5
 
 
-class Secrets:
-    """The secrets of one project and one home folder. Every route asks this, so that all of them agree.
+class GitSecrets(NamedTuple):
+    """What one repository could give away."""
 
-    `trees` are the real folders that are searched to any depth when a path in them is asked about: by default the
-    project. Elsewhere a path is judged by the rules, and by what has been found so far.
-    """
+    history: tuple[str, ...]  # the secrets of which it holds a version, relative to its top
+    logins: Mapping[str, bytes]  # its files that hold a login, each with a cleaned copy
 
-    def __init__(
-        self, project: str, home: str, settings: SecretSettings = _NO_SETTINGS, trees: Sequence[str] | None = None
-    ) -> None:
-        self.project, self.home, self.settings = project, home, settings
-        self._real_project, self._real_home = os.path.realpath(project), os.path.realpath(home)
-        self.trees = (self._real_project,) if trees is None else tuple(trees)
-        self._always = tuple(tree for tree in self.trees if tree == self._real_project)
-        self._finder: SecretFinder | None = None
-        self._lists: dict[tuple[str, ...], PathList] = {}
-        self._lock = threading.Lock()
 
-    def under(self, settings: SecretSettings, trees: Sequence[str]) -> "Secrets":
-        """The same project's secrets under other settings. What has been found is kept if the rules are the same."""
-        if settings != self.settings:
-            return Secrets(self.project, self.home, settings, trees)
-        self.trees = tuple(trees)
-        return self
+class _Repositories:
+    """The repositories that the finder has come across, by the folder that holds each one's objects."""
 
-    @property
-    def finder(self) -> SecretFinder:
-        """The finder, with the rules for the present mounts. It may not have looked at the files yet."""
-        mounts, finder = current_mounts(), self._finder
-        if finder is None:
-            with self._lock:
-                finder = self._finder = self._finder or SecretFinder(self._rules())
-        if finder.rules.mounts is not mounts:
-            finder.use(self._rules())
-        return finder
+    def __init__(self) -> None:
+        self.found: Mapping[str, Found] = {}
+        self.by_folder: dict[str, Repository] = {}
+        self.opened: dict[tuple[str, Found], Repository] = {}
+        self.unfinished: list[str] = []  # each `.git` that was no repository yet
+        self.answers: dict[Repository, tuple[float, GitSecrets]] = {}
 
-    def _rules(self) -> SecretRules:
-        return SecretRules(self._real_project, self._real_home, self.settings, current_mounts())
 
-    def search(self, trees: Iterable[str] = (), listed: Sequence[str] = ()) -> Mapping[str, Found]:
-        """All that has been found, once these trees and the entries of `listed` are up to date. Raises SecretError."""
-        return self._updated(trees, listed, settle=True).found
-
-    def _updated(
-        self,
-        trees: Iterable[str],
-        listed: Sequence[str] = (),
-        linked: os.stat_result | None = None,
-        *,
-        settle: bool = False,
-    ) -> SecretFinder:
-        finder = self.finder
-        try:
-            finder.update((*self._always, *trees), listed, linked=linked, settle=settle)
-        except SearchError as error:
-            raise SecretError(str(error)) from None
-        return finder
-
-    def _finder_for(self, path: str, linked: os.stat_result | None = None) -> SecretFinder:
-        return self._updated((tree for tree in self.trees if within(path, tree)), linked=linked)
-
-    def covers(self, path: str, cwd: str = "/") -> bool:
-        """Whether a command in `cwd` would get a secret by reading the path."""
-        try:
-            self.require_public(path, cwd)
-        except SecretError:
-            return True
-        return False
-
-    def would_cover(self, path: str, read: ReadFile) -> bool:
-        """Whether a file would be a secret at this real path, such as one from git's history or one being uploaded.
-
-        `read` gives its first `KEY_BYTES` bytes. It is called only for a name that may be a private key's.
-        """
-        return self._finder_for(path).is_secret(path, read)
-
-    def require_public(self, path: str, cwd: str) -> Resolved:
-        """Where the path leads. Raises SecretError if that is a secret."""
-        try:
-            resolved = resolve(path, cwd)
-        except UnknowableError:
-            raise secret_error(path) from None
-        if self._is_secret(resolved):
-            raise secret_error(path)
-        return resolved
+class Secrets(Classifier):
+    """The secrets of one project and one home folder."""
 
     def _is_secret(self, resolved: Resolved) -> bool:
-        path, links, status = resolved
-        if status and (stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode)):
-            return path not in known.HARMLESS_DEVICES and not resolved.is_own
-        linked = status if status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode) else None
-        finder = self._finder_for(path, linked)
-        if finder.is_secret(path) or (linked and finder.is_hard_link(path, linked)):
+        """For a file of git's it raises SecretError itself, since the reason is not plain from the name."""
+        if super()._is_secret(resolved):
             return True
-        # A link counts as what it leads to. A secret one makes that a secret, unless a rule says that it is public.
-        secret_links = [link for link in links if finder.is_secret(link)]
-        if not secret_links or not finder.rules.public_settings.isdisjoint(links):
-            return False
-        return finder.rules.judge(path) is None or any(map(finder.rules.listed.covers, secret_links))
+        if repository := self._repository_holding(path := resolved.path):
+            history, logins = self.in_git(repository)
+            if history:
+                raise SecretError(f"`{printable(path)}` is part of a repository that holds a secret. Use git itself")
+            if path in logins:
+                raise SecretError(f"`{printable(path)}` holds a login, and secrets stay on the host. Use git itself")
+        return False
 
     def below(self, folder: str) -> set[str]:
         """The outermost secrets that exist in a real, public folder. Raises SecretError.
 
         A link is among them if it is a secret itself, but not if it only leads to one. Outside the trees, this walks.
         """
-        finder = self._updated((tree for tree in self.trees if within(folder, tree)), settle=True)
-        if not finder.has_searched(folder):
-            finder = finder.for_one_walk()
-            try:
-                finder.update([folder])
-            except SearchError as error:
-                raise SecretError(str(error)) from None
-        hidden = {path for path, found in finder.found.items() if found.kind in ("secret", "link", "unsearched")}
-        hidden.add("/proc")
-        inside = {path for path in hidden if within(path, folder)}
-        return {path for path in inside if inside.isdisjoint(prefixes(os.path.dirname(path)))}
-
-    def suspects_in(self, folder: str) -> Callable[[os.DirEntry[str]], bool]:
-        """For a walk: a quick test of the entries of a real, public folder. Only those that pass need `covers`."""
-        return self._finder_for(folder).suspects_in(folder.rstrip("/"))
+        found = self.found_in(folder)
+        repositories = [
+            r for path, item in found.items() if item.kind == "repository" and (r := self._open(path, item))
+        ]
+        in_git = self.git_paths([*repositories, *filter(None, [self._repository_holding(folder)])], [folder])
+        return outermost(self.files_below(folder, found) | {path for path in in_git if within(path, folder)})
 
     def suspect_names_in(self, folder: str) -> Callable[[str], object]:
-        """The same for names alone. It does not speak for a link, a device or a file with several hard links."""
-        return self._finder_for(folder).suspect_names_in(folder.rstrip("/"))
+        by_name, folders = super().suspect_names_in(folder), self.repositories()
+        if self._repository_holding(folder):
+            return lambda _: True
+        return lambda name: by_name(name) or name.endswith(".git") or f"{folder}/{name}" in folders
 
-    def path_list(self, items: tuple[str, ...]) -> PathList:
-        """A list in the form of `secrets:`, ready to match this project's paths."""
-        if items not in self._lists:
-            self._lists[items] = PathList(items, self._real_project, self._real_home, current_mounts())
-        return self._lists[items]
+    def in_git(self, repository: Repository) -> GitSecrets:
+        from connectonion.access import history  # a copy of a few plain files has no use for it
 
-    def open(self, path: str, cwd: str) -> int:
-        """A read-only descriptor, for the host to read or to hand on. Raises SecretError or OSError."""
-        if "\0" in path or not path:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        resolved = self.require_public(path, cwd)
-        if resolved.is_own and not any(within(resolved.path, shared) for shared in _SAME_FOR_EVERY_PROCESS):
-            raise SecretError(f"`{printable(path)}` would be the host's own, which stays on the host")
-        # Open the path as it was given, so that errors are the system's own. One through /proc would lead to another
-        # file for the host than for the command, so there the resolved path is opened.
-        full = os.path.join(cwd, path)
-        try:
-            fd = os.open(resolved.path if _through_proc(full, resolved) else full, os.O_NONBLOCK | os.O_NOCTTY)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, path) from None
-        try:
-            self._check_opened(fd, path, resolved)
-            os.set_blocking(fd, True)
-        except BaseException:
-            os.close(fd)
-            raise
-        return fd
+        known, now = self._repositories, time.monotonic()
+        expires, answer = known.answers.get(repository, (0.0, None))
+        if answer is None or now >= expires:
+            answer = GitSecrets(history.secrets_in_history(self, repository), history.files_with_logins(repository))
+            count = len(known.by_folder)
+            is_kept = count > _CHECKED_EACH_TIME and not within(self.project, repository.top)
+            known.answers[repository] = (now + count * _SECONDS_FOR_EACH if is_kept else 0, answer)
+        return answer
 
-    def _check_opened(self, fd: int, path: str, expected: Resolved) -> None:
-        """Make sure that the open file is the one that was checked, since a link may have been swapped in between."""
-        status = os.fstat(fd)
-        if stat.S_ISDIR(status.st_mode):  # as a command's stdin, it would open a way in through /dev/stdin/NAME
-            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
-        if expected.status and os.path.samestat(status, expected.status):
-            return
-        again = self.require_public(expected.path, "/")  # an editor may have saved the file just now
-        now = lstat(again.path) if again.is_own else again.status
-        if now is None or not os.path.samestat(status, now):
-            raise SecretError(f"`{printable(path)}` changed while it was being opened; try again")
+    def git_paths(self, repositories: Iterable[Repository], roots: Iterable[str]) -> dict[str, bytes | None]:
+        """The secrets in those of these repositories that overlap `roots`. A file with a login has its cleaned copy."""
+        paths: dict[str, bytes | None] = {}
+        stored = {repository.common_dir: repository for repository in repositories}
+        if len(stored) > _CHECKED_EACH_TIME:
+            may_take_long()
+        for folder, repository in stored.items():
+            if any(within(folder, root) or within(root, folder) for root in roots):
+                history, logins = self.in_git(repository)
+                paths |= {folder: None} if history else logins
+        return paths
+
+    def repositories(self) -> Mapping[str, Repository]:
+        """Those that have been found, by the folder that holds each one's objects."""
+        known, found = self._repositories, self.finder.found
+        if found is not known.found or any(self._open(path, found[path]) for path in known.unfinished):
+            items = [(path, item) for path, item in found.items() if item.kind == "repository"]
+            if len(items) > _CHECKED_EACH_TIME:
+                may_take_long()
+            opened = {key: self._open(*key) for key in items}
+            known.opened = {key: repository for key, repository in opened.items() if repository}
+            known.by_folder = {r.common_dir: r for r in sorted(known.opened.values(), key=_is_main)}
+            known.found, known.unfinished = found, [path for (path, _), each in opened.items() if each is None]
+        return known.by_folder
+
+    def why_no_history(self) -> str | None:
+        """Why a sandbox gets none of the project's git history, with the fix. None if it gets it."""
+        repository = repository_of(os.path.realpath(self.project))
+        paths = self.in_git(repository).history if repository else ()
+        if repository is None or not paths:
+            return None
+        if paths == (".git",):
+            return "a sandbox gets no git history, since the repository could not be searched for secrets"
+        named = [os.path.relpath(f"{repository.top}/{path}", self.project) for path in paths]
+        shown = ", ".join(named[:_PATHS_NAMED]) + (
+            f" and {len(named) - _PATHS_NAMED} more" if named[_PATHS_NAMED:] else ""
+        )
+        why = f"a sandbox gets no git history, since the repository holds a version of a secret: {shown}"
+        if any(self.finder.rules.is_beyond_public(f"{repository.top}/{path}") for path in paths):
+            return printable(why)
+        return printable(f"{why}. If that is harmless: co allow --public {shlex.join(named[: 10 * _PATHS_NAMED])}")
+
+    @cached_property
+    def _repositories(self) -> _Repositories:
+        return _Repositories()
+
+    def _open(self, path: str, item: Found) -> Repository | None:
+        return self._repositories.opened.get((path, item)) or _repository_named(path)
+
+    def _repository_holding(self, path: str) -> Repository | None:
+        """The repository in whose own folder a real path lies. One in another's folder counts as the outer one."""
+        folders = self.repositories()
+        for folder in reversed(list(prefixes(path))):
+            is_named_so = folder.endswith(".git") and os.path.isdir(folder)
+            if repository := folders.get(folder) or (_repository_named(folder) if is_named_so else None):
+                return repository
+        return None
 
 
-def _through_proc(full: str, resolved: Resolved) -> bool:
-    return "/proc/" in full or any(link.startswith(("/proc/", "/dev/")) for link in resolved.links)
+def _repository_named(path: str) -> Repository | None:
+    """The repository of a `.git`, or a bare one."""
+    return repository_at(os.path.dirname(path)) if path.endswith("/.git") else repository_in(path, path)
+
+
+def _is_main(repository: Repository) -> bool:
+    return repository.git_dir == repository.common_dir

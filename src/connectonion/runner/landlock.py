@@ -50,7 +50,7 @@ class ReadablePaths:
         return None
 
     def _list(self, folder: str) -> Iterator[tuple[str, int]]:
-        if not os.path.isdir(folder) or self._secrets.covers(folder):
+        if not os.path.isdir(folder) or self._secrets.is_secret_file(folder):
             return
         is_suspect = self._secrets.suspects_in(folder)
         try:
@@ -58,7 +58,7 @@ class ReadablePaths:
                 for entry in entries:
                     if entry.path in self._split or entry.path in self._hidden or entry.is_symlink():
                         continue
-                    if not is_suspect(entry) or not self._secrets.covers(entry.path):
+                    if not is_suspect(entry) or not self._secrets.is_secret_file(entry.path):
                         yield entry.path, entry.inode()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from connectonion.access.paths import resolve, scan_folder, within
+from connectonion.access.paths import outermost, resolve, scan_folder, within
 from connectonion.helper.link import PACKAGE_ROOT
 
 ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
@@ -80,12 +80,12 @@ class SandboxLayout:
         self.spec = spec
         self.devices = [path for path in spec.write if within(path, "/dev") and path != "/dev" and os.path.exists(path)]
         self.write = list(self._mountable(spec.write))
-        scope = _outermost([*self.write, *self._mountable(spec.read)])
+        scope = outermost({*self.write, *self._mountable(spec.read)})
         self._links: set[str] = set(resolve(spec.home, "/").links)
         system = [path for path in spec.system if not any(within(path, folder) for folder in _KERNEL_FOLDERS)]
         system += ["/etc/resolv.conf", *(_FOR_DEVICES if self.devices else ["/sys/devices/system"])]
-        self.roots = _outermost([*scope, *self._real(system)])  # the outermost paths of the machine that show inside
-        self.roots = _outermost([*self.roots, *self._toolchains()])
+        self.roots = outermost({*scope, *self._real(system)})  # the outermost paths of the machine that show inside
+        self.roots = outermost({*self.roots, *self._toolchains()})
 
         home = os.path.realpath(spec.home)
         private_home = f"{OWN_FOLDER}/home" if self.shows(home) or home == "/" or within(home, "/dev") else home
@@ -205,11 +205,3 @@ def _status(path: str) -> os.stat_result:
         return os.fstat(fd)
     finally:
         os.close(fd)
-
-
-def _outermost(paths: Iterable[str]) -> list[str]:
-    found: list[str] = []
-    for path in sorted(set(paths), key=len):
-        if not any(within(path, other) for other in found):
-            found.append(path)
-    return found

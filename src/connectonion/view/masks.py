@@ -11,7 +11,7 @@ from typing import Any
 
 from connectonion.access import known
 from connectonion.access.finder import Found
-from connectonion.access.paths import folders_above, resolve, within
+from connectonion.access.paths import folders_above, lstat, prefixes, resolve, within
 from connectonion.access.root import Root
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets
@@ -33,13 +33,15 @@ class Masks:
         self._trees = (*searched, *beside_draft, "/etc")
         self._seen: Mapping[str, Found] | None = None
         self._done: dict[str, Found] = {}
+        self._git: dict[str, tuple[bytes | None, object]] = {}
         self._waiting = False  # some steps are taken only between commands
         self.has_strays = False  # a masked file has been renamed or made public, so its mask may have to go
 
     def are_current(self, secrets: Secrets, trees: tuple[str, ...], between_commands: bool) -> bool:
         """Whether no step is needed. It answers at once, and says no if it would have to search."""
         with suppress(NeedsThread, SecretError), only_quick_work():
-            return self._search(secrets, trees) is self._seen and not (between_commands and self._waiting)
+            is_same = self._search(secrets, trees) is self._seen and self._in_git(secrets) == self._git
+            return is_same and not (between_commands and self._waiting)
         return False
 
     def _search(self, secrets: Secrets, trees: tuple[str, ...]) -> Mapping[str, Found]:
@@ -48,10 +50,16 @@ class Masks:
         secrets.finder.protect(held.path for held in self._scope.protected)
         return secrets.search(self._trees, self._roots)
 
+    def _in_git(self, secrets: Secrets) -> dict[str, tuple[bytes | None, object]]:
+        """What a shell must not get from a repository: each path, its stand-in if it has one, and which file it is."""
+        paths = secrets.git_paths(secrets.repositories().values(), self._trees) if self._scope else {}
+        shown = {path: each for path, each in paths.items() if not (self._scope and self._scope.is_in_draft(path))}
+        return {path: (cleaned, _identity(path, is_folder=cleaned is None)) for path, cleaned in shown.items()}
+
     def next_steps(self, secrets: Secrets, trees: tuple[str, ...], *, between_commands: bool) -> list[Step]:
         """The steps that bring the view up to date. They count as taken. Raises SecretError."""
-        found = self._search(secrets, trees)
-        if found is self._seen and not (between_commands and self._waiting):
+        found, git = self._search(secrets, trees), self._in_git(secrets)
+        if found is self._seen and git == self._git and not (between_commands and self._waiting):
             return []
         may_take_long()
         steps = [] if self._seen is not None else list(self._first_steps(secrets))
@@ -69,7 +77,11 @@ class Masks:
         self.has_strays |= any(
             done.get(path, old._replace(kind="link")).kind != old.kind for path, old in self._done.items()
         )
-        self._seen, self._done = found, done
+        for path, (cleaned, _) in git.items():
+            if self._git.get(path) != git[path]:
+                steps += self._git_steps(path, cleaned)
+        self.has_strays |= not self._git.keys() <= git.keys()
+        self._seen, self._done, self._git = found, done, git
         return list(dict.fromkeys(steps))
 
     def unmasking(self, masked: list[str], secrets: Secrets) -> list[Step]:
@@ -77,7 +89,16 @@ class Masks:
         may_take_long()
         found = secrets.search()
         needed = {path for path in masked if path in found and found[path].kind not in ("repository", "read_only")}
-        return [("unmask", path) for path in masked if path not in needed and not secrets.covers(path)]
+        lifted = {path for path in masked if path not in needed and not secrets.covers(path)}
+        steps: list[Step] = [("unmask", path) for path in lifted]
+        # What lay under a mask needed no steps until now.
+        for path, item in sorted(found.items()):
+            if not lifted.isdisjoint(prefixes(path)):
+                steps += self._steps_for(path, item, secrets)
+        for path, (cleaned, _) in self._git.items():
+            if not lifted.isdisjoint(prefixes(path)):
+                steps += self._git_steps(path, cleaned)
+        return steps
 
     def _first_steps(self, secrets: Secrets) -> Iterator[Step]:
         for root in self._roots:
@@ -115,6 +136,12 @@ class Masks:
         # Under another path it might be no secret to the next sandbox, or be writable.
         yield from self._pins(path)
 
+    def _git_steps(self, path: str, cleaned: bytes | None) -> Iterator[Step]:
+        # The scope may name a part of the folder alone.
+        for hidden in (path, *(root for root in self._roots if within(root, path))):
+            yield ("mask", hidden) if cleaned is None else ("replace", hidden, cleaned)
+        yield from self._pins(path)
+
     def _read_only(self, path: str) -> Iterator[Step]:
         if self._root.access(real := os.path.realpath(path)) == "write":
             yield "read_only", real
@@ -127,6 +154,11 @@ class Masks:
             for pinned in (*links, *(folder for each in (path, *links) for folder in folders_above(each))):
                 if self._root.access(os.path.dirname(pinned)) == "write":
                     yield "pin", pinned
+
+
+def _identity(path: str, *, is_folder: bool) -> object:
+    status = lstat(path)
+    return status and (status.st_ino, is_folder or status.st_ctime_ns)
 
 
 def _public_settings(folder: str, secrets: Secrets) -> Iterator[tuple[str, bytes]]:

@@ -126,7 +126,7 @@ class ObjectStore:
         self._strays: set[str] = set()
         self._commits: dict[str, str] = {}  # each with its tree
         self._moves: dict[str, list[str]] = defaultdict(list)  # the pairs of trees that may have renamed a path
-        self._renames: dict[str, list[tuple[str, str, str]]] = {}  # by pair of trees
+        self._renames: dict[str, list[tuple[str, str]]] = {}  # by pair of trees
 
     def refresh(self) -> None:
         """Catch up with the repository. Raises GitError, and does so again until the repository changes."""
@@ -260,15 +260,14 @@ class ObjectStore:
                 raise GitError("some of its trees cannot be read")
             yield from found
 
-    def renames(self, paths: Iterable[str]) -> list[tuple[str, str, str]]:
-        """The renames of the commits that added or removed these paths: the old name, the new one and its contents."""
+    def renames(self, paths: Iterable[str]) -> list[tuple[str, str]]:
+        """The renames of the commits that added or removed these paths: each an old name and a new one."""
         pairs = {pair for path in paths for pair in self._moves.get(path, ())}
         unknown = pairs - self._renames.keys()
         try:
             for pair, changes in self._compare(unknown, "-r", "-M", "--diff-filter=R"):
                 self._renames[pair] = [
-                    (os.fsdecode(change["source"]), os.fsdecode(change["path"]), change["id"].decode())
-                    for change in changes
+                    (os.fsdecode(change["source"]), os.fsdecode(change["path"])) for change in changes
                 ]
         except GitError:
             if not any(os.path.exists(f"{path.removesuffix('.idx')}.promisor") for path, _ in self._packs or ()):

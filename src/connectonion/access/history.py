@@ -15,7 +15,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from connectonion.access.classifier import Classifier, SecretError
-from connectonion.access.git import GitError, Repository, repository_of
+from connectonion.access.git import GitError, Repository, repository_of, run_git
 from connectonion.access.git_layout import index_of, layout_of
 from connectonion.access.git_logins import logins_of
 from connectonion.access.git_objects import ObjectStore, Versions, object_id, read_objects, store_of
@@ -245,10 +245,10 @@ class _Search:
         """What each secret held under an earlier name, or a later one that is gone, by id and with that secret."""
         found: dict[str, str] = {}
         names = {path: path for path in paths}  # each with the secret that it stands for
-        pending = set(paths)
+        pending, staged = set(paths), self._staged_renames(paths)
         while pending and self._store:
-            renames, known = self._store.renames(pending), set(names)
-            for old, new, _ in renames:
+            renames, known = [*self._store.renames(pending), *staged], set(names)
+            for old, new in renames:
                 if new in known and not old.endswith(_TEMPLATE_ENDINGS):
                     names.setdefault(old, names[new])
                 elif old in known and new not in self._tracked and not new.endswith(_TEMPLATE_ENDINGS):
@@ -258,6 +258,18 @@ class _Search:
             if path not in paths and path not in self._tracked:
                 found.update((name, secret) for source in sources for name in source.get(path, ()))
         return found
+
+    def _staged_renames(self, paths: set[str]) -> list[tuple[str, str]]:
+        """The renames that the next commit would make, if it would add one of these secrets."""
+        if not self._store or all(path in self._store.versions for path in paths & self._tracked):
+            return []
+        options = ("--cached", "-M", "--diff-filter=R", "--name-status", "-z", "HEAD")
+        try:
+            output = run_git(self._repository, "diff-index", *options, cwd=self._repository.top)
+        except GitError:  # there is no commit yet
+            return []
+        fields = os.fsdecode(output).split("\0")
+        return list(zip(fields[1::3], fields[2::3], strict=True))
 
     def _shows_anyway(self, secrets: Classifier, path: str, name: str) -> bool:
         """Whether a public path's having held a secret's very contents means that those contents are no secret."""

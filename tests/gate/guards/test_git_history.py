@@ -9,6 +9,7 @@ import pytest
 from connectonion.access import git_objects
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets
+from connectonion.gate.guards.git import tables
 from connectonion.gate.guards.request import OutOfScope, Unsafe
 
 UNTIDY = """
@@ -55,6 +56,7 @@ LEAKS = """
     |diff --cached|diff v1.0|diff v1.0 side|diff v1.0...side|diff side^!|diff --cached v1.0|diff stash
     |diff 'v1.0^{tree}' 'side^{tree}'|diff v1.0: side:|diff folder HEAD:conf|diff HEAD:conf|diff HEAD:src HEAD:conf
     |diff HEAD:src..TREE|diff HEAD:README.md BLOB|diff HEAD:README.md..BLOB|diff DANGLING HEAD:README.md
+    |diff HEAD v1.0 side|diff -C -C HEAD v1.0 side -- :/.env.sample|log -C -C -L1,4:TOP/.env.sample
     |diff BLOB TOP/README.md|diff --follow side HEAD -- :/.env.sample|diff -C -C side HEAD|diff --merge-base side
     |diff v1.0 'HEAD^{/Old}'|diff --word-diff=porcelain side|diff HEAD:README.md -- :/conf/prod.yml
     |grep CANARY side -- :/|grep -e CANARY HEAD stash -- :/|grep CANARY blob|grep CANARY DANGLING|grep CANARY folder
@@ -221,6 +223,34 @@ def test_a_file_that_was_just_made_a_secret_shows_nothing_of_its_past(fresh):
     sh(fresh, "echo CANARY-plain-text > plain.txt; git add plain.txt; git commit -qm Plain; mv plain.txt moved.env")
     for line in ("git diff", "git diff HEAD", "git show", "git show :plain.txt", "git grep --cached CANARY"):
         assert "CANARY" in fresh.bare(line)[1] and "CANARY" not in shown(fresh, line)
+
+
+def test_a_rename_with_an_edit_shows_nothing_when_staged_or_made_in_a_merge(fresh):
+    sh(
+        fresh,
+        """seq -f CANARY-%g 20 > plain.txt; git add plain.txt; git commit -qam Plain
+        git mv plain.txt a.env; echo more >> a.env; git add a.env""",
+    )
+    assert "CANARY" in fresh.bare("git diff --cached")[1] and "CANARY" not in shown(fresh, "git diff --cached")
+    sh(
+        fresh,
+        """seq 50 >> a.env; git commit -qam Secret; git checkout -qb other; git commit -q --allow-empty -m Other
+        git checkout -q main; git merge -q --no-ff --no-commit other; git mv a.env .env.sample; seq 50 > .env.sample
+        git commit -qam Merge""",
+    )
+    for line in ("git show -M1%", "git log -c -M1% -1", "git diff -M1% HEAD^!", "git diff -M1% HEAD v1.0 HEAD^2"):
+        assert "CANARY" in fresh.bare(line)[1] and "CANARY" not in shown(fresh, line), line
+
+
+def test_options_that_count_as_showing_no_contents_show_none(untidy):
+    """They run with no pathspec, so each must do no more than add names and sizes."""
+    flags = {
+        name for name in tables.WITHOUT_CONTENTS if not (option := tables.LOG.table[name]).values or option.optional
+    }
+    for flag in sorted(flags - {"-h", "--help"}):
+        assert "CANARY" not in untidy.bare(f"git log {flag} -3 side")[1], flag
+    for summary in tables.IN_PLACE_OF_A_PATCH:
+        assert "CANARY" not in untidy.bare(f"git show {summary} --first-parent side HEAD^{{/Merge}}")[1], summary
 
 
 def test_a_staged_removal_keeps_verbose_status_refused_until_it_is_committed(fresh):

@@ -154,6 +154,11 @@ class Checkout:
             raise Unsafe(f"this history cannot be searched for secrets ({why}); name the files to show, after `--`")
         return self._history
 
+    @property
+    def hides_any(self) -> bool:
+        """Whether the history may hold a file that this caller must not see."""
+        return bool(self.bound or not self.is_searched or self.in_history.paths)
+
     def in_submodules(self, *, history: bool) -> set[str]:
         """The paths at which the submodules, to any depth, could show a secret."""
         found: set[str] = set()

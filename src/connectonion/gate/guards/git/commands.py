@@ -9,7 +9,7 @@ from connectonion.access.git import unlockable
 from connectonion.access.secrets import secret_error
 from connectonion.gate.guards.git import tables
 from connectonion.gate.guards.git.checkout import Checkout, at_top
-from connectonion.gate.guards.git.diff import check_verbose_status, diff_words
+from connectonion.gate.guards.git.diff import NAMES_ONLY, check_verbose_status, diff_words, shows_only_names
 from connectonion.gate.guards.git.listing import grep_words, ls_files_words
 from connectonion.gate.guards.git.log import blame_words, log_words
 from connectonion.gate.guards.git.logins import check_config, check_remote_files, masking_logins
@@ -48,6 +48,17 @@ class _Git(Program):
             argv=(git, *moves, *overrides(settings, verb), verb, *words),
             env=_environment(checkout, verb, words),
         )
+
+
+class _GitDiff(_Git):
+    """`git diff`. Asked only which files differ, it must see the secrets: a masked one would count as changed."""
+
+    def guard(self, request: GuardRequest, name_length: int) -> Guarded:
+        guarded = super().guard(request, name_length)
+        typed = _after_own_options(request)[0].argv[name_length:] if NAMES_ONLY.intersection(guarded.argv) else ()
+        if "--no-index" not in guarded.argv and shows_only_names(tables.DIFF.read(typed)):
+            return guarded._replace(shows_contents=False)
+        return guarded
 
 
 def _after_own_options(request: GuardRequest) -> tuple[GuardRequest, list[str]]:
@@ -167,7 +178,7 @@ PROGRAMS = {
         allows=["git status", "git status -sb -uno", "git status --porc src", "git status -vv"],
         refuses=["git status --help"],
     ),
-    "git diff": _Git(
+    "git diff": _GitDiff(
         tables.DIFF,
         _without_helpers(diff_words),
         allows=[
@@ -339,7 +350,9 @@ PROGRAMS = {
         allows=["git ls-files -oi --exclude-standard", "git ls-files -s", "git ls-files -s --error-unmatch src"],
         refuses=["git ls-files -o -X .env"],
     ),
-    "git describe": _Git(tables.DESCRIBE, _names_objects, allows=["git describe --tags --always --abbrev=4"]),
+    "git describe": _Git(
+        tables.DESCRIBE, _names_objects, shows_contents=False, allows=["git describe --tags --always --abbrev=4"]
+    ),
     "git rev-parse": _Git(
         check=_rev_parse,
         shows_contents=False,

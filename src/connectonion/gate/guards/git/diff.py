@@ -22,6 +22,7 @@ from connectonion.gate.guards.git.pathspecs import (
     split_operands,
     with_bound,
     within_reach,
+    without_renames,
 )
 from connectonion.gate.guards.git.repository import work_tree
 from connectonion.gate.guards.program import Arguments, Incomplete, skip_notice
@@ -30,13 +31,13 @@ from connectonion.gate.guards.request import FolderWalk, GuardRequest, unsafe
 # Pathspecs that match nothing. `git diff` may take two words for files to compare, even where one is a pathspec, and
 # outside a repository it may take more. With three of these it does neither.
 _NEVER_TRACKED = (".git/1", ".git/2", ".git/3")
-_NAMES_ONLY = frozenset({"--name-only", "--name-status", "--quiet"})
-_KEEP_TO_NAMES = _NAMES_ONLY | {"--cached", "--diff-filter", "--exit-code", "--no-renames", "--relative", "-z"}
+NAMES_ONLY = frozenset({"--name-only", "--name-status", "--quiet"})
+_KEEP_TO_NAMES = NAMES_ONLY | {"--cached", "--diff-filter", "--exit-code", "--no-renames", "--relative", "-z"}
 _CHOOSE_SIDES = ("--cached", "--merge-base", "--not", *ALL_REFS)
 
 
 def shows_only_names(arguments: Arguments) -> bool:
-    return arguments.has(*_NAMES_ONLY) and all(use.option.name in _KEEP_TO_NAMES for use in arguments.options)
+    return arguments.has(*NAMES_ONLY) and all(use.option.name in _KEEP_TO_NAMES for use in arguments.options)
 
 
 def diff_words(request: GuardRequest, arguments: Arguments) -> Incomplete:
@@ -65,9 +66,7 @@ def diff_words(request: GuardRequest, arguments: Arguments) -> Incomplete:
 
 
 def _compares_blobs(checkout: Checkout, revisions: list[str]) -> bool:
-    if not _compares_commits(revisions) or not (
-        checkout.bound or not checkout.is_searched or checkout.in_history.paths
-    ):
+    if not _compares_commits(revisions) or not checkout.hides_any:
         return False
     return [found.kind for word in revisions for found in checkout.objects(word) or ()] == ["blob", "blob"]
 
@@ -76,7 +75,10 @@ def _without_secrets(checkout: Checkout, arguments: Arguments, operands: Operand
     bound = bounding(checkout, operands.paths)
     paths = [*operands.paths, *bound]
     hidden = _to_leave_out(checkout, arguments, operands._replace(paths=paths))
-    words = [*before_paths(arguments, operands), "--", *paths, *excluding(hidden)]
+    # With several parents git keeps to the pathspecs only for the first, and finds renames from any file in the rest.
+    is_open_to_renames = _may_have_several_parents(arguments, operands.revisions) and checkout.hides_any
+    first = (without_renames if is_open_to_renames else before_paths)(arguments, operands)
+    words = [*first, "--", *paths, *excluding(hidden)]
     if hidden or (paths and not _compares_commits(operands.revisions) and not are_public_files(checkout, paths)):
         words += excluding(_NEVER_TRACKED)
     sides = before_paths(arguments, operands, *({use.option.name for use in arguments.options} - {*_CHOOSE_SIDES}))
@@ -84,6 +86,12 @@ def _without_secrets(checkout: Checkout, arguments: Arguments, operands: Operand
     if bound and _differs_outside(checkout, sides, operands.paths):
         notice = with_bound(notice, "diff", checkout)
     return Incomplete(words, notice, int(bool(notice) and arguments.has("--exit-code", "--quiet", "--check")))
+
+
+def _may_have_several_parents(arguments: Arguments, revisions: list[str]) -> bool:
+    """Whether this could be a combined diff, of one commit against two or more."""
+    names = sum(1 + (".." in word) for word in revisions)
+    return names > 2 or arguments.has(*ALL_REFS) or any(re.search(r"\^[!@-]", word) for word in revisions)
 
 
 def _differs_outside(checkout: Checkout, sides: list[str], paths: list[str]) -> bool:

@@ -20,6 +20,7 @@ from connectonion.gate.guards.git.pathspecs import (
     split_operands,
     with_bound,
     within_reach,
+    without_renames,
 )
 from connectonion.gate.guards.program import Arguments, Incomplete, skip_notice
 from connectonion.gate.guards.request import GuardRequest, unsafe
@@ -40,10 +41,7 @@ def log_words(request: GuardRequest, arguments: Arguments) -> Incomplete:
     if verb == "show" and arguments.has(*ALL_REFS):
         checkout.check_refs()
     without_notes = ["--no-notes"] if _has_a_secret_note(checkout) else []
-    if (
-        not (reads_files and (checkout.bound or not checkout.is_searched or checkout.in_history.paths))
-        and not without_notes
-    ):
+    if not (reads_files and checkout.hides_any) and not without_notes:
         return Incomplete(arguments.words(), "")
     operands = split_operands(checkout, arguments.operands, arguments.separator)
     if reads_files:
@@ -132,7 +130,7 @@ def _line_history(checkout: Checkout, verb: str, arguments: Arguments, operands:
     """`-L` takes no pathspec, so it must name a public file, and must not follow that file to an earlier name."""
     for value in arguments.values("-L"):
         _check_paths(checkout, [value[colon.end() :] for colon in re.finditer(":", value)])
-    words = [*before_paths(arguments, operands, "--follow"), "--no-renames", "--", *operands.paths]
+    words = [*without_renames(arguments, operands), "--", *operands.paths]
     return Incomplete(
         words, f"co: git {verb} -L did not follow renames, which could lead to a secret in this repository"
     )
@@ -158,6 +156,6 @@ def blame_words(request: GuardRequest, arguments: Arguments) -> list[str]:
     takes_a_revision = len(arguments.operands) > 1 or arguments.has("--reverse", "--contents", *ALL_REFS)
     if takes_a_revision or not checkout.is_in_work_tree:
         _check_paths(checkout, arguments.operands)
-    if arguments.has("--contents") and arguments.has("--find-copies") and (checkout.bound or checkout.in_history.paths):
+    if arguments.has("--contents") and arguments.has("--find-copies") and checkout.hides_any:
         raise unsafe("-C", "would tell which lines of --contents are in a file that this caller may not see")
     return ["--no-textconv", *arguments.words()]

@@ -67,6 +67,12 @@ def before_paths(arguments: Arguments, operands: Operands, *without: str) -> lis
     return words
 
 
+def without_renames(arguments: Arguments, operands: Operands) -> list[str]:
+    """As `before_paths`, for a command that would look for a file's source beyond its pathspecs."""
+    finders = ("--follow", "--find-copies", "--find-copies-harder")  # these outrank --no-renames
+    return [*before_paths(arguments, operands, *finders), "--no-renames"]
+
+
 def are_public_files(checkout: Checkout, paths: Sequence[str]) -> bool:
     """Whether there are paths, and each can match only itself: a public file in the working tree."""
 

@@ -1,0 +1,57 @@
+"""git under a running host, in a repository that holds a secret and a login."""
+
+import os
+import subprocess
+from collections import namedtuple
+
+import pytest
+
+from connectonion import address
+from support.hosts import Host
+
+pytestmark = pytest.mark.xdist_group("git")
+
+Ran = namedtuple("Ran", "exit_code stdout stderr")
+
+SETUP = """
+git init -q; git config user.name a; git config user.email a; git remote add origin https://me:CANARY@example.invalid/a
+echo TOKEN=CANARY-old > .env; echo A=1 > .env.test; echo one > app.py
+mkdir conf; echo TOKEN=CANARY-same > conf/same.env
+git add .; git commit -qm First; echo two >> app.py; git commit -qam Second
+echo TOKEN=CANARY-staged > .env; git add .env; echo B=2 >> .env.test
+"""
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    root = tmp_path_factory.mktemp("git").resolve()
+    (root / "project").mkdir()
+    subprocess.run(["bash", "-ec", SETUP], cwd=root / "project", env={"PATH": os.environ["PATH"]}, check=True)
+    with Host(root / "project", root / "home") as host:
+        host.root = root
+        yield host
+
+
+def test_a_guest_uses_git_and_sees_no_secret(host):
+    keys = address.load_or_create(host.root / "alice/.co")
+    assert host.co("trust", "add", keys["address"], "--name", "alice").returncode == 0
+    remote = host.connect(keys=keys)
+
+    def run(command):
+        result = remote.call("bash", command=command)
+        assert "CANARY" not in result.text, command
+        return Ran(result.exit_code, (result.stdout or b"").decode(), (result.stderr or b"").decode())
+
+    assert run("git show HEAD~1:.env").exit_code != 0
+    assert "https://***@example.invalid/a" in run("git remote -v").stdout
+    log = run("git log -p")
+    assert log.exit_code == 0 and "+two" in log.stdout and "+A=1" in log.stdout
+    assert log.stderr == "co: git log skipped 2 secrets: .env, conf/same.env\n"
+    diff = run("git diff")
+    assert (diff.exit_code, diff.stderr) == (0, "") and "+B=2" in diff.stdout
+    staged = run("git diff --cached --exit-code")
+    assert (staged.exit_code, staged.stdout, staged.stderr) == (1, "", "co: git diff skipped 1 secret: .env\n")
+    assert run("git diff --quiet HEAD conf").exit_code == 0
+    assert run("git diff --name-only HEAD").stdout == ".env\n.env.test\n"
+    assert run("git status -suno").stdout == "M  .env\n M .env.test\n"
+    assert run("git config --get user.name").stdout == "a\n"

@@ -223,6 +223,7 @@ def test_a_key_that_the_release_ignored_still_gives_nothing(text):
 def test_a_list_that_ran_together_draws_a_warning(text, what):
     [warning] = read(text).warnings
     assert what in warning
+    assert what == "one name" or {"a.key", "b.key"} <= set(read(text).secrets)
     assert read("secrets:\n  - My Keys\n  - b.key\nport: 1").warnings == ()
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from connectonion import address, connect, connect_group
 from connectonion.core.errors import UsageError
-from connectonion.state import remotes
+from connectonion.state import remotes, running
 from connectonion.trust import manage
 from support.hosts import ALLOW_SH, Host, co, wait_for
 
@@ -142,3 +142,22 @@ def test_looking_makes_no_project_key(folder):
         assert co(*verb.split(), cwd=folder).returncode == 0
     assert "has no key" in co("status", cwd=folder).err
     assert not (folder / ".co/keys").exists()
+
+
+def test_a_running_host_follows_its_trust_settings_but_never_opens_itself(start_host):
+    host, keys = start_host(yaml="trust: careful"), address.from_seed(os.urandom(32))
+    (host.project / "friends").write_text(keys["address"])
+
+    def gets_in():
+        return host.connect(keys=keys).call("bash", command="pwd").ok
+
+    host.write_yaml("trust: open")
+    wait_for(lambda: "only at a restart" in host.log, "the warning")
+    assert not gets_in()
+    host.write_yaml("whitelist: friends")
+    wait_for(gets_in, "the new list to admit")
+    kept = host.connect(keys=keys)
+    assert kept.call("bash", command="pwd").ok
+    host.write_yaml("trust: strict")
+    wait_for(lambda: running.find(host.address).trust == "strict", "the new level")
+    assert kept.call("bash", command="pwd").error_kind == "auth"

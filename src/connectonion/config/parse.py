@@ -85,14 +85,23 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
             if not is_null(node) or name in ("defaults", "read"):  # left empty, these must not give their wide default
                 found[_FIELD_NAMES.get(name, name)] = _READERS[name](node, name)
             if name in ("secrets", "public"):
-                notes += map(_several_paths_in_one, document.run_together(node))
+                lists = list(document.run_together(node))
+                notes += map(_several_paths_in_one, lists)
+                if name == "secrets" and lists:  # the owner believes that each is hidden, so each is
+                    found[name] += tuple(path for item in lists for path in _paths_that_ran_together(item.value))
         elif name not in _IGNORED:
             notes.append(_unknown(key, node))
     return found
 
 
 def _several_paths_in_one(item: ScalarNode) -> ConfigError:
-    return ConfigError(item, f"{shown(item.value)} is read as one path. To name several, write a list: [a.key, b.key]")
+    return ConfigError(item, f"{shown(item.value)} is not one path. To name several, write a list: [a.key, b.key]")
+
+
+def _paths_that_ran_together(text: str) -> list[str]:
+    """Each path that may be meant: commas part them, or else the spaces into which YAML has folded their lines."""
+    pieces = [*text.split(","), *text.replace(",", " ").split()]
+    return [path for piece in dict.fromkeys(pieces) if (path := piece.strip().removeprefix("-").strip())]
 
 
 def _roles(node: Node, notes: list[ConfigError]) -> dict[str, Role]:

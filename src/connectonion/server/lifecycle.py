@@ -28,6 +28,7 @@ from connectonion.dispatch.admin import AdminKind
 from connectonion.gate.policy import Gate, Policy
 from connectonion.net.listen import Acceptor, listen, urls_of
 from connectonion.protocol.messages import JOB, RESUME
+from connectonion.server import trust_settings
 from connectonion.server.approvals import ApprovalManager
 from connectonion.server.http import HttpRouter
 from connectonion.server.named_jobs import JobKind
@@ -141,6 +142,7 @@ class _Host:
         background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
         background.append(asyncio.create_task(self._follow_edits(edits, state.dispatcher.last_policy)))
         background.append(asyncio.create_task(state.dispatcher.end_withdrawn_lines()))
+        background.append(asyncio.create_task(trust_settings.follow(state, self._options, _say)))
         if self._relay:
             from connectonion.server.relay_client import RelayClient
 

@@ -1,7 +1,7 @@
 """How a host is to run: the arguments of `host()`, over host.yaml, over the defaults."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -31,6 +31,11 @@ class HostOptions:
     whitelist: AddressSource = None
     blacklist: AddressSource = None
     payment_verifier: PaymentVerifier | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("whitelist", "blacklist"):
+            if isinstance(addresses := getattr(self, name), Iterator):  # it is read again when host.yaml changes
+                object.__setattr__(self, name, list(addresses))
 
     def make_trust(self, project: str, host_address: str, settings: Settings) -> Trust:
         owners, problem = [], None

@@ -115,6 +115,10 @@ def test_text_that_css_adds_is_read(remote, load, run, site):
         <pre>a\n  b</pre><button onclick="say('sent')"><i></i>Send</button>""")
     assert 'Rent\tMay "due"\na\n  b' in remote("get_text").text
     assert run("click Send --timeout=0", "get_text #said") == "sent;"
+    for base in (site.url, site.other):  # the rules of another site's sheet cannot be listed
+        sheet = site.page("@media screen {p {&::after {content: ' paid'}}}", "text/css", base)
+        load(f"<link rel=stylesheet href={sheet}><p id=bill>Bill</p>")
+        assert run("wait_for_text 'Bill paid'", "get_text #bill") == "Bill paid"
 
 
 def test_an_upload_finds_the_only_file_input_of_its_area(remote, load, run, site, host, tab_name):

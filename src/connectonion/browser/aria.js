@@ -37,9 +37,34 @@ const isInline = (element) => element.localName !== "br" && /^(inline|contents)$
 const styleOf = (element) => getComputedStyle(element);
 const showsText = (element) => styleOf(element).visibility === "visible";
 
-let readsCssText = false; // for one question; it is off where it would be work for nothing
+let cssTextSelector = ""; // for one question: the elements whose `::before` and `::after` are read, if any
+const selectorsBySheet = new WeakMap();
 
-const hasStyles = () => document.styleSheets.length + document.adoptedStyleSheets.length > 0 || hasShadows(document);
+// A selector for the elements to which CSS may add words, or "". To ask each element would make reading much slower.
+function findCssTextSelector() {
+  if (hasShadows(document)) return "*";
+  const selectors = [...document.styleSheets, ...document.adoptedStyleSheets].flatMap(wordSelectorsOf);
+  return selectors.includes("*") ? "*" : selectors.map((one) => `:is(${one})`).join();
+}
+
+function wordSelectorsOf(sheet) {
+  const inRule = (rule) => {
+    if (rule.type === 3) return wordSelectorsOf(rule.styleSheet); // an @import
+    const inner = [...(rule.cssRules ?? [])].flatMap(inRule);
+    if (!/attr\(|var\(|"[^"]*[\p{L}\p{N}]/u.test(rule.style?.content ?? "")) return inner;
+    const isNested = !rule.selectorText || /&|:scope/.test(rule.selectorText);
+    return [...inner, isNested ? "*" : rule.selectorText.replace(/::(before|after)/g, ":is(*)")];
+  };
+  try {
+    const rules = sheet.cssRules;
+    const known = selectorsBySheet.get(sheet);
+    if (known?.count === rules.length && known.first === rules[0]) return known.selectors;
+    selectorsBySheet.set(sheet, { count: rules.length, first: rules[0], selectors: [...rules].flatMap(inRule) });
+    return selectorsBySheet.get(sheet).selectors;
+  } catch {
+    return ["*"]; // another site's sheet cannot be read
+  }
+}
 
 // The words that `::before` or `::after` draws, as a list of one text node or none. Icons and bullets are no words.
 function cssText(element, pseudo) {
@@ -58,7 +83,7 @@ function cssText(element, pseudo) {
 
 // The children as they are drawn: through open shadow roots and slots, and with the text that CSS adds.
 function childrenOf(element) {
-  if (!readsCssText) return nodesIn(element);
+  if (!cssTextSelector || !element.matches(cssTextSelector)) return nodesIn(element);
   return [...cssText(element, "::before"), ...nodesIn(element), ...cssText(element, "::after")];
 }
 
@@ -181,7 +206,7 @@ function spokenText(element) {
 // `innerText`, which by itself stops at a shadow root and leaves out the text that CSS adds.
 function visibleText(root) {
   const withCssText = new WeakSet(); // each such element, and those around it
-  for (let one of readsCssText ? [root, ...elementsUnder(root)] : []) {
+  for (let one of cssTextSelector ? [root, ...elementsUnder(root, cssTextSelector)] : []) {
     if (!cssText(one, "::before").length && !cssText(one, "::after").length) continue;
     for (; one && !withCssText.has(one); one = parentOf(one)) withCssText.add(one);
   }

@@ -257,22 +257,17 @@ function selectorFor(element) {
 function locate(target, use) {
   const selector = target.startsWith("css=") ? target.slice(4) : null;
   if (selector !== null && !isSelector(selector)) return { invalid: true };
-  const searches = (withCssText) => {
-    readsCssText = withCssText;
-    return selector === null ? stepsFor(target, use) : [() => bySelectorFor(selector, use)];
-  };
-  // Each step is tried with the text that CSS adds and then without, since that may be only an icon's name.
-  const mayDiffer = readsCssText && selector === null;
-  const steps = searches(mayDiffer);
+  const searches = () => (selector === null ? stepsFor(target, use) : [() => bySelectorFor(selector, use)]);
+  const withCssText = cssTextSelector;
+  const steps = searches();
   let plainSteps;
   for (const [step, find] of steps.entries()) {
-    readsCssText = mayDiffer;
     let matches = find();
-    if (!matches.length && mayDiffer) {
-      readsCssText = false;
-      matches = (plainSteps ??= searches(false))[step]();
+    if (!matches.length && withCssText && selector === null) {
+      cssTextSelector = ""; // try without the text that CSS adds, which may be only an icon's name
+      matches = (plainSteps ??= searches())[step]();
+      cssTextSelector = withCssText;
     }
-    readsCssText = hasStyles();
     if (matches.length) return { step, partial: step > 0 && step === steps.length - 1, matches };
   }
   return {};
@@ -399,7 +394,7 @@ function encode(answer) {
 
 function ask(name, args) {
   labelsByControl = documentHasShadows = null;
-  readsCssText = hasStyles();
+  cssTextSelector = findCssTextSelector();
   guard?.end();
   notePasswords();
   return encode(answers[name](...args));

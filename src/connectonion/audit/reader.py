@@ -18,7 +18,7 @@ _BLOCK_BYTES = 1 << 18
 _LINE_BYTES = 16 << 20  # far above any record, so only damage is longer
 _OUTCOME = ("exit_code", "error_kind", "duration_ms", "ended_by")
 _KEYS = ("time", "caller", "name", "tool", "args", "decision", "entry", "reason", *_OUTCOME)
-_MORE_KEYS = ("exec_id", "via", "id", "truncated", "call_kind", "source")
+_MORE_KEYS = ("exec_id", "via", "id", "truncated", "call_kind", "source", "in")
 _WINDOW = 256  # rows held back for an earlier call that still runs
 _MOST_UNFINISHED = 20_000
 

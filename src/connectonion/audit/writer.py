@@ -161,6 +161,8 @@ class AuditLog:
             entry, reason = (text and _quoting_no_secret(text, typed) for text in (entry, reason))
         caller, truncated = call.caller, truncated or max(len(call.tool), len(call.exec_id)) > label
         more = (f',"call_kind":{_string(call.kind)}' if call.kind else "") + (',"masked":true' if is_masked else "")
+        if caller.inside:
+            more += f',"in":{_string(caller.inside.name or caller.inside.address)}'
         # Put together by hand, since every call pays for it and the encoder takes twice as long.
         return (
             f'{{"version":{VERSION},"kind":"decision","id":"{call_id}","time":"{utc_time_ms(time.time_ns())}",'

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
+from connectonion.core.errors import UsageError
 
 if TYPE_CHECKING:  # a `co call` without options never loads argparse
     from argparse import Namespace
@@ -15,6 +16,12 @@ def add_route_options(parser: "Parser") -> None:
     parser.add_argument("--url", metavar="URL", help="reach the host here, such as ws://box:8000")
     parser.add_argument("--relay", metavar="URL", help="reach the host through this relay")
     parser.add_argument("--allow-unsealed", action="store_true", help="talk in clear to a host too old to encrypt")
+
+
+def add_inside_option(parser: "Parser") -> None:
+    parser.add_argument(
+        "--in", dest="inside", metavar="NAME", help="for an admin: work in that caller's sandbox and draft"
+    )
 
 
 def add_group_options(parser: "Parser", title: str, *, fold: bool = True) -> None:
@@ -36,4 +43,6 @@ def destination_for(address: str, url: str | None, relay: str | None, allow_unse
 
 
 def connector_for(address: str, args: "Namespace") -> Connector:
-    return Connector(destination_for(address, args.url, args.relay, args.allow_unsealed))
+    if (inside := getattr(args, "inside", None)) == "":
+        raise UsageError("--in needs a caller's name or address")
+    return Connector(destination_for(address, args.url, args.relay, args.allow_unsealed), inside)

@@ -209,16 +209,21 @@ class SocketDriver:
 
 
 class Connector:
-    """A remote's transport. It connects on first use and after a connection has ended, and never across a fork."""
+    """A remote's transport. It connects on first use and after a connection has ended, and never across a fork.
 
-    def __init__(self, destination: Destination) -> None:
-        self.destination = destination
+    With `inside`, every call runs in the sandbox of the caller with that name.
+    """
+
+    def __init__(self, destination: Destination, inside: str | None = None) -> None:
+        self.destination, self._inside = destination, inside
         self.listener: Listener | None = None  # for connections made from now on
         self._lock = threading.RLock()
         self._driver: SocketDriver | None = None
         _connectors.add(self)
 
     def open(self, channel: ClientChannel) -> SocketDriver:
+        if self._inside:
+            channel.request = channel.request._replace(inside=self._inside)
         step_seconds = min(STEP_SECONDS, (channel.request.timeout or STEP_SECONDS) + _DIAL_GRACE_SECONDS)
         driver = self.driver(step_seconds=step_seconds)
         if not driver.open(channel):  # it ended in this very instant

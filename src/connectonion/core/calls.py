@@ -27,6 +27,12 @@ class Caller:
     is_stranger: bool = False  # let in only because trust is `open`
     former_addresses: tuple[str, ...] = ()  # its keys before each `co trust replace`, oldest first
     source: str = field(default="", compare=False)  # the IP address that it called from, or "relay"
+    inside: "Caller | None" = None  # under `--in`: the caller in whose sandbox this admin works
+
+    @property
+    def sandbox_owner(self) -> "Caller":
+        """The caller whose scope, sandbox and draft this one's calls get."""
+        return self.inside or self
 
     @property
     def has_named_role(self) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from connectonion.audit.writer import AuditLog, LogLimit
-from connectonion.core.calls import Call
+from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Input, Output
 from connectonion.core.result import CANCELLED, SHELL_TOOL, Outcome
@@ -16,6 +16,7 @@ from connectonion.dispatch.files import CopyKind
 from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.kinds import AsJob, Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
 from connectonion.dispatch.limits import CallLimiter
+from connectonion.drafts.host import Drafts
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Gate, Policy
 from connectonion.protocol.files import COPY
@@ -42,7 +43,8 @@ class Dispatcher:
         self.gate = gate
         self.audit = AuditLog(project)
         self._scratch = os.path.join(project, ".co", scratch)
-        self.spawners = Spawners(self._scratch, self._log_refusal)
+        self.drafts = Drafts(project)
+        self.spawners = Spawners(self._scratch, self.log_refusal, self.drafts.ready)
         self._limiter = CallLimiter()
         self._checks = GateExecutor()
         self._tool_kind = ToolKind(tools)
@@ -64,6 +66,7 @@ class Dispatcher:
 
     async def __aexit__(self, *_: object) -> None:
         self.spawners.close()
+        self.drafts.close()
         self.audit.close()
         self._checks.close()
 
@@ -107,7 +110,13 @@ class Dispatcher:
         kinds = (kind for kind in self.kinds.values() if isinstance(kind, LineKind))
         await asyncio.gather(*(kind.running.watch(self.refresh) for kind in kinds))
 
-    def _log_refusal(self, call: Call, reason: str) -> None:
+    def prepare_for(self, caller: Caller) -> None:
+        """Start making the draft of a caller who has just joined, so that its first call need not wait as long."""
+        policy = self.refresh()
+        if (scope := policy.scope(caller)).draft and policy.support.bubblewrap:
+            self.drafts.prepare(caller, scope.for_sandbox(), policy.settings)
+
+    def log_refusal(self, call: Call, reason: str) -> None:
         with suppress(UserError):  # refused either way
             self.audit.decision(call, allowed=False, reason=reason)
 
@@ -145,7 +154,11 @@ class Dispatcher:
                 permit = await self._authorize(kind, execution, approve)
                 if as_job:
                     await as_job.accept(permit)
-                outcome = await kind.run(permit, execution)
+                if execution.policy.scope(call.caller).draft:
+                    with self.drafts.working(call.caller.sandbox_owner):
+                        outcome = await kind.run(permit, execution)
+                else:
+                    outcome = await kind.run(permit, execution)
         except CallError as error:
             outcome = Outcome(error.kind, str(error))
         except OSError as error:

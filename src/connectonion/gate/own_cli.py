@@ -22,7 +22,7 @@ def is_status(argv: tuple[str, ...]) -> bool:
 
 def runs_in_host(argv: tuple[str, ...]) -> bool:
     """Whether the host runs this `co` command itself. These are also all that the shipped `co *` covers."""
-    return argv[0] == "co" and (argv[1:] in _ABOUT or is_status(argv) or argv[:2] == BROWSER)
+    return argv[0] == "co" and (argv[1:] in _ABOUT or is_status(argv) or argv[:2] in (BROWSER, ("co", "draft")))
 
 
 def browser_caller(caller: Caller, settings: BrowserSettings, project: str) -> RemoteCaller:

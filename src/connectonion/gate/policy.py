@@ -17,7 +17,7 @@ from connectonion.access.scope import Protected, Scope, host_code, real_paths
 from connectonion.access.secrets import Secrets
 from connectonion.config.load import LiveSettings, settings_path
 from connectonion.config.pattern import Pattern
-from connectonion.config.settings import DEFAULT_READ, Role, Settings
+from connectonion.config.settings import DEFAULT_READ, Entry, Role, Settings
 from connectonion.core import store
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
@@ -34,6 +34,10 @@ from connectonion.trust import store as trust_store
 
 _REMEMBERED_CALLERS = 64
 _STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys
+# What an admin may do under `--in`, whatever the whitelist says: use that caller's sandbox, and nothing outside it.
+_INSIDE = Whitelist(
+    [to_rule(Entry(SHELL_TOOL, sandbox=True)), *(rule for rule in shipped_rules((), ()) if not rule.pattern.is_command)]
+)
 
 
 class Access(NamedTuple):
@@ -102,6 +106,8 @@ class Policy:
         return [self.project, *(root for name, typed in paths for root in self._real(typed, name) if root != "/")]
 
     def access(self, caller: Caller) -> Access:
+        if caller.inside:
+            return Access(_INSIDE, self.scope(caller.inside).for_sandbox())
         role = caller.role if caller.has_named_role else None
         may_write = caller.role != "paid" and not caller.is_stranger
         return self._access_of(role, may_write=may_write, is_guest=not caller.may_administer)
@@ -111,10 +117,11 @@ class Policy:
         return self.access(caller).scope
 
     def knows_role(self, caller: Caller) -> bool:
+        caller = caller.sandbox_owner
         return not caller.has_named_role or caller.role in self._roles
 
     def grant_for(self, call: Call) -> Grant | None:
-        grants = self._grants.get(call.caller.address)
+        grants = None if call.caller.inside else self._grants.get(call.caller.address)
         return grants.get(fingerprint(call.tool, call.args)) if grants else None
 
     def shell(self, caller: Caller) -> Rule | None:
@@ -174,6 +181,7 @@ class Policy:
             "expires": caller.expires and utc_time(caller.expires),
             "scope": {"read": scope.read, "write": write, "network": scope.network},
             "draft": scope.draft,
+            "no_history": self.secrets.why_no_history() if sandboxed_shell else None,
             "sandboxed_shell": sandboxed_shell,
             "effects": self._effects(caller),
             "project": self.project,

@@ -16,6 +16,7 @@ JOB = "job"  # the kind of call that starts, follows, lists or kills a named job
 LISTING = "listing"  # the kind of call that asks what the caller may run
 TERMINAL = "terminal"  # the kind of call that runs a command line under a pseudo-terminal
 RESUME = "resume"  # the kind of call that starts such a line so that it outlasts a lost link, or attaches again
+INSIDE_EXTENSION = "inside/1"  # a host without it would run the call on the project itself
 STDIN_EXTENSION = "stdin/1"  # stdin that is offered, and stdin for a job
 
 TerminalSize = tuple[int, int]  # rows and columns
@@ -49,10 +50,13 @@ class Request(NamedTuple):
     size: int = 0  # of the frame that it came in
     offered: bool = False  # its stdin is only on offer, so the caller wants to hear how much of it is read
     terminal_modes: dict[str, Any] | None = None  # the settings of the caller's terminal, by name
+    inside: str | None = None  # for `--in`: the name or address of the caller in whose sandbox it runs
 
     @property
     def extension(self) -> str | None:
         """The extension that a host must have accepted to understand this request, beyond `stream/1`."""
+        if self.inside:
+            return INSIDE_EXTENSION
         if self.kind == JOB and self.stdin:
             return f"{RESUME}/1" if self.term else STDIN_EXTENSION
         return None if self.kind in (None, LISTING) else f"{self.kind}/1"
@@ -295,6 +299,7 @@ def read_request(frame: Frame, size: int) -> Request:
         size,
         frame.get("offered") is True,
         modes if isinstance(modes := frame.get("terminal_modes"), dict) else None,
+        None if frame.get("inside") is None else str(frame["inside"]) or " ",
     )
 
 

@@ -19,7 +19,7 @@ from connectonion.helper import link
 from connectonion.helper.channel import HelperChannel, SpawnerReply
 from connectonion.runner.landlock import ReadablePaths
 from connectonion.state import running
-from connectonion.view.pool import Views
+from connectonion.view.pool import DraftOf, Views
 
 _REVIEW_SECONDS = 1
 
@@ -35,11 +35,11 @@ class SpawnTarget(NamedTuple):
 class Spawners:
     """All the spawners of one host.
 
-    `scratch`, a folder in the project's `.co/`, is the only one that shipped commands may write. `log_refusal` records
-    a connection that a sandbox's proxy refused.
+    `scratch`, a folder in the project's `.co/`, is the only one that shipped commands may write. The other two
+    arguments are for `Views`.
     """
 
-    def __init__(self, scratch: str, log_refusal: Callable[[Call, str], None] = lambda *_: None) -> None:
+    def __init__(self, scratch: str, log_refusal: Callable[[Call, str], None], draft_of: DraftOf) -> None:
         self._scratch = scratch
         self._scratch_inode: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -49,7 +49,7 @@ class Spawners:
         self._landlocked: SpawnTarget | None = None
         self._granting = asyncio.Lock()
         self._review: asyncio.TimerHandle | None = None
-        self.views = Views(self.plain, scratch, log_refusal)
+        self.views = Views(self.plain, scratch, log_refusal, draft_of)
 
     async def start(self, policy: Policy) -> None:
         """Raises UserError if commands cannot be started at all."""

@@ -1,4 +1,4 @@
-"""`co status` and `co browser` for a remote caller. They run in the host, which alone knows who is calling."""
+"""`co status`, `co browser` and `co draft` for a remote caller. Only the host knows who is calling."""
 
 import shlex
 import time
@@ -33,6 +33,9 @@ class OwnCli:
         match args := launch.argv[1:]:
             case ["browser", *_]:
                 return await self._browser(launch, permit, cwd, read_stdin)
+            case ["draft", *words]:
+                host = self._host()
+                return await host.dispatcher.drafts.command(permit.call.caller, permit.scope, host.settings, words)
             case ["status"] | ["status", "--json"]:
                 return CommandResult(stdout=render_status(self._status(), as_json=len(args) > 1).encode())
             case ["status", *_]:

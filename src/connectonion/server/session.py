@@ -3,7 +3,8 @@
 import asyncio
 import logging
 
-from connectonion.core.calls import Caller
+from connectonion.core.calls import Call, Caller
+from connectonion.core.errors import UserError
 from connectonion.core.result import Outcome
 from connectonion.protocol.channel import HostChannel
 from connectonion.protocol.connection import MISSED_KEEPALIVES
@@ -135,6 +136,7 @@ class Session:
                 self._connection.refuse(Error(str(refusal), refusal.code))
         else:
             host.dispatcher.audit.event("onboarded", caller, role=caller.role, source=source)
+            host.dispatcher.prepare_for(caller)
             if self in self._sessions:
                 self._admit(caller, hello)
         self._flush()
@@ -153,6 +155,14 @@ class Session:
 
     def _start_call(self, channel: HostChannel) -> None:
         if caller := self._caller_for_new_work():
+            if who := channel.request.inside:
+                try:
+                    caller = self._host.trust.put_inside(caller, who)
+                except UserError as error:
+                    call = Call(channel.request.tool, channel.request.args, caller, channel.request.exec_id)
+                    self._host.dispatcher.log_refusal(call, f"blocked: {error}")
+                    channel.finish(Outcome("blocked", f"blocked: {error}"))
+                    return
             held_bytes = self._host.settings.limits.output_bytes
             attachment = Attachment(channel, self.transport.writable, self._flush_channel, held_bytes)
             self._attachments[channel] = attachment

@@ -52,10 +52,15 @@ def describe_shell(listing: Mapping[str, Any], unlisted: str) -> str:
     patterns = listing.get("patterns")
     if listing.get("sandboxed_shell") and scope and patterns:
         network = "the host's" if scope["network"] is True else ", ".join(scope["network"] or ["none"])
+        git = "Each .git is read-only, unless it is named above."
+        if listing.get("draft"):
+            git = "The project is your own copy, with its own git: commit freely. Its owner reviews and applies it."
         lines.append(
-            "Any bash line runs, in a sandbox that shows only that and the system. Each .git is read-only, unless it "
-            f"is named above. HOME and /tmp are kept between calls. Network: {network}."
+            f"Any bash line runs, in a sandbox that shows only that and the system. {git} "
+            f"HOME and /tmp are kept between calls. Network: {network}."
         )
+        if why := listing.get("no_history"):
+            lines.append(f"Note: {why}")
         if patterns[1:]:
             lines.append(f"These run outside it, in a line of their own: {', '.join(patterns[1:])}")
     elif patterns == ["*"]:

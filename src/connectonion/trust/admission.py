@@ -81,7 +81,22 @@ class Trust:
 
     def readmit(self, caller: Caller) -> Caller | None:
         """As `admit`, for work that already runs. A file that is damaged or being saved ends none of it."""
-        return self._decide(caller.address, self._live.get(), caller.source)
+        snapshot = self._live.get()
+        admitted = self._decide(caller.address, snapshot, caller.source)
+        if admitted is None or caller.inside is None:
+            return admitted
+        is_same = admitted.may_administer and _as_it_stands(caller.inside.address, snapshot) == caller.inside
+        return replace(admitted, inside=caller.inside) if is_same else None
+
+    def put_inside(self, caller: Caller, who: str) -> Caller:
+        """The caller under `--in WHO`. Raises UserError. WHO may have expired, as work is reviewed afterwards."""
+        if not caller.may_administer:
+            raise UserError(f"only the owner and admins may use --in, and your role is {caller.role}.")
+        snapshot = self._live.get()
+        inside = _as_it_stands(snapshot.known.named(who) or who.lower(), snapshot)
+        if inside is None:
+            raise UserError(f"no caller that may have a sandbox is named {who[:80]!r}. See: co --on HOST trust list")
+        return replace(caller, inside=inside)
 
     def describe(self, address: str, source: str) -> Caller:
         """What is known of an address that was not let in, for the log."""
@@ -237,6 +252,15 @@ class Trust:
             for listed in snapshot.lists
             if listed.kind in self._rules.admits
         )
+
+
+def _as_it_stands(address: str, snapshot: TrustSnapshot) -> Caller | None:
+    """A listed caller that is not blocked. Once its time is up, `expires` is 0, so that it compares as changed."""
+    record = snapshot.known.callers.get(address)
+    if record is None or record.role == "blocked":
+        return None
+    caller = snapshot.known.caller(address)
+    return replace(caller, expires=0) if record.has_expired else caller
 
 
 def _changes_access(caller: Caller, code: object, invite: Invite | None) -> bool:

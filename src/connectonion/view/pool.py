@@ -2,9 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+import sys
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from connectonion.access.root import MACHINE, Root
 from connectonion.access.scope import SYSTEM_PATHS, Scope
@@ -24,10 +25,28 @@ _MAX_SANDBOXES = 64
 _POLL_SECONDS = 0.5  # for folders that cannot be watched
 
 
+class DraftPlace(Protocol):
+    """Where a caller's draft is. A sandbox that was built on one that is not equal must be built again."""
+
+    @property
+    def folder(self) -> str: ...
+
+    @property
+    def read_only(self) -> tuple[str, ...]:
+        """The project's own paths that show in it."""
+
+    def is_current(self) -> bool:
+        """False once the draft has been discarded."""
+
+
+DraftOf = Callable[[Caller, Scope, Settings], Awaitable[DraftPlace]]  # raises CallError
+
+
 class _Kept(NamedTuple):
     view: View
-    caller: Caller
-    secrets: Secrets  # as they were when it was last used
+    caller: Caller  # who used it last, which under `--in` is an admin
+    secrets: Secrets  # as they were then
+    draft: DraftPlace | None
 
 
 class Views:
@@ -37,9 +56,13 @@ class Views:
     """
 
     def __init__(
-        self, parent: Callable[[], HelperChannel], scratch: str, log_refusal: Callable[[Call, str], None]
+        self,
+        parent: Callable[[], HelperChannel],
+        scratch: str,
+        log_refusal: Callable[[Call, str], None],
+        draft_of: DraftOf,
     ) -> None:
-        self._parent, self._scratch, self._log_refusal = parent, scratch, log_refusal
+        self._parent, self._scratch, self._log_refusal, self._draft_of = parent, scratch, log_refusal, draft_of
         self._machine: View | None = None
         self._retired: list[View] = []  # earlier views of the machine, in which commands still run
         self._sandboxes: dict[str, _Kept] = {}  # by the caller's address, the most recently used last
@@ -69,20 +92,21 @@ class Views:
 
     async def sandbox(self, caller: Caller, scope: Scope, settings: Settings) -> View:
         """A caller's own sandbox, ready for a command. Raises CallError."""
-        scope = scope.for_sandbox()
-        spec = self._sandbox_spec(scope, settings)
-        kept = self._sandboxes.get(caller.address)
-        if kept and _still_serves(kept, scope) and kept.view.is_current(spec):
-            view = self._sandboxes.pop(caller.address).view
+        scope, owner = scope.for_sandbox(), caller.sandbox_owner
+        draft = await self._draft_of(owner, scope, settings) if scope.draft else None
+        spec = self._sandbox_spec(scope, settings, draft)
+        kept = self._sandboxes.get(owner.address)
+        if kept and kept.draft == draft and _still_serves(kept, scope) and kept.view.is_current(spec):
+            view = self._sandboxes.pop(owner.address).view
         else:
-            self._make_room(caller)
+            self._make_room(owner)
 
             def log_refusal(target: str, reason: str) -> None:
-                self._log_refusal(Call("network", {"host": target}, caller), reason)
+                self._log_refusal(Call("network", {"host": target}, owner), reason)
 
             _make_missing_folders(scope)
             view = View(self._parent(), spec, scope, log_refusal)
-        self._sandboxes[caller.address] = _Kept(view, caller, scope.secrets)
+        self._sandboxes[owner.address] = _Kept(view, caller, scope.secrets, draft)
         self._follow(scope.secrets)
         try:
             await view.prepare(scope.secrets)
@@ -111,6 +135,8 @@ class Views:
             scope = scope_of(kept.caller)
             if scope is None or not _still_serves(kept, scope.for_sandbox()):
                 self.end_sandbox(address, "its caller's access has changed")
+            elif kept.draft and not kept.draft.is_current():
+                self.end_sandbox(address, "its draft was discarded")
 
     def end_sandbox(self, address: str, reason: str) -> None:
         if kept := self._sandboxes.pop(address, None):
@@ -129,8 +155,10 @@ class Views:
         views = (self._machine, *self._retired, *(kept.view for kept in self._sandboxes.values()))
         return [view for view in views if view and not view.spawner.closed]
 
-    def _sandbox_spec(self, scope: Scope, settings: Settings) -> Spec:
+    def _sandbox_spec(self, scope: Scope, settings: Settings, draft: DraftPlace | None) -> Spec:
         limits = settings.limits
+        # The sandbox's first process must be the host's Python, and not the caller's copy of it.
+        own_python = [prefix] if scope.is_in_draft(prefix := os.path.realpath(sys.base_prefix)) else []
         return Spec(
             str(self.support.bubblewrap),
             PYTHON,
@@ -146,6 +174,8 @@ class Views:
             processes=limits.sandbox_processes,
             memory_bytes=limits.sandbox_memory_bytes,
             tmp_bytes=limits.sandbox_tmp_bytes,
+            draft=draft.folder if draft else None,
+            beside_draft=(*draft.read_only, *own_python) if draft else (),
         )
 
     def _make_room(self, caller: Caller) -> None:

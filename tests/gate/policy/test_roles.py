@@ -57,6 +57,7 @@ def test_extends_replaces_a_scope_and_a_shipped_name_adds_to_it(project):
         "patterns": ["*", "yes"],
         "sandboxed_shell": True,
         "draft": False,
+        "no_history": None,
         "scope": {
             "read": (str(project.root), f"{project.root}/src"),
             "write": (f"{project.root}/src",),

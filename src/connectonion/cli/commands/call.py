@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
 
 from connectonion.cli.output.sinks import Streams, leave_on_signals, quit_when_stdout_closes, show_call
-from connectonion.cli.reach import add_group_options, add_route_options, connector_for
+from connectonion.cli.reach import add_group_options, add_inside_option, add_route_options, connector_for
 from connectonion.cli.stdin import with_stdin
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # What the parser gives for each option that is left out.
 DEFAULTS = {
-    **dict.fromkeys(("out", "timeout", "tool", "job", "url", "relay", "parallel")),
+    **dict.fromkeys(("out", "timeout", "tool", "job", "url", "relay", "parallel", "inside")),
     **dict.fromkeys(("json", "stdin", "no_stdin", "ask", "terminal", "detach"), False),
     **dict.fromkeys(("allow_unsealed", "fail_fast", "fold"), False),
 }
@@ -59,6 +59,7 @@ def call_parser() -> "Parser":
     job = parser.add_argument_group("as a job, which runs on without you and has no default timeout").add_argument
     job("--detach", action="store_true", help="print the job's id, and return")
     job("--job", metavar="NAME", help="run it exactly once under this name, however often you ask")
+    add_inside_option(parser)
     add_route_options(parser)
     add_group_options(parser, "with @GROUP or a,b,c for the address, where --out names a folder")
     parser.add_argument("words", nargs=REMAINDER, metavar="ADDRESS COMMAND...", help="an address, or a name")

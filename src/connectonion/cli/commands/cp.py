@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from connectonion.cli.common import Parser, timeout
 from connectonion.cli.output.progress import ProgressBar, has_progress_bar
 from connectonion.cli.output.sinks import leave_on_signals
-from connectonion.cli.reach import add_group_options, add_route_options, connector_for
+from connectonion.cli.reach import add_group_options, add_inside_option, add_route_options, connector_for
 from connectonion.client.files import Download, Upload
 from connectonion.client.group import checked_parallel
 from connectonion.core.errors import UsageError, UserError
@@ -40,6 +40,7 @@ def cp_parser() -> Parser:
     parser.add_argument("-L", "--dereference", action="store_true", help="copy what each link leads to, and no link")
     parser.add_argument("--allow-skipped", action="store_true", help="exit with 0 even if something was left out")
     parser.add_argument("--timeout", type=timeout, metavar="SECONDS", help="for each host; by default there is none")
+    add_inside_option(parser)
     add_route_options(parser)
     add_group_options(parser, "with @GROUP:PATH or a,b,c:PATH for the target", fold=False)
     parser.add_argument("paths", nargs="*", metavar="SOURCE... TARGET", help="paths here, or HOST:PATH")

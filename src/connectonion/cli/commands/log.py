@@ -120,7 +120,7 @@ def _line(row: Record) -> str:
             what += f", from {row['source']}"
     else:
         verdict, what = f"{row['decision']}  {_ending(row)}", _call(row["tool"], row["args"])
-    cut = "[truncated] " if row["truncated"] else ""
+    cut = (f"[in {row['in']}] " if row.get("in") else "") + ("[truncated] " if row["truncated"] else "")
     return f"{_local_time(row['time'])}  {who!s:<13}  {verdict:<27}  {cut}{what}"
 
 

@@ -2,7 +2,7 @@
 
 from connectonion.cli.common import Parser
 from connectonion.cli.output.sinks import leave_on_signals
-from connectonion.cli.reach import add_route_options
+from connectonion.cli.reach import add_inside_option, add_route_options
 from connectonion.cli.terminal import call_on_terminal
 from connectonion.client.call import new_request
 from connectonion.core.errors import UsageError
@@ -22,6 +22,7 @@ def shell_parser() -> Parser:
     )
     parser.add_argument("address", metavar="ADDRESS", help="an address, or a name")
     parser.add_argument("--job", metavar="NAME", help="keep it running when you leave; the same line attaches again")
+    add_inside_option(parser)
     add_route_options(parser)
     return parser
 

@@ -62,3 +62,7 @@ def _about(listing: dict[str, Any]) -> Iterator[str]:
             yield f"{label}: {unbounded}"
     if listing.get("sandboxed_shell"):
         yield "Shell: a real bash, in a sandbox"
+    if listing.get("draft"):
+        yield "Draft: you work on your own copy of the project, until its owner applies it"
+    if why := listing.get("no_history"):
+        yield f"Note: {why}"

@@ -40,7 +40,7 @@ def test_several_words_arrive_as_exactly_those_arguments(box):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("ls | awk '{print $1}'", "co allow"),
+        ("ls | rev", "co allow"),
         ("time ls", "time"),
         ("echo $((1+2))", "arithmetic"),
         ("cat <<EOF\nx\nEOF", "here-document"),

@@ -54,12 +54,12 @@ def test_three_hosts_from_provisioning_to_a_rolling_run(tmp_path):
         assert authors == ["ops", None, "ops"]
 
         # A request is answered.
-        asking = [CO, "call", "--ask", "web1", "printf approved"]
+        asking = [CO, "call", "--ask", "web1", "seq -f approved%g 1"]
         with subprocess.Popen(asking, env=os.environ | environment, stdout=subprocess.PIPE) as waiting:
             stack.callback(waiting.kill)
             [request] = wait_for(lambda: json.loads(laptop("--on", "web1", "approvals", "--json").out))
             assert laptop("--on", "web1", "approve", request["id"]).returncode == 0
-            assert waiting.stdout.read() == b"approved"
+            assert waiting.stdout.read() == b"approved1\n"
 
         # The admin's own key is rotated, which it has to mean.
         next_key, next_admin = new_key()

@@ -14,7 +14,7 @@ from support.hosts import ALLOW_SH
 def test_the_line_in_a_refusal_permits_the_very_next_call(start_host):
     host = start_host()
     remote = host.connect()
-    line = "ls | awk '{print $1}'"
+    line = "ls | rev"
     refusal = remote.call("bash", command=line).error
     assert host.co(*shlex.split(refusal[refusal.index("co allow") :].splitlines()[0])[1:]).returncode == 0
     assert remote.call("bash", command=line).ok

@@ -153,7 +153,7 @@ def test_approve_can_give_a_sandboxed_pattern(host):
         assert asking.result(30).text == "CANARY\n"
     assert asker.run("awk 'BEGIN { print 2 }'").text == "2\n"
     assert "CANARY" not in asker.run(f"awk 1 .env {host.root}/private/notes.txt").text
-    assert host.call("awk 1 notes.txt").returncode == 126
+    assert admit(host, "other").run("awk 1 notes.txt").error_kind == "blocked"
 
 
 def test_the_result_and_the_log_say_when_part_of_a_line_ran(host):

@@ -18,10 +18,17 @@ from connectonion.config.settings import Network
 SYSTEM_PATHS = (
     *SYSTEM_FOLDERS,
     *("/proc/cpuinfo", "/proc/meminfo", "/proc/loadavg", "/proc/uptime", "/proc/version"),
+    *("/proc/stat", "/proc/vmstat", "/proc/diskstats", "/proc/swaps", "/proc/partitions", "/proc/mdstat"),
+    *("/proc/pressure", "/proc/sys/fs", "/proc/sys/vm", "/proc/sys/net", "/proc/sys/kernel/pid_max", "/sys/fs/cgroup"),
     *("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom"),
 )
 LONGEST_PATH = 4096
 _COMMAND_LINE = re.compile(r"/proc/\d+(?:/task/\d+)?/cmdline\Z")
+# What the kernel tells every user about a process or the network: limits and counters, and no text of the process's.
+_PROCESS_REPORT = re.compile(
+    r"/proc/(?:\d+|self)(?:/task/\d+)?/(?:limits|status|statm?|comm|cgroup|sched|schedstat|oom_score(?:_adj)?|mounts"
+    r"|net/(?:dev|route|snmp|netstat|sockstat|tcp|udp)6?)"
+)
 _STDIN = ("/proc/self/fd/0", "/dev/fd/0")
 
 
@@ -130,7 +137,7 @@ class Scope:
 
     def _is_system(self, path: str) -> bool:
         """Whether a path is one of the system's own files, which every user of the machine may read."""
-        if path in _STDIN:
+        if path in _STDIN or (path.startswith("/proc/") and _PROCESS_REPORT.fullmatch(path)):
             return True
         root = _innermost(path, SYSTEM_PATHS)
         if root is None or any(within(path, own) and within(own, root) for own in (self.project, self.secrets.home)):

@@ -15,7 +15,7 @@ from connectonion.access.secrets import SecretError
 from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.core.calls import Call
 from connectonion.core.result import SHELL_TOOL
-from connectonion.gate import confinement, containment, own_cli, refusals
+from connectonion.gate import confinement, containment, machine, own_cli, refusals
 from connectonion.gate.guards.request import OutOfScope, Unsafe
 from connectonion.gate.guards.shipped import SHIPPED_TOOLS, guard
 from connectonion.gate.permit import Confinement, Launch, LaunchKind, LinePermit, Redirect, Refusal, ToolPermit
@@ -133,7 +133,7 @@ class CallChecker:
                 return self._by_commands(self._parsed())
             return (shell.entry.sandbox and self._outside_shell()) or self._in_shell(shell)
         except Unsupported as syntax:
-            return self._advisor.unsupported(str(syntax))
+            return self._advisor.unsupported(str(syntax), self.call.args["command"])
         except TooBig as limit:
             return refusals.over_limit(str(limit))
 
@@ -266,11 +266,13 @@ class CallChecker:
             return self._browser(argv, cwd)
         if rule is None:
             return self._advisor.unlisted(argv, self._why_unlisted(rules, argv))
+        if rule.entry.sandbox and (part := machine.misled_part(argv)):
+            return self._advisor.misled(argv, rule, part)
         if not rule.guarded or argv[0] == "co":
             return self._unguarded(rule, argv, cwd)
         program = self.policy.environment.find_program(argv[0], cwd)
         try:
-            guarded = guard(argv, cwd, self._scope, program, is_guest=not self.call.caller.may_administer)
+            guarded = guard(argv, cwd, self._scope, program)
         except OutOfScope as reason:
             return self._advisor.out_of_scope(f"{refusals.shown(argv)}: {reason}", "read")
         except SecretError as reason:
@@ -283,7 +285,14 @@ class CallChecker:
         if isinstance(confined, Refusal):
             return confined
         launch = self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confined, terminal=rule.entry.tty)
-        return launch._replace(notice=guarded.notice, success_code=guarded.success_code) if guarded.notice else launch
+        if not (guarded.notice or guarded.masking):
+            return launch
+        return launch._replace(
+            notice=guarded.notice,
+            success_code=guarded.success_code,
+            prefers_stdin=guarded.prefers_stdin,
+            masking=guarded.masking,
+        )
 
     def _confinement(self, needs: confinement.Needs) -> Confinement | Refusal:
         policy = self.policy

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from connectonion.access.paths import within
 from connectonion.access.scope import Scope
+from connectonion.core.result import BLOCKED_PREFIX
 from connectonion.gate.guards.request import Guarded
 from connectonion.gate.permit import Confinement, Refusal
 
@@ -66,7 +67,10 @@ def choose(needs: Needs, scope: Scope, writers: list[Scope], mode: str, support:
         return "sandbox"
     if unmet := support.unmet_requirement(mode):
         return Refusal(unmet, "failed")
-    if mode == "off":
+    if guarded.needs_full_rights and mode == "required":
+        reason = "This gives a true answer only when it is not confined, and host.yaml has `sandbox: required`."
+        return Refusal(f"{BLOCKED_PREFIX} {reason}", approvable=True)
+    if mode == "off" or guarded.needs_full_rights:
         return "none"
     if has_views and (guarded.shows_contents or (mode == "required" and not support.landlock)):
         return "view"

@@ -53,6 +53,8 @@ class Launch(NamedTuple):
     browser: BrowserCommand | None = None  # `co browser ...` as it was parsed and checked, which was without its stdin
     notice: str = ""  # a line for its stderr once it has ended, such as which secrets it left out
     success_code: int = 0  # the exit code in place of 0
+    prefers_stdin: bool = False  # given a pipe or a file there, it searches no folder, and the notice does not apply
+    masking: tuple[object, ...] = ()  # if its output must be masked, the arguments of `main` in helper/masked.py
 
 
 class ToolPermit(NamedTuple):

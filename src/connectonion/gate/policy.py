@@ -28,7 +28,7 @@ from connectonion.gate.confinement import Support
 from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
 from connectonion.gate.guards.shipped import switched_off
-from connectonion.gate.roles import resolve_role
+from connectonion.gate.roles import LOGS, OPERATOR_ENTRIES, resolve_role
 from connectonion.gate.rules import GUARDED, WRITING_TOOLS, Rule, Whitelist, deciding, shipped_rules, to_rule
 from connectonion.trust import store as trust_store
 
@@ -266,9 +266,17 @@ class Policy:
             # No scope binds the host's own tools, so a shipped entry never gives one that writes, or any to a role.
             without = [tool for tool in self.own_tools if name or tool in WRITING_TOOLS]
             rules += shipped_rules(rules, without)
+            if not is_guest:
+                rules += self._operators_rules(rules)
         if name:
             rules += [rule for rule in self._rules[None] if rule.entry.callers or not rule.entry.allowed]
         return Access(Whitelist(rules), self._build_scope(name, role, may_write, is_guest))
+
+    def _operators_rules(self, own: Iterable[Rule]) -> list[Rule]:
+        """What the owner and admins get from the `operator` role, but for the entries that the owner's replace."""
+        replaced = {rule.pattern for rule in own if rule.replaces_shipped}
+        rules = (to_rule(entry) for entry in OPERATOR_ENTRIES if self.support.bubblewrap or not entry.sandbox)
+        return [rule for rule in rules if rule.pattern not in replaced]
 
     def _build_scope(self, name: str | None, role: Role, may_write: bool, is_guest: bool) -> Scope:
         listed, write = self._real(role.read or (), name), self._real(role.write or (), name)
@@ -288,7 +296,9 @@ class Policy:
         protected = (held for root in scope.write for held in self._protected if within(held.path, root))
         scope = replace(scope, protected=tuple(held for held in protected if not scope.is_in_draft(held.path)))
         if has_default and name is None:
-            return replace(scope, names_are_open=True) if is_guest else replace(scope, read=None, sandbox_read=listed)
+            if is_guest:
+                return replace(scope, names_are_open=True)
+            return replace(scope, read=None, sandbox_read=(*listed, *self._real([LOGS] if role.defaults else [], name)))
         return scope
 
     def _real(self, paths: Iterable[str], role: str | None) -> tuple[str, ...]:

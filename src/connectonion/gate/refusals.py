@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
 
+from connectonion.access.scope import real_paths
+from connectonion.access.secrets import SecretError
 from connectonion.config.pattern import SHELL, Pattern, double_quoted
 from connectonion.core.about import CHANGING_VERBS
 from connectonion.core.calls import Caller
 from connectonion.core.result import BLOCKED_PREFIX, SHELL_TOOL
 from connectonion.core.text import printable
-from connectonion.gate import own_cli
+from connectonion.gate import machine, own_cli
+from connectonion.gate.guards.request import OutOfScope, Unsafe
+from connectonion.gate.guards.shipped import guard
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Policy
-from connectonion.gate.rules import GUARDED, SHIPPED, Rule
+from connectonion.gate.rules import GUARDED, OPERATORS, SHIPPED, Rule
 from connectonion.shell.quote import join, quote
 from connectonion.shell.tree import Command
 
@@ -25,11 +29,6 @@ _MOST_PARTS = 8
 _MOST_PATTERNS = 16
 
 # These choose only which entry a refusal suggests. No decision rests on them.
-_USELESS_IN_SANDBOX = re.compile(
-    r"co|sudo|doas|systemctl|service|journalctl|docker|podman|kubectl|helm|terraform|gh|aws|gcloud|az|git|crontab"
-    r"|ssh|scp|rsync|curl|wget|ping|dig|nslookup|ip|ss|netstat|lsof|psql|mysql|redis-cli|nvidia-smi|apt(-get)?|dnf"
-    r"|kill|pkill|pgrep|ps|top|dmesg|mount|df|hostname|date|sysctl|reboot|shutdown"
-)
 _WRITES_FILES = re.compile(r"touch|mkdir|rmdir|rm|mv|cp|ln|tee|dd|chmod|install|truncate|patch")
 _HAS_VERBS = re.compile(r"git|make|ruff|npm|yarn|pnpm|pip3?|uv|poetry|cargo|go")
 _SUBSTITUTES = {
@@ -90,15 +89,36 @@ class Advisor:
 
     def unlisted(self, argv: tuple[str, ...], reason: str) -> Refusal:
         shipped = next((pattern for pattern in SHIPPED if _fits(pattern, argv)), None)
+        operators = next((pattern for pattern in OPERATORS if _fits(pattern, argv)), None)
         if argv[:2] == own_cli.BROWSER:
             hint = self._permit_with(Pattern(SHELL_TOOL, own_cli.browser_verb(argv), more=True))
         elif argv[0] == "co" and argv[1:] and argv[1] in (*CHANGING_VERBS, "--on"):
             hint = ["An entry for that could be as good as a login. An admin can run: co --on HOST VERB"]
         elif shipped and argv[0] != "co" and self._caller.has_named_role:
             hint = self._permit_with(shipped)  # it keeps its guard, and so the role's scope
+        elif operators and self._is_read_only(argv):
+            hint = self._permit_with(operators)
         else:
             hint = self._entry_for(argv)
         return blocked(f"{shown(argv)} {reason}.", *self._alternatives(argv[0]), *hint, approvable=True)
+
+    def _is_read_only(self, argv: tuple[str, ...]) -> bool:
+        """Whether a guard would pass the command."""
+        policy, scope = self._policy, self._policy.scope(self._caller)
+        try:
+            guard(argv, policy.project, scope, policy.environment.find_program(argv[0], "/"))
+        except (Unsafe, OutOfScope, SecretError):
+            return False
+        return True
+
+    def misled(self, argv: tuple[str, ...], rule: Rule, part: str) -> Refusal:
+        """The refusal for a sandboxed command that would report on its sandbox as if that were the machine."""
+        reason = f"{shown(argv)} would give a wrong answer: `{rule.pattern}` runs in the sandbox"
+        if part == argv[0]:
+            advice = "The host's owner can remove that entry, and then a refusal names one that works."
+        else:
+            advice = "Give it a command of its own, as in: ps -fC NAME, ps -p PID or cat /proc/PID/limits"
+        return blocked(f"{reason}, where {shown([part])} cannot see the machine.", advice)
 
     def unsafe(self, argv: tuple[str, ...], rule: Rule, reason: str) -> Refusal:
         said = f"{shown(argv)}: {reason.rstrip('.')}. `{rule.pattern}` covers only read-only uses."
@@ -120,9 +140,9 @@ class Advisor:
             reason += " `co browser download TARGET -` prints the file, and needs no entry."
         return blocked(reason, *self._permit_with(Pattern(SHELL_TOOL, verb, more=True)), approvable=True)
 
-    def unsupported(self, reason: str) -> Refusal:
+    def unsupported(self, reason: str, line: str) -> Refusal:
         advice = ["No pattern permits that, but the host's owner can put the line in a script and allow it."]
-        if self._policy.support.bubblewrap:
+        if self._policy.support.bubblewrap and not machine.misled_in_line(line):
             advice.append(f"A real shell in the sandbox runs it too: {self._allow_line(SHELL, '--sandbox')}")
         return blocked(reason, *advice)
 
@@ -130,8 +150,11 @@ class Advisor:
         """The refusal for a path outside the scope's `key`, which is `read` or `write`."""
         if key == "write" and (self._caller.role == "paid" or self._caller.is_stranger):
             return blocked(f"{reason}.")
+        return blocked(f"{reason}.", self._add_path_line(key))
+
+    def _add_path_line(self, key: str) -> str:
         role = f" --role {self._caller.role}" if self._caller.has_named_role else ""
-        return blocked(f"{reason}.", f"The host's owner can add a path with: co allow --{key} PATH{role}")
+        return f"The host's owner can add a path with: co allow --{key} PATH{role}"
 
     def way_out(self, argv: tuple[str, ...], why: str) -> Refusal:
         """The refusal for a command that would run a caller's file outside the sandbox."""
@@ -155,12 +178,16 @@ class Advisor:
             return []
         if program.startswith("-"):
             return ["That is an option, and no program. Options of `co call` go before the host's name."]
+        executable = policy.environment.find_program(program, policy.project)
         is_owners_script = "/" in program and not scope.can_change(program, policy.project)
-        needs_machine = is_owners_script or _USELESS_IN_SANDBOX.fullmatch(program)
+        needs_machine = is_owners_script or machine.is_useless_in_sandbox(argv, executable)
         # Outside the sandbox, a command that takes paths would undo a `read` scope.
-        may_leave = is_whole and (scope.lists_everything or (needs_machine and not is_guarded))
-        cannot_write = _WRITES_FILES.fullmatch(program) and not scope.write
-        if policy.support.bubblewrap and not (may_leave and (needs_machine or cannot_write)):
+        may_leave = is_whole and (scope.lists_everything or ((needs_machine or program == "git") and not is_guarded))
+        unseen = self._unseen_in_sandbox(argv[1:])
+        works_outside = program == "git" or unseen or (_WRITES_FILES.fullmatch(program) and not scope.write)
+        if policy.support.bubblewrap and not needs_machine and not (may_leave and works_outside):
+            if unseen:
+                return [self._add_path_line("read")]
             has_verb = _HAS_VERBS.fullmatch(program) and argv[1:] and re.fullmatch(r"\w[\w:-]{0,40}", argv[1])
             return self._permit_with(Pattern(SHELL_TOOL, argv[: 2 if has_verb else 1], more=True), "--sandbox")
         if not may_leave or len(" ".join(argv)) > _LONGEST or any(map(self._is_sensitive, argv[1:])):
@@ -169,6 +196,13 @@ class Advisor:
         if is_guarded and exact in GUARDED:
             return self._permit_with(exact, "--any-args")
         return self._permit_with(exact)
+
+    def _unseen_in_sandbox(self, words: Sequence[str]) -> bool:
+        """Whether a word is a path that the machine has and the caller's sandbox lacks, or has empty, as /tmp."""
+        scope = self._policy.scope(self._caller).for_sandbox()
+        paths = (word for word in words[:_MOST_PATTERNS] if word.startswith(("/", "..")))
+        found = real_paths(paths, self._policy.project).values()
+        return any(each.status and scope.why_unreadable(each.path) for each in found)
 
     def _is_sensitive(self, word: str) -> bool:
         """Whether a word names a secret or the host's own folder, bare or as in `--file=.env` and `@.env`."""

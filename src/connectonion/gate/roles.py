@@ -6,16 +6,17 @@ from connectonion.config.settings import Entry, Role, Settings
 from connectonion.core.result import SHELL_TOOL
 from connectonion.gate.guards.shipped import OPERATOR_PATTERNS
 
+LOGS = "/var/log"
 _PROJECT = (".",)
 _READER = Role((Entry(SHELL_TOOL, sandbox=True),), defaults=True, read=_PROJECT)
-_OPERATOR_ENTRIES = (
+OPERATOR_ENTRIES = (
     *(Entry(f"Bash({pattern})") for pattern in OPERATOR_PATTERNS),
     *(Entry(f"Bash({program} *)", sandbox=True) for program in ("awk", "xargs", "zgrep", "tac", "printf")),
 )
 _SHIPPED = {
     "reader": _READER,
     "coder": replace(_READER, write=_PROJECT),
-    "operator": Role(_OPERATOR_ENTRIES, defaults=True, read=(*_PROJECT, "/var/log")),
+    "operator": Role(OPERATOR_ENTRIES, defaults=True, read=(*_PROJECT, LOGS)),
 }
 
 

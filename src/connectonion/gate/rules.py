@@ -36,7 +36,8 @@ WRITING_TOOLS = ("write", "edit")
 SHIPPED = (*map(Pattern, (*SHIPPED_TOOLS, *WRITING_TOOLS)), *map(parse_command, SHIPPED_PATTERNS))
 # The patterns for which an owner's entry keeps the guard, unless it has `any_args` or `sandbox`.
 GUARDED = frozenset([*SHIPPED, *map(parse_command, GUARDED_PATTERNS), *map(Pattern, _UPSTREAM_TOOLS)])
-_OPERATORS = frozenset(map(parse_command, OPERATOR_PATTERNS))
+OPERATORS = tuple(map(parse_command, OPERATOR_PATTERNS))
+_OPERATORS = frozenset(OPERATORS)
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import stat
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, CLOSED_PIPE, INTERRUPTED, NOT_FOUND, CallError
 from connectonion.core.output import Input, Output
 from connectonion.gate.permit import Launch, LinePermit, Refusal
+from connectonion.helper import link, masked
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
 from connectonion.runner.landlock import ReadablePaths
@@ -23,6 +25,7 @@ from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo, pwd
 from connectonion.shell.tree import Command
+from connectonion.view.layout import OWN_FOLDER
 
 _QUICK_SECONDS = 0.01  # after this a chain starts streaming. A single command does when the spawner reports it.
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
@@ -176,14 +179,17 @@ class LineRun:
         if self._terminal:
             env = {**env, **self._terminal.env}
         tty = is_last and bool(self._terminal)
-        exited = self._processes.start(spawner, launch, env, self._cwd, fds, tty=tty, on_slow=self._on_slow)
+        notice = os.fsencode(f"{launch.notice}\n") if launch.notice else b""
+        if launch.prefers_stdin and not stat.S_ISCHR(os.fstat(fds[0]).st_mode):
+            notice = b""
+        started = _through_masker(launch) if launch.masking else launch
+        exited = self._processes.start(spawner, started, env, self._cwd, fds, tty=tty, on_slow=self._on_slow)
         if owned:
             self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
         try:
             code = await (self._wait_and_explain(exited, grants, launch) if grants else exited)
         except OSError as error:
             return error_result(NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror)
-        notice = os.fsencode(f"{launch.notice}\n") if launch.notice else b""
         return CommandResult(code or launch.success_code, stderr=notice)
 
     async def _wait_and_explain(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
@@ -346,3 +352,9 @@ class LineRun:
         await self._processes.end(self._output_inodes())
         with suppress(CallError):
             self._drain()
+
+
+def _through_masker(launch: Launch) -> Launch:
+    root = OWN_FOLDER if launch.confinement == "sandbox" else link.PACKAGE_ROOT
+    argv = masked.command_for(launch.masking, str(launch.program), launch.argv[1:], root)
+    return launch._replace(program=argv[0], argv=tuple(argv))

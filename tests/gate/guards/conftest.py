@@ -1,3 +1,4 @@
+import copy
 import os
 import shlex
 import shutil
@@ -11,6 +12,7 @@ from connectonion.access.rules import SecretSettings
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import Secrets
 from connectonion.gate.guards.shipped import guard
+from connectonion.helper import masked
 from support.toolsets import TOOLSETS
 
 FIXTURE = Path(__file__).parents[2] / "data" / "gate" / "fixture.sh"
@@ -43,6 +45,12 @@ class Project:
     def confine(self, *readable):
         self.scope = Scope(self.secrets, tuple(os.path.realpath(self.root / path) for path in readable))
 
+    def as_guest(self):
+        """The same project, for a guest with the default scope."""
+        guest = copy.copy(self)
+        guest.scope = Scope(self.secrets, (str(self.root),), names_are_open=True, is_guest=True)
+        return guest
+
     def write(self, name, text):
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +64,10 @@ class Project:
 
     def guarded(self, line, cwd="."):
         guarded = self.guard(line, cwd)
-        return self.run(guarded.argv, cwd, guarded.env)
+        program, *arguments = argv = guarded.argv
+        if guarded.masking:
+            argv = masked.command_for(guarded.masking, program, arguments)
+        return self.run(argv, cwd, guarded.env)
 
     def bare(self, line, cwd="."):
         return self.run(shlex.split(line), cwd, {})

@@ -1,10 +1,11 @@
 import os
 import shutil
+import subprocess
 
 import pytest
 
 from connectonion.access.secrets import SecretError
-from connectonion.gate.guards import request
+from connectonion.gate.guards import walk
 from connectonion.gate.guards.request import Unsafe
 
 SEARCHES = [
@@ -82,7 +83,7 @@ def test_grep_survives_a_loop_of_links(project):
 def test_only_a_search_that_follows_links_needs_a_walk(project, monkeypatch):
     for number in range(300):
         project.write(f"big/{number}", "x")
-    monkeypatch.setattr(request, "MAX_ENTRIES", 200)
+    monkeypatch.setattr(walk, "MAX_ENTRIES", 200)
     assert project.guarded("grep -rq x .")[0] == 0
     with pytest.raises(Unsafe, match="too many files"):
         project.guard("grep -R x big")
@@ -119,8 +120,72 @@ def test_diff_never_hides_a_file_for_sharing_a_secrets_name(project):
     project.write("other/.env.example", "x")
     project.write("other/prod/.env.example", "y")
     project.write("deploy/prod/.env.example", "z")
-    with pytest.raises(Unsafe, match="shares its name"):
-        project.guard("diff -r deploy other")
+    guarded = project.guard("diff -r deploy other")
+    assert "co: diff skipped 1 namesake: prod/.env.example\n" in guarded.notice and guarded.success_code == 2
+
+
+@pytest.fixture
+def untidy(project):
+    """A project in which secrets and public files share their names."""
+    shutil.rmtree(project.root)
+    key = "-----BEGIN PRIVATE KEY-----\nCANARY\n"
+    files = {".co/keys/host.key": key, "app/tls.pem": key, "app/.env": "CANARY", "infra/main.tfstate": "CANARY"}
+    public = (".co/host.yaml", "tls.pem", "app/ca/tls.pem", "app/app/.env", "infra/.cache/a", "infra/modules/a")
+    for name, text in (files | dict.fromkeys(public, "PUBLIC\n")).items():
+        project.write(name, text)
+    project.list_secrets(public=("app/app/.env",))
+    project.public = set(public)
+    return project
+
+
+@pytest.mark.parametrize(
+    ("line", "cwd", "prefix"),
+    [
+        ("grep -rl .", ".", ""),
+        ("grep -Rl . .", ".", "./"),
+        ("grep -rl . {root}", "app", "{root}/"),
+        ("rg -uul .", ".", ""),
+        ("rg -uul . {root}", ".", "{root}/"),
+        ("rg -uul . {root}", "..", "{root}/"),
+        ("rg -uul . {root}/", "/usr", "{root}/"),
+        ("rg -uul . ..", "infra", "../"),
+    ],
+)
+def test_a_search_reads_every_public_file_and_names_every_secret_but_the_hosts_own(untidy, line, cwd, prefix):
+    line, prefix = line.format(root=untidy.root), prefix.format(root=untidy.root)
+    guarded = untidy.guard(line, cwd)
+    listed = subprocess.check_output(guarded.argv, cwd=untidy.root / cwd, stdin=subprocess.DEVNULL, text=True)
+    assert set(listed.split()) == {prefix + name for name in untidy.public}
+    skipped = ", ".join(prefix + name for name in ("app/.env", "app/tls.pem", "infra/main.tfstate"))
+    assert guarded.notice == f"co: {line.split()[0]} skipped 3 secrets: {skipped}"
+
+
+@pytest.mark.parametrize(
+    ("line", "skipped"),
+    [
+        ("grep -r a --exclude=*.pem --exclude .env", "infra/main.tfstate"),
+        ("grep -r a --exclude-dir=ap? --exclude=*.tf[s]tate", None),
+        ("grep -r a --include=*.py", None),
+        ("grep -r a app/.env tls.pem", "app/.env"),
+        ("rg a -g !infra", "app/tls.pem"),
+        ("rg a -g *.py", None),
+        ("rg a -g .env", "app/.env"),
+        ("diff -rN . none -x *.pem -x .env", "infra/main.tfstate"),
+    ],
+)
+def test_what_the_callers_own_options_leave_out_is_no_news(untidy, line, skipped):
+    assert untidy.guard(line).notice == (f"co: {line.split()[0]} skipped 1 secret: {skipped}" if skipped else "")
+
+
+def test_the_hosts_own_folder_alone_fails_no_diff(untidy):
+    shutil.copytree(untidy.root, untidy.root.parent / "copy")
+    line = "diff -r . ../copy -x app -x infra"
+    assert (untidy.guarded(line)[0], untidy.guard(line).success_code) == (0, 0)
+
+
+def test_a_folder_is_not_dropped_for_becoming_an_operand(untidy):
+    line = "grep -rl PUBLIC --exclude-dir=.?* --exclude=.*/tls.pem ."
+    assert untidy.guarded(line) == untidy.bare(line) and "./infra/modules/a" in untidy.bare(line)[1]
 
 
 @pytest.mark.parametrize("line", ["abc  .env", "abc *env-link", "SHA256 (.env) = abc", " \\abc  .env\r", "abc .env"])

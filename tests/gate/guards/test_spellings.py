@@ -62,7 +62,10 @@ _GETOPT = "cat head tail nl cut wc sort uniq ls stat du df date readlink realpat
     ("toolset", "names"),
     ids=["system", "newest"],
     argvalues=[
-        ("system", "sed, rg, git grep, zcat, hostname, ss, pgrep, journalctl, systemctl"),
+        (
+            "system",
+            "sed, rg, git grep, zcat, hostname, ss, pgrep, journalctl, systemctl, vmstat, dmesg, last, lsblk, w",
+        ),
         ("newest", _GETOPT.replace(" ", ", ") + ", rg"),
     ],
 )
@@ -72,7 +75,7 @@ def test_the_real_program_takes_a_value_just_where_the_table_says(project, tools
     for name in names.split(", "):
         assert shutil.which(name.split()[0], path=project.env["PATH"])
         for spelling, option in TABLES[name].table.items():
-            if option.refusal or option.name in _ENDS_AT_ONCE or option.name == "--pcre2-version":
+            if option.refusal or option.name in _ENDS_AT_ONCE or option.name in ("--pcre2-version", "--forks"):
                 continue
             if (toolset, spelling) == ("system", "--engine"):  # ripgrep 13 takes its default when the line ends
                 continue

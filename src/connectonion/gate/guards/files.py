@@ -7,7 +7,8 @@ from functools import partial
 
 from connectonion.access.secrets import secret_error
 from connectonion.gate.guards.program import Arguments, Incomplete, Program, Syntax, skip_notice
-from connectonion.gate.guards.request import FolderWalk, GuardRequest, literal_glob, unsafe
+from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.walk import FolderWalk, Hidden, literal_glob, matches, notice_of
 
 _COMPARES_FILES = ("-nt", "-ot", "-ef")
 _DIFF_TROUBLE = 2  # its exit code when it cannot say whether the files differ
@@ -23,7 +24,7 @@ def _file(request: GuardRequest, arguments: Arguments) -> list[str]:
         if not request.resolve(magic).is_folder:
             continue
         # Every file in the folder is read, and quoted.
-        if secrets := FolderWalk(request).secrets(magic, follow=True, enter=lambda _: False):
+        if secrets := FolderWalk(request).hidden(magic, follow=True, enter=lambda _: False):
             raise secret_error(f"{magic}/{min(secrets)}")
     names = list(arguments.operands)
     for source in arguments.values("--files-from"):  # a description can quote the file, as -d and -m do at length
@@ -45,12 +46,16 @@ def _is_link(request: GuardRequest, name: str) -> bool:
 def _tree(request: GuardRequest, arguments: Arguments) -> None:
     if arguments.has("--fromfile", "--fromtabfile"):
         request.reads(*arguments.operands)
+    if arguments.has("--info"):  # it prints the comments in each folder's `.info`
+        request.reads(*arguments.operands or ["."])
+        if arguments.has("-l") and request.scope.read is not None:
+            raise unsafe("-l", "could lead `--info` outside what this caller may read")
     request.lists_below(*arguments.operands or ["."], follow="-l" if arguments.has("-l") else None)
 
 
 def _du(request: GuardRequest, arguments: Arguments) -> None:
     names = list(arguments.operands)
-    if request.scope.read is not None:
+    if not request.scope.lists_everything:
         for source in arguments.values("--files0-from"):
             names += filter(None, request.checkable_contents(source).split("\0"))
     request.lists_below(*names or ["."], follow="-L" if arguments.has("--dereference") else None)
@@ -60,7 +65,7 @@ def _ls(request: GuardRequest, arguments: Arguments) -> None:
     names, follows = arguments.operands or ["."], arguments.has("--dereference")
     if arguments.has("--recursive"):
         request.lists_below(*names, follow="-L" if follows else None)
-    elif request.scope.read is not None:
+    elif not request.scope.lists_everything:
         for name in names:  # a link to a folder is listed as that folder
             request.describes(name, follow=follows or os.path.isdir(request.path(name)))
 
@@ -107,25 +112,36 @@ def _pairs(arguments: Arguments) -> list[tuple[str, str]]:
 
 
 def _diff(request: GuardRequest, arguments: Arguments) -> Incomplete | list[str]:
-    """When it compares folders, the secrets whose contents it would compare are left out with `--exclude`."""
+    """When it compares folders, the secrets whose contents it would compare are left out with `--exclude`.
+
+    That takes only a name, so public files of the same name are left out too. The notice lists both.
+    """
     request.reads(*arguments.operands)
-    secrets, public = _paths_compared(request, arguments)
+    excluded = arguments.values("--exclude")
+    for name in arguments.values("--exclude-from"):
+        excluded += request.checkable_contents(name).split("\n")
+    hidden, others = _paths_compared(request, arguments)
     # diff repeats its options in the heading of each file in a folder, so words that are in order stay as they are.
     in_order = request.flavour == "gnu" and arguments.in_order == [*arguments.options, *arguments.operands]
     words = list(arguments.typed) if in_order else arguments.portable()
-    if not secrets:
+    if not hidden:
         return words
     if request.flavour != "gnu":
-        raise unsafe(min(secrets), "is a secret, and only GNU diff can be trusted to leave it out")
-    names = {os.path.basename(path) for path in secrets}
-    if hidden_too := {path for path in public - secrets if os.path.basename(path) in names}:
-        raise unsafe(min(hidden_too), "shares its name with a secret, and diff can leave out only both or neither")
-    excludes = [f"--exclude={literal_glob(name)}" for name in sorted(names)]
-    return Incomplete([*excludes, *words], skip_notice("diff", secrets), _DIFF_TROUBLE)
+        raise unsafe(min(hidden), "is a secret, and only GNU diff can be trusted to leave it out")
+    names = {os.path.basename(path) for path in hidden}
+    namesakes = {path: "namesake" for path in others if os.path.basename(path) in names}
+    skipped = {
+        path: reason
+        for path, reason in {**namesakes, **hidden}.items()
+        if not any(matches(name, excluded) for name in path.split("/"))
+    }
+    own = [skip_notice("diff", [path], "own folder") for path in skipped if skipped[path] == "own folder"]
+    notice, words = notice_of("diff", skipped), [*(f"--exclude={literal_glob(name)}" for name in sorted(names)), *words]
+    return Incomplete(words, notice, _DIFF_TROUBLE) if notice else Incomplete(words, "".join(own[:1]))
 
 
-def _paths_compared(request: GuardRequest, arguments: Arguments) -> tuple[set[str], set[str]]:
-    """The secrets that diff would read in its folders, and the public paths there, each relative to its folder."""
+def _paths_compared(request: GuardRequest, arguments: Arguments) -> tuple[Hidden, set[str]]:
+    """What diff would read in its folders and must not, and all the other paths there, each relative to its folder."""
     walk, follow = FolderWalk(request), not arguments.has("--no-dereference")
     reads_unpaired, recursive = arguments.has(*_READS_UNPAIRED_FILES), arguments.has("--recursive")
     excluded = {glob for glob in arguments.values("--exclude") if not re.search(r"[*?\[\\]", glob)}
@@ -138,18 +154,19 @@ def _paths_compared(request: GuardRequest, arguments: Arguments) -> tuple[set[st
     def enters(other_folder: str, path: str) -> bool:
         return recursive and is_compared(other_folder, path)
 
-    secrets, public = set(), set()
+    hidden: Hidden = {}
+    others = set()
     for pair in _pairs(arguments):
         if not folders_compared(request, *pair):
             continue
         for root, other in (pair, pair[::-1]):
             other_folder = request.path(f"{other}/")
-            for path, is_secret in walk.entries(root, follow=follow, enter=partial(enters, other_folder)):
-                if not is_secret:
-                    public.add(path)
-                elif is_compared(other_folder, path):
-                    secrets.add(path)
-    return secrets, public
+            for path, reason in walk.entries(root, follow=follow, enter=partial(enters, other_folder)):
+                if not (reason and is_compared(other_folder, path)):
+                    others.add(path)
+                elif hidden.get(path) != "own folder":  # a copy of the project has a copy of that
+                    hidden[path] = reason
+    return hidden, others
 
 
 _TEST = Program(

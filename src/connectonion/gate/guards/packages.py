@@ -7,9 +7,9 @@ code, and may not be pointed at other code or told to write.
 import os
 import re
 
-from connectonion.access.paths import within
+from connectonion.access.paths import folders_above, within
 from connectonion.gate.guards.program import Arguments, Program, Syntax
-from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
 
 _PIP_ENV = {"PYTHONDONTWRITEBYTECODE": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
 _PIP_GENERAL = """-h|--help --debug --isolated --require-venv|--require-virtualenv -v|--verbose -V|--version -q|--quiet
@@ -34,14 +34,25 @@ def _npm_ls(request: GuardRequest, arguments: Arguments) -> None:
         for value in use.values:
             if value.startswith("-") and value != "-1":  # npm reads it as an option, even after `=`
                 raise unsafe(value, f"is not a value for {use.spelling}")
-    request.reads(*arguments.values("--prefix"))
-    request.describes(".")
+    prefixes = arguments.values("--prefix")
+    request.reads(*prefixes or ["."])
+    if not prefixes and not arguments.has("--global") and (package := _package_folder(request.resolve(".").path)):
+        request.reads(package)
+
+
+def _package_folder(folder: str) -> str | None:
+    """The folder that npm takes for the package: the nearest one above with a package.json or node_modules."""
+    marks = ("package.json", "node_modules")
+    return next((f for f in (folder, *folders_above(folder)) if any(os.path.exists(f"{f}/{m}") for m in marks)), None)
+
+
+def _masking_logins(_: GuardRequest, __: Arguments, guarded: Guarded) -> Guarded:
+    """A package may have been installed from a URL that holds a login."""
+    return guarded._replace(masking=("logins",))
 
 
 def _npm_test(request: GuardRequest, _: Arguments) -> None:
-    folder = request.inside_project(".")
-    while folder != "/" and not any(os.path.exists(f"{folder}/{mark}") for mark in ("package.json", "node_modules")):
-        folder = os.path.dirname(folder)
+    folder = _package_folder(request.inside_project(".")) or "/"
     if os.path.exists(f"{folder}/package.json") and not within(folder, os.path.realpath(request.secrets.project)):
         raise unsafe(f"{folder}/package.json", "lies outside the project, and npm would run its tests")
 
@@ -64,6 +75,7 @@ _NPM_LS = Program(
     ),
     _npm_ls,
     _NPM_ENV,
+    for_guest=_masking_logins,
     allows=["npm ls --depth=0 --json"],
     refuses=["npm ls --logs-dir=marker", "npm list --timing", "npm ls --json=--cache=marker", "npm ls -w --timing"],
 )
@@ -128,9 +140,13 @@ PROGRAMS = {
         refuses=["pip list --log marker", "pip list -lo", "pip list --python ./ls", "pip list --local-l=marker"],
     ),
     "pip show": Program(
-        Syntax(f"{_PIP_GENERAL} -f|--files", _PIP_REFUSED), _pip, _PIP_ENV, refuses=["pip show --log-f=marker pip"]
+        Syntax(f"{_PIP_GENERAL} -f|--files", _PIP_REFUSED),
+        _pip,
+        _PIP_ENV,
+        for_guest=_masking_logins,
+        refuses=["pip show --log-f=marker pip"],
     ),
-    "pip freeze": Program(Syntax(), _pip, _PIP_ENV),
+    "pip freeze": Program(Syntax(), _pip, _PIP_ENV, for_guest=_masking_logins),
     "pip --version": Program(env=_PIP_ENV),
     "npm ls": _NPM_LS,
     "npm list": _NPM_LS,

@@ -236,6 +236,7 @@ class Incomplete(NamedTuple):
     words: Sequence[str]
     notice: str
     success_code: int = 0
+    prefers_stdin: bool = False
 
 
 def skip_notice(program: str, paths: Iterable[str], what: str = "secret") -> str:
@@ -250,6 +251,14 @@ def skip_notice(program: str, paths: Iterable[str], what: str = "secret") -> str
 
 # Checks what a table cannot say. Returns the words to run after the program's name, or None for the usual respelling.
 Check = Callable[[GuardRequest, Arguments], Incomplete | Sequence[str] | None]
+# Always or never, with one of these options, or as a function says.
+Condition = bool | Sequence[str] | Callable[[Arguments], bool]
+
+
+def _holds(condition: Condition, arguments: Arguments) -> bool:
+    if isinstance(condition, bool):
+        return condition
+    return condition(arguments) if callable(condition) else arguments.has(*condition)
 
 
 @dataclass(frozen=True)
@@ -261,23 +270,36 @@ class Program:
     env: Mapping[str, str] = field(default_factory=dict)
     bsd: Syntax | None = None  # for BSD's version, where its letters mean something else
     is_test_runner: bool = False
-    shows_contents: bool | Sequence[str] = True  # or the options with which it does, beside any that takes a FILE
+    shows_contents: Condition = True  # as it also does with any option that takes a FILE
+    needs_full_rights: Condition = False
+    for_guest: Callable[[GuardRequest, Arguments, Guarded], Guarded] | None = None  # masks what a guest may not see
     allows: Sequence[str] = ()  # the tests run these in the fixture project, beside the bare program
     refuses: Sequence[str] = ()
 
     def guard(self, request: GuardRequest, name_length: int) -> Guarded:
         """What to run for a request. `name_length` is the number of words in the name: 2 for `git log`."""
-        name, words = request.argv[:name_length], request.argv[name_length:]
+        name, typed = request.argv[:name_length], request.argv[name_length:]
         syntax = self.bsd if self.bsd and request.flavour == "bsd" else self.syntax
-        arguments = syntax.read(words) if syntax else Arguments(words, operands=list(words))
+        arguments = syntax.read(typed) if syntax else Arguments(typed, operands=list(typed))
         files = arguments.files() if arguments.options else []
         self.check_files(request, files)
         checked = self.check(request, arguments) if self.check else None
         if checked is None:
-            checked = syntax.respell(arguments) if syntax else words
-        shows = self.shows_contents if isinstance(self.shows_contents, bool) else arguments.has(*self.shows_contents)
-        checked, notice, success_code = checked if isinstance(checked, Incomplete) else Incomplete(checked, "")
-        return Guarded((*name, *checked), self.env, self.is_test_runner, shows or bool(files), notice, success_code)
+            checked = syntax.respell(arguments) if syntax else typed
+        words, notice, success_code, prefers_stdin = (
+            checked if isinstance(checked, Incomplete) else Incomplete(checked, "")
+        )
+        guarded = Guarded(
+            (*name, *words),
+            self.env,
+            self.is_test_runner,
+            bool(files) or _holds(self.shows_contents, arguments),
+            notice,
+            success_code,
+            _holds(self.needs_full_rights, arguments),
+            prefers_stdin,
+        )
+        return self.for_guest(request, arguments, guarded) if self.for_guest and request.scope.is_guest else guarded
 
     def check_files(self, request: GuardRequest, names: Sequence[str]) -> None:
         """Check the files that its options name."""
@@ -286,3 +308,8 @@ class Program:
 
 def reads_operands(request: GuardRequest, arguments: Arguments) -> None:
     request.reads(*arguments.operands)
+
+
+def takes_no_operand(_: GuardRequest, arguments: Arguments) -> None:
+    if arguments.operands:
+        raise not_listed(arguments.operands[0])

@@ -1,14 +1,13 @@
 """What a guard is asked and what it answers, with the checks on files and folders that all guards share."""
 
 import os
-import re
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Literal, NamedTuple
 
-from connectonion.access.paths import Resolved, UnknowableError, resolve, scan_folder, within
+from connectonion.access.paths import Resolved, UnknowableError, resolve, within
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets, secret_error
 from connectonion.core.errors import ConnectOnionError
@@ -17,8 +16,6 @@ from connectonion.shell.expand import may_take_long
 
 Flavour = Literal["gnu", "bsd", "busybox"]
 
-MAX_ENTRIES = 50_000  # in all of one command's walks
-_COST_OF_A_CHECK = 10  # in entries
 _BASE_SYSTEM = ("/bin", "/sbin", "/usr/bin", "/usr/sbin")
 _LIST_BYTES = 1 << 20
 _LIST_NAMES = 5_000
@@ -57,7 +54,9 @@ class Guarded(NamedTuple):
     shows_contents: bool = True  # False if it prints no file's contents, and so may see the machine as it is
     notice: str = ""  # a line for its stderr once it has ended, such as which secrets it left out
     success_code: int = 0  # the exit code in place of 0, for a program whose 0 would vouch for files that it left out
-    inspects_processes: bool = False  # it reads other processes' descriptors, which any confinement would hide
+    needs_full_rights: bool = False  # it reads the kernel's log or others' descriptors, which confinement hides
+    prefers_stdin: bool = False  # given a pipe or a file there, it searches no folder, and the notice does not apply
+    masking: tuple[object, ...] = ()  # if its output must be masked, the arguments of `main` in helper/masked.py
 
 
 class GuardRequest(NamedTuple):
@@ -67,7 +66,6 @@ class GuardRequest(NamedTuple):
     cwd: str
     scope: Scope
     executable: str | None
-    is_guest: bool = False  # any caller but the owner and admins
 
     @property
     def secrets(self) -> Secrets:
@@ -170,75 +168,3 @@ class GuardRequest(NamedTuple):
         if len(data) > _LIST_BYTES:
             raise unsafe(name, "is over 1 MiB, too long to check for secrets")
         return os.fsdecode(data)
-
-
-class FolderWalk:
-    """Finds the secrets that a program would meet on its way down folders, within one bound for the whole command."""
-
-    def __init__(self, request: GuardRequest) -> None:
-        self._request = request
-        self._left = MAX_ENTRIES
-
-    def listing(self, root: str, folder: str) -> Iterator[os.DirEntry[str]]:
-        """A folder's entries, counted against the bound. `root` is the operand that a refusal names."""
-        may_take_long()
-        for entry in scan_folder(folder):
-            self._left -= 1
-            if self._left < 0:
-                raise unsafe(root, "holds too many files to check for secrets; name a smaller folder")
-            yield entry
-
-    def entries(
-        self, root: str, *, follow: bool, enter: Callable[[str], bool] = lambda _: True
-    ) -> Iterator[tuple[str, bool]]:
-        """Each path below `root`, relative to it, and whether it is a secret. Secret folders are not entered.
-
-        `follow` says that the program follows links. `enter` is asked about each folder, by its relative path.
-
-        What lies outside the caller's scope counts as a secret.
-        So does a link back to a folder above, through which every secret would be reached again under another path.
-        """
-        secrets = self._request.secrets
-        start = self._request.resolve(root).path
-        pending: list[tuple[str, str, tuple[str, ...]]] = [(start, "", (start,))]
-        while pending:
-            folder, prefix, above = pending.pop()
-            is_in_scope = self._request.scope.reads_all_of(folder)  # in a system folder, each entry must be checked
-            is_suspect = secrets.suspects_in(folder) if is_in_scope else lambda _: True
-            for entry in self.listing(root, folder):
-                relative, is_link = prefix + entry.name, entry.is_symlink()
-                if is_link and not follow:
-                    continue
-                is_folder = entry.is_dir(follow_symlinks=False)
-                secret = False
-                if is_suspect(entry):
-                    self._left -= _COST_OF_A_CHECK
-                    secret = self._request.hides(entry.path)
-                real = entry.path
-                if is_link and not secret:
-                    target = self._request.resolve(entry.path)
-                    real, is_folder = target.path, target.is_folder
-                secret = secret or real in above
-                yield relative, secret
-                if is_folder and not secret and enter(relative):
-                    pending.append((real, f"{relative}/", (*above, real)))
-
-    def secrets(self, root: str, *, follow: bool, enter: Callable[[str], bool] = lambda _: True) -> set[str]:
-        return {path for path, secret in self.entries(root, follow=follow, enter=enter) if secret}
-
-    def secrets_not_named(
-        self, root: str, *, follow: bool = False, thorough: bool = False, enter: Callable[[str], bool] = lambda _: True
-    ) -> set[str]:
-        """The secrets below a folder, relative to it, that a program misses if it leaves out secret names.
-
-        Most are known without a walk. `thorough` forces one, for a program that reads devices too.
-        """
-        secrets, real = self._request.secrets, self._request.resolve(root).path
-        if follow or thorough or not self._request.scope.reads_all_of(real):
-            return self.secrets(root, follow=follow, enter=enter)
-        return {os.path.relpath(place, real) for place in secrets.below(real)}
-
-
-def literal_glob(name: str) -> str:
-    """A glob that matches only this name, for grep, diff and rg, which drops white space at a glob's end."""
-    return re.sub(r"\s\Z", r"[\g<0>]", re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", name))

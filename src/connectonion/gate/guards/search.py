@@ -1,34 +1,34 @@
-"""grep, rg and find. A search of folders skips the secrets, and finds everything else in the usual order.
+"""grep, rg and find. A search of folders skips the secrets and says so, and finds everything else in the usual order.
 
-rg can be told to leave out any path, but GNU grep only a name, and other greps nothing. So for grep, a folder with a
-secret below it that no option leaves out is replaced by the entries that grep would have visited.
+rg can be told to leave out any path. grep can be told only a name, which a public file may share. So for grep, a folder
+with a secret below it is replaced by the entries that grep would have visited.
 """
 
-import fnmatch
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from connectonion.access.paths import prefixes, within
-from connectonion.gate.guards.program import Arguments, Program, Syntax, not_listed, separated
-from connectonion.gate.guards.request import FolderWalk, GuardRequest, literal_glob, unsafe
+from connectonion.access.known import PUBLIC_SETTINGS
+from connectonion.access.paths import prefixes
+from connectonion.gate.guards.program import Arguments, Incomplete, Program, Syntax, not_listed, separated
+from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.walk import FolderWalk, Hidden, literal_glob, matches, notice_of
 
-_MAX_OPERANDS = 10_000
+_MOST_ADDED_BYTES = 1 << 20  # of operands and options, which is half of what Linux lets a command have
+_BYTES_OF_A_WORD = 9  # beside its text: its end, and a pointer to it
 _RECURSIVE = ("--recursive", "--dereference-recursive")
 
 
-def _grep(request: GuardRequest, arguments: Arguments) -> list[str] | None:
+def _grep(request: GuardRequest, arguments: Arguments) -> Incomplete | None:
     patterns = 0 if arguments.has("--regexp", "--file") else 1
     paths = arguments.operands[patterns:]
     if not _recurses(arguments) or len(arguments.operands) < patterns:
         request.reads(*paths)
         return None
-    public = _without_secrets(request, paths)
     search = _GrepSearch(request, arguments)
+    public = _without_secrets(request, paths)
     operands = [operand for path in public for operand in search.operands_for(path)] if paths else search.in_cwd()
-    if len(operands) > max(_MAX_OPERANDS, len(paths)):
-        raise unsafe(paths[0] if paths else ".", "has too many files beside its secrets; name a smaller folder")
     options = arguments.option_words() + search.own_options()
     if operands != paths:
         options.insert(0, "-H")  # as for a folder; the caller's -h comes later and wins
@@ -36,7 +36,18 @@ def _grep(request: GuardRequest, arguments: Arguments) -> list[str] | None:
         operands = [os.devnull]
         if request.flavour == "gnu":
             options.append(f"--exclude={os.devnull}")  # or -c and -L would name it
-    return [*options, "--", *arguments.operands[:patterns], *operands]
+    named: Hidden = {path: "secret" for path in {*paths} - {*public} if search.wants(path, request.path(path))}
+    words = [*options, "--", *arguments.operands[:patterns], *operands]
+    return Incomplete(_bounded(words, arguments, paths), notice_of("grep", search.skipped | named))
+
+
+def _bounded(words: list[str], arguments: Arguments, paths: Sequence[str]) -> list[str]:
+    def size(words: Sequence[str]) -> int:
+        return len(os.fsencode("".join(words))) + _BYTES_OF_A_WORD * len(words)
+
+    if size(words) - size(arguments.typed) > _MOST_ADDED_BYTES:
+        raise unsafe(paths[0] if paths else ".", "has too many files beside its secrets; name a smaller folder")
+    return words
 
 
 def _without_secrets(request: GuardRequest, paths: list[str]) -> list[str]:
@@ -57,35 +68,34 @@ def _recurses(arguments: Arguments) -> bool:
     return recurses
 
 
-def _matches(name: str, glob: str) -> bool:
-    return fnmatch.fnmatchcase(name, glob.replace("[^", "[!"))
-
-
 class _GrepSearch:
     """Works out the options and operands with which a recursive grep meets no secret."""
 
     def __init__(self, request: GuardRequest, arguments: Arguments) -> None:
         self._request = request
-        self._arguments = arguments
         self._walk = FolderWalk(request)
         self._is_gnu = request.flavour == "gnu"
         self._follows = arguments.has("--dereference-recursive") or not self._is_gnu  # others follow links under -r
         self._reads_devices = any("read".startswith(action) for action in arguments.values("--devices"))
         self._skipped_folders = [glob.rstrip("/") for glob in arguments.values("--exclude-dir")]
-        self._filters = [use for use in arguments.options if use.option.name in ("--include", "--exclude")]
+        self._filters: list[tuple[bool, list[str]]] = []  # whether each includes, and its globs
+        for use in arguments.options:
+            if use.option.name == "--exclude-from":
+                self._filters.append((False, request.checkable_contents(use.values[0]).split("\n")))
+            elif use.option.name in ("--include", "--exclude"):
+                self._filters.append((use.option.name == "--include", [use.values[0]]))
         self._named_files: list[str] = []
         self.has_split = False
+        self.skipped: Hidden = {}  # what the caller's own options would have searched, by the paths that grep prints
 
     def own_options(self) -> list[str]:
-        """The options that leave out secret names. They go last, since the last --include or --exclude wins."""
-        if not self._is_gnu:
-            return []
-        options = []
-        if self._arguments.has("--exclude") and not self._arguments.has("--exclude-from"):
-            # An operand is matched by its whole path, where a file that grep finds is matched by its name.
-            options = [f"--include={literal_glob(path)}" for path in self._named_files]
-        names = [".co"]
-        return [*options, *(f"--{kind}={name}" for kind in ("exclude", "exclude-dir") for name in names)]
+        """The options that keep grep from dropping a file for being an operand. The last filter that matches wins.
+
+        grep matches an operand by its whole path, where it matches a file that it finds by the name alone.
+        """
+        excluded = [glob for includes, globs in self._filters if not includes for glob in globs]
+        dropped = (path for path in self._named_files if _matches_operand(path, excluded)) if excluded else ()
+        return [f"--include={literal_glob(path)}" for path in dropped]
 
     def in_cwd(self) -> list[str]:
         """The operands for a search that names none, and so covers the working folder."""
@@ -98,86 +108,110 @@ class _GrepSearch:
         """What takes an operand's place: itself, or for a folder that holds a secret, its other entries."""
         if path == "-" or not self._request.resolve(path).is_folder:
             return [path]
-        suffixes = [path, *(path[slash.end() :] for slash in re.finditer("/(?=[^/])", path))]
         hidden = self._hidden(path)
-        if hidden and not all(map(self._enters, suffixes)):
+        if hidden and _matches_operand(path, self._skipped_folders):
             self.has_split = True
             return []
         return list(self._split(path, path.rstrip("/") + "/", hidden)) if hidden else [path]
 
-    def _hidden(self, root: str) -> set[str]:
-        """The secrets below a folder that `own_options` will miss, relative to it."""
-        if not self._is_gnu:
-            return self._walk.secrets(root, follow=True)
-        return self._walk.secrets_not_named(
+    def wants(self, path: str, real: str) -> bool:
+        """Whether the caller's own filters let grep read a file or a folder, once it has come to it."""
+        name = os.path.basename(path)
+        if os.path.isdir(real):
+            return not matches(name, self._skipped_folders)
+        last = next((includes for includes, globs in reversed(self._filters) if matches(name, globs)), None)
+        return not (self._filters and self._filters[0][0]) if last is None else last
+
+    def _hidden(self, root: str) -> Hidden:
+        # A walk may pass over a folder only if grep surely will, and Python reads some globs differently.
+        sure = [glob for glob in self._skipped_folders if self._is_gnu and not re.search(r"[\\\[?]", glob)]
+        return self._walk.hidden(
             root,
             follow=self._follows,
-            thorough=self._reads_devices,
-            enter=lambda path: self._enters(os.path.basename(path)),
+            devices=self._reads_devices,
+            enter=lambda path: not matches(os.path.basename(path), sure),
         )
 
-    def _split(self, root: str, shown: str, hidden: set[str]) -> Iterator[str]:
+    def _split(self, root: str, shown: str, hidden: Hidden) -> Iterator[str]:
         """The entries that stand for a folder without its `hidden` paths. `shown` is the prefix of their names."""
         self.has_split = True
         on_the_way = {folder for path in hidden for folder in prefixes(path)}
         real = self._request.resolve(root).path
 
-        def visit(prefix: str) -> Iterator[str]:
-            folder = f"{real}/{prefix}"
-            for entry in self._walk.listing(root, folder):
+        def visit(prefix: str, only: Sequence[str] = ()) -> Iterator[str]:
+            for entry in self._walk.listing(root, f"{real}/{prefix}"):
                 relative = prefix + entry.name
-                if relative in hidden or not self._visits(folder, entry):
+                path, reason = shown + relative, hidden.get(relative)
+                if (only and entry.name not in only) or not self._visits(entry):
                     continue
-                if relative in on_the_way:
+                if reason == "own folder":
+                    yield from visit(f"{relative}/", PUBLIC_SETTINGS)
+                elif reason:
+                    self.skipped[path] = reason
+                elif not os.path.isdir(entry):
+                    self._named_files.append(path)
+                    yield "./-" if path == "-" else path
+                elif relative in on_the_way or _matches_operand(path, self._skipped_folders):
                     yield from visit(f"{relative}/")
-                    continue
-                if not os.path.isdir(entry):
-                    self._named_files.append(shown + relative)
-                yield "./-" if shown + relative == "-" else shown + relative
+                else:
+                    yield "./-" if path == "-" else path
 
         return visit("")
 
-    def _visits(self, folder: str, entry: os.DirEntry[str]) -> bool:
+    def _visits(self, entry: os.DirEntry[str]) -> bool:
         """Whether grep would read an entry that it came across by itself."""
         if entry.is_symlink() and not self._follows:
             return False
-        if os.path.isdir(entry):
-            return self._enters(entry.name)
-        if not (self._follows or self._reads_devices or entry.is_file()):
-            return False
-        if self._arguments.has("--exclude-from"):
-            return True  # grep applies its filters to operands too
-        for use in reversed(self._filters):
-            if _matches(entry.name, use.values[0]):
-                return use.option.name == "--include"
-        return not self._filters or self._filters[0].option.name == "--exclude"
-
-    def _enters(self, name: str) -> bool:
-        """Whether grep may enter a folder. Only an --exclude-dir glob that Python reads as grep does rules one out."""
-        return not any(_matches(name, glob) for glob in self._skipped_folders if not re.search(r"[\\\[?]", glob))
+        is_read = self._follows or self._reads_devices or entry.is_file() or entry.is_dir()
+        return is_read and self.wants(entry.name, entry.path)
 
 
-def _rg(request: GuardRequest, arguments: Arguments) -> list[str]:
+def _matches_operand(path: str, globs: Sequence[str]) -> bool:
+    """Whether grep takes a glob to match an operand, of which it tries the whole and each end that follows a slash."""
+    ends = (path, *(path[slash.end() :] for slash in re.finditer("/(?=[^/])", path)))
+    return bool(globs) and any(matches(end, globs) for end in ends)
+
+
+def _rg(request: GuardRequest, arguments: Arguments) -> Incomplete | list[str]:
     options = ["--no-config", *_rg_options(arguments)]
     follows = arguments.has("--follow")
     if arguments.has("--files"):
         request.lists_below(*arguments.operands or ["."], follow="--follow" if follows else None)
-        return separated(options, arguments.operands)
+        return separated([*options, "--no-ignore-messages"], arguments.operands)  # those quote lines of ignore files
     patterns = 0 if arguments.has("--regexp", "--file") else 1
     paths = arguments.operands[patterns:]
     public = _without_secrets(request, paths)
-    # Of two globs that match, the later wins, so these come after the caller's.
-    left_out = [".co"]
+    skipped: Hidden = dict.fromkeys({*paths} - {*public}, "secret")
+    left_out = []
     if not paths and request.hides("."):
-        left_out = ["*"]  # it may still search its stdin
+        left_out, skipped = ["*"], {request.cwd: "unreadable path"}  # it may still search its stdin
     elif len(arguments.operands) >= patterns:
         walk = FolderWalk(request)
         for root in public or ["."]:
             if root != "-" and request.resolve(root).is_folder:
-                left_out += _rg_globs(request, root, walk.secrets_not_named(root, follow=follows))
-    if len(left_out) > _MAX_OPERANDS:
-        raise unsafe(paths[0] if paths else ".", "has too many secrets to leave out; name a smaller folder")
-    return separated([*options, *(f"--glob=!{glob}" for glob in left_out)], [*arguments.operands[:patterns], *public])
+                hidden = walk.hidden(root, follow=follows)
+                left_out += _rg_globs(request, root, hidden)
+                wanted = (path for path in hidden if _rg_wants(request, arguments, root, path))
+                skipped |= {os.path.join(root, path) if paths else path: hidden[path] for path in wanted}
+    # Of two globs that match, the later wins, so these come after the caller's.
+    words = separated([*options, *(f"--glob=!{glob}" for glob in left_out)], [*arguments.operands[:patterns], *public])
+    return Incomplete(_bounded(words, arguments, paths), notice_of("rg", skipped), prefers_stdin=not paths)
+
+
+def _rg_wants(request: GuardRequest, arguments: Arguments, root: str, path: str) -> bool:
+    """Whether rg would have searched a path below an operand, but for its ignore files and types."""
+    globs = arguments.values("--glob", "--iglob")
+    unrestricted = sum(use.option.name == "--unrestricted" for use in arguments.options)
+    for step in reversed([*prefixes(path)]):
+        name, typed = os.path.basename(step), os.path.normpath(os.path.join(root, step))
+        plain = ((glob, glob.removeprefix("!").removeprefix("**/").removesuffix("/**").strip("/")) for glob in globs)
+        last = [glob for glob, rest in plain if matches(typed if "/" in rest else name, [rest])][-1:]
+        if last and last[0].startswith("!"):
+            return False
+        if not last and name.startswith(".") and not arguments.has("--hidden") and unrestricted < 2:
+            return False
+    is_narrowed = any(not glob.startswith("!") for glob in globs)
+    return bool(last) or not is_narrowed or os.path.isdir(request.path(os.path.join(root, path)))
 
 
 def _rg_options(arguments: Arguments) -> Iterator[str]:
@@ -194,26 +228,39 @@ def _rg_options(arguments: Arguments) -> Iterator[str]:
             yield from use.words()
 
 
-def _rg_globs(request: GuardRequest, root: str, paths: set[str]) -> Iterator[str]:
+def _rg_globs(request: GuardRequest, root: str, hidden: Hidden) -> Iterator[str]:
     """Globs for some paths below one of rg's operands.
 
-    rg anchors a glob in its working folder. For an operand that is not a plain path below that folder, the glob
-    matches the path's end in any folder instead.
+    rg anchors a glob in its working folder. For an operand elsewhere, the glob matches the end of a path instead: all
+    of the path as rg spells it, or where the operand is not plain, the part below the operand.
     """
     plain = root.removeprefix("./").removesuffix("/")
+    below = re.sub(r"^(/|(\.\.(/|$))+)", "", plain)
     if root in (".", "./"):
         prefix = "/"
+    elif below and not {"", ".", ".."}.isdisjoint(below.split("/")):
+        prefix = "**/"
     else:
-        prefix = literal_glob(f"/{plain}/") if {"", ".", ".."}.isdisjoint(plain.split("/")) else "**/"
-    yield from (prefix + literal_glob(path) for path in sorted(paths))
-    if root.startswith("/"):
+        prefix = literal_glob(f"/{plain}/") if below == plain != "" else "**/" + literal_glob(f"{plain}/".lstrip("/"))
+    cwd = request.path("").rstrip("/")
+    for path, reason in sorted(hidden.items()):
+        globs, spelt = [prefix + literal_glob(path)], os.path.join(root, path)
         # Before it tries a glob, rg cuts its working folder off a path, even in the middle of a name.
-        cwd = request.path("").rstrip("/")
-        parent = os.path.dirname(cwd)
-        beside = [entry.path for entry in FolderWalk(request).listing(root, parent)] if within(parent, root) else []
-        for path in (*(os.path.join(root, path) for path in sorted(paths)), *beside):
-            if path.startswith(cwd) and path != cwd and request.hides(path):
-                yield "/" + literal_glob(path.removeprefix(cwd).removeprefix("/"))
+        if spelt.startswith(cwd):
+            rest = spelt.removeprefix(cwd).removeprefix("/")
+            globs.append(f"/{literal_glob(rest)}" if rest else "*")
+        for glob in globs:
+            yield from (f"{glob}/{other}" for other in _all_but(PUBLIC_SETTINGS)) if reason == "own folder" else [glob]
+
+
+def _all_but(names: Sequence[str]) -> list[str]:
+    """Globs that together match every name but these, which have no character that is special in a glob."""
+    starts = sorted({name[:length] for name in names for length in range(len(name) + 1)})
+    globs = [start for start in starts if start and start not in names]
+    for start in starts:
+        letters = "".join(sorted({name[len(start) :][:1] for name in names if name.startswith(start)}))
+        globs.append(f"{start}[!{letters}]*" if letters else f"{start}?*")
+    return globs
 
 
 _FIND_FLAGS = """( ) ! , -not -a -and -o -or -true -false -print -print0 -ls -prune -quit -empty -readable -writable
@@ -292,6 +339,7 @@ PROGRAMS = {
             aliases={r"(-[ABCEMTdefgjmrt])=([^=].*)": r"\1\2"},
         ),
         _rg,
+        shows_contents=lambda arguments: not arguments.has("--files"),
         allows=[
             "rg -n 'def ' src --sort path",
             "rg .env README.md",

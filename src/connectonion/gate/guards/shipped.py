@@ -16,10 +16,19 @@ def _patterns(text: str) -> tuple[str, ...]:
 
 SHIPPED_TOOLS = ("read", "read_file", "glob", "grep", "search", "list_files", "ask_user")
 
-# Guarded, but given only by the `operator` role.
-OPERATOR_PATTERNS = _patterns(
-    "journalctl *, systemctl status *, systemctl is-active *, systemctl list-units *, ss *, pgrep *"
-)
+SYSTEMCTL_VERBS = _patterns("""
+    status, cat, show, is-active, is-enabled, is-failed, is-system-running,
+    list-units, list-unit-files, list-timers, list-sockets, list-jobs, list-dependencies
+""")
+
+# Guarded, but given only to the `operator` role, the owner and admins.
+OPERATOR_PATTERNS = _patterns(f"""
+    journalctl *, dmesg *, {", ".join(f"systemctl {verb} *" for verb in SYSTEMCTL_VERBS)}, timedatectl *,
+    ss *, netstat *, ip *, getent *, openssl x509 *,
+    pgrep *, pidof *, pstree *, lsof *, vmstat *, lscpu *, w *, who *, last *,
+    mount *, findmnt *, lsblk *,
+    dpkg -l *, dpkg --list *, dpkg -L *, dpkg -s *, dpkg -S *, dpkg --get-selections *
+""")
 
 SHIPPED_PATTERNS = _patterns("""
     co *,
@@ -32,7 +41,7 @@ SHIPPED_PATTERNS = _patterns("""
     python --version, python3 --version, pip --version, node -v, npm --version, git --version, go version,
     pip list *, pip freeze, pip show *, npm list *, npm ls *,
     git status, git diff *, git log *, git branch *, git show *, git remote *, git blame *, git ls-files *,
-    git config --get *,
+    git config --get *, git tag *, git check-ignore *,
     pytest *, npm test,
     grep *, git status *, git rev-parse *, id *,
     sed *, find *, rg *, git grep *, zcat *, true, false, test *, [ *, hostname *
@@ -40,7 +49,7 @@ SHIPPED_PATTERNS = _patterns("""
 
 # Not shipped, but upstream's `co init` writes them into host.yaml, where they keep a guard.
 _UPSTREAM_PATTERNS = _patterns("""
-    lscpu *, sw_vers, system_profiler *, sysctl *, vm_stat *, hostname *, node --version,
+    sw_vers, system_profiler *, sysctl *, vm_stat *, hostname *, node --version,
     git describe *, git shortlog *, git stash list, git config --list
 """)
 
@@ -53,12 +62,16 @@ FAMILIES = {
     "search": "grep rg find",
     "sed": "sed",
     "system": """echo pwd true false whoami arch groups nproc printenv which locale uptime uname id lsb_release free df
-        sw_vers vm_stat system_profiler journalctl systemctl ss pgrep date env top hostname sysctl lscpu ps""",
+        sw_vers vm_stat system_profiler date env hostname sysctl lscpu""",
+    "processes": "ps top pgrep pidof pstree lsof w",
+    "incident": """journalctl systemctl timedatectl dmesg ss netstat ip getent openssl vmstat who last mount findmnt
+        lsblk dpkg""",
     "git.commands": "git",
     "packages": "pip npm python python3 node go pytest",
 }
 # BSD's versions give these programs' letters other meanings, and some of those show environments.
 _OFF_ON_BSD = ("ps", "top", "pgrep")
+_OPERATORS_OFF_ON_BSD = ("w", "last", "netstat", "dmesg", "vmstat")  # theirs read a file that an option names
 _OFF = "is off on this host, because its guard knows only Linux's version of the program"
 _FAMILY_OF = {program: family for family, programs in FAMILIES.items() for program in programs.split()}
 
@@ -67,7 +80,7 @@ _PYTHON = re.compile(r"python(?:3(?:\.\d+)?)?")
 _VALUED_BEFORE_VERB = {
     "git": ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env", "--attr-source"),
     "python": ("-W", "-X"),
-    "systemctl": ("-t", "--type", "--state", "-n", "--lines", "-o", "--output", "-H", "--host", "-M", "--machine"),
+    "systemctl": _patterns("-t, --type, --state, -n, --lines, -o, --output, -p, --property, -H, --host, -M, --machine"),
 }
 
 
@@ -77,13 +90,13 @@ def programs(family: str) -> Mapping[str, Program]:
     return table
 
 
-def guard(argv: Sequence[str], cwd: str, scope: Scope, executable: str | None, *, is_guest: bool = False) -> Guarded:
+def guard(argv: Sequence[str], cwd: str, scope: Scope, executable: str | None) -> Guarded:
     """What to run for an argv that matched a guarded pattern. Raises Unsafe, OutOfScope or SecretError.
 
     `executable` is where PATH has the program, which tells whose version of it this is.
     """
-    request = GuardRequest(tuple(argv), cwd, scope, executable, is_guest)
-    if argv[0] in _OFF_ON_BSD and request.flavour == "bsd":
+    request = GuardRequest(tuple(argv), cwd, scope, executable)
+    if argv[0] in (*_OFF_ON_BSD, *_OPERATORS_OFF_ON_BSD) and request.flavour == "bsd":
         raise unsafe(argv[0], _OFF)
     plain = plain_form(argv) or argv
     if plain[0] != argv[0]:

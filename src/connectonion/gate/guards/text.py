@@ -4,26 +4,52 @@ import os
 import re
 from collections.abc import Iterator
 
-from connectonion.gate.guards.program import Arguments, Program, Syntax, reads_operands
+from connectonion.gate.guards.program import Arguments, Program, Syntax, reads_operands, separated
 from connectonion.gate.guards.request import GuardRequest, unsafe
 
 _GZIP_SUFFIXES = (".gz", ".z", ".Z", "-z", "-gz", "_z")
+_OLD_KEY = re.compile(r"([-+])([0-9]{1,9})(?:\.([0-9]{1,9}))?([bdfgiMhnrV]*)")
 _ENDS = "-c|--bytes=N -n|--lines=N -q|--silent|--quiet -v|--verbose -z|--zero-terminated"
+
+
+def _list_of_names(request: GuardRequest, name: str) -> str:
+    """A list of files to count or to check. Only the owner and admins may give one that cannot be looked at first."""
+    return request.contents(name) or "" if request.scope.read is None else request.checkable_contents(name)
 
 
 def _wc(request: GuardRequest, arguments: Arguments) -> None:
     request.reads(*arguments.operands)
     for name in arguments.values("--files0-from"):
-        # A list on stdin passes, since only counts come out, but for a caller who may not learn even those.
-        listed = request.contents(name) if request.scope.read is None else request.checkable_contents(name)
-        request.reads_listed((listed or "").split("\0"))
+        request.reads_listed(_list_of_names(request, name).split("\0"))
 
 
 def _sort(request: GuardRequest, arguments: Arguments) -> list[str]:
-    request.reads(*arguments.operands)
+    """Keys in the old style, as in `sort +1 -2`, count from 0 and stop short of their end. They become `-k`."""
+    options: list[str] = []
+    names: list[str] = []
+    has_start = is_separated = False
+    for item in arguments.in_order:
+        old = _OLD_KEY.fullmatch(item) if isinstance(item, str) and not is_separated else None
+        if old:
+            sign, field, character, flags = old[1], int(old[2]), int(old[3] or 0), old[4]
+            if sign == "+":
+                options.append(f"-k{field + 1}.{character + 1}{flags}")
+            elif has_start:
+                options[-1] += f",{field + 1}.{character}{flags}" if character or not field else f",{field}{flags}"
+            else:
+                raise unsafe(old[0], "ends a key, and must follow its start, as in `+1 -2`")
+        elif not isinstance(item, str):
+            if item.option.name != "--temporary-directory":  # the output is the same with the private folder
+                options += item.words()
+        elif item == "--" and not is_separated:
+            is_separated = True
+        else:
+            names.append(item)
+        has_start = bool(old and old[1] == "+")
+    request.reads(*names)
     for name in arguments.values("--files0-from"):
         request.reads_listed(request.checkable_contents(name).split("\0"))
-    return arguments.portable("--temporary-directory")  # the output is the same with the private folder
+    return separated(options, names)
 
 
 def _zcat(request: GuardRequest, arguments: Arguments) -> None:
@@ -61,8 +87,8 @@ def _checksum(request: GuardRequest, arguments: Arguments) -> None:
     """A secret's checksum is refused too, since a short secret can be found from it."""
     request.reads(*arguments.operands)
     if arguments.has("--check"):
-        for name in arguments.operands:  # a list on stdin passes: only OK or FAILED comes out
-            request.reads_listed(_named_in(request.contents(name) or ""))
+        for name in arguments.operands or ["-"]:
+            request.reads_listed(_named_in(_list_of_names(request, name)))
 
 
 # Versions of jq disagree on where a comment ends: at a carriage return, or not even at an escaped newline.
@@ -108,12 +134,12 @@ def _jq_code(text: str, comment: str) -> str:
 def _jq_inputs(arguments: Arguments) -> list[str]:
     """The operands after the filter, but for those that --args makes strings."""
     operands: list[tuple[str, bool]] = []
-    are_files, separated = True, False
+    are_files, is_separated = True, False
     for item in arguments.in_order:
         if not isinstance(item, str):
             are_files = are_files and item.option.name not in ("--args", "--jsonargs")
-        elif item == "--" and not separated:
-            are_files = separated = True  # in some versions
+        elif item == "--" and not is_separated:
+            are_files = is_separated = True  # in some versions
         else:
             operands.append((item, are_files))
     return [name for name, is_file in operands[1:] if is_file]
@@ -220,10 +246,18 @@ PROGRAMS = {
             --files0-from=FILE -k|--key=KEY -m|--merge -s|--stable -S|--buffer-size=SIZE -t|--field-separator=CHAR
             -T|--temporary-directory=DIR --parallel=N -u|--unique -z|--zero-terminated""",
             {"-o|--output": "writes a file", "--compress-program": "starts another program"},
-            aliases={rf"\+{skipped}": f"-k{skipped + 1}" for skipped in range(10)},
+            operand_words=_OLD_KEY.pattern,
         ),
         _sort,
-        allows=["sort -to -k2 data/items.csv", "sort -- -o.txt", "sort notes.txt --rev", "sort -rT /tmp notes.txt"],
+        allows=[
+            "sort +1 -2 logs/app.log",
+            "sort -t, +2nr -3 +0.1 -0.3 data/items.csv",
+            "sort -s +0.2 -1r logs/app.log",
+            "sort -to -k2 data/items.csv",
+            "sort -- -o.txt",
+            "sort notes.txt --rev",
+            "sort -rT /tmp notes.txt",
+        ],
         refuses=[
             "sort -ruo marker notes.txt",
             "sort notes.txt --o=marker",
@@ -231,6 +265,8 @@ PROGRAMS = {
             "sort --comp ./ls notes.txt",
             "sort --check -o marker",
             "sort --files0-from=deploy/files0",
+            "sort +1 -2 .env",
+            "sort -2 notes.txt",
             "sort --files0-from=-",
             "sort --files0-from=/dev/stdin",
             "sort --files0-from=/proc/self/cmdline",

@@ -26,7 +26,8 @@ from connectonion.gate.guards.git.pathspecs import (
 )
 from connectonion.gate.guards.git.repository import work_tree
 from connectonion.gate.guards.program import Arguments, Incomplete, skip_notice
-from connectonion.gate.guards.request import FolderWalk, GuardRequest, unsafe
+from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.walk import FolderWalk
 
 # Pathspecs that match nothing. `git diff` may take two words for files to compare, even where one is a pathspec, and
 # outside a repository it may take more. With three of these it does neither.
@@ -162,5 +163,5 @@ def _check_pair(request: GuardRequest, operands: list[str]) -> None:
     folders_compared(request, operands[0], operands[1])
     walk = FolderWalk(request)
     for folder in operands[:2]:
-        if secrets := walk.secrets(folder, follow=False):  # git has no option that would leave them out
+        if secrets := walk.hidden(folder, follow=False):  # git has no option that would leave them out
             raise secret_error(f"{folder}/{min(secrets)}")

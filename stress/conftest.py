@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from conftest import private_environment, private_home, start_host  # noqa: F401
-from connectonion.net.dial import raise_descriptor_limit
+from connectonion.core.tuning import raise_descriptor_limit
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -52,7 +52,7 @@ def test_silent_hosts_do_not_crowd_live_ones_out_of_a_group(start_host):
 
 def test_the_library_leaves_its_process_allocator_alone(start_host):
     host = start_host(yaml=YAML, script=script())
-    tuning = "from connectonion.net.dial import keep_chunks_on_the_heap as tune; tune()"
+    tuning = "from connectonion.core.tuning import keep_chunks_on_the_heap as tune; tune()"
     kept, tuned = (float(output_of(first + IDLE, host.address, descriptors=4096)) for first in ("", tuning))
     figure(f"300 idle connections kept {kept:.1f} MB of the 270 that they carried; {tuned:.1f} with `co`'s allocator")
     assert kept < 0.8 * tuned

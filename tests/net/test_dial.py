@@ -11,7 +11,7 @@ import pytest
 
 from connectonion.core.errors import UsageError
 from connectonion.core.url import Url
-from connectonion.net import dial, websocket
+from connectonion.net import dial, tcp, tunnel, websocket
 from connectonion.net.client_socket import ClientSocket
 from connectonion.net.listen import listen, urls_of
 from connectonion.protocol.websocket import UpgradeError
@@ -63,7 +63,7 @@ def test_requests_name_their_sender_and_leave_out_a_default_port(monkeypatch):
 def test_a_proxys_refusal_is_the_proxys(monkeypatch):
     with answering("407 Login Required") as proxy:
         monkeypatch.setenv("http_proxy", proxy.url.authority)
-        with pytest.raises(dial.ProxyError, match="407"):
+        with pytest.raises(tcp.ProxyError, match="407"):
             dial.open_tcp(Url.parse("ws://box.invalid"), 30)
 
 
@@ -81,7 +81,7 @@ def test_a_proxys_refusal_is_the_proxys(monkeypatch):
 def test_no_proxy(monkeypatch, no_proxy, exempt, proxied):
     monkeypatch.setenv("ALL_PROXY", "http://127.0.0.1:1")
     monkeypatch.setenv("NO_PROXY", no_proxy)
-    assert [dial._proxy_for(Url.parse(host)) for host in (exempt, proxied)] == [None, "http://127.0.0.1:1"]
+    assert [tunnel.proxy_for(Url.parse(host)) for host in (exempt, proxied)] == [None, "http://127.0.0.1:1"]
 
 
 def test_a_silent_address_does_not_hold_up_the_next(monkeypatch):

@@ -20,7 +20,7 @@ from connectonion.browser_grammar.callers import RemoteCaller
 from connectonion.core.command import CommandResult
 from connectonion.core.errors import UserError
 from connectonion.core.text import parse_duration
-from connectonion.net.dial import raise_descriptor_limit
+from connectonion.core.tuning import raise_descriptor_limit
 
 log = logging.getLogger(__name__)
 MAX_GUESTS = 8  # whose browsers run at once; each is a Chromium, of some hundreds of megabytes

@@ -33,7 +33,7 @@ from connectonion.client.discovery import Destination
 from connectonion.client.pool import IDLE_SECONDS, ConnectionPool, WatchedDestination
 from connectonion.core.errors import CLOSED_PIPE, FAILED, ConnectOnionError
 from connectonion.core.result import CANCELLED
-from connectonion.net.dial import keep_chunks_on_the_heap, raise_descriptor_limit
+from connectonion.core.tuning import keep_chunks_on_the_heap, raise_descriptor_limit
 from connectonion.protocol.channel import RESULT_SECONDS, ClientChannel
 from connectonion.protocol.frames import CHUNK_BYTES
 from connectonion.protocol.messages import Request

@@ -15,7 +15,7 @@ from typing import Protocol, TypeVar
 
 from connectonion.client.discovery import STEP_SECONDS, Destination, Route
 from connectonion.core.errors import ConnectError, ProtocolError
-from connectonion.net.dial import describe
+from connectonion.net.tcp import describe
 from connectonion.protocol.channel import ClientChannel
 from connectonion.protocol.connection import MISSED_KEEPALIVES, Resume
 from connectonion.protocol.frames import Frame

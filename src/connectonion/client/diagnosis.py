@@ -13,7 +13,7 @@ from connectonion.client.connection import Connector
 from connectonion.client.discovery import CERTIFICATE_FIX, STEP_SECONDS, Destination, Route
 from connectonion.core.errors import BLOCKED, ConnectError, UserError
 from connectonion.core.url import Url
-from connectonion.net.dial import ProxyError
+from connectonion.net.tcp import ProxyError
 from connectonion.protocol.signing import CLOCK_WINDOW
 from connectonion.protocol.websocket import UpgradeError
 

@@ -1,7 +1,5 @@
 """From an address to a proven route. Ways are tried in order, but a silent one holds up the next only briefly."""
 
-import _queue as queue  # all that is used of `queue`, without the cost of its other classes
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
@@ -13,7 +11,9 @@ from connectonion.address import Keys
 from connectonion.core.errors import ConnectError, ProtocolError, UserError
 from connectonion.core.url import Url
 from connectonion.net.client_socket import ClientSocket
-from connectonion.net.dial import describe, get_json
+from connectonion.net.dial import get_json
+from connectonion.net.race import Race
+from connectonion.net.tcp import describe
 from connectonion.protocol.client_end import ClientConnection
 from connectonion.state import remotes, running
 
@@ -163,55 +163,14 @@ def _valid_urls(endpoints: list[object]) -> Iterator[Url]:
 
 
 def _race(stages: Iterator[list[Attempt]]) -> Route:
-    race = _Race()
-    for stage in stages:
-        for attempt in stage:
-            race.enter(attempt)
-        if route := race.wait(_HEAD_START_SECONDS):
-            return route
-    if route := race.wait(None):
+    race = Race[Route](lambda route: route.socket.close())
+    if route := race.run(stages, _HEAD_START_SECONDS):
         return route
+    failures = [error if isinstance(error, ConnectError) else ConnectError(str(error)) for error in race.failures]
     # The most telling reason goes first: a refusal, then a network failure with a code, then the rest.
-    failures = sorted(race.failures, key=lambda failure: (failure.kind == "transport", failure.code is None))
+    failures.sort(key=lambda failure: (failure.kind == "transport", failure.code is None))
     reasons = [str(failure) for failure in failures if str(failure)]
     raise ConnectError("; ".join(reasons[:3]), failures[0].code if failures else None)
-
-
-class _Race:
-    """Attempts that run side by side. The first route wins, and later ones are closed."""
-
-    def __init__(self) -> None:
-        self._finished: queue.SimpleQueue[Route | ConnectError] = queue.SimpleQueue()
-        self._won = threading.Lock()
-        self._running = 0
-        self.failures: list[ConnectError] = []
-
-    def enter(self, attempt: Attempt) -> None:
-        self._running += 1
-        threading.Thread(target=self._run, args=(attempt,), name="co-dial", daemon=True).start()
-
-    def wait(self, seconds: float | None) -> Route | None:
-        while self._running:
-            try:
-                finished = self._finished.get(timeout=seconds)
-            except queue.Empty:
-                break
-            self._running -= 1
-            if isinstance(finished, Route):
-                return finished
-            self.failures.append(finished)
-        return None
-
-    def _run(self, attempt: Attempt) -> None:
-        try:
-            route = attempt()
-        except Exception as error:
-            self._finished.put(error if isinstance(error, ConnectError) else ConnectError(str(error)))
-            return
-        if self._won.acquire(blocking=False):
-            self._finished.put(route)
-        else:
-            route.socket.close()
 
 
 def _open_route(

@@ -11,8 +11,8 @@ from ipaddress import ip_address
 from typing import Any
 
 from connectonion.core.errors import UsageError, UserError
+from connectonion.core.tuning import keep_chunks_on_the_heap, raise_descriptor_limit
 from connectonion.core.url import Url
-from connectonion.net.dial import keep_chunks_on_the_heap, raise_descriptor_limit
 
 _MAX_IPV6 = 3  # privacy extensions leave a machine with many, and each lengthens an invite
 

@@ -11,8 +11,8 @@ from connectonion.core.errors import ProtocolError
 from connectonion.core.text import printable
 from connectonion.core.url import Url
 from connectonion.net.backoff import backoff
-from connectonion.net.dial import describe
 from connectonion.net.multiplexer import Multiplexer, Stream
+from connectonion.net.tcp import describe
 from connectonion.net.websocket import Handler, WebSocket, dial
 from connectonion.protocol import frames
 from connectonion.protocol.frames import Frame, Message

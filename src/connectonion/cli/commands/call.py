@@ -11,7 +11,7 @@ from connectonion.cli.stdin import with_stdin
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL, exit_status
-from connectonion.net.dial import keep_chunks_on_the_heap
+from connectonion.core.tuning import keep_chunks_on_the_heap
 from connectonion.protocol.messages import Request
 from connectonion.state import remotes
 

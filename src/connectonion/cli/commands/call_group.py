@@ -16,7 +16,7 @@ from connectonion.client.connection import Connector
 from connectonion.client.group import checked_parallel, connectors_for
 from connectonion.core.errors import UsageError
 from connectonion.core.result import ExecResult, exit_status
-from connectonion.net.dial import raise_descriptor_limit
+from connectonion.core.tuning import raise_descriptor_limit
 from connectonion.protocol.messages import Request
 
 

@@ -15,7 +15,7 @@ from connectonion.client.group import checked_parallel
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.result import ExecResult, exit_status
 from connectonion.core.text import printable, printable_lines
-from connectonion.net.dial import keep_chunks_on_the_heap
+from connectonion.core.tuning import keep_chunks_on_the_heap
 from connectonion.state import remotes
 
 

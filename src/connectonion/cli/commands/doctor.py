@@ -14,8 +14,8 @@ from connectonion.client.diagnosis import Finding, diagnose
 from connectonion.client.group import PARALLEL
 from connectonion.core.errors import UNREACHABLE, UsageError
 from connectonion.core.text import printable
+from connectonion.core.tuning import raise_descriptor_limit
 from connectonion.core.url import Url
-from connectonion.net.dial import raise_descriptor_limit
 from connectonion.state import remotes
 
 _STEPS_THAT_REACH_THE_HOST = ("clock", "trust", "host", "sandbox")  # a host that fails one of these is still online

@@ -1,0 +1,22 @@
+"""Settings for a process that is ours and carries much: `co`, a host or a relay."""
+
+from contextlib import suppress
+
+
+def raise_descriptor_limit() -> None:
+    """Raise the soft limit on open files, which is too low for a process that holds hundreds of connections."""
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 17 if hard == resource.RLIM_INFINITY else min(hard, 1 << 17)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def keep_chunks_on_the_heap() -> None:
+    """Tune the allocator for bulk data. Only a process that is ours may: `co`, a host or a relay.
+
+    glibc maps each block over 128 KiB afresh and trims its heap eagerly, so a stream of large chunks spends most
+    of its time in page faults. Freeing one larger block, never touched, raises both thresholds (see mallopt(3)).
+    """
+    bytes(8 << 20)

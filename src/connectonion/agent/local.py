@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 from connectonion import address
 from connectonion.agent import terminal
+from connectonion.agent.approver import Answer, Approver, refused
 from connectonion.agent.chat import Chat, ChatMessage
 from connectonion.agent.config import AgentConfig
 from connectonion.agent.loop import Loop
 from connectonion.agent.models import open_model
-from connectonion.agent.toolbox import Answer, Approver, GatedTools, refused
+from connectonion.agent.toolbox import GatedTools
 from connectonion.core import store
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.command import CommandResult, error_result

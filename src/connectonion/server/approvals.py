@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
-from connectonion.agent.toolbox import Answer, Approver, refused
+from connectonion.agent.approver import Answer, Approver, refused
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError
 from connectonion.core.output import Output

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import aclosing
 from typing import Literal
 
+from connectonion.agent.approver import Answer, Approver
 from connectonion.agent.chat import ChatMessage, encodable, text_of, user_message
-from connectonion.agent.toolbox import Answer, Approver
 from connectonion.browser_grammar.callers import remote_caller
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, UserError

@@ -3,7 +3,6 @@
 import math
 import re
 import sys
-import threading
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -80,24 +79,13 @@ class Handlers:
 
     async def off_loop(self, work: Callable[[], T]) -> T:
         """Run a blocking wait on a thread, and the callbacks on this loop. Cancelling it stops the turn."""
-        import asyncio
-        from concurrent.futures import Future
-
-        done: Future[T] = Future()
-        done.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                done.set_result(work())
-            except BaseException as error:
-                done.set_exception(error)
+        from connectonion.tools.threads import in_thread
 
         for name in ("on_onboard", "on_approval", "on_ask", "on_event"):
             if callback := getattr(self, name):
                 setattr(self, name, self._on_this_loop(callback))
-        threading.Thread(target=run, name="co-input", daemon=True).start()
         try:
-            return await asyncio.wrap_future(done)
+            return await in_thread(work)
         finally:
             self.cancelled = True
 

@@ -6,7 +6,6 @@ import json
 import math
 import queue
 import re
-import time
 import types
 import typing
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
@@ -20,7 +19,6 @@ from connectonion.tools.threads import in_thread
 Schema = dict[str, Any]
 
 _STOP_SECONDS = 1
-_QUICK_SECONDS = 0.001
 
 _SCALARS = (bool, int, float, str)
 _JSON_TYPES: dict[object, str] = {
@@ -88,7 +86,6 @@ class Tool:
         self, function: Callable[..., Any], name: str, *, agent: object = None, is_built_in: bool = False
     ) -> None:
         self.function, self.name, self.is_built_in, self._agent = function, name, is_built_in, agent
-        self.is_quick = False  # its last call on a thread was, so the event loop waits a moment for the next one
         self.description = inspect.getdoc(function) or ""
         self.is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
         declared = inspect.signature(function).parameters.values()
@@ -196,11 +193,8 @@ class ToolRun:
 
     async def _on_thread(self, work: Callable[[], Any]) -> object:
         self._has_ended, self._written = False, queue.SimpleQueue()
-        started = time.monotonic()
-        self.thread = in_thread(self._produce, work, wait=_QUICK_SECONDS if self._tool.is_quick else 0)
-        if self.thread.done():
-            return self.thread.result()
         self._piece = self._loop.create_future()
+        self.thread = in_thread(self._produce, work)
         self.thread.add_done_callback(self._note_end)
         try:
             while (piece := await self._piece) is not None:
@@ -208,7 +202,6 @@ class ToolRun:
                 await self._write(piece)
                 self._written.put(None)
         finally:
-            self._tool.is_quick = time.monotonic() - started < _QUICK_SECONDS
             self._has_ended = True
             self._written.put(None)
             if self._tool.is_built_in and not self.thread.done():  # it is about to stop, and then frees its slot

@@ -40,6 +40,7 @@ def test_one_row_a_call_in_the_order_of_deciding(log, rows):
         "id": slow,
         "truncated": False,
         "masked": False,
+        "in": None,
         "source": None,
     }
     assert (second["decision"], second["reason"], second["via"]) == ("blocked", "no entry", "input")

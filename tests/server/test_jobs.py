@@ -189,6 +189,18 @@ def test_callers_in_sandboxes_each_have_their_own_names(host):
     assert coders[0].job("server").kill().ok and not coders[0].call("bash", command=running).text
 
 
+def test_a_name_is_not_spent_on_a_host_with_no_room_for_another_sandbox(start_host):
+    host = start_host(script=f"from connectonion.view import pool; pool._MAX_SANDBOXES = 1\n{toolbox.SCRIPT}")
+    first, second = (newcomer(host, "--role", "coder")[0] for _ in range(2))
+    busy = first.start("bash", command="echo $$; sleep 600")
+    pid_of(busy)
+    assert (second.start("bash", command="echo $((6 * 7))", job_name="a").wait().error_kind, second.jobs()) == (
+        "limit",
+        [],
+    )
+    assert busy.kill().ok and second.start("bash", command="echo $((6 * 7))", job_name="a").wait().text == "42\n"
+
+
 def test_names_follow_a_replaced_key(host):
     (before, old), keys = newcomer(host), address.generate()
     assert before.start("bash", command=marking("rotated", "echo once"), job_name="rotate").wait().ok

@@ -82,7 +82,7 @@ def _run(call: CallHandle, keyboard: "_Keyboard", job_words: list[str] | None) -
                 streams.write(1, event.data)
     if keyboard.has_left:
         again = job_words and printable(shlex.join(["co", "job", "attach", *job_words]))
-        note(f"co: detached. The job runs on: {again}" if again else "co: you left, which ends the terminal")
+        note(f"\nco: detached. The job runs on: {again}" if again else "\nco: you left, which ends the terminal")
         return UNREACHABLE  # as ssh does, since the command's own code is not known
     if not result.ok and result.exit_code is None:
         note(printable_lines(str(result.error)))

@@ -8,6 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from connectonion.core.errors import USAGE, CallError, ConnectError, ErrorKind, ProtocolError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
@@ -23,7 +24,9 @@ from connectonion.protocol.messages import (
     TerminalSize,
     ToClientChannel,
 )
-from connectonion.protocol.stdin import OutgoingStdin
+
+if TYPE_CHECKING:
+    from connectonion.protocol.stdin import OutgoingStdin
 
 STDIN_WINDOW = 2 << 20
 # The host enforces the deadline and ends the processes first, so its result is worth this much more waiting.
@@ -116,7 +119,12 @@ class ClientChannel:
     """The caller's end of a call. It delivers each `Chunk` if `streamed`, and last, exactly once, the `ExecResult`."""
 
     def __init__(
-        self, request: Request, deliver: Callable[[Event], None], *, streamed: bool, stdin: OutgoingStdin | None = None
+        self,
+        request: Request,
+        deliver: Callable[[Event], None],
+        *,
+        streamed: bool,
+        stdin: "OutgoingStdin | None" = None,
     ) -> None:
         self.request, self.stdin = request, stdin
         self.is_finished = False
@@ -294,7 +302,7 @@ class ClientChannel:
             self._deadline += late + RESULT_SECONDS
         return self._was_suspended
 
-    def _resume_stdin(self, stdin: OutgoingStdin, position: int | None) -> None:
+    def _resume_stdin(self, stdin: "OutgoingStdin", position: int | None) -> None:
         if position is not None:
             stdin.rewind(position)
             self.sends_stdin = True

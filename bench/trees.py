@@ -40,6 +40,17 @@ def _git_diff(remote, tree: Path) -> Iterator[Figure]:
         "local `git diff`": timed(lambda: output_of([*git, "diff"]).count("+changed"), 1),
     }
     yield from _runs("git diff", samplers, "local `git diff`")
+    # With a secret in the history, each diff gets pathspecs, and the host asks git whether that secret differs.
+    (tree / ".env").write_text("TOKEN=committed\n")
+    output_of([*git, "add", ".env"])
+    output_of([*git, "-c", "user.name=bench", "-c", "user.email=bench", "commit", "--quiet", "--message=First"])
+    command = "git -C tree diff HEAD"
+    remote.call("bash", command=command, timeout=300)  # the first call reads the history
+    samplers = {
+        "ours": timed(lambda: remote.call("bash", command=command).text.count("+changed"), 1),
+        "local `git diff`": timed(lambda: output_of([*git, "diff", "HEAD"]).count("+changed"), 1),
+    }
+    yield from _runs("git diff HEAD", samplers, "local `git diff`")
 
 
 def _grep(remote, tree: Path, files: str, patterns: Sequence[str]) -> Iterator[Figure]:

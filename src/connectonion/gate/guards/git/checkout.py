@@ -11,7 +11,7 @@ from connectonion.access.git import GitError, Repository, repository_at, run_git
 from connectonion.access.git_layout import index_of, layout_of
 from connectonion.access.git_settings import Setting
 from connectonion.access.history import Held, has_a_path, held_anywhere, held_in_index
-from connectonion.access.paths import within
+from connectonion.access.paths import UnknowableError, resolve, within
 from connectonion.access.secrets import SecretError, secret_error
 from connectonion.core.text import printable
 from connectonion.gate.guards.git.repository import find_repository, history_folders, read_settings, work_tree
@@ -33,8 +33,20 @@ class GitObject(NamedTuple):
     kind: str  # "commit", "tree" or "blob": a tag counts as what it leads to
 
 
+def real_folder(request: GuardRequest, name: str) -> str:
+    """Where a folder for git to run in is. Unlike any other program, git may enter a repository that holds a secret."""
+    try:
+        real, links, _ = resolve(name, request.cwd)
+    except UnknowableError:
+        raise secret_error(name) from None
+    if any(map(request.secrets.is_secret_file, (real, *(link for link in links if not within(link, "/proc"))))):
+        raise secret_error(name)
+    return real
+
+
 def real_cwd(request: GuardRequest) -> str:
-    return request.resolve(".").path
+    request.require_in_scope(".", real := real_folder(request, "."))
+    return real
 
 
 def at_top(request: GuardRequest) -> GuardRequest:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from connectonion.access.git import unlockable
 from connectonion.access.secrets import secret_error
 from connectonion.gate.guards.git import tables
-from connectonion.gate.guards.git.checkout import Checkout, at_top
+from connectonion.gate.guards.git.checkout import Checkout, at_top, real_folder
 from connectonion.gate.guards.git.diff import NAMES_ONLY, check_verbose_status, diff_words, shows_only_names
 from connectonion.gate.guards.git.listing import grep_words, ls_files_words
 from connectonion.gate.guards.git.log import blame_words, log_words
@@ -68,7 +68,7 @@ def _after_own_options(request: GuardRequest) -> tuple[GuardRequest, list[str]]:
     while words[0].startswith("-"):
         option = words.pop(0)
         if option == "-C":
-            request = request._replace(cwd=request.secrets.require_public(words.pop(0), request.cwd).path)
+            request = request._replace(cwd=real_folder(request, words.pop(0)))
             moves = ["-C", request.cwd]
         elif option not in ("--no-pager", "-P", "--no-optional-locks"):
             raise unsafe(option, "may not come before git's command; only -C DIR and --no-pager may")

@@ -48,7 +48,7 @@ def _searched_secrets(checkout: Checkout, arguments: Arguments, operands: Operan
     hidden = set(hidden_in_history(checkout, paths) if revisions else checkout.in_index.paths)
     if arguments.has("--untracked"):
         searched = os.path.join(checkout.top, checkout.bound) if checkout.bound else checkout.top
-        hidden.update(os.path.relpath(path, checkout.top) for path in checkout.request.secrets.below(searched))
+        hidden.update(os.path.relpath(path, checkout.top) for path in checkout.request.secrets.files_below(searched))
     if arguments.has("--recurse-submodules"):
         if revisions and checkout.in_submodules(history=True):
             raise unsafe("--recurse-submodules", "would search a submodule's history, which holds a secret; use -C")

@@ -123,7 +123,7 @@ def test_host_warns_of_upstreams_arguments_and_says_why_it_cannot_start(tmp_path
 
 
 def test_the_banner_has_the_address_the_url_and_a_line_that_works(box):
-    assert box.address in box.log and box.url in box.log and "whole whitelist" in box.log
+    assert box.address in box.log and box.url in box.log and "gets the whitelist" in box.log
     pasted = box.log.partition("Try it:\n")[2].splitlines()[0].split()
     assert box.co(*pasted[1:]).out.startswith(os.uname().sysname)
 

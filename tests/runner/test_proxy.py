@@ -5,7 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from connectonion.proxy.server import is_listed, is_local, parse_request
+from connectonion.access.network import is_listed, is_local
+from connectonion.proxy.server import parse_request
 
 LISTED = ("mirror.example.com", "*.example.org:443", "192.0.2.7:8080", "[2001:db8::1]:80", "*.7")
 

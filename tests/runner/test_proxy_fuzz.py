@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from connectonion.proxy.server import is_listed, parse_request
+from connectonion.access.network import is_listed
+from connectonion.proxy.server import parse_request
 
 pytestmark = pytest.mark.fuzz
 SCALE = int(os.environ.get("FUZZ_SCALE", 1))

@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, unquote
 from connectonion.browser.resolver import Resolver
 from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, canonical_host
 from connectonion.core.errors import UserError
-from connectonion.proxy.server import relay
+from connectonion.proxy.streams import relay
 
 _CONNECT_SECONDS = 30
 _NEXT_ADDRESS_SECONDS = 5

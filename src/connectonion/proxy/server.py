@@ -1,22 +1,20 @@
 """The HTTP proxy through which a sandbox reaches the hosts that its scope lists, and no others."""
 
 import asyncio
-import ipaddress
 import socket
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from connectonion.access.network import host_and_port, is_address, is_listed, why_not_resolved_to
 from connectonion.core.errors import ConnectOnionError
+from connectonion.proxy.streams import Streams, relay
 
 _HEAD_SECONDS = _CONNECT_SECONDS = 30
 _MAX_CONNECTIONS = 128  # each takes two of the host's descriptors
 _OWN_LOOPBACK = ("localhost", "127.0.0.1")
 _HOP_HEADERS = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization")
-_CLOUD_METADATA = ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")  # those that are not link-local
-
-_StreamPair = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
 class ProxyRequest(NamedTuple):
@@ -48,37 +46,6 @@ def parse_request(head: bytes) -> ProxyRequest:
     return ProxyRequest(host, url.port or 80, b"\r\n".join([ours, *kept, b"", b""]))
 
 
-def is_listed(host: str, port: int, listed: Iterable[str]) -> bool:
-    """Whether a scope's `network` list permits this host and port."""
-    for name, listed_port in map(_host_and_port, listed):
-        is_below = name.startswith("*.") and host.endswith(name[1:]) and not _is_address(host)
-        if (host == name or is_below) and listed_port in (None, port):
-            return True
-    return False
-
-
-def _host_and_port(entry: str) -> tuple[str, int | None]:
-    if _is_address(entry):
-        return entry, None
-    url = urlsplit(f"//{entry}")
-    return (url.hostname or "").removesuffix("."), url.port
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
-
-
-def is_local(address: str) -> bool:
-    """Whether an address is this machine's loopback, or link-local, as a cloud's metadata service is."""
-    ip = ipaddress.ip_address(address)
-    ip = getattr(ip, "ipv4_mapped", None) or ip
-    return ip.is_loopback or ip.is_link_local or ip.is_unspecified or str(ip) in _CLOUD_METADATA
-
-
 class Proxy:
     """Listens inside one sandbox, and connects from the host.
 
@@ -102,7 +69,7 @@ class Proxy:
         listener.listen(socket.SOMAXCONN)
         self._serving = asyncio.create_task(self._accept(listener))
         variables = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{listener.getsockname()[1]}")
-        if not any(_host_and_port(entry)[0] in (*_OWN_LOOPBACK, "::1") for entry in self._listed):
+        if not any(host_and_port(entry)[0] in (*_OWN_LOOPBACK, "::1") for entry in self._listed):
             variables["no_proxy"] = "localhost,127.0.0.1,::1"
         return variables | {name.upper(): value for name, value in variables.items()}
 
@@ -149,7 +116,7 @@ class Proxy:
         finally:
             writer.close()
 
-    async def _connect(self, request: ProxyRequest) -> _StreamPair:
+    async def _connect(self, request: ProxyRequest) -> Streams:
         host, port, _ = request
         try:
             addresses = await self._permitted_addresses(host, port)
@@ -167,15 +134,15 @@ class Proxy:
         """The addresses to dial for a listed host. They are checked here, so no second look-up can give another."""
         if not is_listed(host, port, self._listed):
             raise _RefusedError(f"{host}:{port} is not in this caller's `network` list in host.yaml")
-        if _is_address(host):
+        if is_address(host):
             return [host]
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
         addresses = [str(info[4][0]) for info in found]
-        if local := next(filter(is_local, addresses), None):
-            raise _RefusedError(f"{host} resolves to {local}, which is local. To allow that, list the address itself")
+        if reason := why_not_resolved_to(host, addresses):
+            raise _RefusedError(reason)
         return addresses
 
-    async def _connect_inside(self, port: int) -> _StreamPair | None:
+    async def _connect_inside(self, port: int) -> Streams | None:
         """Connect to the sandbox's own loopback, which clients ask the proxy for when the list names the host's."""
         with await self._new_socket() as inside, suppress(OSError):
             await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
@@ -187,23 +154,3 @@ def _response(status: str, text: str) -> bytes:
     body = f"co: {text}\n".encode()
     head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
     return head.encode() + body
-
-
-async def relay(client: _StreamPair, server: _StreamPair) -> None:
-    """Copy both ways until the server has finished."""
-    upload = asyncio.create_task(_copy(client[0], server[1]))
-    try:
-        await _copy(server[0], client[1])
-    finally:
-        upload.cancel()
-        server[1].close()
-
-
-async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-    try:
-        while data := await source.read(1 << 18):
-            sink.write(data)
-            await sink.drain()
-        sink.write_eof()
-    except (OSError, RuntimeError):
-        sink.close()

@@ -48,7 +48,7 @@ lock: $(BIN)/uv
 setup: .venv/.all $(PEERS) .tools/.ready
 	scripts/system-packages.sh chromium nats-server git jq tree file less node=nodejs npm ip=iproute2 ps=procps \
 		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl \
-		bwrap=bubblewrap gcc curl busybox rg=ripgrep rsync nginx git-lfs locale-gen=locales
+		bwrap=bubblewrap gcc curl busybox rg=ripgrep lsof netstat=net-tools pstree=psmisc rsync nginx git-lfs locale-gen=locales
 
 # The guards are tested against these beside the system's own. Without micromamba those tests are skipped, but in CI.
 .tools/.ready:

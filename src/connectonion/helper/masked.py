@@ -34,7 +34,6 @@ def command_for(
 
 def main(kind: str, *settings: object) -> None:
     """Run the command in `sys.argv`. `kind` names the function below that masks it, which takes `settings`."""
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(_KINDS[kind](sys.argv[1:], *settings))
 
@@ -113,8 +112,11 @@ def _stream(command: Sequence[str], change: Callable[[Iterable[str]], Iterable[s
 
 
 def _print(text: str) -> None:
-    sys.stdout.buffer.write(os.fsencode(text))
-    sys.stdout.buffer.flush()
+    try:
+        sys.stdout.buffer.write(os.fsencode(text))
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os._exit(128 + signal.SIGPIPE)
 
 
 def _exit_code(status: int) -> int:

@@ -97,6 +97,8 @@ def test_a_pgrep_pattern_cannot_test_a_guess(guest, pids, harmless_twins):
         assert guest.guarded(f"pgrep -cf {guess}")[:2] == (1, "0\n")
     assert pids.split(",")[0] in guest.guarded("pgrep -vf db-password=CANARY-[o]")[1].split()
     assert guest.guarded("pgrep -f '('")[0] == 2
+    with pytest.raises(Unsafe, match="not a program's name"):
+        guest.guard("pidof 'app --password=guess'")
 
 
 @pytest.mark.parametrize("options", ["-f", "-fl", "-fd,", "-fc", "-fn", "-fo", "-fi", "-fx"])
@@ -136,6 +138,7 @@ def test_busybox_ps_is_masked_too(project, pids):
         ("systemctl status a", "└─7 app --token=abc -v", "└─7 app --token=*** -v"),
         ("journalctl -o verbose", "    _CMDLINE=app --token abc -v", "    _CMDLINE=app --token *** -v"),
         ("journalctl -o json", '{"_CMDLINE":"app --token=abc","A":"b"}', '{"_CMDLINE":"app --token=***","A":"b"}'),
+        ("pip freeze", "-e git+https://me:abc@host/a.git#egg=a", "-e git+https://***@host/a.git#egg=a"),
         ("w", f"me pts/0 {'x' * 480} psql postgres://me:abc", f"me pts/0 {'x' * 480} psql postgres://***"),
     ],
     ids=lambda value: value[:20],

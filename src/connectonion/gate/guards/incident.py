@@ -21,9 +21,11 @@ def _systemctl(request: GuardRequest, arguments: Arguments) -> list[str]:
 
 
 def _systemctl_for_guest(_: GuardRequest, arguments: Arguments, guarded: Guarded) -> Guarded:
-    if arguments.operands[:1] not in (["status"], ["cat"], ["show"]):
+    """A unit's processes, its settings and even its description can hold command lines."""
+    if arguments.operands and arguments.operands[0].startswith("is-"):
         return guarded
-    if any(name not in ("short", "cat") and not name.startswith("short-") for name in arguments.values("--output")):
+    formats = arguments.values("--output") if arguments.operands[:1] == ["status"] else []
+    if any(not name.startswith(("short", "cat")) for name in formats):
         raise unsafe("--output", "would print the journal's fields unmasked; use journalctl for them")
     return guarded._replace(argv=("systemctl", "--full", *guarded.argv[1:]), masking=("units",))
 

@@ -248,6 +248,14 @@ def _pgrep_for_guest(_: GuardRequest, arguments: Arguments, guarded: Guarded) ->
     return guarded._replace(masking=("pgrep", selectors, pattern, flags, delimiter))
 
 
+def _pidof_for_guest(_: GuardRequest, arguments: Arguments, guarded: Guarded) -> Guarded:
+    """A program may have made its whole command line its name, and then a longer name would test a guess."""
+    for name in arguments.operands:
+        if not re.fullmatch(r"[\w.+/-]+", name):
+            raise unsafe(name, "is not a program's name; use `pgrep -f` to match command lines")
+    return guarded
+
+
 # lsof takes its options after `-` or `+`. Where a value is optional, it reads what does not fit as more options.
 _LSOF_OPTION = re.compile(
     r"[-+][abhlnNOPRtUvVwXQE]*(?:[cdgpu].*|i[46]?(?i:tcp|udp)?(?:[@:].*)?|s(?:\w+:.*)?|F[a-zA-Z0-9]*|[Lr]\d*|K|T[fqsw]*)?"
@@ -309,6 +317,7 @@ _PROGRAMS = {
     "pidof": Program(
         Syntax("-s|--single-shot -q -w|--with-workers -x -z -o|--omit-pid=PIDS -S|--separator=TEXT -h"),
         needs_full_rights=True,
+        for_guest=_pidof_for_guest,
         allows=["pidof -s no-such-name"],
         refuses=["pidof -c init"],
     ),

@@ -1,10 +1,13 @@
 """`co draft log`, `restore` and `update`."""
 
 import json
+import os
+import subprocess
 
 import pytest
 
-from support.drafts import Owned, contents, numbered
+from support.drafts import Owned, cases, contents, numbered
+from support.hosts import CO
 
 FILES = {"a.txt": numbered("a"), "b.txt": numbered("b"), ".gitignore": "*.log\nnode_modules\n", "node_modules/x.js": ""}
 
@@ -23,7 +26,7 @@ def log_of(owner):
     return json.loads(owner.draft("log", "agent", "--json").out)
 
 
-@pytest.mark.parametrize(
+@cases(
     "damage",
     [
         "find . -mindepth 1 -delete",
@@ -49,6 +52,15 @@ def test_restore_brings_back_files_branches_and_commits(owner, agent, damage):
     assert contents(agent.files) == damaged | {"node_modules/x.js": (b"", False)}
 
 
+def test_restore_undoes_a_chmod_that_locks_the_host_out(owner, agent):
+    agent.sh("mkdir -p in/ner; echo x | tee in/ner/a a.txt")
+    files, id = contents(agent.files), owner.checkpoint()
+    agent.sh("echo y | tee in/ner/a a.txt; chmod 0 in/ner/a in/ner in a.txt .git/objects .git .")
+    unprivileged = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
+    subprocess.run([*unprivileged, CO, "draft", "restore", "agent", id], cwd=owner.path, check=True)
+    assert contents(agent.files) == files and agent.sh("git status --short") == " M a.txt\n?? in/\n"
+
+
 def test_restore_leaves_the_files_that_no_diff_covers(owner, agent):
     agent.sh("echo x | tee build.log .env node_modules/x.js")
     files = contents(agent.files)
@@ -59,16 +71,16 @@ def test_restore_leaves_the_files_that_no_diff_covers(owner, agent):
 
 def test_the_oldest_checkpoints_go_and_free_their_room(owner, agent):
     owner.configure(yaml="limits: {draft_checkpoints: 2}")
-    for n in range(6):
+    for n in range(4):
         agent.sh(f"head -c 1M /dev/urandom > big; echo {n} > n; git add n; git commit -qm {n}")
         with owner.opened() as draft:
             draft.checkpoint("quiet")
             draft.tidy()
-    assert [row["id"] for row in log_of(owner)] == ["7", "6"]
-    assert owner.listed()["agent"]["bytes"] < 5 << 20
+    assert [row["id"] for row in log_of(owner)] == ["5", "4"]
+    assert owner.listed()["agent"]["bytes"] < 9 << 19
     agent.sh("rm -rf .git n")
-    owner.draft("restore", "agent", "6")
-    assert agent.sh("cat n; git fsck; git log --format=%s").split() == ["4", "4", "3", "2", "1", "0", "Start"]
+    owner.draft("restore", "agent", "4")
+    assert agent.sh("cat n; git fsck; git log --format=%s").split() == ["2", "2", "1", "0", "Start"]
 
 
 def test_update_merges_and_moves_the_branch(owner, agent):

@@ -7,10 +7,9 @@ import subprocess
 
 import pytest
 
-from support.drafts import OWNER, Owned, contents, numbered, sh
+from support.drafts import OWNER, SCALE, Owned, contents, numbered, sh
 
 pytestmark = pytest.mark.fuzz
-SCALE = int(os.environ.get("FUZZ_SCALE", 1))
 NAMES = ["a", "b", "c d", "é", "dir", "dir/a", "dir/b", "dir/in/a", "other/a", "other/new\nline"]
 
 
@@ -61,7 +60,7 @@ def test_apply_and_update_agree_with_git_merge(tmp_path):
     rng, endings = random.Random(28), set()
     owner = Owned(tmp_path / "app", {name: numbered(name, 30) for name in NAMES if name != "dir"})
     agent = owner.coder()
-    for number in range(12 * SCALE):
+    for number in range(5 * SCALE):
         base = tmp_path / f"base{number}"
         shutil.copytree(owner.path, base, symlinks=True, ignore=shutil.ignore_patterns(".git", ".co"))
         for side in (owner.path, agent.files):

@@ -8,7 +8,7 @@ import pytest
 from connectonion.core.errors import UserError
 from connectonion.drafts.git import git_program
 from connectonion.drafts.ignoring import rules_below
-from support.drafts import OWNER, Owned, contents, numbered, sh, write_files
+from support.drafts import OWNER, Owned, cases, contents, numbered, sh, write_files
 
 KEY = "-----BEGIN OPENSSH PRIVATE KEY-----\nCANARY\n-----END OPENSSH PRIVATE KEY-----\n"
 
@@ -90,9 +90,17 @@ def test_a_file_that_becomes_a_secret_is_taken_out_with_its_history(tmp_path):
 def test_lifting_the_secret_gives_the_history_at_the_next_update(tmp_path):
     owner = Owned(tmp_path, {"app.py": "", "prod.env": "A=harmless\n"})
     agent = owner.coder()
-    owner.configure(yaml="public: [prod.env]")
+    for said in (owner.co("trust", "invite", "--role", "coder").err, owner.co("status").out):
+        assert "no git history" in said and "co allow --public prod.env" in said
+    owner.co("allow", "--public", "prod.env")
+    assert "history" not in owner.co("status").out
     owner.draft("update", "agent")
     assert agent.sh("git log --format=%s; git status --short; cat prod.env") == "Start\nA=harmless\n"
+
+
+def test_a_virtualenv_that_ignores_itself_comes_whole_and_once(tmp_path):
+    owner = Owned(tmp_path, {"a": "", "tools/py/.gitignore": "*\n", "tools/py/pyvenv.cfg": "", "tools/py/bin/x": ""})
+    assert contents(owner.coder().files) == contents(tmp_path) and owner.changed() == set()
 
 
 def test_no_git_at_all(tmp_path):
@@ -102,14 +110,15 @@ def test_no_git_at_all(tmp_path):
     (tmp_path / "empty").mkdir()
     agent = owner.coder()
     assert contents(agent.files).keys() == {"a.txt", "node_modules/x.js", "data.db"}
-    agent.sh("echo b > empty/b.txt; echo x > node_modules/x.js; mkdir env; touch env/{pyvenv.cfg,a.pth}")
+    agent.sh("echo b > empty/b.txt; echo x > node_modules/x.js; mkdir env __pycache__")
+    agent.sh("touch env/pyvenv.cfg env/a.pth __pycache__/a.pyc")
     assert owner.changed() == {"empty/b.txt"}
     assert "no git repository" in owner.draft("fetch", "agent", code=1).err
     owner.draft("apply", "agent")
     assert (tmp_path / "empty/b.txt").read_text() == "b\n" and not (tmp_path / ".git").exists()
 
 
-@pytest.mark.parametrize(
+@cases(
     "script",
     [
         "git init -q -b main main; cd main; {commit}; git worktree add -q ../app -b work",

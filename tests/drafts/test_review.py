@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from support.drafts import Owned, contents, numbered, sh
+from support.drafts import Owned, cases, contents, numbered, sh
 from support.hosts import CO
 
 FILES = {"a.txt": numbered("a"), "b.txt": numbered("b"), "lib/c.txt": numbered("c"), ".gitignore": "*.log\nout/\n"}
@@ -89,7 +89,7 @@ def test_apply_and_revert_merge_with_what_the_owner_did(owner, agent):
     assert owner.sh("grep -h 'agent\\|owner\\|later' *.txt").split() == ["owner", "later"]
 
 
-@pytest.mark.parametrize(
+@cases(
     ("theirs", "ours", "named"),
     [
         ("sed -i 's/a 2$/x/' a.txt", "sed -i 's/a 2$/y/' a.txt", "a.txt"),
@@ -163,6 +163,13 @@ def test_what_apply_never_writes(tmp_path):
     assert "changed since" in owner.draft("apply", "agent", code=1).err  # no longer ignored, but not yet seen
 
 
+def test_a_callers_own_diff_is_bounded_by_output_bytes(owner, agent, monkeypatch):
+    owner.configure(yaml="limits: {output_bytes: 1M}")
+    agent.sh("truncate -s 2M big; echo x >> a.txt")
+    monkeypatch.setenv("CO_DRAFT_OF", agent.address)
+    assert "more than 1 MiB" in owner.draft("diff", code=1).err and "+x\n" in owner.draft("diff", "a.txt").out
+
+
 def test_the_drafts_own_ignore_rules_keep_its_builds_out(owner, agent):
     agent.sh("mkdir -p gen cache; touch gen/{a,keep} cache/x")
     assert owner.changed() == {"gen/a", "gen/keep", "cache/x"}
@@ -201,7 +208,7 @@ def test_fetch_brings_commits_and_changes_no_file(owner, agent):
     assert owner.sh("git log --format=%s draft/agent").split() == ["Own", "Amended", "Start"]
 
 
-@pytest.mark.parametrize(
+@cases(
     ("script", "said"),
     [
         ("add x.log; git rm -q x.log; git commit -qm Gone", "x.log is ignored"),
@@ -226,7 +233,7 @@ def test_fetch_refuses_commits_that_touch_what_apply_would_not_write(owner, agen
     assert owner.sh("git count-objects -v; git branch") == objects
 
 
-@pytest.mark.parametrize(
+@cases(
     ("work", "saving"),
     [
         ("echo x >> a.txt", "apply"),

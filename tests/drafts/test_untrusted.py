@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.drafts import Owned, contents, sh, write_files
+from support.drafts import SCALE, Owned, cases, contents, sh, write_files
 
 PLANT = r"""
 printf '#!/bin/sh\ntouch {ran}\ncat\n' > run; chmod +x run
@@ -57,7 +57,7 @@ def test_no_setting_hook_or_attribute_of_the_drafts_runs(owner, tmp_path):
     assert (owner.path / "nested/a.txt").read_bytes() == b"a\ny\n" and not (owner.path / "nested/.git").exists()
 
 
-@pytest.mark.parametrize(
+@cases(
     "script",
     [
         "rm -rf .git; echo 'gitdir: {other}/.git' > .git",
@@ -78,13 +78,14 @@ def test_a_repository_that_leads_elsewhere_is_neither_read_nor_written(owner, tm
     assert agent.sh("git log --format=%s") == "Start\n"
 
 
+@pytest.mark.fuzz
 def test_links_that_are_swapped_in_meanwhile_lead_nowhere(owner, tmp_path):
     agent, outside = owner.coder(), contents(tmp_path / "outside")
     command = [sys.executable, "-c", SWAP, tmp_path / "outside"]
     with subprocess.Popen(command, cwd=agent.files, stdout=subprocess.PIPE) as swapping:
         try:
             swapping.stdout.readline()
-            for n in range(4):
+            for n in range(2 * SCALE):
                 owner.sh(f"echo {n} > lib/new{n}")
                 for words in (["diff"], ["apply"], ["revert"], ["update"], ["restore", "1"]):
                     owner.draft(words[0], "agent", *words[1:], code=None)

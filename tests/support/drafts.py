@@ -9,6 +9,8 @@ from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 from connectonion import address
 from connectonion.cli.main import main
 from connectonion.cli.project import current_policy
@@ -20,6 +22,14 @@ from connectonion.trust.store import TrustStore
 OWNER = {
     f"GIT_{who}_{what}": text for who in ("AUTHOR", "COMMITTER") for what, text in (("NAME", "Own"), ("EMAIL", "o@x"))
 }
+
+SCALE = int(os.environ.get("FUZZ_SCALE", 1))
+
+
+def cases(names, values, ids=None):
+    """As `parametrize`, for a table whose every row needs a new draft. `make test` runs two, and `make fuzz` all."""
+    count = None if SCALE > 1 else 2
+    return lambda test: pytest.mark.fuzz(pytest.mark.parametrize(names, values[:count], ids=ids and ids[:count])(test))
 
 
 def numbered(name, count=20):

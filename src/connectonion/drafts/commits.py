@@ -174,4 +174,7 @@ def _replayed(draft: Draft, git: Git, commits: Sequence[Commit]) -> str:
         args = ("hash-object", "-w", "--stdin", "--no-filters" if entry.mode == LINK else f"--path={path}")
         return entry._replace(id=git.run(*args, stdin=draft.store.blob(entry.id)).decode().strip())
 
+    for began in filter(None, map(draft.origin.stands_for.get, forks(commits))):
+        if not git.resolve(f"{began}^0"):
+            raise UserError(f"the project no longer has the commit {began}, from which the draft began. Use `apply`.")
     return str(replay(draft.store, git, commits, draft.origin.stands_for, convert)[commits[-1].id])

@@ -20,6 +20,7 @@ _ALWAYS = ("core.fsmonitor=false", "core.hooksPath=/dev/null", "gc.auto=0", "pro
 _STORE_SETTINGS = """\
 [core]
 	compression = 1
+	bigFileThreshold = 64m
 	fsync = committed
 	fsyncMethod = batch
 	attributesFile = /dev/null
@@ -115,6 +116,9 @@ class Git:
 
     def blob(self, id: str) -> bytes:
         return self.run("cat-file", "blob", id)
+
+    def sizes(self, ids: Iterable[str]) -> list[int]:
+        return list(map(int, self.text("cat-file", "--batch-check=%(objectsize)", stdin=lines(ids)).split()))
 
     def paths(self, tree: str) -> list[str]:
         return self.words("ls-tree", "-r", "-z", "--name-only", "--full-tree", tree)

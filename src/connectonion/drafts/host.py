@@ -4,7 +4,7 @@ import asyncio
 import os
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -18,6 +18,7 @@ from connectonion.core.calls import DRAFT_VARIABLE, Caller
 from connectonion.core.command import CommandResult
 from connectonion.core.errors import CallError, ConnectOnionError, UserError
 from connectonion.drafts.draft import Draft
+from connectonion.drafts.folder import Folder
 from connectonion.drafts.history import Refs
 from connectonion.drafts.opening import locked, opened
 from connectonion.drafts.room import LimitError
@@ -35,16 +36,19 @@ class Place(NamedTuple):
 
     folder: str
     read_only: tuple[str, ...]  # real paths of the project, to show on top of it
-    inode: tuple[int, int]  # the folder's, and when the draft was made: a file system reuses the number
+    writable: tuple[str, ...]  # under a narrower `write`, its paths in the folder. Each is a mount of its own.
+    identity: object
 
     def is_current(self) -> bool:
-        """False once the draft has been discarded, or has moved to another key."""
-        return _identity(self.folder) == self.inode
+        """False once the draft has been discarded or has moved to another key, or a mount in it has fallen off."""
+        return _identity(self.folder, self.writable) == self.identity
 
 
-def _identity(folder: str) -> tuple[int, int] | None:
+def _identity(folder: str, writable: Sequence[str]) -> object:
+    """When the draft was made, and the inodes of some paths in it."""
     try:
-        return os.stat(folder).st_ino, os.stat(f"{os.path.dirname(folder)}/store/config").st_mtime_ns
+        made = os.stat(f"{os.path.dirname(folder)}/store/config").st_mtime_ns
+        return made, *(status and status.st_ino for status in map(Folder(folder).status, writable))
     except OSError:
         return None
 
@@ -75,6 +79,7 @@ class Drafts:
         self._project = project
         self._states: dict[str, _State] = {}
         self._calls = Counter[str]()  # those that are running, by the caller's address
+        self._commands = defaultdict[str, asyncio.Lock](asyncio.Lock)  # so that each has one process at a time
 
     def close(self) -> None:
         for state in self._states.values():
@@ -147,6 +152,10 @@ class Drafts:
         """Run `co draft WORDS` on the caller's own draft, as a process of its own. Raises CallError."""
         if scope.draft:
             await self.ready(caller, scope, settings)
+        async with self._commands[caller.address]:
+            return await self._run(caller, words)
+
+    async def _run(self, caller: Caller, words: Sequence[str]) -> CommandResult:
         environment = {name: value for name, value in os.environ.items() if name != "CO_KEY"}
         # -P keeps the project out of the import path.
         process = await asyncio.create_subprocess_exec(
@@ -179,9 +188,8 @@ def _make_ready(caller: Caller, scope: Scope, settings: Settings) -> tuple[objec
         read_only = draft.project.shown_read_only()
         for path in (*read_only, *filter(None, draft.project.write)):
             _make_mount_point(draft, path, is_shown=path in read_only)
-        identity = _identity(draft.files.path)
-        assert identity
-        return inputs, Place(draft.files.path, tuple(map(draft.project.real, read_only)), identity)
+        folder, writable = draft.files.path, () if "" in draft.project.write else tuple(draft.project.write)
+        return inputs, Place(folder, tuple(map(draft.project.real, read_only)), writable, _identity(folder, writable))
 
 
 def _make_mount_point(draft: Draft, path: str, *, is_shown: bool) -> None:

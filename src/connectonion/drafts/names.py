@@ -26,7 +26,7 @@ _SELF_STARTING = {
     "installing or building runs what it names": (
         "package.json setup.py build.rs .cargo/config* .yarnrc* .pnpmfile.cjs binding.gyp composer.json gemfile"
     ),
-    "Python or pytest runs it on starting": "*.pth sitecustomize.py usercustomize.py conftest.py",
+    "Python or pytest runs it on starting": "*.pth *.pyc sitecustomize.py usercustomize.py conftest.py",
     "a coding agent runs what it names": ".claude/* .mcp.json .cursor/* .codex/* .gemini/*",
 }
 _PATTERNS = {

@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterator
 
 from connectonion.access.paths import within
+from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.drafts.draft import Draft
 from connectonion.drafts.git import LINK, Change, Entry
 from connectonion.drafts.names import why_self_starting
 from connectonion.drafts.review import Review, link_target
+from connectonion.drafts.room import spell_size
 
 _DIFF = ("diff-tree", "-r", "--find-renames", "--no-ext-diff", "--no-textconv")
 _SECTION = re.compile(rb"(?m)^(?=diff --git )")
@@ -18,11 +20,14 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0e-\x1f]|\r(?!\n)|\xc2[\x80-\x9f]")
 _BAR = 40
 
 
-def patch(draft: Draft, found: Review, prefix: str = "") -> bytes:
+def patch(draft: Draft, found: Review, prefix: str, most_bytes: int) -> bytes:
     """The changes as a unified diff, after a comment for each that needs a closer look. Paths start with `prefix`.
 
     A file with control characters comes as a binary patch, below a comment that spells its lines out.
     """
+    if sum(draft.store.sizes(side.id for _, *sides in found.changes for side in sides if side)) > most_bytes:
+        fix = "List them with --stat, and name the ones to show."
+        raise UserError(f"the changed files come to more than {spell_size(most_bytes)}, too much for one patch. {fix}")
     trees = [draft.record.base, found.tree]
     if prefix:
         trees = [draft.store.edited(draft.store.add("tree", b""), {prefix: Entry("040000", tree)}) for tree in trees]

@@ -18,6 +18,8 @@ from connectonion.drafts.names import is_reserved
 _INSTALLED = frozenset({"node_modules", "bower_components", "__pypackages__"})
 # These hold installed packages too where git ignores them. Elsewhere they may be the project's own code.
 _INSTALLED_IF_IGNORED = ("vendor", "vendor/bundle", ".yarn/cache", ".yarn/unplugged", "Pods")
+_CACHE = "__pycache__"  # with no git to ignore it, it would bring compiled code into every diff
+_WITHOUT_GIT = f"{_CACHE}/\n".encode()
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
@@ -169,6 +171,8 @@ class Project:
 
     def _list_everything(self, found: Listing) -> None:
         def enters(path: str) -> bool:
+            if os.path.basename(path) == _CACHE:
+                return False
             is_installed = holds_packages(self.files, path)
             (found.dependencies if is_installed else found.folders).append(path)
             return not is_installed and not is_reserved(path)
@@ -221,6 +225,8 @@ class Project:
         rules = rules.removeprefix(b"\xef\xbb\xbf")
         if not folder and self.checkout:
             return self.checkout.excludes() + rules
+        if not folder:
+            return _WITHOUT_GIT + rules
         if is_inside and path in submodules and (repository := repository_at(self.real(path))):
             return b"!*\n" + Checkout(repository).excludes() + rules  # the rules from outside it do not count
         return rules
@@ -228,7 +234,7 @@ class Project:
     def excludes_for_draft(self) -> bytes:
         """The owner's ignore rules that are in no file of the draft's, as they read at its root."""
         if self.checkout is None:
-            return b""
+            return _WITHOUT_GIT
         rules, top = rules_below(self.checkout.excludes(), self.prefix), Folder(self.checkout.repository.top)
         above = ["", *reversed(list(prefixes(self.prefix)))]
         for folder in above[:-1] if self.may_read(".gitignore") else above:

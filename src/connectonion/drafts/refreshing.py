@@ -81,7 +81,9 @@ def _update_commits(draft: Draft, refs: Refs, files: str) -> None:
     draft.repository.add_packs(new)
     if history_of and not old.stands_for:
         draft.repository.add_large_files(history_of, draft.room())
-    draft.repository.move_refs(moves, resets_index=follows)
+    draft.repository.move_refs(moves)
+    if follows and new.start != old.start:
+        draft.repository.write_index(new, new.start)
 
 
 def restore(draft: Draft, id: str) -> Outcome:

@@ -77,7 +77,7 @@ class OwnRepository:
         if missing := self._missing(tips_of(refs)):
             script = "git rev-list --objects --ignore-missing --stdin | git pack-objects --quiet --stdout"
             with self._store.scratch() as scratch, open(f"{scratch}/pack", "w+b") as pack:
-                run_in_sandbox(self._files.path, script, lines([*missing, *excluding(known)]), pack, room.left() // 2)
+                run_in_sandbox(self._files.path, script, lines([*missing, *excluding(known)]), pack, room.left())
                 pack.seek(0)
                 self._store.take_pack(pack)
             missing = self._missing(missing)
@@ -104,15 +104,20 @@ class OwnRepository:
             given = tips_of(stored_refs(self._store, origin.refs))
             if own := tips_of(refs) - given:
                 self._add_pack(scratch, self._store.pack([*own, *excluding(given)], scratch))
-            self._store.run("read-tree", head := head_of(refs) or "--empty", GIT_INDEX_FILE=f"{scratch}/index")
-            if origin.left_out and head != "--empty":
+        self.write_index(origin, head_of(refs))
+        listed = lines(f"{id} {name}" for name, id in sorted(refs.items()) if name.startswith("refs/"))
+        self._files.write(f"{self._git}/packed-refs", os.fsencode(listed))
+        self._files.write(f"{self._git}/HEAD", os.fsencode(f"{refs['HEAD']}\n"))
+
+    def write_index(self, origin: Origin, head: str | None) -> None:
+        """Give it an index that matches a commit, and in which the files that it was not given count as unchanged."""
+        with self._store.scratch() as scratch:
+            self._store.run("read-tree", head or "--empty", GIT_INDEX_FILE=f"{scratch}/index")
+            if origin.left_out and head:
                 absent = "".join(f"{path}\0" for path in set(origin.left_out).intersection(self._store.paths(head)))
                 args = ("-C", scratch, "update-index", "--skip-worktree", "-z", "--stdin")
                 self._store.text(*args, stdin=absent, GIT_INDEX_FILE=f"{scratch}/index", GIT_WORK_TREE=scratch)
             self._copy(f"{scratch}/index", "index")
-        listed = lines(f"{id} {name}" for name, id in sorted(refs.items()) if name.startswith("refs/"))
-        self._files.write(f"{self._git}/packed-refs", os.fsencode(listed))
-        self._files.write(f"{self._git}/HEAD", os.fsencode(f"{refs['HEAD']}\n"))
 
     def add_packs(self, origin: Origin) -> None:
         for pack in origin.packs:
@@ -130,11 +135,10 @@ class OwnRepository:
         with open(source, "rb") as file:
             self._files.write(f"{self._git}/{name}", file)
 
-    def move_refs(self, moves: dict[str, tuple[str, str]], *, resets_index: bool) -> None:
+    def move_refs(self, moves: dict[str, tuple[str, str]]) -> None:
         """Give refs new ids, unless the caller has moved one from its old id. "" is any old id. Raises GitError."""
         commands = lines(f"update {name} {new} {old}".rstrip() for name, (old, new) in moves.items())
-        script = "git update-ref -m 'co draft update' --stdin" + (" && git reset --quiet" if resets_index else "")
-        run_in_sandbox(self._files.path, script, commands)
+        run_in_sandbox(self._files.path, "git update-ref -m 'co draft update' --stdin", commands)
 
     def configure(self, hash_name: str, author: str, excludes: bytes, history_of: Checkout | None, room: Room) -> None:
         """Write its settings. With no history, its files are committed byte for byte, whatever their attributes say."""

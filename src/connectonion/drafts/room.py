@@ -3,6 +3,7 @@
 import shutil
 
 from connectonion.config.settings import Limits
+from connectonion.core.disk import is_low
 from connectonion.core.errors import UserError
 
 _LOOK_BYTES = 8 << 20
@@ -30,21 +31,16 @@ class Room:
 
     def need(self, size: int, what: str) -> None:
         """Raises LimitError unless the disk has room for `size` bytes."""
-        free, floor = self._disk()
-        if free - size < floor:
+        if is_low(self._folder, self._limits.disk_free_bytes, size):
             raise LimitError(
-                f"the host's disk has {spell_size(free)} free, and must keep {spell_size(floor)} (its "
-                f"disk_free_bytes limit), so there is no room for {what}. Free some space on the disk of ~/.co."
+                f"the host's disk has no room for {what}: {spell_size(shutil.disk_usage(self._folder).free)} is free, "
+                "and it keeps what its disk_free_bytes limit says. Free some space on the disk of ~/.co."
             )
 
     def left(self) -> int:
-        """The most that a step may write whose size is not known beforehand."""
-        free, floor = self._disk()
-        return max(0, min(free - floor, 2 * self._limits.draft_bytes))
-
-    def _disk(self) -> tuple[int, int]:
-        total, _, free = shutil.disk_usage(self._folder)
-        return free, min(self._limits.disk_free_bytes, total // 20)
+        """The most that a step may write whose size is not known beforehand. Raises LimitError on a full disk."""
+        self.need(0, "the draft's commits")
+        return min(shutil.disk_usage(self._folder).free // 4, self._limits.draft_bytes)
 
     def check_total(self, size: int, subject: str) -> None:
         if size > self._limits.draft_bytes:

@@ -8,10 +8,13 @@ from typing import IO
 from connectonion.access.scope import SYSTEM_PATHS
 from connectonion.core.text import printable
 from connectonion.drafts.git import GitError, git_program, scratch_file
-from connectonion.view.layout import ISOLATION
+from connectonion.view.layout import SandboxLayout, Spec
 
 _SECONDS = 120
 _ERROR_BYTES = 300
+_MEMORY_KIB = 4 << 20
+# The commands that are run have no use for the caller's hooks or remotes, which could hold the draft's lock for long.
+_SETTINGS = {"GIT_CONFIG_PARAMETERS": "'core.hooksPath=/dev/null' 'core.fsmonitor=false'", "GIT_ALLOW_PROTOCOL": ""}
 
 
 def run_in_sandbox(
@@ -21,14 +24,15 @@ def run_in_sandbox(
     bubblewrap = shutil.which("bwrap", path=os.pathsep.join(filter(os.path.isabs, os.get_exec_path())))
     if bubblewrap is None:
         raise GitError("a draft's commits are read in a sandbox. Install bubblewrap: sudo apt install bubblewrap")
-    programs = os.path.dirname(os.path.realpath(git_program()))
-    shown = [path for path in SYSTEM_PATHS if path.split("/")[1] not in ("proc", "dev", "etc", "private")]
-    shown += [programs, *(f"{os.path.dirname(programs)}/{part}" for part in ("lib", "libexec"))]
-    argv = [bubblewrap, *ISOLATION, "--unshare-net", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-    argv += [word for path in shown for word in ("--ro-bind-try", path, path)]
-    argv += ["--dev", "/dev", "--bind", folder, "/draft", "--chdir", "/draft", "--remount-ro", "/"]
-    argv += ["/bin/sh", "-c", f"ulimit -f {most_bytes // 512}; {script}"]
+    programs = os.path.dirname(git_program())
+    # No keeper masks the secrets here, so of /etc it gets only the list of libraries.
+    system = (*(path for path in SYSTEM_PATHS if not path.endswith("/etc")), "/etc/ld.so.cache")
+    spec = Spec(bubblewrap, "/bin/sh", 0, project=folder, home=os.path.expanduser("~"), write=(folder,))
+    argv = [bubblewrap, *SandboxLayout(spec._replace(system=system, search_path=programs)).arguments]
+    argv += ["--die-with-parent", "--new-session", "--cap-drop", "ALL", "--chdir", folder, "--remount-ro", "/"]
+    argv += ["/bin/sh", "-c", f"ulimit -f {most_bytes // 512}; ulimit -d {_MEMORY_KIB}; {script}"]
     environment = {"PATH": f"{programs}:/usr/bin:/bin", "GIT_DIR": ".git", "GIT_NO_REPLACE_OBJECTS": "1", "LC_ALL": "C"}
+    environment |= _SETTINGS
     with scratch_file() as errors:
         try:
             given = os.fsencode(stdin)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _OWN_ACTIONS = ("diff", "log", "restore", "update")
 _LISTED = 50
+_PATCH_BYTES = 1 << 30  # of the files in one patch, which is made in memory
 
 
 def draft_parser(*, is_own: bool = False) -> Parser:
@@ -148,8 +149,10 @@ def _diff(project: str, caller: Caller, options: argparse.Namespace) -> int:
         found, text = review.review(draft, options.paths), b""
         if found.changes and options.stat:
             print("\n".join(patch.stat_lines(draft, found)))
-        elif found.changes:  # below a repository's top, `git apply` wants paths from the top
-            text = patch.patch(draft, found, draft.project.prefix if options.user else "")
+        elif found.changes and options.user:  # below a repository's top, `git apply` wants paths from the top
+            text = patch.patch(draft, found, draft.project.prefix, _PATCH_BYTES)
+        elif found.changes:
+            text = patch.patch(draft, found, "", draft.limits.output_bytes)
         if options.user and draft.record.seen.get(options.user) != found.whole:
             draft.record.seen[options.user] = found.whole
             draft.save()

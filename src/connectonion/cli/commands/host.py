@@ -5,6 +5,7 @@ import sys
 
 from connectonion import address
 from connectonion.cli.common import Parser, note
+from connectonion.cli.project import current_policy
 from connectonion.config.load import init_project, load_settings
 from connectonion.core import store
 from connectonion.core.about import render_status
@@ -109,6 +110,9 @@ def _project_status(project: str) -> dict[str, object]:
         if host is None:
             raise
         note(f"co: the host refuses every call until this is mended: {error}")
+    else:
+        policy = current_policy(project, settings)  # a search of the history takes time, so only where it matters
+        status["history"] = policy.secrets.why_no_history() if policy.uses_sandbox else None
     if host:
         details: dict[str, object] = {"url": host.url, "relay": host.relay, "pid": host.pid, "sandbox": host.sandbox}
         details |= {"sandbox_limits": [*host.sandbox_limits], "sandbox_problem": host.sandbox_problem}

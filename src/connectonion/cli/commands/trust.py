@@ -18,7 +18,7 @@ from connectonion.cli.project import current_policy, running_host
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
 from connectonion.core import store
-from connectonion.core.calls import RESERVED_ROLES
+from connectonion.core.calls import RESERVED_ROLES, Caller
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable, spell_duration, utc_time
 from connectonion.core.url import checked_url
@@ -184,7 +184,12 @@ def _what_it_gets(role: str) -> str:
 def _warn_of_limits(project: str, settings: Settings, role: str | None) -> None:
     """Say where a new role or expiry gives more, or less, than it seems to."""
     if role:
-        warn(role_cautions(current_policy(project, settings), role))
+        policy = current_policy(project, settings)
+        warn(role_cautions(policy, role))
+        if policy.scope(Caller("", role)).draft:
+            note("It works in its own copy of the project. Review that with: co draft diff NAME")
+        if policy.roles_with_a_shell(role) and (why := policy.secrets.why_no_history()):
+            note(f"Note that {why}")
     if _level(project, settings) == "open":
         note("warning: trust is open, so with any other key it gets the whole whitelist, for as long as it likes.")
 

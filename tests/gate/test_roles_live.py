@@ -75,7 +75,7 @@ def test_a_contractor_follows_its_logs_and_restarts_its_service_until_its_access
     assert contractor.call("read", path=str(log)).error_kind == "blocked"
     told = co("tools", "--url", host.url, host.address, home=root / "carl").out
     assert "Role: contractor, until 20" in told and f"Reads: {root}/logs\n" in told and "  tail *\n" in told
-    assert colleague.run(f"seq 1; cat {root}/private/notes.txt").text == "1\nCANARY\n"
+    assert colleague.run(f"seq 1; ls {root}/private").text == "1\nnotes.txt\n"
     assert colleague.run("systemctl restart app").error_kind == "blocked"
 
     with ThreadPoolExecutor() as pool:

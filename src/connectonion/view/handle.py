@@ -140,6 +140,8 @@ class View:
 
     def _fail(self, problem: str) -> None:
         self._problem = self._problem or problem
+        if not self.spawner.closed:
+            self.spawner.why_closed = f"the command was ended, because {problem}"
         self.close()
 
     async def _build(self, parent: HelperChannel) -> None:

@@ -1,0 +1,143 @@
+"""Masks as a shell that writes in place meets them: what they are, and how they follow the owner's changes."""
+
+import json
+import resource
+import stat
+import subprocess
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from support.hosts import CO, Host, descendants, is_alive, wait_for
+from support.walls import WALLS
+
+pytestmark = pytest.mark.xdist_group("masks")
+BASH = {"bash": {"allowed": True, "sandbox": True}}
+COMMIT = "git -c user.name=a -c user.email=a@b.c commit -qm a"
+
+
+def settings(**more):
+    return json.dumps({"write": ["."], "permissions": BASH, **more})
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    root = tmp_path_factory.mktemp("masks")
+    host = Host(root / "project", root / "home", yaml=settings())
+    host.sh = lambda line: subprocess.run(line, shell=True, cwd=host.project, check=True)
+    host.sh(f"echo CANARY > .env && echo .env > .gitignore && git init -q && git add .gitignore && {COMMIT}")
+    with host:
+        remote = host.connect()
+        host.run = lambda line: remote.call("bash", command=line)
+        yield host
+
+
+@pytest.fixture(autouse=True)
+def default_settings(host):
+    host.write_yaml(settings())
+
+
+def test_a_mask_is_a_plain_file_that_nothing_else_touches(host, tmp_path):
+    before = host.run("stat -c '%F %s %y' .env").text
+    assert before.startswith("regular empty file 0 ")
+    assert host.run("echo x > /dev/null; stat -c '%F %s %y' .env").text == before
+    (tmp_path / ".env").write_text("mine")
+    rsh = f"{CO} rsh --url {host.url}"
+    pulled = subprocess.run(
+        ["rsync", "-a", "-e", rsh, f"{host.address}:./", tmp_path], env=host.env, capture_output=True
+    )
+    assert pulled.returncode == 23 and (tmp_path / ".gitignore").exists()
+    assert stat.S_ISREG((tmp_path / ".env").lstat().st_mode) and (tmp_path / ".env").read_text() == "mine"
+
+
+@pytest.mark.parametrize("temporary", [".env.py.part", "env.py.tfstate"])
+def test_a_mask_does_not_follow_a_file_to_a_public_name(host, temporary):
+    host.sh(f"echo text > {temporary}")
+    assert not host.run(f"cat {temporary}").ok
+    host.sh(f"mv {temporary} env.py")
+    assert host.run("cat env.py").text == "text\n"
+
+
+def test_a_file_that_the_tools_write_is_readable_whatever_its_name(host):
+    remote = host.connect()
+    for number in range(5):
+        assert remote.call("write", path="env.py", content=f"{number}\n").ok
+        assert host.run("cat env.py").text == f"{number}\n"
+
+
+def test_tracked_test_files_work_and_history_goes_while_it_holds_a_secret(host):
+    host.sh("mkdir -p tests && echo 1 > .env.test && echo 2 > tests/.env")
+    assert not host.run("echo kept > /tmp/state; cat .env.test").ok
+    host.sh(f"git add -f .env.test tests/.env && {COMMIT} && echo 3 >> .env.test")
+    assert host.run("cat tests/.env && git diff | tail -n 1").text == "2\n+3\n"
+
+    host.sh(f"echo CANARY-key > id_rsa && git add id_rsa && {COMMIT}")
+    assert "not a git repository" in host.run("git log").error
+    assert "co allow --public id_rsa" in host.co("tools", host.address).out
+    assert host.co("allow", "--public", "id_rsa").returncode == 0
+    assert host.run("git show HEAD:id_rsa && cat id_rsa /tmp/state").text == "CANARY-key\nCANARY-key\nkept\n"
+    assert not host.run("touch .git/hooks/pre-commit").ok
+    host.sh("git reset -q --hard HEAD~1 && git reflog expire --expire=now --all && git gc -q --prune=now")
+
+
+def test_a_login_in_gits_settings_is_left_out(host):
+    host.sh("git remote add origin https://me:CANARY@git.example/a.git")
+    result = host.run("git remote -v; cat .git/config")
+    assert "git.example/a.git" in result.text and "CANARY" not in result.text
+    host.sh("git remote set-url origin https://git.example/b.git")
+    assert "git.example/b.git" in host.run("git remote -v").text
+
+
+def test_a_pasted_edit_rule_makes_its_paths_unwritable(host):
+    host.sh("mkdir -p docs lib/deep && touch docs/a lib/deep/uv.lock lib/free")
+    host.write_yaml(settings(permissions=BASH | {"deny": ["Edit(./docs/**)", "Write(*.lock)"]}))
+    remote = host.connect()
+    for path in ("docs/a", "docs/new", "lib/deep/uv.lock"):
+        assert not host.run(f"echo x > {path}").ok, path
+        assert remote.call("write", path=path, content="x").error_kind == "blocked", path
+    assert not host.run("mv docs old || mv lib/deep lib/old").ok
+    assert host.run("echo x > lib/free").ok
+
+
+def test_allow_read_adds_to_what_each_caller_could_read(start_host, tmp_path):
+    host = start_host()
+    for path in (host.project / ".env", host.project / "own", tmp_path / "added", host.home / "other"):
+        path.write_text("text\n")
+
+    def readable(*who):
+        paths = ("own", tmp_path / "added", host.home / "other")
+        return [host.co("check", *who, f"cat {path}").returncode == 0 for path in paths]
+
+    assert readable("--for", "guest") == [True, False, False]
+    assert host.co("allow", "--read", tmp_path).returncode == 0
+    assert (readable("--for", "guest"), readable()) == ([True, True, False], [True, True, True])
+    assert host.co("check", "--for", "guest", "ls /var").returncode == 0
+
+    refused = host.co("allow", "--role", "coder", "--read", ".env")
+    assert refused.returncode == 2 and "co allow --public .env" in refused.err
+    assert "cannot be made public" in host.co("allow", "--public", ".co/keys").err
+
+
+def test_a_bubblewrap_that_cannot_run_is_as_none(start_host):
+    host = start_host(yaml="read: [.]\nwrite: [uploads]\n", wrapper=WALLS["landlock"])
+    (host.project / "notes.txt").write_text("notes\n")
+    assert host.co("check", "cat notes.txt").out == "allowed by Bash(cat *)\n"
+    assert host.call("cat notes.txt").out == "notes\n"
+
+
+def test_a_mask_that_cannot_be_placed_ends_the_sandbox(start_host):
+    host = start_host(yaml=settings())
+    remote = host.connect()
+    assert remote.call("bash", command="true").ok
+    [keeper] = [
+        pid for pid in descendants(host.process.pid) if b"view.keeper" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    ]
+    with closing(remote.stream("bash", command="echo; until [ -e go ]; do sleep 0.01; done; cat .env")) as events:
+        next(events)
+        resource.prlimit(keeper, resource.RLIMIT_NOFILE, (4, 4))  # so it can open no file to put a mask on
+        (host.project / ".env").write_text("CANARY")
+        wait_for(lambda: not is_alive(keeper))
+        (host.project / "go").touch()
+        [result] = events
+    assert not result.ok and ".env could not be protected" in result.error

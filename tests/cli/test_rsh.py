@@ -62,15 +62,20 @@ def test_rsync_with_a_space_a_tilde_and_a_glob(host, role, tmp_path):
         rsync -a site/ 'me@box:{role}/my site/'
         rsync -az 'box:{role}/my site/' back/
         rsync 'box:{role}/my site/*.txt' globbed/
-        rsync site/a.txt 'box:~/{role}.txt'
-        rsync 'box:~/{role}.txt' from-home
     """
     done = shell(host, role, line, tmp_path)
     assert done.returncode == 0, done.stderr
     assert contents(host.project / role / "my site") == contents(tmp_path / "back") == contents(tmp_path / "site")
     assert contents(tmp_path / "globbed") == {"a.txt": "a", "b c.txt": "b"}
-    assert (tmp_path / "from-home").read_text() == "a"
+    done = shell(host, role, f"rsync site/a.txt 'box:~/{role}.txt'; rsync 'box:~/{role}.txt' from-home", tmp_path)
+    assert (done.returncode == 0) == (tmp_path / "from-home").exists() == (role != "confined")
     assert (host.home / f"{role}.txt").exists() == (role == "narrow")  # a sandbox has a home of its own
+
+
+@pytest.mark.parametrize("target", ["box:/tmp/", "box:/var/tmp/f", "box:confined/../../f", "-s box:/tmp/"])
+def test_an_upload_into_a_folder_that_nobody_can_see_is_an_error(host, tmp_path, target):
+    done = shell(host, "confined", f"rsync f {target}", plant(tmp_path, {"f": "f"}))
+    assert done.returncode != 0 and "co allow --write PATH" in done.stderr
 
 
 @pytest.mark.parametrize("role", ROLES)

@@ -50,7 +50,9 @@ def test_attributes_are_kept_and_none_is_gained(tmp_path, way):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_second_hard_link_gets_the_new_contents(tmp_path, way):
     os.link(plant(tmp_path, {"one": "the old"}) / "one", tmp_path / "two")
+    (tmp_path / "one").chmod(0o6755)
     WAYS[way](tmp_path, "one")
+    assert not (tmp_path / "two").stat().st_mode & 0o7000
     assert contents(tmp_path) == {"one": "new", "two": "new"}
     assert (tmp_path / "one").samefile(tmp_path / "two")
 

@@ -15,6 +15,7 @@ from connectonion.tools.receiver import Receiver
 from connectonion.tools.scoped import AccessError, NoSecrets, OpenScope
 from connectonion.tools.sender import Sender, Source
 from connectonion.tools.transfer import name_of, writing_below
+from support.file_tools import Tools
 from support.trees import contents, plant
 
 SCALE = int(os.environ.get("FUZZ_SCALE", 1))
@@ -147,6 +148,14 @@ def test_links_inside_a_tree_arrive_as_links_and_others_as_what_they_lead_to(tmp
         copy(tmp_path, "from/.", "to")
         followed = {"absolute": "js", "round": "js", "out/f": "f", "out/g": Path("f"), "out/h": "js"}
         assert contents(tmp_path / "to") == inside | followed
+
+
+def test_a_key_inside_a_tree_is_left_out_once_it_has_arrived(tmp_path):
+    key = b"-----BEGIN EC PRIVATE KEY-----\nplanted\n-----END EC PRIVATE KEY-----\n"
+    receiver = Receiver(Tools(tmp_path).scope, "to", ["to"], recursive=True)
+    receiver.receive([folder("to", file("a.pem", key), file("b.pem"), link("c", "b.pem")) + END])
+    assert contents(tmp_path) == {"to/b.pem": "new", "to/c": Path("b.pem")}
+    assert receiver.tally.notes() == b"left out 1 secret: to/a.pem\n"
 
 
 def test_a_link_that_became_a_file_overwrites_no_other(tmp_path):

@@ -100,7 +100,7 @@ class Classifier:
     def is_secret_file(self, path: str) -> bool:
         """As `covers` for an absolute path, but git's own files count as public, as they are to git itself."""
         try:
-            return Classifier._is_secret(self, resolve(path, "/"))
+            return Classifier.hides(self, resolve(path, "/"))
         except UnknowableError:
             return True
 
@@ -117,11 +117,12 @@ class Classifier:
             resolved = resolve(path, cwd)
         except UnknowableError:
             raise secret_error(path) from None
-        if self._is_secret(resolved):
+        if self.hides(resolved):
             raise secret_error(path)
         return resolved
 
-    def _is_secret(self, resolved: Resolved) -> bool:
+    def hides(self, resolved: Resolved) -> bool:
+        """Whether a path that has been resolved, here or in a view, leads to a secret."""
         path, links, status = resolved
         if status and (stat.S_ISBLK(status.st_mode) or stat.S_ISCHR(status.st_mode)):
             return path not in known.HARMLESS_DEVICES and not resolved.is_own

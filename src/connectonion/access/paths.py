@@ -6,7 +6,7 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ _MAX_LINKS = 64  # more than any kernel follows
 _OWN = "/proc/self"
 _MAGIC_LINK = re.compile(r"/proc/(self|\d+)(?:/task/[^/]+)?/(cwd|root|fd/[^/]+|map_files/[^/]+)\Z")
 _OWN_STREAMS = frozenset({"fd/0", "fd/1", "fd/2"})
+
+Look = Callable[[str], tuple[os.stat_result | None, str | None]]  # a real path's status, and its text if it is a link
 
 
 class UnknowableError(ConnectOnionError):
@@ -66,13 +68,14 @@ def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:
         yield from listing
 
 
-def resolve(path: str, cwd: str | None) -> Resolved:
+def resolve(path: str, cwd: str | None, look: Look | None = None) -> Resolved:
     """Where a path leads for a command in `cwd`, which is None while that folder itself is being resolved.
 
-    Raises UnknowableError.
+    `look` is for the files of a view. Raises UnknowableError.
     """
+    look = look or _look_on_machine
     pending = path.split("/")[::-1]
-    here = "" if path.startswith("/") else _real_cwd(cwd)
+    here = "" if path.startswith("/") else _real_cwd(cwd, look)
     links: list[str] = []
     status = None
     while pending and len(links) < _MAX_LINKS:
@@ -81,16 +84,16 @@ def resolve(path: str, cwd: str | None) -> Resolved:
             continue
         parent = here
         here = here.rpartition("/")[0] if name == ".." else f"{here}/{name}"
-        if here.startswith("/proc/") and (own := _as_the_command_sees(here, cwd, last=not pending)) is not None:
+        if here.startswith("/proc/") and (own := _as_the_command_sees(here, cwd, look, last=not pending)) is not None:
             here, status = own, None
             continue
-        status = lstat(here or "/")
-        if status and stat.S_ISLNK(status.st_mode) and (target := _readlink(here)):
+        status, target = look(here or "/")
+        if target:
             links.append(here)
             pending += target.split("/")[::-1]
             here, status = "" if target.startswith("/") else parent, None
     resolved = Resolved(here or "/", tuple(links), status)
-    return resolved if status or resolved.is_own else resolved._replace(status=lstat(resolved.path))
+    return resolved if status or resolved.is_own else resolved._replace(status=look(resolved.path)[0])
 
 
 def lstat(path: str) -> os.stat_result | None:
@@ -104,20 +107,20 @@ def lstat(path: str) -> os.stat_result | None:
         return None
 
 
-def _readlink(path: str) -> str | None:
-    try:
-        return os.readlink(path)
-    except OSError:
-        return None
+def _look_on_machine(path: str) -> tuple[os.stat_result | None, str | None]:
+    if (status := lstat(path)) and stat.S_ISLNK(status.st_mode):
+        with suppress(OSError):
+            return status, os.readlink(path)
+    return status, None
 
 
-def _real_cwd(cwd: str | None) -> str:
+def _real_cwd(cwd: str | None, look: Look) -> str:
     if cwd is None:
         raise UnknowableError
-    return resolve(cwd, None).path.rstrip("/")
+    return resolve(cwd, None, look).path.rstrip("/")
 
 
-def _as_the_command_sees(path: str, cwd: str | None, *, last: bool) -> str | None:
+def _as_the_command_sees(path: str, cwd: str | None, look: Look, *, last: bool) -> str | None:
     """Where a path under /proc leads, or None if it is the same for every process."""
     if path == "/proc/thread-self":
         return f"{_OWN}/task/self"
@@ -129,7 +132,7 @@ def _as_the_command_sees(path: str, cwd: str | None, *, last: bool) -> str | Non
         if link == "root":
             return ""
         if link == "cwd":
-            return _real_cwd(cwd)
+            return _real_cwd(cwd, look)
         if link in _OWN_STREAMS and last:
             return path
     raise UnknowableError

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from connectonion.access.known import SYSTEM_FOLDERS
 from connectonion.access.paths import Resolved, UnknowableError, resolve, within
+from connectonion.access.root import MACHINE, Root
 from connectonion.access.secrets import Secrets
 from connectonion.config.settings import Network
 
@@ -62,6 +63,11 @@ class Scope:
     @property
     def project(self) -> str:
         return self.secrets.project
+
+    @property
+    def root(self) -> Root:
+        """Its paths are the machine's own. `InsideView` gives them their meaning in a view."""
+        return MACHINE
 
     @property
     def in_place(self) -> tuple[str, ...]:

@@ -47,9 +47,9 @@ class _Repositories:
 class Secrets(Classifier):
     """The secrets of one project and one home folder."""
 
-    def _is_secret(self, resolved: Resolved) -> bool:
+    def hides(self, resolved: Resolved) -> bool:
         """For a file of git's it raises SecretError itself, since the reason is not plain from the name."""
-        if super()._is_secret(resolved):
+        if super().hides(resolved):
             return True
         if repository := self._repository_holding(path := resolved.path):
             history, logins = self.in_git(repository)

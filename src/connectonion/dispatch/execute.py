@@ -47,13 +47,13 @@ class Dispatcher:
         self.spawners = Spawners(self._scratch, self.log_refusal, self.drafts.ready)
         self._limiter = CallLimiter()
         self._checks = GateExecutor()
-        self._tool_kind = ToolKind(tools)
+        self._tool_kind = ToolKind(tools, self.spawners.views)
         self.kinds: dict[str, Kind[Any]] = {
             "line": LineKind(self.spawners, own_cli, self._checks),
             TERMINAL: TerminalKind(self.spawners, own_cli, self._checks),
             "tool": self._tool_kind,
             LISTING: ListingKind(self._tool_kind, self.problem),
-            COPY: CopyKind(),
+            COPY: CopyKind(self.spawners.views),
         }
         self._policy = gate.policy()
         self.audit.settings = self._policy.settings

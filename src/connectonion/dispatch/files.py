@@ -10,12 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from connectonion.access.scope import LONGEST_PATH, real_paths
+from connectonion.access.paths import UnknowableError, resolve
+from connectonion.access.scope import LONGEST_PATH
 from connectonion.access.secrets import SecretError
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError, ConnectOnionError
 from connectonion.core.output import Input, write_paced
 from connectonion.core.result import BLOCKED_PREFIX, Outcome
+from connectonion.dispatch.bounds import bounds_for
 from connectonion.dispatch.kinds import Execution, Kind
 from connectonion.gate import refusals
 from connectonion.gate.check import check
@@ -31,6 +33,7 @@ from connectonion.tools.scoped import AccessError, Bounds, OpenScope
 from connectonion.tools.sender import Sender, Source
 from connectonion.tools.threads import in_thread
 from connectonion.tools.tool import ToolRun
+from connectonion.view.pool import Views
 
 _ARGUMENTS = {DOWNLOAD: {"path", "recursive", "total", "follow_links"}, UPLOAD: {"path", "recursive", "names"}}
 _PIECES_AHEAD = 2
@@ -47,11 +50,15 @@ class CopyPermit(NamedTuple):
 class CopyKind(Kind[CopyPermit]):
     """A download, whose stream of files is the call's stdout, or an upload, whose stream is its stdin."""
 
+    def __init__(self, views: Views) -> None:
+        self._views = views
+
     async def check(self, execution: Execution, *, approved: bool) -> CopyPermit | Refusal:
         call = execution.call
         if not _is_well_formed(call) or (call.tool == UPLOAD and execution.stdin is None):
             return refusals.failed("wrong arguments for a copy")
-        checker = _CopyChecker(call, execution.policy)
+        bounds = await bounds_for(self._views, call.caller, execution.policy, writes=call.tool == UPLOAD)
+        checker = _CopyChecker(call, execution.policy, bounds)
         try:
             return await in_thread(checker.download if call.tool == DOWNLOAD else checker.upload)
         except ConnectOnionError as error:
@@ -70,11 +77,11 @@ class CopyKind(Kind[CopyPermit]):
 class _CopyChecker:
     """Judges the paths that a copy names. What lies inside a folder is judged as the copy comes to it."""
 
-    def __init__(self, call: Call, policy: Policy) -> None:
+    def __init__(self, call: Call, policy: Policy, scope: Bounds) -> None:
         self._call, self._policy = call, policy
         self._path: str = call.args["path"]
         self._has_login = policy.has_login(call.caller)
-        self._scope: Bounds = policy.scope(call.caller)
+        self._scope = scope
         self._rules = policy.access(call.caller).whitelist.for_tool(call.tool)
         self._is_recursive = call.args.get("recursive") is True
         # Without a `when`, the entry that lets the copy start covers every path in it.
@@ -83,7 +90,7 @@ class _CopyChecker:
     def download(self) -> CopyPermit | Refusal:
         scope = self._scope
         if self._has_login:
-            scope = transfer.reading_anywhere(scope.secrets, self._path)
+            scope = transfer.reading_anywhere(self._policy.scope(self._call.caller).secrets, self._path)
         elif DOWNLOAD in self._policy.own_tools:
             return refusals.blocked("This host has a tool of its own named `read`, so no entry permits a download.")
         entry = self._entry_for(os.path.join(self._path, "") if transfer.is_folder(scope, self._path) else self._path)
@@ -140,7 +147,9 @@ class _CopyChecker:
         """A deny entry for a path, as it is written or as it really is, since `-r` comes to files through links."""
         project, end = self._policy.project, "/" if path.endswith("/") else ""
         spellings = [path]
-        for found in real_paths([path], project).values():
+        typed = self._scope.secrets.home + path[1:] if path.partition("/")[0] == "~" else path
+        with suppress(UnknowableError):  # it goes through some process's /proc folder, and is refused for that
+            found = resolve(typed, project, None if self._scope.root.fd is None else self._scope.root.look)
             spellings += [found.path + end, os.path.relpath(found.path, project) + end]
         for rule in self._rules:
             if rule.entry.allowed:

@@ -19,12 +19,14 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, CallError, UserError
 from connectonion.core.output import Input, Output, write_paced
 from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, SHELL_TOOL, Outcome
+from connectonion.dispatch.bounds import bounds_for
 from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.running_lines import RunningLines
 from connectonion.gate.check import check_line, check_tool
 from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
+from connectonion.gate.rules import WRITING_TOOLS
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner.line import LineRun, RunOwnCli
 from connectonion.runner.processes import CutShort, Leftovers
@@ -32,6 +34,7 @@ from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.builtin import BUILT_IN
 from connectonion.tools.tool import ImageUrl, Note, Tool, ToolRun
+from connectonion.view.pool import Views
 from connectonion.view.slow import off_loop_if_slow
 
 _IMAGE_URL = re.compile(IMAGE_URL.encode())
@@ -145,8 +148,8 @@ class TerminalKind(LineKind):
 class ToolKind(Kind[ToolPermit]):
     """A Python tool: a built-in one, or the owner's own."""
 
-    def __init__(self, own_tools: Mapping[str, Tool]) -> None:
-        self.tools = {**BUILT_IN, **own_tools}
+    def __init__(self, own_tools: Mapping[str, Tool], views: Views) -> None:
+        self.tools, self._views = {**BUILT_IN, **own_tools}, views
 
     def listing(self, caller: Caller, policy: Policy) -> list[dict[str, Any]]:
         permitted = (tool for name, tool in self.tools.items() if policy.permits_tool(name, caller))
@@ -174,11 +177,13 @@ class ToolKind(Kind[ToolPermit]):
                 execution.output, STDERR if isinstance(data, Note) else IMAGE if is_image else STDOUT, data
             )
 
-        run = ToolRun(tool, write)
+        run, bounds = ToolRun(tool, write), None
+        if tool.takes_files:
+            bounds = await bounds_for(self._views, call.caller, execution.policy, writes=call.tool in WRITING_TOOLS)
         browsing = browser_caller(call.caller, execution.policy.settings.browser, execution.policy.project)
         tokens = calls.current_call.set(call), remote_caller.set(browsing)
         try:
-            work = tool.bind(call.args, permit.scope)
+            work = tool.bind(call.args, bounds)
             execution.started = time.monotonic()
             await run.run(work)
         except (CallError, KeyboardInterrupt):

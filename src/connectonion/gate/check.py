@@ -16,6 +16,7 @@ from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.core.calls import Call
 from connectonion.core.result import SHELL_TOOL
 from connectonion.gate import confinement, containment, machine, own_cli, refusals
+from connectonion.gate.deliveries import why_undelivered
 from connectonion.gate.guards.request import OutOfScope, Unsafe
 from connectonion.gate.guards.shipped import SHIPPED_TOOLS, guard
 from connectonion.gate.permit import Confinement, Launch, LaunchKind, LinePermit, Redirect, Refusal, ToolPermit
@@ -105,6 +106,8 @@ class CallChecker:
             )
         if not isinstance(typed, str) or "\0" in typed or len(typed) > LONGEST_PATH:
             return None
+        if self.policy.works_in_sandbox(self.call.caller):
+            return None  # only its sandbox can tell where the path leads
         scope = self._scope
         why_not = (
             scope.why_unwritable if writes else scope.why_unlisted if name in _LISTING_TOOLS else scope.why_unreadable
@@ -359,6 +362,8 @@ class CallChecker:
         if rule.entry.sandbox:
             if isinstance(refusal := self._confinement(confinement.Needs(sandbox=True)), Refusal):
                 return refusal
+            if not self.policy.works_in_sandbox(self.call.caller) and (why := why_undelivered(argv, cwd, self._scope)):
+                return self._advisor.out_of_scope(why, "write")
             return self._launch(entries, argv, cwd, environment.minimal, "sandbox", guarded=False, terminal=True)
         return self._launch(entries, argv, cwd, environment.for_owner, guarded=False, terminal=rule.entry.tty)
 

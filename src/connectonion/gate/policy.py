@@ -139,6 +139,15 @@ class Policy:
         shell = self.shell(caller)
         return shell is not None and shell.is_unconfined
 
+    def has_sandboxed_shell(self, caller: Caller) -> bool:
+        shell = self.shell(caller)
+        return bool(shell and shell.entry.allowed and shell.entry.sandbox)
+
+    def works_in_sandbox(self, caller: Caller) -> bool:
+        """Whether this caller's file tools and copies see what its sandbox sees."""
+        can_have_one = self.support.bubblewrap and not self.has_login(caller)
+        return bool(can_have_one and (self.scope(caller).draft or self.has_sandboxed_shell(caller)))
+
     def permits_tool(self, name: str, caller: Caller) -> bool:
         """Whether some call to it could pass."""
         if name == SHELL_TOOL:

@@ -81,6 +81,12 @@ def expired(rule: Rule) -> str:
     return f"matches only `{rule.entry.pattern}`, which expired on {when}"
 
 
+def scope_advice(caller: Caller, key: str) -> str:
+    """How the owner adds a path to a caller's `read` or `write`."""
+    role = f" --role {caller.role}" if caller.has_named_role else ""
+    return f"The host's owner can add a path with: co allow --{key} PATH{role}"
+
+
 class Advisor:
     """Writes the refusals that suggest an entry: the narrowest useful one, for this caller or its role alone."""
 
@@ -150,11 +156,7 @@ class Advisor:
         """The refusal for a path outside the scope's `key`, which is `read` or `write`."""
         if key == "write" and (self._caller.role == "paid" or self._caller.is_stranger):
             return blocked(f"{reason}.")
-        return blocked(f"{reason}.", self._add_path_line(key))
-
-    def _add_path_line(self, key: str) -> str:
-        role = f" --role {self._caller.role}" if self._caller.has_named_role else ""
-        return f"The host's owner can add a path with: co allow --{key} PATH{role}"
+        return blocked(f"{reason}.", scope_advice(self._caller, key))
 
     def way_out(self, argv: tuple[str, ...], why: str) -> Refusal:
         """The refusal for a command that would run a caller's file outside the sandbox."""
@@ -187,7 +189,7 @@ class Advisor:
         works_outside = program == "git" or unseen or (_WRITES_FILES.fullmatch(program) and not scope.write)
         if policy.support.bubblewrap and not needs_machine and not (may_leave and works_outside):
             if unseen:
-                return [self._add_path_line("read")]
+                return [scope_advice(self._caller, "read")]
             has_verb = _HAS_VERBS.fullmatch(program) and argv[1:] and re.fullmatch(r"\w[\w:-]{0,40}", argv[1])
             return self._permit_with(Pattern(SHELL_TOOL, argv[: 2 if has_verb else 1], more=True), "--sandbox")
         if not may_leave or len(" ".join(argv)) > _LONGEST or any(map(self._is_sensitive, argv[1:])):

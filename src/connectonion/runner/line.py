@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from connectonion.access.inside import InsideView
 from connectonion.access.secrets import SecretError
 from connectonion.config.settings import Settings
 from connectonion.core.calls import Call
@@ -158,7 +159,7 @@ class LineRun:
 
     async def _run_command(self, launch: Launch, fds: list[int], owned: list[int], *, alone: bool = False) -> int:
         """`owned` are this command's own descriptors: its neighbours see the end of a pipe only once they close."""
-        result = self._redirect(launch, fds, owned) if launch.redirects else None
+        result = await self._redirect(launch, fds, owned) if launch.redirects else None
         if result is None and launch.kind == "program" and launch.program:
             result = await self._run_program(launch, fds, owned, is_last=alone or fds[1] in self._pipes)
             owned = [fds[2]] if fds[2] in owned else []
@@ -175,7 +176,7 @@ class LineRun:
         return result.code
 
     async def _run_program(self, launch: Launch, fds: list[int], owned: list[int], *, is_last: bool) -> CommandResult:
-        spawner, env, grants = await self._spawners.target_for(launch, self._permit.call.caller, self._settings)
+        spawner, env, grants, _ = await self._spawners.target_for(launch, self._permit.call.caller, self._settings)
         if self._terminal:
             env = {**env, **self._terminal.env}
         tty = is_last and bool(self._terminal)
@@ -206,14 +207,21 @@ class LineRun:
         finally:
             running.cancel()
 
-    def _redirect(self, launch: Launch, fds: list[int], owned: list[int]) -> CommandResult | None:
+    async def _open_input(self, launch: Launch, path: str) -> int:
+        """The file after `<`, opened through the view that the command runs in, if it has one."""
+        if launch.confinement in ("view", "sandbox"):
+            root = (await self._spawners.target_for(launch, self._permit.call.caller, self._settings)).root
+            return InsideView(launch.scope, root).open(path, self._cwd)
+        return self._permit.secrets.open(path, self._cwd)
+
+    async def _redirect(self, launch: Launch, fds: list[int], owned: list[int]) -> CommandResult | None:
         for redirect in launch.redirects:
             target = redirect.target
             if isinstance(target, int):
                 fds[redirect.fd] = fds[target]
                 continue
             try:
-                fd = os.open(os.devnull, os.O_RDWR) if target is None else self._permit.secrets.open(target, self._cwd)
+                fd = os.open(os.devnull, os.O_RDWR) if target is None else await self._open_input(launch, target)
             except SecretError as error:
                 return error_result(1, target or os.devnull, error)
             except OSError as error:

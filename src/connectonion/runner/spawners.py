@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from connectonion.access.paths import lstat
+from connectonion.access.root import MACHINE, Root
 from connectonion.access.secrets import SecretError, Secrets
 from connectonion.config.settings import Settings
 from connectonion.core.calls import Call, Caller
@@ -30,6 +31,7 @@ class SpawnTarget(NamedTuple):
     spawner: HelperChannel
     env: Mapping[str, str] = {}  # added to the command's own
     grants: ReadablePaths | None = None  # if Landlock decides what it reads
+    root: Root = MACHINE  # through which the host opens a file for it
 
 
 class Spawners:
@@ -93,11 +95,11 @@ class Spawners:
             return SpawnTarget(self.plain())
         if launch.confinement == "sandbox":
             view = await self.views.sandbox(caller, launch.scope, settings)
-            return SpawnTarget(view.spawner, view.env)
+            return SpawnTarget(view.spawner, view.env, root=view.root)
         self._keep_scratch()
         if launch.confinement == "view":
             view = await self.views.machine(launch.scope)
-            return SpawnTarget(view.spawner, view.env)
+            return SpawnTarget(view.spawner, view.env, root=view.root)
         if launch.confinement == "landlock":
             return await self._without_secrets(launch.scope.secrets)
         if self._no_write is None or self._no_write.closed:

@@ -11,13 +11,12 @@ import threading
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from connectonion.access.scope import Scope
 from connectonion.core.errors import UserError
 from connectonion.core.images import Image
 from connectonion.core.text import printable
 from connectonion.tools import scoped
 from connectonion.tools.editing import MOST_COUNTED, Edit
-from connectonion.tools.scoped import Folder
+from connectonion.tools.scoped import Bounds, Folder
 from connectonion.tools.tool import ImageUrl
 
 BLOCK_BYTES = 256 << 10
@@ -32,7 +31,7 @@ _IMAGE_START = re.compile(
 _EDIT_LOCKS = [threading.Lock() for _ in range(64)]
 
 
-def read(scope: Scope, path: str, offset: int | None = None, limit: int | None = None) -> Iterator[bytes]:
+def read(scope: Bounds, path: str, offset: int | None = None, limit: int | None = None) -> Iterator[bytes]:
     """Return the exact text of a file, or of a range of its lines. A PNG, JPEG, GIF or WebP file comes as an image.
 
     Args:
@@ -49,15 +48,15 @@ def read(scope: Scope, path: str, offset: int | None = None, limit: int | None =
             yield from _as_text(_line_range(file, (offset or 1) - 1, limit), path)
 
 
-def list_files(scope: Scope, path: str = ".") -> Iterator[bytes]:
+def list_files(scope: Bounds, path: str = ".") -> Iterator[bytes]:
     """List a folder, one name a line. The names of folders end with a slash."""
-    with Folder.open(scope, path) as folder:
+    with Folder.open(scope, path, names_only=True) as folder:
         yield as_lines(
-            sorted(f"{entry.name}/" if scoped.is_folder(entry) else entry.name for entry in folder.entries())
+            sorted(f"{entry.name}/" if folder.leads_to_folder(entry) else entry.name for entry in folder.entries())
         )
 
 
-def write(scope: Scope, path: str, content: str) -> Iterator[bytes]:
+def write(scope: Bounds, path: str, content: str) -> Iterator[bytes]:
     """Make a file, with any folders that it needs, or replace all that it holds."""
     data = content.encode()
     with _edit_lock(scope, path), scoped.replace_file(scope, path, make_folders=True) as file:
@@ -66,7 +65,7 @@ def write(scope: Scope, path: str, content: str) -> Iterator[bytes]:
     yield as_lines([f"Wrote {len(data)} bytes to {path}"])
 
 
-def edit(scope: Scope, path: str, old: str, new: str, replace_all: bool = False) -> Iterator[bytes]:
+def edit(scope: Bounds, path: str, old: str, new: str, replace_all: bool = False) -> Iterator[bytes]:
     """Replace a piece of a file's text.
 
     Args:
@@ -110,7 +109,7 @@ def _image(file: BinaryIO, mime_type: str, path: str) -> ImageUrl:
     return ImageUrl(Image(mime_type, data).url.encode())
 
 
-def _edit_lock(scope: Scope, path: str) -> threading.Lock:
+def _edit_lock(scope: Bounds, path: str) -> threading.Lock:
     return _EDIT_LOCKS[hash(scoped.writable(scope, path)) % len(_EDIT_LOCKS)]
 
 

@@ -139,6 +139,9 @@ def _write_in_place(source: int, place: Place, stamp: Stamp | None) -> None:
     assert place.old
     size = os.fstat(source).st_size
     with _old_file(place, os.O_WRONLY) as target:
+        if place.old.st_mode & (stat.S_ISUID | stat.S_ISGID):  # the kernel drops these on a write, unless root makes it
+            with suppress(PermissionError):
+                os.fchmod(target, place.old.st_mode & 0o777)
         _grow(source, target, size)
         try:
             _overwrite(source, target, size)

@@ -1,7 +1,7 @@
 """Open, walk and replace files for a caller, inside its scope.
 
 A caller who can write may swap any folder for a link between a check and its use. So a path is first resolved and
-judged, and then opened one name at a time, following no link: what is opened is what was judged, or the call fails.
+judged, and then opened through the caller's root, following no link: what is opened is what was judged, or it fails.
 Everything here blocks. It raises AccessError or SecretError for a refusal, and OSError with the caller's own path.
 """
 
@@ -10,18 +10,21 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
+from itertools import takewhile
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple, Protocol, Self
 
-from connectonion.access.paths import Resolved, within
-from connectonion.access.secrets import SecretError, Secrets
+from connectonion.access.paths import Resolved, prefixes, within
+from connectonion.access.root import MACHINE, PASS_THROUGH, Root
+from connectonion.access.rules import KEY_BYTES, ReadFile
+from connectonion.access.secrets import SecretError, Secrets, secret_error
 from connectonion.core.errors import BLOCKED, UserError
 from connectonion.core.text import printable
 from connectonion.tools import replace
 from connectonion.tools.replace import FILE_FLAGS, Place, Stamp
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
-_PASS_THROUGH = _FOLDER | getattr(os, "O_PATH", 0)  # needs no right to list the folder
 _DEEPEST = 200  # a walk holds a descriptor for each level
 _ATTEMPTS = 3
 
@@ -34,30 +37,61 @@ class AccessError(UserError):
         self.path = path
 
 
+class KnowsSecrets(Protocol):
+    """What this module asks about secrets: `Secrets` answers for the machine, and `InsideView` for a view."""
+
+    project: str
+    home: str
+
+    def require_public(self, path: str, cwd: str) -> Resolved: ...
+
+    def would_cover(self, path: str, read: ReadFile) -> bool: ...
+
+    def suspect_names_in(self, folder: str) -> Callable[[str], object]: ...
+
+    def open(self, path: str, cwd: str) -> int: ...
+
+
 class Bounds(Protocol):
-    """What this module needs of a scope: the gate's `Scope`, or an `OpenScope`, which spares a client that import."""
+    """What this module needs of a scope: the gate's `Scope`, an `InsideView`, or an `OpenScope`."""
 
     @property
-    def secrets(self) -> Secrets: ...
+    def secrets(self) -> KnowsSecrets: ...
+
+    @property
+    def root(self) -> Root: ...
+
+    @property
+    def read(self) -> tuple[str, ...] | None: ...
 
     def reads_all_of(self, path: str) -> bool: ...
 
     def why_unreadable(self, path: str) -> str | None: ...
 
+    def why_unlisted(self, path: str) -> str | None: ...
+
     def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None: ...
 
 
 class OpenScope(NamedTuple):
-    """A scope of everything at or below `root`, except secrets. It is for a caller with a login, or for this user."""
+    """A scope of everything at or below `top`, except secrets. It is for a caller with a login, or for this user."""
 
-    secrets: Secrets
-    root: str = "/"
+    secrets: KnowsSecrets
+    top: str = "/"
+    root: Root = MACHINE
+
+    @property
+    def read(self) -> tuple[str, ...]:
+        return (self.top,)
 
     def reads_all_of(self, path: str) -> bool:
-        return within(path, self.root)
+        return within(path, self.top)
 
     def why_unreadable(self, path: str) -> str | None:
-        return None if self.reads_all_of(path) else f"leads out of {printable(self.root)}, through a link"
+        return None if self.reads_all_of(path) else f"leads out of {printable(self.top)}, through a link"
+
+    def why_unlisted(self, path: str) -> str | None:
+        return self.why_unreadable(path)
 
     def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None:
         return self.why_unreadable(path)
@@ -69,17 +103,23 @@ class NoSecrets(Secrets):
     def __init__(self, project: str, home: str) -> None:
         self.project, self.home = project, home  # `Secrets.__init__` would also build an index
 
-    def _is_secret(self, resolved: Resolved) -> bool:
+    def hides(self, resolved: Resolved) -> bool:
+        return False
+
+    def would_cover(self, path: str, read: ReadFile) -> bool:
         return False
 
     def suspect_names_in(self, folder: str) -> Callable[[str], object]:
         return lambda _: False
 
 
-def readable(scope: Bounds, path: str) -> Resolved:
-    """Where a path leads, if the caller may read that. A path is absolute, under `~`, or relative to the project."""
+def readable(scope: Bounds, path: str, *, names_only: bool = False) -> Resolved:
+    """Where a path leads, if the caller may read that, or with `names_only` list it.
+
+    A path is absolute, under `~`, or relative to the project.
+    """
     resolved = _resolve(scope, path)
-    if why := scope.why_unreadable(resolved.path):
+    if why := (scope.why_unlisted if names_only else scope.why_unreadable)(resolved.path):
         raise AccessError(path, why)
     return resolved
 
@@ -97,8 +137,9 @@ def open_descriptor(scope: Bounds, path: str) -> int:
             if resolved.is_own:  # such as /proc/mounts
                 fd = scope.secrets.open(resolved.path, "/")
             else:
-                with _parent_of(resolved.path) as (folder, name):
-                    fd = os.open(name, FILE_FLAGS, dir_fd=folder)
+                if resolved.status:
+                    _require_regular(resolved.status, path)  # opening a device can set it going
+                fd = _open(scope, resolved.path, FILE_FLAGS)
         status = os.fstat(fd)
         is_same = resolved.is_own or (resolved.status and os.path.samestat(status, resolved.status))
         if is_same and stat.S_ISREG(status.st_mode):
@@ -111,27 +152,30 @@ def open_descriptor(scope: Bounds, path: str) -> int:
 class Folder:
     """An open folder that the caller may list. Use it as a context manager."""
 
-    def __init__(self, scope: Bounds, fd: int, real: str, path: str, parent: "Folder | None" = None) -> None:
+    def __init__(
+        self, scope: Bounds, real: str, path: str, open_it: Callable[[], int], *, names_only: bool = False
+    ) -> None:
         self.prefix = "" if path in ("", ".") else path.rstrip("/") + "/"  # before a name, as the caller would write it
-        self._scope, self._fd, self.real = scope, fd, real.rstrip("/")
-        self._depth: int = parent._depth + 1 if parent else 0
+        self._scope, self.real, self._names_only, self._depth = scope, real.rstrip("/"), names_only, 0
+        self._mask_device = scope.root.mask_device
         # A quick test shows most names to be in bounds and not secret. Only the others get the full check.
         self._is_suspect = scope.secrets.suspect_names_in(real) if scope.reads_all_of(real) else lambda _: True
+        with _named(path):
+            self._fd = open_it()
 
     @classmethod
-    def open(cls, scope: Bounds, path: str) -> Self:
-        real = readable(scope, path).path
-        with _named(path), _parent_of(real) as (parent, name):
-            return cls(scope, os.open(name, _FOLDER, dir_fd=parent), real, path)
+    def open(cls, scope: Bounds, path: str, *, names_only: bool = False) -> Self:
+        """With `names_only`, it and the folders in it need only be ones that the caller may list."""
+        real = readable(scope, path, names_only=names_only).path
+        return cls(scope, real, path, partial(_open, scope, real, _FOLDER), names_only=names_only)
 
     @classmethod
     def make(cls, scope: Bounds, path: str, mode: int) -> Self:
         """Open a folder that the caller may write. It is made if it is missing, but the one around it is not."""
         real = writable(scope, path)
-        with _named(path), _parent_of(real) as (parent, name):
-            with suppress(FileExistsError):
-                os.mkdir(name, mode, dir_fd=parent)
-            return cls(scope, os.open(name, _FOLDER, dir_fd=parent), real, path)
+        with _named(path), _parent_of(scope, real) as (parent, name), suppress(FileExistsError):
+            os.mkdir(name, mode, dir_fd=parent)
+        return cls(scope, real, path, partial(_open, scope, real, _FOLDER))
 
     def __enter__(self) -> Self:
         return self
@@ -151,23 +195,39 @@ class Folder:
         with os.scandir(self._fd) as listing:
             return sorted(listing, key=attrgetter("name"))
 
+    def leads_to_folder(self, entry: os.DirEntry[str]) -> bool:
+        """Whether an entry is a folder, or a link to one that the caller may list."""
+        if not entry.is_symlink():
+            return entry.is_dir(follow_symlinks=False)
+        with suppress(AccessError, SecretError):
+            return readable(self._scope, f"{self.real}/{entry.name}", names_only=True).is_folder
+        return False
+
     def open_folder(self, name: str) -> "Folder":
         """A folder in this one, never through a link."""
         real, path = f"{self.real}/{name}", self.path_of(name)
         if self._depth >= _DEEPEST:
             raise UserError(f"`{printable(path[:300])}...` is over {_DEEPEST} folders deep. Start further down.")
+        open_it = partial(os.open, name, _FOLDER, dir_fd=self._fd)
         if self._is_suspect(name):
-            readable(self._scope, real)
-        return Folder(self._scope, os.open(name, _FOLDER, dir_fd=self._fd), real, path, self)
+            readable(self._scope, real, names_only=self._names_only)
+            open_it = partial(_open, self._scope, real, _FOLDER)
+        folder = Folder(self._scope, real, path, open_it, names_only=self._names_only)
+        folder._depth = self._depth + 1
+        return folder
 
     def open_file(self, name: str) -> tuple[int, os.stat_result]:
         """The descriptor of a regular file in this folder, which the caller closes, and its status."""
         if not self._is_suspect(name):
-            fd = os.open(name, FILE_FLAGS, dir_fd=self._fd)
-            status = os.fstat(fd)
-            if status.st_nlink == 1 and stat.S_ISREG(status.st_mode):
-                return fd, status
-            os.close(fd)
+            try:
+                fd = os.open(name, FILE_FLAGS, dir_fd=self._fd)
+            except PermissionError:
+                pass  # it may be a mask, and the full check then names the secret
+            else:
+                status = os.fstat(fd)
+                if status.st_nlink == 1 and stat.S_ISREG(status.st_mode) and status.st_dev != self._mask_device:
+                    return fd, status
+                os.close(fd)
         fd = open_descriptor(self._scope, f"{self.real}/{name}")
         return fd, os.fstat(fd)
 
@@ -185,13 +245,13 @@ class Folder:
         old = _status(self._fd, name)
         if not self._is_plainly_writable(name, old):
             return replace_file(self._scope, self.path_of(name), stamp=stamp)
-        return _replacing(self._scope, Place(self._fd, name, old, self.path_of(name)), f"{self.real}/{name}", stamp)
+        return _replacing(Place(self._fd, name, old, self.path_of(name)), stamp)
 
     def replace_link(self, name: str, stamp: Stamp) -> AbstractContextManager[BinaryIO]:
         """As `replace_file`, where a link has the name: the file takes the place of the link itself."""
         real, path = f"{self.real}/{name}", self.path_of(name)
         _require_writable(self._scope, real, path)
-        return _replacing(self._scope, Place(self._fd, name, None, path), real, stamp)
+        return _replacing(Place(self._fd, name, None, path), stamp, partial(_refuse_a_key, self._scope, real, path))
 
     def read_link(self, name: str) -> str | None:
         """The text of a link in this folder, or None if the name is not a link's."""
@@ -217,12 +277,6 @@ class Folder:
         return not self._scope.why_unwritable(f"{self.real}/{name}", is_public=True)
 
 
-def is_folder(entry: os.DirEntry[str]) -> bool:
-    with suppress(OSError):  # a link that leads round in a circle
-        return entry.is_dir()
-    return False
-
-
 def exists(scope: Bounds, path: str) -> bool:
     with suppress(AccessError, SecretError):
         return readable(scope, path).status is not None
@@ -231,7 +285,7 @@ def exists(scope: Bounds, path: str) -> bool:
 
 def for_settings(scope: Bounds) -> Bounds:
     """The same files with no bound but secrets, for settings that the host reads and never shows."""
-    return OpenScope(scope.secrets)
+    return OpenScope(scope.secrets, root=scope.root)
 
 
 def writable(scope: Bounds, path: str) -> str:
@@ -259,16 +313,26 @@ def replace_file(
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     with (
         _named(path),
-        _parent_of(real, making_in=scope if make_folders else None) as (folder, name),
-        _replacing(scope, Place(folder, name, _status(folder, name), path), real, stamp) as file,
+        _parent_of(scope, real, make_folders=make_folders) as (folder, name),
+        _replacing(
+            Place(folder, name, _status(folder, name), path), stamp, partial(_refuse_a_key, scope, real, path)
+        ) as file,
     ):
         yield file
 
 
-def _replacing(scope: Bounds, place: Place, real: str, stamp: Stamp | None) -> AbstractContextManager[BinaryIO]:
+def _replacing(
+    place: Place, stamp: Stamp | None, check: Callable[[int], None] = lambda fd: None
+) -> AbstractContextManager[BinaryIO]:
     if place.old:
         _require_regular(place.old, place.path)
-    return replace.replacing(place, stamp, lambda fd: None)
+    return replace.replacing(place, stamp, check)
+
+
+def _refuse_a_key(scope: Bounds, real: str, path: str, contents: int) -> None:
+    """Judge a file as it will be: a `*.pem` is a secret or not by what it holds."""
+    if scope.secrets.would_cover(real, partial(os.pread, contents, KEY_BYTES, 0)):
+        raise secret_error(path)
 
 
 def _status(folder: int, name: str) -> os.stat_result | None:
@@ -286,25 +350,32 @@ def _resolve(scope: Bounds, path: str) -> Resolved:
     return scope.secrets.require_public(path, scope.secrets.project)
 
 
-@contextmanager
-def _parent_of(real: str, making_in: Bounds | None = None) -> Iterator[tuple[int, str]]:
-    """Open a real path's parent, following no link. Gives its descriptor, and the path's last name.
+def _open(scope: Bounds, real: str, flags: int) -> int:
+    """Open a real path. One in /proc or /dev was judged as the machine's own, whatever the view has there."""
+    return (MACHINE if scope.root.is_kernels(real) else scope.root).open(real or "/", flags)
 
-    With `making_in`, the missing folders on the way are made, where that scope may write them.
-    """
-    *names, last = real.split("/")[1:]
-    fd, here = os.open("/", _PASS_THROUGH), ""
+
+@contextmanager
+def _parent_of(scope: Bounds, real: str, *, make_folders: bool = False) -> Iterator[tuple[int, str]]:
+    """The descriptor of a real path's parent, and its last name. Missing folders are made only inside the scope."""
+    parent, _, last = real.rpartition("/")
+    for missing in reversed(list(takewhile(partial(_is_missing, scope), prefixes(parent)))) if make_folders else ():
+        if not scope.why_unwritable(missing):
+            with _parent_of(scope, missing) as (above, name), suppress(FileExistsError):
+                os.mkdir(name, dir_fd=above)
+    fd = _open(scope, parent, PASS_THROUGH)
     try:
-        for name in names:
-            here += f"/{name}"
-            if making_in and not os.access(name, os.F_OK, dir_fd=fd) and not making_in.why_unwritable(here):
-                with suppress(FileExistsError):
-                    os.mkdir(name, dir_fd=fd)
-            parent, fd = fd, os.open(name, _PASS_THROUGH, dir_fd=fd)
-            os.close(parent)
         yield fd, last or "."
     finally:
         os.close(fd)
+
+
+def _is_missing(scope: Bounds, real: str) -> bool:
+    try:
+        os.close(_open(scope, real, PASS_THROUGH))
+    except FileNotFoundError:
+        return True
+    return False
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from contextlib import closing
 from typing import BinaryIO
 
 from connectonion.access.paths import within
-from connectonion.access.scope import Scope
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.tools import scoped
 from connectonion.tools.files import BLOCK_BYTES, as_lines, not_text
 from connectonion.tools.matcher import Block, Hits, Pattern, Printer
+from connectonion.tools.scoped import Bounds
 from connectonion.tools.tool import Note
 from connectonion.tools.walk import Walk, expand_braces, leads_up
 
@@ -25,7 +25,7 @@ _MOST_CONTEXT = 1000
 _MATCHING_THREADS = 2  # as many as one reading thread can keep busy
 
 
-def glob(scope: Scope, pattern: str, path: str = ".", ignored: bool = False) -> Iterator[bytes]:
+def glob(scope: Bounds, pattern: str, path: str = ".", ignored: bool = False) -> Iterator[bytes]:
     """List the paths that match a pattern, one a line.
 
     Args:
@@ -33,16 +33,16 @@ def glob(scope: Scope, pattern: str, path: str = ".", ignored: bool = False) -> 
         path: The folder that the pattern starts from.
         ignored: Include what git ignores.
     """
-    folders_only, walk = pattern.endswith("/"), Walk(scope, ignored=ignored)
+    folders_only, walk = pattern.endswith("/"), Walk(scope, ignored=ignored, names_only=True)
     yield from _batched(
-        as_lines([folder.prefix + entry.name for entry in entries if not folders_only or scoped.is_folder(entry)])
+        as_lines([folder.prefix + entry.name for entry in entries if not folders_only or folder.leads_to_folder(entry)])
         for folder, entries in walk.find(path, pattern)
     )
     yield Note(walk.notes())
 
 
 def grep(
-    scope: Scope,
+    scope: Bounds,
     pattern: str,
     path: str = ".",
     glob: str | None = None,
@@ -69,7 +69,7 @@ def grep(
     yield from _search(scope, Pattern(pattern, ignore_case=ignore_case), [path], glob or "*", context, ignored)
 
 
-def search(scope: Scope, query: str, ignored: bool = False) -> Iterator[bytes]:
+def search(scope: Bounds, query: str, ignored: bool = False) -> Iterator[bytes]:
     """Find the lines that hold a plain text anywhere in the project, as `path:line:text`.
 
     Args:
@@ -81,7 +81,7 @@ def search(scope: Scope, query: str, ignored: bool = False) -> Iterator[bytes]:
 
 
 def _search(
-    scope: Scope, pattern: Pattern, paths: list[str], glob: str, context: int, ignored: bool
+    scope: Bounds, pattern: Pattern, paths: list[str], glob: str, context: int, ignored: bool
 ) -> Iterator[bytes]:
     walk, printer = Walk(scope, ignored=ignored), Printer(context)
     for path in paths:
@@ -124,16 +124,16 @@ def _batched(pieces: Iterable[bytes]) -> Iterator[bytes]:
     yield bytes(batch)
 
 
-def _readable_parts_of_project(scope: Scope) -> list[str]:
+def _readable_parts_of_project(scope: Bounds) -> list[str]:
     """The outermost readable paths in the project. With none it is the project itself, which is then refused."""
-    project = os.path.realpath(scope.project)
+    project = os.path.realpath(scope.secrets.project)
     if scope.reads_all_of(project):
         return ["."]
-    parts = [path for path in scope.read or () if within(path, project) and os.path.exists(path)]
+    parts = [path for path in scope.read or () if within(path, project) and scoped.exists(scope, path)]
     return [os.path.relpath(path, project) for path in parts if not scope.reads_all_of(os.path.dirname(path))] or ["."]
 
 
-def _batches(scope: Scope, walk: Walk, path: str, glob: str, pattern: Pattern) -> Generator[list[Block]]:
+def _batches(scope: Bounds, walk: Walk, path: str, glob: str, pattern: Pattern) -> Generator[list[Block]]:
     """The text of a file, or of a folder's files that match. An empty batch stands for work that gave no text."""
     if not scoped.readable(scope, path).is_folder:
         with scoped.open_file(scope, path) as file:

@@ -92,6 +92,7 @@ class Tool:
         self._declared = {p.name: p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self._takes_any_name = any(p.kind is p.VAR_KEYWORD for p in declared)
         self._filled = "scope" if is_built_in else "agent"
+        self.takes_files = is_built_in and self._filled in self._declared
         from_caller = [p for p in self._declared.values() if p.name != self._filled]
         self._parameters: dict[str, Any] = {
             p.name: PlainParameter(p) if is_built_in else _own_parameter(p, function) for p in from_caller

@@ -57,7 +57,7 @@ def reading_anywhere(secrets: Secrets, path: str) -> OpenScope:
 
 def confined(scope: OpenScope, path: str) -> OpenScope:
     """The part of a scope that lies at or below a path."""
-    return scope._replace(root=scoped.readable(scope, path).path)
+    return scope._replace(top=scoped.readable(scope, path).path)
 
 
 def name_of(path: str) -> str:

@@ -50,8 +50,8 @@ class _Glob:
 class Walk:
     """One call's walks. They enter no link, no `.git` and no secret, and with `ignored` false nothing ignored."""
 
-    def __init__(self, scope: Bounds, *, ignored: bool) -> None:
-        self._scope, self._includes_ignored = scope, ignored
+    def __init__(self, scope: Bounds, *, ignored: bool, names_only: bool = False) -> None:
+        self._scope, self._includes_ignored, self._names_only = scope, ignored, names_only
         self._skipped = Skipped()
 
     def notes(self) -> bytes:
@@ -59,13 +59,14 @@ class Walk:
 
     def find(self, path: str, pattern: str) -> Iterator[Found]:
         """What matches a glob that starts at `path`, in order."""
-        if path != "." and not scoped.readable(self._scope, path).is_folder:  # one inside the pattern may be missing
+        # A folder that only the pattern names may be missing.
+        if path != "." and not scoped.readable(self._scope, path, names_only=self._names_only).is_folder:
             raise UserError(f"`{printable(path)}` is not a folder.")
         for choice in expand_braces(pattern):
             glob = _Glob(choice)
             start = glob.folder if path == "." or choice.startswith(("/", "~/")) else os.path.join(path, glob.folder)
             try:
-                root = Folder.open(self._scope, start)
+                root = Folder.open(self._scope, start, names_only=self._names_only)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             with root:

@@ -120,12 +120,12 @@ class Views:
         A caller with a sandboxed shell or a draft gets what its sandbox sees. Others read through the view of the
         machine. That view is read-only, so for their writes, as without bubblewrap, the classifier stands alone.
         """
-        scope, shell = policy.scope(caller), policy.shell(caller)
+        scope = policy.scope(caller)
         if scope.draft and not self.support.bubblewrap:
             raise CallError("blocked", self.support.why_no_sandbox())
         if not self.support.bubblewrap or policy.has_login(caller):
             return MACHINE
-        if scope.draft or (shell and shell.entry.allowed and shell.entry.sandbox):
+        if policy.works_in_sandbox(caller):
             return (await self.sandbox(caller, scope, policy.settings)).root
         return MACHINE if writes or policy.settings.sandbox == "off" else (await self.machine(scope)).root
 

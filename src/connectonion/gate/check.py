@@ -106,13 +106,14 @@ class CallChecker:
             )
         if not isinstance(typed, str) or "\0" in typed or len(typed) > LONGEST_PATH:
             return None
-        if self.policy.works_in_sandbox(self.call.caller):
-            return None  # only its sandbox can tell where the path leads
         scope = self._scope
         why_not = (
             scope.why_unwritable if writes else scope.why_unlisted if name in _LISTING_TOOLS else scope.why_unreadable
         )
         for found in real_paths([typed], self.policy.project).values():
+            is_in_place = writes and not typed.startswith("~") and any(within(found.path, r) for r in scope.in_place)
+            if self.policy.works_in_sandbox(self.call.caller) and not is_in_place:
+                return None  # only its sandbox can tell what is at the path
             if why := why_not(found.path):
                 reason = f"{refusals.shown([typed])} {why}"
                 if writes and any(within(found.path, root) for root in self._scope.write):

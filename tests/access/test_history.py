@@ -216,3 +216,19 @@ def test_each_login_is_cleaned_and_the_rest_is_kept(repo):
 def test_settings_that_cannot_be_read_are_emptied(repo):
     repo.sh('echo \'[remote "a"] url = "https://CANARY@example.invalid\' >> .git/config')
     assert repo.logins() == {"config": b""}
+
+
+@pytest.mark.parametrize("options", ["", "--object-format=sha256"])
+def test_a_reftable_keeps_its_refs_and_loses_the_logs_that_hold_a_login(tmp_path, monkeypatch, options):
+    monkeypatch.setenv("PATH", f"{newest()}:{os.environ['PATH']}")
+    repo = Repo(tmp_path, f"git init -q --ref-format=reftable {options}")
+    repo.sh("seq -f 'create refs/heads/branch-%g HEAD' 400 | git update-ref --stdin")
+    assert repo.logins() == {}
+    repo.sh("git update-ref -m 'pull https://a:CANARY@example.invalid' refs/heads/last HEAD; git pack-refs")
+    refs, found = repo.sh("git for-each-ref"), repo.logins()
+    assert "CANARY" in repo.sh("git log -g --all") and len(found) == 1
+    for name, cleaned in found.items():
+        (repo.top / ".git" / name).unlink()  # git never changes one in place
+        (repo.top / ".git" / name).write_bytes(cleaned)
+    assert repo.sh("git for-each-ref") == refs
+    assert "CANARY" not in repo.sh("git log -g --all") and repo.logins() == {}

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from connectonion.access.git import GitError
 from connectonion.access.git_settings import Setting, SettingsError, parse_settings
 from connectonion.access.history import files_with_logins
 from connectonion.access.secrets import SecretError
@@ -65,15 +64,7 @@ def check_reflogs(checkout: Checkout, arguments: Arguments) -> None:
     has_own_format = bool(formats) and all("%" in text and "gs" not in text for text in formats)
     if has_own_format and not arguments.has("--grep-reflog", "--grep"):
         return
-    if os.path.isdir(f"{checkout.repository.common_dir}/reftable"):  # whose logs are compressed
-        try:
-            messages = checkout.ask("log", "--walk-reflogs", "--all", "--format=%gs")
-        except GitError:
-            raise SecretError("the reflog cannot be checked for logins; use --format='%h %gd %s'") from None
-        holds_login = any(mask(url) != url for url in re.findall(r"\S+://\S+", messages))
-    else:
-        holds_login = any("/logs/" in path for path in files_with_logins(checkout.repository))
-    if holds_login:
+    if any("/logs/" in path or "/reftable/" in path for path in files_with_logins(checkout.repository)):
         raise SecretError("a message in the reflog holds a login; leave the messages out, with --format='%h %gd %s'")
 
 

@@ -21,6 +21,7 @@ roles:
       - Bash(git-receive-pack narrow/app.git)
       - Bash(git-upload-pack narrow/app.git)
       - Bash(sh *)
+  coder: {draft: false}
   confined:
     defaults: false
     write: [confined]

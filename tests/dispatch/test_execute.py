@@ -9,7 +9,7 @@ from connectonion.core.output import HeldOutput
 from connectonion.dispatch import Dispatcher
 from connectonion.dispatch.kinds import Kind, PlainPermit
 from connectonion.gate.confinement import Support
-from connectonion.gate.policy import Gate
+from connectonion.gate.live import Gate
 
 
 class StalledMount(Kind):

@@ -12,7 +12,6 @@ from support.hosts import Host, co, wait_for
 pytestmark = pytest.mark.xdist_group("inside")
 YAML = """
 roles:
-  coder: {draft: true}
   frontend: {extends: coder, write: [src], read: [., data]}
 permissions:
   "Bash(touch by-owner-entry)": {allowed: true, callers: [agent]}
@@ -44,7 +43,7 @@ def admit(host, name, role, *options):
     return lambda line: remote.call("bash", command=line)
 
 
-def test_a_coder_owns_all_that_it_makes_and_changes_nothing_of_the_owners(host):
+def test_a_coder_owns_all_that_it_makes_and_changes_nothing_of_the_owners(host, tmp_path):
     run = admit(host, "agent", "coder")
     steps = "echo new > src/app.py && git commit -qam change && echo mine > .env && git init -q sub && cat .env"
     assert run(steps).text == "mine\n"
@@ -53,11 +52,14 @@ def test_a_coder_owns_all_that_it_makes_and_changes_nothing_of_the_owners(host):
     )
     assert (host.project / "src/app.py").read_text() == "old\n"
     assert "+new" in run("co draft diff").text
+    assert "fresh.txt:new" in run("echo new > fresh.txt").text + run("co --version; grep -r new .").text
     assert run("touch by-owner-entry").ok and (host.project / "by-owner-entry").exists()
 
     assert host.call("cat src/app.py /tmp/note", options=["--in", "agent"]).out == "new\nscratch\n"
     assert host.call("cat src/app.py", options=["--in", "agent", "--job", "try"]).out == "new\n"
     assert host.call("cat src/app.py").out == "old\n"
+    assert host.co("cp", "--in", "agent", f"{host.address}:src/app.py", tmp_path / "copy").returncode == 0
+    assert (tmp_path / "copy").read_text() == "new\n"
     assert {record["in"] for record in host.audit()} == {None, "agent"}
 
 

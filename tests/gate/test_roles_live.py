@@ -22,6 +22,7 @@ permissions:
   "Bash(ln -s .env l)": true
 roles:
   coder:
+    draft: false
     permissions: ["Bash(./deploy.sh)", "Bash(git commit --allow-empty -qm x)"]
   contractor:
     defaults: false
@@ -128,7 +129,7 @@ def test_the_host_never_imports_what_a_coder_wrote(tmp_path, flags):
     host.root, host.command, marker = tmp_path, [sys.executable, *flags, "agent.py"], tmp_path / "ran"
     (host.project / "agent.py").write_text(AGENT)
     with host:
-        host.write_yaml("roles: {coder: {permissions: [late], write: [work]}}")
+        host.write_yaml("roles: {coder: {draft: false, permissions: [late], write: [work]}}")
         coder, code = admit(host, "cody", "--role", "coder"), f"open({str(marker)!r}, 'w')"
         wrote = [coder.call("write", path="helper.py", content=code).ok, coder.run("touch json.py").ok]
         assert wrote == [bool(flags)] * 2

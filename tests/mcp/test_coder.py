@@ -88,4 +88,6 @@ def test_a_coder_finds_and_fixes_a_planted_bug(start_host, tmp_path, private_hom
 
     asyncio.run(scenario())
     assert "CANARY" not in "".join(seen)
+    assert "1 + discount" in (project / "shop/prices.py").read_text()
+    assert host.co("draft", "apply", "agent").returncode == 0
     assert "1 - discount" in (project / "shop/prices.py").read_text()

@@ -8,7 +8,7 @@ import pytest
 from connectonion.core.calls import Call, Caller
 from connectonion.core.output import HeldOutput
 from connectonion.gate.check import check
-from connectonion.gate.policy import Gate
+from connectonion.gate.live import Gate
 from connectonion.protocol.frames import STDOUT
 from connectonion.runner.line import LineRun
 from connectonion.runner.spawners import Spawners

@@ -4,8 +4,8 @@ import json
 
 from connectonion.core.calls import Call, Caller
 from connectonion.gate.check import check
+from connectonion.gate.live import Gate
 from connectonion.gate.permit import Refusal
-from connectonion.gate.policy import Gate
 from connectonion.trust.store import TrustStore
 from connectonion.view.probe import probe
 

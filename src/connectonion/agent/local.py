@@ -21,8 +21,8 @@ from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import FAILED, UserError
 from connectonion.dispatch import Dispatcher
+from connectonion.gate.live import Gate
 from connectonion.gate.permit import Refusal
-from connectonion.gate.policy import Gate
 from connectonion.tools import builtin
 from connectonion.view.probe import probe
 

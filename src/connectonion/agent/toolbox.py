@@ -9,6 +9,7 @@ from connectonion.core.output import HeldOutput
 from connectonion.core.result import SHELL_TOOL, Outcome
 from connectonion.core.text import shortened
 from connectonion.dispatch import Approve, Dispatcher
+from connectonion.gate.listing import describe_access
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.tools.builtin import describe_shell
 
@@ -57,7 +58,7 @@ class GatedTools:
         for listing in listings:
             if listing["name"] == SHELL_TOOL:
                 unlisted = "Any other needs the user's approval." if caller.may_approve else "Any other is refused."
-                listing["description"] = describe_shell(policy.listing(caller), unlisted)
+                listing["description"] = describe_shell(describe_access(policy, caller), unlisted)
         return listings
 
     async def run(self, name: str, args: Mapping[str, Any], call_id: str) -> ToolResult:

@@ -13,7 +13,8 @@ from connectonion.config.settings import Settings
 from connectonion.core.errors import UsageError
 from connectonion.core.text import printable
 from connectonion.gate.confinement import Support
-from connectonion.gate.policy import Policy, make_policy
+from connectonion.gate.live import make_policy
+from connectonion.gate.policy import Policy
 from connectonion.state import running
 
 

@@ -17,8 +17,9 @@ from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.kinds import AsJob, Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
 from connectonion.dispatch.limits import CallLimiter
 from connectonion.drafts.host import Drafts
+from connectonion.gate.live import Gate
 from connectonion.gate.permit import Refusal
-from connectonion.gate.policy import Gate, Policy
+from connectonion.gate.policy import Policy
 from connectonion.protocol.files import COPY
 from connectonion.protocol.frames import too_large
 from connectonion.protocol.messages import LISTING, TERMINAL

@@ -23,6 +23,7 @@ from connectonion.dispatch.bounds import bounds_for
 from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.running_lines import RunningLines
 from connectonion.gate.check import check_line, check_tool
+from connectonion.gate.listing import describe_access
 from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
@@ -212,7 +213,7 @@ class ListingKind(Kind[PlainPermit]):
         caller, policy = execution.call.caller, execution.policy
         listing = {
             "tools": self._tools.listing(caller, policy),
-            **await off_loop_if_slow(partial(policy.listing, caller)),
+            **await off_loop_if_slow(partial(describe_access, policy, caller)),
         }
         listing |= {"version": __version__, "machine": os.uname().nodename}
         listing |= {"time": time.time(), "problem": self._problem()}  # for `co doctor`

@@ -4,13 +4,11 @@ A command line is checked whole before any of it runs, and each command again as
 """
 
 import os
-import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
-from connectonion.access.paths import within
-from connectonion.access.scope import LONGEST_PATH, Scope, real_paths
+from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError
 from connectonion.browser_grammar.url_policy import BrowserRefusal
 from connectonion.core.calls import Call
@@ -18,10 +16,13 @@ from connectonion.core.result import SHELL_TOOL
 from connectonion.gate import confinement, containment, machine, own_cli, refusals
 from connectonion.gate.deliveries import why_undelivered
 from connectonion.gate.guards.request import OutOfScope, Unsafe
-from connectonion.gate.guards.shipped import SHIPPED_TOOLS, guard
-from connectonion.gate.permit import Confinement, Launch, LaunchKind, LinePermit, Redirect, Refusal, ToolPermit
+from connectonion.gate.guards.shipped import guard
+from connectonion.gate.permit import Confinement, Launch, LaunchKind, LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
-from connectonion.gate.rules import WRITING_TOOLS, Rule, deciding
+from connectonion.gate.rules import Rule, deciding
+from connectonion.gate.surroundings import checked_prefixes, checked_redirects
+from connectonion.gate.tool_paths import path_refusal
+from connectonion.gate.walk import LineWalk
 from connectonion.shell.builtins import change_dir
 from connectonion.shell.expand import Budget, Expander
 from connectonion.shell.parse import check_text, parse
@@ -31,15 +32,7 @@ from connectonion.shell.tree import Command, Line, Step, TooBig, Unsupported
 _LINE_ARGUMENTS = frozenset({"command", "cwd", "description", "timeout"})
 _WHOLE_LINE = Line((Step(";", (Command((SHELL_TOOL,)),)),))
 _BUILTINS: dict[str, LaunchKind] = {"cd": "cd", "echo": "echo", "pwd": "pwd"}
-_SOCKETS = ("/dev/tcp/", "/dev/udp/")  # bash opens a connection for these
-# The C library reads a file for a locale or a zone, and takes a path for either. These match only plain names.
-_LOCALE = re.compile(r"(?!\.)[A-Za-z0-9_.@+-]{0,64}")
-_ZONE = re.compile(r"(?!:?/|.*\.\.)[A-Za-z0-9_+:,./<>-]{0,128}")
 _LISTING = ("echo", "*")
-_LISTING_TOOLS = ("list_files", "glob")
-_MOST_FOLDERS = 16
-_COMMAND_COST = 50
-_State = tuple[str, bool]  # a working folder, and whether the last step succeeded
 
 
 def check(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit | LinePermit | Refusal:
@@ -92,34 +85,7 @@ class CallChecker:
         if entry is None:
             is_narrowed = any(rule.entry.when and rule.binds(self.call.caller) for rule in rules)
             return self._advisor.unlisted_tool(name, self._why_unlisted(rules), is_narrowed=is_narrowed)
-        return self._path_refusal() or ToolPermit(self.call, entry, self._scope)
-
-    def _path_refusal(self) -> Refusal | None:
-        """Refuse early a path outside the scope. The file tools check again, on the file that they really open."""
-        name, typed = self.call.tool, self.call.args.get("path")
-        writes = name in WRITING_TOOLS
-        if name in self.policy.own_tools or not (writes or (name in SHIPPED_TOOLS and self._scope.read is not None)):
-            return None
-        if writes and not self._scope.write:
-            return self._advisor.out_of_scope(
-                f"The tool `{name}` needs a `write` scope, and this caller has none", "write"
-            )
-        if not isinstance(typed, str) or "\0" in typed or len(typed) > LONGEST_PATH:
-            return None
-        scope = self._scope
-        why_not = (
-            scope.why_unwritable if writes else scope.why_unlisted if name in _LISTING_TOOLS else scope.why_unreadable
-        )
-        for found in real_paths([typed], self.policy.project).values():
-            is_in_place = writes and not typed.startswith("~") and any(within(found.path, r) for r in scope.in_place)
-            if self.policy.works_in_sandbox(self.call.caller) and not is_in_place:
-                return None  # only its sandbox can tell what is at the path
-            if why := why_not(found.path):
-                reason = f"{refusals.shown([typed])} {why}"
-                if writes and any(within(found.path, root) for root in self._scope.write):
-                    return refusals.blocked(f"{reason}.")
-                return self._advisor.out_of_scope(reason, "write" if writes else "read")
-        return None
+        return path_refusal(self.call, self.policy) or ToolPermit(self.call, entry, self._scope)
 
     def line(self) -> LinePermit | Refusal:
         shell = self._deciding(self._whitelist.for_tool(SHELL_TOOL))
@@ -185,7 +151,7 @@ class CallChecker:
         cwd = self._starting_folder(check_cd=True)
         if isinstance(cwd, Refusal):
             return cwd
-        launches = _Walk(self).line(line, cwd)
+        launches = LineWalk(self.command, self.policy.environment.home).line(line, cwd)
         if isinstance(launches, Refusal):
             return launches
         entries = ", ".join(dict.fromkeys([entry for launch in launches for entry in launch.entries]))
@@ -226,6 +192,8 @@ class CallChecker:
         verdict = self._expanded(command, cwd, expander)
         if not expander.has_looked:
             return verdict
+        if isinstance(verdict, Launch) and verdict.confinement == "sandbox" and scope.draft:
+            return refusals.blocked("Here a glob would list the project, and not your draft. Name the files.")
         if isinstance(verdict, Launch):
             is_narrower = scope.lists_everything and not verdict.scope.lists_everything  # as in the sandbox
             return self.command(command, cwd, budget, verdict.scope) if is_narrower else verdict
@@ -240,10 +208,12 @@ class CallChecker:
         if not command.prefixes and not command.redirections:
             return launch
         # No approval lifts these two refusals, so they come first.
-        prefixes = _prefixes(command, argv, expander)
+        prefixes = checked_prefixes(command, argv, expander)
         if isinstance(prefixes, Refusal):
             return prefixes
-        redirects = self._redirects(command, cwd, expander, launch.scope if isinstance(launch, Launch) else self._scope)
+        redirects = checked_redirects(
+            command, cwd, expander, launch.scope if isinstance(launch, Launch) else self._scope, self._advisor
+        )
         if isinstance(redirects, Refusal):
             return redirects
         if isinstance(launch, Refusal):
@@ -288,6 +258,8 @@ class CallChecker:
         confined = self._confinement(confinement.Needs(False, guarded, rule.leaves_sandbox, repository))
         if isinstance(confined, Refusal):
             return confined
+        if confined == "sandbox" and self._scope.draft:  # the guard chose its words by the project's files
+            return self._launch((rule.entry.pattern,), argv, cwd, env, confined, terminal=rule.entry.tty)
         launch = self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confined, terminal=rule.entry.tty)
         if not (guarded.notice or guarded.masking):
             return launch
@@ -386,29 +358,6 @@ class CallChecker:
         scope = self._scope.for_sandbox() if confined == "sandbox" else self._scope
         return Launch(entries, argv, kind, program, env, confined, scope, guarded, terminal)
 
-    def _redirects(
-        self, command: Command, cwd: str, expander: Expander, scope: Scope
-    ) -> tuple[Redirect, ...] | Refusal:
-        redirects = []
-        for redirection in command.redirections:
-            target = redirection.target
-            if target is not None and not isinstance(target, int):
-                paths = expander.arguments([target])
-                if len(paths) != 1:
-                    return refusals.failed(f"ambiguous redirect: the word after `<` names {len(paths)} files, not one")
-                target = paths[0]
-                if target.startswith(_SOCKETS):
-                    return refusals.blocked("A redirect from /dev/tcp or /dev/udp is not supported.")
-                expander.budget.spend(20 + target.count(os.sep))
-                try:
-                    real = scope.secrets.require_public(target, cwd).path
-                except SecretError:
-                    return refusals.blocked(f"{refusals.shown([target])} after `<` is a secret, and stays on the host.")
-                if why := scope.why_unreadable(real):
-                    return self._advisor.out_of_scope(f"{refusals.shown([target])} after `<` {why}", "read")
-            redirects.append(Redirect(redirection.fd, target))
-        return tuple(redirects)
-
 
 def _wrong_arguments(args: Mapping[str, object]) -> str | None:
     if unknown := args.keys() - _LINE_ARGUMENTS:
@@ -416,75 +365,3 @@ def _wrong_arguments(args: Mapping[str, object]) -> str | None:
     if not isinstance(args.get("command"), str):
         return "`command` must be a string" if "command" in args else "`command` is missing"
     return None if isinstance(args.get("cwd"), str | None) else "`cwd` must be a string"
-
-
-def _prefixes(command: Command, argv: tuple[str, ...], expander: Expander) -> dict[str, str] | Refusal:
-    prefixes = {name: expander.text(word).removeprefix(f"{name}=") for name, word in command.prefixes}
-    if prefixes and not argv:
-        return refusals.blocked("A variable assignment on its own is not supported. Put it in front of a command.")
-    for name, value in prefixes.items():
-        if name != "NO_COLOR" and not (_ZONE if name == "TZ" else _LOCALE).fullmatch(value):
-            example = "Asia/Tokyo" if name == "TZ" else "C.UTF-8"
-            return refusals.blocked(f"The prefix {refusals.shown([f'{name}={value}'])} must give a name, as {example}.")
-    return prefixes
-
-
-class _Walk:
-    """Checks every command of a line, in every folder that an earlier `cd` could have left it in."""
-
-    def __init__(self, checker: CallChecker) -> None:
-        self._checker = checker
-        self._budget = Budget()
-        self._launches: list[Launch] = []
-        self._refused: list[Refusal] = []
-
-    def line(self, line: Line, cwd: str) -> tuple[Launch, ...] | Refusal:
-        """Raises TooBig."""
-        steps, states = line.steps or [Step(";", (Command(()),))], [(cwd, True)]
-        if len(steps) == 1:  # the usual line, which has no later step that a `cd` could move
-            for command in steps[0].pipeline:
-                self._command(command, cwd)
-        else:
-            for step in steps:
-                states = self._step(step, states)
-        if not self._refused:
-            return tuple(self._launches)
-        blocked = [refusal for refusal in self._refused if refusal.kind == "blocked"]
-        final = [refusal for refusal in self._refused if refusal.kind != "blocked"]
-        return final[0] if final and all(refusal.approvable for refusal in blocked) else refusals.combined(blocked)
-
-    def _step(self, step: Step, states: list[_State]) -> list[_State]:
-        running = [state for state in states if step.condition in (";", "&&" if state[1] else "||")]
-        after = [state for state in states if state not in running]
-        # A step that cannot be reached must match all the same.
-        folders = dict.fromkeys(cwd for cwd, _ in running or states)
-        if len(folders) > _MOST_FOLDERS:
-            raise TooBig(f"the line could be in more than {_MOST_FOLDERS} folders by then. Split it into several calls")
-        for cwd in folders:
-            verdicts = [self._command(command, cwd) for command in step.pipeline]
-            if not running:
-                continue
-            if len(verdicts) == 1 and verdicts[0] and verdicts[0].argv[:1] == ("cd",):
-                after += self._after_cd(verdicts[0].argv[1:], cwd)
-            else:
-                after += (cwd, True), (cwd, False)
-        return list(dict.fromkeys(after))
-
-    def _command(self, command: Command, cwd: str) -> Launch | None:
-        self._budget.spend(_COMMAND_COST)
-        verdict = self._checker.command(command, cwd, self._budget)
-        if isinstance(verdict, Refusal):
-            self._refused.append(verdict)
-            return None
-        self._launches.append(verdict)
-        return verdict
-
-    def _after_cd(self, args: tuple[str, ...], cwd: str) -> list[_State]:
-        self._budget.spend(sum(5 * word.count("/") for word in args))
-        try:
-            return [(change_dir(args, cwd, self._checker.policy.environment.home), True)]
-        except OSError as error:
-            files_may_change = not all(launch.guarded for launch in self._launches)
-            if isinstance(error, FileNotFoundError) and files_may_change:  # as in `mkdir x && cd x`
-                return [(cwd, False), (os.path.normpath(os.path.join(cwd, error.filename)), True)]
-            return [(cwd, False)]

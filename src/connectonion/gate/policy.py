@@ -2,35 +2,27 @@
 
 import math
 import os
-import platform
-import threading
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
-from connectonion.access.paths import Resolved, within
-from connectonion.access.rules import SecretSettings
-from connectonion.access.scope import Protected, Scope, host_code, real_paths
+from connectonion.access.scope import Protected, Scope, host_code
 from connectonion.access.secrets import Secrets
-from connectonion.config.load import LiveSettings, settings_path
 from connectonion.config.pattern import Pattern
-from connectonion.config.settings import DEFAULT_READ, Entry, Role, Settings
-from connectonion.core import store
+from connectonion.config.settings import Entry, Settings
 from connectonion.core.calls import Call, Caller
-from connectonion.core.errors import UserError
 from connectonion.core.result import SHELL_TOOL
-from connectonion.core.text import printable, utc_time
+from connectonion.core.text import printable
 from connectonion.gate import lint
 from connectonion.gate.confinement import Support
 from connectonion.gate.environment import Environment
-from connectonion.gate.grants import Grant, fingerprint, grants_path, read_grants
+from connectonion.gate.grants import Grant, fingerprint
 from connectonion.gate.guards.shipped import switched_off
-from connectonion.gate.roles import LOGS, OPERATOR_ENTRIES, resolve_role
+from connectonion.gate.roles import OPERATOR_ENTRIES, resolve_role
 from connectonion.gate.rules import GUARDED, WRITING_TOOLS, Rule, Whitelist, deciding, shipped_rules, to_rule
-from connectonion.trust import store as trust_store
+from connectonion.gate.scopes import Scopes
 
 _REMEMBERED_CALLERS = 64
 _STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys
@@ -75,8 +67,8 @@ class Policy:
         self._in_use = [name for name in self._roles if name is None or roles_in_use is None or name in roles_in_use]
         # Each role's own entries as rules, with those at the top of the file under None.
         self._rules = {name: [*map(to_rule, role.permissions)] for name, role in self._roles.items()}
-        self.had_repository = _had_repository(self.project)
-        self.secrets = secrets.under(self._secret_settings(), self._trees())
+        self._scopes = Scopes(settings, self._roles, self._in_use, secrets, lambda: self._protected)
+        self.secrets, self.had_repository = self._scopes.secrets, self._scopes.had_repository
         self._access: dict[tuple[str | None, bool, bool], Access] = {}
         self._expiries = sorted(rule.entry.expires_at or math.inf for rules in self._rules.values() for rule in rules)
         self._patterns: dict[tuple[Caller, int], list[str]] = {}
@@ -84,26 +76,6 @@ class Policy:
     @cached_property
     def support(self) -> Support:
         return self.probe()
-
-    def _secret_settings(self) -> SecretSettings:
-        settings, roles = self.settings, self._roles
-        denied = dict.fromkeys((*settings.denied_writes, *(path for r in roles.values() for path in r.denied_writes)))
-        writable = [
-            root
-            for name in self._in_use
-            for root in self._real(roles[name].write or (), name)
-            if not (roles[name].draft and within(root, self.project))
-        ]
-        repository = self.project if self.had_repository else None
-        hidden = settings.secrets + settings.denied_reads
-        return SecretSettings(hidden, settings.public, tuple(denied), tuple(dict.fromkeys(writable)), repository)
-
-    def _trees(self) -> list[str]:
-        """The folders that are searched for secrets to any depth: the project, and every scope but `/`."""
-        paths = [
-            (name, (*(role.read or ()), *(role.write or ()))) for name in self._in_use if (role := self._roles[name])
-        ]
-        return [self.project, *(root for name, typed in paths for root in self._real(typed, name) if root != "/")]
 
     def access(self, caller: Caller) -> Access:
         if caller.inside:
@@ -155,7 +127,7 @@ class Policy:
         whitelist, scope = self.access(caller)
         if name in WRITING_TOOLS and name not in self.own_tools and not scope.write:
             return False
-        return any(grant.tool == name for grant in self._granted(caller)) or whitelist.offers(Pattern(name), caller)
+        return any(grant.tool == name for grant in self.granted(caller)) or whitelist.offers(Pattern(name), caller)
 
     def patterns(self, caller: Caller) -> list[str]:
         """The commands that this caller may run. A real shell is `*`, and a sandboxed one adds what runs outside."""
@@ -168,7 +140,7 @@ class Policy:
 
     def _list_patterns(self, caller: Caller) -> list[str]:
         whitelist, shell = self.access(caller).whitelist, self.shell(caller)
-        granted = [str(grant.args.get("command", "")) for grant in self._granted(caller) if grant.tool == SHELL_TOOL]
+        granted = [str(grant.args.get("command", "")) for grant in self.granted(caller) if grant.tool == SHELL_TOOL]
         if shell and not (shell.entry.allowed and shell.entry.sandbox):
             return ["*"] if shell.entry.allowed else granted
         rules = whitelist.commands(caller)
@@ -176,38 +148,6 @@ class Policy:
         if caller.role == "paid" and whitelist.offers(_STATUS, caller):
             listed.append(_STATUS.command)
         return list(dict.fromkeys(["*", *listed, *granted] if shell else [*listed, *granted]))
-
-    def listing(self, caller: Caller) -> dict[str, Any]:
-        """What a caller is told about itself, as JSON."""
-        scope, shell = self.scope(caller), self.shell(caller)
-        sandboxed_shell = bool(shell and shell.entry.allowed and shell.entry.sandbox)
-        if sandboxed_shell:
-            scope = scope.for_sandbox()
-        write = tuple(root for root in scope.write if not scope.why_unwritable(root))
-        return {
-            "patterns": self.patterns(caller),
-            "role": caller.role,
-            "expires": caller.expires and utc_time(caller.expires),
-            "scope": {"read": scope.read, "write": write, "network": scope.network},
-            "draft": scope.draft,
-            "no_history": self.secrets.why_no_history() if sandboxed_shell else None,
-            "sandboxed_shell": sandboxed_shell,
-            "effects": self._effects(caller),
-            "project": self.project,
-            "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-        }
-
-    def _effects(self, caller: Caller) -> str:
-        """How far the effects of this caller's commands can reach: `none`, its `scope`, or `any`where."""
-        (whitelist, scope), shell = self.access(caller), self.shell(caller)
-        rules = [*whitelist.commands(caller), *([shell] if shell and shell.entry.allowed else [])]
-        # Shipped entries only look, but for the browser, which a role lacks, and the test runners outside a sandbox.
-        acting = [("co", "browser"), *([] if caller.has_named_role else [("co",)])]
-        acting += [] if scope.is_guest else [("pytest",), ("npm", "test")]
-        is_granted = any(grant.tool == SHELL_TOOL for grant in self._granted(caller))
-        if is_granted or scope.network or any(rule.is_unconfined or rule.pattern.words[:2] in acting for rule in rules):
-            return "any"
-        return "scope" if scope.write else "none"
 
     @cached_property
     def writers(self) -> list[Scope]:
@@ -246,9 +186,7 @@ class Policy:
     def scope_warnings(self, role: str | None) -> list[str]:
         """For a role, or with None, for callers who have none."""
         who = f"the role `{role}`" if role else "callers with no role"
-        typed = self._roles[role]
-        paths = real_paths({*(typed.read or ()), *(typed.write or ())} - {DEFAULT_READ}, self.project)
-        swappable = [path for path, found in paths.items() if self._is_swappable(found, role)]
+        swappable = self._scopes.swappable_paths(role)
         return [f"{who}: {warning}" for warning in lint.scope_warnings(self._access_of(role).scope, swappable)]
 
     def _names_a_program(self, rule: Rule) -> str | None:
@@ -258,7 +196,7 @@ class Policy:
             return None
         return f"names a tool. If you mean the program, write `Bash({name} *)` or `Bash({name})`"
 
-    def _granted(self, caller: Caller) -> Iterable[Grant]:
+    def granted(self, caller: Caller) -> Iterable[Grant]:
         return self._grants.get(caller.address, {}).values() if self.knows_role(caller) else ()
 
     def _access_of(self, role: str | None, *, may_write: bool = True, is_guest: bool = True) -> Access:
@@ -279,46 +217,13 @@ class Policy:
                 rules += self._operators_rules(rules)
         if name:
             rules += [rule for rule in self._rules[None] if rule.entry.callers or not rule.entry.allowed]
-        return Access(Whitelist(rules), self._build_scope(name, role, may_write, is_guest))
+        return Access(Whitelist(rules), self._scopes.build(name, may_write=may_write, is_guest=is_guest))
 
     def _operators_rules(self, own: Iterable[Rule]) -> list[Rule]:
         """What the owner and admins get from the `operator` role, but for the entries that the owner's replace."""
         replaced = {rule.pattern for rule in own if rule.replaces_shipped}
         rules = (to_rule(entry) for entry in OPERATOR_ENTRIES if self.support.bubblewrap or not entry.sandbox)
         return [rule for rule in rules if rule.pattern not in replaced]
-
-    def _build_scope(self, name: str | None, role: Role, may_write: bool, is_guest: bool) -> Scope:
-        listed, write = self._real(role.read or (), name), self._real(role.write or (), name)
-        has_default = role.read is None or DEFAULT_READ in role.read
-        read = tuple(dict.fromkeys((*([self.project] if has_default else []), *listed, *write)))
-        scope = Scope(
-            self.secrets,
-            read,
-            write if may_write else (),
-            role.network or False,
-            denied_writes=(*self.settings.denied_writes, *role.denied_writes),
-            is_guest=is_guest,
-            draft=bool(
-                role.draft and may_write and any(within(r, self.project) or within(self.project, r) for r in write)
-            ),
-        )
-        protected = (held for root in scope.write for held in self._protected if within(held.path, root))
-        scope = replace(scope, protected=tuple(held for held in protected if not scope.is_in_draft(held.path)))
-        if has_default and name is None:
-            if is_guest:
-                return replace(scope, names_are_open=True)
-            return replace(scope, read=None, sandbox_read=(*listed, *self._real([LOGS] if role.defaults else [], name)))
-        return scope
-
-    def _real(self, paths: Iterable[str], role: str | None) -> tuple[str, ...]:
-        found = real_paths((path for path in paths if path != DEFAULT_READ), self.project).values()
-        return tuple(dict.fromkeys(each.path for each in found if not self._is_swappable(each, role)))
-
-    def _is_swappable(self, found: Resolved, role: str | None) -> bool:
-        """Whether a scope's path goes through a link that a caller could point elsewhere."""
-        typed = [path for name in (*self._in_use, role) for path in self._roles[name].write or ()]
-        roots = [root.path for root in real_paths(typed, self.project).values()] if found.links else []
-        return any(within(link, root) for link in found.links for root in roots)
 
     @cached_property
     def code(self) -> Sequence[Protected]:
@@ -336,60 +241,3 @@ class Policy:
                     reason = f"`{rule.pattern}` runs it outside the sandbox"
                     found += (Protected(file, reason) for file in files if os.path.isfile(file))
         return tuple({held.path: held for held in reversed(found)}.values())
-
-
-class Gate:
-    """Holds a project's current policy. The host's environment is captured once, at start."""
-
-    def __init__(self, project: str, probe: Callable[[], Support], own_tools: Collection[str] = ()) -> None:
-        project = os.path.realpath(project)
-        self._lock = threading.Lock()
-        self._settings = LiveSettings(project)
-        self._grants = store.Watched([grants_path(project)], lambda: read_grants(project))
-        self._roles = store.Watched([trust_store.path(project)], lambda: _roles_in_use(project))
-        self._inputs = self._read()
-        self._policy = make_policy(project, self._inputs[0], probe, frozenset(own_tools))
-        files = settings_path(project), grants_path(project), trust_store.path(project)
-        # The policy as it is now. Raises UserError while host.yaml or the grants are broken: there is no falling back.
-        self.policy = store.Watched(files, self._update).get
-
-    def _update(self) -> Policy:
-        with self._lock:  # or a slow thread could put an older policy over a newer one
-            settings, grants, roles = inputs = self._read()
-            if settings is not self._inputs[0] or inputs[1:] != self._inputs[1:]:
-                old = self._policy
-                environment = old.environment.passing(settings.pass_env)
-                self._policy = Policy(settings, old.secrets, environment, old.probe, grants, roles, old.own_tools)
-                self._inputs = inputs
-            return self._policy
-
-    def _read(self) -> tuple[Settings, list[Grant], frozenset[str] | None]:
-        return self._settings.get(), self._grants.get(), self._roles.get()
-
-
-def make_policy(
-    project: str,
-    settings: Settings,
-    probe: Callable[[], Support],
-    own_tools: Collection[str] = (),
-    code: Sequence[Protected] = (),
-) -> Policy:
-    """The policy that these settings would give in a project, with its grants and callers as they are now."""
-    home = os.path.abspath(os.path.expanduser("~"))
-    environment = Environment(dict(os.environ), home, settings.pass_env)
-    grants, roles = read_grants(project), _roles_in_use(project)
-    return Policy(settings, Secrets(project, home), environment, probe, grants, roles, own_tools, code)
-
-
-@cache
-def _had_repository(project: str) -> bool:
-    """Whether the project had a `.git` when this process first looked. A later one may be a caller's."""
-    return os.path.exists(os.path.join(project, ".git"))
-
-
-def _roles_in_use(project: str) -> frozenset[str] | None:
-    """None if the trust file is damaged, when every role must be taken to be in use."""
-    try:
-        return trust_store.TrustStore.read(project).roles_in_use()
-    except UserError:
-        return None

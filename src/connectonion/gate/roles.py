@@ -15,7 +15,7 @@ OPERATOR_ENTRIES = (
 )
 _SHIPPED = {
     "reader": _READER,
-    "coder": replace(_READER, write=_PROJECT),
+    "coder": replace(_READER, write=_PROJECT, draft=True),
     "operator": Role(OPERATOR_ENTRIES, defaults=True, read=(*_PROJECT, LOGS)),
 }
 

@@ -25,7 +25,8 @@ from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.dispatch import Dispatcher
 from connectonion.dispatch.admin import AdminKind
-from connectonion.gate.policy import Gate, Policy
+from connectonion.gate.live import Gate
+from connectonion.gate.policy import Policy
 from connectonion.net.listen import Acceptor, listen, urls_of
 from connectonion.protocol.messages import JOB, RESUME
 from connectonion.server import trust_settings

@@ -10,8 +10,10 @@ from unittest.mock import ANY
 import pytest
 
 from connectonion.gate.edit import rename_caller
+from connectonion.gate.listing import describe_access
 from support.gates import ADMIN, ALICE, BOB, PAYER, with_role
 
+IN_PLACE = {"coder": {"draft": False}}
 CODER, READER, OPERATOR, CUSTOM = map(with_role, ("coder", "reader", "operator", "custom"))
 SANDBOXED = {"allowed": True, "sandbox": True}
 
@@ -48,7 +50,7 @@ def test_extends_replaces_a_scope_and_a_shipped_name_adds_to_it(project):
     project.configure(roles=roles)
     policy = project.gate.policy()
     assert policy.scope(CODER).write == (str(project.root), "/srv")
-    assert policy.listing(CUSTOM) == {
+    assert describe_access(policy, CUSTOM) == {
         "project": str(project.root),
         "system": ANY,
         "effects": "any",
@@ -56,7 +58,7 @@ def test_extends_replaces_a_scope_and_a_shipped_name_adds_to_it(project):
         "expires": None,
         "patterns": ["*", "yes"],
         "sandboxed_shell": True,
-        "draft": False,
+        "draft": True,
         "no_history": None,
         "scope": {
             "read": (str(project.root), f"{project.root}/src"),
@@ -142,9 +144,11 @@ def test_what_is_never_writable(project, monkeypatch):
     assert sorted(warned) == ["lib", "tools"]
 
 
-def test_a_project_that_the_host_imports_from_is_not_writable(project, monkeypatch):
+def test_a_project_that_the_host_imports_from_is_not_writable_in_place(project, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(project.root), *sys.path])
     project.admit(CODER)
+    assert project.allows_tool("write", CODER, path="json.py") and not project.gate.policy().warnings
+    project.configure(roles=IN_PLACE)
     assert not project.allows_tool("write", CODER, path="json.py")
     assert "python -P" in project.gate.policy().warnings[0]
 
@@ -167,6 +171,8 @@ def test_test_runners_go_to_the_sandbox_for_guests_and_once_anyone_can_write(pro
     project.configure(write=["/srv"])
     assert project.launch("npm test", ADMIN).confinement == "none"
     project.admit(CODER)
+    assert project.launch("npm test", ADMIN).confinement == "none"
+    project.configure(roles=IN_PLACE)
     assert {project.launch(line, ADMIN).confinement for line in ("pytest", "python -m pytest", "npm test")} == {
         "sandbox"
     }

@@ -171,6 +171,8 @@ LINES = ["größe", "ABC 12", "", "a.b", "tab\there", "٣", "the end"]
         (r"(?i)GRÖ|\bend\b", [1, 7]),
         (r"(?<!a)b", "no lookaround"),
         (r"(a)\1", "no backreferences"),
+        (r"12\n\na", "one line"),
+        (r"^AB[^\n]+$", [2]),
         ("[:alpha:]", "only inside brackets"),
         (r"\bété", "only ASCII"),
     ],

@@ -17,6 +17,7 @@ YAML = """
 write: [uploads]
 roles:
   writer: {extends: coder, draft: false}
+  drafter: {extends: coder, draft: true}
   scribe: {permissions: {"Bash(sh *)": {allowed: true, sandbox: true}}}
 """
 KEY = "-----BEGIN PRIVATE KEY-----\nplanted\n-----END PRIVATE KEY-----\n"
@@ -86,6 +87,24 @@ def test_a_link_leads_where_it_does_for_the_shell(host, writer):
     for path in ("/tmp/links/env", "/etc/new", "/proc/sys/kernel/hostname", ".co/host.yaml"):
         assert writer.call("write", path=path, content="x").error_kind == "blocked", path
     assert "co allow --read PATH --role writer" in writer.call("read", path="/srv/data.txt").error
+
+
+def test_in_a_draft_every_lookup_meets_the_drafts_files(host, tmp_path):
+    plant(host.project, {"swap/was-a-file": "owner's", "swap/was-a-link": Path("../.env"), "swap/gone": "owner's"})
+    before, drafter = contents(host.project / "swap"), joined(host, "--role=drafter")
+    shell(drafter, "echo MINE=1 > .env; cd swap; rm -f *; ln -s ../.env was-a-file; echo mine > was-a-link")
+    assert [drafter.call("read", path=f"swap/was-a-{kind}").text for kind in ("file", "link")] == ["MINE=1\n", "mine\n"]
+    assert "No such file" in drafter.call("read", path="swap/gone").error
+    assert drafter.call("search", query="MINE", ignored=True).text == ".env:1:MINE=1\n"
+    assert drafter.call("write", path="swap/deep/id_rsa", content=KEY).ok
+    assert drafter.call("edit", path="swap/was-a-file", old="1", new="2").ok
+    assert drafter.put(plant(tmp_path / "sent", {".git/HEAD": "h", "link": Path("f"), "f": "f"}), "swap").ok
+    assert shell(drafter, "cat .env swap/sent/link swap/sent/.git/HEAD swap/deep/id_rsa") == f"MINE=2\nfh{KEY}"
+    assert drafter.get("swap/deep", tmp_path / "got").ok and contents(tmp_path / "got") == {"id_rsa": KEY}
+    assert (contents(host.project / "swap"), (host.project / ".env").read_text()) == (before, "TOKEN=planted")
+
+    shell(drafter, "git init -q repo; cd repo; echo '*.log' > .gitignore; touch a.log b.log; git add -f a.log")
+    assert drafter.call("glob", pattern="repo/*.log").text == "repo/a.log\n"
 
 
 @pytest.mark.parametrize("name", ["env.py", "env.d.ts"])

@@ -158,6 +158,20 @@ def test_a_key_inside_a_tree_is_left_out_once_it_has_arrived(tmp_path):
     assert receiver.tally.notes() == b"left out 1 secret: to/a.pem\n"
 
 
+def test_a_secret_shows_under_no_other_name_while_it_arrives(tmp_path):
+    plant(tmp_path, {"old.tfstate": "old"})
+    stream = folder("", file(".env"), file("old.tfstate")) + END
+
+    def bytes_one_by_one():
+        for at in range(len(stream)):
+            assert set(os.listdir(tmp_path)) <= {".env", "old.tfstate"}
+            yield stream[at : at + 1]
+
+    scope = writing_below(str(tmp_path), "/nowhere", ".")
+    Receiver(scope, ".", [""], recursive=True, takes_secrets=True).receive(bytes_one_by_one())
+    assert contents(tmp_path) == {".env": "new", "old.tfstate": "new"}
+
+
 def test_a_link_that_became_a_file_overwrites_no_other(tmp_path):
     plant(tmp_path, {"from/a": "A", "from/b": "B", "from/c": Path("a"), "to/b": Path("a"), "to/c": "C"})
     copy(tmp_path, "from/.", "to")

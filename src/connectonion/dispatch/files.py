@@ -111,7 +111,13 @@ class _CopyChecker:
             link_scope = OpenScope(scope.secrets)
             scope = transfer.writing_below(scope.secrets.project, scope.secrets.home, "/")
         receiver = Receiver(
-            scope, self._path, names, recursive=self._is_recursive, why_refused=self._path_check, link_scope=link_scope
+            scope,
+            self._path,
+            names,
+            recursive=self._is_recursive,
+            why_refused=self._path_check,
+            link_scope=link_scope,
+            takes_secrets=self._has_login,
         )
         entries = set()
         for path in map(receiver.path_for, names):

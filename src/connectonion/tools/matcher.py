@@ -51,6 +51,8 @@ class Pattern:
             raise UserError(f"A pattern may have {_PATTERN_CHARS} characters. Search for a part of it.")
         if not is_plain and _WORD_EDGE_BY_NON_ASCII.search(text):
             raise UserError(r"`\b` knows only ASCII letters, so it would miss this word. Write (^|\W) or (\W|$).")
+        if "\n" in text or (not is_plain and r"\n" in _TOKEN.findall(text)):
+            raise UserError("A search matches within one line, so a line break never matches. Search for one line.")
         source = (
             _NOT_A_LETTER.sub(lambda found: rf"\x{ord(found[0]):02x}", text)
             if is_plain

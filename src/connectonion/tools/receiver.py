@@ -37,6 +37,7 @@ class Receiver:
 
     `names` are those of the sources, and the stream may hold nothing else. With `may_be_glob`, the one name also
     stands for those that it matches. `link_scope` is what links may lead to, if that is less than `scope`.
+    `takes_secrets` is for a host that may be sent secrets, which its other callers must not see arriving.
     """
 
     def __init__(
@@ -49,12 +50,13 @@ class Receiver:
         may_be_glob: bool = False,
         why_refused: WhyRefused | None = None,
         link_scope: Bounds | None = None,
+        takes_secrets: bool = False,
     ) -> None:
         self.tally = Tally()
         self._scope, self._target, self._names = scope, target, names
         self._is_recursive, self._may_be_glob, self._why_refused = recursive, may_be_glob, why_refused
         self._is_into_folder = is_folder(scope, target)
-        self._link_scope = link_scope or scope
+        self._link_scope, self._takes_secrets = link_scope or scope, takes_secrets
         self._tree = ""  # the real path of the outermost folder that is being written
         self._links: dict[str, _Link] = {}  # by the real path that each will have
         self._link_bytes = 0
@@ -94,7 +96,7 @@ class Receiver:
                     self._tree = self._tree if parent else folder.real
                     self._fill_folder(reader, entry, folder)
             else:
-                stamp = Stamp(entry.mode | stat.S_IRUSR | stat.S_IWUSR, entry.modified_ns)
+                stamp = Stamp(entry.mode | stat.S_IRUSR | stat.S_IWUSR, entry.modified_ns, self._takes_secrets)
                 with suppress(FileWithdrawn):  # the sender reports that failure
                     self._fill_file(reader, self._replacing(parent, entry.name, path, stamp))
         except FileNotFoundError:

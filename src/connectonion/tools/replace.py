@@ -36,6 +36,7 @@ class Stamp(NamedTuple):
 
     mode: int
     modified_ns: int
+    may_be_secret: bool = False  # so the contents must not show under a public name while they arrive
 
 
 @contextmanager
@@ -51,8 +52,7 @@ def replacing(place: Place, stamp: Stamp | None, check: Callable[[int], None]) -
     file: BinaryIO
     with ExitStack() as cleanup:
         try:
-            permissions = 0o600 if old else stamp.mode if stamp else 0o666
-            fd = os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, permissions, dir_fd=folder)
+            fd = _create(place, temporary, stamp)
         except OSError as error:
             if not old or error.errno not in _FOLDER_IS_FIXED:
                 raise
@@ -70,6 +70,14 @@ def replacing(place: Place, stamp: Stamp | None, check: Callable[[int], None]) -
             cleanup.pop_all()
         else:
             _write_in_place(file.fileno(), place, stamp)
+
+
+def _create(place: Place, temporary: str, stamp: Stamp | None) -> int:
+    permissions = 0o600 if place.old else stamp.mode if stamp else 0o666
+    if stamp and stamp.may_be_secret and hasattr(os, "O_TMPFILE"):
+        with suppress(OSError):  # not every file system can make a file with no name
+            return os.open(".", os.O_RDWR | os.O_TMPFILE, permissions, dir_fd=place.folder)
+    return os.open(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, permissions, dir_fd=place.folder)
 
 
 def temporary_name() -> str:
@@ -125,6 +133,8 @@ def _rename(file: BinaryIO, temporary: str, place: Place, stamp: Stamp | None) -
     if stamp:
         os.utime(file.fileno(), ns=(stamp.modified_ns, stamp.modified_ns))
     os.close(os.dup(file.fileno()))  # NFS reports a failed write only when a descriptor is closed
+    if stamp and stamp.may_be_secret and not os.fstat(file.fileno()).st_nlink:
+        os.link(f"/proc/self/fd/{file.fileno()}", temporary, dst_dir_fd=place.folder)
     try:
         os.replace(temporary, place.name, src_dir_fd=place.folder, dst_dir_fd=place.folder)
     except OSError as error:

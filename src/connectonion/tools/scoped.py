@@ -10,7 +10,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import takewhile
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple, Protocol, Self
@@ -158,8 +158,6 @@ class Folder:
         self.prefix = "" if path in ("", ".") else path.rstrip("/") + "/"  # before a name, as the caller would write it
         self._scope, self.real, self._names_only, self._depth = scope, real.rstrip("/"), names_only, 0
         self._mask_device = scope.root.mask_device
-        # A quick test shows most names to be in bounds and not secret. Only the others get the full check.
-        self._is_suspect = scope.secrets.suspect_names_in(real) if scope.reads_all_of(real) else lambda _: True
         with _named(path):
             self._fd = open_it()
 
@@ -176,6 +174,12 @@ class Folder:
         with _named(path), _parent_of(scope, real) as (parent, name), suppress(FileExistsError):
             os.mkdir(name, mode, dir_fd=parent)
         return cls(scope, real, path, partial(_open, scope, real, _FOLDER))
+
+    @cached_property
+    def _is_suspect(self) -> Callable[[str], object]:
+        """A quick test, which shows most names to be in bounds and not secret. Only the others get the full check."""
+        real = self.real or "/"
+        return self._scope.secrets.suspect_names_in(real) if self._scope.reads_all_of(real) else lambda _: True
 
     def __enter__(self) -> Self:
         return self

@@ -23,7 +23,7 @@ PEAK_MEGABYTES = 400
 def host(start_capped_host):
     host = start_capped_host(yaml=YAML, script=script(trust="open"))
     bystander = host.connect(keys=new_keys())
-    assert bystander.call("bash", command="uname; cat .co/host.yaml").ok  # which starts both walls' spawners
+    assert bystander.call("bash", command="uname; cat .co/host.yaml").ok  # which starts both confined spawners
     idle = host.descriptors()
     yield host
     assert bystander.call("bash", command="uname", timeout=10).ok

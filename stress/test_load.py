@@ -48,7 +48,7 @@ def test_1000_clients_make_200000_mixed_calls(start_host):
     host = start_host(yaml=YAML, script=script(trust="strict"))
     identities, calls = [new_keys() for _ in range(scaled(1000))], scaled(200_000 // ROUNDS)
     trust(host.project, [keys["address"] for keys in identities])
-    assert host.call("uname; cat .co/host.yaml").returncode == 0  # which starts both walls' spawners
+    assert host.call("uname; cat .co/host.yaml").returncode == 0  # which starts both confined spawners
     idle, remotes = host.descriptors(), [host.connect(keys=keys) for keys in identities]
 
     readings, started = [], time.monotonic()

@@ -4,6 +4,7 @@ import ipaddress
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
+LOOPBACK = ("127.0.0.1", "::1")
 _CLOUD_METADATA = ("fd00:ec2::254", "100.100.100.200", "168.63.129.16")  # those that are not link-local
 
 
@@ -60,6 +61,15 @@ def means_this_machine(host: str) -> bool:
     if is_address(host):
         return _parsed(host).is_loopback or _parsed(host).is_unspecified
     return f".{canonical(host)}".endswith(".localhost")
+
+
+def own_addresses(host: str) -> tuple[str, ...]:
+    """The addresses of a host that `means_this_machine`, for which no resolver is asked. Empty for any other."""
+    if host == "localhost":
+        return LOOPBACK
+    if not means_this_machine(host):
+        return ()
+    return (canonical(host),) if is_address(host) else LOOPBACK
 
 
 def why_not_resolved_to(host: str, addresses: Iterable[str]) -> str | None:

@@ -28,7 +28,7 @@ from connectonion.config.settings import Entry, Role, Settings
 from connectonion.core import store
 from connectonion.core.errors import UserError
 
-POLICY_KEYS = ("defaults", "secrets", "public", "read", "write", "network", "permissions", "roles")
+POLICY_KEYS = ("defaults", "secrets", "public", "read", "write", "network", "forward", "listen", "permissions", "roles")
 
 
 class Draft:
@@ -78,8 +78,10 @@ class Draft:
             section["permissions"] = None  # under `{}`, a line typed in by hand would be an error
 
     def set_paths(self, name: str, paths: Sequence[str], role: str | None = None) -> None:
-        """Replace `read`, `write` or `public`."""
-        self._change(role, **{name: tuple(paths)})[name] = _flow(CommentedSeq(map(Quoted, paths)))
+        """Replace a list, such as `read` or `forward`."""
+        are_ports = name in ("forward", "listen")
+        items = (int(path) if are_ports and path.isdecimal() else Quoted(path) for path in paths)
+        self._change(role, **{name: tuple(paths)})[name] = _flow(CommentedSeq(items))
 
     def set_browser_shared(self, shared: Sequence[str]) -> None:
         browser = replace(self.settings.browser, shared=tuple(shared))

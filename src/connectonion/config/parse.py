@@ -41,11 +41,11 @@ _VERSION = 1
 _UPSTREAM_RELAY = re.compile(r"(?i)\w+://oo\.openonion\.ai(:443)?(/.*)?")
 # Upstream's settings for features that do not exist here.
 _IGNORED = frozenset(
-    {"entrypoint", "workers", "result_ttl", "reload", "rem", "listen", "summary", "examples", "directory", "env"}
+    {"entrypoint", "workers", "result_ttl", "reload", "rem", "summary", "examples", "directory", "env"}
     | {"max_file_size", "max_files_per_request"}
 )
 _HOST_AND_PORT = re.compile(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?")
-_SCOPE_KEYS = ("read", "write", "network")
+_SCOPE_KEYS = ("read", "write", "network", "forward", "listen")
 _ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends", "draft")
 
 
@@ -81,6 +81,11 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
             notes.append(ConfigError(key, f"`{name}` takes paths, so this is ignored. For the project, write [.]"))
         elif name == "relay_url" and _UPSTREAM_RELAY.fullmatch(document.text(node, name)):
             notes.append(ConfigError(node, "upstream's default public relay is ignored. Name a relay with --relay"))
+        elif name == "listen":  # upstream has a setting of this name, which must not stop a host
+            try:
+                found[name] = _ports(node, name)
+            except ConfigError as error:
+                notes += [] if isinstance(node, MappingNode) else [error]
         elif name in _READERS:
             if not is_null(node) or name in ("defaults", "read"):  # left empty, these must not give their wide default
                 found[_FIELD_NAMES.get(name, name)] = _READERS[name](node, name)
@@ -229,6 +234,25 @@ def _is_host(text: str) -> bool:
         return False
 
 
+def _ports(node: Node, name: str) -> tuple[str, ...]:
+    entries = () if document.as_boolean(node) is False else document.texts(node, name)
+    for entry in entries:
+        if problem := port_problem(entry, name):
+            raise ConfigError(node, problem)
+    return tuple(entry.lower() for entry in entries)
+
+
+def port_problem(entry: str, name: str) -> str | None:
+    """Why text cannot stand under `forward` or `listen`, or None."""
+    host, colon, port = entry.lower().rpartition(":")
+    is_port = re.fullmatch("[1-9][0-9]{0,4}", port) and int(port) <= 65535
+    if name == "listen":
+        return None if is_port and not colon else f"{shown(entry)} is not a port. List ports such as [7000, 7001]"
+    if is_port and (not colon or _is_host(f"{host}:{port}")):
+        return None
+    return f'{shown(entry)} is neither a port nor HOST:PORT. List some such as [5432, "db.internal:5432"]'
+
+
 def _limits(node: Node, name: str) -> Limits:
     """A limit's name says what it takes: a size, a time or else a count."""
     readers = {"bytes": document.size, "seconds": document.seconds}
@@ -308,6 +332,8 @@ _READERS: dict[str, Callable[[Node, str], object]] = {
     "read": _paths,
     "write": _paths,
     "network": _network,
+    "forward": _ports,
+    "listen": _ports,
     "secrets": document.texts,
     "public": document.texts,
     "pass_env": _variable_names,

@@ -47,6 +47,7 @@ class Limits:
     disk_free_bytes: int = DISK_FREE_BYTES
     log_bytes_per_day: int = 128 << 20
     turns_per_day: int = 100
+    forwarded_connections: int = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,8 @@ class Role:
     write: tuple[str, ...] | None = None
     network: Network | None = None
     extends: str | None = None
+    forward: tuple[str, ...] | None = None  # each a port of the host's own, or HOST:PORT
+    listen: tuple[str, ...] | None = None
     draft: bool | None = None  # its callers write their own copies of the project
     denied_writes: tuple[str, ...] = ()  # the paths of Claude Code's `Edit(...)` and `Write(...)` deny rules
 
@@ -118,6 +121,8 @@ class Settings:
     read: tuple[str, ...] | None = None  # with `write` and `network`, the scope of callers who have no role
     write: tuple[str, ...] | None = None
     network: Network | None = None
+    forward: tuple[str, ...] | None = None
+    listen: tuple[str, ...] | None = None
     roles: Mapping[str, Role] = field(default_factory=dict)
     secrets: tuple[str, ...] = ()
     public: tuple[str, ...] = ()  # not secret, whatever their names

@@ -146,8 +146,9 @@ class Dispatcher:
             limits = self._update_policy(kind, execution).settings.limits
             if request_bytes > limits.request_bytes:
                 raise CallError("limit", too_large(request_bytes, limits.request_bytes))
-            async with asyncio.timeout(seconds := timeout or limits.call_seconds) as deadline:
-                if kind.is_counted and not as_job:
+            seconds = timeout or limits.call_seconds
+            async with asyncio.timeout(timeout if kind.is_forward else seconds) as deadline:
+                if kind.is_counted and not as_job and not kind.is_forward:
                     waited = await self._limiter.take(call.caller.address, limits, request_bytes, stdin)
                     execution.has_slot = True
                     if waited:
@@ -155,7 +156,7 @@ class Dispatcher:
                 permit = await self._authorize(kind, execution, approve)
                 if as_job:
                     await as_job.accept(permit)
-                if execution.policy.scope(call.caller).draft:
+                if not kind.is_forward and execution.policy.scope(call.caller).draft:
                     with self.drafts.working(call.caller.sandbox_owner):
                         outcome = await kind.run(permit, execution)
                 else:

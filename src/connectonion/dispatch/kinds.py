@@ -91,6 +91,7 @@ class Kind(ABC, Generic[P]):
     """One sort of call. `Dispatcher.execute` adds what they all share: limits, deadline, approval and audit log."""
 
     is_counted = True  # it takes one of its caller's slots, and is in the audit log
+    is_forward = False  # it runs nothing: it has a limit of its own, no slot, no `call_seconds` and no draft
     needs_policy = True  # it is refused while host.yaml is broken
 
     @abstractmethod

@@ -60,7 +60,7 @@ def remove_entries(draft: Draft, pattern: Pattern, callers: Sequence[str], role:
 
 
 def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None, *, remove: bool) -> None:
-    """Add paths to `read`, `write` or `public`, or take them out."""
+    """Add to a list such as `read`, `public` or `forward`, or take them out."""
     section = draft.section(role)
     current = getattr(section, key)
     if current is None and isinstance(section, Role) and section.extends:
@@ -73,7 +73,7 @@ def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None,
         return
     gone = set(map(os.path.normpath, paths))
     if missing := gone - set(map(os.path.normpath, current)):
-        if role in SHIPPED_ROLES:
+        if role in SHIPPED_ROLES and key in ("read", "write"):
             raise UserError(
                 f"host.yaml does not add `{min(missing)}` to the role `{role}`, and what that ships with stays. "
                 f"For less, write a role of your own, with `extends: {role}` and its own `{key}`."

@@ -11,7 +11,7 @@ from connectonion.gate.policy import Policy
 
 def describe_access(policy: Policy, caller: Caller) -> dict[str, Any]:
     """What a caller is told about itself, as JSON."""
-    scope, shell = policy.scope(caller), policy.shell(caller)
+    scope, shell, ports = policy.scope(caller), policy.shell(caller), policy.ports(caller)
     sandboxed_shell = bool(shell and shell.entry.allowed and shell.entry.sandbox)
     if sandboxed_shell:
         scope = scope.for_sandbox()
@@ -22,6 +22,8 @@ def describe_access(policy: Policy, caller: Caller) -> dict[str, Any]:
         "expires": caller.expires and utc_time(caller.expires),
         "scope": {"read": scope.read, "write": write, "network": scope.network},
         "draft": scope.draft,
+        "forward": ports.forward,
+        "listen": ports.listen,
         "no_history": policy.secrets.why_no_history() if sandboxed_shell else None,
         "sandboxed_shell": sandboxed_shell,
         "effects": _effects(policy, caller),

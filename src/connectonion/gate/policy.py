@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from connectonion.access.ports import Ports
 from connectonion.access.scope import Protected, Scope, host_code
 from connectonion.access.secrets import Secrets
 from connectonion.config.pattern import Pattern
-from connectonion.config.settings import Entry, Settings
+from connectonion.config.settings import Entry, Role, Settings
 from connectonion.core.calls import Call, Caller
 from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable
@@ -119,6 +120,32 @@ class Policy:
         """Whether this caller's file tools and copies see what its sandbox sees."""
         can_have_one = self.support.bubblewrap and not self.has_login(caller)
         return bool(can_have_one and (self.scope(caller).draft or self.has_sandboxed_shell(caller)))
+
+    def ports(self, caller: Caller) -> Ports:
+        """What this caller may forward. Under `--in`, that is what the sandbox's own caller may."""
+        owner = caller.sandbox_owner
+        if not caller.inside and (caller.may_administer or self.has_login(caller)):
+            return Ports(caller.role if caller.may_administer else "login")
+        name = owner.role if owner.has_named_role else None
+        is_chosen = owner.role != "paid" and not owner.is_stranger
+        role = self._roles.get(name, Role()) if is_chosen else Role()
+        shell, shares_network = self.shell(caller), self.scope(caller).network is True
+        has_sandbox = bool(shell and shell.entry.allowed and shell.entry.sandbox)
+        if not has_sandbox and not shares_network:  # on the host's network, only a shell reaches every port already
+            # Shipped entries start no server. If they counted, every guest would have a sandbox.
+            has_sandbox = any(
+                rule.entry.sandbox and rule.entry.line for rule in self.access(caller).whitelist.commands(caller)
+            )
+        return Ports(
+            None,
+            role.forward or (),
+            role.listen or (),
+            has_sandbox,
+            shares_network,
+            bool(caller.inside),
+            name,
+            is_chosen,
+        )
 
     def permits_tool(self, name: str, caller: Caller) -> bool:
         """Whether some call to it could pass."""

@@ -26,9 +26,8 @@ def resolve_role(settings: Settings, name: str | None) -> Role | None:
     What the file says of a shipped role adds to it. Under `extends`, entries add up, and other keys replace.
     """
     if name is None:
-        return Role(
-            settings.permissions, settings.defaults, settings.read, settings.write, settings.network, draft=False
-        )
+        top = Role(settings.permissions, settings.defaults, settings.read, settings.write, settings.network)
+        return replace(top, draft=False, forward=settings.forward, listen=settings.listen)
     if name not in settings.role_names:
         return None
     role = settings.roles.get(name, Role())
@@ -44,6 +43,8 @@ def resolve_role(settings: Settings, name: str | None) -> Role | None:
         base.read if role.read is None else role.read,
         base.write if role.write is None else role.write,
         base.network if role.network is None else role.network,
+        forward=base.forward if role.forward is None else role.forward,
+        listen=base.listen if role.listen is None else role.listen,
         draft=bool(base.draft if role.draft is None else role.draft),
         denied_writes=(*base.denied_writes, *role.denied_writes),
     )

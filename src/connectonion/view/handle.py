@@ -108,9 +108,11 @@ class View:
         self.spawner.close()
         self._keeper.close()
 
-    async def new_socket(self) -> socket.socket:
+    async def new_socket(self, family: int = socket.AF_INET) -> socket.socket:
         """A TCP socket on the sandbox's own network."""
-        reply: SpawnerReply = await self._keeper.ask("socket")[1]
+        reply: SpawnerReply = await self._keeper.ask("socket", int(family))[1]
+        if reply.number:
+            raise OSError(reply.number, os.strerror(reply.number))
         if not reply.fds:
             raise OSError(errno.ENETDOWN, "the sandbox has ended")
         made = socket.socket(fileno=reply.fds[0])

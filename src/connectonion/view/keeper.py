@@ -83,8 +83,13 @@ class Keeper:
                     if self._watchdog:
                         self._watchdog.wake()
                     host.reply(request_id)
-                case ("socket", request_id):
-                    with socket.socket() as made:  # it belongs to the sandbox's network, wherever it is used
+                case ("socket", request_id, family):
+                    try:
+                        made = socket.socket(family)  # it belongs to the sandbox's network, wherever it is used
+                    except OSError as error:
+                        host.reply(request_id, FAILED, error.errno or 0)
+                        continue
+                    with made:
                         host.reply(request_id, fds=[made.fileno()])
 
     def take(self, steps: Iterable[Sequence[Any]]) -> None:

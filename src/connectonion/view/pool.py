@@ -114,6 +114,11 @@ class Views:
             raise CallError("blocked", f"blocked: the sandbox could not be built, so nothing ran: {error}") from None
         return view
 
+    def running(self, caller: Caller) -> View | None:
+        """A caller's sandbox, if it has been built and has not ended."""
+        kept = self._sandboxes.get(caller.sandbox_owner.address)
+        return kept.view if kept and kept.view.root is not MACHINE and not kept.view.spawner.closed else None
+
     async def root_for(self, caller: Caller, policy: Policy, *, writes: bool = False) -> Root:
         """The root through which the host opens files for a caller. Raises CallError.
 

@@ -14,7 +14,7 @@ from connectonion.access.globs import in_real_folder
 from connectonion.cli.common import Parser, duration, note, warn
 from connectonion.cli.project import caller_reference, check_role, current_policy, running_host
 from connectonion.config.edit import editing
-from connectonion.config.parse import path_problem
+from connectonion.config.parse import path_problem, port_problem
 from connectonion.config.pattern import SHELL, NeverMatches, Pattern, ends_in_colon, parse_pattern
 from connectonion.config.settings import Entry, Settings
 from connectonion.core import store
@@ -32,7 +32,7 @@ _LONGEST_TTL = 100 * 365 * 86400
 def allow_parser() -> Parser:
     parser = Parser(
         "co allow",
-        "Add patterns, or paths, to .co/host.yaml. A running host applies them to the next call.",
+        "Add patterns, paths or ports to .co/host.yaml. A running host applies them to the next call.",
         "co allow 'Bash(git fetch)'\nco allow --sandbox 'ruff check *' 'make *' --for alice --ttl 1h\n"
         "co allow --role support --read /var/log/app\nco allow --remove 'Bash(git fetch)'",
     )
@@ -43,6 +43,8 @@ def allow_parser() -> Parser:
     parser.add_argument("--read", action="store_true", help="the words are paths that callers may read")
     parser.add_argument("--write", action="store_true", help="the words are paths that callers may write")
     parser.add_argument("--public", action="store_true", help="the words are paths or globs that are no secrets")
+    parser.add_argument("--forward", action="store_true", help="the words are what callers may reach: PORT, HOST:PORT")
+    parser.add_argument("--listen", action="store_true", help="the words are ports for callers' `co forward -R`")
     return parser
 
 
@@ -71,6 +73,8 @@ def _add_entry_arguments(parser: Parser) -> None:
 
 def run_allow(argv: list[str]) -> int:
     options = allow_parser().parse_intermixed_args(argv)
+    if options.forward or options.listen:
+        return _edit_ports(options)
     if options.public:
         return _edit_public(options)
     return _edit_paths(options) if options.read or options.write else _edit_entries(options, allowed=True)
@@ -167,6 +171,25 @@ def _edit_paths(options: argparse.Namespace) -> int:
     if not options.remove:
         missing = (path for path in paths if not os.path.exists(os.path.join(project, os.path.expanduser(path))))
         warn(f"`{path}` does not exist yet" for path in missing)
+    return 0
+
+
+def _edit_ports(options: argparse.Namespace) -> int:
+    if _has_entry_options(options) or options.read or options.write or options.public:
+        raise UsageError("--forward and --listen take only ports, --role and --remove. For one caller, give it a role.")
+    project, role = store.require_project(), options.role
+    keys = {key: verb for key, verb in (("forward", "reach"), ("listen", "listen on")) if getattr(options, key)}
+    if problem := next(filter(None, (port_problem(word, key) for key in keys for word in options.words)), None):
+        raise UsageError(printable(f"{problem}."))
+    with editing(project) as draft:
+        check_role(draft.settings, role, may_be_new=not options.remove)
+        for key in keys:
+            change_paths(draft, key, [word.lower() for word in options.words], role, remove=options.remove)
+    who = f"the role {role}" if role else "callers with no role"
+    for key, verb in keys.items():
+        print(f"{who} may now {verb}: {', '.join(getattr(resolve_role(draft.settings, role), key)) or 'nothing'}")
+    if options.remove and running_host(project):
+        note("Open forwards that this no longer allows are ended.")
     return 0
 
 

@@ -28,7 +28,7 @@ from connectonion.gate.policy import Policy
 from connectonion.trust.store import TrustStore
 
 _STAND_IN = "masked"  # for a masked value when a call is judged again, since a shell would expand the stars
-_LISTS = {key: key for key in ("secrets", "public", "read", "write", "network")} | {
+_LISTS = {key: key for key in ("secrets", "public", "read", "write", "network", "forward", "listen")} | {
     "denied_reads": "the Read deny rules",
     "denied_writes": "the Edit and Write deny rules",
 }

@@ -60,6 +60,9 @@ def _about(listing: dict[str, Any]) -> Iterator[str]:
             yield f"{label}: {', '.join(map(str, value)) or 'nothing'}"
         elif value is not False:
             yield f"{label}: {unbounded}"
+    for label, key in (("Forwards to", "forward"), ("Listens on", "listen")):
+        if ports := listing.get(key):
+            yield f"{label}: {', '.join(map(str, ports))}"
     if listing.get("sandboxed_shell"):
         yield "Shell: a real bash, in a sandbox"
     if listing.get("draft"):

@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Callable
 
-from connectonion.access.paths import Resolved, UnknowableError, prefixes, resolve, within
+from connectonion.access.paths import Resolved, UnknowableError, prefixes, within
 from connectonion.access.root import Root
 from connectonion.access.rules import ReadFile
 from connectonion.access.scope import Scope
@@ -83,7 +83,7 @@ class InsideView:
     def require_public(self, path: str, cwd: str) -> Resolved:
         """Where the path leads in the view. Raises SecretError if that is a secret."""
         try:
-            resolved = self._without_links(path, cwd) or resolve(path, cwd, self.root.look)
+            resolved = self.root.resolve(path, cwd)
         except UnknowableError:
             raise secret_error(path) from None
         if self.root.is_kernels(resolved.path):
@@ -93,14 +93,6 @@ class InsideView:
         if self.root.is_mask(resolved.status) or (is_machines and self._outside.hides(resolved._replace(links=links))):
             raise secret_error(path)
         return resolved
-
-    def _without_links(self, path: str, cwd: str) -> Resolved | None:
-        """The usual case, which takes one lookup and not one for each name: a file with no link on the way to it."""
-        names = [name for name in os.path.join(cwd, path).split("/") if name not in ("", ".")]
-        if ".." in names or self.root.is_kernels(real := "/" + "/".join(names)):
-            return None
-        status, link = self.root.look(real)
-        return Resolved(real, (), status) if status and link is None else None
 
     def would_cover(self, path: str, read: ReadFile) -> bool:
         return not self._is_own(path) and self._outside.would_cover(path, read)

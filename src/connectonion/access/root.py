@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from connectonion.access.paths import UnknowableError, prefixes, within
+from connectonion.access.paths import Resolved, UnknowableError, prefixes, resolve, within
 
 PASS_THROUGH = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # opens a folder with no right to list it
 _OPENAT2 = 437  # the same on every architecture
@@ -54,6 +54,17 @@ class Root:
             return os.open(last or ".", flags | os.O_NOFOLLOW, dir_fd=fd)
         finally:
             os.close(fd)
+
+    def resolve(self, path: str, cwd: str) -> Resolved:
+        """Where a path leads inside this root. Raises UnknowableError."""
+        if self.fd is None:
+            return resolve(path, cwd)
+        names = [name for name in os.path.join(cwd, path).split("/") if name not in ("", ".")]
+        if ".." not in names and not self.is_kernels(real := "/" + "/".join(names)):
+            status, link = self.look(real)  # most paths have no link on their way, so one lookup does
+            if status and link is None:
+                return Resolved(real, (), status)
+        return resolve(path, cwd, self.look)
 
     def look(self, path: str) -> tuple[os.stat_result | None, str | None]:
         """For `resolve`: the status of what a view has at a real path, and its text if it is a link."""

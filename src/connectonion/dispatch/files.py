@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from connectonion.access.paths import UnknowableError, resolve
 from connectonion.access.scope import LONGEST_PATH
 from connectonion.access.secrets import SecretError
 from connectonion.core.calls import Call
@@ -153,9 +152,7 @@ class _CopyChecker:
         """A deny entry for a path, as it is written or as it really is, since `-r` comes to files through links."""
         project, end = self._policy.project, "/" if path.endswith("/") else ""
         spellings = [path]
-        typed = self._scope.secrets.home + path[1:] if path.partition("/")[0] == "~" else path
-        with suppress(UnknowableError):  # it goes through some process's /proc folder, and is refused for that
-            found = resolve(typed, project, None if self._scope.root.fd is None else self._scope.root.look)
+        if found := scoped.locate(self._scope, path):
             spellings += [found.path + end, os.path.relpath(found.path, project) + end]
         for rule in self._rules:
             if rule.entry.allowed:

@@ -6,6 +6,7 @@ A caller may have written the patterns too, so they are matched by RE2, which no
 
 import os
 import re
+import stat
 import tempfile
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -191,6 +192,8 @@ class Ignore(NamedTuple):
 
 def _read(scope: Bounds, path: str) -> bytes:
     """The start of a file, or nothing if it cannot be read."""
-    with suppress(OSError, ConnectOnionError), scoped.open_file(scope, path) as file:
-        return file.read(_FILE_BYTES)
+    with suppress(OSError, ConnectOnionError):
+        if scoped.exists(scope, path, stat.S_ISREG):  # most are missing, and this is the quicker way to find out
+            with scoped.open_file(scope, path) as file:
+                return file.read(_FILE_BYTES)
     return b""

@@ -15,7 +15,7 @@ from itertools import takewhile
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple, Protocol, Self
 
-from connectonion.access.paths import Resolved, prefixes, within
+from connectonion.access.paths import Resolved, UnknowableError, prefixes, within
 from connectonion.access.root import MACHINE, PASS_THROUGH, Root
 from connectonion.access.rules import KEY_BYTES, ReadFile
 from connectonion.access.secrets import SecretError, Secrets, secret_error
@@ -281,10 +281,17 @@ class Folder:
         return not self._scope.why_unwritable(f"{self.real}/{name}", is_public=True)
 
 
-def exists(scope: Bounds, path: str) -> bool:
-    with suppress(AccessError, SecretError):
-        return readable(scope, path).status is not None
-    return True
+def locate(scope: Bounds, path: str) -> Resolved | None:
+    """Where a path leads, in bounds or not. None if it goes through some process's /proc folder."""
+    with suppress(UnknowableError):
+        return scope.root.resolve(_with_home(scope, path), scope.secrets.project)
+    return None
+
+
+def exists(scope: Bounds, path: str, kind: Callable[[int], object] = bool) -> bool:
+    """`kind` is a test of the mode, such as `stat.S_ISREG`."""
+    found = locate(scope, path)
+    return bool(found and found.status and kind(found.status.st_mode))
 
 
 def for_settings(scope: Bounds) -> Bounds:
@@ -347,11 +354,13 @@ def _status(folder: int, name: str) -> os.stat_result | None:
 
 
 def _resolve(scope: Bounds, path: str) -> Resolved:
+    return scope.secrets.require_public(_with_home(scope, path), scope.secrets.project)
+
+
+def _with_home(scope: Bounds, path: str) -> str:
     if "\0" in path:
         raise UserError("A path cannot hold a NUL character.")
-    if path == "~" or path.startswith("~/"):
-        path = scope.secrets.home + path[1:]
-    return scope.secrets.require_public(path, scope.secrets.project)
+    return scope.secrets.home + path[1:] if path == "~" or path.startswith("~/") else path
 
 
 def _open(scope: Bounds, real: str, flags: int) -> int:

@@ -1,6 +1,7 @@
 """The rules for destinations: which hosts a list permits, and which addresses lead back into this machine."""
 
 import ipaddress
+import re
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
@@ -48,6 +49,16 @@ def is_address(host: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_host(text: str) -> bool:
+    """Whether text has the form of a host's name or of an address."""
+    return bool(re.fullmatch(r"[\w.:%-]{1,253}", text, re.ASCII)) and (not {":", "%"} & set(text) or is_address(text))
+
+
+def is_localhost(host: str) -> bool:
+    """Whether a host is `localhost` or one of its two addresses, in any spelling."""
+    return bool(own := own_addresses(host)) and set(own) <= set(LOOPBACK)
 
 
 def is_local(address: str) -> bool:

@@ -9,6 +9,7 @@ from connectonion.access.network import (
     authority,
     canonical,
     is_listed,
+    is_localhost,
     own_addresses,
     why_not_resolved_to,
 )
@@ -62,7 +63,7 @@ class Ports(NamedTuple):
 
     def to_listen(self, host: str, port: int) -> Place:
         own = own_addresses(host)
-        if not own or not set(own) <= set(LOOPBACK):
+        if not is_localhost(host):
             raise CallError("blocked", f"blocked: a forward listens only on {' and '.join(LOOPBACK)}, not on {host}")
         if self.is_visitor:
             return Place("sandbox", own, in_sandbox=not self.shares_network)
@@ -71,8 +72,7 @@ class Ports(NamedTuple):
         raise self._refusal(f"listen on port {port or 'of its choice'}", self._line(f"--listen {port or 'PORT'}"))
 
     def line_to_reach(self, host: str, port: int) -> str:
-        is_own = bool(own := own_addresses(host)) and set(own) <= set(LOOPBACK)
-        return self._line(f"--forward {port if is_own else shlex.quote(authority(canonical(host), port))}")
+        return self._line(f"--forward {port if is_localhost(host) else shlex.quote(authority(canonical(host), port))}")
 
     def _lists(self, host: str, port: int) -> bool:
         entries = [f"localhost:{entry}" if entry.isdecimal() else entry for entry in self.forward]

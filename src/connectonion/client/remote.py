@@ -3,8 +3,8 @@
 import sys
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 from connectonion.address import Keys
@@ -241,6 +241,28 @@ class RemoteAgent(Closable):
         return await Download(
             self._connector, path, local, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
         ).wait_async()
+
+    @contextmanager
+    def forward(self, port: int, host: str = "localhost", *, local_port: int = 0) -> Iterator[int]:
+        """For the length of a `with`, give a port on this machine's loopback that leads to `host` and `port` there.
+
+        Raises UserError if that is not permitted or `local_port` is in use, and ConnectError if the host is away.
+        """
+        from connectonion.client.forward import forwarding
+        from connectonion.client.forward_spec import local_spec
+
+        refuse_running_loop("forward")
+        with forwarding(self._connector, local_spec(port, host, local_port)) as local:
+            yield local
+
+    @asynccontextmanager
+    async def forward_async(self, port: int, host: str = "localhost", *, local_port: int = 0) -> AsyncIterator[int]:
+        """As `forward`, for `async with`."""
+        from connectonion.client.forward import forwarding_async
+        from connectonion.client.forward_spec import local_spec
+
+        async with forwarding_async(self._connector, local_spec(port, host, local_port)) as local:
+            yield local
 
     def input(
         self,

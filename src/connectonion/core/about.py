@@ -12,6 +12,7 @@ _VERB_GROUPS = {
         "job": ("job", "List, attach to and kill the jobs that run on without you"),
         "shell": ("shell", "Open bash on a remote host, under a terminal"),
         "cp": ("cp", "Copy files to or from a remote host, or to a group"),
+        "forward": ("forward", "Reach a remote host's ports from here, or this machine's from there"),
         "rsh": ("rsh", "Stand in for ssh, for rsync and git"),
         "ask": ("ask", "Hand a task to a remote host's LLM"),
         "tools": ("tools", "List what you may run on a remote host"),

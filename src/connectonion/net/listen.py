@@ -38,26 +38,23 @@ def listen(bind: str | None, port: int | str) -> socket.socket:
         raise UserError(f"cannot listen on {bind or 'port'}:{port}: {cause}. Check --bind and --port.") from None
 
 
-class Acceptor:
+class SocketAcceptor:
     """Accepts connections in batches. uvloop's own server accepts one per loop iteration, too few under load."""
 
-    def __init__(
-        self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], batch: int = 256, **tls: Any
-    ) -> None:
-        self._listener, self._protocol, self._batch, self._tls = listener, protocol, batch, tls
+    def __init__(self, listener: socket.socket, take: Callable[[socket.socket], None], batch: int = 256) -> None:
+        self._listener, self._take, self._batch = listener, take, batch
         self._loop = asyncio.get_running_loop()
-        self._opening: set[asyncio.Task[None]] = set()
         self._spare: list[int] = []  # a descriptor kept back, to accept and close a connection when none is left
         self._reserve()
         listener.setblocking(False)
-        self._loop.add_reader(listener.fileno(), self._accept)
+        self._loop.add_reader(listener.fileno(), self.accept)
 
     def close(self) -> None:
         self._loop.remove_reader(self._listener.fileno())
         self._listener.close()
         self._release()
 
-    def _accept(self) -> None:
+    def accept(self) -> None:
         for _ in range(self._batch):
             try:
                 sock = self._listener.accept()[0]
@@ -67,15 +64,7 @@ class Acceptor:
                 if error.errno in (errno.EMFILE, errno.ENFILE):
                     self._turn_away()
                 continue
-            task = self._loop.create_task(self._open(sock))
-            self._opening.add(task)
-            task.add_done_callback(self._opening.discard)
-
-    async def _open(self, sock: socket.socket) -> None:
-        try:
-            await self._loop.connect_accepted_socket(self._protocol, sock, **self._tls)
-        except OSError:  # it has left already, or failed at TLS
-            sock.close()
+            self._take(sock)
 
     def _turn_away(self) -> None:
         self._release()
@@ -90,6 +79,28 @@ class Acceptor:
     def _release(self) -> None:
         if self._spare:
             os.close(self._spare.pop())
+
+
+class Acceptor(SocketAcceptor):
+    """Gives each connection a protocol of its own."""
+
+    def __init__(
+        self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol], batch: int = 256, **tls: Any
+    ) -> None:
+        super().__init__(listener, self._start, batch)
+        self._protocol, self._tls = protocol, tls
+        self._opening: set[asyncio.Task[None]] = set()
+
+    def _start(self, sock: socket.socket) -> None:
+        task = self._loop.create_task(self._open(sock))
+        self._opening.add(task)
+        task.add_done_callback(self._opening.discard)
+
+    async def _open(self, sock: socket.socket) -> None:
+        try:
+            await self._loop.connect_accepted_socket(self._protocol, sock, **self._tls)
+        except OSError:  # it has left already, or failed at TLS
+            sock.close()
 
 
 class UnauthenticatedConnections:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 from connectonion.core.errors import USAGE, CallError, ConnectError, ErrorKind, ProtocolError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
-from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, NOTE, STDERR, STDIN, Data
+from connectonion.protocol.frames import CHUNK_BYTES, IMAGE, NOTE, STDERR, STDIN, STDOUT, Data
 from connectonion.protocol.messages import (
+    FORWARD,
     Cancel,
     Credit,
     Position,
@@ -29,9 +30,11 @@ if TYPE_CHECKING:
     from connectonion.protocol.stdin import OutgoingStdin
 
 STDIN_WINDOW = 2 << 20
+FORWARD_WINDOW = 256 << 10  # a forwarded connection's stdin starts with less, since a caller may have many more of them
 # The host enforces the deadline and ends the processes first, so its result is worth this much more waiting.
 RESULT_SECONDS = 2.5
 
+_SMALL_PIECE = 4096
 _OVERSHOOT = 4 << 20  # a host finishes its chunk and empties its pipes, whatever the window says
 _SUSPENDED_SECONDS = 0.2
 _UNKNOWN = "The outcome is unknown: the host may have run the call, so it was not sent again"
@@ -49,6 +52,7 @@ class HostChannel:
         self._send = send
         self._credit = request.window or math.inf
         self._stdin: deque[bytes] = deque()
+        self._stdin_window = FORWARD_WINDOW if request.kind == FORWARD else STDIN_WINDOW
         self._has_stdin_ended = False
         self._stdin_unacknowledged = self._stdin_consumed = 0
         self.taken = 0  # as last reported
@@ -74,9 +78,11 @@ class HostChannel:
             self.terminal_size = message.terminal_size
         elif self.request.stdin and message.stream == STDIN:
             self._stdin_unacknowledged += len(message.data)
-            if self._stdin_unacknowledged > STDIN_WINDOW or self._has_stdin_ended:
+            if self._stdin_unacknowledged > self._stdin_window or self._has_stdin_ended:
                 raise CallError("limit", "limit: stdin was sent past its window or its end")
-            if message.data:
+            if self._stdin and len(self._stdin[-1]) + len(message.data) <= _SMALL_PIECE:
+                self._stdin[-1] += message.data  # held one by one, tiny pieces would take many times the window
+            elif message.data:
                 self._stdin.append(message.data)
             self._has_stdin_ended = not message.data
 
@@ -86,11 +92,19 @@ class HostChannel:
             return b"" if self._has_stdin_ended else None
         data = self._stdin.popleft()
         self._stdin_consumed += len(data)
-        if self._stdin_consumed >= STDIN_WINDOW // 4 and not self.is_finished:
+        if self._stdin_consumed >= self._stdin_window // 4 and not self.is_finished:
             self._send(Credit(self.request.exec_id, self._stdin_consumed))
             self._stdin_unacknowledged -= self._stdin_consumed
             self._stdin_consumed = 0
         return data
+
+    def widen_stdin(self, more: int) -> None:
+        self._stdin_window += more
+        self._send(Credit(self.request.exec_id, more))
+
+    def end_output(self) -> None:
+        """Say that a forwarded connection has no more to send, though it may still receive."""
+        self._send(Data(STDOUT, self.request.exec_id, b""))
 
     def report_taken(self, size: int) -> None:
         """Tell a caller who only offered its stdin how much the command has read."""

@@ -89,10 +89,9 @@ class ClientConnection(Connection):
             return
         request = channel.request_now(self._window)
         try:
-            if request.extension and request.extension not in self.agreement.accepted:
-                raise ValueError(
-                    f"this host is too old for it (no {request.extension}). Upgrade connectonion-exec there"
-                )
+            for needed in (request.extension, request.inside and request._replace(inside=None).extension):
+                if needed and needed not in self.agreement.accepted:
+                    raise ValueError(f"this host is too old for it (no {needed}). Upgrade connectonion-exec there")
             plain = self._encode(request)
         except (TypeError, ValueError, RecursionError) as error:
             channel.fail("failed", f"the call was not sent: {error}")
@@ -105,7 +104,7 @@ class ClientConnection(Connection):
         else:
             self._early_calls = max(0, self._early_calls - 1)
             self.channels[request.exec_id] = channel
-            if request.stdin:
+            if request.stdin and channel.stdin:
                 self._feeding.append(channel)
             channel.opened(self.send, self._window)
             channel.on_finish.append(partial(self._forget, channel))
@@ -155,7 +154,7 @@ class ClientConnection(Connection):
 
     def _forget(self, channel: ClientChannel) -> None:
         del self.channels[channel.request.exec_id]
-        if channel.request.stdin:
+        if channel.stdin:
             self._feeding = [other for other in self._feeding if other is not channel]
 
     def _finish_seal(self, reply: Frame) -> None:

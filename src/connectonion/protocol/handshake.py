@@ -25,7 +25,19 @@ BINARY = "binary/1"  # binary messages under AEGIS-256
 XCHACHA = "xchacha/1"  # XChaCha20-Poly1305 in place of AEGIS; a client that needs it lists it first
 STREAM = "stream/1"  # chunks, exit codes, stdin, deadlines, cancellation, flow control
 # A kind of call adds `KIND/1`.
-EXTENSIONS = (BINARY, XCHACHA, STREAM, "job/1", "terminal/1", "admin/1", "copy/1", "stdin/1", "resume/1", "inside/1")
+EXTENSIONS = (
+    BINARY,
+    XCHACHA,
+    STREAM,
+    "job/1",
+    "terminal/1",
+    "admin/1",
+    "copy/1",
+    "stdin/1",
+    "resume/1",
+    "inside/1",
+    "forward/1",
+)
 
 _HELLO_FIELDS = ("type", "to", "from", "ephemeral", "timestamp")
 _REPLY_FIELDS = ("type", "to", "from", "ephemeral", "client_ephemeral")

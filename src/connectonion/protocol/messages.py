@@ -16,6 +16,7 @@ JOB = "job"  # the kind of call that starts, follows, lists or kills a named job
 LISTING = "listing"  # the kind of call that asks what the caller may run
 TERMINAL = "terminal"  # the kind of call that runs a command line under a pseudo-terminal
 RESUME = "resume"  # the kind of call that starts such a line so that it outlasts a lost link, or attaches again
+FORWARD = "forward"  # the kind of call that carries TCP connections
 INSIDE_EXTENSION = "inside/1"  # a host without it would run the call on the project itself
 STDIN_EXTENSION = "stdin/1"  # stdin that is offered, and stdin for a job
 

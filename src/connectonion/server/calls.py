@@ -9,7 +9,8 @@ from connectonion.core.errors import CallError, ProtocolError
 from connectonion.core.output import InputReader, Output, too_much_output
 from connectonion.core.result import Outcome
 from connectonion.protocol.channel import HostChannel
-from connectonion.protocol.messages import TERMINAL, Request, read_request
+from connectonion.protocol.frames import STDOUT
+from connectonion.protocol.messages import FORWARD, TERMINAL, Request, read_request
 from connectonion.protocol.stdin import OFFERED_BYTES
 from connectonion.runner.terminal import Terminal
 from connectonion.server.jobs import Job
@@ -70,6 +71,24 @@ class Attachment:
         self._flush(self.channel)
         return data
 
+    def read_now(self) -> bytes | None:
+        """The next piece of stdin: empty at its end, and None if it has not come yet."""
+        if data := self.channel.read():
+            self._flush(self.channel)
+        return data
+
+    def forward(self, data: bytes) -> None:
+        """Send what a forwarded connection has read, or with no bytes, that it has ended."""
+        if data:
+            self.channel.write(STDOUT, data)
+        else:
+            self.channel.end_output()
+        self._flush(self.channel)
+
+    def widen_stdin(self, more: int) -> None:
+        self.channel.widen_stdin(more)
+        self._flush(self.channel)
+
     def flows_into(self, reader: InputReader) -> None:
         self._reader = reader
 
@@ -127,6 +146,7 @@ class CallJob(Job):
     def __init__(self, host: HostState, caller: Caller, attachment: Attachment) -> None:
         super().__init__(caller)
         self._host, self._attachment = host, attachment
+        self.gets_grace = attachment.channel.request.kind != FORWARD  # a forward never finishes by itself
         attachment.job = self
 
     def work(self) -> Awaitable[Outcome]:

@@ -28,9 +28,10 @@ from connectonion.dispatch.admin import AdminKind
 from connectonion.gate.live import Gate
 from connectonion.gate.policy import Policy
 from connectonion.net.listen import Acceptor, listen, urls_of
-from connectonion.protocol.messages import JOB, RESUME
+from connectonion.protocol.messages import FORWARD, JOB, RESUME
 from connectonion.server import trust_settings
 from connectonion.server.approvals import ApprovalManager
+from connectonion.server.forwards import ForwardKind
 from connectonion.server.http import HttpRouter
 from connectonion.server.named_jobs import JobKind
 from connectonion.server.options import HostOptions
@@ -108,6 +109,7 @@ class _Host:
         self._state: HostState = HostState(agent, project, keys, trust, dispatcher, approvals, options.allow_unsealed)
         self._named_jobs = dispatcher.kinds[JOB] = JobKind(self._state)
         dispatcher.kinds[RESUME] = ResumeKind(self._state)
+        self._forwards = dispatcher.kinds[FORWARD] = ForwardKind(dispatcher)
         self._options = options
         self._sessions: set[Session] = set()
         self._relay = options.relay(settings, trust.level)
@@ -143,6 +145,7 @@ class _Host:
         background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
         background.append(asyncio.create_task(self._follow_edits(edits, state.dispatcher.last_policy)))
         background.append(asyncio.create_task(state.dispatcher.end_withdrawn_lines()))
+        background.append(asyncio.create_task(self._forwards.watch()))
         background.append(asyncio.create_task(trust_settings.follow(state, self._options, _say)))
         if self._relay:
             from connectonion.server.relay_client import RelayClient

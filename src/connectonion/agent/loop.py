@@ -24,6 +24,7 @@ from connectonion.agent.models.base import ContextOverflowError, Model, ModelErr
 from connectonion.agent.toolbox import Toolbox, ToolResult
 from connectonion.core.text import shortened
 from connectonion.tools.threads import in_thread
+from connectonion.view.slow import off_loop_if_slow
 
 Emit = Callable[[dict[str, Any]], object]
 
@@ -91,7 +92,7 @@ class Loop:
     async def _request(self) -> ModelReply:
         """Ask the model, and again with less history for as long as that may help."""
         system, messages = self._agent.system_prompt or _SYSTEM_PROMPT, self._chat.messages
-        tools = self._toolbox.offered()
+        tools = await off_loop_if_slow(self._toolbox.offered)
         self._tool_names = {callable_name(tool["name"]): tool["name"] for tool in tools}
         tools = [{**tool, "name": callable_name(tool["name"])} for tool in tools]
         history = messages

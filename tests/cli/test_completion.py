@@ -32,7 +32,7 @@ def suggest(line):
     [
         ("co do", ["doctor"]),
         ("co --v", ["--version"]),
-        ("co call ", ["box", "builder", "@web"]),
+        ("co call ", ["box", "builder", "@all", "@web"]),
         ("co call --timeout 5 --url ws://h:1 -i bu", ["builder"]),
         ("co call --timeout ", []),
         ("co call --fo", ["--fold"]),
@@ -48,7 +48,7 @@ def suggest(line):
         ("co host --trust ", ["open", "careful", "strict"]),
         ("co completion ", ["bash", "zsh", "fish"]),
         ("co completion --", ["--help"]),
-        ("co --on @", ["@web"]),
+        ("co --on @", ["@all", "@web"]),
         ("co --on box appr", ["approvals", "approve"]),
         ("co nonsense ", []),
     ],
@@ -85,7 +85,7 @@ def test_tab_in_a_real_bash(private_home):
             assert completed("co call @w") == "co call @web"
             assert completed("co call --out no") == "co call --out notes.txt"
             assert completed("co call box no") == "co call box no"
-            assert completed("shopt -u hostcomplete\nco call @") == "co call @web"
+            assert completed("shopt -u hostcomplete\nco call @w") == "co call @web"
         finally:
             bash.kill()
             os.close(ours)

@@ -1,9 +1,11 @@
 """`connect_group()`: one call on every host of a group."""
 
+import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from contextlib import aclosing, closing, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from connectonion.address import Keys
 from connectonion.client.call import CallHandle, Delivery, events_of, events_of_async, refuse_running_loop
@@ -11,9 +13,12 @@ from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.client.remote import Closable, request_and_stdin
 from connectonion.core.errors import UsageError
-from connectonion.core.result import ExecResult
+from connectonion.core.result import Chunk, ExecResult
 from connectonion.core.store import StrPath
 from connectonion.state import remotes
+
+if TYPE_CHECKING:
+    from connectonion.client.jobs import RemoteJob
 
 PARALLEL = 64
 
@@ -38,14 +43,119 @@ class RemoteGroup(Closable):
         """
         refuse_running_loop("call")
         calls = self._calls(tool, timeout, tool_args, args)
-        return _by_name(calls, list(events_of(calls, self._parallel)))
+        return results_by_name(calls, events_of(calls, self._parallel))
 
     async def call_async(
         self, tool: str, timeout: float | None = 60.0, *, tool_args: Mapping[str, Any] | None = None, **args: Any
     ) -> dict[str, ExecResult]:
         """As `call`. Cancelling the task ends the remote processes."""
         calls = self._calls(tool, timeout, tool_args, args)
-        return _by_name(calls, [delivery async for delivery in events_of_async(calls, self._parallel)])
+        return results_by_name(calls, [delivery async for delivery in events_of_async(calls, self._parallel)])
+
+    def stream(
+        self, tool: str, timeout: float | None = 60.0, *, tool_args: Mapping[str, Any] | None = None, **args: Any
+    ) -> Generator[tuple[str, Chunk | ExecResult], None, None]:
+        """As `call`, but yields a host's name with each `Chunk` of its output as it comes, and last with its result.
+
+        Closing the generator early ends the remote processes, and starts no more.
+        """
+        refuse_running_loop("stream")
+        calls = self._calls(tool, timeout, tool_args, args, streamed=True)
+        with closing(events_of(calls, self._parallel)) as events:
+            for call, event in events:
+                yield calls[call], event
+
+    async def stream_async(
+        self, tool: str, timeout: float | None = 60.0, *, tool_args: Mapping[str, Any] | None = None, **args: Any
+    ) -> AsyncGenerator[tuple[str, Chunk | ExecResult], None]:
+        """As `stream`."""
+        calls = self._calls(tool, timeout, tool_args, args, streamed=True)
+        async with aclosing(events_of_async(calls, self._parallel)) as events:
+            async for call, event in events:
+                yield calls[call], event
+
+    def start(
+        self,
+        tool: str,
+        timeout: float | None = None,
+        *,
+        job_name: str | None = None,
+        tool_args: Mapping[str, Any] | None = None,
+        **args: Any,
+    ) -> "dict[str, RemoteJob]":
+        """Start a job of one id on every host, and return each by name. One that did not start is `refused`."""
+        refuse_running_loop("start")
+        calls = self._starts(tool, timeout, job_name, tool_args, args)
+        return self._jobs(calls, events_of(calls, self._parallel))
+
+    async def start_async(
+        self,
+        tool: str,
+        timeout: float | None = None,
+        *,
+        job_name: str | None = None,
+        tool_args: Mapping[str, Any] | None = None,
+        **args: Any,
+    ) -> "dict[str, RemoteJob]":
+        """As `start`."""
+        calls = self._starts(tool, timeout, job_name, tool_args, args)
+        return self._jobs(calls, [delivery async for delivery in events_of_async(calls, self._parallel)])
+
+    def get(
+        self,
+        path: StrPath,
+        local: StrPath,
+        timeout: float | None = None,
+        *,
+        allow_skipped: bool = False,
+        follow_links: bool = False,
+    ) -> dict[str, ExecResult]:
+        """Copy a file or a folder from every host into the folder `local/NAME`, which is made if need be."""
+        import asyncio
+
+        refuse_running_loop("get")
+        with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # which leaves the thread's own loop alone
+            return runner.run(
+                self.get_async(path, local, timeout, allow_skipped=allow_skipped, follow_links=follow_links)
+            )
+
+    async def get_async(
+        self,
+        path: StrPath,
+        local: StrPath,
+        timeout: float | None = None,
+        *,
+        allow_skipped: bool = False,
+        follow_links: bool = False,
+    ) -> dict[str, ExecResult]:
+        """As `get`. Cancelling the task ends the copies."""
+        import asyncio
+
+        from connectonion.client.files import Download
+
+        places = asyncio.Semaphore(self._parallel)
+
+        async def fetch(name: str, connector: Connector) -> ExecResult:
+            folder = os.path.abspath(os.path.join(os.path.expanduser(local), name))
+            download = Download(
+                connector, path, folder, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
+            )
+            async with places:
+                is_new = not os.path.lexists(folder)
+                try:
+                    os.makedirs(folder, exist_ok=True)
+                    return await download.wait_async()
+                except OSError as error:
+                    return ExecResult(
+                        None, "error", error=f"cannot write {folder}: {error.strerror}", error_kind="failed"
+                    )
+                finally:
+                    with suppress(OSError):  # it stays if anything came
+                        if is_new:
+                            os.rmdir(folder)
+
+        results = await asyncio.gather(*(fetch(*each) for each in self._connectors.items()))
+        return dict(zip(self._connectors, results, strict=True))
 
     def put(
         self,
@@ -89,12 +199,38 @@ class RemoteGroup(Closable):
         return f"RemoteGroup({list(self._connectors)})"
 
     def _calls(
-        self, tool: str, timeout: float | None, tool_args: Mapping[str, Any] | None, args: dict[str, Any]
+        self,
+        tool: str,
+        timeout: float | None,
+        tool_args: Mapping[str, Any] | None,
+        args: dict[str, Any],
+        streamed: bool = False,
     ) -> dict[CallHandle, str]:
         request, stdin = request_and_stdin(tool, timeout, tool_args, args, ask=self._ask)
         if not isinstance(stdin, bytes | str | None):
             raise UsageError("a group's stdin must be bytes or text, since every host gets the whole of it")
-        return {CallHandle(connector, request, stdin=stdin): name for name, connector in self._connectors.items()}
+        call_on = partial(CallHandle, request=request, stdin=stdin, streamed=streamed)
+        return {call_on(connector): name for name, connector in self._connectors.items()}
+
+    def _starts(
+        self,
+        tool: str,
+        timeout: float | None,
+        job_name: str | None,
+        tool_args: Mapping[str, Any] | None,
+        args: dict[str, Any],
+    ) -> dict[CallHandle, str]:
+        from connectonion.client import jobs
+
+        request, _ = request_and_stdin(tool, timeout, tool_args, args, ask=self._ask)
+        job_name = jobs.new_name() if job_name is None else job_name
+        return {jobs.start_call(connector, request, job_name): name for name, connector in self._connectors.items()}
+
+    def _jobs(self, calls: Mapping[Any, str], deliveries: Iterable[Delivery]) -> "dict[str, RemoteJob]":
+        from connectonion.client.jobs import started_or_refused
+
+        results = results_by_name(calls, deliveries)
+        return {name: started_or_refused(self._connectors[name], call, results[name]) for call, name in calls.items()}
 
 
 def connect_group(
@@ -137,6 +273,6 @@ def checked_parallel(parallel: int | None) -> int:
     return parallel or PARALLEL
 
 
-def _by_name(calls: Mapping[CallHandle, str], deliveries: list[Delivery]) -> dict[str, ExecResult]:
+def results_by_name(calls: Mapping[CallHandle, str], deliveries: Iterable[Delivery]) -> dict[str, ExecResult]:
     results = {call: event for call, event in deliveries if isinstance(event, ExecResult)}
     return {name: results[call] for call, name in calls.items()}

@@ -135,6 +135,10 @@ def started(transport: Transport, call: JobCall, result: ExecResult) -> RemoteJo
     """The job that a `start_call` gave. Raises UsageError if its name is another command's."""
     if result.exit_code == USAGE:
         raise UsageError(str(result.error))
+    return started_or_refused(transport, call, result)
+
+
+def started_or_refused(transport: Transport, call: JobCall, result: ExecResult) -> RemoteJob:
     job = RemoteJob(transport, call.job_id)
     job.state, job._refusal = ("running", None) if result.ok else ("refused", result)
     return job

@@ -14,6 +14,7 @@ from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import checked_url
 
+EVERY_REMOTE = "all"  # as a group, unless the user has made one of that name
 _VERSION = 2
 
 
@@ -60,7 +61,8 @@ def group(text: str) -> list[SavedRemote]:
     known, members = {remote.name: remote for remote in saved()}, []
     for item in map(str.strip, text.split(",") if "," in text else ["@" + text.removeprefix("@")]):
         if item.startswith("@"):
-            if not (found := [remote for remote in known.values() if item[1:] in remote.groups]):
+            found = [remote for remote in known.values() if item[1:] in remote.groups]
+            if not (found := found or (list(known.values()) if item[1:] == EVERY_REMOTE else [])):
                 raise UsageError(
                     f"no remote is in the group {item[1:]!r}. Add one with: co remote add NAME ADDRESS --group GROUP"
                 )

@@ -1,12 +1,16 @@
 import asyncio
 import gc
+import json
 import os
 import threading
 
 import pytest
 
 from connectonion import connect_group
-from support.hosts import wait_for
+from connectonion.core.result import Chunk
+from connectonion.state import remotes
+from support.hosts import co, is_alive, wait_for
+from support.trees import contents
 
 
 def call(remote, *args, **options):
@@ -73,3 +77,83 @@ def test_cancelling_the_task_ends_every_command(group, hosts):
 
     with connect_group(group("a", "b")) as remote:
         asyncio.run(scenario(remote))
+
+
+def stream(remote, *args, **options):
+    return list(remote.stream(*args, **options))
+
+
+def stream_async(remote, *args, **options):
+    async def gather():
+        return [event async for event in remote.stream_async(*args, **options)]
+
+    return asyncio.run(gather())
+
+
+def twins(method):
+    return pytest.mark.parametrize(
+        "run",
+        [
+            lambda remote, *args, **options: getattr(remote, method)(*args, **options),
+            lambda remote, *args, **options: asyncio.run(getattr(remote, f"{method}_async")(*args, **options)),
+        ],
+    )
+
+
+@pytest.mark.parametrize("run", [stream, stream_async])
+def test_a_stream_names_each_host_and_ends_with_its_result(group, run):
+    with connect_group(group("a", "b", "dead"), parallel=1) as remote:
+        events = run(remote, "bash", command="cat name")
+    told = [(name, event.data if isinstance(event, Chunk) else event.ok) for name, event in events]
+    assert told == [("a", b"a\n"), ("a", True), ("b", b"b\n"), ("b", True), ("dead", False)]
+
+
+def test_leaving_a_stream_ends_the_commands(group, hosts):
+    with connect_group(group("slow")) as remote:
+        events = remote.stream("bash", command="sh -c 'echo $$; exec sleep 600'")
+        pid = int(next(events)[1].data)
+        events.close()
+        wait_for(lambda: not is_alive(pid), "the command to end")
+
+
+@twins("get")
+def test_each_host_s_files_come_to_a_folder_of_its_own(group, run, tmp_path):
+    (tmp_path / "got").mkdir()
+    (tmp_path / "got/slow").write_text("in the way")
+    with connect_group(group("a", "b", "dead", "slow"), parallel=2) as remote:
+        results = run(remote, "name", tmp_path / "got")
+    assert {name: result.ok for name, result in results.items()} == {"a": True, "b": True, "dead": False, "slow": False}
+    assert contents(tmp_path / "got") == {"a/name": "a\n", "b/name": "b\n", "slow": "in the way"}
+
+
+@twins("start")
+def test_jobs_start_under_one_id_and_a_refusal_raises_nothing(group, run):
+    with connect_group(group("a", "b", "dead", "refusing")) as remote:
+        jobs = run(remote, "bash", command="sh -c 'cat name'")
+        assert [job.state for job in jobs.values()] == ["running", "running", "refused", "refused"]
+        assert [job.wait().text for job in jobs.values()] == ["a\n", "b\n", "", ""]
+        [name] = {job.id for job in jobs.values()}
+        again = run(remote, "bash", command="sh -c true", job_name=name)["a"]
+        assert again.state == "refused" and name in again.wait().error
+
+
+def test_all_is_every_remote_unless_the_user_made_that_group(group):
+    group("a", "b")
+    assert list(connect_group("@all").addresses) == list(connect_group("a,@all").addresses) == ["a", "b"]
+    remotes.save(remotes.find("b")._replace(groups=("all",)))
+    assert list(connect_group("all").addresses) == ["b"]
+
+
+def test_job_list_shows_a_group_in_one_table(group):
+    group("a", "b", "dead")
+    with connect_group("a,b") as remote:
+        assert all(job.wait().ok for job in remote.start("bash", command="sh -c true", job_name="listed").values())
+    done = co("job", "list", "@all")
+    assert [line.split()[:3] for line in done.out.splitlines()] == [
+        ["HOST", "ID", "STATE"],
+        ["a", "listed", "done"],
+        ["b", "listed", "done"],
+    ]
+    assert done.returncode == 255 and done.err.startswith("dead: ")
+    done = co("job", "list", "--json", "b,a")
+    assert (done.returncode, [row["host"] for row in json.loads(done.out)]) == (0, ["b", "a"])

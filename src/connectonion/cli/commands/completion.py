@@ -80,7 +80,7 @@ class _Values(BaseCompleter):
         calls_a_host = kind in ("ADDRESS", "HOST") and parser.get_default("allow_unsealed") is not None
         if calls_a_host or (parser.prog, action.dest) == ("co remote remove", "name"):
             hosts = {remote.name: address.short(remote.address) for remote in remotes.saved()}
-            if parser.prog in ("co call", "co doctor", "co --on"):
-                hosts |= {f"@{group}": "group" for group in groups}
+            if hosts and parser.prog in ("co call", "co doctor", "co --on", "co job list"):
+                hosts |= {f"@{group}": "group" for group in sorted({*groups, remotes.EVERY_REMOTE})}
             return hosts
         return ()

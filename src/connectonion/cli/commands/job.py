@@ -13,8 +13,9 @@ from connectonion.cli.output.sinks import Streams, leave_on_signals, quit_when_s
 from connectonion.cli.reach import add_route_options, connector_for, route_words
 from connectonion.cli.stdin import with_stdin
 from connectonion.client import jobs
+from connectonion.client.call import events_of
 from connectonion.client.connection import Connector
-from connectonion.core.errors import UserError
+from connectonion.core.errors import UsageError, UserError
 from connectonion.core.result import exit_status
 from connectonion.core.text import printable
 from connectonion.protocol.messages import Request
@@ -36,7 +37,8 @@ def job_parser() -> Parser:
     ):
         example = f"co job {name} box" if name == "list" else f"co job {name} box migrate-42"
         action = actions.add_parser(name, help=about, description=about, example=example)
-        action.add_argument("address", metavar="ADDRESS", help="an address, or a name")
+        hosts = "an address, a name, @GROUP or a,b,c" if name == "list" else "an address, or a name"
+        action.add_argument("address", metavar="ADDRESS", help=hosts)
         if name != "list":
             action.add_argument("id", metavar="ID", help="the job's name, or what --detach printed")
             action.add_argument("--caller", metavar="ADDRESS", help="for an admin: whose job, if several have the name")
@@ -48,14 +50,11 @@ def job_parser() -> Parser:
 
 def run_job(argv: list[str]) -> int:
     args = job_parser().parse_args(argv)
-    connector = connector_for(args.address, args)
     if args.action == "list":
-        rows = jobs.rows_in(jobs.list_call(connector).wait())
-        columns = ["id", "state", "exit_code", "started", "command"]
-        if any(row["caller"] != connector.destination.keys["address"] for row in rows):
-            columns.insert(-1, "caller")
-        print_listing(rows, columns, as_json=args.json, empty="No jobs. Start one with: co call --detach")
-        return 0
+        return _list_jobs(args)
+    if remotes.is_group(args.address):
+        raise UsageError(f"`co job {args.action}` is for one host. `co job list GROUP` shows which host has the job.")
+    connector = connector_for(args.address, args)
     caller = args.caller and address.parse(args.caller)
     if args.action == "attach":
         if os.isatty(0) and not args.json and (code := _attach_if_terminal(connector, args, caller)) is not None:
@@ -67,6 +66,32 @@ def run_job(argv: list[str]) -> int:
     if not result.ok:
         raise UserError(printable(str(result.error)), exit_status(result))
     return 0
+
+
+def _list_jobs(args: argparse.Namespace) -> int:
+    """One host's jobs, or a group's in one table. A host that cannot be asked hides no other's."""
+    from connectonion.cli.commands.call_group import group_connectors
+    from connectonion.client.group import PARALLEL, results_by_name
+
+    is_group = remotes.is_group(args.address)
+    connectors = group_connectors(args.address, args) if is_group else {"": connector_for(args.address, args)}
+    calls = {jobs.list_call(connector): host for host, connector in connectors.items()}
+    rows, status, has_others = [], 0, False
+    for host, result in results_by_name(calls, events_of(calls, PARALLEL)).items():
+        try:
+            found = jobs.rows_in(result)
+        except UserError as error:
+            if not is_group:
+                raise
+            note(printable(f"{host}: {error}"))
+            status = max(status, error.exit_code)
+            continue
+        rows += [{**row, "host": host} for row in found] if is_group else found
+        has_others |= any(row["caller"] != connectors[host].destination.keys["address"] for row in found)
+    columns = [*["host"] * is_group, "id", "state", "exit_code", "started", *["caller"] * has_others, "command"]
+    empty = "No jobs on the hosts that answered." if status else "No jobs. Start one with: co call --detach"
+    print_listing(rows, columns, as_json=args.json, empty=empty)
+    return status
 
 
 def call_as_job(host: str, request: Request, args: argparse.Namespace) -> int:

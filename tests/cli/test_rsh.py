@@ -107,6 +107,9 @@ def test_entries_and_the_sandbox_bound_them(host, tmp_path):
     [
         ("box sh -c \"'cat; exit 3'\"", 3, "input"),
         ("-l me box -l me -- sh -c \"'echo \\$#'\" zero 'one two'", 0, "2\n"),
+        ("-n box sh -c cat", 0, ""),
+        ("-o BatchMode=yes -oPort=22 -p22 -Txaq -C -4 box -6 -p 2222 sh -c cat", 0, "input"),
+        ("box -qn sh -c \"'cat; echo \\$0'\" -t", 0, "-t\n"),
         ("box id", 126, ""),
         ("box", 2, ""),
         ("box,box sh -c true", 2, ""),
@@ -115,3 +118,9 @@ def test_entries_and_the_sandbox_bound_them(host, tmp_path):
 def test_it_takes_ssh_s_arguments(host, tmp_path, words, code, output):
     done = shell(host, "narrow", f"co rsh {words}", tmp_path, input="input")
     assert (done.returncode, done.stdout) == (code, output), done.stderr
+
+
+@pytest.mark.parametrize("words", ["-t box sh", "-L 80:localhost:80 box sh", "box -i key sh", "-qv box sh", "-G box"])
+def test_any_other_option_points_to_ssh_config(host, tmp_path, words):
+    done = shell(host, "narrow", f"co rsh {words}", tmp_path, input="echo ran")
+    assert (done.returncode, done.stdout) == (2, "") and "co ssh-config" in done.stderr

@@ -1,6 +1,7 @@
 """`co rsh`: `co call` with ssh's conventions, for programs that start ssh themselves."""
 
 import argparse
+from typing import NoReturn
 
 from connectonion.cli.commands.call import run_call
 from connectonion.cli.common import Parser
@@ -9,8 +10,13 @@ from connectonion.core.errors import UsageError
 from connectonion.state import remotes
 
 
+class _SshParser(Parser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. `co rsh --help` lists its options. For all of ssh's, use ssh with: co ssh-config")
+
+
 def rsh_parser() -> Parser:
-    parser = Parser(
+    parser = _SshParser(
         "co rsh",
         "Run a command as ssh would, for rsync and git: stdin is forwarded, the words are joined by spaces into one\n"
         "command line, and there is no timeout. The host's whitelist must permit the line.",
@@ -18,7 +24,10 @@ def rsh_parser() -> Parser:
         usage="co rsh [options] [USER@]HOST COMMAND...",
     )
     # git tries `-G` first, and since that fails, it passes none of OpenSSH's other options.
-    parser.add_argument("-l", metavar="USER", help="ignored, as is USER@: a caller is known by its key")
+    parser.add_argument("-n", action="store_true", help="give the command an empty stdin")
+    ignored = parser.add_argument_group("ssh's options that are ignored, as is USER@").add_argument
+    ignored("-l", "-o", "-p", metavar="VALUE", help="a caller is known by its key, and a host by its saved routes")
+    ignored("-T", "-x", "-a", "-q", "-C", "-4", "-6", action="store_true")
     add_route_options(parser)
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="HOST COMMAND...", help="an address, or a name")
     return parser
@@ -32,4 +41,5 @@ def run_rsh(argv: list[str]) -> int:
     line = " ".join(words[1:] if words[:1] == ["--"] else words)
     if not line or remotes.is_group(host):
         raise UsageError("name one host and a command, as in: co rsh box uname -a")
-    return run_call([*route_words(args), "-i", "--timeout=0", "--", host.rpartition("@")[2], "--", line])
+    stdin = "-n" if args.n else "-i"
+    return run_call([*route_words(args), stdin, "--timeout=0", "--", host.rpartition("@")[2], "--", line])

@@ -24,10 +24,11 @@ fuzz: setup
 	FUZZ_SCALE=$${FUZZ_SCALE:-30} $(BIN)/pytest -m fuzz --numprocesses 2 --timeout 3600 --quiet
 
 stress: setup
+	scripts/system-packages.sh sshfs
 	$(BIN)/pytest stress --timeout 1800 --capture no --verbose
 
 bench: setup
-	scripts/system-packages.sh ssh=openssh-client sshd=openssh-server socat rg=ripgrep
+	scripts/system-packages.sh sshd=openssh-server socat rg=ripgrep
 	npm install --silent --ignore-scripts --prefix .peers/sandboxes @openai/codex@0.177 @anthropic-ai/sandbox-runtime@0.0.84
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .peers/ours
 	$(INSTALL) --python .peers/ours --constraint requirements.lock --reinstall-package connectonion-exec .
@@ -48,7 +49,8 @@ lock: $(BIN)/uv
 setup: .venv/.all $(PEERS) .tools/.ready
 	scripts/system-packages.sh chromium nats-server git jq tree file less node=nodejs npm ip=iproute2 ps=procps \
 		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl \
-		bwrap=bubblewrap gcc curl busybox rg=ripgrep lsof netstat=net-tools pstree=psmisc rsync nginx git-lfs locale-gen=locales
+		bwrap=bubblewrap gcc curl busybox rg=ripgrep lsof netstat=net-tools pstree=psmisc rsync nginx git-lfs locale-gen=locales \
+		ssh=openssh-client
 
 # The guards are tested against these beside the system's own. Without micromamba those tests are skipped, but in CI.
 .tools/.ready:

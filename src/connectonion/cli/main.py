@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     module = _command_module(VERBS[verb][0])
     gc.freeze()
     gc.enable()  # the launcher turned it off for the imports
-    run_verb: Callable[[list[str]], int] = getattr(module, f"run_{verb}")
+    run_verb: Callable[[list[str]], int] = getattr(module, f"run_{verb.replace('-', '_')}")
     if verb not in CHANGING_VERBS:
         return run_verb(argv[1:])
     from connectonion.cli.author import logged
@@ -48,7 +48,7 @@ def main(argv: list[str]) -> int:
 
 
 def parser_of(verb: str) -> "ArgumentParser":
-    parser: ArgumentParser = getattr(_command_module(VERBS[verb][0]), f"{verb}_parser")()
+    parser: ArgumentParser = getattr(_command_module(VERBS[verb][0]), f"{verb.replace('-', '_')}_parser")()
     return parser
 
 

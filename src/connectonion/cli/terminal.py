@@ -17,15 +17,14 @@ from connectonion.cli.output.sinks import Streams
 from connectonion.cli.reach import connector_for, route_words
 from connectonion.client.call import CallHandle
 from connectonion.client.connection import Connector
-from connectonion.client.jobs import JobCall, new_name
-from connectonion.client.resuming import ResumingCall
+from connectonion.client.jobs import JobCall
+from connectonion.client.terminal import on_terminal, terminal_call
 from connectonion.core.errors import UNREACHABLE
 from connectonion.core.result import CANCELLED, ExecResult, exit_status
 from connectonion.core.terminal import ScreenModes, line_settings
 from connectonion.core.text import printable, printable_lines
-from connectonion.protocol.messages import RESUME, TERMINAL, Request, TerminalSize
+from connectonion.protocol.messages import Request, TerminalSize
 
-_WINDOW = 128 << 10  # of output on its way, all of which is still shown after a Ctrl-C
 _CONFIRM_SECONDS = 0.3  # for the host to hear that we leave
 _END_OF_FILE = b"\x04"
 
@@ -40,11 +39,10 @@ def call_on_terminal(host: str, args: Namespace, request: Request, job: str | No
     request, keyboard = _on_this_terminal(request), _Keyboard(has_keys=has_keys)
     if job is not None:
         call: CallHandle = JobCall(connector, job, call=request, starts=True, stdin=keyboard.keys())
-    elif driver.route and f"{RESUME}/1" in driver.route.connection.agreement.accepted:
-        about = {"id": new_name(), "follow": True}
-        call = ResumingCall(connector, RESUME, about, request, starts=True, stdin=keyboard.keys())
     else:
-        call = CallHandle(connector, request, stdin=keyboard.keys(last=b""), streamed=True)
+        call = terminal_call(
+            connector, driver, request, lambda resumes: keyboard.keys(_END_OF_FILE if resumes else b"")
+        )
     return _run(call, keyboard, None if job is None else [*route_words(args), host, job])
 
 
@@ -63,8 +61,7 @@ def _on_this_terminal(request: Request) -> Request:
     settings = line_settings(0) if os.isatty(0) else {}
     if sys.getfilesystemencoding() == "utf-8":
         settings["IUTF8"] = 1  # or Backspace would take one byte off a character
-    own = {"term": os.environ.get("TERM") or "dumb", "terminal_size": _size(), "terminal_modes": settings}
-    return request._replace(kind=TERMINAL, stdin=True, window=_WINDOW, **own)  # type: ignore[arg-type]
+    return on_terminal(request, os.environ.get("TERM"), _size(), settings)
 
 
 def _run(call: CallHandle, keyboard: "_Keyboard", job_words: list[str] | None) -> int:

@@ -14,6 +14,7 @@ _VERB_GROUPS = {
         "cp": ("cp", "Copy files to or from a remote host, or to a group"),
         "forward": ("forward", "Reach a remote host's ports from here, or this machine's from there"),
         "rsh": ("rsh", "Stand in for ssh, for rsync and git"),
+        "ssh-config": ("ssh_config", "Let ssh, scp, Ansible and the like reach your remotes"),
         "ask": ("ask", "Hand a task to a remote host's LLM"),
         "tools": ("tools", "List what you may run on a remote host"),
         "mcp": ("mcp", "Offer a remote host's tools to an MCP client"),

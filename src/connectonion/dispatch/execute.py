@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,7 @@ from connectonion.dispatch.files import CopyKind
 from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.kinds import AsJob, Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
 from connectonion.dispatch.limits import CallLimiter
+from connectonion.dispatch.sftp import Services, SftpKind
 from connectonion.drafts.host import Drafts
 from connectonion.gate.live import Gate
 from connectonion.gate.permit import Refusal
@@ -23,6 +25,7 @@ from connectonion.gate.policy import Policy
 from connectonion.protocol.files import COPY
 from connectonion.protocol.frames import too_large
 from connectonion.protocol.messages import LISTING, TERMINAL
+from connectonion.protocol.sftp import SFTP
 from connectonion.runner.line import RunOwnCli
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
@@ -55,7 +58,10 @@ class Dispatcher:
             "tool": self._tool_kind,
             LISTING: ListingKind(self._tool_kind, self.problem),
             COPY: CopyKind(self.spawners.views),
+            SFTP: SftpKind(Services(self.spawners.views, self.audit, self.policy, self.execute)),
         }
+        self.results: Counter[str] = Counter()  # of the calls that have ended, for `/metrics`
+        self.run_ms = 0
         self._policy = gate.policy()
         self.audit.settings = self._policy.settings
 
@@ -206,6 +212,8 @@ class Dispatcher:
         kind, error, code, duration, ended_by = outcome
         if execution.started is not None:
             duration = round((time.monotonic() - execution.started) * 1000)
+        self.results[kind or "ok"] += 1
+        self.run_ms += duration or 0
         if execution.has_slot and thread and not thread.done():  # a thread cannot be stopped, so it keeps its slot
             thread.add_done_callback(lambda _: self._limiter.give_back(call.caller.address))
         elif execution.has_slot:

@@ -57,23 +57,23 @@ class CopyKind(Kind[CopyPermit]):
         if not _is_well_formed(call) or (call.tool == UPLOAD and execution.stdin is None):
             return refusals.failed("wrong arguments for a copy")
         bounds = await bounds_for(self._views, call.caller, execution.policy, writes=call.tool == UPLOAD)
-        checker = _CopyChecker(call, execution.policy, bounds)
+        checker = CopyChecker(call, execution.policy, bounds)
         try:
             return await in_thread(checker.download if call.tool == DOWNLOAD else checker.upload)
         except ConnectOnionError as error:
-            raise _as_call_error(error) from None
+            raise as_call_error(error) from None
 
     async def run(self, permit: CopyPermit, execution: Execution) -> Outcome:
         execution.started, end = time.monotonic(), permit.end
         try:
             await (_send(end, execution) if isinstance(end, Sender) else _receive(end, execution))
         except ConnectOnionError as error:
-            raise _as_call_error(error) from None
+            raise as_call_error(error) from None
         await write_paced(execution.output, STDERR, end.tally.notes())
         return end.failed if isinstance(end, Sender) and end.failed else Outcome()
 
 
-class _CopyChecker:
+class CopyChecker:
     """Judges the paths that a copy names. What lies inside a folder is judged as the copy comes to it."""
 
     def __init__(self, call: Call, policy: Policy, scope: Bounds) -> None:
@@ -227,7 +227,7 @@ def _is_path(text: object) -> bool:
         return False
 
 
-def _as_call_error(error: ConnectOnionError) -> CallError:
+def as_call_error(error: ConnectOnionError) -> CallError:
     if isinstance(error, CallError):
         return error
     if isinstance(error, SecretError | AccessError):

@@ -37,6 +37,7 @@ EXTENSIONS = (
     "resume/1",
     "inside/1",
     "forward/1",
+    "sftp/1",
 )
 
 _HELLO_FIELDS = ("type", "to", "from", "ephemeral", "timestamp")

@@ -1,4 +1,4 @@
-"""The host's port: `/health`, `/info`, the relay's lookup route about itself, and the WebSocket."""
+"""The host's port: `/health`, `/info`, `/metrics`, the relay's lookup route about itself, and the WebSocket."""
 
 import asyncio
 import time
@@ -46,6 +46,10 @@ class HttpRouter:
             return http_response(code, {"status": status, "agent": host.name, "uptime": uptime})
         if path == "/info":
             return http_response(200, self._info())
+        if path == "/metrics":
+            from connectonion.server import metrics  # here, so that a host that is never scraped never loads it
+
+            return metrics.respond(host, socket.peer_ip, request)
         if path.lower() == f"/api/agents/{host.address}":
             named = request.headers.get_all("Host")[:1] if self._direct else []
             endpoints = [url for name in named for url in (f"http://{name}", f"ws://{name}/ws")]

@@ -100,7 +100,7 @@ def _take_after(fd: int, place: Place, old: os.stat_result, stamp: Stamp | None)
             os.removexattr(fd, name)
         for name, value in wanted.items() - present.items():
             os.setxattr(fd, name, value)
-        os.fchmod(fd, _permissions(old, stamp))
+        os.fchmod(fd, kept_permissions(old, stamp))
     except OSError:
         return False
     return True
@@ -118,7 +118,7 @@ def _attributes(fd: int) -> dict[str, bytes]:
         return {}
 
 
-def _permissions(old: os.stat_result, stamp: Stamp | None) -> int:
+def kept_permissions(old: os.stat_result, stamp: Stamp | None) -> int:
     """The old permissions, made executable or not as the source is. Whoever may read an executable file may run it."""
     permissions = old.st_mode & 0o777
     if stamp is None or permissions & stat.S_IXUSR == stamp.mode & stat.S_IXUSR:
@@ -162,7 +162,7 @@ def _write_in_place(source: int, place: Place, stamp: Stamp | None) -> None:
             raise
         if stamp:
             with suppress(PermissionError):  # only its owner may set these
-                os.fchmod(target, _permissions(place.old, stamp))
+                os.fchmod(target, kept_permissions(place.old, stamp))
                 os.utime(target, ns=(stamp.modified_ns, stamp.modified_ns))
 
 

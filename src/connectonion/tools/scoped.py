@@ -332,6 +332,48 @@ def replace_file(
         yield file
 
 
+def open_in_place(scope: Bounds, path: str, flags: int, mode: int) -> int:
+    """A regular file's descriptor, for SFTP, whose clients write a file where it lies and in any order.
+
+    `flags` may have O_APPEND, O_CREAT, O_EXCL and O_TRUNC.
+    """
+    found = _resolve(scope, path)
+    _require_writable(scope, found.path, path)
+    if path.endswith("/"):
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+    if found.status:
+        _require_regular(found.status, path)
+    elif not flags & os.O_CREAT:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    opening = os.O_RDWR | FILE_FLAGS | (flags & ~os.O_TRUNC) | (0 if found.status else os.O_EXCL)
+    with _named(path), _parent_of(scope, found.path) as (folder, name):
+        fd = os.open(name, opening, mode, dir_fd=folder)
+    try:
+        if found.status and not os.path.samestat(os.fstat(fd), found.status):
+            raise _changed(path)
+        if flags & os.O_TRUNC:  # only now that it is known to be the file that was judged
+            os.ftruncate(fd, 0)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def pin(scope: Bounds, found: Resolved) -> int:
+    """An O_PATH descriptor of the very file or folder that was judged. It takes no right to read it."""
+    fd = _open(scope, found.path, os.O_PATH)
+    status = os.fstat(fd)
+    is_plain = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
+    if is_plain and found.status and os.path.samestat(status, found.status):
+        return fd
+    os.close(fd)
+    raise _changed(found.path) if is_plain else UserError(f"`{printable(found.path)}` is not a file or a folder.")
+
+
+def _changed(path: str) -> UserError:
+    return UserError(f"`{printable(path)}` changed while it was being opened. Try again.")
+
+
 def _replacing(
     place: Place, stamp: Stamp | None, check: Callable[[int], None] = lambda fd: None
 ) -> AbstractContextManager[BinaryIO]:

@@ -37,6 +37,6 @@ def flags_of(parser):
 
 @each_page
 def test_commands_and_flags_exist(page):
-    for verb, rest in re.findall(r"`co (?!browser)([a-z]+)([^`']*)", pages.prose(page)):
+    for verb, rest in re.findall(r"`co (?!browser)([a-z][a-z-]*)([^`']*)", pages.prose(page)):
         assert verb in VERBS, f"co {verb}{rest}"
         assert {*re.findall(r"--[a-z-]+", rest)} <= {*flags_of(parser_of(verb))}, f"co {verb}{rest}"

@@ -5,12 +5,10 @@ from connectonion.cli.output.sinks import leave_on_signals
 from connectonion.cli.reach import add_inside_option, add_route_options
 from connectonion.cli.terminal import call_on_terminal
 from connectonion.client.call import new_request
+from connectonion.client.terminal import LOGIN_SHELL
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL
 from connectonion.state import remotes
-
-# The login files are read first. /etc/profile may reset PATH, so the one that `co call` has is then put back in front.
-_SHELL = r"""bash -c 'exec bash -lc "PATH=\$0:\$PATH exec bash" "$PATH"'"""
 
 
 def shell_parser() -> Parser:
@@ -32,4 +30,4 @@ def run_shell(argv: list[str]) -> int:
     if remotes.is_group(args.address):
         raise UsageError("a terminal is for one host, and not for a group")
     leave_on_signals()
-    return call_on_terminal(args.address, args, new_request(SHELL_TOOL, {"command": _SHELL}, None), args.job)
+    return call_on_terminal(args.address, args, new_request(SHELL_TOOL, {"command": LOGIN_SHELL}, None), args.job)

@@ -1,0 +1,85 @@
+"""The ProxyCommand: an SSH server for the one client that started it, on its stdin and stdout.
+
+It listens nowhere, so no other user can reach it, and it asks for no login. It calls with the key of whoever runs it.
+"""
+
+import asyncio
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import asyncssh
+
+from connectonion.client.connection import Connector
+from connectonion.core.text import printable
+from connectonion.protocol.frames import CHUNK_BYTES
+from connectonion.ssh.config import own_key
+from connectonion.ssh.session import Session
+
+_GOODBYE_SECONDS = 1  # for the host to hear that its calls have ended
+# AsyncSSH's client gives a link's two paths in OpenSSH's order only to a server with that word in its version.
+_VERSION = "connectonion-exec like OpenSSH"
+
+
+class _Server(asyncssh.SSHServer):
+    _connection: asyncssh.SSHServerConnection
+
+    def __init__(self, connector: Connector, tasks: set[asyncio.Task[None]]) -> None:
+        self._connector, self._tasks = connector, tasks
+
+    def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
+        self._connection = conn
+
+    async def begin_auth(self, username: str) -> bool:
+        """ssh is let in once the host has let us in. Otherwise it is told why, since it may not show our stderr."""
+        driver = await asyncio.to_thread(self._connector.after_handshake)
+        if driver.failure:
+            self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, printable(f"co: {driver.failure}"))
+        return driver.failure is not None
+
+    def session_requested(self) -> Session:
+        return Session(self._connector, self._tasks)
+
+
+async def serve(connector: Connector) -> None:
+    """Until the client hangs up."""
+    tasks: set[asyncio.Task[None]] = set()
+    key, (inner, outer) = own_key(), socket.socketpair()  # AsyncSSH needs a socket, and ssh gives two pipes
+    _carry(partial(os.read, 0), outer.send, partial(outer.shutdown, socket.SHUT_WR))
+    sending = _carry(outer.recv, partial(os.write, 1), partial(outer.shutdown, socket.SHUT_RDWR))
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, outer.shutdown, socket.SHUT_RDWR)
+    with suppress(asyncssh.Error, OSError):  # the client left early, or was told why it cannot go on
+        connection = await asyncssh.run_server(
+            inner,
+            server_factory=partial(_Server, connector, tasks),
+            server_host_keys=[key],
+            server_version=_VERSION,
+            encoding=None,
+            line_editor=False,
+            agent_forwarding=False,
+            gss_host=None,
+            login_timeout=0,
+        )
+        await connection.wait_closed()
+    if tasks:
+        await asyncio.wait(tasks, timeout=_GOODBYE_SECONDS)
+    connector.close()
+    await asyncio.to_thread(sending.join, _GOODBYE_SECONDS)
+
+
+def _carry(read: Callable[[int], bytes], write: Callable[[bytes], int], end: Callable[[], None]) -> threading.Thread:
+    def carry() -> None:
+        with suppress(OSError):
+            while data := read(CHUNK_BYTES):
+                while data:
+                    data = data[write(data) :]
+        with suppress(OSError):
+            end()
+
+    thread = threading.Thread(target=carry, name="co-ssh", daemon=True)
+    thread.start()
+    return thread

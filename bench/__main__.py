@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from bench import calls, files, load, report, sandbox, trees
+from bench import calls, files, load, network, report, sandbox, trees
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
 from bench.drafts import drafts
@@ -44,6 +44,7 @@ def main(wanted: list[str]) -> None:
             "files": lambda: files.copying(folder, ssh(), master()),
             "fleet": lambda: load.fleet(folder, ssh()),
             "sandbox": lambda: sandbox.shell(folder),
+            "network": lambda: network.download(folder),
             "drafts": lambda: drafts(folder),
             "busy": lambda: sandbox.busy_root(folder),
             "distance": lambda: distance(host, ssh()),

@@ -222,12 +222,13 @@ END
     )
     assert not run("touch made/.git/hooks/pre-commit").ok
     port = index.partition(":")[2]
-    assert "wheel" not in run(f"curl -sf --noproxy '*' http://{index}/greet/").text
+    assert "Failed to connect" in said(run(f"curl -sS --noproxy '*' http://127.0.0.1:{host.port}/health"))
     assert ".whl" in run(f"curl -sf --proxytunnel http://{index}/greet/").text
-    assert "resolves to" in run(f"curl -s http://localhost:{port}/").text
+    assert ".whl" in run(f"curl -s http://localhost:{port}/greet/").text  # its address is listed too
+    assert "resolves to" in run(f"curl -s http://localhost:{host.port}/").text
     assert "not in this caller's" in run(f"curl -s http://127.0.0.1:{host.port}/health").text
     refused = [record["args"]["host"] for record in host.audit() if record["tool"] == "network"]
-    assert refused[-2:] == [f"localhost:{port}", f"127.0.0.1:{host.port}"]
+    assert refused[-2:] == [f"localhost:{host.port}", f"127.0.0.1:{host.port}"]
 
 
 def test_each_limit_holds_and_another_caller_is_still_served(host, run):

@@ -9,11 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from connectonion.access.credentials import gives_all_of
 from connectonion.access.known import SYSTEM_FOLDERS
+from connectonion.access.network import lists_all_of
 from connectonion.access.paths import Resolved, UnknowableError, resolve, within
 from connectonion.access.root import MACHINE, Root
 from connectonion.access.secrets import Secrets
-from connectonion.config.settings import Network
+from connectonion.config.settings import Credential, Network
 
 # The system's own files, which a `read` scope does not hide if every user of the machine may read them.
 SYSTEM_PATHS = (
@@ -59,6 +61,9 @@ class Scope:
     sandbox_read: tuple[str, ...] = ()  # where `read` is None: what a sandboxed command reads beside the project
     is_guest: bool = False
     draft: bool = False
+    env: tuple[tuple[str, str], ...] = ()  # this and the next two are for sandboxed commands, as in a role
+    pass_env: tuple[str, ...] = ()
+    credentials: tuple[Credential, ...] = ()
 
     @property
     def project(self) -> str:
@@ -73,6 +78,28 @@ class Scope:
     def in_place(self) -> tuple[str, ...]:
         """The `write` paths that are the machine's own files, and not a draft's."""
         return tuple(root for root in self.write if not self.is_in_draft(root))
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """The hosts that `network` or a credential lists."""
+        listed = () if isinstance(self.network, bool) else self.network
+        return (*listed, *(host for each in self.credentials for host in each.hosts)) if self.credentials else listed
+
+    def keeps_reach_of(self, old: "Scope") -> bool:
+        """Whether it has every host, variable and credential that an earlier scope had. A value may have changed."""
+        has_hosts = self.network is True or (old.network is not True and lists_all_of(self.hosts, old.hosts))
+        has_variables = {*dict(old.env), *old.pass_env} <= {*dict(self.env), *self.pass_env}
+        return (
+            has_hosts
+            and has_variables
+            and all(any(gives_all_of(new, each) for new in self.credentials) for each in old.credentials)
+        )
+
+    def with_reach_of(self, other: "Scope") -> "Scope":
+        """The same files, with another scope's hosts, variables and credentials."""
+        return replace(
+            self, network=other.network, env=other.env, pass_env=other.pass_env, credentials=other.credentials
+        )
 
     def is_in_draft(self, path: str) -> bool:
         return self.draft and within(path, self.project)

@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, get_args
-from urllib.parse import urlsplit
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode
 
-from connectonion.config import document
+from connectonion.config import document, reach
 from connectonion.config.document import (
     ConfigError,
     compose,
@@ -27,7 +26,6 @@ from connectonion.config.settings import (
     SHIPPED_ROLES,
     BrowserSettings,
     Limits,
-    Network,
     Payment,
     Role,
     Settings,
@@ -44,9 +42,8 @@ _IGNORED = frozenset(
     {"entrypoint", "workers", "result_ttl", "reload", "rem", "summary", "examples", "directory", "env"}
     | {"max_file_size", "max_files_per_request"}
 )
-_HOST_AND_PORT = re.compile(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:\d{1,5})?")
 _SCOPE_KEYS = ("read", "write", "network", "forward", "listen")
-_ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends", "draft")
+_ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends", "draft", "env", "pass_env", "credentials")
 
 
 @lru_cache(2)  # an edit reads the old file and the new one several times each
@@ -124,7 +121,7 @@ def _roles(node: Node, notes: list[ConfigError]) -> dict[str, Role]:
             elif name == "extends":
                 found[name], parents[key.value] = document.text(setting, name), setting
             else:
-                found[name] = _READERS[name](setting, name)
+                found[name] = _ROLE_READERS[name](setting, name)
         roles[key.value] = Role(**found)
     for name, where in parents.items():
         _check_extends(name, where, roles)
@@ -189,15 +186,6 @@ def _sandbox(node: Node, name: str) -> str:
     return mode
 
 
-def _variable_names(node: Node, name: str) -> tuple[str, ...]:
-    names = document.texts(node, name)
-    if not all(re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", variable) for variable in names):
-        raise ConfigError(
-            node, f"`{name}` takes only the names of variables. Write a list such as [KUBECONFIG, GH_TOKEN]"
-        )
-    return names
-
-
 def _paths(node: Node, name: str) -> tuple[str, ...]:
     switch = document.as_boolean(node)
     if switch:
@@ -216,24 +204,6 @@ def path_problem(path: str) -> str | None:
     return None
 
 
-def _network(node: Node, name: str) -> Network:
-    if (switch := document.as_boolean(node)) is not None:
-        return switch
-    hosts = tuple(host.lower() for host in document.texts(node, name))
-    for host in hosts:
-        if not _is_host(host):
-            raise ConfigError(node, f'{shown(host)} is not a host. Write a list such as [a.example, "*.b.example:443"]')
-    return hosts or False
-
-
-def _is_host(text: str) -> bool:
-    """Whether text is a name, `*.domain` or an address, with a port from 1 to 65535 or with none."""
-    try:
-        return bool(_HOST_AND_PORT.fullmatch(text)) and urlsplit(f"//{text}").port != 0
-    except ValueError:
-        return False
-
-
 def _ports(node: Node, name: str) -> tuple[str, ...]:
     entries = () if document.as_boolean(node) is False else document.texts(node, name)
     for entry in entries:
@@ -248,7 +218,7 @@ def port_problem(entry: str, name: str) -> str | None:
     is_port = re.fullmatch("[1-9][0-9]{0,4}", port) and int(port) <= 65535
     if name == "listen":
         return None if is_port and not colon else f"{shown(entry)} is not a port. List ports such as [7000, 7001]"
-    if is_port and (not colon or _is_host(f"{host}:{port}")):
+    if is_port and (not colon or reach.is_host(f"{host}:{port}")):
         return None
     return f'{shown(entry)} is neither a port nor HOST:PORT. List some such as [5432, "db.internal:5432"]'
 
@@ -278,7 +248,7 @@ def _local_sites(node: Node) -> tuple[str, ...] | bool:
         return switch
     sites = tuple(re.sub("^https?://|/$", "", site.lower()) for site in document.texts(node, "local"))
     for site in sites:
-        if not _is_host(site) or site.isdecimal():
+        if not reach.is_host(site) or site.isdecimal():
             raise ConfigError(node, f'{shown(site)} is not a host. Write a list such as ["localhost:3000", 10.0.0.5]')
     return sites
 
@@ -331,15 +301,16 @@ _READERS: dict[str, Callable[[Node, str], object]] = {
     "defaults": document.boolean,
     "read": _paths,
     "write": _paths,
-    "network": _network,
+    "network": reach.network,
     "forward": _ports,
     "listen": _ports,
     "secrets": document.texts,
     "public": document.texts,
-    "pass_env": _variable_names,
+    "pass_env": reach.variable_names,
     "sandbox": _sandbox,
     "browser": _browser,
     "limits": _limits,
     "audit": _whole_arguments,
 }
+_ROLE_READERS = {**_READERS, "env": reach.env, "credentials": reach.credentials}
 _FIELD_NAMES = {"audit": "log_whole_arguments", "onboard": "payment"}

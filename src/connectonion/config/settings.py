@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from connectonion.core.disk import DISK_FREE_BYTES
@@ -77,6 +77,23 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
+class Credential:
+    """One of a role's `credentials`: a token that the proxy adds for some hosts, and that the sandbox never gets."""
+
+    name: str  # of the variable that holds its placeholder
+    hosts: tuple[str, ...]  # as in `network`
+    from_env: str | None = None
+    from_file: str | None = None
+    header: str = "authorization"
+    methods: tuple[str, ...] = ()  # none means all
+    paths: tuple[str, ...] = ()
+
+    def located(self, project: str) -> "Credential":
+        """With an absolute `from_file`."""
+        return replace(self, from_file=self.from_file and os.path.join(project, os.path.expanduser(self.from_file)))
+
+
+@dataclass(frozen=True, slots=True)
 class Role:
     """One role under `roles:`, as it was typed. None is a key that was left out."""
 
@@ -90,6 +107,9 @@ class Role:
     listen: tuple[str, ...] | None = None
     draft: bool | None = None  # its callers write their own copies of the project
     denied_writes: tuple[str, ...] = ()  # the paths of Claude Code's `Edit(...)` and `Write(...)` deny rules
+    env: tuple[tuple[str, str], ...] | None = None  # this and the next two are for its sandboxed commands
+    pass_env: tuple[str, ...] | None = None
+    credentials: tuple[Credential, ...] | None = None
 
 
 @dataclass(frozen=True, slots=True)

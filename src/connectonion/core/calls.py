@@ -11,6 +11,8 @@ ADMIN_VARIABLE = "CO_ADMIN"
 FORCE_VARIABLE = "CO_ADMIN_FORCE"
 DRAFT_VARIABLE = "CO_DRAFT_OF"  # set for a `co draft` that a host runs for a caller: that caller's address
 
+NETWORK_TOOL = "network"  # what the log, approvals and grants call a sandbox's connection to a host
+
 # The roles that trust itself gives, which host.yaml cannot define. `owner` is the host's key or its user's, `admin`
 # may administer from afar, `approver` may approve unlisted calls, and `paid` came in by payment.
 RESERVED_ROLES = ("owner", "admin", "approver", "trusted", "paid")
@@ -55,7 +57,7 @@ class Call:
     args: Mapping[str, Any]
     caller: Caller
     exec_id: str = ""
-    via: Literal["call", "input"] = "call"
+    via: Literal["call", "input", "sandbox"] = "call"  # the last is a connection that a sandboxed command makes
     kind: str | None = None  # a key of `Dispatcher.kinds`; None for a command line or a tool, which `tool` tells apart
 
 

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from connectonion.audit.network import NetworkLog
 from connectonion.audit.writer import AuditLog, LogLimit
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, UserError
@@ -48,7 +49,8 @@ class Dispatcher:
         self.audit = AuditLog(project)
         self._scratch = os.path.join(project, ".co", scratch)
         self.drafts = Drafts(project)
-        self.spawners = Spawners(self._scratch, self.log_refusal, self.drafts.ready)
+        self.network_log = NetworkLog(self.audit)
+        self.spawners = Spawners(self._scratch, self.network_log, self.drafts.ready)
         self._limiter = CallLimiter()
         self._checks = GateExecutor()
         self._tool_kind = ToolKind(tools, self.spawners.views)

@@ -356,6 +356,8 @@ class CallChecker:
             kind = "co" if own_cli.runs_in_host(argv) else _BUILTINS.get(argv[0], "program")
         program = self.policy.environment.find_program(argv[0], cwd) if argv and kind == "program" else None
         scope = self._scope.for_sandbox() if confined == "sandbox" else self._scope
+        if confined == "sandbox" and (scope.env or scope.pass_env):
+            env = {**env, **self.policy.environment.of_role(scope.env, scope.pass_env)}
         return Launch(entries, argv, kind, program, env, confined, scope, guarded, terminal)
 
 

@@ -4,7 +4,7 @@ import os
 import pwd
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 _INHERITED = ("USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
 _REMEMBER_SECONDS = 1  # walking PATH costs as much as the rest of a check
@@ -40,6 +40,10 @@ class Environment:
         """
         folder = self._host.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
         return {**({"XDG_RUNTIME_DIR": folder} if os.path.isdir(folder) else {}), **self._passed, **self.minimal}
+
+    def of_role(self, env: Iterable[tuple[str, str]], pass_env: Iterable[str]) -> dict[str, str]:
+        """What a role adds for its sandboxed commands."""
+        return {**{name: self._host[name] for name in pass_env if name in self._host}, **dict(env)}
 
     def passing(self, pass_env: Sequence[str]) -> "Environment":
         """The same, with other variables passed to the owner's entries."""

@@ -20,7 +20,7 @@ def describe_access(policy: Policy, caller: Caller) -> dict[str, Any]:
         "patterns": policy.patterns(caller),
         "role": caller.role,
         "expires": caller.expires and utc_time(caller.expires),
-        "scope": {"read": scope.read, "write": write, "network": scope.network},
+        "scope": {"read": scope.read, "write": write, "network": scope.network is True or scope.hosts or False},
         "draft": scope.draft,
         "forward": ports.forward,
         "listen": ports.listen,
@@ -40,6 +40,11 @@ def _effects(policy: Policy, caller: Caller) -> str:
     acting = [("co", "browser"), *([] if caller.has_named_role else [("co",)])]
     acting += [] if scope.is_guest else [("pytest",), ("npm", "test")]
     is_granted = any(grant.tool == SHELL_TOOL for grant in policy.granted(caller))
-    if is_granted or scope.network or any(rule.is_unconfined or rule.pattern.words[:2] in acting for rule in rules):
+    if (
+        is_granted
+        or scope.network
+        or scope.credentials
+        or any(rule.is_unconfined or rule.pattern.words[:2] in acting for rule in rules)
+    ):
         return "any"
     return "scope" if scope.write else "none"

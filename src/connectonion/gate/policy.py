@@ -5,6 +5,7 @@ import os
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,8 +13,9 @@ from connectonion.access.ports import Ports
 from connectonion.access.scope import Protected, Scope, host_code
 from connectonion.access.secrets import Secrets
 from connectonion.config.pattern import Pattern
+from connectonion.config.reach import is_host
 from connectonion.config.settings import Entry, Role, Settings
-from connectonion.core.calls import Call, Caller
+from connectonion.core.calls import NETWORK_TOOL, Call, Caller
 from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate import lint
@@ -83,7 +85,16 @@ class Policy:
             return Access(_INSIDE, self.scope(caller.inside).for_sandbox())
         role = caller.role if caller.has_named_role else None
         may_write = caller.role != "paid" and not caller.is_stranger
-        return self._access_of(role, may_write=may_write, is_guest=not caller.may_administer)
+        access = self._access_of(role, may_write=may_write, is_guest=not caller.may_administer)
+        return self._with_granted_hosts(access, caller) if caller.address in self._grants else access
+
+    def _with_granted_hosts(self, access: Access, caller: Caller) -> Access:
+        """Add the hosts that `co approve` has listed for this caller."""
+        granted = [str(grant.args.get("host")) for grant in self.granted(caller) if grant.tool == NETWORK_TOOL]
+        hosts, network = tuple(filter(is_host, granted)), access.scope.network
+        if not hosts or network is True:
+            return access
+        return access._replace(scope=replace(access.scope, network=(*(network or ()), *hosts)))
 
     def scope(self, caller: Caller) -> Scope:
         """What this caller may read, write and reach."""

@@ -46,5 +46,8 @@ def resolve_role(settings: Settings, name: str | None) -> Role | None:
         forward=base.forward if role.forward is None else role.forward,
         listen=base.listen if role.listen is None else role.listen,
         draft=bool(base.draft if role.draft is None else role.draft),
+        env=base.env if role.env is None else role.env,
+        pass_env=base.pass_env if role.pass_env is None else role.pass_env,
+        credentials=base.credentials if role.credentials is None else role.credentials,
         denied_writes=(*base.denied_writes, *role.denied_writes),
     )

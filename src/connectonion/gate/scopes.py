@@ -34,6 +34,7 @@ class Scopes:
         listed, write = self._real(role.read or (), name), self._real(role.write or (), name)
         has_default = role.read is None or DEFAULT_READ in role.read
         read = tuple(dict.fromkeys((*([self.project] if has_default else []), *listed, *write)))
+        tokens = {each.from_env for each in role.credentials or ()}
         scope = Scope(
             self.secrets,
             read,
@@ -41,6 +42,9 @@ class Scopes:
             role.network or False,
             denied_writes=(*self.settings.denied_writes, *role.denied_writes),
             is_guest=is_guest,
+            env=role.env or (),
+            pass_env=tuple(each for each in role.pass_env or () if each not in tokens),
+            credentials=tuple(each.located(self.project) for each in role.credentials or ()),
             draft=bool(
                 role.draft and may_write and any(within(r, self.project) or within(self.project, r) for r in write)
             ),
@@ -69,7 +73,8 @@ class Scopes:
             if not (roles[name].draft and within(root, self.project))
         ]
         repository = self.project if self.had_repository else None
-        hidden = settings.secrets + settings.denied_reads
+        tokens = [each.from_file for role in roles.values() for each in role.credentials or () if each.from_file]
+        hidden = (*settings.secrets, *settings.denied_reads, *dict.fromkeys(tokens))
         return SecretSettings(hidden, settings.public, tuple(denied), tuple(dict.fromkeys(writable)), repository)
 
     def _trees(self) -> list[str]:

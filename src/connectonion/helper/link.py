@@ -23,9 +23,11 @@ _CLOSE_ON_EXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
 _FD_SPACE = _socket.CMSG_SPACE(3 * 4)
 
 
-def command(python: str, module: str, arguments: str = "", root: str = PACKAGE_ROOT) -> list[str]:
-    """The command line that runs `main` in one of our modules, with nothing but the standard library beside it."""
-    code = f"import sys; sys.path.append({root!a}); from connectonion.{module} import main; main({arguments})"
+def command(
+    python: str, module: str, arguments: str = "", root: str = PACKAGE_ROOT, libraries: "Sequence[str]" = ()
+) -> list[str]:
+    """The command line that runs `main` in one of our modules, with only the standard library and `libraries`."""
+    code = f"import sys; sys.path += {[root, *libraries]!a}; from connectonion.{module} import main; main({arguments})"
     return [python, "-I", "-S", "-X", "utf8", "-c", code]
 
 

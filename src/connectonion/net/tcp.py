@@ -17,7 +17,12 @@ class ProxyError(ConnectOnionError, OSError):
 
 def connect(host: str, port: int, timeout: float) -> socket.socket:
     """Raises OSError. Each address gets the whole timeout."""
-    attempts = [partial(_connect_to, *address, timeout) for address in _addresses(host, port)]
+    return connect_to_any(addresses(host, port), timeout)
+
+
+def connect_to_any(found: list[tuple[int, Any]], timeout: float) -> socket.socket:
+    """As `connect`, to some of what `addresses` gave."""
+    attempts = [partial(_connect_to, *address, timeout) for address in found]
     if len(attempts) == 1:
         return attempts[0]()
     race = Race[socket.socket](socket.socket.close)
@@ -32,7 +37,7 @@ def describe(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
-def _addresses(host: str, port: int) -> list[tuple[int, Any]]:
+def addresses(host: str, port: int) -> list[tuple[int, Any]]:
     """Each address with its family. IPv6 and IPv4 take turns, since a broken network fails for a whole family."""
     by_family: dict[int, list[tuple[int, Any]]] = {}
     # The name is passed as bytes, or the IDNA codec would be imported.

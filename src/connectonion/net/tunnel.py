@@ -34,7 +34,8 @@ def _is_in_network(host: str, network: str) -> bool:
         return False
 
 
-def tunnel(proxy: str, url: Url, timeout: float) -> socket.socket:
+def read_proxy(proxy: str) -> tuple[str, int, dict[str, str]]:
+    """The host and port in a proxy variable, and the header for any login in it. Raises ProxyError."""
     try:
         parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
         host, port = parts.hostname, parts.port or 80
@@ -42,10 +43,16 @@ def tunnel(proxy: str, url: Url, timeout: float) -> socket.socket:
             raise ValueError
     except ValueError:
         raise ProxyError("the proxy variable must be http://HOST:PORT. Mend it, or add this host to NO_PROXY") from None
-    headers = {"Host": url.authority, "User-Agent": USER_AGENT}
+    headers = {}
     if parts.username:
         login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
         headers["Proxy-Authorization"] = f"Basic {b64encode(login.encode()).decode()}"
+    return host, port, headers
+
+
+def tunnel(proxy: str, url: Url, timeout: float) -> socket.socket:
+    host, port, login = read_proxy(proxy)
+    headers = {"Host": url.authority, "User-Agent": USER_AGENT, **login}
     # Not set_tunnel(): before Python 3.12 it speaks HTTP/1.0, which some proxies refuse.
     try:
         with connect(host, port, timeout) as sock, closing(http.client.HTTPConnection(host, port)) as connection:

@@ -1,156 +1,319 @@
-"""The HTTP proxy through which a sandbox reaches the hosts that its scope lists, and no others."""
+"""Serve one connection from a sandbox: a tunnel, plain HTTP, or HTTPS to a host that has a credential."""
 
-import asyncio
+import base64
+import hmac
+import select
 import socket
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
-from typing import NamedTuple
-from urllib.parse import urlsplit
+import ssl
+import zlib
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
 
-from connectonion.access.network import host_and_port, is_address, is_listed, why_not_resolved_to
-from connectonion.core.errors import ConnectOnionError
-from connectonion.proxy.streams import Streams, relay
+import h11
 
-_HEAD_SECONDS = _CONNECT_SECONDS = 30
-_MAX_CONNECTIONS = 128  # each takes two of the host's descriptors
-_OWN_LOOPBACK = ("localhost", "127.0.0.1")
-_HOP_HEADERS = (b"host", b"connection", b"keep-alive", b"proxy-connection", b"proxy-authorization")
+from connectonion.access.credentials import why_not_for
+from connectonion.config.settings import Credential
+from connectonion.net.tcp import describe
+from connectonion.proxy import swapping, wire
+from connectonion.proxy.destinations import Route, Rules, UnlistedError, connect
+from connectonion.proxy.swapping import Scrubber, Values
+from connectonion.proxy.wire import Headers, Peer, RefusedError, Target, values_of, without
+
+if TYPE_CHECKING:
+    from connectonion.proxy.authority import Authority
+
+_IDLE_SECONDS = 60  # for a request to begin
+_QUIET_SECONDS = 3600  # for the next bytes of a request or its reply
+_SMALL_BODY = 1 << 20
+_TLS_HANDSHAKE = b"\x16"
+# With these a server would act on another host, method or path than the proxy checked.
+_REROUTING = (b"forwarded", b"x-forwarded-host", b"x-host", b"x-original-url", b"x-rewrite-url")
+_REROUTING_METHOD = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+# With these a reply could have a value compressed, or in parts.
+_HIDING = (b"accept-encoding", b"range", b"if-range", b"request-range")
 
 
-class ProxyRequest(NamedTuple):
-    """Where a client wants to go."""
+class Host(Protocol):
+    """What the proxy asks of the host."""
 
-    host: str
-    port: int
-    head: bytes | None  # what to send there first; None for a tunnel
+    def log_use(self, target: Target, credential: str | None) -> None:
+        """Raises RefusedError if it cannot be logged."""
 
+    def log_refusal(self, target: Target, reason: str, *, is_unlisted: bool) -> str:
+        """Returns what to tell the client."""
 
-class _RefusedError(ConnectOnionError):
-    """The reason that the proxy will not connect."""
-
-
-def parse_request(head: bytes) -> ProxyRequest:
-    """Reads `CONNECT host:port` or `METHOD http://host/path`. Raises ValueError for anything else."""
-    first, *headers = head.removesuffix(b"\r\n\r\n").split(b"\r\n")
-    method, target, version = first.decode("ascii").split(" ")
-    url = urlsplit(f"//{target}" if method == "CONNECT" else target)
-    if not url.hostname or not first.decode().isprintable() or (method != "CONNECT" and url.scheme != "http"):
-        raise ValueError(target)
-    host = url.hostname.removesuffix(".")
-    if method == "CONNECT":
-        return ProxyRequest(host, url.port or 443, None)
-    path = (url.path or "/") + (f"?{url.query}" if url.query else "")
-    # One request for each connection, since a client would send the next one here whatever host it is for.
-    ours = f"{method} {path} {version}\r\nHost: {url.netloc.rpartition('@')[2]}\r\nConnection: close".encode()
-    kept = [line for line in headers if line.partition(b":")[0].lower() not in _HOP_HEADERS]
-    return ProxyRequest(host, url.port or 80, b"\r\n".join([ours, *kept, b"", b""]))
+    def socket_inside(self) -> socket.socket: ...
 
 
 class Proxy:
-    """Listens inside one sandbox, and connects from the host.
+    """What the connections of one sandbox share."""
 
-    `new_socket` makes a socket on the sandbox's network. `log_refusal` is given the target and the reason.
-    """
+    def __init__(self, host: Host) -> None:
+        self.host, self.rules, self.values = host, Rules(), Values()
+        self.login = ""  # `user:password`, where other programs of the machine can reach the proxy too
+        self.authority: Authority | None = None
 
-    def __init__(
-        self,
-        listed: Sequence[str],
-        new_socket: Callable[[], Awaitable[socket.socket]],
-        log_refusal: Callable[[str, str], None],
-    ) -> None:
-        self._listed, self._new_socket, self._log_refusal = listed, new_socket, log_refusal
-        self._slots = asyncio.Semaphore(_MAX_CONNECTIONS)
-        self._serving: asyncio.Task[None] | None = None
+    @cached_property
+    def verifier(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
 
-    async def start(self) -> dict[str, str]:
-        """Returns the variables that name the proxy."""
-        listener = await self._new_socket()
-        listener.bind(("127.0.0.1", 0))
-        listener.listen(socket.SOMAXCONN)
-        self._serving = asyncio.create_task(self._accept(listener))
-        variables = dict.fromkeys(("http_proxy", "https_proxy"), f"http://127.0.0.1:{listener.getsockname()[1]}")
-        if not any(host_and_port(entry)[0] in (*_OWN_LOOPBACK, "::1") for entry in self._listed):
-            variables["no_proxy"] = "localhost,127.0.0.1,::1"
-        return variables | {name.upper(): value for name, value in variables.items()}
+    def serve(self, sock: socket.socket, target: Target | None = None) -> None:
+        """With `target`, the client called that address itself, and does not know of the proxy."""
+        with suppress(OSError, h11.ProtocolError, zlib.error), ExitStack() as closing:
+            closing.enter_context(sock).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _Connection(self, sock, closing).serve(target)
 
-    def close(self) -> None:
-        if self._serving:
-            self._serving.cancel()
 
-    async def _accept(self, listener: socket.socket) -> None:
-        with listener:
-            async with asyncio.TaskGroup() as clients:
-                while await self._slots.acquire():
-                    try:
-                        client, _ = await asyncio.get_running_loop().sock_accept(listener)
-                    except OSError:  # the host is out of descriptors for now
-                        self._slots.release()
-                        await asyncio.sleep(1)
-                    else:
-                        clients.create_task(self._serve(client))
+class _Connection:
+    """One client, and the server that it spoke to last."""
 
-    async def _serve(self, client: socket.socket) -> None:
-        with suppress(OSError, RuntimeError):  # uvloop raises the second for a connection that has closed
-            await self._answer(*await asyncio.open_connection(sock=client))
-        self._slots.release()
+    def __init__(self, proxy: Proxy, sock: socket.socket, closing: ExitStack) -> None:
+        self._proxy, self._closing = proxy, closing
+        self._client = Peer(sock, is_client=True)
+        self._target: Target | None = None
+        self._is_secure = False  # the proxy has ended the client's TLS, and all its requests are for `_target`
+        self._route: Route | None = None
+        self._server: Peer | None = None
+        closing.callback(self._drop_server)
 
-    async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def serve(self, target: Target | None) -> None:
         try:
-            async with asyncio.timeout(_HEAD_SECONDS):
-                request = parse_request(await reader.readuntil(b"\r\n\r\n"))
-            async with asyncio.timeout(_CONNECT_SECONDS):
-                server = await self._connect(request)
-        except (ValueError, EOFError, asyncio.LimitOverrunError):
-            writer.write(_response("400 Bad Request", "this is the sandbox's proxy; it takes CONNECT and http:// URLs"))
-        except _RefusedError as reason:
-            self._log_refusal(f"{request.host}:{request.port}", str(reason))
-            writer.write(_response("403 Forbidden", str(reason)))
-        except OSError as error:
-            writer.write(_response("502 Bad Gateway", f"the host could not connect: {error or 'no answer'}"))
+            self._target = target
+            goes_on = self._tunnel(target, announce=False) if target else True
+            while goes_on and (request := self._next_request()):
+                goes_on = self._answer(request)
+        except RefusedError as refusal:
+            if self._target and refusal.status in (403, 502):
+                is_unlisted = isinstance(refusal, UnlistedError)
+                told = self._proxy.host.log_refusal(self._target, str(refusal), is_unlisted=is_unlisted)
+                refusal = RefusedError(told, refusal.status)
+            self._client.refuse(refusal)
+
+    def _next_request(self) -> h11.Request | None:
+        self._client.sock.settimeout(_IDLE_SECONDS)
+        try:
+            request = self._client.next()
+        except h11.RemoteProtocolError as error:
+            raise RefusedError(f"this is the sandbox's proxy, and that is not HTTP/1.1: {error}", 400) from None
+        self._client.sock.settimeout(_QUIET_SECONDS)
+        return request if isinstance(request, h11.Request) else None
+
+    def _answer(self, request: h11.Request) -> bool:
+        """Returns whether another request may follow."""
+        if self._is_secure and self._target:
+            return self._with_credentials(request, self._target)
+        self._check_login(request)
+        try:
+            target, path = wire.read_target(request)
+        except ValueError:
+            raise RefusedError("this is the sandbox's proxy; it takes CONNECT and http:// URLs", 400) from None
+        if target != self._target or request.method == b"CONNECT":
+            self._drop_server()
+        self._target = target
+        if request.method == b"CONNECT":
+            return self._tunnel(target, announce=True)
+        headers = self._check_narrowed(request, target, path, [])
+        host = str(target).removesuffix(":80").encode()
+        return self._exchange(request.method, path, [(b"Host", host), *without(headers, b"host")], None)
+
+    def _check_login(self, request: h11.Request) -> None:
+        given = b"".join(values_of(request.headers, b"proxy-authorization")).rpartition(b" ")[2]
+        if self._proxy.login and not hmac.compare_digest(given, base64.b64encode(self._proxy.login.encode())):
+            raise RefusedError("this proxy serves one sandbox, whose `https_proxy` has its login", 407)
+
+    def _check_narrowed(self, request: h11.Request, target: Target, path: bytes, used: list[Credential]) -> Headers:
+        """The request's headers, if it keeps to the `methods` and `paths` that bind it.
+
+        Those of each credential that it uses do. So do those of any one, if nothing else permits the target.
+        """
+        rules, headers = self._proxy.rules, wire.onward_headers(request)
+        here = rules.credentials_for(target)
+        reasons = {each: why_not_for(each, request.method.decode(), path.decode("latin-1")) for each in here}
+        binding = used or (here if not rules.permits_all_at(target) and all(reasons.values()) else [])
+        if reason := next(filter(None, map(reasons.get, binding)), None):
+            raise RefusedError(reason)
+        return (
+            without(headers, *_REROUTING, *(_REROUTING_METHOD if any(each.methods for each in here) else ()))
+            if here
+            else headers
+        )
+
+    def _tunnel(self, target: Target, *, announce: bool) -> bool:
+        """Join the client to its target. Where a credential is for that, end TLS instead, and return True."""
+        proxy, client = self._proxy, self._client.sock
+        route = self._connect(target, is_tunnel=True)
+        if announce:
+            self._client.send(h11.Response(status_code=200, headers=[], reason=b"Connection established"))
+        early = self._client.state.trailing_data[0]
+        may_end_tls = proxy.rules.credentials_for(target) and not route.is_inside and not early
+        if proxy.authority and may_end_tls and _begins_tls(client, route.sock):
+            client.settimeout(_IDLE_SECONDS)
+            secure = proxy.authority.context_for(target.host).wrap_socket(client, server_side=True)
+            self._client, self._is_secure = Peer(self._closing.enter_context(secure), is_client=True), True
+            return True
+        if not (route.is_inside or proxy.rules.permits_all_at(target)):
+            self._client = Peer(client, is_client=True)
+            raise RefusedError(f"a credential's `methods` and `paths` bind {target}, so it takes only HTTPS")
+        route.sock.sendall(early)
+        wire.join(client, route.sock)
+        return False
+
+    def _with_credentials(self, request: h11.Request, target: Target) -> bool:
+        here, values = self._proxy.rules.credentials_for(target), self._proxy.values
+        if not request.target.startswith(b"/") or not _names(request, target):
+            raise RefusedError(f"this connection is to {target}, and the request names another host")
+        if b"websocket" in b"".join(values_of(request.headers, b"upgrade")).lower():
+            raise RefusedError(f"{target} has a credential, which a WebSocket could give away, so it takes none")
+        used = [each for each in here if swapping.is_in(each, wire.onward_headers(request))]
+        headers = self._check_narrowed(request, target, request.target, used)
+        for credential in self._proxy.rules.credentials:
+            with suppress(RefusedError):  # a server may repeat a value that this request does not use
+                values.read(credential)
+        headers, scrubber = values.swap(headers, used)
+        headers = without(headers, *_HIDING)
+        headers += [] if values_of(headers, b"host") else [(b"Host", str(target).encode())]
+        return self._exchange(
+            request.method, request.target, [*headers, (b"Accept-Encoding", b"identity")], scrubber, used
+        )
+
+    def _exchange(
+        self, method: bytes, path: bytes, headers: Headers, scrubber: Scrubber | None, used: Iterable[Credential] = ()
+    ) -> bool:
+        """Pass one request on, and its reply back."""
+        assert self._target
+        client, is_reused = self._client, self._has_idle_server()
+        server = self._server if is_reused and self._server else self._new_server(self._target)
+        for credential in used:
+            self._proxy.host.log_use(self._target, credential.name)
+        if self._route and self._route.proxy_headers is not None:
+            path, headers = b"http://" + headers[0][1] + path, [*headers, *self._route.proxy_headers]
+        self._send_request(server, h11.Request(method=method, target=path, headers=without(headers, b"expect")))
+        try:
+            while isinstance(reply := server.next(), h11.InformationalResponse):
+                pass
+        except (OSError, h11.ProtocolError):  # its text is not repeated, since it may quote the reply
+            if is_reused:
+                return False  # the server closed an idle connection just then. The client knows how to try again.
+            raise RefusedError(f"{self._target} gave no valid HTTP reply", 502) from None
+        assert isinstance(reply, h11.Response)
+        has_body = method != b"HEAD" and reply.status_code not in (204, 304)
+        if scrubber:
+            self._send_scrubbed(server, reply, scrubber, has_body)
+        elif has_body and _length(reply) > _SMALL_BODY:
+            self._send_large(server, reply)
         else:
-            if request.head is None:
-                writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-            else:
-                server[1].write(request.head)
-            await relay((reader, writer), server)
-        finally:
-            writer.close()
+            self._send_reply(reply.status_code, reply.reason, wire.onward_headers(reply), server.body())
+        return client.can_go_on()
 
-    async def _connect(self, request: ProxyRequest) -> Streams:
-        host, port, _ = request
-        try:
-            addresses = await self._permitted_addresses(host, port)
-        except _RefusedError:
-            if host in _OWN_LOOPBACK and (own := await self._connect_inside(port)):
-                return own
-            raise
-        for address in addresses[:-1]:
-            with suppress(OSError):
-                async with asyncio.timeout(_CONNECT_SECONDS / 6):
-                    return await asyncio.open_connection(address, port)
-        return await asyncio.open_connection(addresses[-1], port)
+    def _send_request(self, server: Peer, head: h11.Request) -> None:
+        if self._client.state.they_are_waiting_for_100_continue:
+            self._client.send(h11.InformationalResponse(status_code=100, headers=[]))
 
-    async def _permitted_addresses(self, host: str, port: int) -> list[str]:
-        """The addresses to dial for a listed host. They are checked here, so no second look-up can give another."""
-        if not is_listed(host, port, self._listed):
-            raise _RefusedError(f"{host}:{port} is not in this caller's `network` list in host.yaml")
-        if is_address(host):
-            return [host]
-        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        addresses = [str(info[4][0]) for info in found]
-        if reason := why_not_resolved_to(host, addresses):
-            raise _RefusedError(reason)
-        return addresses
+        def send(event: h11.Event) -> bool:
+            with suppress(OSError):  # a server may answer, and stop reading, before the request has ended
+                server.send(event)
+                return True
+            return False
 
-    async def _connect_inside(self, port: int) -> Streams | None:
-        """Connect to the sandbox's own loopback, which clients ask the proxy for when the list names the host's."""
-        with await self._new_socket() as inside, suppress(OSError):
-            await asyncio.get_running_loop().sock_connect(inside, ("127.0.0.1", port))
-            return await asyncio.open_connection(sock=inside.dup())
-        return None
+        is_read = send(head)
+        for piece in self._client.body():
+            is_read = is_read and send(h11.Data(piece))
+        if is_read:
+            send(h11.EndOfMessage())
+
+    def _send_reply(self, status: int, reason: bytes, headers: Headers, body: Iterable[bytes]) -> None:
+        self._client.send(h11.Response(status_code=status, reason=reason, headers=headers))
+        for piece in filter(None, body):
+            self._client.send(h11.Data(piece))
+        self._client.send(h11.EndOfMessage())
+
+    def _send_large(self, server: Peer, reply: h11.Response) -> None:
+        """Leave the body to the kernel. h11 then loses its place, so both connections end."""
+        headers, size = [*wire.onward_headers(reply), (b"Connection", b"close")], _length(reply)
+        self._client.send(h11.Response(status_code=reply.status_code, reason=reply.reason, headers=headers))
+        self._client.sock.sendall(early := server.state.trailing_data[0][:size])
+        self._client.sock.setblocking(True)
+        server.sock.setblocking(True)
+        wire.copy(server.sock, self._client.sock, size - len(early))
+
+    def _send_scrubbed(self, server: Peer, reply: h11.Response, scrubber: Scrubber, has_body: bool) -> None:
+        kept = without(wire.onward_headers(reply), b"accept-ranges", b"alt-svc")
+        headers, body = [(scrubber.clean(name), scrubber.clean(value)) for name, value in kept], server.body()
+        if has_body:
+            coding = b",".join(values_of(headers, b"content-encoding")).lower() or b"identity"
+            if coding not in (b"identity", b"gzip", b"x-gzip", b"deflate"):
+                raise RefusedError(f"{self._target} compressed its reply in a way that could hide a credential", 502)
+            body = scrubber.clean_stream(body if coding == b"identity" else swapping.decompressed(body))
+            headers = without(headers, b"content-length", b"content-encoding")  # a placeholder has another length
+            if coding == b"identity" and 0 <= _length(reply) <= _SMALL_BODY:
+                body = iter([whole := b"".join(body)])
+                headers.append((b"Content-Length", str(len(whole)).encode()))
+        self._send_reply(reply.status_code, scrubber.clean(reply.reason), headers, body)
+
+    def _has_idle_server(self) -> bool:
+        server = self._server
+        return bool(server and server.can_go_on() and not _readable([server.sock], 0))
+
+    def _new_server(self, target: Target) -> Peer:
+        """The first request in a tunnel takes the connection that was made for the tunnel, unless that has closed."""
+        is_fresh = self._route and not self._server and not _readable([self._route.sock], 0)
+        route = self._route if self._route and is_fresh else self._connect(target, is_tunnel=self._is_secure)
+        if self._is_secure:
+            route.sock.settimeout(_IDLE_SECONDS)
+            try:
+                route = self._route = Route(self._proxy.verifier.wrap_socket(route.sock, server_hostname=target.host))
+            except ssl.SSLCertVerificationError as error:
+                why = f"its certificate does not verify ({error.verify_message})"
+                fix = "To trust a private authority, the owner starts the host with SSL_CERT_FILE"
+                raise RefusedError(f"nothing was sent to {target}, because {why}. {fix}", 502) from None
+            except OSError as error:
+                raise RefusedError(f"TLS with {target} failed: {describe(error)}", 502) from None
+        route.sock.settimeout(_QUIET_SECONDS)
+        self._server = Peer(route.sock, is_client=False)
+        return self._server
+
+    def _connect(self, target: Target, *, is_tunnel: bool) -> Route:
+        self._drop_server()
+        host = self._proxy.host
+        route = self._route = connect(target, self._proxy.rules, host.socket_inside, is_tunnel=is_tunnel)
+        if not route.is_inside:
+            host.log_use(target, None)
+        elif self._is_secure:
+            raise RefusedError(f"{target} is no longer listed")
+        return route
+
+    def _drop_server(self) -> None:
+        if self._route:
+            self._route.sock.close()
+        self._route = self._server = None
 
 
-def _response(status: str, text: str) -> bytes:
-    body = f"co: {text}\n".encode()
-    head = f"HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n"
-    return head.encode() + body
+def _begins_tls(client: socket.socket, server: socket.socket) -> bool:
+    """Waits until either speaks. Anything else, such as ssh, is a plain tunnel even to a credential's host."""
+    return client in _readable([client, server], None) and client.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE
+
+
+def _names(request: h11.Request, target: Target) -> bool:
+    """Whether a request's `Host` is the target. A front end that serves several sites goes by that header."""
+    try:
+        return all(
+            Target.parse(host.decode("ascii"), target.port) == target and b"@" not in host
+            for host in values_of(request.headers, b"host")
+        )
+    except ValueError:
+        return False
+
+
+def _length(reply: h11.Response) -> int:
+    """The length of a reply's body, or -1 if it does not say."""
+    return int(next(iter(values_of(wire.onward_headers(reply), b"content-length")), -1))
+
+
+def _readable(socks: list[socket.socket], milliseconds: int | None) -> list[socket.socket]:
+    poller = select.poll()
+    for sock in socks:
+        poller.register(sock, select.POLLIN)
+    ready = dict(poller.poll(milliseconds))
+    return [sock for sock in socks if sock.fileno() in ready]

@@ -5,21 +5,23 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from connectonion.access.paths import lstat
 from connectonion.access.root import MACHINE, Root
 from connectonion.access.secrets import SecretError, Secrets
 from connectonion.config.settings import Settings
-from connectonion.core.calls import Call, Caller
+from connectonion.core.calls import Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.gate.permit import Launch
 from connectonion.gate.policy import Policy
 from connectonion.helper import link
 from connectonion.helper.channel import HelperChannel, SpawnerReply
+from connectonion.proxy.handle import NetworkLog
 from connectonion.runner.landlock import ReadablePaths
 from connectonion.state import running
+from connectonion.view.handle import View
 from connectonion.view.pool import DraftOf, Views
 
 _REVIEW_SECONDS = 1
@@ -41,7 +43,7 @@ class Spawners:
     arguments are for `Views`.
     """
 
-    def __init__(self, scratch: str, log_refusal: Callable[[Call, str], None], draft_of: DraftOf) -> None:
+    def __init__(self, scratch: str, network_log: NetworkLog, draft_of: DraftOf) -> None:
         self._scratch = scratch
         self._scratch_inode: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -51,7 +53,7 @@ class Spawners:
         self._landlocked: SpawnTarget | None = None
         self._granting = asyncio.Lock()
         self._review: asyncio.TimerHandle | None = None
-        self.views = Views(self.plain, scratch, log_refusal, draft_of)
+        self.views = Views(self.plain, scratch, network_log, draft_of)
 
     async def start(self, policy: Policy) -> None:
         """Raises UserError if commands cannot be started at all."""
@@ -95,7 +97,7 @@ class Spawners:
             return SpawnTarget(self.plain())
         if launch.confinement == "sandbox":
             view = await self.views.sandbox(caller, launch.scope, settings)
-            return SpawnTarget(view.spawner, view.env, root=view.root)
+            return SpawnTarget(view.spawner, await _sandbox_variables(view, launch), root=view.root)
         self._keep_scratch()
         if launch.confinement == "view":
             view = await self.views.machine(launch.scope)
@@ -176,3 +178,11 @@ class Spawners:
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()
+
+
+async def _sandbox_variables(view: View, launch: Launch) -> dict[str, str]:
+    """The view's variables, but for those that the role sets itself, and then the proxy's. Raises CallError."""
+    assert view.way_out
+    from_role = {*dict(launch.scope.env), *launch.scope.pass_env} - {"HOME"}
+    kept = {name: value for name, value in view.env.items() if name not in from_role or name not in launch.env}
+    return kept | await view.way_out.variables(launch.env)

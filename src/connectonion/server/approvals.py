@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from connectonion.agent.approver import Answer, Approver, refused
 from connectonion.core.calls import Call
@@ -23,12 +24,19 @@ _MOST_WAITING = 256  # from all callers together; each holds a descriptor
 Announce = Callable[[str, asyncio.Future[Answer]], None]
 
 
+class _HostRequest(NamedTuple):
+    id: str | None  # None once it has been rejected
+    waiting: asyncio.Task[None]
+
+
 class ApprovalManager:
     """Posts the calls that need a human's yes, and waits for each answer."""
 
     def __init__(self, project: str, dispatcher: Dispatcher) -> None:
         self._project, self._dispatcher = project, dispatcher
         self._waiting: Counter[str] = Counter()
+        self._hosts: dict[tuple[str, str], _HostRequest] = {}  # by the caller's address and the host
+        dispatcher.network_log.ask_owner = self.ask_for_host
 
     def for_direct_call(self, output: Output, *, has_stdin: bool) -> Approve:
         """Only `co approve` and `co reject` answer these. The caller cannot."""
@@ -46,21 +54,70 @@ class ApprovalManager:
 
     async def ask(self, call: Call, refusal: Refusal, announce: Announce) -> Answer:
         """Raises CallError if no answer comes."""
-        address, audit = call.caller.address, self._dispatcher.audit
+        address = call.caller.address
         seconds = self._check_room(address)
-        request_id, ending = os.urandom(4).hex(), {"answer": "withdrawn"}
-        posted = approval_store.PendingRequest(self._project, _request(request_id, call, refusal, seconds))
+        request_id, posted = self._post(call, refusal.message, seconds)
         self._waiting[address] += 1
+        try:
+            answer = await self._answer_to(call, request_id, posted, announce, seconds)
+        finally:
+            self._waiting -= Counter([address])
+        if answer is None:
+            raise refused(refusal, f"Nobody answered in {seconds:g} s (approval_seconds), so the request expired.")
+        return answer
+
+    def ask_for_host(self, call: Call, reason: str) -> str | None:
+        """Post a host that a sandbox was refused, unless it is posted already, and return the request's id.
+
+        Nothing waits for the answer: `co approve` lists the host, for the connections that follow. These requests are
+        counted apart, or a program that tries many hosts would leave its caller no room for `--ask`.
+        """
+        limits, key = self._dispatcher.last_policy.settings.limits, (call.caller.address, call.args["host"])
+        if known := self._hosts.get(key):
+            return known.id
+        own = sum(address == key[0] for address, _ in self._hosts)
+        if own >= limits.approvals_per_caller or len(self._hosts) >= _MOST_WAITING:
+            return None
+        try:
+            request_id, posted = self._post(call, reason, limits.approval_seconds)
+        except OSError:  # the disk is full
+            return None
+
+        async def wait() -> None:
+            try:
+                answer = await self._answer_to(call, request_id, posted, lambda *_: None, limits.approval_seconds)
+                if answer and answer.verdict == "rejected":  # a program that tries again must not ask again at once
+                    self._hosts[key] = self._hosts[key]._replace(id=None)
+                    await asyncio.sleep(limits.approval_seconds)
+            finally:
+                del self._hosts[key]
+
+        self._hosts[key] = _HostRequest(request_id, asyncio.create_task(wait()))
+        return request_id
+
+    async def withdraw_hosts(self) -> None:
+        """For a host that stops, while its log is still open."""
+        waiting = [request.waiting for request in self._hosts.values()]
+        for task in waiting:
+            task.cancel()
+        await asyncio.gather(*waiting, return_exceptions=True)
+
+    def _post(self, call: Call, reason: str, seconds: float) -> tuple[str, approval_store.PendingRequest]:
+        request_id, audit = os.urandom(4).hex(), self._dispatcher.audit
+        posted = approval_store.PendingRequest(self._project, _request(request_id, call, reason, seconds))
         audit.attempt("approval_requested", call.caller, id=request_id, tool=call.tool, args=call.args, via=call.via)
+        return request_id, posted
+
+    async def _answer_to(
+        self, call: Call, request_id: str, posted: approval_store.PendingRequest, announce: Announce, seconds: float
+    ) -> Answer | None:
+        audit, ending = self._dispatcher.audit, {"answer": "withdrawn"}
         try:
             answer = await _wait(posted, lambda direct: announce(request_id, direct), seconds)
             ending = {"answer": answer.verdict, "by": answer.by} if answer else {"answer": "expired"}
         finally:
-            self._waiting -= Counter([address])
             record = audit.event if "by" in ending else audit.attempt  # an answer is always written down
             record("approval_ended", call.caller, id=request_id, **ending)
-        if answer is None:
-            raise refused(refusal, f"Nobody answered in {seconds:g} s (approval_seconds), so the request expired.")
         return answer
 
     def _check_room(self, address: str) -> float:
@@ -89,7 +146,7 @@ async def _wait(
     return None if direct.cancelled() else direct.result()
 
 
-def _request(request_id: str, call: Call, refusal: Refusal, seconds: float) -> approval_store.RequestRecord:
+def _request(request_id: str, call: Call, reason: str, seconds: float) -> approval_store.RequestRecord:
     now = time.time_ns()
     return {
         "id": request_id,
@@ -101,5 +158,5 @@ def _request(request_id: str, call: Call, refusal: Refusal, seconds: float) -> a
         "via": call.via,
         "tool": call.tool,
         "args": dict(call.args),
-        "reason": refusal.message,
+        "reason": reason,
     }

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from connectonion.access.mounts import current_mounts
@@ -19,7 +19,7 @@ from connectonion.access.secrets import SecretError, Secrets
 from connectonion.core.errors import ConnectOnionError
 from connectonion.helper import link
 from connectonion.helper.channel import HelperChannel, SpawnerReply
-from connectonion.proxy.server import Proxy
+from connectonion.proxy.handle import WayOut
 from connectonion.view.layout import Shown, Spec
 from connectonion.view.masks import Masks, Step
 from connectonion.view.slow import off_loop_if_slow
@@ -35,21 +35,14 @@ class ViewError(ConnectOnionError):
 class View:
     """A caller's sandbox, or with no `scope` the view of the whole machine. `parent` starts its keeper."""
 
-    def __init__(
-        self,
-        parent: HelperChannel,
-        spec: Spec,
-        scope: Scope | None = None,
-        log_refusal: Callable[[str, str], None] = lambda *_: None,
-    ) -> None:
-        self.spec, self.scope = spec, scope
+    def __init__(self, parent: HelperChannel, spec: Spec, scope: Scope | None = None) -> None:
+        self.spec, self.scope, self.shares_network = spec, scope, spec.shares_network
         self._mount_table, self._mounts, self._inodes = current_mounts(), self._mounts_in_view(), self._root_inodes()
         self._keeper, self.spawner = HelperChannel(), HelperChannel(has_own_pids=spec.is_sandbox)
         self._keeper.on_close = self.spawner.on_close = self.close
         if spec.is_sandbox:
             self.spawner.why_closed = "the sandbox was ended, as it is when it passes a limit"
-        hosts = scope.network if scope and not isinstance(scope.network, bool) else ()
-        self._proxy = Proxy(hosts, self.new_socket, log_refusal) if hosts else None
+        self.way_out: WayOut | None = None  # a sandbox's proxy
         self._built = asyncio.create_task(self._build(parent))
         self._masks: Masks | None = None
         self._updating: asyncio.Task[None] | None = None
@@ -103,8 +96,8 @@ class View:
 
     def close(self) -> None:
         """End it, with all that runs in it."""
-        if self._proxy:
-            self._proxy.close()
+        if self.way_out:
+            self.way_out.close()
         self.spawner.close()
         self._keeper.close()
 
@@ -118,6 +111,12 @@ class View:
         made = socket.socket(fileno=reply.fds[0])
         made.setblocking(False)
         return made
+
+    async def publish(self, files: Mapping[str, bytes]) -> None:
+        """Put files where a sandbox can read but not change them. Raises OSError."""
+        reply = await self._keeper.ask("steps", [("publish", *file) for file in files.items()], False)[1]
+        if reply.code:
+            raise OSError(reply.text or self.spawner.why_closed)
 
     async def _take_steps(self, masks: Masks, secrets: Secrets, between_commands: bool) -> None:
         plan = partial(masks.next_steps, secrets, self._trees, between_commands=between_commands)
@@ -164,7 +163,7 @@ class View:
             self.root = Root(reply.fds[0], shown.mounts, shown.env.get("HOME"), mask_device)
             weakref.finalize(self.root, os.close, reply.fds[0])  # a file tool's thread may outlast the view
             self._masks = Masks(self.root, shown.scope, self.scope)
-            self.env = {**shown.env, **(await self._proxy.start() if self._proxy else {})}
+            self.env = dict(shown.env)
         except OSError as error:
             self._fail(str(error))
 

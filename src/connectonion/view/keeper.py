@@ -26,6 +26,7 @@ _STEPS: dict[str, Any] = {
     "unmask": Mounts.unmask,
     "read_only": Mounts.make_read_only,
     "pin": Mounts.pin,
+    "publish": Mounts.publish,
 }
 
 

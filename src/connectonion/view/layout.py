@@ -9,6 +9,7 @@ from connectonion.helper.link import PACKAGE_ROOT
 
 ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
 OWN_FOLDER = "/.sandbox"  # holds the spawner's code, and a HOME where the scope covers the real one
+PUBLISHED = f"{OWN_FOLDER}/proxy"  # files that tell programs about the proxy
 STAGE = "/dev/.keeper"  # where the keeper prepares its mounts
 SCRATCH = "/dev/.scratch"  # the one writable folder in the view of the whole machine
 
@@ -133,7 +134,7 @@ class SandboxLayout:
 
     def _mount_arguments(self) -> Iterator[str]:
         yield from ("--ro-bind", f"{PACKAGE_ROOT}/connectonion", f"{OWN_FOLDER}/connectonion")
-        for folder in (*self.private, f"{OWN_FOLDER}/shm"):
+        for folder in (*self.private, f"{OWN_FOLDER}/shm", PUBLISHED):
             yield from ("--dir", folder)
         for path, option in sorted(self._mounts.items()):
             yield from (option, path) if option == "--tmpfs" else (option, self._source(path), path)

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from connectonion.access.mounts import read_mounts
 from connectonion.access.paths import folders_above, within
 from connectonion.helper.confine import checked, libc
-from connectonion.view.layout import OWN_FOLDER, STAGE, SandboxLayout
+from connectonion.view.layout import OWN_FOLDER, PUBLISHED, STAGE, SandboxLayout
 
 _READ_ONLY, _NO_SUID, _NO_DEVICES, _NO_EXEC, _REMOUNT = 1, 2, 4, 8, 32
 _BIND, _RECURSIVE, _PRIVATE = 1 << 12, 1 << 14, 1 << 18
@@ -46,6 +46,7 @@ class Mounts:
         _bind(f"{self._stage}/empty", self.inside(STAGE))
         _restrict(self.inside(STAGE))
         self._stand_ins: dict[str, str] = {}
+        self._published: str | None = None
         for root in sandbox.roots if sandbox else ():
             for folder in folders_above(root):
                 if sandbox and any(within(folder, private) for private in sandbox.private):
@@ -77,6 +78,15 @@ class Mounts:
         with self._uncovered(path) as target:
             if target:
                 self._cover(stand_in, target)
+
+    def publish(self, name: str, contents: bytes) -> None:
+        """Add a file to `PUBLISHED`. That is a file system of its own, or it would be taken for a mask."""
+        if not self._published:
+            os.mkdir(folder := self._new_place())
+            _mount("tmpfs", folder, _NO_DEVICES, kind="tmpfs", options="mode=755")
+            self._cover(folder, self.inside(PUBLISHED))
+            self._published = folder
+        _write(f"{self._published}/{name}", contents)
 
     def masked(self) -> list[str]:
         """Where the masks are now. Each follows its file when the owner renames that."""

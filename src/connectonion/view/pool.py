@@ -11,11 +11,12 @@ from connectonion.access.root import MACHINE, Root
 from connectonion.access.scope import SYSTEM_PATHS, Scope
 from connectonion.access.secrets import SecretError, Secrets
 from connectonion.config.settings import Settings
-from connectonion.core.calls import Call, Caller
+from connectonion.core.calls import Caller
 from connectonion.core.errors import CallError
 from connectonion.gate.confinement import Support
 from connectonion.gate.policy import Policy
 from connectonion.helper.channel import HelperChannel
+from connectonion.proxy.handle import NetworkLog, WayOut
 from connectonion.view.handle import View, ViewError
 from connectonion.view.layout import Spec
 from connectonion.view.probe import PYTHON
@@ -52,17 +53,17 @@ class _Kept(NamedTuple):
 class Views:
     """Builds views as they are needed, and keeps their masks up to date while commands run in them.
 
-    `parent` gives the spawner that starts keepers. `log_refusal` records a connection that a proxy refused.
+    `parent` gives the spawner that starts keepers. `network_log` records what sandboxes reach.
     """
 
     def __init__(
         self,
         parent: Callable[[], HelperChannel],
         scratch: str,
-        log_refusal: Callable[[Call, str], None],
+        network_log: NetworkLog,
         draft_of: DraftOf,
     ) -> None:
-        self._parent, self._scratch, self._log_refusal, self._draft_of = parent, scratch, log_refusal, draft_of
+        self._parent, self._scratch, self._network_log, self._draft_of = parent, scratch, network_log, draft_of
         self._machine: View | None = None
         self._retired: list[View] = []  # earlier views of the machine, in which commands still run
         self._sandboxes: dict[str, _Kept] = {}  # by the caller's address, the most recently used last
@@ -100,12 +101,9 @@ class Views:
             view = self._sandboxes.pop(owner.address).view
         else:
             self._make_room(owner)
-
-            def log_refusal(target: str, reason: str) -> None:
-                self._log_refusal(Call("network", {"host": target}, owner), reason)
-
             _make_missing_folders(scope)
-            view = View(self._parent(), spec, scope, log_refusal)
+            view = View(self._parent(), spec, scope)
+            view.way_out = WayOut(owner, scope, view, self._parent, self._network_log)
         self._sandboxes[owner.address] = _Kept(view, caller, scope.secrets, draft)
         self._follow(scope.secrets)
         try:
@@ -228,9 +226,17 @@ class Views:
 
 
 def _still_serves(kept: _Kept, scope: Scope) -> bool:
-    """Whether a sandbox may go on. A process in it may hold open a file that has since become a secret."""
+    """Whether a sandbox may go on, with its proxy now following this scope. A process may hold a new secret open."""
     old, new = kept.secrets.settings, scope.secrets.settings
-    return kept.view.scope == scope and {*new.secrets} <= {*old.secrets} and {*old.public} <= {*new.public}
+    way_out = kept.view.way_out
+    if not way_out or not ({*new.secrets} <= {*old.secrets} and {*old.public} <= {*new.public}):
+        return False
+    if scope != way_out.scope and (
+        way_out.scope.with_reach_of(scope) != scope or not scope.keeps_reach_of(way_out.scope)
+    ):
+        return False
+    way_out.follow(scope)
+    return True
 
 
 def _make_missing_folders(scope: Scope) -> None:

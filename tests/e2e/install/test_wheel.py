@@ -63,7 +63,7 @@ def site_packages(venv):
 
 
 def test_the_core_install_is_small(venv):
-    assert 1 < len(list(site_packages(venv).glob("*.dist-info"))) <= 18
+    assert 1 < len(list(site_packages(venv).glob("*.dist-info"))) <= 20
     assert sum(file.stat().st_size for file in site_packages(venv).rglob("*")) <= 50_000_000
 
 
@@ -73,7 +73,7 @@ def test_every_file_of_the_package_is_shipped(venv):
 
     shipped = files(site_packages(venv) / "connectonion")
     assert shipped == files(Path(connectonion.__file__).parent)
-    assert {"py.typed", "browser/aria.js", "browser/document.js"} <= shipped
+    assert {"py.typed", "browser/aria.js", "browser/document.js", "proxy/fetch.cjs"} <= shipped
     assert os.access(site_packages(venv) / "connectonion/browser/start_chromium.sh", os.X_OK)
 
 

@@ -17,7 +17,7 @@ from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate.check import check
 from connectonion.gate.edit import WRITERS_CAUTION, put_entry
-from connectonion.gate.grants import Grant, read_grants, revoke
+from connectonion.gate.grants import Grant, grant, read_grants, revoke
 from connectonion.gate.permit import LinePermit, Refusal
 from connectonion.state import approval_store
 
@@ -25,7 +25,8 @@ from connectonion.state import approval_store
 def approvals_parser() -> Parser:
     parser = Parser(
         "co approvals",
-        "List the requests that wait for you: calls made with --ask, and unlisted calls of the host's model.",
+        "List the requests that wait for you: calls made with --ask, unlisted calls of the host's model, and hosts "
+        "that a sandbox was refused.",
         "co approvals\nco approve 3f9a01bc\nco reject 3f9a01bc",
     )
     parser.add_argument("--json", action="store_true", help="print a JSON array")
@@ -47,7 +48,7 @@ def run_approvals(argv: list[str]) -> int:
 
 def _describe(request: approval_store.RequestRecord) -> str:
     who = " ".join(filter(None, (request["name"], request["caller"], f"({request['role']})")))
-    through = ", through the model" if request["via"] == "input" else ""
+    through = {"input": ", through the model", "sandbox": ", from its sandbox"}.get(request["via"], "")
     heading = printable(f"{request['id']}  {who}{through}, expires {request['expires'][:19]}Z")
     return f"{heading}\n{exact_call(request['tool'], request['args'])}"
 
@@ -73,6 +74,13 @@ def run_approve(argv: list[str]) -> int:
     project = store.require_project()
     request = approval_store.to_answer(project, options.id)
     call = Call(request["tool"], request["args"], Caller(request["caller"], request["role"], request["name"]))
+    if request["via"] == "sandbox" and options.pattern is None:
+        # The grant is written here and not by the host, so that the caller's very next command has it.
+        grant_id = grant(project, call, by="the owner, on the host")
+        approval_store.answer(project, options.id, "always")
+        note(f"Approved {_describe(request)}")
+        note(f"That caller's sandbox now reaches it. Take it back with: co grants revoke {grant_id}")
+        return 0
     if options.pattern is not None:
         _give_pattern(project, call, options.pattern, options.ttl)
     policy = current_policy(project)
@@ -136,7 +144,7 @@ def run_grants(argv: list[str]) -> int:
         revoke(project, options.id.strip())
         note(f"Revoked {options.id.strip()}.")
     else:
-        rows = [asdict(grant) if options.json else _row(grant) for grant in read_grants(project)]
+        rows = [asdict(each) if options.json else _row(each) for each in read_grants(project)]
         print_listing(rows, ("id", "caller", "time", "tool", "args"), as_json=options.json, empty="No grants.")
     return 0
 

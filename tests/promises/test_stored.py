@@ -134,8 +134,18 @@ def test_a_waiting_request(project):
 
 
 def test_remotes_and_the_default_relay(user):
-    assert listed("remote", "list") == [{"name": "box", "key": None, **stored("user/remotes.json")["remotes"]["box"]}]
+    assert listed("remote", "list") == [
+        {"name": "box", "key": None, "via": None, **stored("user/remotes.json")["remotes"]["box"]}
+    ]
     assert co("remote", "relay").out == "ws://127.0.0.1:8800\n"
+
+
+def test_a_remote_that_is_reached_via_another(user):
+    shutil.copy(SAMPLES.with_name("0.3") / "user/remotes.json", user)
+    assert [(row["name"], row["via"], row["urls"]) for row in listed("remote", "list")] == [
+        ("box", None, ["ws://192.0.2.2:8000"]),
+        ("inner", "box", ["ws://198.51.100.2:8000"]),
+    ]
 
 
 def test_the_record_of_a_running_host(user):

@@ -15,6 +15,7 @@ from typing import Protocol, TypeVar
 
 from connectonion.client.discovery import STEP_SECONDS, Destination, Route
 from connectonion.core.errors import ConnectError, ProtocolError
+from connectonion.net.dial import OpenTcp
 from connectonion.net.tcp import describe
 from connectonion.protocol.channel import ClientChannel
 from connectonion.protocol.connection import MISSED_KEEPALIVES, Resume
@@ -159,12 +160,12 @@ class SocketDriver:
         """Dial for little longer than the first call's timeout, or silent hosts would use up a group's descriptors."""
         started = time.monotonic()
         try:
-            return destination.open(step_seconds)
+            return destination.open(_through, step_seconds)
         except ConnectError:
             was_cut_short = step_seconds < STEP_SECONDS and time.monotonic() - started >= step_seconds
             if not (was_cut_short and any(not each.is_finished and each.time_left() != 0 for each in self._waiting)):
                 raise
-        return destination.open()  # again with the usual timeout, since a later call is still waiting
+        return destination.open(_through)  # again with the usual timeout, since a later call is still waiting
 
     def _serve(self, route: Route, max_silence: float) -> None:
         while not self.failure:
@@ -264,6 +265,13 @@ class Connector:
         driver, self._driver = self._driver, None
         if driver:
             driver.abandon()
+
+
+def _through(name: str, middle: Destination) -> OpenTcp:
+    from connectonion.client.via import Middle  # here, since it loads asyncio
+
+    connector = Connector(middle)
+    return Middle(name, connector, connector.close).open_tcp
 
 
 def _lost(error: Exception, last_error: Error | None) -> ConnectError:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from connectonion.client.call import list_tools
 from connectonion.client.connection import Connector
-from connectonion.client.discovery import CERTIFICATE_FIX, STEP_SECONDS, Destination, Route
+from connectonion.client.discovery import CERTIFICATE_FIX, STEP_SECONDS, Destination, Route, Through
 from connectonion.core.errors import BLOCKED, ConnectError, UserError
 from connectonion.core.url import Url
 from connectonion.net.tcp import ProxyError
@@ -67,9 +67,9 @@ class _Attempt(NamedTuple):
 class _TracedDestination(Destination):
     """Remembers how each route that it tried turned out."""
 
-    def open(self, step_seconds: float = STEP_SECONDS) -> Route:
+    def open(self, through: Through, step_seconds: float = STEP_SECONDS) -> Route:
         self.attempts: list[_Attempt] = []
-        return super().open(step_seconds)
+        return super().open(through, step_seconds)
 
     def _open(self, url: Url, *, relayed: bool) -> Route:
         try:
@@ -155,6 +155,8 @@ def _fault(attempt: _Attempt, failure: ConnectError) -> Finding:
     if failure.code == "UNSEALED":
         fix = "Upgrade the host, or accept calls in clear to a host that has proved nothing: --allow-unsealed"
         return Finding("identity", "failed", _first_sentence(detail), fix)
+    if failure.code == "NOT_FORWARDED":
+        return Finding("connection", "failed", _first_sentence(detail), detail.partition(". ")[2] or _CHECK_THE_URL)
     if failure.kind == "auth":
         return Finding("identity", "failed", detail, _CHECK_THE_ADDRESS)
     if failure.code == "HOST_OFFLINE":

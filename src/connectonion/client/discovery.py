@@ -11,7 +11,7 @@ from connectonion.address import Keys
 from connectonion.core.errors import ConnectError, ProtocolError, UserError
 from connectonion.core.url import Url
 from connectonion.net.client_socket import ClientSocket
-from connectonion.net.dial import get_json
+from connectonion.net.dial import OpenTcp, get_json, open_tcp
 from connectonion.net.race import Race
 from connectonion.net.tcp import describe
 from connectonion.protocol.client_end import ClientConnection
@@ -22,6 +22,7 @@ CERTIFICATE_FIX = "Give the server a certificate for this name, or put its autho
 
 _HEAD_START_SECONDS = 0.3
 _MAX_ENDPOINTS = 32
+_DEFAULT_PORT = 8000
 _ASK_INFO_AFTER = 0.5  # upstream 1.3 answers SEAL with silence, so a slow answer prompts a look at its /info
 _RELAYED_SILENCE = 5
 _CANNOT_SEAL = (
@@ -46,6 +47,7 @@ class Route(NamedTuple):
 
 
 Attempt = Callable[[], Route]
+Through = Callable[[str, "Destination"], OpenTcp]  # how to open sockets from the host with this name
 
 
 class Destination:
@@ -60,6 +62,7 @@ class Destination:
         relay_url: str | None = None,
         allow_unsealed: bool = False,
         saved: remotes.SavedRemote | None = None,  # from a group, which must not read every remote for each of them
+        via: str | None = None,  # in place of the saved remote's
     ) -> None:
         self._name = None if addresses.is_address(name_or_address) else name_or_address
         self._saved = saved or remotes.named(name_or_address)
@@ -68,7 +71,9 @@ class Destination:
         self._urls = [Url.parse(url) for url in urls]
         self._relay = Url.parse(relay_url) if relay_url else None
         self._allow_unsealed = allow_unsealed
+        self._via = via
         self._step_seconds: float = STEP_SECONDS
+        self._dial: OpenTcp = open_tcp
 
     @property
     def keys(self) -> addresses.Keys:
@@ -76,7 +81,7 @@ class Destination:
             self._keys = remotes.keys_for(self._saved)
         return self._keys
 
-    def open(self, step_seconds: float = STEP_SECONDS) -> Route:
+    def open(self, through: Through, step_seconds: float = STEP_SECONDS) -> Route:
         """The first route that works, where each step may take `step_seconds`. Raises ConnectError."""
         self._step_seconds = step_seconds
         try:
@@ -84,7 +89,7 @@ class Destination:
         except UserError as error:
             raise ConnectError(str(error), "NO_KEY") from None
         try:
-            return _race(self._stages())
+            return _race(self._stages(through))
         except UserError as error:
             raise ConnectError(str(error), "NO_ROUTE") from None
         except ConnectError as error:
@@ -98,27 +103,32 @@ class Destination:
         """Equal for two destinations that would dial the same routes with the same key. It reads the user's files."""
         given = self._name, self.address, self.keys["address"], tuple(self._urls), self._relay, self._allow_unsealed
         if self._urls:
-            return given
-        local = running.find(self.address)
-        return (
-            given,
-            self._saved or remotes.find(self.address),
-            local and local.url,
-            remotes.default_relay(),
-        )
+            return given, self._via
+        local, saved = running.find(self.address), self._saved or remotes.find(self.address)
+        middles = [Destination(middle.name, saved=middle._replace(via=None)) for middle in remotes.middles(saved)]
+        return given, saved, local and local.url, remotes.default_relay(), *(each.fingerprint() for each in middles)
 
     def files(self) -> list[str]:
         """The files that `fingerprint` reads. Which ones they are depends on the saved remotes, which are left out."""
-        return [remotes.key_path_for(self._saved), running.record_path(self.address), remotes.config_path()]
+        paths = [remotes.key_path_for(self._saved), running.record_path(self.address), remotes.config_path()]
+        for middle in () if self._urls else remotes.middles(self._saved or remotes.find(self.address)):
+            paths += remotes.key_path_for(middle), running.record_path(middle.address)
+        return paths
 
-    def _stages(self) -> Iterator[list[Attempt]]:
+    def _stages(self, through: Through) -> Iterator[list[Attempt]]:
         """The ways to try, best first. The files of later ones are read only if they are needed."""
+        saved = None if self._urls else self._saved or remotes.find(self.address)
+        if via := self._via or (saved and saved.via):
+            remotes.middles(saved)  # raises if they go round in a circle
+            self._dial = through(via, Destination(via))
+            yield from self._stages_from_afar(saved)
+            return
+        self._dial = open_tcp
         if self._urls:
             yield self._direct(self._urls)
             if self._relay:
                 yield [partial(self._through, self._relay)]
             return
-        saved = self._saved or remotes.find(self.address)
         tried = [Url.parse(url) for url in saved.urls] if saved else []
         yield self._direct(tried)
         local = running.find(self.address)
@@ -134,6 +144,17 @@ class Destination:
                 "and no route to it is known. Start it, or name a route: --url or --relay (url= or relay_url=)."
             )
 
+    def _stages_from_afar(self, saved: remotes.SavedRemote | None) -> Iterator[list[Attempt]]:
+        """The ways to try from the middle host. With none, a remote's name is taken for its machine's, as in ssh."""
+        urls = self._urls or [Url.parse(url) for url in (saved.urls if saved else ())]
+        relay = self._relay or (Url.parse(saved.relay) if saved and saved.relay else None)
+        if not urls and not relay and saved:
+            urls = [Url(False, saved.name, _DEFAULT_PORT, "")]
+        for is_loopback in (False, True):  # an invite names loopback too, which there is most likely another host
+            yield self._direct([url for url in urls if url.is_loopback == is_loopback])
+        if relay:
+            yield [partial(self._through, relay)]
+
     def _direct(self, urls: Sequence[Url]) -> list[Attempt]:
         return [partial(self._open, url, relayed=False) for url in urls]
 
@@ -143,7 +164,8 @@ class Destination:
     def _by_lookup(self, relay: Url) -> Route:
         """The direct routes that the host announced. The relay is not trusted, so each must prove the key."""
         try:
-            endpoints = get_json(relay.at(f"/api/agents/{self.address}"), min(3, self._step_seconds)).get("endpoints")
+            found = get_json(relay.at(f"/api/agents/{self.address}"), min(3, self._step_seconds), self._dial)
+            endpoints = found.get("endpoints")
             listed = endpoints[:_MAX_ENDPOINTS] if isinstance(endpoints, list) else []
             urls = dict.fromkeys(_valid_urls(listed))
             return _race(iter([self._direct([url for url in urls if url not in self._urls])]))
@@ -152,7 +174,13 @@ class Destination:
 
     def _open(self, url: Url, *, relayed: bool) -> Route:
         return _open_route(
-            url, self.keys, self.address, self._step_seconds, relayed=relayed, allow_unsealed=self._allow_unsealed
+            url,
+            self.keys,
+            self.address,
+            self._step_seconds,
+            self._dial,
+            relayed=relayed,
+            allow_unsealed=self._allow_unsealed,
         )
 
 
@@ -170,26 +198,28 @@ def _race(stages: Iterator[list[Attempt]]) -> Route:
     # The most telling reason goes first: a refusal, then a network failure with a code, then the rest.
     failures.sort(key=lambda failure: (failure.kind == "transport", failure.code is None))
     reasons = [str(failure) for failure in failures if str(failure)]
+    if failures and failures[0].code == "NOT_FORWARDED":
+        del reasons[1:]  # each ends with a line to type, and one is enough
     raise ConnectError("; ".join(reasons[:3]), failures[0].code if failures else None)
 
 
 def _open_route(
-    url: Url, keys: Keys, address: str, step_seconds: float, *, relayed: bool, allow_unsealed: bool
+    url: Url, keys: Keys, address: str, step_seconds: float, dial: OpenTcp, *, relayed: bool, allow_unsealed: bool
 ) -> Route:
     """Raises ConnectError, whose message starts with the URL, and whose cause is the socket's error if any."""
     endpoint = url if url.path.endswith("/ws/input") else url.at("/ws/input" if relayed else "/ws")
     try:
-        route = Route(ClientSocket(endpoint, step_seconds), ClientConnection(keys, address), url)
+        route = Route(ClientSocket(endpoint, step_seconds, dial), ClientConnection(keys, address), url)
         started = time.monotonic()
         try:
-            if _seal(route, address, step_seconds, relayed=relayed):
+            if _seal(route, address, step_seconds, dial, relayed=relayed):
                 return route._replace(round_trip=time.monotonic() - started)
         finally:
             if route.connection.state != "SEALED":
                 route.socket.close()
         if not allow_unsealed:
             raise ConnectError(_CANNOT_SEAL, "UNSEALED")
-        return Route(ClientSocket(endpoint, step_seconds), ClientConnection(keys, address), url)
+        return Route(ClientSocket(endpoint, step_seconds, dial), ClientConnection(keys, address), url)
     except (OSError, ProtocolError) as error:
         code = error.code if isinstance(error, ConnectError) else None
         if hasattr(error, "verify_code"):  # ssl.SSLCertVerificationError, without importing `ssl`
@@ -197,7 +227,7 @@ def _open_route(
         raise ConnectError(f"{url}: {describe(error)}", code) from error
 
 
-def _seal(route: Route, address: str, step_seconds: float, *, relayed: bool) -> bool:
+def _seal(route: Route, address: str, step_seconds: float, dial: OpenTcp, *, relayed: bool) -> bool:
     """Make the other end prove that it holds the address's key. False for a host that is too old to seal."""
     route.connection.offer_seal()
     route.flush()
@@ -206,16 +236,16 @@ def _seal(route: Route, address: str, step_seconds: float, *, relayed: bool) -> 
     except TimeoutError:
         if relayed and step_seconds < _RELAYED_SILENCE:
             raise  # too soon to conclude that the host is old
-        if relayed or (not route.socket.is_ours and _is_old_host(route.url, address)):
+        if relayed or (not route.socket.is_ours and _is_old_host(route.url, address, dial)):
             return False
         reply = route.socket.receive(step_seconds)
     route.connection.receive(reply)
     return True
 
 
-def _is_old_host(url: Url, address: str) -> bool:
+def _is_old_host(url: Url, address: str, dial: OpenTcp) -> bool:
     try:
-        info = get_json(url.at("/info"), 2)
+        info = get_json(url.at("/info"), 2, dial)
     except OSError:
         return False
     if "protocol" in info or "address" not in info:

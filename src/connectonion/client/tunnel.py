@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from connectonion.client.call import Driver, Transport
-from connectonion.core.errors import ConnectError, UserError
+from connectonion.core.errors import FAILED, ConnectError, UserError
 from connectonion.core.result import ExecResult, exit_status
 from connectonion.core.text import printable
 from connectonion.net.splice import Splice
@@ -185,7 +185,9 @@ def failure_of(channel: ClientChannel, result: ExecResult) -> UserError | Connec
         return ConnectError(printable(str(channel.failure)), channel.failure.code)
     if result.error_kind in ("transport", "auth"):
         return ConnectError(message, "REVOKED" if result.error_kind == "auth" else None)
-    return UserError(message.replace("the call was not sent", "cannot forward", 1), exit_status(result) or 1)
+    error = UserError(message.replace("the call was not sent", "cannot forward", 1), exit_status(result) or FAILED)
+    error.code = {"blocked": "NOT_FORWARDED", "limit": "LIMIT"}.get(str(result.error_kind))
+    return error
 
 
 def in_background(work: Coroutine[Any, Any, T]) -> Future[T]:

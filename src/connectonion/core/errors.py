@@ -48,6 +48,7 @@ CODES: dict[str | None, ErrorKind] = {
     "REVOKED": "auth",  # the caller lost its access while it was connected
     "ONBOARDING": "onboarding",  # the host wants an invite or a payment first
     "LIMIT": "limit",
+    "NOT_FORWARDED": "blocked",  # the host named by `--via` does not let this caller reach that port
     "CLOSED": "transport",  # the caller itself hung up
     "BAD_CERTIFICATE": "transport",  # TLS could not verify the server
     "NO_ROUTE": "transport",  # no way to the host is known

@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 
 from connectonion.core.url import Url
-from connectonion.net.dial import open_socket
+from connectonion.net.dial import OpenTcp, open_socket, open_tcp
 from connectonion.protocol import websocket
 from connectonion.protocol.frames import Message
 
@@ -18,7 +18,7 @@ _MAX_HEAD = 32 << 10
 class ClientSocket:
     """An open WebSocket that its owner polls. Not thread-safe: the owner serialises `queue`, `flush` and `read`."""
 
-    def __init__(self, url: Url, timeout: float) -> None:
+    def __init__(self, url: Url, timeout: float, dial: OpenTcp = open_tcp) -> None:
         self._decoder = websocket.Decoder()
         self._unsent: deque[memoryview] = deque()
         self._read_bytes = _SMALL_READ
@@ -27,7 +27,7 @@ class ClientSocket:
             import ssl
 
             self._not_ready += (ssl.SSLWantReadError, ssl.SSLWantWriteError)
-        self._sock = open_socket(url, timeout)
+        self._sock = open_socket(url, timeout, dial)
         try:
             upgrade = websocket.Upgrade(url.host_header, url.path or "/")
             self._sock.sendall(upgrade.request)

@@ -2,11 +2,14 @@
 
 import os
 import socket
+from collections.abc import Callable
 from typing import Any
 
 from connectonion.core.url import Url
 from connectonion.net.tcp import connect
 from connectonion.protocol.websocket import USER_AGENT
+
+OpenTcp = Callable[[Url, float], socket.socket]
 
 _MAX_BODY = 1 << 20
 
@@ -23,8 +26,8 @@ def open_tcp(url: Url, timeout: float) -> socket.socket:
     return sock
 
 
-def open_socket(url: Url, timeout: float) -> socket.socket:
-    sock = open_tcp(url, timeout)
+def open_socket(url: Url, timeout: float, dial: OpenTcp = open_tcp) -> socket.socket:
+    sock = dial(url, timeout)
     if not url.tls:
         return sock
     import ssl
@@ -33,13 +36,13 @@ def open_socket(url: Url, timeout: float) -> socket.socket:
         return ssl.create_default_context().wrap_socket(sock, server_hostname=url.host)
 
 
-def get_json(url: Url, timeout: float) -> dict[str, Any]:
+def get_json(url: Url, timeout: float, dial: OpenTcp = open_tcp) -> dict[str, Any]:
     """The object that a GET returns, whatever the status. Raises OSError for anything else."""
     import http.client
     import json
 
     connection = http.client.HTTPConnection(url.host, url.port)
-    connection.sock = open_socket(url, timeout)
+    connection.sock = open_socket(url, timeout, dial)
     try:
         connection.request("GET", url.path or "/", headers={"Host": url.host_header, "User-Agent": USER_AGENT})
         with connection.getresponse() as response:

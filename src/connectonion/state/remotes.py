@@ -15,7 +15,7 @@ from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import checked_url
 
 EVERY_REMOTE = "all"  # as a group, unless the user has made one of that name
-_VERSION = 2
+_VERSION = 3
 
 
 class SavedRemote(NamedTuple):
@@ -27,6 +27,7 @@ class SavedRemote(NamedTuple):
     relay: str | None = None
     groups: tuple[str, ...] = ()
     key: str | None = None  # the address of a key that was made for this remote alone
+    via: str | None = None  # the name of the remote through which it is reached
 
 
 def saved() -> list[SavedRemote]:
@@ -46,6 +47,18 @@ def named(name_or_address: str) -> SavedRemote | None:
     if name_or_address.strip().lower().startswith("0x"):
         return None
     return find(name_or_address) or _refuse_unknown(name_or_address)
+
+
+def middles(remote: SavedRemote | None) -> list[SavedRemote]:
+    """The remotes through which this one is reached, the nearest to it first. Raises UserError."""
+    chain = [remote] if remote else []
+    while chain and (name := chain[-1].via):
+        if name in (each.name for each in chain):
+            raise UserError(f"remotes are reached via each other in a circle: {', '.join(each.name for each in chain)}")
+        if not (middle := find(name)):
+            raise UserError(f"{chain[-1].name} is reached via {name[:80]!r}, which is no name in `co remote list`")
+        chain.append(middle)
+    return chain[1:]
 
 
 def is_group(text: str) -> bool:
@@ -89,6 +102,8 @@ def save(remote: SavedRemote) -> None:
     }
     if remote.key:
         record["key"] = remote.key
+    if remote.via:
+        record["via"] = middles(remote)[0].name
     with _edit() as stored:
         for other in _remotes_in(stored):
             if other.name == name and other.address != address:
@@ -100,6 +115,10 @@ def remove(name: str) -> None:
     with _edit() as stored:
         if all(remote.name != name for remote in _remotes_in(stored)):
             raise UserError(f"no remote is named {name!r}. See them with: co remote list")
+        if beyond := [remote.name for remote in _remotes_in(stored) if remote.via == name]:
+            raise UserError(
+                f"these are reached via {name}, so remove them or give them another --via: {', '.join(beyond)}"
+            )
         del stored["remotes"][name]
 
 
@@ -208,10 +227,11 @@ def _remotes_in(stored: Mapping[str, Any]) -> list[SavedRemote]:
 def _remote(name: str, record: Any) -> SavedRemote:
     match record:
         case {"address": str(address), "urls": list(urls), "relay": str() | None as relay, "groups": list(groups)}:
-            key = record.get("key")
+            key, via = record.get("key"), record.get("via")
             is_key = key is None or (isinstance(key, str) and addresses.is_address(key))
-            if is_key and addresses.is_address(address) and all(isinstance(text, str) for text in urls + groups):
-                return SavedRemote(name, addresses.parse(address), tuple(urls), relay, tuple(groups), key)
+            is_text = all(isinstance(text, str) for text in [*urls, *groups, "" if via is None else via])
+            if is_key and is_text and addresses.is_address(address):
+                return SavedRemote(name, addresses.parse(address), tuple(urls), relay, tuple(groups), key, via)
     raise UserError(f"{remotes_path()} is damaged at {name!r}. Mend it, or move it away to start afresh.")
 
 

@@ -10,13 +10,14 @@ from connectonion.cli.common import Parser, note, print_listing
 from connectonion.client.call import list_tools
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
-from connectonion.core.errors import UNREACHABLE, UsageError, UserError
+from connectonion.core.errors import BLOCKED, UNREACHABLE, UsageError, UserError
 from connectonion.core.text import printable
 from connectonion.core.url import checked_url
 from connectonion.protocol import invitation
 from connectonion.state import remotes
 from connectonion.state.remotes import SavedRemote
 
+_RARE = ("key", "via")  # columns that are shown only if some remote has one
 _SPENT = ". An invite works once and expires: ask the owner for a new one."
 
 
@@ -36,6 +37,7 @@ def remote_parser() -> Parser:
     add.add_argument("--url", action="append", default=[], help="where the host listens; may be repeated")
     add.add_argument("--relay", metavar="URL", help="the relay that the host uses")
     add.add_argument("--group", action="append", default=[], metavar="G", help="put it in a group; may be repeated")
+    add.add_argument("--via", metavar="NAME", help="reach it through this other remote; '' for directly again")
     add.set_defaults(run=_add)
 
     about = "List the named hosts"
@@ -67,14 +69,15 @@ def _add(options: argparse.Namespace) -> None:
     earlier = remotes.find(name) or SavedRemote(name, host)
     relay = earlier.relay if options.relay is None else options.relay
     urls, groups = tuple(options.url or earlier.urls), (*earlier.groups, *options.group)
-    remotes.save(SavedRemote(name, host, urls, relay, groups, earlier.key))
+    via = earlier.via if options.via is None else options.via
+    remotes.save(SavedRemote(name, host, urls, relay, groups, earlier.key, via))
     note(f"Saved {name}. Try: co call {name} uname -a")
 
 
 def _list(options: argparse.Namespace) -> None:
     rows = [remote._asdict() for remote in remotes.saved()]
     empty = "No remotes yet. Add one with `co join TOKEN` or `co remote add NAME ADDRESS`."
-    columns = [column for column in SavedRemote._fields if column != "key" or any(row["key"] for row in rows)]
+    columns = [column for column in SavedRemote._fields if column not in _RARE or any(row[column] for row in rows)]
     print_listing(rows, columns, as_json=options.json, empty=empty)
 
 
@@ -126,6 +129,7 @@ def join_parser() -> Parser:
     parser.add_argument("--url", metavar="URL", help="reach the host here, in place of the token's routes")
     parser.add_argument("--relay", metavar="URL", help="reach the host through this relay, in place of the token's")
     parser.add_argument("--group", action="append", default=[], metavar="G", help="put it in this group")
+    parser.add_argument("--via", metavar="NAME", help="reach the host through this remote, now and from now on")
     parser.add_argument("--new-key", action="store_true", help="use a key made for this remote alone, as for an agent")
     return parser
 
@@ -143,14 +147,18 @@ def run_join(argv: list[str]) -> int:
     relay = checked_url(args.relay) if args.relay else invite.relay
     if args.new_key and "CO_KEY" in os.environ:
         raise UsageError("CO_KEY is set, and would be used in place of the new key. Unset it, or leave out --new-key.")
-    remote = known._replace(urls=urls, relay=relay, groups=groups + known.groups)
+    via = known.via if args.via is None else args.via
+    remote = known._replace(urls=urls, relay=relay, groups=groups + known.groups, via=via)
+    remotes.middles(remote)
     keys = address.from_seed(os.urandom(32)) if args.new_key else remotes.keys_for(known)
 
     with remotes.joining(keys if args.new_key else None):
-        with closing(Connector(Destination(invite.address, keys=keys, urls=urls, relay_url=relay))) as connector:
+        with closing(
+            Connector(Destination(invite.address, keys=keys, urls=urls, relay_url=relay, via=via))
+        ) as connector:
             if failure := connector.after_handshake({"invite_code": invite.code}).failure:
                 hint = _SPENT if failure.code == "INVALID_INVITE" else ""
-                raise UserError(printable(str(failure)) + hint, UNREACHABLE)
+                raise UserError(printable(str(failure)) + hint, BLOCKED if failure.kind == "blocked" else UNREACHABLE)
             if not args.name and not remotes.find(invite.address):
                 remote = remote._replace(name=_distinct_name(invite, connector))
         remotes.save(remote._replace(key=keys["address"]) if args.new_key else remote)

@@ -242,9 +242,9 @@ def test_each_limit_holds_and_another_caller_is_still_served(host, run):
             other.call("bash", command="head -c 4M /dev/zero > /tmp/own && wc -c < /tmp/own | cat").text == "4194304\n"
         )
 
-    assert "No space left" in said(run("head -c 5M /dev/zero > /tmp/a; head -c 5M /dev/zero > ~/b"))
+    assert "No space left" in said(run("head -c 5M /dev/zero > /tmp/a; head -c 5M /dev/zero > /var/tmp/b"))
     assert "No space left" in said(run("head -c 1M /dev/zero > /dev/shm/c")) and is_served()
-    assert "MemoryError" in said(run("python -Sc 'bytearray(300 << 20)'"))
+    assert run("python -Sc 'import time; held = b\"x\" * (300 << 20); time.sleep(60)'").exit_code == 137
     hog = "python -Sc 'import time; held = b\"x\" * (120 << 20); time.sleep(60)'"
     assert run(f"{hog} & {hog} & wait -n; echo $?; kill $(jobs -p)").text == "137\n" and is_served()
     forks = (

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from connectonion.audit.network import NetworkLog
@@ -19,6 +20,7 @@ from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.kinds import AsJob, Execution, Kind, LineKind, ListingKind, TerminalKind, ToolKind
 from connectonion.dispatch.limits import CallLimiter
 from connectonion.dispatch.sftp import Services, SftpKind
+from connectonion.drafts import kept
 from connectonion.drafts.host import Drafts
 from connectonion.gate.live import Gate
 from connectonion.gate.permit import Refusal
@@ -50,7 +52,7 @@ class Dispatcher:
         self._scratch = os.path.join(project, ".co", scratch)
         self.drafts = Drafts(project)
         self.network_log = NetworkLog(self.audit)
-        self.spawners = Spawners(self._scratch, self.network_log, self.drafts.ready)
+        self.spawners = Spawners(self._scratch, self.network_log, self.drafts.ready, partial(kept.home, project))
         self._limiter = CallLimiter()
         self._checks = GateExecutor()
         self._tool_kind = ToolKind(tools, self.spawners.views)

@@ -42,6 +42,14 @@ def remember(project: str, caller: Caller) -> str:
     return folder
 
 
+def home(project: str, caller: Caller) -> str:
+    """Make the HOME of a caller's sandbox, and return it."""
+    folder = os.path.join(remember(project, caller), "home")
+    os.makedirs(folder, 0o700, exist_ok=True)
+    os.chmod(folder, 0o700)  # the caller may have shut itself out
+    return folder
+
+
 def all_kept(project: str) -> list[Kept]:
     """Each caller that has a draft or a HOME. One that was removed has its last name, unless another has that now."""
     if addresses.load(os.path.join(project, ".co")) is None or not os.path.isdir(top := kept_folder(project, "")):

@@ -28,7 +28,9 @@ def run_in_sandbox(
     # No keeper masks the secrets here, so of /etc it gets only the list of libraries.
     system = (*(path for path in SYSTEM_PATHS if not path.endswith("/etc")), "/etc/ld.so.cache")
     spec = Spec(bubblewrap, "/bin/sh", 0, project=folder, home=os.path.expanduser("~"), write=(folder,))
-    argv = [bubblewrap, *SandboxLayout(spec._replace(system=system, search_path=programs)).arguments]
+    layout = SandboxLayout(spec._replace(system=system, search_path=programs))
+    hidden = ["--tmpfs", home] if layout.shows(home := os.path.realpath(spec.home)) else []
+    argv = [bubblewrap, *layout.arguments, *hidden, "--bind", folder, folder]
     argv += ["--die-with-parent", "--new-session", "--cap-drop", "ALL", "--chdir", folder, "--remount-ro", "/"]
     argv += ["/bin/sh", "-c", f"ulimit -f {most_bytes // 512}; ulimit -d {_MEMORY_KIB}; {script}"]
     environment = {"PATH": f"{programs}:/usr/bin:/bin", "GIT_DIR": ".git", "GIT_NO_REPLACE_OBJECTS": "1", "LC_ALL": "C"}

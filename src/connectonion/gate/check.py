@@ -238,6 +238,10 @@ class CallChecker:
             return self._without_program(argv, cwd)
         if argv[:2] == own_cli.BROWSER:
             return self._browser(argv, cwd)
+        if rule is None and argv[:2] == own_cli.SANDBOX:  # whoever may fill a sandbox may empty it
+            shell = self.policy.shell(self.call.caller)
+            usable = (*self._whitelist.commands(self.call.caller), *([shell] if shell and shell.entry.allowed else []))
+            rule = next((each for each in usable if each.entry.sandbox), None)
         if rule is None:
             return self._advisor.unlisted(argv, self._why_unlisted(rules, argv))
         if rule.entry.sandbox and (part := machine.misled_part(argv)):

@@ -12,7 +12,7 @@ from connectonion.config.settings import BrowserSettings
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 
-BROWSER = ("co", "browser")
+BROWSER, SANDBOX = ("co", "browser"), ("co", "sandbox")
 _ABOUT = ((), ("--version",), ("-V",), ("--help",), ("-h",), ("help",))
 
 
@@ -22,7 +22,9 @@ def is_status(argv: tuple[str, ...]) -> bool:
 
 def runs_in_host(argv: tuple[str, ...]) -> bool:
     """Whether the host runs this `co` command itself. These are also all that the shipped `co *` covers."""
-    return argv[0] == "co" and (argv[1:] in _ABOUT or is_status(argv) or argv[:2] in (BROWSER, ("co", "draft")))
+    return argv[0] == "co" and (
+        argv[1:] in _ABOUT or is_status(argv) or argv[:2] in (BROWSER, SANDBOX, ("co", "draft"))
+    )
 
 
 def browser_caller(caller: Caller, settings: BrowserSettings, project: str) -> RemoteCaller:

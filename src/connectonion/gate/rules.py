@@ -109,7 +109,7 @@ class Rule:
         if not self.guarded:
             return None
         if argv[:1] == ("co",) and not own_cli.runs_in_host(argv):
-            return "is beyond `co *`, which covers status, --version, --help, browser and draft"
+            return "is beyond `co *`, which covers status, --version, --help, browser, draft and sandbox"
         # A paid caller gets only the owner's own entries. Copies of shipped patterns don't count, because upstream's
         # `co init` writes those.
         if caller.role == "paid" and not self.entry.callers and not own_cli.is_status(argv):

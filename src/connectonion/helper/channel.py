@@ -66,6 +66,11 @@ class HelperChannel:
             self._loop.add_writer(self._sock.fileno(), self._flush)
         return request_id, reply
 
+    def take_replies(self) -> None:
+        """Read now what has arrived, as a close would lose it."""
+        if not self.closed:
+            self._read()
+
     def hold(self) -> None:
         self.users += 1
 

@@ -32,6 +32,9 @@ _ALLOW, _FAIL_WITH, _MASKED_EQUAL = 0x7FFF0000, 0x50000, 7
 _NEW_USER_NAMESPACE, _AF_INET, _AF_INET6, _AF_VSOCK, _INT = 0x10000000, 2, 10, 40, 0xFFFFFFFF
 # Namespaces do not isolate these calls. Return ENOSYS, so that programs use their fallback.
 _MISSING_CALLS = "add_key keyctl request_key open_by_handle_at bpf perf_event_open syslog io_uring_setup clone3"
+_OWNER_CALLS = "chown fchown lchown fchownat chown32 fchown32 lchown32"
+_PUNCH_HOLE, _NOT_EQUAL = 2, 1
+_OLDER_ARCHITECTURES = {"x86_64": "x86", "aarch64": "arm"}  # whose programs the machine runs too
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -98,26 +101,23 @@ def in_view_of_machine(abi: int, writable: list[str]) -> None:
     _filter_calls(_AF_INET, _AF_INET6, _AF_VSOCK)
 
 
-def in_sandbox(abi: int, processes: int | None, memory_bytes: int) -> None:
+def in_sandbox(abi: int, processes: int | None) -> None:
     """Finish a caller's sandbox: its priority and limits, and what its namespaces leave open."""
     os.nice(10)
     with open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # if the machine runs out of memory, these go before anything else
     if processes:
-        processes = _at_most(resource.RLIMIT_NPROC, processes)
-        resource.setrlimit(resource.RLIMIT_NPROC, (processes, processes))
-    # Only the soft limit, since sanitizers reserve far more than they use. The keeper bounds the total.
-    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    resource.setrlimit(resource.RLIMIT_DATA, (_at_most(resource.RLIMIT_DATA, memory_bytes), hard))
+        resource.setrlimit(resource.RLIMIT_NPROC, at_most(resource.RLIMIT_NPROC, processes))
     _drop_privileges()
-    _filter_calls(_AF_VSOCK)
+    _filter_calls(_AF_VSOCK, in_sandbox=True)
     if scopes := _up_to(abi, _SCOPES):
         _landlock([_up_to(abi, _WRITES) & (_REFER | _NAMED_SOCKETS), 0, scopes], [("/", _REFER)])
 
 
-def _at_most(limit: int, wanted: int) -> int:
+def at_most(limit: int, wanted: int) -> tuple[int, int]:
+    """A soft and a hard limit. The hard one is left as it is, since nobody could raise it again."""
     hard = resource.getrlimit(limit)[1]
-    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    return wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard
 
 
 def _up_to(abi: int, rights: dict[int, int]) -> int:
@@ -125,10 +125,10 @@ def _up_to(abi: int, rights: dict[int, int]) -> int:
 
 
 def _landlock(handled: list[int], rules: list[tuple[str, int]]) -> None:
-    ruleset = _syscall(_CREATE_RULESET, struct.pack("3Q", *handled), 24, 0)
+    ruleset = syscall(_CREATE_RULESET, struct.pack("3Q", *handled), 24, 0)
     for path, rights in rules:
         _grant(ruleset, path, rights)
-    _syscall(_RESTRICT_SELF, ruleset, 0)
+    syscall(_RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
 
 
@@ -145,17 +145,20 @@ def _grant(ruleset: int, path: str, rights: int) -> None:
     os.close(target)
 
 
-def _filter_calls(*socket_families: int) -> None:
+def _filter_calls(*socket_families: int, in_sandbox: bool = False) -> None:
     """Refuse these kinds of socket, and a nested user namespace, whose copy of the mounts no new mask would reach."""
     seccomp = ctypes.CDLL(SECCOMP_LIBRARY)
     seccomp.seccomp_init.restype = ctypes.c_void_p
     rules = ctypes.c_void_p(seccomp.seccomp_init(_ALLOW))
+    if older := _OLDER_ARCHITECTURES.get(os.uname().machine):
+        checked(seccomp.seccomp_arch_add(rules, seccomp.seccomp_arch_resolve_name(older.encode())))
 
-    def refuse(call: str, error: int, *comparison: int) -> None:
-        """`comparison` is an argument's position, a mask, and the value to refuse."""
-        test = struct.pack("IIQQ", comparison[0], _MASKED_EQUAL, *comparison[1:]) if comparison else None
+    def refuse(call: str, error: int, *comparison: int, unless_null: int | None = None) -> None:
+        """`comparison` is an argument's position, a mask, and the value to refuse. `unless_null` is a position too."""
+        tests = [struct.pack("IIQQ", comparison[0], _MASKED_EQUAL, *comparison[1:])] if comparison else []
+        tests += [] if unless_null is None else [struct.pack("IIQQ", unless_null, _NOT_EQUAL, 0, 0)]
         number = seccomp.seccomp_syscall_resolve_name(call.encode())
-        checked(seccomp.seccomp_rule_add_array(rules, _FAIL_WITH | error, number, 1 if test else 0, test))
+        checked(seccomp.seccomp_rule_add_array(rules, _FAIL_WITH | error, number, len(tests), b"".join(tests)))
 
     for call in _MISSING_CALLS.split():
         refuse(call, errno.ENOSYS)
@@ -163,6 +166,15 @@ def _filter_calls(*socket_families: int) -> None:
     refuse("clone", errno.EPERM, 1 if os.uname().machine == "s390x" else 0, _NEW_USER_NAMESPACE, _NEW_USER_NAMESPACE)
     for family in socket_families:
         refuse("socket", errno.EACCES, 0, _INT, family)
+    if in_sandbox:
+        # The limit on processes is a soft one, so that the keeper can raise it. No command may.
+        refuse("setrlimit", errno.EPERM, 0, _INT, resource.RLIMIT_NPROC)
+        refuse("prlimit64", errno.EPERM, 1, _INT, resource.RLIMIT_NPROC, unless_null=2)
+        # One such call could take the whole disk before the keeper looks. The C library writes zeros instead.
+        refuse("fallocate", errno.EOPNOTSUPP, 1, _PUNCH_HOLE, 0)
+        # No other user exists inside. As root, tar and its like fail unless they can seem to give files away.
+        for call in _OWNER_CALLS.split() if os.geteuid() == 0 else ():
+            refuse(call, 0)
     checked(seccomp.seccomp_load(rules))
 
 
@@ -184,5 +196,5 @@ def _prctl(option: int, value: int) -> None:
     checked(libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
 
 
-def _syscall(*args: int | bytes) -> int:
+def syscall(*args: int | bytes) -> int:
     return checked(libc.syscall(*(ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args)))

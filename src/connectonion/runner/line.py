@@ -190,8 +190,17 @@ class LineRun:
         try:
             code = await (self._wait_and_explain(exited, grants, launch) if grants else exited)
         except OSError as error:
-            return error_result(NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], error.strerror)
+            why = error.errno == errno.EAGAIN and self._why_no_process(launch)
+            return error_result(
+                NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], why or error.strerror
+            )
+        if code and (why := self._why_no_process(launch)):
+            notice += error_result(code, "co", why).stderr
         return CommandResult(code or launch.success_code, stderr=notice)
+
+    def _why_no_process(self, launch: Launch) -> str | None:
+        view = self._spawners.views.running(self._permit.call.caller) if launch.confinement == "sandbox" else None
+        return view.why_no_process() if view else None
 
     async def _wait_and_explain(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
         """Await a command under Landlock, and say why if a file that it names is replaced and so closed to it."""

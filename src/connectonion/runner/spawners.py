@@ -22,7 +22,7 @@ from connectonion.proxy.handle import NetworkLog
 from connectonion.runner.landlock import ReadablePaths
 from connectonion.state import running
 from connectonion.view.handle import View
-from connectonion.view.pool import DraftOf, Views
+from connectonion.view.pool import DraftOf, HomeOf, Views
 
 _REVIEW_SECONDS = 1
 
@@ -39,11 +39,11 @@ class SpawnTarget(NamedTuple):
 class Spawners:
     """All the spawners of one host.
 
-    `scratch`, a folder in the project's `.co/`, is the only one that shipped commands may write. The other two
+    `scratch`, a folder in the project's `.co/`, is the only one that shipped commands may write. The other
     arguments are for `Views`.
     """
 
-    def __init__(self, scratch: str, network_log: NetworkLog, draft_of: DraftOf) -> None:
+    def __init__(self, scratch: str, network_log: NetworkLog, draft_of: DraftOf, home_of: HomeOf) -> None:
         self._scratch = scratch
         self._scratch_inode: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -53,7 +53,7 @@ class Spawners:
         self._landlocked: SpawnTarget | None = None
         self._granting = asyncio.Lock()
         self._review: asyncio.TimerHandle | None = None
-        self.views = Views(self.plain, scratch, network_log, draft_of)
+        self.views = Views(self.plain, scratch, network_log, draft_of, home_of)
 
     async def start(self, policy: Policy) -> None:
         """Raises UserError if commands cannot be started at all."""

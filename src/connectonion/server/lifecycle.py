@@ -15,12 +15,11 @@ from typing import Any
 import uvloop
 
 from connectonion import address
-from connectonion.access.scope import Scope
 from connectonion.agent import Agent
 from connectonion.audit import changes
 from connectonion.config.load import check_not_lost, init_project
 from connectonion.core import store
-from connectonion.core.calls import ADMIN_KIND, Caller
+from connectonion.core.calls import ADMIN_KIND
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.dispatch import Dispatcher
@@ -171,7 +170,8 @@ class _Host:
 
         It polls, since access also ends by the clock, and no watcher of files works on every file system.
         """
-        state, seen = self._state, None
+        state, seen, views = self._state, None, self._state.dispatcher.spawners.views
+        views.readmit, views.policy = state.trust.readmit, state.dispatcher.refresh
         while True:
             await asyncio.sleep(_TRUST_POLL_SECONDS)
             if self._admin.is_forcing:
@@ -181,7 +181,7 @@ class _Host:
                 for session in list(self._sessions):
                     session.recheck_access()
                 state.jobs.recheck_access(state.trust)
-            state.dispatcher.spawners.views.review(self._scope_now)
+            views.review()
 
     async def _follow_edits(self, edits: changes.Watcher, policy: Policy) -> None:
         """Log what is edited by hand, and give each new warning. Both take a thread, or they would hold up calls."""
@@ -196,10 +196,6 @@ class _Host:
         edits.look()
         if self._state.dispatcher.audit.problem() is None:  # asking also writes the records that wait for room
             self._state.dispatcher.audit.spare.keep()
-
-    def _scope_now(self, caller: Caller) -> Scope | None:
-        admitted = self._state.trust.readmit(caller)
-        return self._state.dispatcher.refresh().scope(admitted) if admitted else None
 
     async def _drain(self) -> None:
         """Give running calls a short grace, which a second signal cuts short, and then hang up on everyone."""

@@ -1,4 +1,4 @@
-"""`co status`, `co browser` and `co draft` for a remote caller. Only the host knows who is calling."""
+"""`co status`, `co browser`, `co draft` and `co sandbox` for a remote caller. Only the host knows who is calling."""
 
 import shlex
 import time
@@ -36,6 +36,12 @@ class OwnCli:
             case ["draft", *words]:
                 host = self._host()
                 return await host.dispatcher.drafts.command(permit.call.caller, permit.scope, host.settings, words)
+            case ["sandbox", "restart"]:
+                views = self._host().dispatcher.spawners.views
+                views.end_sandbox(permit.call.caller.sandbox_owner.address, "`co sandbox restart` was run")
+                return CommandResult(stdout=b"Ended the sandbox's processes and emptied its /tmp.\n")
+            case ["sandbox", *_]:
+                return error_result(USAGE, "usage", "co sandbox restart")
             case ["status"] | ["status", "--json"]:
                 return CommandResult(stdout=render_status(self._status(), as_json=len(args) > 1).encode())
             case ["status", *_]:

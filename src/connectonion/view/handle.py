@@ -21,10 +21,12 @@ from connectonion.helper import link
 from connectonion.helper.channel import HelperChannel, SpawnerReply
 from connectonion.proxy.handle import WayOut
 from connectonion.view.layout import Shown, Spec
+from connectonion.view.limits import count_threads
 from connectonion.view.masks import Masks, Step
 from connectonion.view.slow import off_loop_if_slow
 
 _SETTLING_ROUNDS = 100
+_NEAR_THE_LIMIT = 0.9  # some of its processes have gone by the time that a command's failure is heard of
 _WAKE_SECONDS = 20  # well within the time for which the keeper watches its limits after being woken
 
 
@@ -37,11 +39,13 @@ class View:
 
     def __init__(self, parent: HelperChannel, spec: Spec, scope: Scope | None = None) -> None:
         self.spec, self.scope, self.shares_network = spec, scope, spec.shares_network
+        self._read = {*spec.read} if spec.is_sandbox else {"/"}  # with those of earlier scopes, whose mounts stay
         self._mount_table, self._mounts, self._inodes = current_mounts(), self._mounts_in_view(), self._root_inodes()
         self._keeper, self.spawner = HelperChannel(), HelperChannel(has_own_pids=spec.is_sandbox)
         self._keeper.on_close = self.spawner.on_close = self.close
+        self._why_ended: asyncio.Future[SpawnerReply] | None = None
         if spec.is_sandbox:
-            self.spawner.why_closed = "the sandbox was ended, as it is when it passes a limit"
+            self.spawner.why_closed = "the sandbox was ended"
         self.way_out: WayOut | None = None  # a sandbox's proxy
         self._built = asyncio.create_task(self._build(parent))
         self._masks: Masks | None = None
@@ -55,21 +59,68 @@ class View:
     @property
     def is_in_use(self) -> bool:
         """Whether a command runs in it, or in a sandbox whether one has left a process behind."""
-        if self.spawner.users or not self.spec.is_sandbox or self.root.fd is None:
-            return bool(self.spawner.users)
-        return sum(entry.name.isdigit() for entry in scan_folder(f"/proc/self/fd/{self.root.fd}/proc")) > 1
+        return bool(self.spawner.users) or self.has_processes
 
-    def is_current(self, spec: Spec) -> bool:
+    @property
+    def has_processes(self) -> bool:
+        return self.spec.is_sandbox and sum(entry.name.isdigit() for entry in scan_folder(self._proc)) > 1
+
+    @property
+    def _proc(self) -> str:
+        return f"/proc/self/fd/{self.root.fd}/proc"
+
+    def is_current(self) -> bool:
         """Whether it still serves. A mount follows its folder, so one that is replaced or mounted on outdates it."""
         if (table := current_mounts()) is not self._mount_table and self._mounts_in_view() == self._mounts:
             self._mount_table = table
-        is_same = spec == self.spec and table is self._mount_table and self._root_inodes() == self._inodes
+        is_same = table is self._mount_table and all(not n or _inode(path) == n for path, n in self._inodes.items())
         return is_same and not self.spawner.closed
 
-    async def prepare(self, secrets: Secrets, trees: Sequence[str] = ()) -> None:
+    def lacks_a_new_path(self) -> bool:
+        """Whether a path of its scope has been made since it was built."""
+        return any(not inode and lstat(path) for path, inode in self._inodes.items())
+
+    def why_no_process(self) -> str | None:
+        """What to tell a caller whose command has failed, if its sandbox is at the limit on processes."""
+        if self.root.fd is None or count_threads(self._proc) < self.spec.processes * _NEAR_THE_LIMIT - 2:
+            return None
+        return (
+            f"the sandbox is at its limit of {self.spec.processes} processes and threads (limits: sandbox_processes). "
+            "To end them all, run this as a command of its own: co sandbox restart"
+        )
+
+    async def widen(self, spec: Spec, scope: Scope) -> None:
+        """Go on with a scope and limits that take nothing away. No process ends. If that fails, the view does."""
+        await asyncio.shield(self._built)
+        while self._updating and not self._updating.done():
+            await asyncio.shield(self._updating)
+        if not self.spawner.closed:
+            self._updating = asyncio.create_task(self._widen(spec, scope))
+            await asyncio.shield(self._updating)
+
+    async def _widen(self, spec: Spec, scope: Scope) -> None:
+        spec = spec._replace(shares_network=self.spec.shares_network)  # no process can be moved to another network
+        is_same = spec == self.spec and not self.lacks_a_new_path()
+        is_same = is_same and bool(self.scope and self.scope.denied_writes == scope.denied_writes)
+        self.spec, self.scope = spec, scope
+        if is_same and self._masks:
+            self._masks.scope = scope
+            return
+        self._read.update(spec.read)
+        self._mounts = self._mounts_in_view()
+        self._inodes = self._root_inodes() | {path: inode for path, inode in self._inodes.items() if inode}
+        try:
+            masks = self._take_description(await self._keeper.ask("widen", tuple(spec))[1])
+            await self._take_steps(masks, scope.secrets, between_commands=True)
+            os.close(_checked(await self._keeper.ask("reveal", ())[1]).fds[0])
+        except OSError as error:
+            self._fail(str(error))
+
+    async def prepare(self, secrets: Secrets, trees: Sequence[str] = (), sandboxes: int = 1) -> None:
         """Returns once every secret that exists now is masked. Raises ViewError.
 
         A sandbox searches its own scope. For the view of the machine, `trees` are those of the caller's.
+        `sandboxes` is how many share the user's inotify watches.
         """
         if not self._built.done():
             await asyncio.shield(self._built)
@@ -77,7 +128,7 @@ class View:
         await self.update(secrets, between_commands=True)
         if self.spec.is_sandbox and time.monotonic() > self._wake_at:
             self._wake_at = time.monotonic() + _WAKE_SECONDS
-            self._keeper.ask("wake")
+            self._keeper.ask("wake", sandboxes)
         if self.spawner.closed:
             raise ViewError(self._problem or self.spawner.why_closed)
 
@@ -98,6 +149,9 @@ class View:
         """End it, with all that runs in it."""
         if self.way_out:
             self.way_out.close()
+        self._keeper.take_replies()
+        if self._why_ended and self._why_ended.done() and (reason := self._why_ended.result().text):
+            self.spawner.why_closed = f"the sandbox was ended, because {reason}"
         self.spawner.close()
         self._keeper.close()
 
@@ -156,28 +210,38 @@ class View:
             # Held open until the reply, so that a failure is heard from the keeper and not as a closed socket.
             with self.spawner.far_end as inner:
                 reply = await self._keeper.ask("build", tuple(self.spec), fds=[inner.fileno()])[1]
-            if reply.code or not reply.fds:
-                raise OSError(reply.text or "the process that builds it ended")
-            fields, mask_device = json.loads(reply.text)
-            shown = Shown(*fields)
-            self.root = Root(reply.fds[0], shown.mounts, shown.env.get("HOME"), mask_device)
-            weakref.finalize(self.root, os.close, reply.fds[0])  # a file tool's thread may outlast the view
-            self._masks = Masks(self.root, shown.scope, self.scope)
-            self.env = dict(shown.env)
+            self._take_description(reply)
+            if self.spec.is_sandbox:
+                self._why_ended = self._keeper.ask("why_ended")[1]
         except OSError as error:
             self._fail(str(error))
 
-    def _root_inodes(self) -> list[int | None]:
+    def _take_description(self, reply: SpawnerReply) -> Masks:
+        """Learn from the keeper's reply what the view shows. Raises OSError."""
+        fields, mask_device = json.loads(_checked(reply).text)
+        shown = Shown(*fields)
+        self.root = Root(reply.fds[0], shown.mounts, shown.env.get("HOME"), mask_device)
+        weakref.finalize(self.root, os.close, reply.fds[0])  # a file tool's thread may outlast the view
+        self.env = dict(shown.env)
+        self._masks = Masks(self.root, shown.scope, self.scope)
+        return self._masks
+
+    def _root_inodes(self) -> dict[str, int | None]:
         spec = self.spec
-        paths = (*spec.read, *spec.write, *spec.beside_draft, *filter(None, (spec.scratch, spec.draft)))
-        real = (
-            path
-            for path in dict.fromkeys(paths)
-            if not (self.scope and self.scope.is_in_draft(path)) or path in spec.beside_draft
-        )
-        return [status and status.st_ino for status in map(lstat, real)]
+        paths = (*spec.read, *spec.write, *filter(None, (spec.scratch, spec.draft, spec.kept_home)))
+        real = (path for path in paths if not (self.scope and self.scope.is_in_draft(path)))
+        return {path: _inode(path) for path in (*real, *spec.beside_draft)}
 
     def _mounts_in_view(self) -> list[object]:
-        roots = self.spec.read if self.spec.is_sandbox else ("/",)
         mounts = current_mounts().by_point.values()
-        return [mount for mount in mounts if any(within(mount.point, root) for root in roots)]
+        return [mount for mount in mounts if any(within(mount.point, root) for root in self._read)]
+
+
+def _inode(path: str) -> int | None:
+    return status.st_ino if (status := lstat(path)) else None
+
+
+def _checked(reply: SpawnerReply) -> SpawnerReply:
+    if reply.code or not reply.fds:
+        raise OSError(reply.text or "the process that builds it ended")
+    return reply

@@ -1,4 +1,4 @@
-"""The process that builds one view and then looks after it from outside: it places the masks, and enforces the limits.
+"""The process that builds one view and then looks after it from outside: it places mounts, and enforces the limits.
 
 No command inside can see or signal it. If it fails or is killed, the view ends with it.
 """
@@ -11,13 +11,15 @@ import socket
 import subprocess
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from connectonion.helper import link
 from connectonion.helper.link import FAILED, HostSocket
 from connectonion.view import limits
 from connectonion.view.layout import SCRATCH, STAGE, MachineLayout, SandboxLayout, Spec
-from connectonion.view.mounts import Mounts
+from connectonion.view.mounts import Mounts, join_all_but_mounts
+from connectonion.view.sandbox_tree import MachineFiles, SandboxTree
 
 # The host's steps, each with the method that carries it out.
 _STEPS: dict[str, Any] = {
@@ -41,7 +43,7 @@ def main() -> None:
         except Exception as error:
             host.reply(request_id, FAILED, text=str(error) or repr(error))
             raise
-        host.reply(request_id, text=json.dumps([keeper.shown, keeper.mounts.mask_device]), fds=[keeper.mounts.root])
+        keeper.describe(host, request_id)
         keeper.serve(host)
 
 
@@ -51,7 +53,7 @@ class Keeper:
     def __init__(self, spec: Spec, spawner_socket: int, cleanup: ExitStack) -> None:
         sandbox = SandboxLayout(spec) if spec.is_sandbox else None
         layout = sandbox or MachineLayout(spec)
-        self.shown = layout.shown
+        self.shown, is_root = layout.shown, os.geteuid() == 0
         group = cleanup.enter_context(limits.process_group(spec.processes)) if sandbox else None
         bubblewrap, pid = _start_bubblewrap(spec, layout, spawner_socket)
         cleanup.callback(bubblewrap.wait)
@@ -62,8 +64,24 @@ class Keeper:
         cleanup.push(lambda reason, *_: limits.kill(self._spawner) if sandbox or reason is not EOFError else None)
         if group:
             limits.join(group, pid)
-        self.mounts = Mounts(pid, sandbox)
-        self._watchdog = limits.Watchdog(self.mounts.inside("/proc"), spec) if sandbox else None
+        join_all_but_mounts(pid)
+        machine = MachineFiles() if sandbox else None
+        self.mounts = Mounts(pid, closes_to_root=is_root and not sandbox)
+        self._tree = self._watchdog = None
+        if sandbox and machine:
+            self._tree = SandboxTree(self.mounts, machine, sandbox)
+            self._watchdog = limits.Watchdog(self.mounts.inside("/proc"), spec)
+        self._pid, self._group = pid, group
+
+    def describe(self, host: HostSocket, request_id: int) -> None:
+        host.reply(request_id, text=json.dumps([self.shown, self.mounts.mask_device]), fds=[self.mounts.root])
+
+    def widen(self, spec: Spec) -> None:
+        """Raise a running sandbox's limits, and get its new mounts ready. They show once the host has masked them."""
+        assert self._tree and self._watchdog
+        self.shown = self._tree.prepare(SandboxLayout(spec))
+        self._watchdog.spec = spec
+        limits.raise_processes(self._pid, self._group, spec.processes)
 
     def serve(self, host: HostSocket) -> None:
         """Answer the host, until the spawner inside has ended."""
@@ -80,10 +98,19 @@ class Keeper:
                         host.reply(request_id, FAILED, text=str(error))
                         raise
                     host.reply(request_id, text=json.dumps(self.mounts.masked() if wants_masked else []))
-                case ("wake", request_id):
-                    if self._watchdog:
-                        self._watchdog.wake()
+                case (("widen" | "reveal") as verb, request_id, fields) if self._tree:
+                    try:
+                        self.widen(Spec(*fields)) if verb == "widen" else self._tree.reveal()
+                    except OSError as error:
+                        host.reply(request_id, FAILED, text=str(error))
+                        raise
+                    self.describe(host, request_id)
+                case ("wake", request_id, sandboxes) if self._watchdog:
+                    self._watchdog.wake()
+                    limits.share_inotify(sandboxes)
                     host.reply(request_id)
+                case ("why_ended", request_id) if self._watchdog:  # it is answered when that happens
+                    self._watchdog.tell = partial(host.reply, request_id, 0, 0)
                 case ("socket", request_id, family):
                     try:
                         made = socket.socket(family)  # it belongs to the sandbox's network, wherever it is used
@@ -97,7 +124,8 @@ class Keeper:
         """Carry out steps, each a name from `_STEPS`, a path and any further argument. Raises OSError."""
         for name, path, *more in steps:
             try:
-                _STEPS[name](self.mounts, path, *more)
+                for _ in self.mounts.each_copy(path):
+                    _STEPS[name](self.mounts, path, *more)
             except OSError as error:
                 raise OSError(f"{path} could not be protected ({name}: {error.strerror})") from None
 
@@ -108,7 +136,7 @@ def _start_bubblewrap(
     """Returns bubblewrap, and the pid of the spawner inside once that has confined itself."""
     if spec.is_sandbox:
         processes = spec.processes if limits.kernel_counts_processes() else None
-        settings: tuple[object, ...] = ("sandbox", spec.landlock, processes, spec.memory_bytes)
+        settings: tuple[object, ...] = ("sandbox", spec.landlock, processes)
     else:
         settings = ("view", spec.landlock, [SCRATCH, os.devnull])
     spawner = link.command(spec.python, "helper.spawner", f"*{settings!a}", layout.package_root)

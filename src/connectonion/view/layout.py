@@ -1,11 +1,13 @@
-"""What a view shows of the machine, as arguments for bubblewrap. Its keeper then masks the secrets in it."""
+"""What a view shows of the machine. bubblewrap starts it, and its keeper mounts the rest and masks the secrets."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
-from connectonion.access.paths import outermost, resolve, scan_folder, within
+from connectonion.access.paths import outermost, prefixes, resolve, scan_folder, within
 from connectonion.helper.link import PACKAGE_ROOT
+from connectonion.view.toolchains import Toolchains
 
 ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
 OWN_FOLDER = "/.sandbox"  # holds the spawner's code, and a HOME where the scope covers the real one
@@ -15,14 +17,14 @@ SCRATCH = "/dev/.scratch"  # the one writable folder in the view of the whole ma
 
 _KERNEL_FOLDERS = ("/proc", "/dev", "/sys")
 _FOR_DEVICES = ("/sys/bus", "/sys/class", "/sys/dev", "/sys/devices", "/sys/module")
-# Where version managers keep what their shims, and the venvs made from them, start.
-_MANAGED = (
-    *(".pyenv", ".rustup", ".nvm/versions", ".asdf/installs"),
-    *(".local/share/uv/python", ".local/share/mise/installs"),
+# Some systems keep these elsewhere, and link to them.
+_LINKED = (
+    "/etc/resolv.conf",
+    "/etc/ssl/certs",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/ca-bundle.pem",
+    "/var/lib/ca-certificates",
 )
-# A folder with one of these is all one toolchain: a venv, conda, pyenv and its like, a JDK, Go or Homebrew.
-_TOOLCHAIN_MARKS = ("pyvenv.cfg", "conda-meta", "shims", "jmods", "go.env", "Cellar")
-_TOOLCHAIN_PARTS = ("lib", "lib64", "libexec", "include")
 
 
 class Spec(NamedTuple):
@@ -39,10 +41,14 @@ class Spec(NamedTuple):
     protected: tuple[str, ...] = ()
     system: tuple[str, ...] = ()
     search_path: str = ""
+    variables: tuple[tuple[str, str], ...] = ()  # those of the host's that locate toolchains
     shares_network: bool = False
     processes: int = 0
     memory_bytes: int = 0
     tmp_bytes: int = 0
+    disk_free_bytes: int = 0
+    kept_home: str | None = None  # the folder to show as HOME. With None, that is in memory.
+    ignored_by_git: bytes = b""  # the owner's own ignore rules
     draft: str | None = None  # the folder to show in place of the project
     beside_draft: tuple[str, ...] = ()  # the project's own paths that show in it, read-only
 
@@ -72,53 +78,114 @@ class MachineLayout:
             self.arguments += ["--cap-add", "CAP_DAC_READ_SEARCH"]
 
 
+class Mount(NamedTuple):
+    """What a sandbox has at one path."""
+
+    source: str  # a real path of the machine; with `in_memory`, one of the sandbox's own file system
+    is_writable: bool = False
+    is_callers: bool = False  # a HOME or a draft, in which the caller chooses every name
+    in_memory: bool = False
+    is_device: bool = False
+    contents: bytes | None = None  # of a file that is made in memory
+
+
 class SandboxLayout:
-    """One caller's scope, the system and its toolchains, in namespaces of their own."""
+    """One caller's scope, the system and its toolchains, in namespaces of their own.
+
+    Old versions of bubblewrap follow a link on the way to a mount point, even out of the sandbox. So `arguments` hold
+    only `base`, whose paths lie in no other mount, and which is enough to start Python. The keeper adds the rest.
+    """
 
     package_root = OWN_FOLDER
 
     def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self.devices = [path for path in spec.write if within(path, "/dev") and path != "/dev" and os.path.exists(path)]
-        self.write = list(self._mountable(spec.write))
-        scope = outermost({*self.write, *self._mountable(spec.read)})
-        self._links: set[str] = set(resolve(spec.home, "/").links)
+        self.spec, home = spec, os.path.realpath(spec.home)
+        devices = [path for path in spec.write if within(path, "/dev") and path != "/dev" and os.path.exists(path)]
+        self._write = list(self._mountable(spec.write))
+        self.scope = outermost({*self._write, *self._mountable(spec.read)})
+        programs = [*spec.search_path.split(":"), os.path.dirname(spec.python)]
+        toolchains = Toolchains(programs, dict(spec.variables), home, self._could_be_callers)
+        links = {*resolve(spec.home, "/").links, *toolchains.links}
+        base = {path for path in toolchains.folders if self._source(path) == path and not within(spec.project, path)}
         system = [path for path in spec.system if not any(within(path, folder) for folder in _KERNEL_FOLDERS)]
-        system += ["/etc/resolv.conf", *(_FOR_DEVICES if self.devices else ["/sys/devices/system"])]
-        self.roots = outermost({*scope, *self._real(system)})  # the outermost paths of the machine that show inside
-        self.roots = outermost({*self.roots, *self._toolchains()})
+        for path in (*system, *_LINKED, *(_FOR_DEVICES if devices else ["/sys/devices/system"])):
+            if (found := resolve(path, "/")).status:
+                links.update(found.links)
+                base.add(found.path)
+        self.base = outermost(base)
+        self._roots = outermost({*self.scope, *base})  # the outermost paths of the machine that show inside
+        self.links = {link: os.readlink(link) for link in links if not self.shows(link)}
 
-        home = os.path.realpath(spec.home)
-        private_home = f"{OWN_FOLDER}/home" if self.shows(home) or home == "/" or within(home, "/dev") else home
-        self.private = [path for path in ("/tmp", "/var/tmp", private_home) if not self.shows(path)]
-        env = {"HOME": private_home} if "/tmp" in self.private else {"HOME": private_home, "TMPDIR": private_home}
+        self.mounts: dict[str, Mount] = {}
+        self._env = dict(toolchains.variables)
+        self._add_private_folders(home, toolchains)
+        self._add_scope()
+        self.mounts |= {path: Mount(path, is_device=True) for path in devices}
+        self._add_files(toolchains)
 
-        # The home folder and the project show as empty if they are outside the scope, even inside a system folder such
-        # as /usr/src/app. The project must exist all the same, since commands start there.
-        unread = [path for path in (home, spec.project) if not any(within(path, root) for root in scope)]
-        emptied = [path for path in unread if self.shows(path) or (path == spec.project and path != private_home)]
-        self._mounts = dict.fromkeys(emptied, "--tmpfs") | dict.fromkeys([*self.roots, *scope], "--ro-bind")
-        if spec.draft:
-            self._mounts[spec.project] = "--bind" if self.lets_write(spec.project) else "--ro-bind"
-        self._mounts |= dict.fromkeys(self.write, "--bind")
-        self._mounts |= dict.fromkeys(filter(os.path.exists, (*spec.protected, *spec.beside_draft)), "--ro-bind")
-        self._mounts |= dict.fromkeys(self.devices, "--dev-bind")
-        # The file that each of these must show. A caller could put a link in the way before bubblewrap gets there.
-        checked = (*scope, *self.write, *filter(self._mounts.__contains__, spec.beside_draft))
-        self.expected = {path: _status(self._source(path)) for path in checked}
+        self.arguments = [*ISOLATION, "--as-pid-1", "--proc", "/proc", "--dev", "/dev", "--dir", PUBLISHED]
+        self.arguments += [] if spec.shares_network else ["--unshare-net"]
+        self.arguments += ["--ro-bind", f"{PACKAGE_ROOT}/connectonion", f"{OWN_FOLDER}/connectonion"]
+        for path in sorted(outermost({*base, *links})):
+            self.arguments += ["--ro-bind", path, path] if path in base else ["--symlink", os.readlink(path), path]
 
-        self.arguments = [*ISOLATION, "--as-pid-1", "--proc", "/proc", "--dev", "/dev", *self._mount_arguments()]
-        if not spec.shares_network:
-            self.arguments.append("--unshare-net")
-        mounts = {path: self._access(path, option) for path, option in self._mounts.items()}
-        self.shown = Shown({"/": "own", **mounts}, [path for path in scope if mounts[path] != "own"], env)
+    @property
+    def shown(self) -> Shown:
+        mounts = {
+            path: "own" if self._is_own(path) else "write" if self._lets_write(path) else "read" for path in self.mounts
+        }
+        return Shown({"/": "own", **mounts}, [path for path in self.scope if mounts[path] != "own"], self._env)
 
     def shows(self, path: str) -> bool:
-        return any(within(path, root) for root in self.roots)
+        return not self._roots.isdisjoint(prefixes(path))
 
-    def lets_write(self, path: str) -> bool:
+    def _is_own(self, path: str) -> bool:
+        return self.mounts[path].in_memory or self.mounts[path].source != path
+
+    def _lets_write(self, path: str) -> bool:
         """Whether a path lies in a writable mount, protected or not."""
-        return any(within(path, root) for root in self.write)
+        return any(within(path, root) for root in self._write)
+
+    def _could_be_callers(self, path: str) -> bool:
+        return within(path, self.spec.project) or self._lets_write(path)
+
+    def _add_private_folders(self, home: str, toolchains: Toolchains) -> None:
+        spec = self.spec
+        # The home folder and the project show as empty if they are outside the scope, even inside a system folder such
+        # as /usr/src/app. The project must exist all the same, since commands start there.
+        for path in (home, spec.project):
+            if self.scope.isdisjoint(prefixes(path)) and (self.shows(path) or path == spec.project):
+                self.mounts[path] = Mount(f"{OWN_FOLDER}/empty{path}", in_memory=True)
+        for path in ("/tmp", "/var/tmp", "/dev/shm"):
+            if not self.shows(path):
+                self.mounts[path] = Mount(f"{OWN_FOLDER}/private{path}", is_writable=True, in_memory=True)
+        if self.shows(home) or home == "/" or within(home, "/dev"):
+            home, self._env = f"{OWN_FOLDER}/home", toolchains.defaults | self._env
+        self.mounts[home] = Mount(f"{OWN_FOLDER}/private/home", is_writable=True, in_memory=True)
+        if spec.kept_home:
+            self.mounts[home] = Mount(spec.kept_home, is_writable=True, is_callers=True)
+        self._env |= {"HOME": home, "TMPDIR": home} if self.shows("/tmp") else {"HOME": home}
+
+    def _add_scope(self) -> None:
+        spec = self.spec
+        held = filter(os.path.exists, (*spec.protected, *spec.beside_draft))
+        writable = dict.fromkeys((*self._roots, *self.scope), False)
+        writable |= {spec.project: self._lets_write(spec.project)} if spec.draft else {}
+        writable |= dict.fromkeys(self._write, True) | dict.fromkeys(held, False)
+        for path, is_writable in writable.items():
+            self.mounts[path] = Mount(self._source(path), is_writable, is_callers=self._source(path) != path)
+
+    def _add_files(self, toolchains: Toolchains) -> None:
+        home, files = self._env["HOME"], {}
+        if self.spec.ignored_by_git:
+            files[f"{home}/.config/git/ignore"] = self.spec.ignored_by_git
+        if versions := toolchains.mise_settings():
+            files[f"{home}/.config/mise/conf.d/host.toml"] = versions
+        if not self.spec.shares_network and (hosts := _hosts_with_own_name()):
+            files["/etc/hosts"] = hosts
+        for path, contents in files.items():
+            if path == "/etc/hosts" or not self.shows(path):
+                self.mounts[path] = Mount(f"{OWN_FOLDER}/files{path}", in_memory=True, contents=contents)
 
     def _source(self, path: str) -> str:
         """Where the machine keeps what shows at a path."""
@@ -126,24 +193,6 @@ class SandboxLayout:
         if spec.draft and within(path, spec.project) and not any(within(path, real) for real in spec.beside_draft):
             return spec.draft + path[len(spec.project) :]
         return path
-
-    def _access(self, path: str, option: str) -> str:
-        if option == "--tmpfs" or self._source(path) != path:
-            return "own"
-        return "write" if self.lets_write(path) else "read"
-
-    def _mount_arguments(self) -> Iterator[str]:
-        yield from ("--ro-bind", f"{PACKAGE_ROOT}/connectonion", f"{OWN_FOLDER}/connectonion")
-        for folder in (*self.private, f"{OWN_FOLDER}/shm", PUBLISHED):
-            yield from ("--dir", folder)
-        for path, option in sorted(self._mounts.items()):
-            yield from (option, path) if option == "--tmpfs" else (option, self._source(path), path)
-        for link in sorted(self._links):
-            if not self.shows(link):
-                yield from ("--symlink", os.readlink(link), link)
-        for path, option in self._mounts.items():
-            if option == "--tmpfs":
-                yield from ("--remount-ro", path)
 
     def _mountable(self, paths: Iterable[str]) -> Iterator[str]:
         """The scope's paths that exist, less the kernel's own. One that has become a link is left out."""
@@ -158,51 +207,12 @@ class SandboxLayout:
             ):
                 yield path
 
-    def _real(self, paths: Iterable[str]) -> Iterator[str]:
-        """Where the paths that exist lead. The links on the way are made inside too."""
-        for path in paths:
-            real, links, status = resolve(path, "/")
-            if status:
-                self._links.update(links)
-                yield real
 
-    def _toolchains(self) -> list[str]:
-        """The folders on the host's PATH, and what their programs need, but never a whole home folder or project."""
-        spec = self.spec
-        home = os.path.realpath(spec.home)
-        folders = set(self._real([*spec.search_path.split(":"), os.path.dirname(spec.python)]))
-        for folder in list(folders):
-            folders.update(self._linked_programs(folder))
-        found = list(self._real(f"{home}/{path}" for path in _MANAGED))
-        for folder in folders:
-            prefix, name = os.path.split(folder)
-            found.append(folder)
-            if name in ("bin", "sbin", "shims", "condabin") and not within(home, prefix):
-                is_whole = any(os.path.exists(f"{prefix}/{mark}") for mark in _TOOLCHAIN_MARKS)
-                parts = (f"{prefix}/{part}" for part in _TOOLCHAIN_PARTS)
-                found += [prefix] if is_whole else [p for p in parts if os.path.isdir(p) and not os.path.islink(p)]
-        found = [path for path in found if self._source(path) == path]  # a draft has its own copy of the project's
-        return [path for path in found if not within(home, path) and not within(spec.project, path)]
-
-    def _linked_programs(self, folder: str) -> Iterator[str]:
-        """What the links in a folder on PATH lead to: each program, or the whole of the `bin` folder that it is in."""
-        for entry in scan_folder(folder):
-            if not entry.is_symlink() or not os.path.isfile(entry) or self.shows(os.path.realpath(entry)):
-                continue
-            further_links = (link for link in resolve(entry.path, "/").links if os.path.dirname(link) != folder)
-            if any(within(link, self.spec.project) or self.lets_write(link) for link in further_links):
-                continue  # a link that a caller could have made must not choose what is shown
-            for program in self._real([entry.path]):
-                parent = os.path.dirname(program)
-                yield parent if os.path.basename(parent) == "bin" else program
-
-
-def _status(path: str) -> os.stat_result:
-    """The status of the file at a real path. Raises OSError if a caller has just put a link on the way to it."""
-    fd = os.open(path, os.O_PATH)
-    try:
-        if os.readlink(f"/proc/self/fd/{fd}") != path:
-            raise OSError(f"{path} changed while the sandbox was being built")
-        return os.fstat(fd)
-    finally:
-        os.close(fd)
+def _hosts_with_own_name() -> bytes | None:
+    """/etc/hosts with the machine's name, if it lacks that. A sandbox has no DNS to ask, and Java fails without it."""
+    name = os.fsencode(os.uname().nodename)
+    with suppress(OSError), open(os.open("/etc/hosts", os.O_NOFOLLOW), "rb") as file:
+        hosts = file.read()
+        if not any(name in line.partition(b"#")[0].split() for line in hosts.splitlines()):
+            return b"%b\n127.0.1.1 %b\n" % (hosts, name)
+    return None

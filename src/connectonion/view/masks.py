@@ -27,7 +27,7 @@ class Masks:
     """
 
     def __init__(self, root: Root, searched: Sequence[str], scope: Scope | None) -> None:
-        self._root, self._searched, self._scope = root, searched, scope
+        self._root, self._searched, self.scope = root, searched, scope
         self._roots = [path for path, access in root.mounts.items() if access != "own"]
         beside_draft = [root for root in self._roots if scope and scope.is_in_draft(root)]
         self._trees = (*searched, *beside_draft, "/etc")
@@ -45,15 +45,15 @@ class Masks:
         return False
 
     def _search(self, secrets: Secrets, trees: tuple[str, ...]) -> Mapping[str, Found]:
-        if self._scope is None:
+        if self.scope is None:
             return secrets.search(trees)
-        secrets.finder.protect(held.path for held in self._scope.protected)
+        secrets.finder.protect(held.path for held in self.scope.protected)
         return secrets.search(self._trees, self._roots)
 
     def _in_git(self, secrets: Secrets) -> dict[str, tuple[bytes | None, object]]:
         """What a shell must not get from a repository: each path, its stand-in if it has one, and which file it is."""
-        paths = secrets.git_paths(secrets.repositories().values(), self._trees) if self._scope else {}
-        shown = {path: each for path, each in paths.items() if not (self._scope and self._scope.is_in_draft(path))}
+        paths = secrets.git_paths(secrets.repositories().values(), self._trees) if self.scope else {}
+        shown = {path: each for path, each in paths.items() if not (self.scope and self.scope.is_in_draft(path))}
         return {path: (cleaned, _identity(path, is_folder=cleaned is None)) for path, cleaned in shown.items()}
 
     def next_steps(self, secrets: Secrets, trees: tuple[str, ...], *, between_commands: bool) -> list[Step]:
@@ -106,11 +106,11 @@ class Masks:
                 yield "mask", root
             elif self._root.access(root) == "write":
                 yield from self._pins(root)
-        if self._scope and self._scope.draft:
-            yield from self._pins(self._scope.project)
+        if self.scope and self.scope.draft:
+            yield from self._pins(self.scope.project)
 
     def _steps_for(self, path: str, item: Found, secrets: Secrets) -> Iterator[Step]:
-        scope, is_writable = self._scope, self._root.access(path) == "write"
+        scope, is_writable = self.scope, self._root.access(path) == "write"
         match item.kind:
             case "secret" if path == secrets.finder.rules.own_folder:
                 yield "replace", path, tuple(_public_settings(path, secrets))
@@ -149,7 +149,7 @@ class Masks:
 
     def _pins(self, path: str) -> Iterator[Step]:
         """Pin each writable folder above a path, and each link on its way."""
-        if self._scope and self._scope.in_place:
+        if self.scope and self.scope.in_place:
             links = resolve(path, "/").links
             for pinned in (*links, *(folder for each in (path, *links) for folder in folders_above(each))):
                 if self._root.access(os.path.dirname(pinned)) == "write":

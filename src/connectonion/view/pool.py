@@ -1,19 +1,22 @@
-"""A host's views: one of the whole machine, and a sandbox for each caller. Each is replaced when it is outdated."""
+"""A host's views: one of the whole machine, and a sandbox for each caller. An edit that takes nothing ends none."""
 
 import asyncio
 import os
-import sys
+import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from functools import partial
 
 from connectonion.access.root import MACHINE, Root
-from connectonion.access.scope import SYSTEM_PATHS, Scope
+from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets
 from connectonion.config.settings import Settings
 from connectonion.core.calls import Caller
-from connectonion.core.errors import CallError
+from connectonion.core.errors import CallError, UserError
 from connectonion.gate.confinement import Support
+from connectonion.gate.losses import loss, sandbox_loss
 from connectonion.gate.policy import Policy
 from connectonion.helper.channel import HelperChannel
 from connectonion.proxy.handle import NetworkLog, WayOut
@@ -21,33 +24,32 @@ from connectonion.view.handle import View, ViewError
 from connectonion.view.layout import Spec
 from connectonion.view.probe import PYTHON
 from connectonion.view.slow import off_loop_if_slow
+from connectonion.view.specs import DraftPlace, sandbox_spec
 
 _MAX_SANDBOXES = 64
 _POLL_SECONDS = 0.5  # for folders that cannot be watched
-
-
-class DraftPlace(Protocol):
-    """Where a caller's draft is. A sandbox that was built on one that is not equal must be built again."""
-
-    @property
-    def folder(self) -> str: ...
-
-    @property
-    def read_only(self) -> tuple[str, ...]:
-        """The project's own paths that show in it."""
-
-    def is_current(self) -> bool:
-        """False once the draft has been discarded."""
-
+_MID_SAVE_SECONDS = 0.3  # host.yaml can seem empty for this long while an editor saves it
 
 DraftOf = Callable[[Caller, Scope, Settings], Awaitable[DraftPlace]]  # raises CallError
+HomeOf = Callable[[Caller], str]  # makes the caller's lasting HOME, and returns its real path
 
 
-class _Kept(NamedTuple):
+@dataclass
+class _Kept:
+    """A caller's sandbox, and what it was last made to fit."""
+
     view: View
     caller: Caller  # who used it last, which under `--in` is an admin
-    secrets: Secrets  # as they were then
+    scope: Scope
+    settings: Settings
     draft: DraftPlace | None
+    judged: tuple[Policy, Caller] | None  # the last policy that was found to take nothing away
+    used_at: float = field(default_factory=time.monotonic)
+    losing_since: float | None = None
+
+    def follow(self, scope: Scope) -> None:
+        if self.view.way_out and not self.view.spawner.closed:
+            self.view.way_out.follow(scope)
 
 
 class Views:
@@ -62,19 +64,25 @@ class Views:
         scratch: str,
         network_log: NetworkLog,
         draft_of: DraftOf,
+        home_of: HomeOf,
     ) -> None:
         self._parent, self._scratch, self._network_log, self._draft_of = parent, scratch, network_log, draft_of
         self._machine: View | None = None
         self._retired: list[View] = []  # earlier views of the machine, in which commands still run
-        self._sandboxes: dict[str, _Kept] = {}  # by the caller's address, the most recently used last
+        self._sandboxes: dict[str, _Kept] = {}  # by the caller's address
         self._secrets: Secrets | None = None
         self._following: asyncio.Task[None] | None = None
+        self._home_of = home_of
+        self._changing = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        # A caller as trust has it now, or None if it has lost access; and the policy now. A running host sets both.
+        self.readmit: Callable[[Caller], Caller | None] = lambda caller: caller
+        self.policy: Callable[[], Policy] | None = None
         self.support, self.search_path = Support(), os.defpath
 
     async def machine(self, scope: Scope) -> View:
         """The view of the whole machine, with every secret of this scope masked. Raises CallError."""
         spec, view = Spec(str(self.support.bubblewrap), PYTHON, self.support.landlock, self._scratch), self._machine
-        if view is None or not view.is_current(spec):
+        if view is None or not view.is_current():
             if view:
                 view.spawner.retire()
                 self._retired = [old for old in (*self._retired, view) if not old.spawner.closed]
@@ -94,23 +102,48 @@ class Views:
     async def sandbox(self, caller: Caller, scope: Scope, settings: Settings) -> View:
         """A caller's own sandbox, ready for a command. Raises CallError."""
         scope, owner = scope.for_sandbox(), caller.sandbox_owner
-        draft = await self._draft_of(owner, scope, settings) if scope.draft else None
-        spec = self._sandbox_spec(scope, settings, draft)
         kept = self._sandboxes.get(owner.address)
-        if kept and kept.draft == draft and _still_serves(kept, scope) and kept.view.is_current(spec):
-            view = self._sandboxes.pop(owner.address).view
-        else:
-            self._make_room(owner)
-            _make_missing_folders(scope)
-            view = View(self._parent(), spec, scope)
-            view.way_out = WayOut(owner, scope, view, self._parent, self._network_log)
-        self._sandboxes[owner.address] = _Kept(view, caller, scope.secrets, draft)
+        if kept and self.policy and not (kept.settings is settings and kept.scope == scope):
+            # A line keeps the policy that it began with, and its later commands must not undo an edit.
+            policy, admitted = self.policy(), self.readmit(caller)
+            if admitted and policy.scope(admitted).draft == scope.draft:
+                scope, settings = policy.scope(admitted).for_sandbox(), policy.settings
+        draft = await self._draft_of(owner, scope, settings) if scope.draft else None
+        kept = self._sandboxes.get(owner.address)
+        if not (kept and _fits(kept, scope, settings, draft)):
+            async with self._changing[owner.address]:
+                kept = await self._fitted(caller, scope, settings, draft)
+        view, kept.caller, kept.used_at = kept.view, caller, time.monotonic()
         self._follow(scope.secrets)
         try:
-            await view.prepare(scope.secrets)
+            await view.prepare(scope.secrets, sandboxes=len(self._sandboxes))
         except ViewError as error:
             raise CallError("blocked", f"blocked: the sandbox could not be built, so nothing ran: {error}") from None
         return view
+
+    async def _fitted(self, caller: Caller, scope: Scope, settings: Settings, draft: DraftPlace | None) -> _Kept:
+        """The caller's sandbox, widened if it can go on, and otherwise a new one."""
+        owner = caller.sandbox_owner
+        try:
+            home = None if owner.is_stranger else self._home_of(owner)  # anyone can make any number of keys
+        except (OSError, UserError) as error:
+            raise CallError("failed", f"the host could not make your HOME, so nothing ran: {error}") from None
+        spec = await off_loop_if_slow(
+            partial(sandbox_spec, scope, settings.limits, self.support, self.search_path, draft, home)
+        )
+        kept = self._sandboxes.get(owner.address)
+        if kept and not (reason := _why_outdated(kept, scope, settings, spec)):
+            await kept.view.widen(spec, scope)
+            kept.follow(scope)
+            kept.scope, kept.settings, kept.draft = scope, settings, draft
+            return kept
+        if kept:
+            self.end_sandbox(owner.address, str(reason))
+        self._make_room()
+        view, judged = View(self._parent(), spec, scope), (self.policy(), caller) if self.policy else None
+        view.way_out = WayOut(owner, scope, view, self._parent, self._network_log)
+        kept = self._sandboxes[owner.address] = _Kept(view, caller, scope, settings, draft, judged)
+        return kept
 
     def running(self, caller: Caller) -> View | None:
         """A caller's sandbox, if it has been built and has not ended."""
@@ -132,17 +165,30 @@ class Views:
             return (await self.sandbox(caller, scope, policy.settings)).root
         return MACHINE if writes or policy.settings.sandbox == "off" else (await self.machine(scope)).root
 
-    def review(self, scope_of: Callable[[Caller], Scope | None]) -> None:
-        """End each sandbox whose caller's scope has changed. `scope_of` gives None for one who has lost access."""
-        for address, kept in list(self._sandboxes.items()):
-            scope = scope_of(kept.caller)
-            if scope is None or not _still_serves(kept, scope.for_sandbox()):
-                self.end_sandbox(address, "its caller's access has changed")
+    def review(self) -> None:
+        """End each sandbox whose caller has lost something, or that has been idle for too long."""
+        now = time.monotonic()
+        for address, kept in list(self._sandboxes.items()) if self.policy else ():
+            assert self.policy
+            policy, caller = self.policy(), self.readmit(kept.caller)
+            if now - kept.used_at > min(1, policy.settings.limits.sandbox_idle_seconds / 2) and kept.view.is_in_use:
+                kept.used_at = now
+            if caller is None:
+                self.end_sandbox(address, "its caller's access has ended")
             elif kept.draft and not kept.draft.is_current():
                 self.end_sandbox(address, "its draft was discarded")
+            elif lost := _loss(kept, policy, caller):
+                kept.losing_since = kept.losing_since or now
+                if now - kept.losing_since >= _MID_SAVE_SECONDS:
+                    self.end_sandbox(address, f"its caller lost {lost}")
+            elif kept.view.spawner.closed or now - kept.used_at > policy.settings.limits.sandbox_idle_seconds:
+                self.end_sandbox(address, "it was idle (limits: sandbox_idle_seconds)")
+            elif kept.judged != (policy, caller) or kept.losing_since:
+                kept.follow(policy.scope(caller).for_sandbox())
+                kept.judged, kept.losing_since = (policy, caller), None
 
     def end_sandbox(self, address: str, reason: str) -> None:
-        if kept := self._sandboxes.pop(address, None):
+        if (kept := self._sandboxes.pop(address, None)) and not kept.view.spawner.closed:
             kept.view.spawner.why_closed = f"the sandbox was ended, because {reason}"
             kept.view.close()
 
@@ -158,36 +204,13 @@ class Views:
         views = (self._machine, *self._retired, *(kept.view for kept in self._sandboxes.values()))
         return [view for view in views if view and not view.spawner.closed]
 
-    def _sandbox_spec(self, scope: Scope, settings: Settings, draft: DraftPlace | None) -> Spec:
-        limits = settings.limits
-        # The sandbox's first process must be the host's Python, and not the caller's copy of it.
-        own_python = [prefix] if scope.is_in_draft(prefix := os.path.realpath(sys.base_prefix)) else []
-        return Spec(
-            str(self.support.bubblewrap),
-            PYTHON,
-            self.support.landlock,
-            project=scope.project,
-            home=scope.secrets.home,
-            read=scope.read or (),
-            write=scope.write,
-            protected=tuple(held.path for held in scope.protected),
-            system=SYSTEM_PATHS,
-            search_path=self.search_path,
-            shares_network=scope.network is True,
-            processes=limits.sandbox_processes,
-            memory_bytes=limits.sandbox_memory_bytes,
-            tmp_bytes=limits.sandbox_tmp_bytes,
-            draft=draft.folder if draft else None,
-            beside_draft=(*draft.read_only, *own_python) if draft else (),
-        )
-
-    def _make_room(self, caller: Caller) -> None:
-        self.end_sandbox(caller.address, "its caller's scope has changed")
+    def _make_room(self) -> None:
         if len(self._sandboxes) >= _MAX_SANDBOXES:
-            idle = next((address for address, kept in self._sandboxes.items() if not kept.view.spawner.users), None)
-            if idle is None:
+            unused = [address for address, kept in self._sandboxes.items() if not kept.view.spawner.users]
+            if not unused:
                 raise CallError("limit", f"limit: {_MAX_SANDBOXES} other callers are using a sandbox. Try again later.")
-            self.end_sandbox(idle, "it made room for another caller's")
+            oldest = min(unused, key=lambda address: self._sandboxes[address].used_at)
+            self.end_sandbox(oldest, "it made room for another caller's")
 
     def _follow(self, secrets: Secrets) -> None:
         if secrets is not self._secrets or not self._following or self._following.done():
@@ -225,29 +248,27 @@ class Views:
                     loop.remove_reader(watch.fd)
 
 
-def _still_serves(kept: _Kept, scope: Scope) -> bool:
-    """Whether a sandbox may go on, with its proxy now following this scope. A process may hold a new secret open."""
-    old, new = kept.secrets.settings, scope.secrets.settings
-    way_out = kept.view.way_out
-    if not way_out or not ({*new.secrets} <= {*old.secrets} and {*old.public} <= {*new.public}):
-        return False
-    if scope != way_out.scope and (
-        way_out.scope.with_reach_of(scope) != scope or not scope.keeps_reach_of(way_out.scope)
-    ):
-        return False
-    way_out.follow(scope)
-    return True
+def _fits(kept: _Kept, scope: Scope, settings: Settings, draft: DraftPlace | None) -> bool:
+    """Whether a sandbox serves as it is. Every command asks, so this is quick."""
+    view = kept.view
+    is_same = kept.settings is settings and kept.scope == scope and kept.draft == draft
+    waits_for_network = (scope.network is True) != view.spec.shares_network and not view.is_in_use
+    return is_same and view.is_current() and not view.lacks_a_new_path() and not waits_for_network
 
 
-def _make_missing_folders(scope: Scope) -> None:
-    """Only what exists can be mounted. A `write` path with an extension is taken for a file, and left to the owner."""
-    for path in scope.in_place:
-        is_folder = not os.path.splitext(path)[1] and not path.startswith("/dev/")
-        if (
-            is_folder
-            and not os.path.lexists(path)
-            and os.path.realpath(path) == path
-            and not scope.why_unwritable(path)
-        ):
-            with suppress(OSError):
-                os.makedirs(path)
+def _why_outdated(kept: _Kept, scope: Scope, settings: Settings, spec: Spec) -> str | None:
+    """Why a sandbox cannot be widened to this scope, or None."""
+    view = kept.view
+    if lost := sandbox_loss(kept.scope, scope, kept.settings.limits, settings.limits):
+        return f"its caller lost {lost}"
+    if spec.draft != view.spec.draft or (kept.draft and not kept.draft.is_current()):
+        return "its draft was made or discarded"
+    if spec.shares_network != view.spec.shares_network and not view.is_in_use:
+        return "it was given the host's network"
+    return None if view.is_current() else "a path of its scope was replaced, or had a disk mounted in it"
+
+
+def _loss(kept: _Kept, policy: Policy, caller: Caller) -> str | None:
+    if kept.judged is None or (kept.judged[0] is policy and kept.judged[1] == caller):
+        return None
+    return loss(*kept.judged, policy, caller)

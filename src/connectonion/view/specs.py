@@ -1,0 +1,104 @@
+"""Turn a caller's scope and the host's settings into what a keeper is asked to build."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Protocol
+
+from connectonion.access.git import repository_at
+from connectonion.access.git_layout import top_of
+from connectonion.access.git_settings import SettingsError, parse_settings, read_text
+from connectonion.access.scope import SYSTEM_PATHS, Scope
+from connectonion.config.settings import Limits
+from connectonion.gate.confinement import Support
+from connectonion.view.layout import Spec
+from connectonion.view.probe import PYTHON
+from connectonion.view.toolchains import locating_variables
+
+
+class DraftPlace(Protocol):
+    """Where a caller's draft is."""
+
+    @property
+    def folder(self) -> str: ...
+
+    @property
+    def read_only(self) -> tuple[str, ...]:
+        """The project's own paths that show in it."""
+
+    def is_current(self) -> bool:
+        """False once the draft has been discarded."""
+
+
+def sandbox_spec(
+    scope: Scope, limits: Limits, support: Support, search_path: str, draft: DraftPlace | None, home: str | None
+) -> Spec:
+    """It also makes the `write` folders that are missing."""
+    _make_missing_folders(scope)
+    # The sandbox's first process must be the host's Python, and not the caller's copy of it.
+    own_python = [prefix] if scope.is_in_draft(prefix := os.path.realpath(sys.base_prefix)) else []
+    return Spec(
+        str(support.bubblewrap),
+        PYTHON,
+        support.landlock,
+        project=scope.project,
+        home=scope.secrets.home,
+        read=(*(scope.read or ()), *(() if draft else _repository_elsewhere(scope))),
+        write=scope.write,
+        protected=tuple(held.path for held in scope.protected),
+        system=SYSTEM_PATHS,
+        search_path=search_path,
+        variables=tuple(locating_variables(os.environ).items()),
+        shares_network=scope.network is True,
+        processes=limits.sandbox_processes,
+        memory_bytes=limits.sandbox_memory_bytes,
+        tmp_bytes=limits.sandbox_tmp_bytes,
+        disk_free_bytes=limits.disk_free_bytes,
+        kept_home=home,
+        ignored_by_git=b"" if draft else _owners_ignore_rules(scope),
+        draft=draft.folder if draft else None,
+        beside_draft=(*draft.read_only, *own_python) if draft else (),
+    )
+
+
+def _repository_elsewhere(scope: Scope) -> list[str]:
+    """git's folder, if the project is a linked worktree or a submodule.
+
+    A caller may have written the `.git` file that names it, so that folder must name the project in turn.
+    """
+    project = scope.project
+    repository = repository_at(project) if scope.reads_all_of(project) else None
+    if repository is None or scope.reads_all_of(common := repository.common_dir):
+        return []
+    if os.path.dirname(folder := repository.git_dir) == f"{common}/worktrees":
+        named = os.path.dirname(os.path.realpath(os.path.join(folder, read_text(f"{folder}/gitdir").strip())))
+    else:
+        named = top_of(folder, "") if folder == common else ""
+    return [common] if named == project else []
+
+
+def _owners_ignore_rules(scope: Scope) -> bytes:
+    home = scope.secrets.home
+    folder = f"{os.environ.get('XDG_CONFIG_HOME') or f'{home}/.config'}/git"
+    path = f"{folder}/ignore"
+    for file in (f"{folder}/config", f"{home}/.gitconfig"):
+        with suppress(SettingsError):
+            named = [each.value for each in parse_settings(read_text(file), file) if each.name == "core.excludesfile"]
+            path = os.path.join(scope.project, os.path.expanduser(named[-1])) if named else path
+    if not os.path.isfile(path) or scope.can_change(path) or scope.secrets.covers(path):
+        return b""
+    return os.fsencode(read_text(path))
+
+
+def _make_missing_folders(scope: Scope) -> None:
+    """Only what exists can be mounted. A `write` path with an extension is taken for a file, and left to the owner."""
+    for path in scope.in_place:
+        is_folder = not os.path.splitext(path)[1] and not path.startswith("/dev/")
+        if (
+            is_folder
+            and not os.path.lexists(path)
+            and os.path.realpath(path) == path
+            and not scope.why_unwritable(path)
+        ):
+            with suppress(OSError):
+                os.makedirs(path)

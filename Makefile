@@ -23,7 +23,7 @@ lint: .venv/.all
 fuzz: setup
 	FUZZ_SCALE=$${FUZZ_SCALE:-30} $(BIN)/pytest -m fuzz --numprocesses 2 --timeout 3600 --quiet
 
-stress: setup
+stress: setup .toolchains/.all
 	scripts/system-packages.sh sshfs
 	$(BIN)/pytest stress --timeout 1800 --capture no --verbose
 
@@ -46,7 +46,7 @@ lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev --group bench pyproject.toml --output-file requirements.lock
 
-setup: .venv/.all $(PEERS) .tools/.ready
+setup: .venv/.all $(PEERS) .tools/.ready .toolchains/.quick
 	scripts/system-packages.sh chromium nats-server git jq tree file less node=nodejs npm ip=iproute2 ps=procps \
 		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl \
 		bwrap=bubblewrap gcc curl busybox rg=ripgrep lsof netstat=net-tools pstree=psmisc rsync nginx git-lfs locale-gen=locales \
@@ -58,6 +58,18 @@ setup: .venv/.all $(PEERS) .tools/.ready
 		micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge --override-channels \
 			coreutils=9.11 git=2.56 ripgrep=15.2 && touch $@; \
 	else echo "Install micromamba to test the guards against the newest coreutils, git and ripgrep too." >&2; fi
+
+# Toolchains outside /usr, to build projects with in the sandbox, and a bubblewrap from before 0.12.
+CONDA := micromamba create --yes --quiet --channel conda-forge --override-channels --prefix $(CURDIR)/.toolchains
+
+.toolchains/.quick:
+	if command -v micromamba > /dev/null; then \
+		$(CONDA)/bubblewrap bubblewrap=0.11.1 && \
+		$(CONDA)/quick python=$$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])') nodejs && touch $@; \
+	else echo "Install micromamba to test the sandbox with real toolchains too." >&2; fi
+
+.toolchains/.all:
+	$(CONDA)/all go-nocgo rust openjdk maven cmake mise && touch $@
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=python3.11")'

@@ -17,7 +17,19 @@ import pytest
 from connectonion.core.errors import ConnectError, UsageError, UserError
 from connectonion.protocol import handshake
 from support.hosts import wait_for
-from support.ports import PATIENCE, Forwarding, Server, answers, as_caller, dial, echo, echoes, exchange, read_all
+from support.ports import (
+    PATIENCE,
+    Forwarding,
+    Server,
+    answers,
+    as_caller,
+    dial,
+    echo,
+    echoes,
+    exchange,
+    open_sockets,
+    read_all,
+)
 from support.proxy import Proxy
 from support.relays import free_port
 
@@ -134,7 +146,7 @@ def test_connections_cost_no_thread_and_no_slot_and_have_their_own_limit(host, o
     host.write_yaml("limits: {forwarded_connections: 60, running_calls: 1, call_seconds: 0.5}\n")
     with forwarding(host, "-L", f"0:localhost:{server.port}", "-R", f"0:localhost:{server.port}") as running:
         assert all(map(answers, running.ports))
-        pids, descriptors = (host.process.pid, running.process.pid), host.descriptors()
+        pids, descriptors = (host.process.pid, running.process.pid), open_sockets(host)
         before = [*map(threads, pids)]
         with ExitStack() as stack:
             socks = [stack.enter_context(dial(running.ports[n % 2])) for n in range(60)]
@@ -145,7 +157,7 @@ def test_connections_cost_no_thread_and_no_slot_and_have_their_own_limit(host, o
             assert owner.call("bash", command="echo still").text == "still\n"
             threading.Event().wait(0.6)
             assert all(map(echoes, socks))
-        wait_for(lambda: host.descriptors() <= descriptors + 1, "the host to close them")
+        wait_for(lambda: open_sockets(host) <= descriptors, "the host to close them")
         assert all(map(answers, running.ports))
 
 

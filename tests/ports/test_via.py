@@ -10,7 +10,7 @@ import pytest
 from connectonion import address, connect
 from support.hosts import CO, co, wait_for
 from support.machines import OWN_NETWORK, Machine, namespaces_permitted, wire_up
-from support.ports import exchange
+from support.ports import exchange, open_sockets
 from support.proxy import Proxy
 
 OUTSIDE, INSIDE = "192.0.2", "198.51.100"  # the middle machine is .1 on each, and routes nothing between them
@@ -63,11 +63,11 @@ def test_the_middle_sees_only_ciphertext_and_its_link_closes_with_the_last_user(
         co("remote", "add", "box", host.address, "--url", host.url)
         co("remote", "add", "second", host.address, "--url", host.url, "--via", "box")
         co("remote", "add", "third", host.address, "--url", beyond.url, "--via", "second")
-        before = host.descriptors()
+        before = open_sockets(host)
         with connect("third") as remote, remote.forward(server.port) as port:
             assert exchange(port, b"canary " * 300_000) == b"canary " * 300_000
-            assert host.descriptors() >= before + 5
-        wait_for(lambda: host.descriptors() <= before, "every link to close")
+            assert open_sockets(host) >= before + 5
+        wait_for(lambda: open_sockets(host) <= before, "every link to close")
     assert len(seen) > 4_000_000 and b"canary" not in seen
 
 

@@ -120,3 +120,11 @@ class Forwarding:
         err = self.err
         self._errors.close()
         assert "Traceback" not in err and "Exception" not in err, err
+
+
+def open_sockets(host):
+    count = 0
+    for link in Path(f"/proc/{host.process.pid}/fd").iterdir():
+        with suppress(OSError):
+            count += os.readlink(link).startswith("socket:")
+    return count

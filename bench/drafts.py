@@ -11,7 +11,7 @@ from bench.measure import Figure, Sampler, compare, interleave, output_of, timed
 from connectonion import address
 from support.hosts import Host
 
-_ROLES = "roles:\n  in-place: {extends: coder, draft: false}\n"
+_ROLES = "roles:\n  coder: {draft: true}\n  in-place: {extends: coder, draft: false}\n"
 _GIT = ["git", "-c", "user.name=Bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0", "-C"]
 _EDIT = "package0/module0/file1.py"
 
@@ -65,8 +65,9 @@ def _figures(host: Host, tiny: Host, size: str) -> Iterator[Figure]:
     )
     yield from compare(f"A call in a draft {size}", "ms", interleave(calls, 20), {}, {"a call in place": 1.1})
 
-    for remote in (agent, in_place):
-        remote.call("bash", command=f"echo changed >> {_EDIT}")
+    agent.call("bash", command=f"echo changed >> {_EDIT}")
+    with open(host.project / _EDIT, "a") as file:
+        file.write("changed\n")
     time.sleep(5)  # for the checkpoint
     samplers = {
         "ours": _diff(host),

@@ -1,4 +1,5 @@
-"""Start a host in a temporary project, call it as its owner and as a sandboxed agent, and clean up."""
+"""Start a host in a temporary project, call it as its owner and as a sandboxed agent, apply the agent's work,
+and clean up."""
 
 import json
 import os
@@ -52,7 +53,7 @@ def tour(address: str) -> None:
 
 
 def sandboxed_agent() -> None:
-    print("\n# An agent joins with the role coder: a real bash, held to the project.")
+    print("\n# An agent joins with the role coder: a real bash, in its own copy of the project.")
     invite = ["trust", "invite", "--name", "agent", "--role", "coder"]
     print(f"\n$ co {shlex.join(invite)}")
     token = subprocess.check_output([*CO, *invite], stderr=subprocess.DEVNULL, text=True)
@@ -61,6 +62,11 @@ def sandboxed_agent() -> None:
     co("call", "work", "sed -i s/max/sum/ total.py && python3 -m doctest total.py && echo the test passes")
     co("call", "work", "cat .env", expect=1)
     co("log", "--caller", "agent")
+    print("\n# Your own total.py still has the bug. Review the agent's change, and apply it.")
+    co("call", "box", "tail -n 1 total.py")
+    co("draft", "diff", "agent")
+    co("draft", "apply", "agent")
+    co("call", "box", "tail -n 1 total.py")
 
 
 def main() -> None:
@@ -70,6 +76,7 @@ def main() -> None:
         for name, text in FILES.items():
             (project / name).write_text(text)
         os.environ["HOME"] = folder  # your own ~/.co is left alone
+        os.environ["PAGER"] = "cat"
         for name in ("CO_RELAY", "CO_KEY"):
             os.environ.pop(name, None)
         os.chdir(project)

@@ -1,5 +1,6 @@
 """Every example of the manual runs, in its page's order, and prints what the page shows."""
 
+import re
 import subprocess
 import sys
 
@@ -52,5 +53,6 @@ def test_the_demo():
     assert "2 pear" in shown
     assert "blocked: command not in the permission whitelist." in shown
     assert "\nthe test passes\n" in shown
-    assert "cat: .env: Permission denied" in shown
+    assert "cat: .env: No such file or directory" in shown
+    assert re.search(r"(?s)\n    return max.*\n\+    return sum.*\nchanged total.py\n.*\n    return sum", shown)
     assert "made-up-for-the-demo" not in shown

@@ -245,7 +245,7 @@ def test_an_unlisted_host_can_be_approved_for_one_caller(host, web, role, run):
         "network",
         "agent",
     )
-    assert host.co("approve", request["id"]).returncode == 0
+    assert "this machine itself" in host.co("approve", request["id"]).err
     assert run(f"kill {pid} && {get}") == "welcome\n"
 
     assert "co approve" in run(get, "twin")
@@ -275,6 +275,7 @@ def test_the_hosts_own_proxy_gets_only_what_is_listed(web, run):
     web.company.asked.clear()
     said = run("curl -s http://api.test/a http://unlisted.test/b https://other.test/; env | grep clerk | wc -l")
     assert said.startswith("welcome\nco: unlisted.test:80 is not in") and said.endswith("welcome\n0\n")
+    assert "not passed on" in run("curl -s -X TRACE http://api.test/")
     assert web.company.asked == ["GET http://api.test/a", "CONNECT other.test:443"]
 
 

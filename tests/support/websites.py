@@ -11,6 +11,7 @@ import subprocess
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import takewhile
 from socketserver import StreamRequestHandler, ThreadingTCPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
@@ -159,7 +160,7 @@ class _Passing(StreamRequestHandler):
     rbufsize = 0
 
     def handle(self):
-        first, *headers = iter(self.rfile.readline, b"\r\n")
+        first, *headers = takewhile(bytes.strip, self.rfile)
         method, target, _ = first.decode().split()
         self.server.asked.append(f"{method} {target}")
         site = self.server.sites.get(target if method == "CONNECT" else f"{urlsplit(target).hostname}:80")

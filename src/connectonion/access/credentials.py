@@ -8,6 +8,8 @@ from urllib.parse import unquote
 from connectonion.access.network import lists_all_of
 from connectonion.config.settings import Credential
 
+JAVA_STORE_PASSWORD = "changeit"  # of a sandbox's trust store, which holds no key. It is Java's usual one.
+
 # What some server reads as a step up, a separator or an end, or would decode a second time.
 _AMBIGUOUS = re.compile(r"(^|/)\.+ *(/|;|$)|[\\\x00-\x1f#?]|%[0-9a-fA-F]{2}|\ufffd")
 

@@ -15,7 +15,6 @@ from urllib.parse import SplitResult, unquote
 from connectonion.browser.resolver import Resolver
 from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, canonical_host
 from connectonion.core.errors import UserError
-from connectonion.proxy.streams import relay
 
 _CONNECT_SECONDS = 30
 _NEXT_ADDRESS_SECONDS = 5
@@ -79,7 +78,7 @@ class GuestProxy:
                 writer.write(_FAILED)
             else:
                 writer.write(_CONNECTED)
-                await relay((reader, writer), server)
+                await _relay((reader, writer), server)
 
     async def _connect(self, host: str, port: int) -> _Streams:
         addresses = await self.resolver.addresses(host)
@@ -139,6 +138,26 @@ async def _tunnel(proxy: SplitResult, host: str, port: int) -> _Streams:
         writer.close()
         raise
     return reader, writer
+
+
+async def _relay(client: _Streams, server: _Streams) -> None:
+    """Copy both ways until the server has finished."""
+    upload = asyncio.create_task(_copy(client[0], server[1]))
+    try:
+        await _copy(server[0], client[1])
+    finally:
+        upload.cancel()
+        server[1].close()
+
+
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    try:
+        while data := await source.read(1 << 18):
+            sink.write(data)
+            await sink.drain()
+        sink.write_eof()
+    except (OSError, RuntimeError):
+        sink.close()
 
 
 def _is_own_user(client: asyncio.StreamWriter) -> bool:

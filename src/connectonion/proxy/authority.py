@@ -18,8 +18,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import pkcs12
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from connectonion.access.credentials import JAVA_STORE_PASSWORD
 from connectonion.access.network import is_address
-from connectonion.proxy.clients import STORE_PASSWORD
 
 _PEM = serialization.Encoding.PEM
 _USES = (
@@ -56,7 +56,9 @@ class Authority:
         with warnings.catch_warnings(action="ignore"):  # some old authorities have serial numbers that are deprecated
             everyone = [self._certificate, *dict.fromkeys(_certificates_of(trusted))]
         named = [pkcs12.PKCS12Certificate(each, str(number).encode()) for number, each in enumerate(everyone)]
-        store = pkcs12.serialize_java_truststore(named, serialization.BestAvailableEncryption(STORE_PASSWORD.encode()))
+        store = pkcs12.serialize_java_truststore(
+            named, serialization.BestAvailableEncryption(JAVA_STORE_PASSWORD.encode())
+        )
         return b"".join(each.public_bytes(_PEM) for each in everyone), store
 
     def _new_context(self, host: str, _day: date) -> ssl.SSLContext:

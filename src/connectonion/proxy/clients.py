@@ -1,13 +1,15 @@
 """The variables and files by which unchanged programs in a sandbox find its proxy, and trust its certificates."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from functools import lru_cache
 
+from connectonion.access.credentials import JAVA_STORE_PASSWORD, placeholder
 from connectonion.access.network import host_and_port, means_this_machine
+from connectonion.access.scope import Scope
 
 FOLDER = "/.sandbox/proxy"  # read-only, inside the sandbox
 BUNDLE, JAVA_STORE, NODE_SCRIPT = "authorities.pem", "authorities.p12", "fetch.cjs"
-STORE_PASSWORD = "changeit"  # Java's usual one; the store holds no key
 
 _BUNDLE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
@@ -23,20 +25,21 @@ def node_script() -> bytes:
         return file.read()
 
 
-def variables(port: int, login: str, hosts: Sequence[str], own: Mapping[str, str], *, ends_tls: bool) -> dict[str, str]:
-    """For a proxy that permits these hosts. `own` are the command's variables, whose options are kept."""
+def variables(port: int, login: str, scope: Scope, own: Mapping[str, str]) -> dict[str, str]:
+    """For the proxy of a sandbox with this scope. `own` are the command's variables, whose options are kept."""
     url = f"http://{login}@127.0.0.1:{port}" if login else f"http://127.0.0.1:{port}"
     # Where the list names the host's loopback, the proxy decides which `localhost` is meant.
-    names_loopback = any(means_this_machine(host_and_port(entry)[0]) for entry in hosts)
+    names_loopback = _names_loopback(scope.hosts)
     found = {"http_proxy": url, "https_proxy": url, "no_proxy": "0.0.0.0" if names_loopback else ",".join(_OWN_MACHINE)}
     found |= {name.upper(): value for name, value in found.items()}
-    if not hosts:
+    if not (scope.network or scope.credentials):
         return found  # the rest makes Java and some versions of Node print a line each time they start
-    java = [*(f"{scheme}.proxy{part}" for scheme in ("http", "https") for part in ("Host=127.0.0.1", f"Port={port}"))]
+    java = [f"{scheme}.proxy{part}" for scheme in ("http", "https") for part in ("Host=127.0.0.1", f"Port={port}")]
     java = [] if login else [*java, *_MAVEN]  # Java cannot be given a proxy's login from outside
-    if ends_tls:
+    if scope.credentials:
+        found |= {credential.name: placeholder(credential.name) for credential in scope.credentials}
         found |= dict.fromkeys(_BUNDLE_VARIABLES, f"{FOLDER}/{BUNDLE}")
-        store = (f"={FOLDER}/{JAVA_STORE}", "Type=PKCS12", f"Password={STORE_PASSWORD}")
+        store = (f"={FOLDER}/{JAVA_STORE}", "Type=PKCS12", f"Password={JAVA_STORE_PASSWORD}")
         java += [f"javax.net.ssl.trustStore{setting}" for setting in store if not login]
     options = {
         "JAVA_TOOL_OPTIONS": [f"-D{each}" for each in java],
@@ -44,3 +47,8 @@ def variables(port: int, login: str, hosts: Sequence[str], own: Mapping[str, str
     }
     joined = {name: " ".join([*ours, own.get(name, "")]).strip() for name, ours in options.items() if ours}
     return {**found, **joined, "NODE_USE_ENV_PROXY": "1"}
+
+
+@lru_cache(256)  # each command asks
+def _names_loopback(hosts: tuple[str, ...]) -> bool:
+    return any(means_this_machine(host_and_port(entry)[0]) for entry in hosts)

@@ -53,12 +53,8 @@ def connect(target: Target, rules: Rules, socket_inside: Callable[[], socket.soc
         if means_this_machine(target.host):
             with suppress(OSError), socket_inside() as inside:
                 inside.settimeout(_CONNECT_SECONDS)
-                inside.connect(
-                    (
-                        target.host if target.host.startswith("127.") and is_address(target.host) else "127.0.0.1",
-                        target.port,
-                    )
-                )
+                is_numbered = is_address(target.host) and target.host.startswith("127.")
+                inside.connect((target.host if is_numbered else "127.0.0.1", target.port))
                 return Route(inside.dup(), is_inside=True)
         raise
     except OSError as error:
@@ -71,7 +67,9 @@ def connect(target: Target, rules: Rules, socket_inside: Callable[[], socket.soc
 def _connect_outside(target: Target, rules: Rules, is_tunnel: bool) -> Route:
     host, port = target
     if not rules.permits(target):
-        raise UnlistedError(f"{target} is not in this caller's `network` list in host.yaml")
+        # Approving `localhost` would achieve nothing, since it resolves to a local address.
+        refusal = RefusedError if means_this_machine(host) and not is_address(host) else UnlistedError
+        raise refusal(f"{target} is not in this caller's `network` list in host.yaml")
     url = Url(is_tunnel, host, port, "")
     # The host's proxy looks the name up itself, since behind one this machine often cannot.
     if not means_this_machine(host) and (proxy := tunnel.proxy_for(url)):

@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import astuple
 from typing import Any, Protocol
 
-from connectonion.access.credentials import placeholder
 from connectonion.access.network import host_and_port, is_address
 from connectonion.access.scope import Scope
 from connectonion.core.calls import Caller
@@ -81,8 +80,7 @@ class WayOut:
             applying = self._applying = asyncio.create_task(self._apply(scope, None))
         if problem := applying.result() if applying.done() else await asyncio.shield(applying):
             raise CallError("blocked", f"blocked: nothing ran, because {problem}")
-        found = clients.variables(self._port, self._login, scope.hosts, own, ends_tls=bool(scope.credentials))
-        return found | {credential.name: placeholder(credential.name) for credential in scope.credentials}
+        return clients.variables(self._port, self._login, scope, own)
 
     def close(self) -> None:
         self._is_closed = True
@@ -103,7 +101,7 @@ class WayOut:
             for target in () if self._sandbox.shares_network else _loopback_ports(scope):
                 with suppress(OSError):  # the sandbox's own server has that port
                     await self._listen(target)
-            if scope.hosts and not self._has_node_script:
+            if (scope.network or scope.credentials) and not self._has_node_script:
                 await self._sandbox.publish({clients.NODE_SCRIPT: clients.node_script()})
                 self._has_node_script = True
         except OSError as error:

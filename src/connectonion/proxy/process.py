@@ -84,18 +84,19 @@ class _Process:
     def _take_rules(
         self, network: Any, credentials: Sequence[Any], login: str, tokens: Any, variables: Any, authority: str
     ) -> list[str] | None:
-        """Returns the authority and its two trust stores, when it has just been made."""
-        proxy, made = self._proxy, None
+        """`authority` is the one that the sandbox trusts. If it needs a first, returns that and its trust stores."""
+        proxy = self._proxy
+        proxy.login, proxy.values.variables = login, tokens
         os.environ.update(variables)  # they came by the socket, since the host's own proxy may have a login
         if credentials and not proxy.authority:
             from connectonion.proxy.authority import Authority
 
             proxy.authority = Authority(authority)
-            stores = () if authority else proxy.authority.trust_stores(proxy.verifier)
-            made = [proxy.authority.pem, *(base64.b64encode(each).decode() for each in stores)] if stores else None
-        proxy.login, proxy.values.variables = login, tokens
         proxy.rules = Rules(network, tuple(Credential(*fields) for fields in credentials))
-        return made
+        if authority or not proxy.authority:
+            return None
+        stores = proxy.authority.trust_stores(proxy.verifier)
+        return [proxy.authority.pem, *(base64.b64encode(store).decode() for store in stores)]
 
     def _accept(self, listener: socket.socket, target: Target | None) -> None:
         listener.setblocking(True)

@@ -188,6 +188,8 @@ class _Connection:
         for credential in used:
             self._proxy.host.log_use(self._target, credential.name)
         if self._route and self._route.proxy_headers is not None:
+            if method.upper() == b"TRACE":
+                raise RefusedError("the host's own proxy would answer TRACE with its login, so that is not passed on")
             path, headers = b"http://" + headers[0][1] + path, [*headers, *self._route.proxy_headers]
         self._send_request(server, h11.Request(method=method, target=path, headers=without(headers, b"expect")))
         try:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from connectonion.agent.approver import Answer, Approver, refused
 from connectonion.core.calls import Call
-from connectonion.core.errors import CallError
+from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Output
 from connectonion.core.text import utc_time_ms
 from connectonion.dispatch import Approve, Dispatcher
@@ -80,7 +80,7 @@ class ApprovalManager:
             return None
         try:
             request_id, posted = self._post(call, reason, limits.approval_seconds)
-        except OSError:  # the disk is full
+        except (OSError, UserError):  # the disk is full
             return None
 
         async def wait() -> None:

@@ -39,7 +39,23 @@ print(asyncio.run(remote.call_async("extract_data", page=2, timeout=30)).text)
 """
 ASK = "from connectonion import Agent; Agent('a', model='{}', api_key='dummy').input('hi')"
 SELL = "from connectonion import Agent, host; host(Agent('a'), port=0, bind='127.0.0.1')"
+USE_A_TOKEN = """
+import pathlib, subprocess, sys
+from connectonion import address, connect
+
+keys = address.generate()
+subprocess.run(["co", "init"], check=True)
+pathlib.Path(".co/host.yaml").write_text("roles: {reader: {credentials: {T: {hosts: [a.test], from_env: T}}}}")
+subprocess.run(["co", "trust", "add", keys["address"], "--role", "reader"], check=True)
+with subprocess.Popen(["co", "host", "--port", "0", "--bind", "127.0.0.1"], stderr=subprocess.PIPE, text=True) as host:
+    try:
+        box = next(line for line in host.stderr if " co call " in line).split()[2]
+        sys.exit(connect(box, keys=keys).call("bash", command="true").error)
+    finally:
+        host.terminate()
+"""
 NEEDS = [
+    ("credentials", "cryptography", ["python", "-c", USE_A_TOKEN]),
     ("anthropic", "anthropic", ["python", "-c", ASK.format("claude-x")]),
     ("openai", "openai", ["python", "-c", ASK.format("x")]),
     ("browser", "playwright", ["co", "browser", "open_browser"]),

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 
 from connectonion import address
+from connectonion.access.network import host_and_port, is_address, is_local
 from connectonion.agent.terminal import exact_call
 from connectonion.cli.commands.allow import describe_entry, expiry, read_pattern
 from connectonion.cli.common import Parser, duration, note, print_listing, warn
@@ -50,7 +51,9 @@ def _describe(request: approval_store.RequestRecord) -> str:
     who = " ".join(filter(None, (request["name"], request["caller"], f"({request['role']})")))
     through = {"input": ", through the model", "sandbox": ", from its sandbox"}.get(request["via"], "")
     heading = printable(f"{request['id']}  {who}{through}, expires {request['expires'][:19]}Z")
-    return f"{heading}\n{exact_call(request['tool'], request['args'])}"
+    host = host_and_port(request["args"]["host"])[0] if request["via"] == "sandbox" else ""
+    caution = "\n  That is this machine itself, or its cloud's metadata." if is_address(host) and is_local(host) else ""
+    return f"{heading}\n{exact_call(request['tool'], request['args'])}{caution}"
 
 
 def approve_parser() -> Parser:

@@ -98,9 +98,15 @@ def _dropped_from(old: Settings | Role, new: Settings | Role) -> Iterator[str]:
         if _identity(entry) not in kept:
             whose = f" for {', '.join(entry.callers)}" if entry.callers else ""
             yield f"the {'allow' if entry.allowed else 'deny'} entry `{entry.pattern}`{whose}"
+    if isinstance(old, Role) and isinstance(new, Role):
+        yield from (f"the variable `{name}`" for name in _variables(old) if name not in _variables(new))
     for field, label in _LISTS.items():
         before, after = (value if isinstance(value := getattr(each, field, ()), tuple) else () for each in (old, new))
         yield from (f"`{item}` from {label}" for item in before if item not in after)
+
+
+def _variables(role: Role) -> list[str]:
+    return [*dict(role.env or ()), *(role.pass_env or ()), *(each.name for each in role.credentials or ())]
 
 
 def _identity(entry: Entry) -> object:

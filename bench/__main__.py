@@ -12,6 +12,7 @@ from bench import calls, files, load, network, report, sandbox, trees
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
 from bench.drafts import drafts
+from bench.mcp_start import mcp_start
 from bench.measure import RUNS, merge_runs
 
 _HEADLINES = ["warm", "shared", "cold", "burst", "bulk", "distance"]  # `trees` repeats itself
@@ -35,6 +36,7 @@ def main(wanted: list[str]) -> None:
             "warm": lambda: calls.warm(host, upstream(), master(), peers()),
             "shared": lambda: calls.shared(host, master()),
             "cold": lambda: calls.cold(host, upstream(), ssh()),
+            "mcp": lambda: mcp_start(host),
             "burst": lambda: calls.in_flight(host, master(), peers()),
             "bulk": lambda: calls.bulk(host, master()),
             "ageing": lambda: load.ageing(folder),

@@ -5,7 +5,9 @@ import base64
 import json
 import os
 import shutil
+import signal
 import subprocess
+import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -29,7 +31,8 @@ def wipe() -> str:
 host(Agent("box", tools=[snapshot, wipe]), port=PORT, bind="127.0.0.1")
 '''
 YAML = 'defaults: false\npermissions:\n  "Bash(sh *)": true\n  "Bash(echo *)": true\n  snapshot: true\n'
-TOOLS = {"bash", "job_output", "job_kill", "snapshot"}
+SHELL_TOOLS = {"bash", "job_output", "job_input", "job_kill", "job_list"}
+TOOLS = {*SHELL_TOOLS, "snapshot"}
 SAVED_LISTING = Path(__file__).parents[1] / "promises/stored/0.2/user/mcp-listing.json"
 
 # `auto` agrees on the newest protocol, and `legacy` on the one with an initialize handshake.
@@ -180,9 +183,7 @@ def test_tools_are_listed_while_the_host_is_down(host, is_known):
     async def scenario():
         async with watching_client(host, "legacy") as (client, changed):
             names = set(await tools_of(client))
-            assert (
-                names == {"bash", "job_output", "job_kill", "deploy"} if is_known else {"bash", "read", "edit"} < names
-            )
+            assert names == {*SHELL_TOOLS, "deploy"} if is_known else {"bash", "read", "edit"} < names
             is_error, text = await bash(client, "echo hello")
             assert is_error
             assert "cannot reach" in text
@@ -201,12 +202,50 @@ def test_tools_are_listed_while_the_host_is_down(host, is_known):
             host.start()
 
 
+def test_a_host_that_hangs_does_not_hold_up_the_first_list(host):
+    shutil.rmtree(host.home / ".co/mcp", ignore_errors=True)
+    (host.home / ".co/mcp").mkdir()
+    shutil.copy(SAVED_LISTING, host.home / f".co/mcp/{host.address}-{host.keys['address']}.json")
+
+    async def scenario():
+        async with watching_client(host, "legacy") as (client, changed):
+            assert "deploy" in await tools_of(client)
+            host.process.send_signal(signal.SIGCONT)
+            await changed()
+            assert set(await tools_of(client)) == TOOLS
+
+    host.process.send_signal(signal.SIGSTOP)
+    try:
+        asyncio.run(scenario())
+    finally:
+        host.process.send_signal(signal.SIGCONT)
+
+
+def test_the_start_leaves_slow_imports_for_later_and_the_sdk_whole():
+    program = """
+import sys
+from connectonion.mcp.sdk import quick_imports
+with quick_imports():
+    import connectonion.mcp.bridge
+print({"mcp.client", "mcp.server.mcpserver", "connectonion.tools.builtin", "pyghostty"} & set(sys.modules))
+from mcp import Client
+from mcp.server import MCPServer
+print(MCPServer("whole").name)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\nwhole\n"
+
+
 def test_stdin_a_timeout_and_jobs(host):
     async def scenario():
         async with client_of(host) as client:
             assert await bash(client, "sh -c 'tr a-z A-Z'", stdin="é ab\n" * 3) == (False, "é AB\n" * 3)
             is_error, text = await bash(client, "sh -c 'sleep 600'", timeout=0.3)
             assert is_error and "after 0.3s" in text
+            late = "exec timed out after 1s"
+            note = "[`timeout` was taken as milliseconds: 1 s]"
+            assert await bash(client, "sh -c 'sleep 600'", timeout=1000) == (True, f"{note}\n{late}")
+            assert (await bash(client, "echo", background=True, timeout=120_000))[1].endswith("milliseconds: 120 s]")
+            assert "[" not in (await bash(client, "echo", background=True, timeout=3600))[1]
             for wrong in ({"timeout": "soon"}, {"timeout": -1}, {"stdin": 1}, {"stdin": "a", "background": True}):
                 is_error, text = await bash(client, "echo ran", **wrong)
                 assert is_error and next(iter(wrong)) in text
@@ -221,6 +260,10 @@ def test_stdin_a_timeout_and_jobs(host):
             assert await use(client, "job_output", id=job, wait=30) == ended
 
             job = (await bash(client, "sh -c 'exec sleep 600'", background=True))[1].strip()
+            *_, failed, running = (await use(client, "job_list"))[1].splitlines()
+            assert "  exit code 3  " in failed and running.startswith(f"{job}  running  ")
+            is_error, text = await use(client, "job_input", id=job, text="y\n")
+            assert is_error and "tty=true" in text
             assert not (await use(client, "job_kill", id=job))[0]
             assert "has ended" in (await use(client, "job_output", id=job, wait=30))[1] and not host.commands()
             assert (await use(client, "job_output", id="no-such-job"))[0] and (await use(client, "job_kill"))[0]
@@ -265,6 +308,7 @@ def test_descriptions_and_annotations(host):
             ]
             for words in (str(host.project), os.uname().sysname, "role is owner", "write nothing", "git log *", "rg *"):
                 assert words in tools["bash"].description
+            assert tools["bash"].meta == {"anthropic/alwaysLoad": True} and hints(tools["job_input"]) == (False, True)
             assert "goes on" not in tools["bash"].description
 
             host.write_yaml('defaults: false\npermissions: ["Bash(cat *)"]\n')

@@ -11,7 +11,7 @@ from connectonion.core.text import shortened
 from connectonion.dispatch import Approve, Dispatcher
 from connectonion.gate.listing import describe_access
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
-from connectonion.tools.builtin import describe_shell
+from connectonion.tools.shell_description import describe_shell
 
 _TOOL_SECONDS = 600  # a model sets no deadline, and `tail -f` must not hold its turn for a day
 

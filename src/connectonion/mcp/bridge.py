@@ -2,25 +2,26 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
-from functools import partial
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
-from mcp.server import NotificationOptions, Server, ServerRequestContext
+import mcp.types as types
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import NotificationOptions, Server
 from mcp.server.session import ServerSession
 from mcp.server.stdio import stdio_server
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 
 from connectonion import __version__
-from connectonion.client.call import CallHandle, new_request
+from connectonion.client.call import CallHandle, checked_timeout, new_request
 from connectonion.client.connection import Connector
-from connectonion.client.jobs import JobCall, kill_call, start_call
 from connectonion.core.errors import UsageError, UserError
-from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult
-from connectonion.mcp.catalogue import JOB_KILL, JOB_OUTPUT, Catalogue
+from connectonion.core.result import SHELL_TOOL, ExecResult
+from connectonion.mcp.catalogue import JOB_INPUT, JOB_KILL, JOB_LIST, JOB_OUTPUT, Catalogue, Listing
+from connectonion.mcp.jobs import Ending, Jobs
 from connectonion.mcp.transcript import Transcript
-from mcp import types
 
 _PROGRESS_GAP_SECONDS, _HEARTBEAT_SECONDS = 0.25, 5.0
 
@@ -28,15 +29,21 @@ Context = ServerRequestContext[Any]
 
 
 class Bridge:
-    """Serves one MCP client on stdio, for one host."""
+    """Serves one MCP client on stdio, for one host. `first_listing` is the host's answer, which is on its way."""
 
     def __init__(
-        self, connector: Connector, name: str, *, timeout: float, ask: bool, log: Callable[[str], None]
+        self,
+        connector: Connector,
+        name: str,
+        first_listing: Future[Listing],
+        *,
+        timeout: float,
+        ask: bool,
+        log: Callable[[str], None],
     ) -> None:
         self._connector, self._timeout, self._ask = connector, timeout, ask
-        self._catalogue = Catalogue(connector, timeout=timeout, ask=ask, log=log)
-        # For each job: how much of its output has been read, and the half characters that the model has yet to get.
-        self._read: dict[str, tuple[int, list[Chunk]]] = {}
+        self._catalogue = Catalogue(connector, first_listing, timeout=timeout, ask=ask, log=log)
+        self._jobs = Jobs(connector, timeout)
         self._subscribers = InMemorySubscriptionBus()
         self._session: ServerSession | None = None
         self._server = Server(
@@ -71,53 +78,57 @@ class Bridge:
 
     async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
         """Send any call on, listed or not, since the host's gate judges it. Cancelling ends the remote processes."""
-        name, args, transcript = params.name, params.arguments or {}, Transcript()
-        run = partial(_run, session=context.session, transcript=transcript)
+        transcript = Transcript()
+        reporting = asyncio.create_task(_report_progress(context.session, transcript))
         try:
-            if name == SHELL_TOOL:
-                call = self._command(args)
-            elif name == JOB_OUTPUT and not self._catalogue.host_has(name):
-                return transcript.conclude(*await self._read_job(args, run, transcript))
-            elif name == JOB_KILL and not self._catalogue.host_has(name):
-                call = kill_call(self._connector, _argument(args, "id", str, "text") or "")
-            else:
-                call = CallHandle(self._connector, new_request(name, args, self._timeout, ask=self._ask), streamed=True)
-            return transcript.conclude(await run(call))
+            return transcript.conclude(*await self._run(params.name, params.arguments or {}, transcript))
         except UserError as error:  # as a result, since a model reads those and can mend its arguments
             return transcript.conclude(ExecResult(None, "error", error=str(error), error_kind="failed"))
+        finally:
+            reporting.cancel()
 
-    def _command(self, args: dict[str, Any]) -> CallHandle:
-        """The call for `bash`, less the arguments that are for this server and not for the host's tool."""
-        stdin = _argument(args, "stdin", str, "text") or None
-        timeout = _argument(args, "timeout", int | float, "a number of seconds")
-        background = _argument(args, "background", bool, "true or false")
-        if timeout is None and not background:
+    async def _run(self, name: str, args: dict[str, Any], transcript: Transcript) -> Ending:
+        if name == SHELL_TOOL:
+            return await self._run_command(args, transcript)
+        if name not in (JOB_OUTPUT, JOB_INPUT, JOB_KILL, JOB_LIST) or self._catalogue.host_has(name):
+            request = new_request(name, args, self._timeout, ask=self._ask)
+            return await transcript.follow(CallHandle(self._connector, request, streamed=True)), ""
+        if name == JOB_LIST:
+            return await self._jobs.listing(transcript)
+        job_id, wait = (_argument(args, "id", str, "text") or "").strip(), _seconds(args, "wait")
+        if name == JOB_KILL:
+            return await self._jobs.kill(job_id, transcript)
+        if name == JOB_OUTPUT:
+            return await self._jobs.output(job_id, wait, transcript)
+        if (text := _argument(args, "text", str, "text")) is None:
+            raise UsageError("`text` is missing: it is what to type")
+        return await self._jobs.type(job_id, text, wait, transcript)
+
+    async def _run_command(self, args: dict[str, Any], transcript: Transcript) -> Ending:
+        """Call `bash`, less the arguments that are for this server and not for the host's tool."""
+        stdin, timeout = _argument(args, "stdin", str, "text") or None, _seconds(args, "timeout")
+        tty = _argument(args, "tty", bool, "true or false")
+        is_job = _argument(args, "background", bool, "true or false") or tty
+        is_scaled = timeout and timeout * 1000 == args["timeout"]
+        note = f"[`timeout` was taken as milliseconds: {timeout:g} s]" if is_scaled else ""
+        if timeout is None and not is_job:
             timeout = self._timeout
-        args = {name: value for name, value in args.items() if name not in ("stdin", "timeout", "background")}
+        args = {name: value for name, value in args.items() if name not in ("stdin", "timeout", "background", "tty")}
         request = new_request(SHELL_TOOL, args, timeout, stdin=stdin is not None, ask=self._ask)
-        if background:
-            return start_call(self._connector, request, None)
-        return CallHandle(self._connector, request, stdin=stdin, streamed=True)
+        if tty:
+            return await self._jobs.start_terminal(request, stdin, transcript), note
+        if is_job:
+            return await self._jobs.start(request, transcript), note
+        result = await transcript.follow(CallHandle(self._connector, request, stdin=stdin, streamed=True))
+        return result, note if result.error_kind == "timeout" else ""
 
-    async def _read_job(
-        self, args: dict[str, Any], run: Callable[[CallHandle], Awaitable[ExecResult]], transcript: Transcript
-    ) -> tuple[ExecResult, str]:
-        """Run the call that reads a job's new output, and return its result with a line about the job's state."""
-        job_id = _argument(args, "id", str, "text") or ""
-        wait = _argument(args, "wait", int | float, "a number of seconds")
-        offset, unfinished = self._read.get(job_id, (0, []))
-        for chunk in unfinished:
-            transcript.add(chunk)
-        call = JobCall(self._connector, job_id, offset=offset, follow=bool(wait), timeout=wait or self._timeout)
-        result = await run(call)
-        unfinished = [] if call.has_ended else transcript.take_unfinished()
-        if call.exists and call.offset:
-            self._read[job_id] = call.offset, unfinished
-        if call.has_ended:
-            return result, "[the job has ended, with success]" if result.ok else "[the job has ended]"
-        if result.ok or (wait and call.exists and result.error_kind == "timeout"):
-            return ExecResult(), "[the job is still running]"
-        return result, ""
+
+def _seconds(args: dict[str, Any], name: str) -> float | None:
+    """An optional time. Whole thousands are milliseconds, which models know from their own tools."""
+    value: float | None = _argument(args, name, int | float, "a number of seconds")
+    if not value:
+        return value
+    return checked_timeout(value // 1000 if value % 1000 == 0 else value)
 
 
 def _argument(args: dict[str, Any], name: str, kind: Any, wanted: str) -> Any:
@@ -128,30 +139,13 @@ def _argument(args: dict[str, Any], name: str, kind: Any, wanted: str) -> Any:
     return value
 
 
-async def _run(call: CallHandle, session: ServerSession, transcript: Transcript) -> ExecResult:
-    """Wait for a call, with its output going to the transcript and its progress to the client."""
-    has_news = asyncio.Event()
-    reporting = asyncio.create_task(_report_progress(session, transcript, has_news))
-    try:
-        async with aclosing(call.events_async()) as events:
-            async for event in events:
-                if isinstance(event, ExecResult):
-                    result = event
-                else:
-                    transcript.add(event)
-                    has_news.set()
-    finally:
-        reporting.cancel()
-    return result
-
-
-async def _report_progress(session: ServerSession, transcript: Transcript, has_news: asyncio.Event) -> None:
+async def _report_progress(session: ServerSession, transcript: Transcript) -> None:
     """Report the seconds so far and the latest line, for a silent call too, so that no client gives up on it."""
     started = time.monotonic()
     while True:
         with suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                await has_news.wait()
-        has_news.clear()
+                await transcript.has_news.wait()
+        transcript.has_news.clear()
         await session.report_progress(round(time.monotonic() - started, 3), message=transcript.last_line or None)
         await asyncio.sleep(_PROGRESS_GAP_SECONDS)

@@ -1,10 +1,14 @@
 """What a model is shown of a call. However much the call writes, only its start and its end are held."""
 
+import asyncio
 import codecs
+from contextlib import aclosing
 
+import mcp.types as types
+
+from connectonion.client.call import CallHandle
 from connectonion.core.images import Image, replace_images
 from connectonion.core.result import Chunk, ExecResult
-from mcp import types
 
 STDOUT_BYTES, STDERR_BYTES = 32_000, 8_000
 IMAGE_BYTES = 16 << 20
@@ -61,10 +65,22 @@ class Transcript:
         self._image_room = IMAGE_BYTES
         self._images: list[types.ImageContent] = []
         self._latest = b""
+        self.has_news = asyncio.Event()  # set by each piece of a call's output
 
     @property
     def last_line(self) -> str:
         return self._latest.strip().rpartition(b"\n")[2].decode(errors="ignore")
+
+    async def follow(self, call: CallHandle) -> ExecResult:
+        """Run a call, and add its output as it comes."""
+        async with aclosing(call.events_async()) as events:
+            async for event in events:
+                if isinstance(event, ExecResult):
+                    result = event
+                else:
+                    self.add(event)
+                    self.has_news.set()
+        return result
 
     def add(self, chunk: Chunk) -> None:
         if chunk.image:

@@ -14,7 +14,7 @@ def mcp_parser() -> Parser:
     parser = Parser(
         "co mcp",
         "Offer the tools that you may run on a host to an MCP client, which starts this command and talks over stdio.",
-        "claude mcp add box -- co mcp box\ncodex mcp add box -- co mcp --ask box",
+        "claude mcp add box -- co mcp box\nclaude mcp add box -- co mcp --ask box",
     )
     parser.add_argument("address", metavar="ADDRESS", help="an address, or a name")
     parser.add_argument(
@@ -28,16 +28,24 @@ def mcp_parser() -> Parser:
 def run_mcp(argv: list[str]) -> int:
     args = mcp_parser().parse_args(argv)
     connector = connector_for(args.address, args)
-    if find_spec("mcp") is None:
+    if not all(map(find_spec, ("mcp", "pyghostty"))):
         raise missing_extra("mcp", "co mcp")
     # The SDK's read of stdin cannot be interrupted, so Ctrl-C kills this process. The host then ends its calls.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
 
-    from connectonion.mcp.bridge import Bridge
+    from connectonion.client.call import list_tools
+    from connectonion.mcp import LISTING_SECONDS
+    from connectonion.mcp.sdk import quick_imports
 
-    bridge = Bridge(connector, args.address.strip(), timeout=timeout_for(args), ask=args.ask, log=_log)
+    listing = ThreadPoolExecutor(1).submit(list_tools, connector, LISTING_SECONDS)  # it connects while the SDK loads
+    with quick_imports():
+        import asyncio
+
+        from connectonion.mcp.bridge import Bridge
+
+    bridge = Bridge(connector, args.address.strip(), listing, timeout=timeout_for(args), ask=args.ask, log=_log)
     status = 0
     try:
         asyncio.run(bridge.serve())

@@ -36,7 +36,7 @@ def test_each_conversation_has_its_own_tab_and_a_direct_call_has_none(start_host
     for word, remote in remotes.items():
         assert results(remote.input(plan(("get_text", {})))) == [word]
     assert "purpose=" in remotes["pears"].call("go_to", url=site.url).error
-    assert "co browser" in remotes["pears"].call("take_screenshot").error
+    assert "co allow take_screenshot" in remotes["pears"].call("take_screenshot").error
 
 
 def test_a_task_in_words_here_and_from_afar(start_host, model, site, private_home):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -69,7 +70,7 @@ class Host:
         self.keys = address.load_or_create(self.home / ".co")  # the owner's
         self.log_path = self.project / ".co" / "test-host.log"
         self.wrapper = list(wrapper)
-        self.port, self.process, self._remotes = 0, None, []
+        self.port, self.process, self._remotes, self._placeholder = 0, None, [], None
 
     def start(self):
         """After a stop, it comes back on the same port."""
@@ -98,6 +99,15 @@ class Host:
                 self.process.wait(20)
             finally:
                 self.process.kill()
+            self._keep_port()
+
+    def _keep_port(self):
+        """Hold the port without listening, or another test's socket could take it before a restart."""
+        if self.port and self._placeholder is None:
+            self._placeholder = socket.socket()
+            self._placeholder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            with suppress(OSError):
+                self._placeholder.bind(("127.0.0.1", self.port))
 
     def __enter__(self):
         return self.start()
@@ -106,6 +116,8 @@ class Host:
         for remote in self._remotes:
             remote.close()
         self.stop()
+        if self._placeholder:
+            self._placeholder.close()
         assert "Traceback" not in self.log, self.log
 
     @property

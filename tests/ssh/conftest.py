@@ -47,7 +47,7 @@ def caller(host):
 
         @cache
         def with_role(role):
-            user = SshUser(host.project.parent / f"the {role}", host)
+            user = SshUser(host.project.parent / f"the {role}'s", host)
             assert host.co("trust", "add", user.address, "--role", role, "--name", role).returncode == 0
             stack.callback(stack.enter_context(user.share(sockets / role)).terminate)
             wait_for((sockets / role).exists, "ssh to connect")

@@ -10,6 +10,7 @@ import pytest
 
 from connectonion.client.call import CallHandle, new_request
 from connectonion.dispatch.sftp import OPEN_FILES
+from support.relays import new_keys
 from support.trees import contents, plant
 
 pytestmark = pytest.mark.xdist_group("ssh")
@@ -93,9 +94,10 @@ def test_a_caller_with_no_shell_does_no_more_than_a_copy_and_its_entries(host, c
     assert "private/plan" not in done.stdout.replace("-get private/plan", "")
 
 
-def test_a_caller_with_no_file_tool_is_told_so(caller):
-    done = caller("nothing").run("scp", "box.co:README", ".")
-    assert done.returncode != 0 and "need the tool `read` or `write`" in done.stderr
+def test_a_caller_with_no_file_tool_is_told_so(host):
+    keys = new_keys()
+    host.co("trust", "add", keys["address"], "--role", "nothing")
+    assert "need the tool `read` or `write`" in session(host, b"", keys=keys).error
 
 
 @pytest.mark.parametrize("role", ["login", "coder", "inplace"])
@@ -142,9 +144,9 @@ def test_a_file_is_written_in_any_order_and_an_edit_takes_it_away(host, caller):
                 host.write_yaml(yaml)
 
 
-def session(host, sent):
+def session(host, sent, **options):
     request = new_request("sftp", {}, 60, kind="sftp", stdin=True)
-    return CallHandle(host.connect()._connector, request, stdin=sent).wait()
+    return CallHandle(host.connect(**options)._connector, request, stdin=sent).wait()
 
 
 def test_open_files_are_bounded_and_closed_with_the_session(host):

@@ -26,17 +26,26 @@ def test_a_command_has_its_streams_and_its_exit_code(host, caller):
     assert caller("login").run("ssh", "box.co", "head -c 2", input=text).stdout == text[:2]
 
 
+def test_a_command_ends_when_nobody_reads_its_output(caller):
+    user = caller("login")
+    argv = user.argv("ssh", "box.co", "echo $$; exec yes")
+    with subprocess.Popen(argv, env=user.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ssh:
+        command = int(ssh.stdout.readline())
+        ssh.stdout.close()
+        try:
+            assert ssh.wait(30) == 141
+        finally:
+            ssh.kill()
+    wait_for(lambda: not is_alive(command), "the command to end")
+
+
 def test_the_whitelist_and_the_log_apply(host, caller):
     guest = caller("guest")
     assert guest.run("ssh", "box.co", "cat", "README").stdout == "hello\n"
     done = guest.run("ssh", "box.co", "touch made")
     assert done.returncode == 126 and "`touch made` matches no entry" in done.stderr
-    record = host.audit()[-1]
-    assert (record["caller"], record["args"], record["decision"]) == (
-        guest.address,
-        {"command": "touch made"},
-        "blocked",
-    )
+    [record] = [each for each in host.audit() if each["args"] == {"command": "touch made"}]
+    assert (record["caller"], record["decision"]) == (guest.address, "blocked")
     done = guest.run("ssh", "-tt", "box.co", "cat README")
     assert done.returncode == 126 and "not under a terminal" in done.stderr
     assert guest.run("ssh", "-s", "box.co", "netconf").returncode == 255
@@ -99,9 +108,11 @@ def test_the_proxy_listens_nowhere_and_ends_with_ssh(host, caller):
 
 
 def test_ssh_is_told_why_it_cannot_connect(host, tmp_path):
-    done = SshUser(tmp_path / "stranger", host).run("ssh", "box.co", "true")
+    user = SshUser(tmp_path, host)
+    done = user.run("ssh", "box.co", "true")
     assert done.returncode == 255 and "co trust" in done.stderr
-    done = SshUser(tmp_path / "lost", host, "--url", f"ws://127.0.0.1:{free_port()}").run("ssh", "-N", "box.co")
+    co("remote", "add", "box", host.address, "--url", f"ws://127.0.0.1:{free_port()}", home=tmp_path)
+    done = user.run("ssh", "-N", "box.co")
     assert done.returncode == 255 and "Connection refused" in done.stderr
 
 

@@ -17,6 +17,7 @@ class SshUser:
         assert co("remote", "add", "box", host.address, *(route or ("--url", host.url)), home=home).returncode == 0
         self.config.parent.mkdir()
         self.config.write_bytes(co("ssh-config", home=home).stdout)
+        assert "\nHost box.co\n" in self.config.read_text()  # or ssh would look for the real box.co
         path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
         self.env = {**os.environ, "HOME": str(home), "PATH": path, "LC_ALL": "C.UTF-8"}
         self.env.pop("SSH_AUTH_SOCK", None)
@@ -38,7 +39,7 @@ class SshUser:
         """A line that starts with `-` may fail."""
         return self.run("sftp", "-b", "-", "box.co", input="\n".join(lines), cwd=cwd)
 
-    def share(self, socket_path):
+    def share(self, socket_path, cwd=None):
         """Carry all later commands over one connection, until the process that this returns is ended."""
         self._shared = ["-o", f"ControlPath={socket_path}"]
-        return subprocess.Popen(self.argv("ssh", "-MN", "box.co"), env=self.env, stdin=subprocess.DEVNULL)
+        return subprocess.Popen(self.argv("ssh", "-MN", "box.co"), cwd=cwd, env=self.env, stdin=subprocess.DEVNULL)

@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 
@@ -17,12 +17,14 @@ import asyncssh
 from connectonion.client.connection import Connector
 from connectonion.core.text import printable
 from connectonion.protocol.frames import CHUNK_BYTES
+from connectonion.ssh import forwards
 from connectonion.ssh.config import own_key
-from connectonion.ssh.session import Session
+from connectonion.ssh.session import Channel, Session
 
 _GOODBYE_SECONDS = 1  # for the host to hear that its calls have ended
-# AsyncSSH's client gives a link's two paths in OpenSSH's order only to a server with that word in its version.
-_VERSION = "connectonion-exec like OpenSSH"
+# Clients keep OpenSSH's ways for a server of that name: ssh says when its stdout has closed, and AsyncSSH gives the two
+# paths of a link in the order that the host expects.
+_VERSION = "OpenSSH_compatible connectonion-exec"
 
 
 class _Server(asyncssh.SSHServer):
@@ -41,8 +43,22 @@ class _Server(asyncssh.SSHServer):
             self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, printable(f"co: {driver.failure}"))
         return driver.failure is not None
 
-    def session_requested(self) -> Session:
-        return Session(self._connector, self._tasks)
+    def session_requested(self) -> tuple[Channel, Session]:
+        return Channel(self._connection), Session(self._connector, self._tasks)
+
+    def connection_requested(
+        self, dest_host: str, dest_port: int, orig_host: str, orig_port: int
+    ) -> Awaitable[asyncssh.SSHTCPSession[bytes]]:
+        return forwards.connect(self._connector, dest_host, dest_port)
+
+    def server_requested(self, listen_host: str, listen_port: int) -> Awaitable[asyncssh.SSHListener | bool]:
+        """Whichever address is asked for, the host listens on loopback alone, as sshd does by default."""
+        return forwards.Listener(self._connector, self._connection, listen_host, listen_port, _report).start()
+
+
+def _report(problem: str) -> None:
+    with suppress(OSError):
+        os.write(2, f"co: {printable(problem)}\r\n".encode(errors="replace"))
 
 
 async def serve(connector: Connector) -> None:
@@ -59,7 +75,6 @@ async def serve(connector: Connector) -> None:
             server_host_keys=[key],
             server_version=_VERSION,
             encoding=None,
-            line_editor=False,
             agent_forwarding=False,
             gss_host=None,
             login_timeout=0,

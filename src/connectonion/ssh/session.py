@@ -10,7 +10,7 @@ from asyncssh import constants
 from connectonion.client.call import CallHandle, new_request
 from connectonion.client.connection import Connector
 from connectonion.client.terminal import LOGIN_SHELL, on_terminal, terminal_call
-from connectonion.core.errors import UNREACHABLE
+from connectonion.core.errors import CLOSED_PIPE, UNREACHABLE
 from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult, exit_status
 from connectonion.core.text import printable_lines
 from connectonion.protocol.frames import CHUNK_BYTES
@@ -20,10 +20,36 @@ _SETTINGS = {number: name[4:] for name, number in vars(constants).items() if nam
 _ENDING_SIGNALS = ("HUP", "INT", "QUIT", "TERM", "KILL")
 
 
+class Channel(asyncssh.SSHServerChannel[bytes]):
+    """A session's channel, which also hears that ssh's stdout has closed, as in `ssh box.co tail -f log | head`."""
+
+    has_reader = True
+
+    def __init__(self, connection: asyncssh.SSHServerConnection) -> None:
+        super().__init__(
+            connection,
+            asyncio.get_running_loop(),
+            allow_pty=True,
+            line_editor=False,
+            line_echo=False,
+            line_history=0,
+            max_line_length=0,
+            encoding=None,
+            errors="strict",
+            window=2 << 20,
+            max_pktsize=32 << 10,
+        )
+
+    def _process_eow_at_openssh_dot_com_request(self, packet: object) -> bool:
+        """AsyncSSH finds this by the request's name, `eow@openssh.com`."""
+        self.has_reader = False
+        return True
+
+
 class Session(asyncssh.SSHServerSession[bytes]):
     """Its task is in `tasks` while the call runs, so that the proxy can wait for the host to hear of its end."""
 
-    _channel: asyncssh.SSHServerChannel[bytes]
+    _channel: Channel
 
     def __init__(self, connector: Connector, tasks: set[asyncio.Task[None]]) -> None:
         self._connector, self._tasks = connector, tasks
@@ -34,6 +60,7 @@ class Session(asyncssh.SSHServerSession[bytes]):
         self._has_room.set()
 
     def connection_made(self, chan: asyncssh.SSHServerChannel[bytes]) -> None:
+        assert isinstance(chan, Channel)
         self._channel = chan
 
     def shell_requested(self) -> bool:
@@ -125,6 +152,9 @@ class Session(asyncssh.SSHServerSession[bytes]):
                         if not event.ok and event.exit_code is None:  # a command that ran has had its say
                             said = f"{printable_lines(str(event.error))}\n"
                             self._write(Chunk("stderr", said.encode(errors="replace")))
+                    elif event.stream == "stdout" and not self._channel.has_reader:
+                        code = CLOSED_PIPE
+                        return
                     else:
                         self._write(event)
                         await self._has_room.wait()

@@ -132,6 +132,14 @@ def rsync_and_git(reader):
     reader.shell("git init -q && git add docs && git -c user.name=a -c user.email=a@a commit -qm Start", "alice")
 
 
+def ssh(reader):
+    """ssh finds its config by the password file and not by HOME. With no block there, it must not look for box.co."""
+    line = '#!/bin/sh\ngrep -qx "Host box.co" ~/.ssh/config && exec {} -F ~/.ssh/config "$@"\n'
+    write_files(reader.folder / "bin", {name: line.format(shutil.which(name)) for name in ("ssh", "scp")})
+    reader.env["PATH"] = f"{reader.folder / 'bin'}:{reader.env['PATH']}"
+    reader.start_box()
+
+
 def run_a_fleet(reader):
     stand_ins = {
         "pipx": '#!/bin/sh\ntest "$*" = "install --force git+URL@v0.2.0"\n',
@@ -187,5 +195,6 @@ SCENES = {
     "relay-behind-nginx": relay_behind_nginx,
     "rsync-and-git": rsync_and_git,
     "run-a-fleet": run_a_fleet,
+    "ssh": ssh,
     "whitelist": with_alice,
 }

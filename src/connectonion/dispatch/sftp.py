@@ -126,19 +126,21 @@ class _Session:
             name = packet.name()
             reply = await self._reply(name, packet) if name else sftp.status(Status.UNSUPPORTED)
         except REFUSED as error:
-            reason = str(as_call_error(error))
-            reply = sftp.status(Status.DENIED, reason)
-            if reason != self._last_reason:  # OpenSSH's clients show only a status's number, and ask several times
-                self._last_reason = reason
-                said = f"{printable_lines(reason)}\n".encode(errors="replace")
-                await write_paced(self._execution.output, STDERR, said)
+            reply = await self._failure(Status.DENIED, str(as_call_error(error)))
         except OSError as error:
             reply = sftp.status(_STATUS_OF_ERROR.get(error.errno or 0, Status.FAILED), error.strerror or "")
         except (ProtocolError, OverflowError, ValueError) as error:  # such as an offset or a name that no file has
             reply = sftp.status(Status.MALFORMED, str(error))
         except ConnectOnionError as error:
-            reply = sftp.status(Status.FAILED, str(error))
+            reply = await self._failure(Status.FAILED, str(error))
         return reply.packet(packet.id)
+
+    async def _failure(self, code: Status, reason: str) -> Reply:
+        """The reason goes to stderr too, since OpenSSH's clients show only the code. A repeat is left out."""
+        if reason != self._last_reason:
+            self._last_reason = reason
+            await write_paced(self._execution.output, STDERR, f"{printable_lines(reason)}\n".encode(errors="replace"))
+        return sftp.status(code, reason)
 
     def close(self) -> None:
         """Close what is open, once no thread is using it."""

@@ -60,6 +60,7 @@ NEEDS = [
     ("openai", "openai", ["python", "-c", ASK.format("x")]),
     ("browser", "playwright", ["co", "browser", "open_browser"]),
     ("mcp", "mcp", ["co", "mcp", "0x" + "ab" * 32]),
+    ("ssh", "asyncssh", ["co", "ssh-config"]),
     ("stripe", "stripe", ["env", "CO_PAYMENT=10", "STRIPE_API_KEY=dummy", "python", "-c", SELL]),
     ("nats", "nats-py", ["co", "relay", "--port", "0", "--bind", "127.0.0.1", "--nats", "nats://127.0.0.1:1"]),
 ]

@@ -12,6 +12,7 @@ import ctypes, os, sys
 seccomp = ctypes.CDLL("libseccomp.so.2")
 seccomp.seccomp_init.restype = ctypes.c_void_p
 rules = ctypes.c_void_p(seccomp.seccomp_init(0x7FFF0000))
+assert not seccomp.seccomp_attr_set(rules, 2, 0x7FFF0000)  # let 32-bit programs run
 for call in sys.argv[1].split(","):
     assert not seccomp.seccomp_rule_add(rules, 0x50026, seccomp.seccomp_syscall_resolve_name(call.encode()), 0)
 assert not seccomp.seccomp_load(rules)

@@ -41,9 +41,10 @@ def main(argv: list[str]) -> int:
     run_verb: Callable[[list[str]], int] = getattr(module, f"run_{verb.replace('-', '_')}")
     if verb not in CHANGING_VERBS:
         return run_verb(argv[1:])
+    from connectonion.cli import endings
     from connectonion.cli.author import logged
 
-    with logged(argv):
+    with logged(argv), endings.said():
         return run_verb(argv[1:])
 
 

@@ -59,11 +59,12 @@ class View:
     @property
     def is_in_use(self) -> bool:
         """Whether a command runs in it, or in a sandbox whether one has left a process behind."""
-        return bool(self.spawner.users) or self.has_processes
+        is_changing = not self._built.done() or bool(self._updating and not self._updating.done())
+        return bool(self.spawner.users) or (self.spec.is_sandbox and (is_changing or self._has_processes))
 
     @property
-    def has_processes(self) -> bool:
-        return self.spec.is_sandbox and sum(entry.name.isdigit() for entry in scan_folder(self._proc)) > 1
+    def _has_processes(self) -> bool:
+        return sum(entry.name.isdigit() for entry in scan_folder(self._proc)) > 1
 
     @property
     def _proc(self) -> str:

@@ -1,6 +1,7 @@
 """What a view shows of the machine. bubblewrap starts it, and its keeper mounts the rest and masks the secrets."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -183,8 +184,10 @@ class SandboxLayout:
             files[f"{home}/.config/mise/conf.d/host.toml"] = versions
         if not self.spec.shares_network and (hosts := _hosts_with_own_name()):
             files["/etc/hosts"] = hosts
+        if users := _users_with_home(home):
+            files["/etc/passwd"] = users
         for path, contents in files.items():
-            if path == "/etc/hosts" or not self.shows(path):
+            if self.shows(path) != within(path, home):  # a system file is covered, but no file of the scope is
                 self.mounts[path] = Mount(f"{OWN_FOLDER}/files{path}", in_memory=True, contents=contents)
 
     def _source(self, path: str) -> str:
@@ -206,6 +209,15 @@ class SandboxLayout:
                 and os.path.realpath(source) == source
             ):
                 yield path
+
+
+def _users_with_home(home: str) -> bytes | None:
+    """/etc/passwd with this home folder for the host's user, if it has another. Java and ssh look there, not at HOME."""
+    own = rb"(?m)^([^:\n]*:[^:\n]*:%d:[^:\n]*:[^:\n]*:)[^:\n]*" % os.getuid()
+    with suppress(OSError), open(os.open("/etc/passwd", os.O_NOFOLLOW), "rb") as file:
+        changed = re.sub(own, lambda match: match[1] + os.fsencode(home), users := file.read())
+        return changed if changed != users else None
+    return None
 
 
 def _hosts_with_own_name() -> bytes | None:

@@ -152,6 +152,17 @@ def test_it_gets_a_part_of_the_owners_inotify_watches(run):
     assert 0 < int(run(f"perl -e {shlex.quote(watch_all)} {most // 4 + 8} {number}").text) <= most // 4
 
 
+def test_a_socket_that_it_makes_in_place_is_its_own(run):
+    serve = "import socket as s, time; a = s.socket(s.AF_UNIX); a.bind('out/a.sock'); a.listen(); time.sleep(600)"
+    connect = "import socket as s; s.socket(s.AF_UNIX).connect('out/a.sock')"
+    assert run(
+        f'python3 -Sc "{serve}" >&- 2>&- & echo $! >/tmp/p; until [ -e out/a.sock ]; do sleep 0.01; done; sleep 0.05'
+    ).ok
+    assert run(f'python3 -Sc "{connect}"').ok
+    assert run("kill -9 $(cat /tmp/p); while kill -0 $(cat /tmp/p); do sleep 0.01; done").ok
+    assert run("co sandbox restart").ok and run("rm out/a.sock").ok
+
+
 def test_git_ignores_what_the_owners_git_does(run):
     status = run("git status --short").text
     assert "?? src/" in status and ".idea" not in status

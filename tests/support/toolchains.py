@@ -16,8 +16,10 @@ _PYTHON = {
     "pyproject.toml": '[project]\nname = "sums"\nversion = "1"\nrequires-python = ">=3.11"\n',
 }
 _JAVA = """public class Sums { public static void main(String[] a) throws Exception {
-    java.net.InetAddress.getLocalHost(); javax.net.ssl.SSLContext.getDefault(); System.out.println("sum " + (2 + 3)); } }"""
-_POM = "<project><modelVersion>4.0.0</modelVersion><groupId>a</groupId><artifactId>b</artifactId><version>1</version></project>"
+    java.net.InetAddress.getLocalHost();
+    javax.net.ssl.SSLContext.getDefault(); System.out.println("sum " + (2 + 3)); } }"""
+_POM = """<project><modelVersion>4.0.0</modelVersion>
+    <groupId>a</groupId><artifactId>b</artifactId><version>1</version></project>"""
 _CMAKE = "cmake_minimum_required(VERSION 3.20)\nproject(sums C)\nadd_executable(sums sums.c)\nenable_testing()\n"
 
 # For each: its files, the line that builds and tests it, the program that does so, and what a pass prints.
@@ -45,7 +47,8 @@ PROJECTS = {
         {
             "go.mod": "module sums\ngo 1.21\n",
             "sums.go": "package sums\nfunc Add(a, b int) int { return a + b }\n",
-            "sums_test.go": 'package sums\nimport "testing"\nfunc TestAdd(t *testing.T) { if Add(2, 3) != 5 { t.Fail() } }',
+            "sums_test.go": 'package sums\nimport "testing"\n'
+            "func TestAdd(t *testing.T) { if Add(2, 3) != 5 { t.Fail() } }",
         },
         "go test -vet=off",
         "go",

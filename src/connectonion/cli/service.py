@@ -16,6 +16,7 @@ from connectonion.core.text import printable
 from connectonion.server.options import HostOptions
 from connectonion.trust import levels
 from connectonion.view.limits import enter_delegated_group
+from connectonion.view.toolchains import locating_variables
 
 # A host's commands read the user's files and /proc, and bubblewrap and Chromium need namespaces, so this is all that
 # a host can have. RestrictSUIDSGID would disable openat2(), which bubblewrap and GNU tar use. ProtectClock would close
@@ -139,6 +140,7 @@ def host_unit(project: str, options: HostOptions, argv: Sequence[str], *, allow_
     if options.port is not None and options.port not in range(65536):
         raise UsageError(f"--port must be from 0 to 65535, and not {options.port}")
     environment = {name: value for name, value in os.environ.items() if value and re.fullmatch(_CARRIED, name)}
+    environment |= locating_variables(os.environ)
     environment["PATH"] = os.pathsep.join(dict.fromkeys(filter(os.path.isabs, os.get_exec_path())))
     service = (
         f"ExecStop={_python(__name__)} $MAINPID\n"

@@ -25,7 +25,7 @@ def describe_shell(listing: Mapping[str, Any], unlisted: str) -> str:
             git = "The project is your own copy, with its own git: commit freely. Its owner reviews and applies it."
         lines.append(
             f"Any bash line runs, in a sandbox that shows only that and the system. {git} "
-            f"HOME and /tmp are kept between calls. Network: {network}."
+            f"HOME and /tmp are kept between calls, and `co sandbox restart` ends your processes. Network: {network}."
         )
         if why := listing.get("no_history"):
             lines.append(f"Note: {why}")

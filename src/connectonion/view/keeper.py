@@ -24,6 +24,7 @@ from connectonion.view.sandbox_tree import MachineFiles, SandboxTree
 # The host's steps, each with the method that carries it out.
 _STEPS: dict[str, Any] = {
     "mask": Mounts.mask,
+    "mask_socket": Mounts.mask_socket,
     "replace": Mounts.replace,
     "unmask": Mounts.unmask,
     "read_only": Mounts.make_read_only,
@@ -66,7 +67,9 @@ class Keeper:
             limits.join(group, pid)
         join_all_but_mounts(pid)
         machine = MachineFiles() if sandbox else None
-        self.mounts = Mounts(pid, closes_to_root=is_root and not sandbox)
+        self.mounts = Mounts(
+            pid, closes_to_root=is_root and not sandbox, has_own_network=bool(sandbox) and not spec.shares_network
+        )
         self._tree = self._watchdog = None
         if sandbox and machine:
             self._tree = SandboxTree(self.mounts, machine, sandbox)

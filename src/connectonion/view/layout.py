@@ -187,7 +187,7 @@ class SandboxLayout:
         if users := _users_with_home(home):
             files["/etc/passwd"] = users
         for path, contents in files.items():
-            if self.shows(path) != within(path, home):  # a system file is covered, but no file of the scope is
+            if self.shows(path) != within(path, home) and self.scope.isdisjoint(prefixes(path)):
                 self.mounts[path] = Mount(f"{OWN_FOLDER}/files{path}", in_memory=True, contents=contents)
 
     def _source(self, path: str) -> str:
@@ -212,7 +212,7 @@ class SandboxLayout:
 
 
 def _users_with_home(home: str) -> bytes | None:
-    """/etc/passwd with this home folder for the host's user, if it has another. Java and ssh look there, not at HOME."""
+    """/etc/passwd with this home folder for the host's user, if it has another. Java and ssh ignore HOME."""
     own = rb"(?m)^([^:\n]*:[^:\n]*:%d:[^:\n]*:[^:\n]*:)[^:\n]*" % os.getuid()
     with suppress(OSError), open(os.open("/etc/passwd", os.O_NOFOLLOW), "rb") as file:
         changed = re.sub(own, lambda match: match[1] + os.fsencode(home), users := file.read())

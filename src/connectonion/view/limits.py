@@ -23,10 +23,13 @@ _PIDFD_SEND_SIGNAL = 424  # the same number on every architecture but Alpha
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
+def kernel_is_at_least(*release: int) -> bool:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= release
+
+
 def kernel_counts_processes() -> bool:
     """Whether RLIMIT_NPROC counts a sandbox's own processes. It once counted all of a user's."""
-    release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    return release >= (5, 14)
+    return kernel_is_at_least(5, 14)
 
 
 def _own_group() -> str:

@@ -121,7 +121,7 @@ class Masks:
             case _ if scope is None:
                 return  # the guards and Landlock keep shipped entries from all that follows
             case "unsearched" | "socket":
-                yield "mask", path  # a socket leads to a process outside
+                yield "mask_socket" if item.kind == "socket" else "mask", path
                 return
             case "pipe" | "private":
                 if not is_writable and (item.kind == "pipe" or not any(within(path, r) for r in self._searched)):

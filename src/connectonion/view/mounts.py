@@ -15,6 +15,7 @@ from connectonion.access.paths import within
 from connectonion.helper.confine import checked, libc
 from connectonion.view.layout import PUBLISHED, STAGE
 from connectonion.view.mounting import BIND, NO_DEVICES, READ_ONLY, bind, closing, mount, open_below, restrict
+from connectonion.view.sockets import leads_outside
 
 _DETACH, _NO_FOLLOW = 2, 8  # for umount2
 _GET_OWNING_NAMESPACE = 0xB701
@@ -26,8 +27,9 @@ class Mounts:
     A path that the view does not have is passed over. Any other failure raises OSError, and the view must then end.
     """
 
-    def __init__(self, pid: int, *, closes_to_root: bool) -> None:
+    def __init__(self, pid: int, *, closes_to_root: bool, has_own_network: bool) -> None:
         self._pid, self.root = pid, _join_mounts(pid)
+        self._has_own_network = has_own_network
         self._pinned: set[tuple[int, int]] = set()
         self.waiting: dict[str, int] = {}  # trees that are yet to be moved to their paths
         self.covered: list[tuple[str, int]] = []  # trees that others were moved onto. A process may still be in one.
@@ -63,6 +65,17 @@ class Mounts:
         with self._uncovered(path) as target:
             if target:
                 self._cover(f"{self._stage}/{'empty' if os.path.isdir(target) else 'closed'}", target)
+
+    def mask_socket(self, path: str) -> None:
+        """Mask a socket, unless it is the sandbox's own or is bound no more."""
+        with self._uncovered(path) as target, self._opened(os.path.dirname(path)) as folder:
+            is_socket = target and stat.S_ISSOCK(os.stat(target).st_mode)
+            if (
+                target
+                and is_socket
+                and (not folder or leads_outside(target, folder, has_own_network=self._has_own_network))
+            ):
+                self._cover(f"{self._stage}/closed", target)
 
     def replace(self, path: str, contents: bytes | tuple[tuple[str, bytes], ...]) -> None:
         """Cover a file with one that has these contents, or a folder with one that has only these files."""

@@ -72,6 +72,7 @@ class SecretFinder:
         self.listings = 0  # goes up when an entry comes or goes in a folder above a secret
         self._lock = threading.Lock()
         self._found: dict[str, Found] = {}
+        self._secret_paths: tuple[object, list[str]] = None, []
         self._is_changed = False
         self._unwalked: dict[str, deque[str]] = {}  # for each tree, the folders that are yet to be listed
         self._listed: set[str] = set()
@@ -135,6 +136,12 @@ class SecretFinder:
     def places(self) -> Iterable[str]:
         """The real paths that are secrets wherever they lead, whether they exist or not."""
         return self._places.keys()
+
+    def secrets_among(self, found: Mapping[str, Found]) -> Sequence[str]:
+        """The secrets and secret links in one value of `found`. Each repository asks, so the last answer is kept."""
+        if (last := self._secret_paths)[0] is not found:
+            last = self._secret_paths = found, [path for path, each in found.items() if each.kind in ("secret", "link")]
+        return last[1]
 
     def has_searched(self, folder: str) -> bool:
         """Whether a folder lies in a tree."""

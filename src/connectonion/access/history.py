@@ -129,7 +129,7 @@ class _Search:
         found = secrets.search(tree for tree in secrets.trees for top in tops if within(top, tree) or within(tree, top))
         if found is self._found[0] and tops == self._found[1]:
             return self._found[2]
-        paths = (path for path, each in found.items() if each.kind in ("secret", "link"))
+        paths = secrets.finder.secrets_among(found)
         self._found = found, tops, frozenset(path for path in paths for top in tops if within(path, top))
         return self._found[2]
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from connectonion.helper.confine import checked, libc, syscall
 
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT = 1, 2, 4, 8, 32
-BIND, RECURSIVE, PRIVATE = 1 << 12, 1 << 14, 1 << 18
+BIND, MOVE, RECURSIVE, PRIVATE = 1 << 12, 1 << 13, 1 << 14, 1 << 18
 
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442  # the same numbers on every architecture but Alpha
 _CLONE, _EMPTY_PATH, _WHOLE_TREE, _BOTH_PATHS_EMPTY = 1, 0x1000, 0x8000, 0x44

@@ -14,10 +14,10 @@ from connectonion.access.mounts import read_mounts
 from connectonion.access.paths import within
 from connectonion.helper.confine import checked, libc
 from connectonion.view.layout import PUBLISHED, STAGE
-from connectonion.view.mounting import BIND, NO_DEVICES, READ_ONLY, bind, closing, mount, open_below, restrict
+from connectonion.view.mounting import BIND, MOVE, NO_DEVICES, READ_ONLY, bind, closing, mount, open_below, restrict
 from connectonion.view.sockets import leads_outside
 
-_DETACH, _NO_FOLLOW = 2, 8  # for umount2
+_DETACH = 2  # for umount2
 _GET_OWNING_NAMESPACE = 0xB701
 
 
@@ -152,8 +152,7 @@ class Mounts:
         copy = self._staged(source)
         with _descriptor(copy) as staged:
             restrict(staged)
-            bind(staged, target)
-        checked(libc.umount2(os.fsencode(copy), _DETACH | _NO_FOLLOW))
+            mount(staged, target, MOVE)  # an unmount would wait for every processor
         if os.path.isdir(copy):
             os.rmdir(copy)
         else:

@@ -14,6 +14,7 @@ from bench.distance import distance
 from bench.drafts import drafts
 from bench.mcp_start import mcp_start
 from bench.measure import RUNS, merge_runs
+from bench.ports import ports
 
 _HEADLINES = ["warm", "shared", "cold", "burst", "bulk", "distance"]  # `trees` repeats itself
 _ENVIRONMENT = dict(os.environ)
@@ -49,6 +50,7 @@ def main(wanted: list[str]) -> None:
             "network": lambda: network.download(folder),
             "drafts": lambda: drafts(folder),
             "busy": lambda: sandbox.busy_root(folder),
+            "ports": lambda: ports(folder, ssh()),
             "distance": lambda: distance(host, ssh()),
         }
         if set(wanted) - set(parts):

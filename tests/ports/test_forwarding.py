@@ -145,7 +145,7 @@ def test_stalled_connections_delay_no_other_and_hold_little(host, owner, server)
 def test_connections_cost_no_thread_and_no_slot_and_have_their_own_limit(host, owner, server):
     host.write_yaml("limits: {forwarded_connections: 60, running_calls: 1, call_seconds: 0.5}\n")
     with forwarding(host, "-L", f"0:localhost:{server.port}", "-R", f"0:localhost:{server.port}") as running:
-        assert all(map(answers, running.ports))
+        assert all(map(answers, running.ports)) and owner.call("bash", command="echo").ok
         pids, descriptors = (host.process.pid, running.process.pid), open_sockets(host)
         before = [*map(threads, pids)]
         with ExitStack() as stack:

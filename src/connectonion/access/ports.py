@@ -46,8 +46,13 @@ class Ports(NamedTuple):
         if listed := tuple(address for address in own if self._lists(address, port)):
             return Place("forward", listed)
         if own and self.has_sandbox:
-            return Place("sandbox", own, in_sandbox=not self.shares_network)
+            return self.to_reach_sandbox(host)
         raise self._refusal(f"reach {authority(host, port)}", self.line_to_reach(host, port))
+
+    def to_reach_sandbox(self, host: str) -> Place:
+        if not (self.has_sandbox and (own := own_addresses(host))):
+            raise CallError("blocked", f"blocked: {host} is not in a sandbox of this caller's")
+        return Place("sandbox", own, in_sandbox=not self.shares_network)
 
     def check_resolved(self, host: str, port: int, addresses: Iterable[str]) -> None:
         """A listed name must not lead to this machine's loopback, unless that address is listed too."""

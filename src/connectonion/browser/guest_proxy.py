@@ -15,6 +15,8 @@ from urllib.parse import SplitResult, unquote
 from connectonion.browser.resolver import Resolver
 from connectonion.browser_grammar.url_policy import BrowserRefusal, UrlPolicy, canonical_host
 from connectonion.core.errors import UserError
+from connectonion.net.passing import ask_for_connection
+from connectonion.net.tcp import describe
 
 _CONNECT_SECONDS = 30
 _NEXT_ADDRESS_SECONDS = 5
@@ -29,8 +31,8 @@ _Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 class GuestProxy:
     """Listens on loopback. `onward` is the owner's BROWSER_PROXY, through which it then connects."""
 
-    def __init__(self, url_policy: UrlPolicy, onward: SplitResult | None) -> None:
-        self._url_policy, self._onward = url_policy, onward
+    def __init__(self, url_policy: UrlPolicy, onward: SplitResult | None, guest: str = "") -> None:
+        self._url_policy, self._onward, self._guest = url_policy, onward, guest
         self.resolver = Resolver()
         self._server: asyncio.Server | None = None
         self._serving: set[asyncio.Task[None]] = set()
@@ -82,7 +84,17 @@ class GuestProxy:
 
     async def _connect(self, host: str, port: int) -> _Streams:
         addresses = await self.resolver.addresses(host)
-        if reason := self._url_policy.objection_to_host(host, port, addresses):
+        reason = self._url_policy.objection_outside_sandbox(host, port, addresses)
+        if self._url_policy.sandbox and self._url_policy.is_in_sandbox(host, port):
+            try:
+                sock = await ask_for_connection(self._url_policy.sandbox, f"{self._guest} {host} {port}")
+                return await asyncio.open_connection(sock=sock)
+            except OSError as error:
+                if reason:  # else `local: true` opens the host's own port to it
+                    raise UserError(
+                        f"cannot connect to port {port} in your sandbox: {describe(error)}. Is its server running?"
+                    ) from None
+        if reason:
             raise BrowserRefusal(reason)
         permitted = [address for address in addresses if self._url_policy.may_dial(host, port, address)]
         if not addresses and self._onward and self._url_policy.names(host, port):

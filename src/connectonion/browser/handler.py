@@ -90,7 +90,7 @@ class RequestHandler:
         self.guest = guest
         self.commands: set[asyncio.Task[Any]] = set()
         self.last_use = time.monotonic()
-        self._guest_proxy = guest and GuestProxy(guest.url_policy, chosen_proxy())
+        self._guest_proxy = guest and GuestProxy(guest.url_policy, chosen_proxy(), guest.address)
         self._conversations: list[str] = []  # the tabs that were opened for them, the longest unused first
         self.registry = TabRegistry()
         self.chromium: Chromium | None = None

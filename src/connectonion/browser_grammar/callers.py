@@ -18,8 +18,8 @@ class RemoteCaller(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "RemoteCaller":
-        address, (sites, local, public_only), *rest = fields
-        return cls(address, UrlPolicy(None if sites is None else tuple(sites), tuple(local), public_only), *rest)
+        address, (sites, local, *more), *rest = fields
+        return cls(address, UrlPolicy(None if sites is None else tuple(sites), tuple(local), *more), *rest)
 
 
 # Set while a host runs Python code for a caller, so that a `BrowserAutomation` in it acts as that caller.

@@ -34,6 +34,7 @@ class UrlPolicy(NamedTuple):
     sites: tuple[str, ...] | None = None
     local: tuple[str, ...] = ()  # more sites, which shut out no others
     public_only: bool = False  # a loopback or private address must be named in one of the two
+    sandbox: str | None = None  # if `localhost` is the guest's own sandbox: where to ask its host for a connection
 
     def objection(self, url: str, addresses: Sequence[str] = ()) -> str | None:
         """Why the URL may not be loaded, if it may not. `addresses` are its host's, if they have been looked up."""
@@ -45,6 +46,15 @@ class UrlPolicy(NamedTuple):
         return self.objection_to_host(canonical_host(host_of(url)), number, addresses)
 
     def objection_to_host(self, host: str, port: int, addresses: Sequence[str]) -> str | None:
+        return None if self.is_in_sandbox(host, port) else self.objection_outside_sandbox(host, port, addresses)
+
+    def is_in_sandbox(self, host: str, port: int) -> bool:
+        """Whether this is a port of the guest's own sandbox. A port that the owner lists is the host's."""
+        own = fixed_addresses(host)
+        is_loopback = bool(own) and set(own) <= {"127.0.0.1", "::1"}
+        return bool(self.sandbox) and is_loopback and not any(self.names(name, port) for name in (host, *own))
+
+    def objection_outside_sandbox(self, host: str, port: int, addresses: Sequence[str]) -> str | None:
         if is_link_local(host):
             return f"a remote caller may not load {host}, a link-local address"
         if any(map(is_link_local, addresses)):

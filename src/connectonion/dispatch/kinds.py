@@ -24,7 +24,6 @@ from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.dispatch.running_lines import RunningLines
 from connectonion.gate.check import check_line, check_tool
 from connectonion.gate.listing import describe_access
-from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
 from connectonion.gate.policy import Policy
 from connectonion.gate.rules import WRITING_TOOLS
@@ -182,7 +181,7 @@ class ToolKind(Kind[ToolPermit]):
         run, bounds = ToolRun(tool, write), None
         if tool.takes_files:
             bounds = await bounds_for(self._views, call.caller, execution.policy, writes=call.tool in WRITING_TOOLS)
-        browsing = browser_caller(call.caller, execution.policy.settings.browser, execution.policy.project)
+        browsing = execution.policy.browser_caller(call.caller)
         tokens = calls.current_call.set(call), remote_caller.set(browsing)
         try:
             work = tool.bind(call.args, bounds)

@@ -309,7 +309,7 @@ class CallChecker:
         return refusals.blocked("The whitelist holds no command.", approvable=bool(argv))
 
     def _browser(self, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
-        caller = own_cli.browser_caller(self.call.caller, self.policy.settings.browser, self.policy.project)
+        caller = self.policy.browser_caller(self.call.caller)
         try:
             command = own_cli.browser_command(argv, caller.url_policy)
         except BrowserRefusal as reason:

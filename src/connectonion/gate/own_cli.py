@@ -27,12 +27,12 @@ def runs_in_host(argv: tuple[str, ...]) -> bool:
     )
 
 
-def browser_caller(caller: Caller, settings: BrowserSettings, project: str) -> RemoteCaller:
-    """Whose browser the caller drives, and what it may load there. Every route to a browser asks this."""
+def browser_caller(caller: Caller, settings: BrowserSettings, project: str, sandbox: str | None) -> RemoteCaller:
+    """Whose browser the caller drives, and what it may load there. `sandbox` is as in `UrlPolicy`."""
     local = settings.local if isinstance(settings.local, tuple) else ()
     if caller.may_administer or _shares_browser(caller, settings.shared):
         return RemoteCaller(caller.address, UrlPolicy(settings.sites, local), is_owner=caller.role == "owner")
-    url_policy = UrlPolicy(settings.sites, local, public_only=settings.local is not True)
+    url_policy = UrlPolicy(settings.sites, local, public_only=settings.local is not True, sandbox=sandbox)
     profile = guest_profile(project, caller.address)
     return RemoteCaller(caller.address, url_policy, profile, is_stranger=caller.is_stranger)
 

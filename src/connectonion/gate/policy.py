@@ -12,6 +12,7 @@ from typing import NamedTuple
 from connectonion.access.ports import Ports
 from connectonion.access.scope import Protected, Scope, host_code
 from connectonion.access.secrets import Secrets
+from connectonion.browser_grammar.callers import RemoteCaller
 from connectonion.config.pattern import Pattern
 from connectonion.config.reach import is_host
 from connectonion.config.settings import Entry, Role, Settings
@@ -23,9 +24,11 @@ from connectonion.gate.confinement import Support
 from connectonion.gate.environment import Environment
 from connectonion.gate.grants import Grant, fingerprint
 from connectonion.gate.guards.shipped import switched_off
+from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.roles import OPERATOR_ENTRIES, resolve_role
 from connectonion.gate.rules import GUARDED, WRITING_TOOLS, Rule, Whitelist, deciding, shipped_rules, to_rule
 from connectonion.gate.scopes import Scopes
+from connectonion.state.running import sandbox_ports_path
 
 _REMEMBERED_CALLERS = 64
 _STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys
@@ -144,8 +147,9 @@ class Policy:
         has_sandbox = bool(shell and shell.entry.allowed and shell.entry.sandbox)
         if not has_sandbox and not shares_network:  # on the host's network, only a shell reaches every port already
             # Shipped entries start no server. If they counted, every guest would have a sandbox.
+            own = (rule for rule in self._rules.get(name, ()) if rule.entry.sandbox and rule.entry.line)
             has_sandbox = any(
-                rule.entry.sandbox and rule.entry.line for rule in self.access(caller).whitelist.commands(caller)
+                rule.entry.allowed and rule.binds(caller) and not rule.why_withheld(caller) for rule in own
             )
         return Ports(
             None,
@@ -157,6 +161,15 @@ class Policy:
             name,
             is_chosen,
         )
+
+    def browser_caller(self, caller: Caller) -> RemoteCaller:
+        """Whose browser the caller drives, and what it may load there. Every route to a browser asks this."""
+        sandbox = self._sandbox_ports if self.ports(caller).has_sandbox else None
+        return browser_caller(caller, self.settings.browser, self.project, sandbox)
+
+    @cached_property
+    def _sandbox_ports(self) -> str:
+        return sandbox_ports_path(self.project)
 
     def permits_tool(self, name: str, caller: Caller) -> bool:
         """Whether some call to it could pass."""

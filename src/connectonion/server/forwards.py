@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import re
 import socket
 import time
 from collections import Counter
@@ -15,11 +16,11 @@ from connectonion.access.ports import Place, Ports
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError
 from connectonion.core.result import Outcome
-from connectonion.dispatch import Dispatcher
 from connectonion.dispatch.kinds import Execution, Kind
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Policy
 from connectonion.net.listen import SocketAcceptor
+from connectonion.net.passing import serve_connections
 from connectonion.net.ports import NewSocket, dial, listen_on, look_up, own_socket
 from connectonion.net.splice import SMALL_READ, Splice, reset
 from connectonion.net.tcp import describe
@@ -27,6 +28,8 @@ from connectonion.protocol.channel import FORWARD_WINDOW
 from connectonion.protocol.forward import ACCEPT, CONNECT, LISTEN, OPEN
 from connectonion.protocol.frames import STDOUT
 from connectonion.server.calls import Attachment
+from connectonion.server.state import HostState
+from connectonion.state.running import sandbox_ports_path
 from connectonion.view.handle import View
 
 _LOOK_SECONDS = 0.2
@@ -62,6 +65,11 @@ class _Open:
         self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
         self.sandbox: View | None = None  # which it keeps from ending for being idle
 
+    @property
+    def caller(self) -> Caller:
+        """As trust has it now. Under `trust: open`, a caller who is removed stays connected as a stranger."""
+        return self.attachment.job.caller if self.attachment.job else self.call.caller
+
     def end(self, outcome: Outcome) -> None:
         if not self.ended.done():
             self.ended.set_result(outcome)
@@ -87,8 +95,8 @@ class ForwardKind(Kind[ForwardPermit]):
 
     is_forward = True
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._views = dispatcher, dispatcher.spawners.views
+    def __init__(self, host: HostState) -> None:
+        self._host, self._dispatcher, self._views = host, host.dispatcher, host.dispatcher.spawners.views
         self._open: set[_Open] = set()
         self._arrivals: dict[str, _Arrival] = {}
         self._connections: Counter[str] = Counter()  # by the caller's address, as are the next two
@@ -131,17 +139,31 @@ class ForwardKind(Kind[ForwardPermit]):
         earlier: dict[Caller, Ports] = {}
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            now = {
-                caller: self._dispatcher.refresh().ports(caller) for caller in {each.call.caller for each in self._open}
-            }
+            now = {caller: self._dispatcher.refresh().ports(caller) for caller in {each.caller for each in self._open}}
             for running in self._open:
-                permit, ports = running.permit, now[running.call.caller]
-                if ports != permit.ports and ports == earlier.get(running.call.caller):
+                permit, ports = running.permit, now[running.caller]
+                if ports != permit.ports and ports == earlier.get(running.caller):
                     _review(running, ports)
                 self._follow_sandbox(running)
             earlier = now
 
-    async def connect_in_sandbox(self, caller: Caller, place: Place, port: int) -> socket.socket:
+    async def serve_browsers(self) -> None:
+        """For as long as the host runs, connect each guest's browser to that guest's own sandbox."""
+        if self._dispatcher.last_policy.support.bubblewrap:
+            with suppress(OSError):  # such as a full disk. A browser then says that it cannot connect.
+                await serve_connections(sandbox_ports_path(self._host.project), self._connect_browser)
+
+    async def _connect_browser(self, request: str) -> socket.socket:
+        """The request is `ADDRESS HOST PORT`."""
+        if asked := re.fullmatch(r"(0x[0-9a-f]{64}) (\S+) ([0-9]{1,5})", request):
+            caller, port = self._host.trust.admit(asked[1]), int(asked[3])
+            with suppress(CallError):
+                if caller and port < 65536:
+                    place = self._dispatcher.policy().ports(caller).to_reach_sandbox(asked[2])
+                    return await self._connect_in_sandbox(caller, place, port)
+        raise PermissionError("it is not permitted")
+
+    async def _connect_in_sandbox(self, caller: Caller, place: Place, port: int) -> socket.socket:
         """Raises OSError. No sandbox is built for this, since nothing would listen in a new one."""
         if not place.in_sandbox:  # the sandbox is on the host's own network
             return await dial(place.addresses, port)
@@ -175,7 +197,7 @@ class ForwardKind(Kind[ForwardPermit]):
         permit = running.permit
         try:
             if permit.place.entry == "sandbox":
-                return await self.connect_in_sandbox(running.call.caller, permit.place, permit.port)
+                return await self._connect_in_sandbox(running.call.caller, permit.place, permit.port)
             return await dial(await _addresses(permit), permit.port)
         except OSError as error:
             problem = f"cannot connect to {authority(permit.host, permit.port)}"

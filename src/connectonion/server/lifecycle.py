@@ -108,7 +108,7 @@ class _Host:
         self._state: HostState = HostState(agent, project, keys, trust, dispatcher, approvals, options.allow_unsealed)
         self._named_jobs = dispatcher.kinds[JOB] = JobKind(self._state)
         dispatcher.kinds[RESUME] = ResumeKind(self._state)
-        self._forwards = dispatcher.kinds[FORWARD] = ForwardKind(dispatcher)
+        self._forwards = dispatcher.kinds[FORWARD] = ForwardKind(self._state)
         self._options = options
         self._sessions: set[Session] = set()
         self._relay = options.relay(settings, trust.level)
@@ -144,7 +144,7 @@ class _Host:
         background = [asyncio.create_task(self._watch_trust()), asyncio.create_task(self._named_jobs.sweep())]
         background.append(asyncio.create_task(self._follow_edits(edits, state.dispatcher.last_policy)))
         background.append(asyncio.create_task(state.dispatcher.end_withdrawn_lines()))
-        background.append(asyncio.create_task(self._forwards.watch()))
+        background += map(asyncio.create_task, (self._forwards.watch(), self._forwards.serve_browsers()))
         background.append(asyncio.create_task(trust_settings.follow(state, self._options, _say)))
         if self._relay:
             from connectonion.server.relay_client import RelayClient

@@ -12,7 +12,6 @@ from connectonion.audit import AuditLog
 from connectonion.core.about import VERSION, overview, render_status
 from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, USAGE
-from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import Launch, LinePermit
 from connectonion.runner.line import ReadStdin
 from connectonion.server.state import HostState
@@ -59,7 +58,7 @@ class OwnCli:
         return await run_remote(
             launch.argv[2:],
             checked=launch.browser,
-            caller=browser_caller(permit.call.caller, host.settings.browser, host.project),
+            caller=host.dispatcher.last_policy.browser_caller(permit.call.caller),
             cwd=cwd,
             read_stdin=read_stdin,
             authorize=steps.authorize,

@@ -18,7 +18,6 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.result import Outcome
 from connectonion.core.text import shortened
-from connectonion.gate.own_cli import browser_caller
 from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import Frame
 from connectonion.protocol.host_end import Hello, HostConnection
@@ -197,7 +196,7 @@ class Turn(Resumable):
         if model is None:
             raise UserError("the host's model was taken out of host.yaml just now")
         builtin.asker.set(self._ask_user)
-        if (browsing := browser_caller(self.caller, host.settings.browser, host.project)).profile:
+        if (browsing := host.dispatcher.last_policy.browser_caller(self.caller)).profile:
             remote_caller.set(browsing)  # so that the agent's hooks use the guest's browser too, as its tools do
         tools = GatedTools(
             host.dispatcher, self._current_caller, Approver(host.project, self._ask_approval, chat.approved)

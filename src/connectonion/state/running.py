@@ -39,6 +39,13 @@ def _path(address: str, suffix: str) -> str:
     return os.path.join(store.user_dir(), "hosts", address + suffix)
 
 
+def sandbox_ports_path(project: str) -> str:
+    """The socket at which a project's host connects a guest's browser to that guest's sandbox."""
+    from hashlib import sha256  # here, since a cold `co call` loads this module
+
+    return _path(sha256(os.fsencode(os.path.realpath(project))).hexdigest()[:32], ".sock")
+
+
 def record_path(address: str) -> str:
     return _path(address, ".json")
 

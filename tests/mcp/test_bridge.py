@@ -221,13 +221,13 @@ def test_a_host_that_hangs_does_not_hold_up_the_first_list(host):
         host.process.send_signal(signal.SIGCONT)
 
 
-def test_the_start_leaves_slow_imports_for_later_and_the_sdk_whole():
+def test_the_start_leaves_slow_imports_for_later():
     program = """
 import sys
 from connectonion.mcp.sdk import quick_imports
 with quick_imports():
     import connectonion.mcp.bridge
-print({"mcp.client", "mcp.server.mcpserver", "connectonion.tools.builtin", "pyghostty"} & set(sys.modules))
+print({"mcp.client", "mcp.server.mcpserver", "uvicorn", "connectonion.tools.builtin", "pyghostty"} & set(sys.modules))
 from mcp import Client
 from mcp.server import MCPServer
 print(MCPServer("whole").name)
@@ -249,6 +249,8 @@ def test_stdin_a_timeout_and_jobs(host):
             for wrong in ({"timeout": "soon"}, {"timeout": -1}, {"stdin": 1}, {"stdin": "a", "background": True}):
                 is_error, text = await bash(client, "echo ran", **wrong)
                 assert is_error and next(iter(wrong)) in text
+            is_error, text = await bash(client, "echo ran", run_in_background=True)
+            assert is_error and text.endswith("background, tty")
             assert (await bash(client, "rm x", background=True))[1].startswith("blocked")
 
             os.mkfifo(host.project / "go-on")

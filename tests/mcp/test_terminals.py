@@ -80,8 +80,8 @@ def test_a_repl_which_a_later_server_takes_up(laptop):
             assert ">>> word = 'é' * 3; 6 * 7\n42\n" in await model.until("\n42\n", job, "word = 'é' * 3; 6 * 7\n")
 
             # Lines that scroll off the screen are shown once.
-            seen = await model.until("\n1099\n>>>", job, "print(*range(1000, 1100), sep='\\n')\n")
-            assert all(f"\n{number}\n" in seen for number in range(1000, 1100))
+            seen = await model.until("\n2999\n>>>", job, "print(*range(1000, 3000), sep='\\n')\n")
+            assert all(f"\n{number}\n" in seen for number in range(1000, 3000))
             again = await model.use("job_output", id=job, wait=0)
             assert "\n1000\n" not in again and again.endswith("the cursor is at row 40, column 5]")
 
@@ -114,6 +114,9 @@ def test_full_screen_programs_and_a_screenshot(laptop):
             await model.until("500\n(END)", job, "G")
             await model.use("job_kill", id=job)
             await model.until("[exit code 143]", job)
+
+            job = await model.start("seq 30000")
+            assert "[earlier lines may be lost" in await model.until("\n30000\n", job)
 
             job = await model.start(ASKS_THE_TERMINAL)
             assert "abc\nat 1;4\n40 120\n" in await model.until("[exit code 3]", job)

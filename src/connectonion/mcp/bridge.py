@@ -24,6 +24,7 @@ from connectonion.mcp.jobs import Ending, Jobs
 from connectonion.mcp.transcript import Transcript
 
 _PROGRESS_GAP_SECONDS, _HEARTBEAT_SECONDS = 0.25, 5.0
+_HOST_ARGUMENTS, _OWN_ARGUMENTS = ("command", "cwd", "description"), ("stdin", "timeout", "background", "tty")
 
 Context = ServerRequestContext[Any]
 
@@ -113,7 +114,12 @@ class Bridge:
         note = f"[`timeout` was taken as milliseconds: {timeout:g} s]" if is_scaled else ""
         if timeout is None and not is_job:
             timeout = self._timeout
-        args = {name: value for name, value in args.items() if name not in ("stdin", "timeout", "background", "tty")}
+        if stdin and is_job and not tty:
+            raise UsageError("a background job has no stdin. Read a file with `<`, or add tty=true to type the text.")
+        if unknown := [name for name in args if name not in _HOST_ARGUMENTS + _OWN_ARGUMENTS]:
+            known = ", ".join(_HOST_ARGUMENTS + _OWN_ARGUMENTS)
+            raise UsageError(f"bash has no argument {unknown[0][:80]!r}. It has: {known}")
+        args = {name: value for name, value in args.items() if name in _HOST_ARGUMENTS}
         request = new_request(SHELL_TOOL, args, timeout, stdin=stdin is not None, ask=self._ask)
         if tty:
             return await self._jobs.start_terminal(request, stdin, transcript), note

@@ -1,42 +1,79 @@
 """Import the MCP SDK without the work that a server on stdio never needs, since some clients wait only a second."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec, module_from_spec
+from types import ModuleType
 from typing import Any
+
+# The shortcuts depend on how the SDK is laid out, so any release but this one is imported in the usual way.
+_TESTED_RELEASE = "2.4."
+# What the SDK's `Server` imports for `streamable_http_app` alone: a web framework, a web server and OAuth.
+_HTTP_MODULES = [
+    *(f"starlette.{name}" for name in ("applications", "middleware", "middleware.authentication", "routing")),
+    *(f"mcp.server.auth.{name}" for name in ("provider", "routes", "settings")),
+    *(f"mcp.server.auth.middleware.{name}" for name in ("auth_context", "bearer_auth")),
+    *(f"mcp.server.{name}" for name in ("streamable_http", "streamable_http_manager", "transport_security")),
+]
 
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Put work off for the imports in this block. Whatever is used later is still done then, so nothing is missing."""
+    """Import the SDK in this block. Its `Server` then cannot serve HTTP, and the rest is loaded when first used."""
     gc.disable()  # imports make no garbage, and each collection goes through all that they have made
-    import pydantic
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it reads every installed package to find them
+    from importlib.metadata import version
 
-    adapter = pydantic.TypeAdapter
+    with ExitStack() as undo:
+        undo.callback(gc.enable)
+        undo.callback(gc.freeze)
+        if version("mcp").startswith(_TESTED_RELEASE):
+            undo.enter_context(_deferred_validators())
+            for package in ("mcp", "mcp.server"):  # these would load the SDK's client, and its high-level server
+                _defer_package(package)
+            for name in set(_HTTP_MODULES) - set(sys.modules):
+                sys.modules[name] = _LeftOut(name)
+                undo.callback(sys.modules.pop, name)
+        yield
+
+
+class _LeftOut(ModuleType):
+    """Stands in for a module whose names are imported and never used."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("__"):
+            raise AttributeError(name)
+
+
+@contextmanager
+def _deferred_validators() -> Iterator[None]:
+    """Have pydantic build each validator when it is first used. Of the SDK's 500 models, a session uses a few."""
+    pydantic: Any = __import__("pydantic")
+    model, adapter = pydantic.BaseModel, pydantic.TypeAdapter
+    rebuild = vars(model)["model_rebuild"]
 
     class DeferredAdapter(adapter):  # type: ignore[misc, valid-type]
         def __init__(self, kind: Any, **options: Any) -> None:
-            is_model = isinstance(kind, type)  # it may have a config of its own, and then refuses another
+            is_model = isinstance(kind, type)  # it has a config of its own, and refuses another
             super().__init__(kind, **(options if is_model else {"config": {"defer_build": True}, **options}))
 
         def __class_getitem__(cls, _: object) -> type:
             return cls
 
-    # The SDK has about 500 models, of which a session uses a few. Build each one's validator when it is first used.
-    pydantic.BaseModel.model_config["defer_build"] = True
-    setattr(pydantic, "TypeAdapter", DeferredAdapter)  # noqa: B010 (mypy refuses to assign to a class)
-    # These two would load the SDK's client and its high-level server.
-    for package in ("mcp", "mcp.server"):
-        _defer_package(package)
+    def rebuild_on_use(cls: type, **options: Any) -> Any:
+        is_first_use = options.get("raise_errors") is False  # as pydantic itself asks for a deferred validator
+        return rebuild.__func__(cls, **options) if is_first_use else None
+
+    model.model_config["defer_build"] = True
+    model.model_rebuild, pydantic.TypeAdapter = classmethod(rebuild_on_use), DeferredAdapter
     try:
         yield
     finally:
-        setattr(pydantic, "TypeAdapter", adapter)  # noqa: B010
-        del pydantic.BaseModel.model_config["defer_build"]
-        gc.freeze()
-        gc.enable()
+        model.model_rebuild, pydantic.TypeAdapter = rebuild, adapter
+        del model.model_config["defer_build"]
 
 
 def _defer_package(name: str) -> None:

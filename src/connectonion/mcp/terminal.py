@@ -12,6 +12,7 @@ from connectonion.core.result import Chunk, ExecResult
 from connectonion.protocol.messages import TERMINAL, Request
 
 ROWS, COLUMNS = 40, 120
+_SCROLLBACK_ROWS = 10_000  # the emulator drops the oldest a few hundred at a time
 _QUIET_SECONDS = 0.3  # a program that has printed nothing for this long has probably finished drawing
 _POLL_SECONDS = 0.02
 _WAITING_ANSWERS = 64  # for a program that asks its terminal questions, and never reads the answers
@@ -32,7 +33,10 @@ class JobTerminal:
 
         self.has_keys = has_keys
         self.result: ExecResult | None = None  # once the job, or this attachment, has ended
-        self._emulator = pyghostty.Terminal(COLUMNS, ROWS)
+        self._emulator = pyghostty.Terminal(COLUMNS, ROWS, scrollback=_SCROLLBACK_ROWS)
+        # Lift its second limit, in bytes, which would keep only a few hundred rows. The binding has no method for it.
+        lib, ffi = pyghostty.core.lib, pyghostty.core.ffi
+        lib.ghostty_terminal_set(self._emulator._t[0], lib.GHOSTTY_TERMINAL_OPT_SCROLLBACK_MAX_BYTES, ffi.NULL)
         self._keys: asyncio.Queue[bytes] = asyncio.Queue()
         self._notes = b""  # what `co` itself has said, such as that output was dropped
         self._printed_at: float | None = None  # None if nothing was printed since the last look
@@ -86,6 +90,8 @@ class JobTerminal:
         """The screen as stdout, below the lines that scrolled off it since the last look, and any notes as stderr."""
         emulator = self._emulator
         text = emulator.text() if any(map(emulator.mode, _FULL_SCREEN)) else emulator.contents()
+        if emulator.get("scrollback_rows", "size_t") > 0.9 * _SCROLLBACK_ROWS:
+            text = f"[earlier lines may be lost: a terminal keeps about {_SCROLLBACK_ROWS:,}]\n{text}"
         if emulator.feed_until_ground(b"") == 0:  # not in the middle of one of the program's own sequences
             emulator.feed(_FORGET_SCROLLBACK)
         notes, self._notes, self._printed_at = self._notes, b"", None

@@ -251,6 +251,8 @@ def test_stdin_a_timeout_and_jobs(host):
                 assert is_error and next(iter(wrong)) in text
             is_error, text = await bash(client, "echo ran", run_in_background=True)
             assert is_error and text.endswith("background, tty")
+            is_error, text = await bash(client, "sh -c true", background=True, tty=True)
+            assert is_error and text.startswith("blocked") and "--tty" in text
             assert (await bash(client, "rm x", background=True))[1].startswith("blocked")
 
             os.mkfifo(host.project / "go-on")

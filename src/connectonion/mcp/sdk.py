@@ -3,16 +3,21 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 from typing import Any
 
 # The shortcuts depend on how the SDK is laid out, so any release but this one is imported in the usual way.
 _TESTED_RELEASE = "2.4."
-# What the SDK's `Server` imports for `streamable_http_app` alone: a web framework, a web server and OAuth.
-_HTTP_MODULES = [
+# Modules whose names the SDK imports, and that a session seldom uses: the models of two versions of the protocol, of
+# which it speaks one, and what `Server` has for HTTP alone.
+_SELDOM_USED = [
+    "mcp_types._v2025_11_25",
+    "mcp_types._v2026_07_28",
     *(f"starlette.{name}" for name in ("applications", "middleware", "middleware.authentication", "routing")),
     *(f"mcp.server.auth.{name}" for name in ("provider", "routes", "settings")),
     *(f"mcp.server.auth.middleware.{name}" for name in ("auth_context", "bearer_auth")),
@@ -23,47 +28,74 @@ _HTTP_MODULES = [
 @contextmanager
 def quick_imports() -> Iterator[None]:
     """Import the SDK in this block. Its `Server` then cannot serve HTTP, and the rest is loaded when first used."""
-    gc.disable()  # imports make no garbage, and each collection goes through all that they have made
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it reads every installed package to find them
-    from importlib.metadata import version
+    with _no_collections(), ExitStack() as undo:
+        from importlib.metadata import version
 
-    with ExitStack() as undo:
-        undo.callback(gc.enable)
-        undo.callback(gc.freeze)
         if version("mcp").startswith(_TESTED_RELEASE):
             undo.enter_context(_deferred_validators())
             for package in ("mcp", "mcp.server"):  # these would load the SDK's client, and its high-level server
                 _defer_package(package)
-            for name in set(_HTTP_MODULES) - set(sys.modules):
-                sys.modules[name] = _LeftOut(name)
+            for name in set(_SELDOM_USED) - set(sys.modules):
+                sys.modules[name] = _DeferredModule(name)
                 undo.callback(sys.modules.pop, name)
         yield
 
 
-class _LeftOut(ModuleType):
-    """Stands in for a module whose names are imported and never used."""
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """Pause the garbage collector. Imports make little garbage, and it would go through all that they have made."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
-    def __getattr__(self, name: str) -> None:
+
+class _DeferredModule(ModuleType):
+    """Stands in for a module, which is imported when one of its names is first used."""
+
+    def __getattr__(self, name: str) -> "_DeferredName":
         if name.startswith("__"):
             raise AttributeError(name)
+        return _DeferredName(partial(self._find, name))
+
+    def _find(self, name: str) -> object:
+        with _no_collections(), _deferred_validators():
+            return getattr(import_module(self.__name__), name)
+
+
+class _DeferredName:
+    """Stands in for a model, or a union of models, in the SDK's tables of methods."""
+
+    def __init__(self, find: Callable[[], Any]) -> None:
+        self.find = cache(find)
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.find(), name)
+
+    def __or__(self, other: "_DeferredName") -> "_DeferredName":
+        return _DeferredName(lambda: self.find() | other.find())
 
 
 @contextmanager
 def _deferred_validators() -> Iterator[None]:
     """Have pydantic build each validator when it is first used. Of the SDK's 500 models, a session uses a few."""
-    pydantic: Any = __import__("pydantic")
+    pydantic: Any = import_module("pydantic")
     model, adapter = pydantic.BaseModel, pydantic.TypeAdapter
     rebuild = vars(model)["model_rebuild"]
 
     class DeferredAdapter(adapter):  # type: ignore[misc, valid-type]
         def __init__(self, kind: Any, **options: Any) -> None:
+            kind = kind.find() if isinstance(kind, _DeferredName) else kind
             is_model = isinstance(kind, type)  # it has a config of its own, and refuses another
             super().__init__(kind, **(options if is_model else {"config": {"defer_build": True}, **options}))
 
         def __class_getitem__(cls, _: object) -> type:
             return cls
 
-    def rebuild_on_use(cls: type, **options: Any) -> Any:
+    def rebuild_on_use(cls: type, /, **options: Any) -> Any:
         is_first_use = options.get("raise_errors") is False  # as pydantic itself asks for a deferred validator
         return rebuild.__func__(cls, **options) if is_first_use else None
 

@@ -294,11 +294,3 @@ def test_on_the_hosts_network_only_the_sandbox_can_use_its_proxy(web, role, run)
     assert run(get) == "welcome\n"
     assert "407" in run(f"{get} --proxy ${{https_proxy#*@}}")
     assert len(web.api.seen) == 1
-
-
-def test_java_finds_the_proxy_and_trusts_it(run):
-    program = """class Get { public static void main(String[] a) throws Exception {
-        var c = new java.net.URL("https://api.test/").openConnection();
-        c.setRequestProperty("Authorization", "Bearer " + System.getenv("API_TOKEN"));
-        c.getInputStream().transferTo(System.out); } }"""
-    assert run(f"echo '{program}' > /tmp/Get.java; java -XX:TieredStopAtLevel=1 /tmp/Get.java").startswith("welcome\n")

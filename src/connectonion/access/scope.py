@@ -95,12 +95,6 @@ class Scope:
             and all(any(gives_all_of(new, each) for new in self.credentials) for each in old.credentials)
         )
 
-    def with_reach_of(self, other: "Scope") -> "Scope":
-        """The same files, with another scope's hosts, variables and credentials."""
-        return replace(
-            self, network=other.network, env=other.env, pass_env=other.pass_env, credentials=other.credentials
-        )
-
     def is_in_draft(self, path: str) -> bool:
         return self.draft and within(path, self.project)
 

@@ -13,7 +13,7 @@ BUNDLE, JAVA_STORE, NODE_SCRIPT = "authorities.pem", "authorities.p12", "fetch.c
 
 _BUNDLE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
-    *("PIP_CERT", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "DENO_CERT"),
+    *("PIP_CERT", "npm_config_cafile", "CARGO_HTTP_CAINFO", "AWS_CA_BUNDLE", "DENO_CERT"),
 )
 _OWN_MACHINE = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 # Java reads no proxy variable. Maven 3.9 and 4 heed Java's settings only when they are told to.

@@ -95,13 +95,6 @@ class ApprovalManager:
         self._hosts[key] = _HostRequest(request_id, asyncio.create_task(wait()))
         return request_id
 
-    async def withdraw_hosts(self) -> None:
-        """For a host that stops, while its log is still open."""
-        waiting = [request.waiting for request in self._hosts.values()]
-        for task in waiting:
-            task.cancel()
-        await asyncio.gather(*waiting, return_exceptions=True)
-
     def _post(self, call: Call, reason: str, seconds: float) -> tuple[str, approval_store.PendingRequest]:
         request_id, audit = os.urandom(4).hex(), self._dispatcher.audit
         posted = approval_store.PendingRequest(self._project, _request(request_id, call, reason, seconds))

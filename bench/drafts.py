@@ -11,7 +11,7 @@ from bench.measure import Figure, Sampler, compare, interleave, output_of, timed
 from connectonion import address
 from support.hosts import Host
 
-_ROLES = "roles:\n  coder: {draft: true}\n  in-place: {extends: coder, draft: false}\n"
+_ROLES = "roles:\n  in-place: {extends: coder, draft: false}\n"
 _GIT = ["git", "-c", "user.name=Bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0", "-C"]
 _EDIT = "package0/module0/file1.py"
 
@@ -49,7 +49,7 @@ def _figures(host: Host, tiny: Host, size: str) -> Iterator[Figure]:
     calls = {
         name: timed(lambda r=remote: r.call("bash", command="uname").text, UNAME, 30) for name, remote in calls.items()
     }
-    calls["ours"]()
+    agent.call("bash", command="uname", timeout=600)
 
     def making() -> list[float]:
         """The first call, with the making of the sandbox and of the first checkpoint."""

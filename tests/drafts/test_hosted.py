@@ -17,7 +17,7 @@ FILES = {
     "test_shop.py": "import shop\n\nassert shop.total(1, 2) == 3 or shop.NAME == 'shop'\nprint('passed')\n",
     ".gitignore": ".env\n*.db\n__pycache__/\n.husky/_\n.venv/\nnode_modules/\nbuild/\ndata/\n",
 }
-YAML = "roles: {coder: {draft: true, read: [data]}}\n"
+YAML = "roles: {coder: {read: [data]}}\n"
 UNTRACKED = {
     ".env": "TOKEN=CANARY\n",
     "app.db": "rows\n",

@@ -9,7 +9,7 @@ import pytest
 
 from connectonion import address
 from mcp import Client, StdioServerParameters
-from support.drafts import Owned, contents, numbered, write_files
+from support.drafts import Owned, contents, numbered, on_a_terminal, write_files
 from support.hosts import CO, Host, co, wait_for
 
 FILES = {
@@ -35,7 +35,8 @@ def host(tmp_path_factory):
     write_files(owner.path, UNTRACKED)
     write_files(folder / "home", {".config/git/ignore": ".idea/\n"})
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    with Host(owner.path, folder / "home", yaml=YAML, env={"PATH": path}) as host:
+    environment = {"PATH": path, "PYTHONPATH": str(owner.path)}  # the host imports from the project
+    with Host(owner.path, folder / "home", yaml=YAML, env=environment) as host:
         host.owner = owner
         yield host
 
@@ -100,7 +101,7 @@ def test_two_coders_fix_bugs_and_delete_everything_and_the_owner_applies_both(ho
     asyncio.run(both())
     owner.sh("sed -i 's/top 1$/the owner was here/' shop.py")
     owner.draft("apply", "ann")
-    assert "+NAME = 'shop'" in host.co("--on", host.address, "draft", "diff", "bob").out
+    assert b"paged:\x1b[32m+NAME = 'shop'" in on_a_terminal(host.home, "--on", host.address, "draft", "diff", "bob")
     assert host.co("--on", host.address, "draft", "apply", "bob").returncode == 0
     expected = (
         FILES["shop.py"].replace("a - b", "a + b").replace("shpo", "shop").replace("top 1\n", "the owner was here\n")
@@ -141,4 +142,9 @@ def test_a_callers_own_commands_and_a_checkpoint_of_background_work(host, owner)
     run("test -e later.txt", code=1)
     assert host.co("--on", host.address, "draft", "discard", "worker").returncode == 1
     assert host.co("--on", host.address, "draft", "discard", "worker", "--force").returncode == 0
-    run("test -e notes.md && ! test -e late.txt")
+    run("test -e notes.md && ! test -e late.txt && echo kept > kept.txt")
+
+    keys = address.generate()
+    owner.co("trust", "replace", "worker", keys["address"])
+    host.stop()
+    assert host.start().connect(keys=keys).call("bash", command="cat kept.txt").text == "kept\n"

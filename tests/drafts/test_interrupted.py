@@ -9,7 +9,7 @@ import pytest
 
 from connectonion.core.errors import UserError
 from connectonion.drafts import review
-from support.drafts import Owned, contents
+from support.drafts import Owned, cases, contents
 
 
 def fail_at(step, fail, patch):
@@ -60,7 +60,7 @@ def owner(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-@pytest.mark.parametrize("fail", [kill, fill_the_disk])
+@cases("fail", [kill, fill_the_disk])
 def test_the_next_command_finds_all_of_it_or_none(owner, fail):
     before, after, endings = contents(owner.path), contents(owner.agent.files), set()
     for step in itertools.count():

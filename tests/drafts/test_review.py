@@ -1,15 +1,12 @@
 """`co draft diff`, `apply`, `revert`, `fetch` and `discard`."""
 
 import os
-import pty
 import shutil
 import subprocess
-from contextlib import suppress
 
 import pytest
 
-from support.drafts import Owned, cases, contents, numbered, sh
-from support.hosts import CO
+from support.drafts import Owned, cases, contents, numbered, on_a_terminal, sh
 
 FILES = {"a.txt": numbered("a"), "b.txt": numbered("b"), "lib/c.txt": numbered("c"), ".gitignore": "*.log\nout/\n"}
 EVERY_KIND = r"""
@@ -52,14 +49,7 @@ def test_every_kind_of_change_arrives_by_apply_and_by_the_patch(owner, agent, tm
 
 def test_a_terminal_gets_colour_and_a_pager_and_none_of_the_callers_escapes(owner, agent):
     agent.sh(EVERY_KIND + "printf 'if (x) \u202e{ }\\n' > bidi.c")
-    ours, theirs = pty.openpty()
-    environment = {**os.environ, "PAGER": "sed s/^/paged:/", "TERM": "xterm", "NO_COLOR": ""}
-    with subprocess.Popen([CO, "draft", "diff", "agent"], cwd=owner.path, stdout=theirs, env=environment):
-        os.close(theirs)
-        shown = b""
-        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
-            while piece := terminal.read(1 << 16):
-                shown += piece
+    shown = on_a_terminal(owner.path, "draft", "diff", "agent")
     assert b"paged:\x1b[32m+three\x1b[m" in shown and b"paged:\x1b[31m-a 3\x1b[m" in shown
     assert b"(binary data)" in shown and b"literal" not in shown and rb"\u202e" in shown
     assert b"\x1b]" not in shown and b"\x1b[2J" not in shown and b"\a" not in shown

@@ -3,9 +3,10 @@
 import io
 import json
 import os
+import pty
 import stat
 import subprocess
-from contextlib import chdir, redirect_stderr, redirect_stdout
+from contextlib import chdir, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from connectonion.core.errors import ConnectOnionError
 from connectonion.drafts.opening import opened
 from connectonion.trust import manage
 from connectonion.trust.store import TrustStore
+from support.hosts import CO
 
 OWNER = {
     f"GIT_{who}_{what}": text for who in ("AUTHOR", "COMMITTER") for what, text in (("NAME", "Own"), ("EMAIL", "o@x"))
@@ -27,8 +29,8 @@ SCALE = int(os.environ.get("FUZZ_SCALE", 1))
 
 
 def cases(names, values, ids=None):
-    """As `parametrize`, for a table whose every row needs a new draft. `make test` runs two, and `make fuzz` all."""
-    count = None if SCALE > 1 else 2
+    """As `parametrize`, for a table whose every row needs a new draft. `make test` runs one, and `make fuzz` all."""
+    count = None if SCALE > 1 else 1
     return lambda test: pytest.mark.fuzz(pytest.mark.parametrize(names, values[:count], ids=ids and ids[:count])(test))
 
 
@@ -40,6 +42,18 @@ def sh(folder, script, env=None):
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env={**os.environ, **(env or {})}, capture_output=True)
     assert done.returncode == 0, (script, done.stdout, done.stderr)
     return os.fsdecode(done.stdout)
+
+
+def on_a_terminal(folder, *words):
+    """What `co WORDS` shows there. The pager starts each line with `paged:`."""
+    ours, theirs = pty.openpty()
+    environment, shown = {**os.environ, "PAGER": "sed s/^/paged:/", "TERM": "xterm", "NO_COLOR": ""}, b""
+    with subprocess.Popen([CO, *words], cwd=folder, stdin=subprocess.DEVNULL, stdout=theirs, env=environment):
+        os.close(theirs)
+        with suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while piece := terminal.read(1 << 16):
+                shown += piece
+    return shown
 
 
 def write_files(folder, files):

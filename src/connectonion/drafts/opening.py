@@ -43,8 +43,8 @@ def opened(
 ) -> Iterator[Draft]:
     """A caller's draft, with no unfinished write and no secret in it. Raises UserError.
 
-    If `scope` gives it no draft, as after a removal, it keeps the bounds that it last had. `quickly` is for the
-    owner's diff, which writes nothing: while the settings are the same, the project is not searched for secrets again.
+    If `scope` gives it no draft, as after a removal, it keeps the bounds that it last had. `quickly` is for a log
+    or the owner's diff: while the settings are the same, the project is not searched for secrets again.
     """
     if making:
         with store.locked(folder := os.path.join(kept.remember(scope.project, caller), "draft")):

@@ -81,7 +81,7 @@ def run_draft(argv: list[str]) -> int:
         return _discard(project, caller, force=options.force or FORCE_VARIABLE in os.environ)
     if options.action == "diff":
         return _diff(project, caller, options)
-    with _opened(project, caller) as draft:
+    with _opened(project, caller, quickly=options.action == "log") as draft:
         return _ACTIONS[options.action](draft, options)
 
 

@@ -162,6 +162,7 @@ def test_a_callers_own_diff_is_bounded_by_output_bytes(owner, agent, monkeypatch
 
 def test_the_drafts_own_ignore_rules_keep_its_builds_out(owner, agent):
     agent.sh("mkdir -p gen cache; touch gen/{a,keep} cache/x")
+    agent.sh("mkdir -p .venv/bin lib/conda/conda-meta; touch .venv/{pyvenv.cfg,bin/x} lib/conda/x")
     assert owner.changed() == {"gen/a", "gen/keep", "cache/x"}
     agent.sh("printf 'gen/*\\n!gen/keep\\n*.txt\\n' >> .gitignore; echo '*' > cache/.gitignore; echo x >> a.txt")
     assert owner.changed() == {".gitignore", "gen/keep", "a.txt"}

@@ -20,7 +20,7 @@ from connectonion.drafts.folder import Folder
 from connectonion.drafts.git import GitError, Store
 from connectonion.drafts.history import Refs, store_refs, stored_refs, tips_of
 from connectonion.drafts.ignoring import ignore_rules
-from connectonion.drafts.project import Project, holds_packages
+from connectonion.drafts.project import Project, holds_packages, is_environment
 from connectonion.drafts.record import Applied, Checkpoint, Journal, Origin, Record, write_record
 from connectonion.drafts.repository import OwnRepository
 from connectonion.drafts.room import Room
@@ -64,8 +64,11 @@ class Draft:
         def rules_in(folder: str) -> bytes:
             return project.rules_in(folder, record.submodules, self.files)
 
+        # In a repository, a `node_modules` that no rule ignores may be meant to be committed. A virtualenv never is.
+        is_installed = is_environment if project.checkout else holds_packages
+
         def is_skipped(path: str, is_folder: bool) -> bool:
-            if path in record.dependencies or (is_folder and not project.checkout and holds_packages(self.files, path)):
+            if path in record.dependencies or (is_folder and is_installed(self.files, path)):
                 return True
             return rules.match(path, is_folder=is_folder)
 

@@ -255,7 +255,12 @@ class Project:
 
 def holds_packages(files: Folder, path: str) -> bool:
     """Whether a folder is a virtualenv, `node_modules` or the like."""
-    return os.path.basename(path) in _INSTALLED or any(files.status(f"{path}/{mark}") for mark in _ENVIRONMENT_MARKS)
+    return os.path.basename(path) in _INSTALLED or is_environment(files, path)
+
+
+def is_environment(files: Folder, path: str) -> bool:
+    """Whether a folder is a virtualenv or a conda environment."""
+    return any(files.status(f"{path}/{mark}") for mark in _ENVIRONMENT_MARKS)
 
 
 def is_below(path: str, roots: Iterable[str]) -> bool:

@@ -3,9 +3,9 @@
 import json
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from bench.contenders import CO
 from bench.measure import Figure, Sampler, check, compare, interleave
@@ -34,12 +34,12 @@ def mcp_start(host: Host) -> list[Figure]:
     env = {**os.environ, "HOME": str(host.home)}
     servers = {
         "ours": _listing([CO, "mcp", host.address], env),
-        "a plain SDK server": _listing([sys.executable, "-c", _PLAIN_SERVER], env),
+        "a plain SDK server": _listing([CO.with_name("python"), "-c", _PLAIN_SERVER], env),
     }
     return compare("`co mcp`, until it has listed its tools", "ms", interleave(servers, 10), {"a plain SDK server": 2})
 
 
-def _listing(command: Sequence[str], env: dict[str, str]) -> Sampler:
+def _listing(command: Sequence[str | Path], env: dict[str, str]) -> Sampler:
     def sample() -> list[float]:
         started = time.perf_counter()
         with subprocess.Popen(command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:

@@ -73,7 +73,7 @@ class Policy:
         self._in_use = [name for name in self._roles if name is None or roles_in_use is None or name in roles_in_use]
         # Each role's own entries as rules, with those at the top of the file under None.
         self._rules = {name: [*map(to_rule, role.permissions)] for name, role in self._roles.items()}
-        self._scopes = Scopes(settings, self._roles, self._in_use, secrets, lambda: self._protected)
+        self._scopes = Scopes(settings, self._roles, self._in_use, secrets)
         self.secrets, self.had_repository = self._scopes.secrets, self._scopes.had_repository
         self._access: dict[tuple[str | None, bool, bool], Access] = {}
         self._expiries = sorted(rule.entry.expires_at or math.inf for rules in self._rules.values() for rule in rules)
@@ -268,7 +268,9 @@ class Policy:
                 rules += self._operators_rules(rules)
         if name:
             rules += [rule for rule in self._rules[None] if rule.entry.callers or not rule.entry.allowed]
-        return Access(Whitelist(rules), self._scopes.build(name, may_write=may_write, is_guest=is_guest))
+        return Access(
+            Whitelist(rules), self._scopes.build(name, lambda: self._protected, may_write=may_write, is_guest=is_guest)
+        )
 
     def _operators_rules(self, own: Iterable[Rule]) -> list[Rule]:
         """What the owner and admins get from the `operator` role, but for the entries that the owner's replace."""

@@ -14,7 +14,7 @@ from connectonion.gate.roles import LOGS
 
 
 class Scopes:
-    """Builds the scopes of one policy. `secrets` are the last policy's, and `protected` gives what nobody may write."""
+    """Builds the scopes of one policy. `secrets` are the last policy's."""
 
     def __init__(
         self,
@@ -22,14 +22,15 @@ class Scopes:
         roles: Mapping[str | None, Role],
         in_use: Sequence[str | None],
         secrets: Secrets,
-        protected: Callable[[], Iterable[Protected]],
     ) -> None:
-        self.settings, self._roles, self._in_use, self._protected = settings, roles, in_use, protected
+        self.settings, self._roles, self._in_use = settings, roles, in_use
         self.project, self.had_repository = secrets.project, _had_repository(secrets.project)
         self.secrets = secrets.under(self._secret_settings(), self._trees())
 
-    def build(self, name: str | None, *, may_write: bool, is_guest: bool) -> Scope:
-        """The scope of a role, or with None of callers who have none."""
+    def build(
+        self, name: str | None, protected: Callable[[], Iterable[Protected]], *, may_write: bool, is_guest: bool
+    ) -> Scope:
+        """The scope of a role, or with None of callers who have none. `protected` gives what nobody may write."""
         role = self._roles[name]
         listed, write = self._real(role.read or (), name), self._real(role.write or (), name)
         has_default = role.read is None or DEFAULT_READ in role.read
@@ -49,8 +50,8 @@ class Scopes:
                 role.draft and may_write and any(within(r, self.project) or within(self.project, r) for r in write)
             ),
         )
-        protected = (held for root in scope.write for held in self._protected() if within(held.path, root))
-        scope = replace(scope, protected=tuple(held for held in protected if not scope.is_in_draft(held.path)))
+        in_scope = (held for root in scope.write for held in protected() if within(held.path, root))
+        scope = replace(scope, protected=tuple(held for held in in_scope if not scope.is_in_draft(held.path)))
         if has_default and name is None:
             if is_guest:
                 return replace(scope, names_are_open=True)

@@ -22,7 +22,7 @@ from support.relays import free_port
 
 ROOT = Path(__file__).parents[1]
 PEERS = Path(__file__).with_name("peers")
-CO = ROOT / ".peers" / "ours" / "bin" / "co"  # installed as a user would, with no extras
+CO = ROOT / ".peers" / "ours" / "bin" / "co"  # installed as a user would, with only the `mcp` extra
 SHARING = {"CO_SHARE": "1"}  # the default, which the rows that measure `co call`'s own process turn off
 UPSTREAM = ROOT / ".peers" / "upstream-1.9.2" / "bin"
 UNAME = os.uname().sysname + "\n"

@@ -81,6 +81,8 @@ class Masks:
             if self._git.get(path) != git[path]:
                 steps += self._git_steps(path, cleaned)
         self.has_strays |= not self._git.keys() <= git.keys()
+        if self._seen is None:  # no command sees these mounts yet, and a pin costs more for each mask beside it
+            steps.sort(key=lambda step: step[0] != "pin")
         self._seen, self._done, self._git = found, done, git
         return list(dict.fromkeys(steps))
 

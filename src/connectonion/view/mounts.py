@@ -41,6 +41,9 @@ class Mounts:
         os.mkdir(f"{self._stage}/empty", 0o755)
         # Nobody may open this. Outside a sandbox root can read any plain file, but no device on this file system.
         os.mknod(f"{self._stage}/closed", stat.S_IFCHR if closes_to_root else stat.S_IFREG)
+        # A bind takes longer for each mount on its source's mount, so the many places get a mount of their own.
+        os.mkdir(places := f"{self._stage}/places")
+        bind(places, places)
         bind(f"{self._stage}/empty", self.inside(STAGE))
         restrict(self.inside(STAGE))
         self._stand_ins: dict[str, str] = {}
@@ -114,8 +117,8 @@ class Mounts:
     def points_on_stage(self, place: str) -> list[str]:
         """The mounts at and below one place of the stage, as paths from that place."""
         with open(f"/proc/{self._pid}/mountinfo", "rb") as table:
-            points = [each.point for each in read_mounts(table) if within(each.point, f"{STAGE}/{place}")]
-        return [point.removeprefix(f"{STAGE}/{place}") for point in points] or [""]
+            points = [each.point for each in read_mounts(table) if within(each.point, f"{STAGE}/places/{place}")]
+        return [point.removeprefix(f"{STAGE}/places/{place}") for point in points] or [""]
 
     def unmask(self, path: str) -> None:
         while True:
@@ -178,7 +181,7 @@ class Mounts:
         return place
 
     def _new_place(self) -> str:
-        return f"{self._stage}/{os.urandom(8).hex()}"
+        return f"{self._stage}/places/{os.urandom(8).hex()}"
 
     @contextmanager
     def _uncovered(self, path: str) -> Iterator[str | None]:

@@ -29,9 +29,7 @@ def test_a_project_builds_and_passes_its_test(tmp_path, name):
 def test_toolchains_that_were_unpacked_from_their_makers_archives(tmp_path):
     """Each has only its own folder: a JDK with no `jmods`, as Temurin 24 is, Maven and CMake."""
     jdk, maven, cmake = (tmp_path / name for name in ("jdk", "maven", "cmake"))
-    subprocess.run(
-        [ALL / "bin/jlink", "--add-modules", "java.se,jdk.compiler,jdk.unsupported", "--output", jdk], check=True
-    )
+    shutil.copytree(ALL / "lib/jvm", jdk, ignore=shutil.ignore_patterns("jmods"), ignore_dangling_symlinks=True)
     shutil.copytree((ALL / "bin/mvn").resolve().parents[1], maven)
     for part in (*ALL.glob("bin/c[mt][ae][ks][et]"), *ALL.glob("share/cmake-*")):
         (cmake / part.parent.name).mkdir(parents=True, exist_ok=True)
@@ -96,7 +94,7 @@ def test_the_first_call_grows_with_the_number_of_nested_repositories(start_host,
         for number in range(count):
             shutil.copytree(tmp_path / "sample", project / f"{number // 100}/{number}")
         host = start_host(project=project, yaml=IN_PLACE)
-        assert host.connect().call("bash", command="touch 0/7/file && ! touch 0/7/.git/file").ok
+        assert host.connect().call("bash", command="touch 0/7/file && ! touch 0/7/.git/file", timeout=600).ok
         costs.append(processor_seconds(host))
         host.stop()
     print(f"\nprocessor seconds for 1,000 and 8,000: {costs}")

@@ -72,6 +72,7 @@ def test_home_is_on_disk_but_not_for_a_stranger(host, run):
     [kept] = host.home.glob(".co/kept/*/*")
     assert (kept / "home/backup/media/a").read_text() == "film\n"
     assert not run("mv ~/work ~/elsewhere").ok  # the project would leave its masks' paths
+    assert run("chmod 0 ~/work ~").ok and run("co sandbox restart").ok and run("cat src/app.py").text == "app\n"
 
 
 @pytest.mark.parametrize(
@@ -124,6 +125,23 @@ def test_an_edit_that_takes_something_ends_its_processes_and_says_so(host, run, 
     assert f"ann lost {lost}, so the processes and terminals in its sandbox are ended" in done.err, done.err
     subprocess.run(["chown", "-R", "--reference", host.project, host.project / ".co"], check=True)
     wait_for(lambda: not host.commands())
+
+
+def test_an_admins_visit_and_a_slow_line_undo_no_edit(host, run):
+    entries = {f"Bash({name} *)": {"allowed": True, "sandbox": True} for name in ("sh", "cat")}
+    role = {"extends": "reader", "permissions": entries}
+    host.write_yaml(settings(role))
+    assert run(f"sh -c '{SERVER}'").ok
+    assert host.call("sleep 0.3", options=["--in", "ann"]).returncode == 0
+    with host.connect(keys=host.ann) as remote:
+        events = remote.stream(
+            "bash", command="sh -c 'echo; until [ -e /tmp/go ]; do sleep 0.02; done' && cat /tmp/note"
+        )
+        next(events)
+        host.write_yaml(settings(role | {"read": [".", "~/data"]}))
+        assert run("sh -c 'cat ~/data/rows && touch /tmp/go'").ok
+        assert b"kept" in b"".join(getattr(event, "data", b"") for event in events)
+    assert run(f"sh -c 'sleep 0.5; {STILL_THERE}'").text == "kept\n"
 
 
 def test_an_idle_sandbox_is_ended_but_not_one_with_a_process(host, run):
@@ -193,9 +211,16 @@ def test_a_root_host_in_a_linked_worktree_on_a_machine_that_only_dns_names(start
         member = tarfile.TarInfo("theirs")
         member.uid = member.gid = 1000
         archive.addfile(member)
+    (ssl := tmp_path / "ssl").mkdir()
+    (tmp_path / "bundle").write_text("trusted\n")
+    (ssl / "ca-bundle.pem").symlink_to(tmp_path / "bundle")  # as on openSUSE
     named = ["unshare", "--uts", "sh", "-c", 'hostname known-to-dns && exec "$@"', "sh"]
     yaml = json.dumps({"write": ["."], "permissions": {"bash": {"allowed": True, "sandbox": True}}})
-    remote = start_host(project=project, yaml=yaml, wrapper=USERS["root"] + named).connect()
-    line = "git log --format=%s && hostname -f && tar xzf theirs.tar.gz && git remote get-url origin"
+    remote = start_host(project=project, yaml=yaml, wrapper=with_mounts((ssl, "/etc/ssl")) + named).connect()
+    line = (
+        "git log --format=%s && hostname -f && cat /etc/ssl/*.pem && tar xzf theirs.tar.gz && git remote get-url origin"
+    )
     result = remote.call("bash", command=f"{line} && ! git branch new && ! grep -r CANARY {main}")
-    assert result.ok and result.text.split() == ["first", "known-to-dns", "https://example.com/a"], said(result)
+    assert result.ok and result.text.split() == ["first", "known-to-dns", "trusted", "https://example.com/a"], said(
+        result
+    )

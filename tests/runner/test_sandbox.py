@@ -271,7 +271,7 @@ def test_a_sandbox_ends_with_its_callers_access_or_scope_or_host(start_host):
     wait_for(lambda: not is_alive(pid))
     assert host.connect(keys=keys).call("bash", command="touch uploads/a && ! touch b").ok
     pid = start_sleeper()
-    assert host.co("trust", "remove", keys["address"]).returncode == 0
+    assert "lost its access, so the processes and terminals" in host.co("trust", "remove", keys["address"]).err
     wait_for(lambda: not is_alive(pid))
     pid = start_sleeper()
     assert host.co("trust", "add", keys["address"], "--expires", "1s").returncode == 0

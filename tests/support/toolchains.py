@@ -94,6 +94,7 @@ def coders_host(top, env, command=None):
 
 def build_and_test(host, name):
     _, line, program, passed = PROJECTS[name]
-    result = host.connect(keys=host.coder).call("bash", command=f"command -v {program}; cd {name} && ({line}) 2>&1")
-    assert result.ok and passed in result.text, result.text or result.error
+    command = f"command -v {program}; cd {name} && ({line}) 2>&1"
+    result = host.connect(keys=host.coder).call("bash", command=command, timeout=600)
+    assert result.ok and passed in result.text, f"{result.text}{result.error}"
     assert not os.path.realpath(result.text.partition("\n")[0]).startswith("/usr/")

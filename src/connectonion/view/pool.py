@@ -127,7 +127,9 @@ class Views:
         try:
             home = None if owner.is_stranger else self._home_of(owner)  # anyone can make any number of keys
         except (OSError, UserError) as error:
-            raise CallError("failed", f"the host could not make your HOME, so nothing ran: {error}") from None
+            if not owner.may_administer:
+                raise CallError("failed", f"the host could not make your HOME, so nothing ran: {error}") from None
+            home = None  # whoever must mend a full disk has to be able to look at it
         spec = await off_loop_if_slow(
             partial(sandbox_spec, scope, settings.limits, self.support, self.search_path, draft, home)
         )
@@ -140,7 +142,7 @@ class Views:
         if kept:
             self.end_sandbox(owner.address, str(reason))
         self._make_room()
-        view, judged = View(self._parent(), spec, scope), (self.policy(), caller) if self.policy else None
+        view, judged = View(self._parent(), spec, scope), (self.policy(), owner) if self.policy else None
         view.way_out = WayOut(owner, scope, view, self._parent, self._network_log)
         kept = self._sandboxes[owner.address] = _Kept(view, caller, scope, settings, draft, judged)
         return kept
@@ -177,15 +179,15 @@ class Views:
                 self.end_sandbox(address, "its caller's access has ended")
             elif kept.draft and not kept.draft.is_current():
                 self.end_sandbox(address, "its draft was discarded")
-            elif lost := _loss(kept, policy, caller):
+            elif lost := _loss(kept, policy, owner := caller.sandbox_owner):
                 kept.losing_since = kept.losing_since or now
                 if now - kept.losing_since >= _MID_SAVE_SECONDS:
                     self.end_sandbox(address, f"its caller lost {lost}")
             elif kept.view.spawner.closed or now - kept.used_at > policy.settings.limits.sandbox_idle_seconds:
                 self.end_sandbox(address, "it was idle (limits: sandbox_idle_seconds)")
-            elif kept.judged != (policy, caller) or kept.losing_since:
+            elif kept.judged != (policy, owner) or kept.losing_since:
                 kept.follow(policy.scope(caller).for_sandbox())
-                kept.judged, kept.losing_since = (policy, caller), None
+                kept.judged, kept.losing_since = (policy, owner), None
 
     def end_sandbox(self, address: str, reason: str) -> None:
         if (kept := self._sandboxes.pop(address, None)) and not kept.view.spawner.closed:

@@ -191,6 +191,8 @@ class SandboxTree:
             with closing(folder) as parent:
                 _make(parent, name, is_folder=True)
                 folder = _open(parent, name)
+            if ~(mode := os.fstat(folder).st_mode) & stat.S_IRWXU:  # or the caller would stay shut out of its project
+                os.chmod(name_of(folder), mode | stat.S_IRWXU)
         with closing(folder):
             make(folder, last)
 

@@ -29,6 +29,7 @@ from support.ports import (
     exchange,
     open_sockets,
     read_all,
+    web_page,
 )
 from support.proxy import Proxy
 from support.relays import free_port
@@ -45,11 +46,6 @@ def threads(pid):
 def abort(sock):
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     sock.close()
-
-
-def web_page(sock):
-    sock.recv(4096)
-    sock.sendall(b"HTTP/1.0 200 OK\r\n\r\nthe page")
 
 
 def test_every_form_at_once(host, server):

@@ -48,6 +48,11 @@ def echo(sock):
         sock.sendall(data)
 
 
+def web_page(sock):
+    sock.recv(4096)
+    sock.sendall(b"HTTP/1.0 200 OK\r\n\r\nthe page")
+
+
 def dial(port, ip="127.0.0.1"):
     return socket.create_connection((ip, port), PATIENCE)
 

@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 LOOPBACK = ("127.0.0.1", "::1")
@@ -74,6 +75,7 @@ def means_this_machine(host: str) -> bool:
     return f".{canonical(host)}".endswith(".localhost")
 
 
+@lru_cache(256)  # each forwarded connection asks, and parsing an address is slow
 def own_addresses(host: str) -> tuple[str, ...]:
     """The addresses of a host that `means_this_machine`, for which no resolver is asked. Empty for any other."""
     if host == "localhost":

@@ -15,7 +15,7 @@ from connectonion.core.result import ExecResult, exit_status
 from connectonion.core.text import printable
 from connectonion.net.splice import Splice
 from connectonion.protocol.channel import ClientChannel
-from connectonion.protocol.forward import CONNECT, TunnelChannel
+from connectonion.protocol.forward import BROKEN, CONNECT, TunnelChannel
 from connectonion.protocol.messages import FORWARD, Request
 
 T = TypeVar("T")
@@ -31,8 +31,8 @@ class Tunnel(Splice):
     Every step is taken under the driver's lock.
 
     Bytes leave before the host has connected, which saves a round trip. With `on_connected` they do not: that is
-    called first, once the host has connected, and may write to the socket. `on_end` gets the failure, if the host
-    never connected, before the socket is closed.
+    called first, once the host has connected, and may write to the socket. `on_end` is called before the socket
+    is closed, with the failure if the host refused or could not connect.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Tunnel(Splice):
         self._is_sync_due = True
         self._is_closed = self._is_aborted = False
         self._driver: Driver | None = None
+        args = {**args, "confirm": True} if on_connected else args
         request = Request(os.urandom(8).hex(), action, args, stdin=True, kind=FORWARD)
         self._channel = TunnelChannel(request, self._write)
         try:
@@ -144,8 +145,9 @@ class Tunnel(Splice):
             loop.call_soon(self._close, result)  # outside the driver's lock
 
     def _close(self, result: ExecResult | None) -> None:
+        has_failed = result and not (result.ok or result.exit_code == BROKEN or self._channel.is_connected)
         try:
-            self._on_end(self, failure_of(self._channel, result) if result and not self._channel.is_connected else None)
+            self._on_end(self, failure_of(self._channel, result) if result and has_failed else None)
         finally:
             self.close_socket()
 

@@ -5,9 +5,8 @@ import struct
 from abc import ABC, abstractmethod
 from contextlib import suppress
 
-from connectonion.protocol.frames import CHUNK_BYTES
-
 SMALL_READ = 64 << 10  # a larger buffer is asked for only while reads fill this one, since it costs more to allocate
+_BULK_READ = 256 << 10  # a piece and its copies still fit the processor's cache
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -41,7 +40,7 @@ class Splice(ABC):
     def is_done(self) -> bool:
         return self.has_read_all and self.has_written_all
 
-    def read(self, room: int = CHUNK_BYTES) -> None:
+    def read(self, room: int = _BULK_READ) -> None:
         """Pass on up to `room` bytes from the socket. A reset is never passed on as the end of the stream."""
         try:
             data = self.sock.recv(min(room, self._read_bytes))
@@ -50,7 +49,7 @@ class Splice(ABC):
         except OSError as error:
             self.error, self.has_read_all, self.has_written_all, self.unsent = error, True, True, b""
             return
-        self._read_bytes = CHUNK_BYTES if len(data) >= SMALL_READ else SMALL_READ
+        self._read_bytes = _BULK_READ if len(data) >= SMALL_READ else SMALL_READ
         self.has_read_all = not data
         if data or not isinstance(self.error, ConnectionResetError):  # a write has taken the reset, so reads just end
             self._send(data)

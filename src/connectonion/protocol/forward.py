@@ -11,6 +11,7 @@ from connectonion.protocol.messages import Cancel, Credit, Position, Request, Re
 
 # The `tool` of a request. The first two last as long as a forward, and the others as long as one of its connections.
 OPEN, LISTEN, CONNECT, ACCEPT = "forward", "listen", "connect", "accept"
+BROKEN = 1  # the exit code of a connection that was made, and then reset. One that was never made has none.
 
 
 class TunnelChannel(ClientChannel):
@@ -52,12 +53,10 @@ class TunnelChannel(ClientChannel):
         self._on_change()
 
     def receive(self, message: ToClientChannel) -> None:
-        if isinstance(message, Position):
-            self.is_connected = True
-        elif isinstance(message, Data) and (message.stream != STDOUT or self.has_output_ended):
+        self.is_connected |= isinstance(message, Position | Data)
+        if isinstance(message, Data) and (message.stream != STDOUT or self.has_output_ended):
             raise ProtocolError("the host sent a forwarded connection what it cannot carry")
-        else:
-            super().receive(message)
+        super().receive(message)
         if not self.is_finished:
             self._on_change()
 

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from connectonion.access.network import authority, is_address, is_host
@@ -25,7 +26,7 @@ from connectonion.net.ports import NewSocket, dial, listen_on, look_up, own_sock
 from connectonion.net.splice import SMALL_READ, Splice, reset
 from connectonion.net.tcp import describe
 from connectonion.protocol.channel import FORWARD_WINDOW
-from connectonion.protocol.forward import ACCEPT, CONNECT, LISTEN, OPEN
+from connectonion.protocol.forward import ACCEPT, BROKEN, CONNECT, LISTEN, OPEN
 from connectonion.protocol.frames import STDOUT
 from connectonion.server.calls import Attachment
 from connectonion.server.state import HostState
@@ -298,7 +299,8 @@ class _ChannelSplice(Splice):
         self._widening = 0
 
     def start(self) -> None:
-        self._attachment.seek(0)  # which tells the caller that it is connected
+        if self._running.call.args.get("confirm") is True:
+            self._attachment.seek(0)  # which tells the caller that it is connected
         self._loop.add_reader(self._fd, self._on_readable)
         self._attachment.watch(self._write)
 
@@ -355,7 +357,7 @@ class _ChannelSplice(Splice):
 
     def _end_if_done(self) -> None:
         if self.is_done:
-            self._running.end(Outcome("failed", describe(self.error)) if self.error else Outcome())
+            self._running.end(Outcome("failed", describe(self.error), BROKEN) if self.error else Outcome())
 
 
 def _target(call: Call) -> tuple[str, int]:
@@ -369,6 +371,7 @@ def _target(call: Call) -> tuple[str, int]:
     return host, port
 
 
+@lru_cache(256)  # every connection of a forward asks the same
 def _decide(ports: Ports, host: str, port: int, *, listens: bool) -> Place:
     if listens:
         return ports.to_listen(host, port)

@@ -10,6 +10,7 @@ from connectonion import address
 from e2e.docs.reader import FILES, write_files
 from support.hosts import CO, wait_for
 from support.models import ModelServer
+from support.ports import Server, web_page
 from support.relays import NatsProcess, free_port
 
 SLOW_TOOL = """
@@ -65,6 +66,12 @@ def browser(reader):
     (box.project / "state.json").write_text('{"cookies": [], "origins": []}')
     (box.project / "report.pdf").write_bytes(b"%PDF-1.7\n")
     reader.enter_context(Browser(box.home))
+
+
+def ports(reader):
+    reader.start_box()
+    reader.start_host("inner", "0x77aa...", "ws://10.1.0.9:8000")
+    reader.stand_ins["8080"] = str(reader.enter_context(Server(web_page)).port)
 
 
 def files(reader):
@@ -191,6 +198,7 @@ SCENES = {
     "input": with_a_model,
     "narrow-access": narrow_access,
     "operations": with_the_host_down,
+    "ports": ports,
     "relay": relay,
     "relay-behind-nginx": relay_behind_nginx,
     "rsync-and-git": rsync_and_git,

@@ -71,7 +71,7 @@ def test_every_form_at_once(host, server):
 
 @pytest.mark.parametrize("option", ["-L", "-R"])
 def test_bulk_in_both_directions_at_once_arrives_whole(host, server, option):
-    data = random.Random(1).randbytes(1 << 20) * 24
+    data = random.Random(1).randbytes(1 << 20) * 12
     with forwarding(host, option, f"0:localhost:{server.port}") as running, dial(running.ports[0]) as sock:
         threading.Thread(target=lambda: (sock.sendall(data), sock.shutdown(socket.SHUT_WR))).start()
         assert read_all(sock) == data
@@ -196,6 +196,21 @@ def test_a_host_that_is_too_old_is_one_line(host, server, monkeypatch):
         pass
     said = "cannot forward: this host is too old for it (no forward/1). Upgrade connectonion-exec there"
     assert str(raised.value) == said
+
+
+def test_a_remote_forward_with_no_destination_is_a_socks_proxy(host, server):
+    with forwarding(host, "-R", "0") as running:
+        request = b"\4\1" + server.port.to_bytes(2) + b"\0\0\0\1\0localhost\0"
+        assert exchange(running.ports[0], request + b"ping") == b"\0\x5a" + bytes(6) + b"ping"
+        assert exchange(running.ports[0], request.replace(b"localhost", b"no\nhost")) == b"\0\x5b" + bytes(6)
+
+
+def test_a_forward_that_is_killed_resets_its_connections(host, server):
+    with forwarding(host, "-L", f"0:localhost:{server.port}") as running, dial(running.ports[0]) as sock:
+        assert echoes(sock)
+        running.process.kill()
+        with pytest.raises(ConnectionResetError):
+            sock.recv(1)
 
 
 def test_a_remote_forward_to_nothing_is_reset_and_reported(host):

@@ -31,6 +31,7 @@ def random_text(rng):
         ("", "5173", Spec(5173, "localhost", 5173)),
         ("-L", "15432:db.internal:5432", Spec(15432, "db.internal", 5432)),
         ("-R", "[::1]:0:[fd00::5]:80", Spec(0, "fd00::5", 80, "::1", is_remote=True)),
+        ("-R", "1080", Spec(1080, is_remote=True)),
         ("-D", "127.0.0.1:1080", Spec(1080, bind="127.0.0.1")),
     ],
 )

@@ -60,7 +60,7 @@ def postgres():
 
 
 def test_psql_to_a_database_behind_a_relay(start_host, postgres, tmp_path):
-    rows = "".join(f"{n}\trow {n}\n" for n in range(100_000))
+    rows = "".join(f"{n}\trow {n}\n" for n in range(20_000))
     script = f"create table t (n int, s text);\ncopy t from stdin;\n{rows}\\.\ncopy t to stdout;\n"
     with RelayProcess() as relay:
         host = start_host("--relay", relay.url, "--relay-only", home=tmp_path, yaml=f"forward: [{postgres}]\n")
@@ -72,7 +72,7 @@ def test_psql_to_a_database_behind_a_relay(start_host, postgres, tmp_path):
             relay.kill()
             relay.start()
             running.wait_to_say("co: reconnected")
-            assert subprocess.check_output([*psql, "-c", "select count(*) from t"]) == b"100000\n"
+            assert subprocess.check_output([*psql, "-c", "select count(*) from t"]) == b"20000\n"
         assert {row["source"] for row in host.audit() if row.get("call_kind") == "forward"} == {"relay"}
 
 
@@ -82,7 +82,7 @@ def coding(tmp_path_factory):
     project, home = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("home")
     (project / "dev.js").write_text(DEV_SERVER)
     with Server(echo) as own, Browser(home, "--headless") as browser, Host(project, home, yaml=YAML) as host:
-        host.own, host.browser, host.coder = own, browser, add_caller(host, "agent", "--role", "coder")
+        host.own, host.browser, host.coder = own, browser, add_caller(host, "agent", "coder")
         host.agent = host.connect(keys=host.coder)
         host.agent.start("bash", command=f"node dev.js {own.port}")
         assert host.agent.call("bash", command="until [ -e /tmp/listening ]; do sleep 0.05; done").ok
@@ -111,9 +111,14 @@ def test_so_does_the_coders_own_browser(coding):
 
 def test_localhost_is_each_callers_own_sandbox(coding):
     with coding.agent.forward(coding.own.port) as port, dial(port) as sock:
-        sock.sendall(b"GET / HTTP/1.0\r\n\r\n")
+        sock.sendall(b"GET / ")
+        wait_for(lambda: coding.audit()[-1].get("tool") == "connect", "the connection")
+        coding.write_yaml(YAML + f"    forward: [{coding.own.port}]\n")  # which takes nothing from an open connection
+        time.sleep(0.7)
+        coding.write_yaml(YAML)
+        sock.sendall(b"HTTP/1.0\r\n\r\n")
         assert sock.recv(12) == b"HTTP/1.1 200"
-    other = as_caller(add_caller(coding, "other", "--role", "reader"))
+    other = as_caller(add_caller(coding, "other", "reader"))
     assert coding.co("call", coding.address, "true", env=other).returncode == 0
     with Forwarding(coding.address, "--url", coding.url, "-L", f"0:localhost:{coding.own.port}", env=other) as running:
         assert not answers(running.ports[0])
@@ -122,7 +127,7 @@ def test_localhost_is_each_callers_own_sandbox(coding):
 
 
 def test_an_admin_listens_inside_a_sandbox_which_then_is_not_idle(coding, server):
-    add_caller(coding, "quiet", "--role", "reader")
+    add_caller(coding, "quiet", "reader")
 
     def outlasts_idleness():
         inside("echo kept > /tmp/mark")

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from connectonion import address
+from connectonion.trust import manage
 from support.hosts import CO, wait_for
 
 PATIENCE = 30
@@ -81,11 +82,10 @@ def answers(port):
     return False
 
 
-def add_caller(host, name, *options):
-    """The keys of a new caller, whom `co trust add OPTIONS` has let in."""
+def add_caller(host, name, role=None):
+    """The keys of a new caller, who has been let in."""
     keys = address.generate()
-    added = host.co("trust", "add", keys["address"], "--name", name, *options)
-    assert added.returncode == 0, added.err
+    manage.add(str(host.project), keys["address"], name=name, named_role=role)
     return keys
 
 

@@ -11,15 +11,16 @@ from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from connectonion.access.network import authority, is_address, own_addresses
+from connectonion.access.network import authority, is_address, is_host, own_addresses
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.client.forward_spec import Spec
 from connectonion.client.reconnection import Reconnection, may_pass
 from connectonion.client.tunnel import Tunnel, failure_of, in_background
 from connectonion.core.errors import BLOCKED, FAILED, ConnectError, ProtocolError, UserError
 from connectonion.core.result import ExecResult
+from connectonion.core.text import printable
 from connectonion.net.listen import SocketAcceptor
-from connectonion.net.ports import dial, listen_on, look_up
+from connectonion.net.ports import dial, join, listen_on, look_up
 from connectonion.net.tcp import describe
 from connectonion.protocol import socks
 from connectonion.protocol.forward import ACCEPT, CONNECT, LISTEN, OPEN
@@ -197,8 +198,7 @@ class LocalForward(Forward):
 
     async def _serve_socks(self, sock: socket.socket) -> None:
         try:
-            async with asyncio.timeout(_SOCKS_SECONDS):
-                request = await read_socks_request(sock)
+            request = await _read_socks_request(sock)
         except (OSError, ProtocolError, asyncio.CancelledError):
             sock.close()
             return
@@ -213,7 +213,7 @@ class LocalForward(Forward):
                 tunnel.has_written_all = True  # so that no reset overtakes the answer
             self._on_end(tunnel, failure)
 
-        args = {"host": request.host.removeprefix("[").removesuffix("]"), "port": request.port}
+        args = {"host": request.host, "port": request.port}
         self._tunnels.add(Tunnel(self._transport, CONNECT, args, sock, ended, partial(answer, socks.CONNECTED)))
 
 
@@ -254,7 +254,34 @@ class RemoteForward(Forward):
             self._carry(ACCEPT, args, sock)
 
 
+class RemoteSocksForward(RemoteForward):
+    """Listens on the host. Each connection asks in SOCKS where it should go from this machine."""
+
+    def __init__(self, transport: Transport, spec: Spec, report: Report) -> None:
+        super().__init__(transport, spec.port, self._new_proxy, report, spec.bind)
+
+    async def _new_proxy(self) -> socket.socket:
+        near, far = socket.socketpair()
+        self._spawn(self._serve_socks(near))
+        return far
+
+    async def _serve_socks(self, client: socket.socket) -> None:
+        with client, suppress(OSError, ProtocolError):
+            request = await _read_socks_request(client)
+            try:
+                server = await _connect_here(request.host, request.port)
+            except OSError as error:
+                self._report_once(printable(str(error)))
+                client.send(request.reply(socks.REFUSED))
+                return
+            with server:
+                client.send(request.reply(socks.CONNECTED))
+                await join(client, server)
+
+
 def forward_for(transport: Transport, spec: Spec, report: Report) -> Forward:
+    if spec.is_remote and not spec.host:
+        return RemoteSocksForward(transport, spec, report)
     if spec.is_remote:
         return RemoteForward(transport, spec.port, partial(_connect_here, spec.host, spec.host_port), report, spec.bind)
     return LocalForward(transport, spec, report)
@@ -282,19 +309,20 @@ async def forwarding_async(transport: Transport, spec: Spec) -> AsyncIterator[in
         await asyncio.shield(asyncio.wrap_future(in_background(forward.close())))
 
 
-async def read_socks_request(sock: socket.socket) -> socks.SocksRequest:
+async def _read_socks_request(sock: socket.socket) -> socks.SocksRequest:
     """Raises OSError or ProtocolError."""
     loop, handshake = asyncio.get_running_loop(), socks.handshake()
     sock.setblocking(False)
-    step = next(handshake)
+    step, deadline = next(handshake), loop.time() + _SOCKS_SECONDS
     while True:
         data = b""
-        if isinstance(step, bytes):
-            await loop.sock_sendall(sock, step)
-        while isinstance(step, int) and len(data) < step:
-            if not (more := await loop.sock_recv(sock, step - len(data))):
-                raise ProtocolError("it left before it had asked for anything")
-            data += more
+        async with asyncio.timeout_at(deadline):
+            if isinstance(step, bytes):
+                await loop.sock_sendall(sock, step)
+            while isinstance(step, int) and len(data) < step:
+                if not (more := await loop.sock_recv(sock, step - len(data))):
+                    raise ProtocolError("it left before it had asked for anything")
+                data += more
         try:
             step = handshake.send(data)
         except StopIteration as finished:
@@ -304,6 +332,8 @@ async def read_socks_request(sock: socket.socket) -> socks.SocksRequest:
 
 async def _connect_here(host: str, port: int) -> socket.socket:
     try:
+        if not is_host(host):
+            raise OSError("that is no host")
         return await dial(own_addresses(host) or ([host] if is_address(host) else await look_up(host)), port)
     except OSError as error:
         raise OSError(f"cannot connect to {authority(host, port)} on this machine: {describe(error)}") from None

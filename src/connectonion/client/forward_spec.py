@@ -34,7 +34,9 @@ class Spec(NamedTuple):
 def parse_spec(option: str, text: str) -> Spec:
     """The value of -L, -R or -D, or with no option a bare port. Raises UsageError."""
     wrong = UsageError(f"{option or 'a forward'} takes {_FORMS[option]}. {text[:80]!r} is not that.")
-    fields, count = _fields(text), 3 if option in ("-L", "-R") else 1
+    fields = _fields(text)
+    is_socks = option == "-D" or (option == "-R" and len(fields) < 3)
+    count = 1 if is_socks or not option else 3
     if len(fields) != count and not (option and len(fields) == count + 1):
         raise wrong
     bind = fields.pop(0) if len(fields) > count else "localhost"
@@ -47,8 +49,8 @@ def parse_spec(option: str, text: str) -> Spec:
     port = _port(fields[0])
     if port is None:
         raise wrong
-    if option == "-D":
-        return Spec(port, bind=bind)
+    if is_socks:
+        return Spec(port, bind=bind, is_remote=option == "-R")
     if not (host_port := _port(fields[2])) or not is_host(fields[1]):
         raise wrong
     return Spec(port, fields[1], host_port, bind, option == "-R")

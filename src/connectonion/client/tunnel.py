@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import socket
 import threading
 from collections.abc import Callable, Coroutine
@@ -63,11 +64,9 @@ class Tunnel(Splice):
     @property
     def is_delivering(self) -> bool:
         """Whether its local peer has sent bytes, or its last, that may not have reached the far socket yet."""
-        if not self.has_read_all:
-            with suppress(OSError):
-                self.sock.recv(1, socket.MSG_PEEK)
-                return True
-        return self.has_read_all
+        poller = select.poll()
+        poller.register(self._fd, select.POLLIN)
+        return self.has_read_all or bool(poller.poll(0))
 
     def abort(self) -> None:
         self._is_aborted = True

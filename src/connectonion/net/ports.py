@@ -60,6 +60,23 @@ async def listen_on(addresses: Sequence[str], port: int, new_socket: NewSocket =
     return await _listen(addresses, port, new_socket)
 
 
+async def join(one: socket.socket, other: socket.socket) -> None:
+    """Copy both ways between two sockets, until both directions have ended or either fails."""
+    loop = asyncio.get_running_loop()
+
+    async def copy(source: socket.socket, sink: socket.socket) -> None:
+        while data := await loop.sock_recv(source, 1 << 16):
+            await loop.sock_sendall(sink, data)
+        sink.shutdown(socket.SHUT_WR)
+
+    try:
+        async with asyncio.TaskGroup() as copying:
+            copying.create_task(copy(one, other))
+            copying.create_task(copy(other, one))
+    except* OSError:
+        pass
+
+
 async def _listen(addresses: Sequence[str], port: int, new_socket: NewSocket) -> list[socket.socket]:
     listeners: list[socket.socket] = []
     with ExitStack() as on_failure:

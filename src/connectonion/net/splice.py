@@ -7,7 +7,7 @@ from contextlib import suppress
 
 SMALL_READ = 64 << 10  # a larger buffer is asked for only while reads fill this one, since it costs more to allocate
 _BULK_READ = 256 << 10  # a piece and its copies still fit the processor's cache
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+_RESET_ON_CLOSE, _END_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 
 
 class Splice(ABC):
@@ -22,6 +22,7 @@ class Splice(ABC):
             with suppress(OSError):  # its peer has reset it already, which the first read will show
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)  # even if this process is killed
         self.sock = sock
         self.has_read_all = self.has_written_all = False
         self.error: OSError | None = None
@@ -75,9 +76,9 @@ class Splice(ABC):
     def close_socket(self) -> None:
         """If the stream to it was cut short, its peer gets a reset, so that it cannot take a part for the whole."""
         if self.has_written_all:
-            self.sock.close()
-        else:
-            reset(self.sock)
+            with suppress(OSError):
+                self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _END_ON_CLOSE)
+        self.sock.close()
 
 
 def reset(sock: socket.socket) -> None:

@@ -7,7 +7,7 @@ import re
 import socket
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from typing import NamedTuple
@@ -51,11 +51,6 @@ class ForwardPermit(NamedTuple):
     port: int
     listens: bool  # it is a listener, or a connection that came to one
 
-    def decide_again(self, ports: Ports) -> Place | None:
-        with suppress(CallError):
-            return _decide(ports, self.host, self.port, listens=self.listens)
-        return None
-
 
 class _Open:
     """A forward or a connection that runs now. Its `run` returns once it is ended."""
@@ -64,6 +59,7 @@ class _Open:
         assert isinstance(execution.output, Attachment)
         self.permit, self.call, self.attachment = permit, execution.call, execution.output
         self.ended: asyncio.Future[Outcome] = asyncio.get_running_loop().create_future()
+        self.resolved: Sequence[str] = ()  # what its host's name led to
         self.sandbox: View | None = None  # which it keeps from ending for being idle
 
     @property
@@ -131,7 +127,7 @@ class ForwardKind(Kind[ForwardPermit]):
             if action == LISTEN:
                 return await self._listen(running, execution.policy)
             with suppress(OSError):  # a name that has no address yet may have one by the first connection
-                await _addresses(permit)
+                await _addresses(running)
             running.attachment.write(STDOUT, f"{permit.port}\n".encode())
             return await running.ended
 
@@ -199,7 +195,7 @@ class ForwardKind(Kind[ForwardPermit]):
         try:
             if permit.place.entry == "sandbox":
                 return await self._connect_in_sandbox(running.call.caller, permit.place, permit.port)
-            return await dial(await _addresses(permit), permit.port)
+            return await dial(await _addresses(running), permit.port)
         except OSError as error:
             problem = f"cannot connect to {authority(permit.host, permit.port)}"
             if not permit.place.in_sandbox:
@@ -378,26 +374,28 @@ def _decide(ports: Ports, host: str, port: int, *, listens: bool) -> Place:
     return ports.to_reach(host, port) if host else ports.to_reach_some()
 
 
-async def _addresses(permit: ForwardPermit) -> tuple[str, ...]:
+async def _addresses(running: _Open) -> Sequence[str]:
     """The addresses that may be dialled. Raises OSError, or CallError if a listed name leads where it may not."""
+    permit = running.permit
     if permit.place.addresses or not permit.host:
         return permit.place.addresses
-    addresses = [permit.host] if is_address(permit.host) else await look_up(permit.host)
-    permit.ports.check_resolved(permit.host, permit.port, addresses)
-    return tuple(addresses)
+    running.resolved = [permit.host] if is_address(permit.host) else await look_up(permit.host)
+    running.permit.ports.check_resolved(permit.host, permit.port, running.resolved)
+    return running.resolved
 
 
 def _review(running: _Open, ports: Ports) -> None:
-    """End it if it is refused now, or if it is a socket on a network or at an address that it could not have now."""
-    permit = running.permit
-    place = permit.decide_again(ports)
-    has_moved = place and (
-        place.in_sandbox != permit.place.in_sandbox or not {*permit.place.addresses} <= {*place.addresses}
-    )
-    if place is None or (has_moved and (running.call.tool != OPEN or place.in_sandbox)):
-        running.end(_WITHDRAWN)
-    else:
-        running.permit = permit._replace(ports=ports, place=place)
+    """End it if it is refused now, or if it is on a network or at an address that it could not reach now."""
+    permit, old = running.permit, running.permit.place
+    with suppress(CallError):
+        ports.check_resolved(permit.host, permit.port, running.resolved)
+        place = _decide(ports, permit.host, permit.port, listens=permit.listens)
+        if old.in_sandbox and not place.in_sandbox and ports.has_sandbox and not permit.listens:
+            place = ports.to_reach_sandbox(permit.host)  # the host's own port has been listed, which takes nothing away
+        if place.in_sandbox == old.in_sandbox and {*old.addresses} <= {*place.addresses}:
+            running.permit = permit._replace(ports=ports, place=place)
+            return
+    running.end(_WITHDRAWN)
 
 
 def _add(counts: Counter[str], caller: Caller, amount: int) -> None:

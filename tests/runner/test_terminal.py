@@ -70,7 +70,7 @@ def test_a_terminal(tmp_path, sandbox):
         assert await session.exit_code == 0 and session.output.text(STDOUT).endswith("2\r\n")
 
     async def with_spawners():
-        spawners = Spawners(str(tmp_path / ".co/tmp"), None, None, None)
+        spawners = Spawners(str(tmp_path / ".co/tmp"), None, None, lambda caller: None)
         try:
             await asyncio.wait_for(main(Gate(str(tmp_path), lambda: probe("/")), spawners), 60)
         finally:

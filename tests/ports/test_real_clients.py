@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 from browser.browsing import Browser
+from connectonion import connect
+from connectonion.state import remotes
 from support.hosts import Host, wait_for
 from support.ports import Forwarding, Server, add_caller, answers, as_caller, dial, echo
 from support.relays import RelayProcess, free_port
@@ -59,7 +61,7 @@ def postgres():
                 server.terminate()
 
 
-def test_psql_to_a_database_behind_a_relay(start_host, postgres, tmp_path):
+def test_psql_to_a_database_behind_a_relay(start_host, postgres, tmp_path, monkeypatch):
     rows = "".join(f"{n}\trow {n}\n" for n in range(20_000))
     script = f"create table t (n int, s text);\ncopy t from stdin;\n{rows}\\.\ncopy t to stdout;\n"
     with RelayProcess() as relay:
@@ -74,6 +76,12 @@ def test_psql_to_a_database_behind_a_relay(start_host, postgres, tmp_path):
             running.wait_to_say("co: reconnected")
             assert subprocess.check_output([*psql, "-c", "select count(*) from t"]) == b"20000\n"
         assert {row["source"] for row in host.audit() if row.get("call_kind") == "forward"} == {"relay"}
+        monkeypatch.setenv("CO_KEY", as_caller(host.keys)["CO_KEY"])
+        remotes.save(remotes.SavedRemote("box", host.address, relay=relay.url))
+        remotes.save(remotes.SavedRemote("again", host.address, relay=relay.url, via="box"))
+        with connect("again") as relayed_twice:
+            assert relayed_twice.call("bash", command="echo far").text == "far\n"
+        assert any(row.get("args", {}).get("port") == relay.port for row in host.audit())
 
 
 @pytest.fixture(scope="module")

@@ -8,10 +8,12 @@ from contextlib import ExitStack
 import pytest
 
 from connectonion import address, connect
+from connectonion.state import remotes
 from support.hosts import CO, co, wait_for
 from support.machines import OWN_NETWORK, Machine, namespaces_permitted, wire_up
 from support.ports import exchange, open_sockets
 from support.proxy import Proxy
+from support.relays import free_port
 
 OUTSIDE, INSIDE = "192.0.2", "198.51.100"  # the middle machine is .1 on each, and routes nothing between them
 SOME = [address.from_seed(bytes([n]) * 32)["address"] for n in range(3)]
@@ -47,6 +49,12 @@ def test_a_host_that_only_another_can_reach(tmp_path):
         [own_key] = (row["key"] for row in json.loads(laptop.run(CO, "remote", "list", "--json").stdout) if row["via"])
         [call] = (row for row in map(json.loads, on(inner, "log", "--json").stdout.splitlines()) if "tool" in row)
         assert (call["caller"], call["source"]) == (own_key, f"{INSIDE}.1")
+        far = json.loads(on(inner, "status", "--json").stdout)["address"]
+        laptop.run(CO, "remote", "add", f"{INSIDE}.2", far, "--via", "box")  # no route, so its name is dialled
+        assert (
+            f"co trust add {address.load_or_create(laptop.home / '.co')['address']}"
+            in laptop.run(CO, "doctor", f"{INSIDE}.2").stdout
+        )
         on(box, *line.split(), "--remove").check_returncode()
         assert laptop.run(CO, "call", "inner", "pwd").returncode == 126
 
@@ -69,6 +77,15 @@ def test_the_middle_sees_only_ciphertext_and_its_link_closes_with_the_last_user(
             assert open_sockets(host) >= before + 5
         wait_for(lambda: open_sockets(host) <= before, "every link to close")
     assert len(seen) > 4_000_000 and b"canary" not in seen
+
+
+def test_a_middle_host_that_is_down_is_named():
+    url = f"ws://127.0.0.1:{free_port()}"
+    remotes.save(remotes.SavedRemote("box", SOME[0], (url,)))
+    remotes.save(remotes.SavedRemote("inner", SOME[1], (url,), via="box"))
+    said = connect("inner").call("bash", command="pwd").error
+    assert said.endswith(f"via box: cannot reach box: {url}: Connection refused. Is its host running?")
+    assert "the host in between" in co("doctor", "inner").out
 
 
 def test_a_way_that_cannot_work_is_not_saved(private_home):

@@ -165,6 +165,9 @@ def _fault(attempt: _Attempt, failure: ConnectError) -> Finding:
     cause = failure.__cause__
     if isinstance(cause, OSError) and cause.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH):
         return Finding("connection", "failed", detail, _CHECK_THE_NETWORK)
+    if isinstance(cause, ConnectError) and isinstance(cause.__context__, UserError | ConnectError):  # from `--via`
+        fix = "Run `co doctor` on the host in between, and check that it can reach this URL."
+        return Finding("connection", "failed", _first_sentence(detail), fix)
     if isinstance(cause, UpgradeError) and cause.is_from_a_proxy:
         return Finding(
             "connection", "failed", detail, "Mend the proxy in front of the server, or use the URL behind it."

@@ -94,7 +94,8 @@ class Destination:
             raise ConnectError(str(error), "NO_ROUTE") from None
         except ConnectError as error:
             who = self._name or addresses.short(self.address)
-            hint = ". Is its host running?" if error.kind == "transport" else ""
+            # With `--via`, a failure to reach the middle host has a hint of its own.
+            hint = ". Is its host running?" if error.kind == "transport" and not str(error).endswith("?") else ""
             if error.code == "BAD_CERTIFICATE":
                 hint = f". {CERTIFICATE_FIX}"
             raise ConnectError(f"cannot reach {who}: {error}{hint}", error.code) from None

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -22,6 +21,7 @@ from connectonion.client.discovery import Destination
 from connectonion.state import remotes
 from support.hosts import CO, is_alive, wait_for
 from support.proxy import Proxy
+from support.sharing import sharing_processes
 
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 both_launchers = pytest.mark.parametrize("user", [CO, f"{CO}-python"], ids=["native", "python"], indirect=True)
@@ -51,13 +51,7 @@ class User:
         return process, int(process.stdout.readline())
 
     def processes(self):
-        found = []
-        for entry in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                is_sharing = (entry / "cmdline").read_bytes().rstrip(b"\0") == b"co: sharing connections"
-                if is_sharing and f"HOME={self.home}".encode() in (entry / "environ").read_bytes().split(b"\0"):
-                    found.append(int(entry.name))
-        return found
+        return sharing_processes(self.home)
 
 
 @pytest.fixture
@@ -155,6 +149,7 @@ def test_twenty_first_calls_start_one_process_which_holds_nothing_and_leaves_wit
     assert [call.communicate(timeout=100) for call in calls] == [(b"%d\n" % n, b"") for n in range(20)]
     assert os.read(inherited, 1) == b""
     [pid] = user.processes()
+    assert Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0") == b"co: sharing connections"
     assert (os.readlink(f"/proc/{pid}/cwd"), user.folder.stat().st_mode & 0o777) == ("/", 0o700)
     shutil.rmtree(user.folder)
     wait_for(lambda: not is_alive(pid), "the process to leave")
@@ -182,8 +177,7 @@ def test_the_process_leaves_when_idle(user):
     brief = "from connectonion.client import pool; pool.IDLE_SECONDS = 0.5; from connectonion.cli.launcher import main"
     done = subprocess.run([sys.executable, "-c", f"{brief}; main()", "call", "box", "echo hi"], **PIPES)
     assert (done.stdout, user.folder.exists()) == (b"hi\n", True)
-    wait_for(lambda: not user.processes(), "the process to leave")
-    assert os.listdir(user.folder) == ["lock"]
+    wait_for(lambda: os.listdir(user.folder) == ["lock"], "the process to leave")
 
 
 @both_launchers
@@ -287,7 +281,7 @@ import os, socket, sys
 for proof, flags in (("lock", os.O_RDWR), ("lock", os.O_RDONLY), ("lock", os.O_PATH), ("/dev/null", os.O_RDWR)):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as control:
         control.connect(sys.argv[1])
-        socket.send_fds(control, [f"{sys.argv[2]}\\0box\\0pwd".encode()], [os.open(proof, flags)])
+        socket.send_fds(control, [f"{sys.argv[2]}\\0call\\0box\\0pwd".encode()], [os.open(proof, flags)])
         print(len(control.recv(1)), end="")
 """
     command = [sys.executable, "-c", script, path, Path(CO).resolve().parent]

@@ -1,4 +1,4 @@
-/* `co`, where there is a C compiler: hand a `co call` to a sharing process, and leave all else to `co-python`.
+/* `co`, where there is a C compiler: offer the words to a sharing process, and leave what none takes to `co-python`.
  *
  * launcher.py is its twin, and sharing_server.py describes the exchange.
  */
@@ -19,13 +19,33 @@
 
 enum { DECLINED = -1, ANSWER_MS = 3000, NUDGE_MS = 200 };
 
-static int control;
+static int control, wants_signals;
 static volatile sig_atomic_t caught;
 
 /* Closing our half tells the process to end the remote command, just as our death would. */
 static void on_signal(int number) {
     caught = number;
     shutdown(control, SHUT_WR);
+}
+
+/* Do what the signal does to a process that does not catch it. */
+static void obey(int number) {
+    struct sigaction before, plain = {.sa_handler = SIG_DFL};
+    sigaction(number, &plain, &before);
+    raise(number);
+    sigaction(number, &before, NULL);
+}
+
+static void pass_on(int number) {
+    int saved = errno;
+    unsigned char byte = number;
+    if (number != SIGWINCH && number != SIGTSTP && number != SIGCONT) caught = number;
+    send(control, &byte, 1, MSG_NOSIGNAL);
+    if (number == SIGTSTP) {
+        obey(number);
+        pass_on(SIGCONT);
+    }
+    errno = saved;
 }
 
 static int send_with(const char *data, size_t size, const int *fds, size_t count) {
@@ -45,34 +65,37 @@ static void nudge(void) {
     if (getsockopt(control, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.pid > 0) kill(peer.pid, SIGCONT);
 }
 
-/* The process's next byte, or -1 if none comes. It has ANSWER_MS, which a patient wait counts only after a signal. */
+/* The process's next byte, or -1 if none comes. It has ANSWER_MS. A patient wait counts them only once we
+ * have hung up. */
 static int receive(int is_patient) {
     struct pollfd readable = {.fd = control, .events = POLLIN};
     unsigned char byte;
     for (int left = ANSWER_MS; left > 0 && poll(&readable, 1, NUDGE_MS) <= 0; nudge())
-        if (caught || !is_patient) left -= NUDGE_MS;
+        if ((caught && !wants_signals) || !is_patient) left -= NUDGE_MS;
     return read(control, &byte, 1) == 1 ? byte : -1;
 }
 
 static int wait_for_exit_code(void) {
-    const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT};
+    const int numbers[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGWINCH, SIGTSTP};
     sigset_t ending;
     sigemptyset(&ending);
-    for (int i = 0; i < 4; i++) {
+    for (int i = 0; i < (wants_signals ? 6 : 4); i++) {
         struct sigaction before, action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND};
+        if (wants_signals) action = (struct sigaction){.sa_handler = pass_on, .sa_flags = SA_NODEFER};
         if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN) /* as under nohup */
             sigaction(numbers[i], &action, NULL);
         sigaddset(&ending, numbers[i]);
     }
     sigprocmask(SIG_UNBLOCK, &ending, NULL);
     int code = receive(1);
-    if (caught) return 128 + caught;
+    if (caught && !wants_signals) return 128 + caught;
     if (code >= 0) return code;
+    if (caught) obey(caught); /* it killed the verb */
     fputs("co: the sharing process ended. The outcome is unknown: the call was not sent again\n", stderr);
     return 255;
 }
 
-/* The call's exit code, or DECLINED if no process took it, in which case nothing has run. */
+/* The verb's exit code, or DECLINED if no process took it, in which case nothing has run. */
 static int hand_over(const char *installation, char **words) {
     const char *home = getenv("HOME"), *share = getenv("CO_SHARE");
     const int streams[] = {0, 1, 2};
@@ -100,7 +123,7 @@ static int hand_over(const char *installation, char **words) {
         int is_socket = strstr(entry->d_name, ".sock") && length < sizeof address.sun_path;
         control = is_socket ? socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0) : -1;
         if (control >= 0 && connect(control, (struct sockaddr *)&address, sizeof address) == 0 &&
-            send_with(request, size, &lock, 1) && receive(0) >= 0 && send_with("", 1, streams, 3))
+            send_with(request, size, &lock, 1) && (wants_signals = receive(0)) >= 0 && send_with("", 1, streams, 3))
             return wait_for_exit_code();
     }
     return DECLINED;
@@ -113,7 +136,7 @@ int main(int argc, char **argv) {
         return 1;
     }
     *strrchr(path, '/') = '\0';
-    int code = argc > 1 && !strcmp(argv[1], "call") ? hand_over(path, argv + 2) : DECLINED;
+    int code = argc > 1 ? hand_over(path, argv + 1) : DECLINED;
     if (code != DECLINED) return code;
     execv(strcat(path, "/co-python"), argv);
     fprintf(stderr, "co: cannot run %s: %s. Install connectonion-exec again.\n", path, strerror(errno));

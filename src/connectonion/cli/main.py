@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 
+from connectonion.cli.host_verbs import is_on
 from connectonion.core.about import CHANGING_VERBS, VERBS, VERSION, overview
 from connectonion.core.errors import CLOSED_PIPE, FAILED, INTERRUPTED, USAGE, ConnectOnionError, UserError
 
@@ -27,7 +28,7 @@ def main(argv: list[str]) -> int:
     if not verb:
         sys.stderr.write(overview())
         return USAGE
-    if verb.startswith("--") and any(word.partition("=")[0] == "--on" for word in argv):
+    if is_on(argv):
         gc.enable()
         return int(_command_module("on").run_on(argv))
     if verb not in VERBS:

@@ -1,5 +1,6 @@
 """The options by which every verb that talks to a host is told the way to it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from connectonion.client.connection import Connector
@@ -10,6 +11,8 @@ if TYPE_CHECKING:  # a `co call` without options never loads argparse
     from argparse import Namespace
 
     from connectonion.cli.common import Parser
+
+new_connector: Callable[[Destination, str | None], Connector] = Connector  # a worker's lends those that it keeps
 
 
 def add_route_options(parser: "Parser") -> None:
@@ -45,4 +48,4 @@ def destination_for(address: str, url: str | None, relay: str | None, allow_unse
 def connector_for(address: str, args: "Namespace") -> Connector:
     if (inside := getattr(args, "inside", None)) == "":
         raise UsageError("--in needs a caller's name or address")
-    return Connector(destination_for(address, args.url, args.relay, args.allow_unsealed), inside)
+    return new_connector(destination_for(address, args.url, args.relay, args.allow_unsealed), inside)

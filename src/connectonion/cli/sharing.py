@@ -11,6 +11,7 @@ import gc
 import os
 
 import connectonion
+from connectonion.cli.procfs import environment_of, read_proc, stat_of
 
 _TITLE = b"co: sharing connections"
 
@@ -44,13 +45,13 @@ def start(folder: str, installation: str) -> str | None:
 
 def _context(pid: int, installation: str) -> bytes:
     """All that a process has inherited which could make its call differ, and the version of us that is installed."""
-    variables = _variables_in(_read(pid, "environ"))
-    status = [line for line in _read(pid, "status").splitlines() if line.startswith(_STATUS)]
+    variables = _variables_in(environment_of(pid))
+    status = [line for line in read_proc(pid, "status").splitlines() if line.startswith(_STATUS)]
     namespaces = [os.readlink(f"/proc/{pid}/ns/{name}") for name in ("net", "mnt", "user")]
     package = os.stat(connectonion.__file__)
     version = installation, package.st_ino, package.st_mtime_ns
     # The limits hold the mark of a command that a host started. A cgroup may be killed as a whole.
-    return ascii((version, variables, status, namespaces, _read(pid, "limits"), _read(pid, "cgroup"))).encode()
+    return ascii((version, variables, status, namespaces, read_proc(pid, "limits"), read_proc(pid, "cgroup"))).encode()
 
 
 def _variables_in(environ: bytes) -> list[bytes]:
@@ -61,16 +62,6 @@ def _variables_in(environ: bytes) -> list[bytes]:
         found = sorted(one for one in environ.split(b"\0") if one.startswith(_VARIABLES) or b"_proxy=" in one.lower())
         _last_seen = environ, found
     return found
-
-
-def _read(pid: int, name: str) -> bytes:
-    fd, data = os.open(f"/proc/{pid}/{name}", os.O_RDONLY), b""
-    try:
-        while piece := os.read(fd, 1 << 14):
-            data += piece
-    finally:
-        os.close(fd)
-    return data
 
 
 def _claim(path: str) -> socket.socket | None:
@@ -123,7 +114,7 @@ def _become_the_process(listening: socket.socket, path: str, context: bytes) -> 
 
 def _set_title() -> None:
     """Replace the starter's command line, which `ps` would otherwise go on showing to everyone."""
-    start, end = map(int, _read(os.getpid(), "stat").rpartition(b")")[2].split()[45:47])
+    start, end = map(int, stat_of(os.getpid())[45:47])
     try:
         with open("/proc/self/mem", "r+b", buffering=0) as memory:
             os.pwrite(memory.fileno(), _TITLE[: end - start - 1].ljust(end - start, b"\0"), start)

@@ -1,10 +1,12 @@
-"""The sharing process: it runs `co call` for the launchers, on connections that it keeps open.
+"""The sharing process: it runs verbs for the launchers, on connections that stay open.
 
-It listens on a SOCK_SEQPACKET socket in ~/.co/share. A launcher asks each socket there in turn:
+A plain `co call` runs on a thread here, so that any number share one connection. All else runs in a worker
+(sharing_workers.py). The process listens on a SOCK_SEQPACKET socket in ~/.co/share, where a launcher asks each in turn:
 
-    launcher  its installation's folder and the words after `co call`, joined by NULs, with ~/.co/share/lock open
-    process   one byte if it will run the call; otherwise it hangs up
+    launcher  its installation's folder and the words after `co`, joined by NULs, with ~/.co/share/lock open
+    process   one byte if it will run the verb, which is 1 if it wants the launcher's signals; otherwise it hangs up
     launcher  one byte, with its stdin, stdout and stderr. Until then nothing runs, so the launcher may give up.
+    launcher  each signal that it gets, as one byte, if they are wanted
     process   the exit code, as one byte
 
 A launcher that hangs up or dies cancels its call. sharing.py starts the process, and says which launchers are its own.
@@ -25,8 +27,11 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from connectonion.cli.commands.call import DEFAULTS, call_one, host_and_request, parse_call
+from connectonion.cli.host_verbs import reaches_a_host
 from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, write_fully
+from connectonion.cli.procfs import environment_of, standing_of
 from connectonion.cli.reach import destination_for
+from connectonion.cli.sharing_workers import Workers, can_run
 from connectonion.client.call import Driver
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
@@ -45,7 +50,7 @@ _TICK_SECONDS = 0.5
 _SPARE_THREADS = 3
 _MAX_REQUEST_BYTES = 64 << 10
 
-# A call with any other option runs in its own process.
+# A call with any other option runs in a worker.
 _SHARED_OPTIONS = {"timeout", "json", "stdin", "no_stdin", "tool", "ask", "url", "relay", "allow_unsealed"}
 
 _Plan = tuple[Destination, Hashable, Request, "Namespace"]  # the second is the destination's fingerprint
@@ -57,9 +62,11 @@ def _destination(host: str, url: str | None, relay: str | None, allow_unsealed: 
 
 
 def _plan(words: list[str], pid: int) -> _Plan | None:
-    """What the call needs. None if it belongs in its own process, as one does that has a mistake to report."""
+    """What the call needs. None if it belongs in a worker, as one does that has a mistake to report."""
     try:
-        args = parse_call(words)
+        if words[0] != "call":
+            return None
+        args = parse_call(words[1:])
         if any(getattr(args, name) != value for name, value in DEFAULTS.items() if name not in _SHARED_OPTIONS):
             return None
         if args.stdin and stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode):
@@ -67,7 +74,7 @@ def _plan(words: list[str], pid: int) -> _Plan | None:
         host, request = host_and_request(args)
         destination, fingerprint = _destination(host, args.url, args.relay, args.allow_unsealed).get()
         return destination, fingerprint, request, args
-    except ConnectOnionError:
+    except (ConnectOnionError, SystemExit):  # SystemExit: --help
         return None
 
 
@@ -79,6 +86,7 @@ class SharingServer:
     """
 
     def __init__(self, listener: int, path: str, has_our_context: Callable[[int, str], bool]) -> None:
+        self._workers = Workers()
         self._listener, self._path, self._has_our_context = socket.socket(fileno=listener), path, has_our_context
         self._socket_file = os.stat(path)
         self._pool, self._hang_ups = ConnectionPool(), _HangUps()
@@ -144,10 +152,13 @@ class SharingServer:
                 time.sleep(_TICK_SECONDS)  # out of descriptors
 
     def _serve(self, control: socket.socket) -> None:
-        with control, suppress(OSError, SystemExit):  # SystemExit: --help
+        with control, suppress(OSError):
             pid, uid, _ = struct.unpack("iII", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             words = self._request_of(control, pid) if uid == os.geteuid() else None
-            if not words or not (plan := _plan(words, pid)):
+            if not words or not reaches_a_host(words):
+                return
+            if not (plan := _plan(words, pid)):
+                self._serve_by_worker(control, pid, words)
                 return
             folder = os.readlink(f"/proc/{pid}/cwd")
             control.send(b"\0")
@@ -155,6 +166,23 @@ class SharingServer:
                 if launcher.has_streams:
                     launcher.finish(self._call(launcher, plan))
                     self._used_at = time.monotonic()
+
+    def _serve_by_worker(self, control: socket.socket, pid: int, words: list[str]) -> None:
+        if not can_run(words, pid, environ := environment_of(pid)):
+            return
+        worker, code, fds = self._workers.take(), b"", []
+        try:
+            fds.append(os.open(f"/proc/{pid}/cwd", os.O_PATH))
+            control.send(b"\1")
+            fds += socket.recv_fds(control, 1, 3)[1]
+            if len(fds) == 4:
+                code = worker.run(words, pid, environ, fds, control)
+        finally:
+            while fds:
+                os.close(fds.pop())
+            self._workers.give_back(worker)  # first, so that a script's next verb finds it
+        self._used_at = time.monotonic()
+        control.send(code)
 
     def _request_of(self, control: socket.socket, pid: int) -> list[str] | None:
         """The words of a launcher that this process may serve.
@@ -313,8 +341,8 @@ class _Launcher(Streams):
         os.close(null)
 
     def _is_stopped(self) -> bool:
-        with suppress(OSError), open(f"/proc/{self._pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].startswith(b" T")
+        with suppress(OSError):
+            return standing_of(self._pid).is_stopped
         return False
 
 

@@ -12,6 +12,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
+from connectonion.cli import starter
 from connectonion.cli.common import note
 from connectonion.cli.output.sinks import Streams
 from connectonion.cli.reach import connector_for, route_words
@@ -53,7 +54,7 @@ def attach_terminal(connector: Connector, job: str, caller: str | None, where: l
 
 
 def hold_resizes() -> None:
-    """Call this before any thread starts, so that only `_follow_resizes` gets the signal."""
+    """Call this before any thread starts, so that only `_following_resizes` gets the signal."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
 
 
@@ -67,8 +68,7 @@ def _on_this_terminal(request: Request) -> Request:
 def _run(call: CallHandle, keyboard: "_Keyboard", job_words: list[str] | None) -> int:
     streams, modes = Streams(), ScreenModes()
     keyboard.leave = lambda: _leave(call)
-    threading.Thread(target=_follow_resizes, args=(call,), name="co-resize", daemon=True).start()
-    with _raw_mode(modes), closing(call.events()) as events:
+    with _following_resizes(call), _raw_mode(modes), closing(call.events()) as events:
         for event in events:
             if isinstance(event, ExecResult):
                 result = event
@@ -133,6 +133,7 @@ class _Keyboard:
 @contextmanager
 def _raw_mode(modes: ScreenModes) -> Iterator[None]:
     """Pass every key on as it is typed, Ctrl-C included. Afterwards, undo what a program that was cut off switched."""
+    starter.current.wait_to_set_modes()
     before = termios.tcgetattr(0) if os.isatty(0) else None
     try:
         if before:
@@ -153,6 +154,16 @@ def _size() -> TerminalSize:
     return 24, 80
 
 
-def _follow_resizes(call: CallHandle) -> None:
-    while signal.sigwait([signal.SIGWINCH]):
-        call.resize(_size())
+@contextmanager
+def _following_resizes(call: CallHandle) -> Iterator[None]:
+    def follow() -> None:
+        while signal.sigwait([signal.SIGWINCH]) and not ended.is_set():
+            call.resize(_size())
+
+    ended = threading.Event()
+    threading.Thread(target=follow, name="co-resize", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        os.kill(os.getpid(), signal.SIGWINCH)

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -255,14 +255,19 @@ def connect_group(
 
 
 def connectors_for(
-    group: str, *, keys: Keys | None, relay_url: str | None, allow_unsealed: bool
+    group: str,
+    *,
+    keys: Keys | None,
+    relay_url: str | None,
+    allow_unsealed: bool,
+    make: Callable[[Destination, None], Connector] = Connector,
 ) -> dict[str, Connector]:
     """A transport for each host of a group, in the order of `remotes.group`. Nothing is opened yet."""
     members = remotes.group(group)
     usual_keys = keys or remotes.keys_for()  # read once, for all the hosts that have no key of their own
     destination = partial(Destination, relay_url=relay_url, allow_unsealed=allow_unsealed)
     return {
-        member.name: Connector(destination(member.name, saved=member, keys=keys if member.key else usual_keys))
+        member.name: make(destination(member.name, saved=member, keys=keys if member.key else usual_keys), None)
         for member in members
     }
 

@@ -1,4 +1,4 @@
-"""Connections that outlive their calls, for the process that `co call` shares.
+"""Connections that outlive their calls, for the sharing process and its workers.
 
 A call gets a kept connection only if it would have dialled the same host, by the same routes and with the same key,
 and only if that host was heard from just now. Quiet connections are pinged, so a live one always passes that test.
@@ -8,14 +8,17 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
-from connectonion.client.connection import Connector
-from connectonion.client.discovery import Destination
+from connectonion.client.connection import Connector, SocketDriver
+from connectonion.client.discovery import STEP_SECONDS, Destination
+from connectonion.core.errors import UserError
 from connectonion.core.store import Watched
+from connectonion.protocol.frames import Frame
 from connectonion.state.remotes import remotes_path
 
 IDLE_SECONDS = 120
+_MAX_BORROWED = 64  # a larger group connects to its other hosts afresh, and so needs no more descriptors than it did
 _PING_SECONDS = 1.5
 _SILENCE_SECONDS = 3.5  # after this long, a suspend included, a connection may be dead
 
@@ -44,6 +47,9 @@ class ConnectionPool:
         self._calls: Counter[Connector] = Counter()
         self._used_at: dict[Connector, float] = {}
 
+    def has_room_for(self, key: Hashable) -> bool:
+        return key in self._kept or len(self._kept) < _MAX_BORROWED
+
     @contextmanager
     def shared(self, destination: Destination, key: Hashable) -> Iterator[Connector]:
         """The kept transport for a destination whose `fingerprint` is `key`, or a new one if that may be dead."""
@@ -70,6 +76,39 @@ class ConnectionPool:
                     self._kept = {key: other for key, other in self._kept.items() if other is not connector}
                     del self._calls[connector], self._used_at[connector]
                     connector.close()
+
+
+class BorrowedConnector(Connector):
+    """A verb's transport in a worker. Its connection is the pool's, and closing gives that back.
+
+    It adds itself to `borrowed`, so that the worker can close those that the verb does not.
+    """
+
+    def __init__(
+        self, destination: Destination, inside: str | None, pool: ConnectionPool, borrowed: "list[BorrowedConnector]"
+    ) -> None:
+        super().__init__(destination, inside)
+        self._pool, self._loan = pool, ExitStack()
+        self._kept: Connector | None = None
+        borrowed.append(self)
+
+    def driver(self, credentials: Frame | None = None, step_seconds: float = STEP_SECONDS) -> SocketDriver:
+        with self._lock:
+            if credentials or self.listener:  # a conversation belongs to its connection, and ends with it
+                return super().driver(credentials, step_seconds)
+            if not (self._kept or self._driver):
+                with suppress(UserError):  # dialling for itself reports it
+                    if self._pool.has_room_for(key := self.destination.fingerprint()):
+                        self._kept = self._loan.enter_context(self._pool.shared(self.destination, key))
+            return self._kept.driver(None, step_seconds) if self._kept else super().driver(None, step_seconds)
+
+    def close(self) -> None:
+        with self._lock:
+            kept, self._kept = self._kept, None
+            self._loan.close()
+        if kept and (driver := kept.live_driver) and (not driver.route or driver.route.connection.channels):
+            kept.close()  # which ends the calls that were left on it
+        super().close()
 
 
 def _is_reusable(connector: Connector) -> bool:

@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from itertools import takewhile
 
+from connectonion.cli import reach
 from connectonion.cli.output.group_console import Console
 from connectonion.cli.output.group_views import FoldedView, JsonView, LineView, View
 from connectonion.cli.output.sinks import Streams, quit_when_stdout_closes
@@ -66,4 +67,6 @@ def group_connectors(group: str, args: argparse.Namespace) -> dict[str, Connecto
     if args.url:
         raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
     raise_descriptor_limit()
-    return connectors_for(group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed)
+    return connectors_for(
+        group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed, make=reach.new_connector
+    )

@@ -26,6 +26,7 @@ class _Place(NamedTuple):
     path: str
 
 
+@cache
 def cp_parser() -> Parser:
     parser = Parser(
         "co cp",

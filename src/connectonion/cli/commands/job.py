@@ -5,7 +5,7 @@ import os
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 from connectonion import address
 from connectonion.cli.common import Parser, note, print_listing
@@ -22,6 +22,7 @@ from connectonion.protocol.messages import Request
 from connectonion.state import remotes
 
 
+@cache
 def job_parser() -> Parser:
     parser = Parser(
         "co job",

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import cache
 
 from connectonion.cli.commands.call import call_one
 from connectonion.cli.commands.call_group import call_group
@@ -18,6 +19,7 @@ from connectonion.core.errors import BLOCKED, UsageError, UserError
 from connectonion.state import remotes, running
 
 
+@cache
 def on_parser() -> Parser:
     parser = Parser(
         "co --on",

@@ -1,6 +1,7 @@
 """`co rsh`: `co call` with ssh's conventions, for programs that start ssh themselves."""
 
 import argparse
+from functools import cache
 from typing import NoReturn
 
 from connectonion.cli.commands.call import run_call
@@ -15,6 +16,7 @@ class _SshParser(Parser):
         raise UsageError(f"{message}. `co rsh --help` lists its options. For all of ssh's, use ssh with: co ssh-config")
 
 
+@cache
 def rsh_parser() -> Parser:
     parser = _SshParser(
         "co rsh",

@@ -1,5 +1,7 @@
 """`co shell` and `co call -t`: a command under a remote pseudo-terminal."""
 
+from functools import cache
+
 from connectonion.cli.common import Parser
 from connectonion.cli.output.sinks import leave_on_signals
 from connectonion.cli.reach import add_inside_option, add_route_options
@@ -11,6 +13,7 @@ from connectonion.core.result import SHELL_TOOL
 from connectonion.state import remotes
 
 
+@cache
 def shell_parser() -> Parser:
     parser = Parser(
         "co shell",

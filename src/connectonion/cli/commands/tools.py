@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 from connectonion.cli.common import Parser
@@ -12,6 +13,7 @@ from connectonion.core.text import printable
 from connectonion.tools.tool import usage
 
 
+@cache
 def tools_parser() -> Parser:
     parser = Parser("co tools", "List what you may run on a host, with each tool's arguments.", "co tools box")
     parser.add_argument("address", metavar="ADDRESS", help="an address, or a name")

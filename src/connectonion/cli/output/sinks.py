@@ -9,11 +9,11 @@ import select
 import stat
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Self
 
+from connectonion.cli import starter
 from connectonion.client.call import CallHandle
 from connectonion.core.result import Chunk, ExecResult, as_json
 from connectonion.core.text import printable_lines
@@ -34,6 +34,7 @@ class Streams:
 
     def read(self) -> bytes:
         while True:
+            starter.current.wait_to_read()
             try:
                 return os.read(0, CHUNK_BYTES)
             except BlockingIOError:  # another program made the shared terminal or pipe non-blocking
@@ -167,14 +168,12 @@ def leave_on_signals() -> None:
 @contextmanager
 def quit_when_stdout_closes() -> Iterator[None]:
     """`co call box tail -f log | head -1` must end without waiting for the next line to fail on."""
-    active = True
+    active, ended = True, threading.Event()
 
     def watch() -> None:
-        poller = select.poll()
-        poller.register(1, 0)
-        poller.poll()
-        time.sleep(LAST_WORDS_SECONDS)  # a command that is all but done keeps its own exit code
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGPIPE)
+        # A command that is all but done keeps its own exit code.
+        if starter.current.wait_for_hang_up(1) and not ended.wait(LAST_WORDS_SECONDS):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGPIPE)
 
     def interrupt(*_: object) -> None:
         nonlocal active
@@ -189,6 +188,7 @@ def quit_when_stdout_closes() -> Iterator[None]:
         yield
     finally:
         active = False
+        ended.set()
 
 
 def _is_closed(fd: int) -> bool:

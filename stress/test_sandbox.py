@@ -79,7 +79,7 @@ def test_the_host_is_idle_after_80000_folders_have_come_and_gone(start_host):
         "rm -r big",
         "setsid sleep 99 >&- 2>&- &",
     ):
-        assert remote.call("bash", command=line).ok
+        assert remote.call("bash", command=line, timeout=600).ok
     time.sleep(3)
     before = processor_seconds(host)
     time.sleep(10)

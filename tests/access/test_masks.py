@@ -51,6 +51,14 @@ def test_a_mask_is_a_plain_file_that_nothing_else_touches(host, tmp_path):
     assert stat.S_ISREG((tmp_path / ".env").lstat().st_mode) and (tmp_path / ".env").read_text() == "mine"
 
 
+@pytest.mark.parametrize("line", ["diff -r old new", "cmp old/id_rsa new/id_rsa"])
+def test_a_shell_never_finds_two_secrets_equal(host, line):
+    host.sh("for side in old new; do mkdir -p $side && echo CANARY $side > $side/id_rsa; done")
+    result = host.run(line)
+    host.sh("rm -r old new")
+    assert result.exit_code == 2 and "id_rsa: Permission denied" in result.text + (result.error or "")
+
+
 @pytest.mark.parametrize("temporary", [".env.py.part", "env.py.tfstate"])
 def test_a_mask_does_not_follow_a_file_to_a_public_name(host, temporary):
     host.sh(f"echo text > {temporary}")

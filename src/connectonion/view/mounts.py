@@ -39,8 +39,8 @@ class Mounts:
         self._stage = f"/proc/self/fd/{os.open(self.inside(STAGE), os.O_PATH)}"
         self.mask_device = os.stat(self._stage).st_dev
         os.mkdir(f"{self._stage}/empty", 0o755)
-        # Nobody may open this. Outside a sandbox root can read any plain file, but no device on this file system.
-        os.mknod(f"{self._stage}/closed", stat.S_IFCHR if closes_to_root else stat.S_IFREG)
+        # Outside a sandbox root can read any plain file, but no device on this file system.
+        self._closed_kind = stat.S_IFCHR if closes_to_root else stat.S_IFREG
         # A bind takes longer for each mount on its source's mount, so the many places get a mount of their own.
         os.mkdir(places := f"{self._stage}/places")
         bind(places, places)
@@ -67,7 +67,7 @@ class Mounts:
         """Cover a folder with an empty one, or a file with an empty one that cannot be opened."""
         with self._uncovered(path) as target:
             if target:
-                self._cover(f"{self._stage}/{'empty' if os.path.isdir(target) else 'closed'}", target)
+                self._cover(self._mask_for(target), target)
 
     def mask_socket(self, path: str) -> None:
         """Mask a socket, unless it is the sandbox's own or is bound no more."""
@@ -78,7 +78,7 @@ class Mounts:
                 and is_socket
                 and (not folder or leads_outside(target, folder, has_own_network=self._has_own_network))
             ):
-                self._cover(f"{self._stage}/closed", target)
+                self._cover(self._mask_for(target), target)
 
     def replace(self, path: str, contents: bytes | tuple[tuple[str, bytes], ...]) -> None:
         """Cover a file with one that has these contents, or a folder with one that has only these files."""
@@ -147,8 +147,18 @@ class Mounts:
             status = os.stat(target)
             if (identity := (status.st_dev, status.st_ino)) not in self._pinned:
                 with _descriptor(self._staged(target, with_mounts=False)) as point:
-                    bind(f"{self._stage}/{'empty' if os.path.isdir(target) else 'closed'}", point)
+                    bind(self._mask_for(target), point)
                 self._pinned.add(identity)
+
+    def _mask_for(self, target: str) -> str:
+        """The empty folder, or a new file that nobody may open.
+
+        Masks cannot share one file: `diff` and `cmp` would call any two secrets equal, without opening them.
+        """
+        if os.path.isdir(target):
+            return f"{self._stage}/empty"
+        os.mknod(closed := f"{self._stage}/{os.urandom(8).hex()}", self._closed_kind)
+        return closed
 
     def _cover(self, source: str, target: str) -> None:
         """Mount `source` on `target`, read-only from the first instant."""

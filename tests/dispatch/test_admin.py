@@ -120,3 +120,14 @@ def test_a_groups_json_has_the_host_in_each_object(host, start_host):
         rows = [json.loads(line) for line in done.out.splitlines()]
         mine = {row["host"] for row in rows if keys["address"] in (row.get("address"), row.get("caller"))}
         assert (done.returncode, mine) == (0, {"web1", "web2"})
+
+
+@pytest.mark.parametrize("yaml", [YAML, "permissions:\n  bash: {allowed: true, sandbox: true}\n", "permissions: ["])
+def test_status_from_afar_is_what_the_hosts_shell_shows(host, yaml):
+    host.write_yaml(yaml)
+    try:
+        for words in (["status"], ["status", "--json"]):
+            here, afar = host.co(*words), host.co("--on", host.address, *words)
+            assert (afar.returncode, afar.out, afar.err) == (0, here.out, here.err) and host.url in afar.out
+    finally:
+        host.write_yaml(YAML)

@@ -11,14 +11,15 @@ from asyncio.subprocess import PIPE
 from contextlib import suppress
 
 from connectonion.audit.room import Spare
-from connectonion.core.about import ADMIN_VERBS, CHANGING_VERBS
+from connectonion.core.about import ADMIN_VERBS, CHANGING_VERBS, render_status
 from connectonion.core.calls import ADMIN_KIND, ADMIN_VARIABLE, FORCE_VARIABLE
-from connectonion.core.errors import CallError
+from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Output, write_paced
 from connectonion.core.result import Outcome
 from connectonion.dispatch.kinds import Execution, Kind, PlainPermit
 from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import STDERR, STDOUT, too_large
+from connectonion.tools.threads import in_thread
 
 _FORCED_STEP_SECONDS = 5
 _GRACE_SECONDS = 1
@@ -28,6 +29,7 @@ class AdminKind(Kind[PlainPermit]):
     """Takes `argv`, which starts with the verb, and `force`.
 
     The verb runs as a process of its own, so it is the very code that runs at the host's shell, with the same output.
+    Only `status`, which monitors ask for again and again, is answered from here, by that verb's own function.
     """
 
     needs_policy = False  # mending host.yaml is one of its jobs
@@ -56,6 +58,9 @@ class AdminKind(Kind[PlainPermit]):
 
     async def run(self, permit: PlainPermit, execution: Execution) -> Outcome:
         call, stdin = execution.call, await _whole_stdin(execution)
+        if call.args["argv"] in (["status"], ["status", "--json"]):
+            with suppress(UserError, OSError):  # the verb itself then says why
+                return await self._status(execution, as_json="--json" in call.args["argv"])
         if call.args["argv"][0] in CHANGING_VERBS:
             self._spare.use_if_full()
         is_forced = call.args.get("force") is True
@@ -73,6 +78,17 @@ class AdminKind(Kind[PlainPermit]):
             if is_forced:
                 self._forced_until = 0
         return Outcome("failed", f"exit code {code}", code) if code else Outcome(exit_code=0)
+
+    async def _status(self, execution: Execution, *, as_json: bool) -> Outcome:
+        from connectonion.dispatch.status import project_status
+
+        notes: list[str] = []
+        execution.started = time.monotonic()
+        status = await in_thread(lambda: project_status(self._project, lambda _: execution.policy, notes.append))
+        shown = render_status(status, as_json=as_json)
+        for stream, text in [*((STDERR, f"{note}\n") for note in notes), (STDOUT, shown)]:
+            await write_paced(execution.output, stream, text.encode(errors="backslashreplace"))
+        return Outcome(exit_code=0)
 
 
 async def _whole_stdin(execution: Execution) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 
 from connectonion import address
 from connectonion.cli.common import Parser, note
@@ -11,12 +12,10 @@ from connectonion.core import store
 from connectonion.core.about import render_status
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
-from connectonion.drafts import kept
+from connectonion.dispatch.status import project_status
 from connectonion.server.options import HostOptions, project_for
-from connectonion.state import remotes, running
+from connectonion.state import remotes
 from connectonion.state.gitignore import keep_out_of_git
-from connectonion.trust import levels
-from connectonion.view.probe import probe
 
 
 def host_parser() -> Parser:
@@ -91,33 +90,9 @@ def status_parser() -> Parser:
 def run_status(argv: list[str]) -> int:
     args = status_parser().parse_args(argv)
     project = store.find_project()
-    status = _project_status(project) if project else {"address": remotes.keys_for()["address"]}
+    if project:
+        status = project_status(project, partial(current_policy, project), note)
+    else:
+        status = {"address": remotes.keys_for()["address"]}
     sys.stdout.write(render_status(status, as_json=args.json))
     return 0
-
-
-def _project_status(project: str) -> dict[str, object]:
-    keys = address.load(os.path.join(project, ".co"))
-    own = keys["address"] if keys else None
-    if own is None:
-        note("co: this project has no key. Restore .co/keys to keep its address, or make a new one with: co init")
-    status: dict[str, object] = {"address": own, "project": project}
-    status["kept"] = [each._asdict() for each in kept.all_kept(project)]
-    host = running.find(own) if own else None
-    try:
-        settings = load_settings(project)
-    except UserError as error:
-        if host is None:
-            raise
-        note(f"co: the host refuses every call until this is mended: {error}")
-    else:
-        policy = current_policy(project, settings)  # a search of the history takes time, so only where it matters
-        status["history"] = policy.secrets.why_no_history() if policy.uses_sandbox else None
-    if host:
-        details: dict[str, object] = {"url": host.url, "relay": host.relay, "pid": host.pid, "sandbox": host.sandbox}
-        details |= {"sandbox_limits": [*host.sandbox_limits], "sandbox_problem": host.sandbox_problem}
-        return {**status, "trust": host.trust, "running": True, **details}
-    sandbox = probe(project).status(settings.sandbox)
-    # Trust rules that are written out in host.yaml may hold an invite code, so only their level is shown.
-    trust = levels.load(settings.trust, project).level if "\n" in settings.trust else settings.trust
-    return {**status, "trust": trust, "running": running.is_claimed(project), **sandbox}

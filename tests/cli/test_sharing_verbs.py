@@ -45,6 +45,7 @@ LINES = {
     "co shell box": 126,
     "co forward box 0:localhost:9 -R nonsense": 2,
     "co --on box check sh -c true": 0,
+    "co --on box status": 0,
     "co cp --help": 0,
 }
 # These connect for themselves, or start a process of their own.

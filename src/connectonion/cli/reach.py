@@ -1,6 +1,5 @@
 """The options by which every verb that talks to a host is told the way to it."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from connectonion.client.connection import Connector
@@ -12,7 +11,18 @@ if TYPE_CHECKING:  # a `co call` without options never loads argparse
 
     from connectonion.cli.common import Parser
 
-new_connector: Callable[[Destination, str | None], Connector] = Connector  # a worker's lends those that it keeps
+
+class Dialler:
+    """Makes a verb's transports, each of which connects for itself."""
+
+    def for_host(self, address: str, args: "Namespace", inside: str | None) -> Connector:
+        return Connector(destination_for(address, args.url, args.relay, args.allow_unsealed), inside)
+
+    def for_member(self, destination: Destination) -> Connector:
+        return Connector(destination)
+
+
+dialler = Dialler()  # a worker puts one here that lends the connections which it keeps
 
 
 def add_route_options(parser: "Parser") -> None:
@@ -48,4 +58,4 @@ def destination_for(address: str, url: str | None, relay: str | None, allow_unse
 def connector_for(address: str, args: "Namespace") -> Connector:
     if (inside := getattr(args, "inside", None)) == "":
         raise UsageError("--in needs a caller's name or address")
-    return new_connector(destination_for(address, args.url, args.relay, args.allow_unsealed), inside)
+    return dialler.for_host(address, args, inside)

@@ -23,7 +23,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import TYPE_CHECKING
 
 from connectonion.cli.commands.call import DEFAULTS, call_one, host_and_request, parse_call
@@ -35,7 +35,7 @@ from connectonion.cli.sharing_workers import Workers, can_run
 from connectonion.client.call import Driver
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
-from connectonion.client.pool import IDLE_SECONDS, ConnectionPool, WatchedDestination
+from connectonion.client.pool import IDLE_SECONDS, ConnectionPool, watched_destination
 from connectonion.core.errors import CLOSED_PIPE, FAILED, ConnectOnionError
 from connectonion.core.result import CANCELLED
 from connectonion.core.tuning import keep_chunks_on_the_heap, raise_descriptor_limit
@@ -56,11 +56,6 @@ _SHARED_OPTIONS = {"timeout", "json", "stdin", "no_stdin", "tool", "ask", "url",
 _Plan = tuple[Destination, Hashable, Request, "Namespace"]  # the second is the destination's fingerprint
 
 
-@lru_cache(maxsize=256)
-def _destination(host: str, url: str | None, relay: str | None, allow_unsealed: bool) -> WatchedDestination:
-    return WatchedDestination(partial(destination_for, host, url, relay, allow_unsealed))
-
-
 def _plan(words: list[str], pid: int) -> _Plan | None:
     """What the call needs. None if it belongs in a worker, as one does that has a mistake to report."""
     try:
@@ -72,7 +67,8 @@ def _plan(words: list[str], pid: int) -> _Plan | None:
         if args.stdin and stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode):
             return None  # job control decides who may read a terminal, and it knows nothing of us
         host, request = host_and_request(args)
-        destination, fingerprint = _destination(host, args.url, args.relay, args.allow_unsealed).get()
+        watched = watched_destination(destination_for, host, args.url, args.relay, args.allow_unsealed)
+        destination, fingerprint = watched.get()
         return destination, fingerprint, request, args
     except (ConnectOnionError, SystemExit):  # SystemExit: --help
         return None

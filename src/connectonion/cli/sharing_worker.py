@@ -18,12 +18,15 @@ import socket
 import sys
 import threading
 import time
+from argparse import Namespace
 from contextlib import suppress
 
 from connectonion.cli import main, reach, starter
 from connectonion.cli.procfs import standing_of
-from connectonion.client.pool import BorrowedConnector, ConnectionPool
-from connectonion.core.errors import FAILED
+from connectonion.client.connection import Connector
+from connectonion.client.discovery import Destination
+from connectonion.client.pool import BorrowedConnector, ConnectionPool, watched_destination
+from connectonion.core.errors import FAILED, UserError
 
 _MAX_ORDER_BYTES = 192 << 10
 _TICK_SECONDS = 0.5
@@ -38,13 +41,11 @@ class Worker:
         self._link, self._pool = link, ConnectionPool()
         self._null = os.open(os.devnull, os.O_RDWR)
         self._environ: bytes | None = None
-        self._borrowed: list[BorrowedConnector] = []
+        self._lender = _Lender(self._pool)
 
     def run(self) -> None:
         """Until the sharing process lets go of it, or a verb has left something behind."""
-        reach.new_connector = lambda destination, inside: BorrowedConnector(
-            destination, inside, self._pool, self._borrowed
-        )
+        reach.dialler = self._lender
         signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGWINCH])  # as `hold_resizes`, before any thread starts
         self._link.send(os.getpid().to_bytes(4))
         waiting = select.poll()
@@ -86,8 +87,7 @@ class Worker:
             with suppress(OSError):
                 stream.close()
         launcher.release()
-        while self._borrowed:
-            self._borrowed.pop().close()
+        self._lender.take_back()
         for thread in threading.enumerate():
             if thread is not threading.current_thread() and thread.name not in _CONNECTION_THREADS:
                 thread.join(_JOIN_SECONDS)
@@ -97,6 +97,31 @@ class Worker:
         for fd in range(3):
             os.dup2(self._null, fd)
         return True
+
+
+class _Lender(reach.Dialler):
+    """Gives a verb transports whose connections are the pool's."""
+
+    def __init__(self, pool: ConnectionPool) -> None:
+        self._pool = pool
+        self._lent: list[Connector] = []
+
+    def for_host(self, address: str, args: Namespace, inside: str | None) -> Connector:
+        watched = watched_destination(reach.destination_for, address, args.url, args.relay, args.allow_unsealed)
+        try:
+            destination, key = watched.get()
+            self._lent.append(BorrowedConnector(self._pool, destination, inside, key))
+        except UserError:  # which is then reported as it always is
+            self._lent.append(super().for_host(address, args, inside))
+        return self._lent[-1]
+
+    def for_member(self, destination: Destination) -> Connector:
+        self._lent.append(BorrowedConnector(self._pool, destination, None, None))
+        return self._lent[-1]
+
+    def take_back(self) -> None:
+        while self._lent:
+            self._lent.pop().close()
 
 
 class _Launcher(starter.Starter):

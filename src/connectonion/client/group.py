@@ -260,14 +260,14 @@ def connectors_for(
     keys: Keys | None,
     relay_url: str | None,
     allow_unsealed: bool,
-    make: Callable[[Destination, None], Connector] = Connector,
+    make: Callable[[Destination], Connector] = Connector,
 ) -> dict[str, Connector]:
     """A transport for each host of a group, in the order of `remotes.group`. Nothing is opened yet."""
     members = remotes.group(group)
     usual_keys = keys or remotes.keys_for()  # read once, for all the hosts that have no key of their own
     destination = partial(Destination, relay_url=relay_url, allow_unsealed=allow_unsealed)
     return {
-        member.name: make(destination(member.name, saved=member, keys=keys if member.key else usual_keys), None)
+        member.name: make(destination(member.name, saved=member, keys=keys if member.key else usual_keys))
         for member in members
     }
 

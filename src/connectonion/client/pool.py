@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import lru_cache, partial
 
 from connectonion.client.connection import Connector, SocketDriver
 from connectonion.client.discovery import STEP_SECONDS, Destination
@@ -36,6 +37,11 @@ class WatchedDestination:
     def get(self) -> tuple[Destination, Hashable]:
         """Raises UserError."""
         return self._watched.get().get()
+
+
+@lru_cache(maxsize=256)
+def watched_destination(make: Callable[..., Destination], *given: Hashable) -> WatchedDestination:
+    return WatchedDestination(partial(make, *given))
 
 
 class ConnectionPool:
@@ -81,16 +87,13 @@ class ConnectionPool:
 class BorrowedConnector(Connector):
     """A verb's transport in a worker. Its connection is the pool's, and closing gives that back.
 
-    It adds itself to `borrowed`, so that the worker can close those that the verb does not.
+    `key` is the destination's fingerprint, if that is known already.
     """
 
-    def __init__(
-        self, destination: Destination, inside: str | None, pool: ConnectionPool, borrowed: "list[BorrowedConnector]"
-    ) -> None:
+    def __init__(self, pool: ConnectionPool, destination: Destination, inside: str | None, key: Hashable) -> None:
         super().__init__(destination, inside)
-        self._pool, self._loan = pool, ExitStack()
+        self._pool, self._key, self._loan = pool, key, ExitStack()
         self._kept: Connector | None = None
-        borrowed.append(self)
 
     def driver(self, credentials: Frame | None = None, step_seconds: float = STEP_SECONDS) -> SocketDriver:
         with self._lock:
@@ -98,7 +101,7 @@ class BorrowedConnector(Connector):
                 return super().driver(credentials, step_seconds)
             if not (self._kept or self._driver):
                 with suppress(UserError):  # dialling for itself reports it
-                    if self._pool.has_room_for(key := self.destination.fingerprint()):
+                    if self._pool.has_room_for(key := self._key or self.destination.fingerprint()):
                         self._kept = self._loan.enter_context(self._pool.shared(self.destination, key))
             return self._kept.driver(None, step_seconds) if self._kept else super().driver(None, step_seconds)
 

@@ -78,7 +78,8 @@ class Feeder:
 
     def _write(self, call: FedCall, data: bytes) -> None:
         self.queue.write(data)
-        call.step(lambda: call.channel.check_stdin(), at_once=False)  # any step also sends what is queued
+        # Any step also sends what is queued: a key at once, since somebody waits for its echo.
+        call.step(lambda: call.channel.check_stdin(), at_once=bool(call.channel.request.term))
 
     def _wait_until(self, condition: Callable[[], bool]) -> bool:
         """False if the call ended first."""

@@ -1,6 +1,7 @@
 """Settings for a process that is ours and carries much: `co`, a host or a relay."""
 
 from contextlib import suppress
+from functools import cache
 
 
 def raise_descriptor_limit() -> None:
@@ -13,6 +14,7 @@ def raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
+@cache  # once is enough, and each later time would cost a millisecond
 def keep_chunks_on_the_heap() -> None:
     """Tune the allocator for bulk data. Only a process that is ours may: `co`, a host or a relay.
 

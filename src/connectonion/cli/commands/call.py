@@ -76,7 +76,10 @@ def parse_call(argv: list[str]) -> "Namespace":
 
 
 def run_call(argv: list[str]) -> int:
-    args = parse_call(argv)
+    return call_as_parsed(parse_call(argv))
+
+
+def call_as_parsed(args: "Namespace") -> int:
     host, request = host_and_request(args)
     keep_chunks_on_the_heap()
     leave_on_signals()

@@ -4,9 +4,9 @@ import argparse
 from functools import cache
 from typing import NoReturn
 
-from connectonion.cli.commands.call import run_call
+from connectonion.cli.commands.call import DEFAULTS, call_as_parsed
 from connectonion.cli.common import Parser
-from connectonion.cli.reach import add_route_options, route_words
+from connectonion.cli.reach import add_route_options
 from connectonion.core.errors import UsageError
 from connectonion.state import remotes
 
@@ -39,9 +39,11 @@ def run_rsh(argv: list[str]) -> int:
     parser = rsh_parser()
     args = parser.parse_args(argv)
     host, *rest = (args.words[1:] if args.words[:1] == ["--"] else args.words) or [""]
-    words = parser.parse_args(rest, args).words  # ssh takes options after the host too
+    # ssh takes options after the host too.
+    words = parser.parse_args(rest, args).words if rest and rest[0].startswith("-") else rest
     line = " ".join(words[1:] if words[:1] == ["--"] else words)
     if not line or remotes.is_group(host):
         raise UsageError("name one host and a command, as in: co rsh box uname -a")
-    stdin = "-n" if args.n else "-i"
-    return run_call([*route_words(args), stdin, "--timeout=0", "--", host.rpartition("@")[2], "--", line])
+    route = {"url": args.url, "relay": args.relay, "allow_unsealed": args.allow_unsealed}
+    options = DEFAULTS | route | {"no_stdin": args.n, "stdin": not args.n, "timeout": 0}
+    return call_as_parsed(argparse.Namespace(**options, words=["--", host.rpartition("@")[2], "--", line]))

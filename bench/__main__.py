@@ -15,8 +15,9 @@ from bench.drafts import drafts
 from bench.mcp_start import mcp_start
 from bench.measure import RUNS, merge_runs
 from bench.ports import ports
+from bench.verbs import verbs
 
-_HEADLINES = ["warm", "shared", "cold", "burst", "bulk", "distance"]  # `trees` repeats itself
+_HEADLINES = ["warm", "shared", "verbs", "cold", "burst", "bulk", "distance"]  # `trees` repeats itself
 _ENVIRONMENT = dict(os.environ)
 
 
@@ -26,6 +27,7 @@ def main(wanted: list[str]) -> None:
         os.environ["HOME"] = str(folder / "home")
         os.environ["PYTHONWARNINGS"] = "ignore"  # the peers' deprecation notices
         os.environ.pop("CO_RELAY", None)
+        os.environ.pop("PYTHONPATH", None)  # a host that imports from its project lets nobody write there
         os.environ["CO_SHARE"] = "0"
         host = stack.enter_context(our_host(folder, "box"))
         upstream = cache(lambda: Upstream(folder / "upstream", stack))
@@ -36,6 +38,7 @@ def main(wanted: list[str]) -> None:
             "memory": lambda: calls.idle_memory(host, upstream()),
             "warm": lambda: calls.warm(host, upstream(), master(), peers()),
             "shared": lambda: calls.shared(host, master()),
+            "verbs": lambda: verbs(folder, master()),
             "cold": lambda: calls.cold(host, upstream(), ssh()),
             "mcp": lambda: mcp_start(host),
             "burst": lambda: calls.in_flight(host, master(), peers()),

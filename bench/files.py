@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from bench.calls import random_file
-from bench.contenders import CO, OpenSsh
+from bench.contenders import CO, SHARING, OpenSsh
 from bench.load import run_with_peak
 from bench.measure import Figure, Sampler, check, compare, interleave, megabytes, output_of, timed
 from support.hosts import Host
@@ -20,7 +20,7 @@ Contender = tuple[Sequence[object], str]  # the command, and what goes before a 
 
 
 def copying(folder: Path, ssh: OpenSsh, master: list[str]) -> Iterator[Figure]:
-    """Ours starts cold each time: a new process, and a new connection."""
+    """Both are connected already, except where memory is measured."""
     with Host(folder / "files", folder / "home", yaml="write: [copies]\n") as host:
         place = host.project / "copies"
         place.mkdir()
@@ -52,7 +52,7 @@ def _sampler(contender: Contender, source: Path, is_upload: bool) -> Sampler:
 
     def sample() -> Sequence[float]:
         os.sync()  # or the writing out of the last one's files would be held against this one
-        taken = timed(lambda: output_of([*command, *paths]), "")()
+        taken = timed(lambda: output_of([*command, *paths], os.environ | SHARING), "")()
         check(_digests(copy), expected)
         shutil.rmtree(copy) if copy.is_dir() else copy.unlink()
         return taken

@@ -36,7 +36,7 @@ class _Rig:
         self.project, self.master, self.env = hosts[0].project, master, hosts[0].env | SHARING
         self.here = self.project.with_name("verbs-here")
         self.here.mkdir(exist_ok=True)
-        self.job_names = (f"{os.getpid()}-{os.urandom(4).hex()}-{number}" for number in itertools.count())
+        self.job_names = (f"job-{number}" for number in itertools.count())
         for name, host in zip(("one", "two"), hosts, strict=True):
             output_of([CO, "remote", "add", name, host.address, "--url", host.url], self.env)
 
@@ -56,7 +56,9 @@ def verbs(folder: Path, master: list[str]) -> Iterator[Figure]:
             yield from part(rig)
 
 
-def _row(work: str, ours: Sampler, theirs: Sampler, target: float, rounds: int = _ROUNDS, unit: str = "ms") -> list:
+def _row(
+    work: str, ours: Sampler, theirs: Sampler, target: float, rounds: int = _ROUNDS, unit: str = "ms"
+) -> list[Figure]:
     return compare(work, unit, interleave({"ours": ours, _SSH: theirs}, rounds), {_SSH: target})
 
 
@@ -163,7 +165,9 @@ def _keys(rig: _Rig) -> Iterator[Figure]:
 
         def echo_of(command: Sequence[object]) -> Sampler:
             master, slave = stack.enter_context(_terminal())
-            process = stack.enter_context(subprocess.Popen(command, env=rig.env, stdin=slave, stdout=slave))
+            process = stack.enter_context(
+                subprocess.Popen(command, env=rig.env, stdin=slave, stdout=slave, stderr=slave)
+            )
             stack.callback(process.terminate)
             wait_for(lambda: not termios.tcgetattr(slave)[3] & termios.ECHO, "raw mode")
             os.write(master, b"ready\n")

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from connectonion.cli.procfs import standing_of
 from connectonion.state import remotes
 from support.hosts import CO, Host, descendants, is_alive, wait_for
 from support.proxy import Proxy
@@ -160,6 +161,29 @@ def test_the_death_of_the_sharing_process_ends_its_workers_and_their_verbs(user)
         os.kill(pid, signal.SIGKILL)
     assert b"outcome is unknown" in process.communicate(timeout=30)[1] and process.returncode == 255
     wait_for(lambda: not any(map(is_alive, pids)), "the workers and the remote command to end")
+
+
+def test_a_worker_lends_no_connection_that_was_made_with_another_key(user):
+    key = user.host.home / ".co" / "keys" / "agent.key"
+    own, lines = key.read_bytes(), ("co rsh box pwd", "co call box,twin pwd")
+    assert [user.run(line)[0] for line in lines] == [0, 0]
+    key.write_bytes(os.urandom(32))
+    try:
+        assert [user.run(line)[0] for line in lines] == [255, 255]
+    finally:
+        key.write_bytes(own)
+
+
+def test_a_stopped_caller_stops_its_worker_and_its_death_then_ends_it(user):
+    def stopped():
+        return [pid for pid in user.workers() if standing_of(pid).is_stopped]
+
+    process = user.start(CO, "rsh", "box", SLEEPER)
+    remote_pid = int(process.stdout.readline())
+    process.send_signal(signal.SIGSTOP)
+    [worker] = wait_for(stopped, "the worker to stop")
+    process.kill()
+    wait_for(lambda: not is_alive(worker) and not is_alive(remote_pid), "the worker and the remote command to end")
 
 
 @pytest.mark.parametrize("wrapper", ["nice", "setpriv --no-new-privs"])

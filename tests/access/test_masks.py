@@ -1,9 +1,11 @@
 """Masks as a shell that writes in place meets them: what they are, and how they follow the owner's changes."""
 
+import itertools
 import json
 import resource
 import stat
 import subprocess
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -149,3 +151,27 @@ def test_a_mask_that_cannot_be_placed_ends_the_sandbox(start_host):
         (host.project / "go").touch()
         [result] = events
     assert not result.ok and ".env could not be protected" in result.error
+
+
+@pytest.mark.parametrize("churn", ["install", "save"])
+def test_secrets_that_keep_appearing_stop_no_call_and_end_no_process(host, churn):
+    stop, folder = threading.Event(), host.project / churn
+    folder.mkdir()
+
+    def write_secrets():
+        for number in itertools.count():
+            (folder / "new").write_text("CANARY")
+            (folder / "new").rename(folder / (f"{number}.env" if churn == "install" else "terraform.tfstate"))
+            if stop.wait(0.002):
+                return
+
+    assert host.run("sleep 60 >/dev/null 2>&1 & echo $! > /tmp/pid").ok
+    writer = threading.Thread(target=write_secrets)
+    writer.start()
+    try:
+        results = [host.run(f"cat {churn}/0.env; kill -0 $(cat /tmp/pid) && echo alive") for _ in range(3)]
+    finally:
+        stop.set()
+        writer.join()
+        host.sh(f"rm -r {churn}")
+    assert all("alive" in result.text and "CANARY" not in result.text for result in results), results

@@ -26,6 +26,7 @@ from connectonion.view.masks import Masks, Step
 from connectonion.view.slow import off_loop_if_slow
 
 _SETTLING_ROUNDS = 100
+_UNSETTLED = "secrets are being moved faster than they can be masked. Try again"
 _NEAR_THE_LIMIT = 0.9  # some of its processes have gone by the time that a command's failure is heard of
 _WAKE_SECONDS = 20  # well within the time for which the keeper watches its limits after being woken
 
@@ -49,7 +50,8 @@ class View:
         self.way_out: WayOut | None = None  # a sandbox's proxy
         self._built = asyncio.create_task(self._build(parent))
         self._masks: Masks | None = None
-        self._updating: asyncio.Task[None] | None = None
+        self._updating: asyncio.Task[object] | None = None
+        self._turn = asyncio.Lock()  # first come, first served, so that a stream of changes keeps no call waiting
         self._trees: tuple[str, ...] = ()
         self._wake_at = 0.0
         self._problem: str | None = None
@@ -93,10 +95,15 @@ class View:
     async def widen(self, spec: Spec, scope: Scope) -> None:
         """Go on with a scope and limits that take nothing away. No process ends. If that fails, the view does."""
         await asyncio.shield(self._built)
-        while self._updating and not self._updating.done():
-            await asyncio.shield(self._updating)
-        if not self.spawner.closed:
-            self._updating = asyncio.create_task(self._widen(spec, scope))
+        async with self._turn:
+            await self._last_change()
+            if not self.spawner.closed:
+                self._updating = asyncio.create_task(self._widen(spec, scope))
+                await asyncio.shield(self._updating)
+
+    async def _last_change(self) -> None:
+        """Wait for a change whose call was cancelled."""
+        if self._updating and not self._updating.done():
             await asyncio.shield(self._updating)
 
     async def _widen(self, spec: Spec, scope: Scope) -> None:
@@ -112,7 +119,8 @@ class View:
         self._inodes = self._root_inodes() | {path: inode for path, inode in self._inodes.items() if inode}
         try:
             masks = self._take_description(await self._keeper.ask("widen", tuple(spec))[1])
-            await self._take_steps(masks, scope.secrets, between_commands=True)
+            if not await self._take_steps(masks, scope.secrets, between_commands=True):
+                raise OSError(_UNSETTLED)
             os.close(_checked(await self._keeper.ask("reveal", ())[1]).fds[0])
         except OSError as error:
             self._fail(str(error))
@@ -126,25 +134,28 @@ class View:
         if not self._built.done():
             await asyncio.shield(self._built)
         self._trees += tuple(tree for tree in trees if tree not in self._trees)
-        await self.update(secrets, between_commands=True)
+        is_settled = await self.update(secrets, between_commands=True)
         if self.spec.is_sandbox and time.monotonic() > self._wake_at:
             self._wake_at = time.monotonic() + _WAKE_SECONDS
             self._keeper.ask("wake", sandboxes)
         if self.spawner.closed:
             raise ViewError(self._problem or self.spawner.why_closed)
+        if not is_settled:
+            raise ViewError(_UNSETTLED)
 
-    async def update(self, secrets: Secrets, *, between_commands: bool) -> None:
-        """Mask what has appeared. If that fails, the view ends."""
-        while self._updating and not self._updating.done():
-            await asyncio.shield(self._updating)
-        if (
-            self._masks
-            and not self.spawner.closed
-            and not self._masks.are_current(secrets, self._trees, between_commands)
-        ):
+    async def update(self, secrets: Secrets, *, between_commands: bool) -> bool:
+        """Mask what has appeared, and return whether none of it got away. If a mask fails, the view ends."""
+        async with self._turn:
+            await self._last_change()
+            if (
+                not self._masks
+                or self.spawner.closed
+                or self._masks.are_current(secrets, self._trees, between_commands)
+            ):
+                return True
             # In a task of its own, so that a call which is cancelled leaves no step planned and not taken.
-            self._updating = asyncio.create_task(self._take_steps(self._masks, secrets, between_commands))
-            await asyncio.shield(self._updating)
+            self._updating = task = asyncio.create_task(self._take_steps(self._masks, secrets, between_commands))
+            return await asyncio.shield(task)
 
     def close(self) -> None:
         """End it, with all that runs in it."""
@@ -173,19 +184,26 @@ class View:
         if reply.code:
             raise OSError(reply.text or self.spawner.why_closed)
 
-    async def _take_steps(self, masks: Masks, secrets: Secrets, between_commands: bool) -> None:
+    async def _take_steps(self, masks: Masks, secrets: Secrets, between_commands: bool) -> bool:
+        """Returns whether every secret that existed at the start is masked.
+
+        One may move while its mask is on the way, so each round checks the one before. It does not wait for new
+        secrets to stop appearing: an install can bring them for minutes.
+        """
         plan = partial(masks.next_steps, secrets, self._trees, between_commands=between_commands)
         try:
-            for _ in range(_SETTLING_ROUNDS):  # a secret may have moved while its mask was on the way
+            for attempt in range(_SETTLING_ROUNDS):
                 steps = await off_loop_if_slow(plan)
                 if not steps and not masks.has_strays:
-                    return
+                    return True
                 wants_masked, masks.has_strays = masks.has_strays, False
                 if masked := await self._ask(steps, wants_masked):
                     await self._ask(await asyncio.to_thread(masks.unmasking, masked, secrets), False)
-            raise ViewError("secrets appear faster than they can be masked")
+                if attempt and not masks.may_have_missed:
+                    return True
         except (ViewError, SecretError, OSError) as error:
             self._fail(str(error))
+        return False
 
     async def _ask(self, steps: list[Step], wants_masked: bool) -> list[str]:
         reply = await self._keeper.ask("steps", steps, wants_masked)[1]

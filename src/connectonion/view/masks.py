@@ -36,6 +36,8 @@ class Masks:
         self._git: dict[str, tuple[bytes | None, object]] = {}
         self._waiting = False  # some steps are taken only between commands
         self.has_strays = False  # a masked file has been renamed or made public, so its mask may have to go
+        self._latest: set[int] = set()  # the inodes that the last plan was for
+        self.may_have_missed = False  # the plan before the last was for a file that has since moved
 
     def are_current(self, secrets: Secrets, trees: tuple[str, ...], between_commands: bool) -> bool:
         """Whether no step is needed. It answers at once, and says no if it would have to search."""
@@ -63,7 +65,7 @@ class Masks:
             return []
         may_take_long()
         steps = [] if self._seen is not None else list(self._first_steps(secrets))
-        done, self._waiting = {}, False
+        done, latest, self._waiting = {}, set(), False
         for path, item in sorted(found.items()):
             if self._root.access(path) == "own":
                 continue
@@ -73,7 +75,9 @@ class Masks:
                     self._waiting = True
                     continue
                 steps += self._steps_for(path, item, secrets)
+                latest.add(item.inode)
             done[path] = item
+        self.may_have_missed, self._latest = not latest.isdisjoint(self._latest) or git != self._git, latest
         self.has_strays |= any(
             done.get(path, old._replace(kind="link")).kind != old.kind for path, old in self._done.items()
         )

@@ -159,3 +159,25 @@ def test_it_follows_changes_with_or_without_watches(folder, monkeypatch, quota):
         folder.sh(line)
         assert folder.hidden() == hidden, line
     assert not any(not os.path.isdir(path) for path in folder.secrets.finder.watch.polled)
+
+
+def test_a_secret_link_that_starts_an_endless_chain_stops_no_search(folder):
+    folder.write(".env", "a.txt")
+    for number in range(1100):
+        (folder.home / str(number)).symlink_to(str(number + 1))
+    (folder.root / "prod.env").symlink_to(folder.home / "0")
+    assert folder.hidden() == {".env", "prod.env"}
+
+
+def test_a_secret_link_that_goes_while_it_is_read_stops_no_search(folder, monkeypatch):
+    folder.write(".env", "a.txt")
+    (link := folder.root / "prod.env").symlink_to("absent")
+    read_link = os.readlink
+
+    def remove_first(path, **options):
+        if path == str(link):
+            link.unlink()
+        return read_link(path, **options)
+
+    monkeypatch.setattr(os, "readlink", remove_first)
+    assert folder.hidden() == {".env"}

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 from connectonion.access import known
 from connectonion.access.git import repository_in
 from connectonion.access.globs import fold, in_real_folder
-from connectonion.access.paths import UnknowableError, folders_above, lstat, prefixes, scan_folder, within
+from connectonion.access.paths import UnknowableError, folders_above, lstat, prefixes, real_path, scan_folder, within
 from connectonion.access.rules import ReadFile, SecretRules, is_key_name
 from connectonion.access.watch import CLOCK_TICK_NS, Change, FolderWatch
 from connectonion.core.errors import ConnectOnionError
@@ -422,7 +422,7 @@ class SecretFinder:
             may_take_long()
         rules, began = self.rules, time.time_ns()
         homes = [home for home in rules.homes if not any(within(home, system) for system in _SYSTEM_HOMES)]
-        self._add_folders((), (*homes, rules.project, os.path.realpath(known.HOST_KEYS_FOLDER)))
+        self._add_folders((), (*homes, rules.project, real_path(known.HOST_KEYS_FOLDER)))
         self._look_into_secret_folders()
         places = dict.fromkeys(map(in_real_folder, (*rules.places, *_places_in_homes(homes))), False)
         places |= dict.fromkeys(self._inner_targets, False)
@@ -482,7 +482,7 @@ def _places_in_homes(homes: Iterable[str]) -> Iterator[str]:
 
 def _link_target(link: str, rules: SecretRules) -> str | None:
     """The path that is secret because a secret links to it. None for a device, or a folder that holds too much."""
-    target = os.path.realpath(link)
+    target = real_path(link)
     with suppress(UnknowableError):
         if (status := lstat(target)) is None or stat.S_ISREG(status.st_mode):  # a missing one counts once it is there
             return target
@@ -493,7 +493,7 @@ def _link_target(link: str, rules: SecretRules) -> str | None:
 
 def _is_installed_software(link: str) -> bool:
     """Whether a link inside a secret folder leads to a program, as cloud tools' links to their interpreter do."""
-    return os.path.realpath(link).startswith("/usr/") or (os.path.isfile(link) and os.access(link, os.X_OK))
+    return real_path(link).startswith("/usr/") or (os.path.isfile(link) and os.access(link, os.X_OK))
 
 
 def _breadth_first(root: str) -> Iterator[os.DirEntry[str]]:

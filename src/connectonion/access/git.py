@@ -11,7 +11,7 @@ import stat
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from connectonion.access.paths import lstat, prefixes, within
+from connectonion.access.paths import lstat, prefixes, real_path, within
 from connectonion.core.errors import ConnectOnionError
 from connectonion.shell.expand import may_take_long
 
@@ -48,7 +48,7 @@ def repository_in(git_dir: str, top: str) -> Repository | None:
     common_dir = os.path.join(git_dir, _read(f"{git_dir}/commondir").strip())
     if "\0" in common_dir or not os.path.isdir(f"{common_dir}/objects"):
         return None
-    return Repository(top, os.path.realpath(git_dir), os.path.realpath(common_dir))
+    return Repository(top, real_path(git_dir), real_path(common_dir))
 
 
 def repository_of(path: str) -> Repository | None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from connectonion.access.git import Repository, run_git
 from connectonion.access.git_settings import SettingsError, parse_settings, read_text
-from connectonion.access.paths import scan_folder
+from connectonion.access.paths import real_path, scan_folder
 from connectonion.access.stamps import Stamps, kept
 from connectonion.shell.expand import may_take_long
 
@@ -53,7 +53,7 @@ class Layout:
             if folder != repository.git_dir:
                 self.stamps.add(f"{folder}/gitdir")
                 link = os.path.join(folder, read_text(f"{folder}/gitdir").strip())
-                self.trees.append(Repository(os.path.dirname(os.path.realpath(link)), folder, common))
+                self.trees.append(Repository(os.path.dirname(real_path(link)), folder, common))
         pending = [(f"{tree.git_dir}/modules", tree.top) for tree in self.trees]
         for parent, top in pending:
             for folder in self._folders(parent):
@@ -83,5 +83,5 @@ def top_of(git_dir: str, usual: str) -> str:
     with suppress(SettingsError):
         for setting in parse_settings(read_text(f"{git_dir}/config"), git_dir):
             if setting.name == "core.worktree":
-                return os.path.realpath(os.path.join(git_dir, setting.value))
+                return real_path(os.path.join(git_dir, setting.value))
     return usual

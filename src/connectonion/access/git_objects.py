@@ -16,7 +16,7 @@ from itertools import islice, pairwise
 
 from connectonion.access.git import GitError, Repository, run_git
 from connectonion.access.git_settings import read_text
-from connectonion.access.paths import scan_folder
+from connectonion.access.paths import real_path, scan_folder
 from connectonion.access.stamps import MOST_KEPT, Stamps
 from connectonion.access.watch import FolderWatch
 from connectonion.shell.expand import may_take_long
@@ -66,10 +66,10 @@ def _lines(texts: Iterable[str]) -> bytes:
 
 def object_folders(common_dir: str) -> list[str]:
     """A repository's folder of objects, and those that it borrows from."""
-    folders = [os.path.realpath(f"{common_dir}/objects")]
+    folders = [real_path(f"{common_dir}/objects")]
     for folder in folders:
         for line in read_text(f"{folder}/info/alternates").splitlines():
-            other = os.path.realpath(os.path.join(folder, line.strip('"')))
+            other = real_path(os.path.join(folder, line.strip('"')))
             if line[:1] not in ("", "#") and other not in folders and len(folders) < _MAX_ALTERNATES:
                 folders.append(other)
     return folders

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from connectonion.access.paths import real_path
 from connectonion.core.errors import ConnectOnionError
 from connectonion.core.masking import MASK, is_secret_name, mask, mask_logins
 from connectonion.core.text import printable
@@ -89,7 +90,7 @@ def included_file(setting: Setting, home: str) -> str | None:
         return None
     named = os.path.expanduser(re.sub("^~(?=/)", lambda _: home, setting.value))
     folder, name = os.path.split(os.path.join(os.path.dirname(setting.origin), named))
-    return os.path.join(os.path.realpath(folder), name)
+    return os.path.join(real_path(folder), name)
 
 
 def cleaned_settings(text: str, origin: str) -> str | None:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from connectonion.access.mounts import MountTable
-from connectonion.access.paths import folders_above, prefixes, within
+from connectonion.access.paths import folders_above, prefixes, real_path, within
 
 _WILDCARD = re.compile(r"[*?\[]")
 _IGNORES_CASE = sys.platform == "darwin"
@@ -107,7 +107,7 @@ class PathList:
             self.names.append(name)
             return
         glob = PathGlob(item)
-        glob.folder = os.path.realpath(os.path.join(self._project, glob.folder))
+        glob.folder = real_path(os.path.join(self._project, glob.folder))
         if glob.done(glob.start):  # `vault/**`
             self.paths.append(glob.folder)
         else:
@@ -148,4 +148,4 @@ def expand_home(path: str, home: str) -> str:
 def in_real_folder(path: str) -> str:
     """The same path with its folder's links resolved. Its last name may still be a link."""
     folder, name = os.path.split(path)
-    return os.path.join(os.path.realpath(folder), name)
+    return os.path.join(real_path(folder), name)

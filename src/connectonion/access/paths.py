@@ -96,6 +96,17 @@ def resolve(path: str, cwd: str | None, look: Look | None = None) -> Resolved:
     return resolved if status or resolved.is_own else resolved._replace(status=look(resolved.path)[0])
 
 
+def real_path(path: str) -> str:
+    """As `os.path.realpath`, for a link that anyone may have made. One that cannot be followed stays as it is.
+
+    It may have just been removed, lead into another user's process, or start a chain that no kernel would follow.
+    """
+    try:
+        return os.path.realpath(path)
+    except (OSError, RecursionError):
+        return os.path.abspath(path)
+
+
 def lstat(path: str) -> os.stat_result | None:
     """A file's status, or None if it has none. Raises UnknowableError for a path that is too long to ask about."""
     try:

@@ -11,7 +11,7 @@ from typing import Any
 
 from connectonion.access import known
 from connectonion.access.finder import Found
-from connectonion.access.paths import folders_above, lstat, prefixes, resolve, within
+from connectonion.access.paths import folders_above, lstat, prefixes, real_path, resolve, within
 from connectonion.access.root import Root
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets
@@ -149,7 +149,7 @@ class Masks:
         yield from self._pins(path)
 
     def _read_only(self, path: str) -> Iterator[Step]:
-        if self._root.access(real := os.path.realpath(path)) == "write":
+        if self._root.access(real := real_path(path)) == "write":
             yield "read_only", real
             yield from self._pins(real)
 

@@ -146,7 +146,8 @@ def test_an_admins_visit_and_a_slow_line_undo_no_edit(host, run):
 
 def test_an_idle_sandbox_is_ended_but_not_one_with_a_process(host, run):
     host.write_yaml(settings(limits={"sandbox_idle_seconds": 0.3}))
-    assert run("echo kept > ~/idle; (setsid sh -c 'sleep 1; touch ~/woke' > /dev/null 2>&1 &)").ok
+    sleeper = "(setsid sh -c 'sleep 1 & : > ~/asleep; wait; touch ~/woke' > /dev/null 2>&1 &)"
+    assert run(f"echo kept > ~/idle; {sleeper}; until [ -e ~/asleep ]; do sleep 0.01; done").ok
     family = len(descendants(host.process.pid))
     wait_for(lambda: len(descendants(host.process.pid)) <= family - 5)  # with the keeper, bubblewrap and the spawner
     assert run("cat ~/idle ~/woke").text == "kept\n"

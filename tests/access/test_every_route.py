@@ -190,6 +190,8 @@ def test_a_guests_tests_run_in_the_sandbox_or_not_at_all(host):
     result = host.remotes["trusted"].call("bash", command="pytest -q checks")
     assert "CANARY" not in said(result)
     assert ("PermissionError" if host.has_sandbox else "runs only in a sandbox") in said(result)
+    for line in () if host.has_sandbox else ("pytest -q checks", "rm README.md; pytest | head"):
+        assert host.remotes["trusted"].call("bash", command=line).error.startswith("blocked: this runs only in a")
 
 
 def test_co_check_agrees_with_the_host(host):

@@ -54,12 +54,16 @@ def failed(reason: str) -> Refusal:
 
 
 def combined(parts: Sequence[Refusal]) -> Refusal:
-    """Every refused part of a line at once, so that one round of `co allow`, or one approval, is enough."""
-    parts = sorted(dict.fromkeys(parts), key=lambda part: part.approvable)
+    """Every refused part of a line at once, so that one round of `co allow`, or one approval, is enough.
+
+    A cause that is not the whitelist, such as a sandbox that cannot be built, comes first and does not blame it.
+    """
+    parts = sorted(dict.fromkeys(parts), key=lambda part: (part.approvable, part.message.startswith(_PREFIX)))
     lines = [line for part in parts[:_MOST_PARTS] for line in part.message.removeprefix(_PREFIX).split("\n")]
     if len(parts) > _MOST_PARTS:
         lines.append(f"{len(parts) - _MOST_PARTS} more parts are refused too.")
-    return Refusal(_PREFIX + "\n".join(dict.fromkeys(lines)), approvable=parts[0].approvable)
+    prefix = _PREFIX if parts[0].message.startswith(_PREFIX) else ""
+    return Refusal(prefix + "\n".join(dict.fromkeys(lines)), approvable=parts[0].approvable)
 
 
 def shown(argv: Sequence[str]) -> str:

@@ -6,11 +6,10 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import TypeVar
 
 from connectonion.core.calls import Call
-from connectonion.shell.expand import NeedsThread, only_quick_work
+from connectonion.shell.expand import OnlyQuickWork
 
 T = TypeVar("T")
 
@@ -67,7 +66,7 @@ class GateExecutor:
 
 
 def _on_the_loop(check: Callable[[], T]) -> tuple[T, float] | None:
-    with suppress(NeedsThread), only_quick_work():
+    with OnlyQuickWork():
         return _timed(check)
     return None
 

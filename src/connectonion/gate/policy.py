@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from connectonion.access.ports import Ports
 from connectonion.access.scope import Protected, Scope, host_code
@@ -29,6 +29,8 @@ from connectonion.gate.roles import OPERATOR_ENTRIES, resolve_role
 from connectonion.gate.rules import GUARDED, WRITING_TOOLS, Rule, Whitelist, deciding, shipped_rules, to_rule
 from connectonion.gate.scopes import Scopes
 from connectonion.state.running import sandbox_ports_path
+
+T = TypeVar("T")
 
 _REMEMBERED_CALLERS = 64
 _STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys
@@ -78,6 +80,7 @@ class Policy:
         self._access: dict[tuple[str | None, bool, bool], Access] = {}
         self._expiries = sorted(rule.entry.expires_at or math.inf for rules in self._rules.values() for rule in rules)
         self._patterns: dict[tuple[Caller, int], list[str]] = {}
+        self._browser_callers: dict[tuple[Caller, int], RemoteCaller] = {}
 
     @cached_property
     def support(self) -> Support:
@@ -164,6 +167,9 @@ class Policy:
 
     def browser_caller(self, caller: Caller) -> RemoteCaller:
         """Whose browser the caller drives, and what it may load there. Every route to a browser asks this."""
+        return self._remembered(self._browser_callers, caller, self._make_browser_caller)
+
+    def _make_browser_caller(self, caller: Caller) -> RemoteCaller:
         sandbox = self._sandbox_ports if self.ports(caller).has_sandbox else None
         return browser_caller(caller, self.settings.browser, self.project, sandbox)
 
@@ -182,12 +188,16 @@ class Policy:
 
     def patterns(self, caller: Caller) -> list[str]:
         """The commands that this caller may run. A real shell is `*`, and a sandboxed one adds what runs outside."""
-        key = caller, bisect_right(self._expiries, time.time())  # each refusal asks, and only an expiry changes it
-        if (patterns := self._patterns.get(key)) is None:
-            if len(self._patterns) >= _REMEMBERED_CALLERS:
-                self._patterns.clear()
-            patterns = self._patterns[key] = self._list_patterns(caller)
-        return list(patterns)
+        return list(self._remembered(self._patterns, caller, self._list_patterns))
+
+    def _remembered(self, answers: dict[tuple[Caller, int], T], caller: Caller, work_out: Callable[[Caller], T]) -> T:
+        """For what many calls ask about a caller, and only an entry's expiry changes."""
+        key = caller, bisect_right(self._expiries, time.time())
+        if (answer := answers.get(key)) is None:
+            if len(answers) >= _REMEMBERED_CALLERS:
+                answers.clear()
+            answer = answers[key] = work_out(caller)
+        return answer
 
     def _list_patterns(self, caller: Caller) -> list[str]:
         whitelist, shell = self.access(caller).whitelist, self.shell(caller)

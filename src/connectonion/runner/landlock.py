@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from connectonion.access.paths import folders_above, lstat
 from connectonion.access.secrets import SecretError, Secrets
-from connectonion.shell.expand import NeedsThread, only_quick_work
+from connectonion.shell.expand import OnlyQuickWork
 
 
 class ReadablePaths:
@@ -32,7 +32,7 @@ class ReadablePaths:
 
     def are_current(self, secrets: Secrets) -> bool:
         """It answers at once, and says no if it would have to search."""
-        with suppress(NeedsThread, SecretError), only_quick_work():
+        with suppress(SecretError), OnlyQuickWork():
             secrets.search(secrets.trees)
             return secrets.finder.rules is self._rules and secrets.finder.listings == self._listings
         return False

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 from connectonion.core.errors import ConnectOnionError
@@ -31,14 +30,15 @@ class NeedsThread(ConnectOnionError):
     """A check on the event loop has come to work that may take long, and must start again on a thread."""
 
 
-@contextmanager
-def only_quick_work() -> Iterator[None]:
-    """Inside this block, `may_take_long` raises NeedsThread."""
-    token = on_event_loop.set(True)
-    try:
-        yield
-    finally:
-        on_event_loop.reset(token)
+class OnlyQuickWork:
+    """A block that is left, with no error, once something in it calls `may_take_long`. Every call enters a few."""
+
+    def __enter__(self) -> None:
+        self._token = on_event_loop.set(True)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
+        on_event_loop.reset(self._token)
+        return kind is NeedsThread
 
 
 def may_take_long() -> None:

@@ -15,7 +15,7 @@ from connectonion.access.paths import folders_above, lstat, prefixes, real_path,
 from connectonion.access.root import Root
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets
-from connectonion.shell.expand import NeedsThread, may_take_long, only_quick_work
+from connectonion.shell.expand import OnlyQuickWork, may_take_long
 
 Step = tuple[Any, ...]  # a name that the keeper knows, a path, and any further argument
 
@@ -41,7 +41,7 @@ class Masks:
 
     def are_current(self, secrets: Secrets, trees: tuple[str, ...], between_commands: bool) -> bool:
         """Whether no step is needed. It answers at once, and says no if it would have to search."""
-        with suppress(NeedsThread, SecretError), only_quick_work():
+        with suppress(SecretError), OnlyQuickWork():
             is_same = self._search(secrets, trees) is self._seen and self._in_git(secrets) == self._git
             return is_same and not (between_commands and self._waiting)
         return False

@@ -2,16 +2,15 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
-from connectonion.shell.expand import NeedsThread, only_quick_work
+from connectonion.shell.expand import OnlyQuickWork
 
 T = TypeVar("T")
 
 
 async def off_loop_if_slow(work: Callable[[], T]) -> T:
     """The result of `work`, which is started again on a thread if it calls `may_take_long`."""
-    with suppress(NeedsThread), only_quick_work():
+    with OnlyQuickWork():
         return work()
     return await asyncio.to_thread(work)

@@ -59,7 +59,7 @@ NEEDS = [
     ("anthropic", "anthropic", ["python", "-c", ASK.format("claude-x")]),
     ("openai", "openai", ["python", "-c", ASK.format("x")]),
     ("browser", "playwright", ["co", "browser", "open_browser"]),
-    ("mcp", "mcp", ["co", "mcp", "0x" + "ab" * 32]),
+    ("mcp", "mcp pyghostty", ["co", "mcp", "0x" + "ab" * 32]),
     ("ssh", "asyncssh", ["co", "ssh-config"]),
     ("stripe", "stripe", ["env", "CO_PAYMENT=10", "STRIPE_API_KEY=dummy", "python", "-c", SELL]),
     ("nats", "nats-py", ["co", "relay", "--port", "0", "--bind", "127.0.0.1", "--nats", "nats://127.0.0.1:1"]),
@@ -107,14 +107,15 @@ def test_the_main_job_runs():
             host.terminate()
 
 
-@pytest.mark.parametrize(("extra", "package", "command"), NEEDS, ids=[need[0] for need in NEEDS])
-def test_a_missing_extra_gives_the_line_that_installs_it(venv, extra, package, command):
+@pytest.mark.parametrize(("extra", "packages", "command"), NEEDS, ids=[need[0] for need in NEEDS])
+def test_a_missing_extra_gives_the_line_that_installs_it(venv, extra, packages, command):
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60)
     assert done.returncode != 0
     assert f"connectonion-exec[{extra}]" in done.stderr
-    *installer, python, requirement = line = shlex.split(done.stderr.rpartition("Install it with: ")[2])
-    assert installer == ["uv", "pip", "install", "--python"]
-    assert (Path(python).parent, Requirement(requirement).name) == (venv / "bin", package)
+    line = shlex.split(done.stderr.rpartition("Install it with: ")[2])
+    assert line[:4] == ["uv", "pip", "install", "--python"]
+    assert Path(line[4]).parent == venv / "bin"
+    assert [Requirement(each).name for each in line[5:]] == packages.split()
     if extra == "nats":  # the one that is small enough to repack
         output(*line)
         output("python", "-c", "import connectonion.relay.nats")

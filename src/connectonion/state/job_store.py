@@ -102,15 +102,15 @@ class StoredJob:
 
     def append(self, stream: int, data: bytes, segment_bytes: int) -> int:
         """Store a piece at the output's end, and return the bytes that it took: none if the disk would not have it."""
-        piece, offset = _HEAD.pack(stream, len(data)) + data, self.record.output_bytes
+        size, offset = _HEAD.size + len(data), self.record.output_bytes
         with suppress(OSError):
             if self._fd is None or self.segments[-1].size >= segment_bytes:
                 self.close()
                 self._fd = os.open(self.path(offset), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
                 self.segments.append(_Segment(offset, 0))
-            if os.write(self._fd, piece) == len(piece):
-                self.segments[-1].size += len(piece)
-                return len(piece)
+            if os.writev(self._fd, [_HEAD.pack(stream, len(data)), data]) == size:
+                self.segments[-1].size += size
+                return size
             os.ftruncate(self._fd, self.segments[-1].size)
         self.close()  # the next piece starts a segment, whose name shows readers any gap
         if self.segments and not self.segments[-1].size:
@@ -344,7 +344,7 @@ def _read(folder: str) -> StoredJob | None:
 
 def _pieces_in(data: bytes) -> Iterator[tuple[int, bytes]]:
     """The pieces in part of a segment, with neighbours of one stream joined. A torn last one is left out."""
-    position, stream, run = 0, 0, list[bytes]()
+    position, stream, run = 0, 0, list[memoryview]()
     while position + _HEAD.size <= len(data):
         following, size = _HEAD.unpack_from(data, position)
         position += _HEAD.size + size
@@ -354,6 +354,6 @@ def _pieces_in(data: bytes) -> Iterator[tuple[int, bytes]]:
             yield stream, b"".join(run)
             run = []
         stream = following
-        run.append(data[position - size : position])
+        run.append(memoryview(data)[position - size : position])
     if run:
         yield stream, b"".join(run)

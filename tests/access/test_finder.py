@@ -181,3 +181,19 @@ def test_a_secret_link_that_goes_while_it_is_read_stops_no_search(folder, monkey
 
     monkeypatch.setattr(os, "readlink", remove_first)
     assert folder.hidden() == {".env"}
+
+
+@pytest.mark.parametrize(
+    ("listed", "hidden"),
+    [
+        ("{a,b}.txt", {"a.txt", "b.txt", "{a,b}.txt"}),
+        ("conf/*.{yml,json}", {"conf/p.yml", "conf/p.json"}),
+        ("/conf/p.yml", {"conf/p.yml"}),
+        ("/?.txt", {"a.txt", "b.txt", "c.txt"}),
+        ("/etc/p.yml", set()),
+    ],
+)
+def test_a_list_of_secrets_is_read_as_a_shell_or_gitignore_would(folder, listed, hidden):
+    folder.write("a.txt", "b.txt", "c.txt", "{a,b}.txt", "conf/p.yml", "conf/p.json", "conf/d.txt", "etc/p.yml")
+    folder.use(secrets=(listed,))
+    assert folder.hidden() == hidden

@@ -224,6 +224,7 @@ def test_a_list_that_ran_together_draws_a_warning(text, what):
     [warning] = read(text).warnings
     assert what in warning
     assert what == "one name" or {"a.key", "b.key"} <= set(read(text).secrets)
+    assert read("secrets: ['*.{pem,crt}']").warnings == ()
     assert read("secrets:\n  - My Keys\n  - b.key\nport: 1").warnings == ()
 
 

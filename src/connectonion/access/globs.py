@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterable
 
 from connectonion.access.mounts import MountTable
 from connectonion.access.paths import folders_above, prefixes, real_path, within
+from connectonion.core.errors import UserError
 
 _WILDCARD = re.compile(r"[*?\[]")
+_GLOB_CHARS, _GLOB_CHOICES = 4096, 64
+_BRACES = re.compile(r"(?<!\\)\{([^{},]*(?:,[^{},]*)+)\}")
 _IGNORES_CASE = sys.platform == "darwin"
 
 
@@ -23,6 +26,21 @@ def name_test(globs: Iterable[str]) -> Callable[[str], object]:
     """A function that tells whether a name matches one of these globs."""
     pattern = "|".join(map(fnmatch.translate, globs)) or "(?!)"
     return re.compile(pattern, re.IGNORECASE if _IGNORES_CASE else 0).match
+
+
+def expand_braces(pattern: str) -> list[str]:
+    """`*.py` and `*.md`, for `*.{py,md}`."""
+    done: list[str] = []
+    pending = [pattern]
+    while pending:
+        if len(pattern) > _GLOB_CHARS or len(done) + len(pending) > _GLOB_CHOICES:
+            raise UserError(f"A glob may have {_GLOB_CHARS} characters, and {_GLOB_CHOICES} choices in braces.")
+        text = pending.pop(0)
+        if braces := _BRACES.search(text):
+            pending[:0] = [text[: braces.start()] + choice + text[braces.end() :] for choice in braces[1].split(",")]
+        else:
+            done.append(text)
+    return list(dict.fromkeys(done))
 
 
 class PathGlob:
@@ -90,7 +108,8 @@ class PathList:
         self.names: list[str] = []
         self.globs: list[PathGlob] = []
         for item in filter(None, (item.strip() for item in items)):
-            self._add(expand_home(item, home).rstrip("/") or "/", mounts)
+            for choice in filter(None, dict.fromkeys([item, *expand_braces(item)])):  # a real name may hold braces
+                self._add(expand_home(choice, home).rstrip("/") or "/", mounts)
         self._name = name_test(self.names)
         self._paths = frozenset(fold(each) for path in self.paths for each in (path, in_real_folder(path)))
         self._above = frozenset(folder for path in self._paths for folder in folders_above(path))

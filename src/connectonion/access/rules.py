@@ -72,7 +72,9 @@ class SecretRules:
 
     def __init__(self, project: str, home: str, settings: SecretSettings, mounts: MountTable) -> None:
         self.project, self.home, self.mounts = project, home, mounts
-        self.listed = PathList(settings.secrets, project, home, mounts)
+        # `/config/prod.yml` is how .gitignore names a file of the project, so it hides that too if there is no /config.
+        anchored = [f".{item}" for item in settings.secrets if item.startswith("/") and not _top_exists(item)]
+        self.listed = PathList((*settings.secrets, *anchored), project, home, mounts)
         self.public = PathList(settings.public, project, home, mounts)
         self.denied_writes = PathList(settings.denied_writes, project, home, mounts)
         self.tracked = TrackedFiles(_may_be_excepted, settings.writable, settings.repository)
@@ -192,3 +194,7 @@ def _other_homes() -> set[str]:
     with suppress(OSError), open("/etc/passwd", errors="replace") as accounts:
         homes.update(fields[5] for line in accounts if len(fields := line.split(":")) == 7)
     return {os.path.realpath(home) for home in homes if home.startswith("/") and home != "/" and os.path.isdir(home)}
+
+
+def _top_exists(path: str) -> bool:
+    return os.path.lexists("/" + path.split("/")[1])

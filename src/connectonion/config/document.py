@@ -155,8 +155,10 @@ def texts(node: Node, name: str) -> tuple[str, ...]:
 def run_together(node: Node) -> Iterator[ScalarNode]:
     """The items of a list that look like several in one: typed with commas and no brackets, or lines with no dashes."""
     for item in node.value if isinstance(node, SequenceNode) else [node]:
-        if isinstance(item, ScalarNode) and ("," in item.value or item.start_mark.line != item.end_mark.line):
-            yield item
+        if isinstance(item, ScalarNode):
+            outside_braces = re.sub(r"\{[^{}]*\}", "", item.value)
+            if "," in outside_braces or item.start_mark.line != item.end_mark.line:
+                yield item
 
 
 def as_boolean(node: Node) -> bool | None:

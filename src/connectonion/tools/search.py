@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 from typing import BinaryIO
 
+from connectonion.access.globs import expand_braces
 from connectonion.access.paths import within
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
@@ -16,7 +17,7 @@ from connectonion.tools.files import BLOCK_BYTES, as_lines, not_text
 from connectonion.tools.matcher import Block, Hits, Pattern, Printer
 from connectonion.tools.scoped import Bounds
 from connectonion.tools.tool import Note
-from connectonion.tools.walk import Walk, expand_braces, leads_up
+from connectonion.tools.walk import Walk, leads_up
 
 LINE_BYTES = 64 << 20  # a search holds whole lines
 _PAUSE_SECONDS = 0.1  # the longest that a tool works without yielding

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 
-from connectonion.access.globs import PathGlob, name_test
+from connectonion.access.globs import PathGlob, expand_braces, name_test
 from connectonion.access.secrets import SecretError
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
@@ -15,8 +15,6 @@ from connectonion.tools.ignore import Ignore
 from connectonion.tools.scoped import AccessError, Bounds, Folder
 from connectonion.tools.skipped import OUT_OF_BOUNDS, SECRET, Reason, Skipped
 
-_GLOB_CHARS, _GLOB_CHOICES = 4096, 64
-_BRACES = re.compile(r"(?<!\\)\{([^{},]*(?:,[^{},]*)+)\}")
 _ESCAPED = re.compile(r"\\(.)", re.DOTALL)
 _POSIX_CLASS = re.compile(r"\[:[a-z]+:\]")
 _BRACKET = re.compile(r"\[[*?\[]\]|(\[)")  # an escape in fnmatch's form, or the start of a class
@@ -125,21 +123,6 @@ def _last_name_test(readings: tuple[tuple[str, ...], ...], states: frozenset[int
     """Whether a name completes the glob. It is asked of every entry, so it is one regular expression."""
     last = [parts[n] for parts in readings for n in states if n < len(parts) and set(parts[n + 1 :]) <= {"**"}]
     return bool if "*" in last else name_test(last)
-
-
-def expand_braces(pattern: str) -> list[str]:
-    """`*.py` and `*.md`, for `*.{py,md}`."""
-    done: list[str] = []
-    pending = [pattern]
-    while pending:
-        if len(pattern) > _GLOB_CHARS or len(done) + len(pending) > _GLOB_CHOICES:
-            raise UserError(f"A glob may have {_GLOB_CHARS} characters, and {_GLOB_CHOICES} choices in braces.")
-        text = pending.pop(0)
-        if braces := _BRACES.search(text):
-            pending[:0] = [text[: braces.start()] + choice + text[braces.end() :] for choice in braces[1].split(",")]
-        else:
-            done.append(text)
-    return list(dict.fromkeys(done))
 
 
 def leads_up(pattern: str) -> bool:

@@ -104,9 +104,9 @@ def test_a_turn_that_ends_while_its_caller_is_away_is_replayed(host, model, monk
     remote = host.connect()
     connect = remote._connector.destination.open
 
-    def come_back_late(patience):
+    def come_back_late(*args):
         wait_for(lambda: len(model.requests) == 3 and host.connect().input("meanwhile").done)
-        return connect(patience)
+        return connect(*args)
 
     with ThreadPoolExecutor() as pool:
         answer = pool.submit(remote.input, plan(run("sleep 0.5"), run("echo missed")))

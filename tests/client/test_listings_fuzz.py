@@ -7,6 +7,7 @@ import random
 import pytest
 
 from connectonion import ExecResult, UserError, address, connect
+from connectonion.cli.commands import job
 from connectonion.cli.main import main
 from connectonion.client.call import CallHandle
 
@@ -35,6 +36,7 @@ def test_a_damaged_listing_is_refused_or_shown_as_plain_text(reader, start_host,
     for _ in range(150 * SCALE):
         answer = ExecResult(stdout=json.dumps(damaged(rng, whole)).encode())
         monkeypatch.setattr(CallHandle, "wait", lambda _, answer=answer: answer)
+        monkeypatch.setattr(job, "events_of", lambda calls, _, answer=answer: [(call, answer) for call in calls])
         try:
             if reader == "jobs()":
                 connect(host.address, keys=address.from_seed(bytes(32)), url=host.url).jobs()

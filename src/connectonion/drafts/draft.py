@@ -11,6 +11,7 @@ import os
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import astuple
 from typing import Literal
 
 from connectonion.config.settings import Limits
@@ -139,7 +140,7 @@ class Draft:
         ids.update(*(tips_of(stored_refs(self.store, blob)) for blob in lists))
         ids.update(*((each.files, each.base) for each in record.checkpoints))
         ids.update(origin.files for origin in record.origins.values())
-        ids.update(record.applied.model_dump().values() if record.applied else ())
+        ids.update(astuple(record.applied) if record.applied else ())
         with suppress(GitError):  # as for a partial clone's history, which lacks objects
             self.store.keep_only(ids)
 

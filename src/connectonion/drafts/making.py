@@ -41,10 +41,16 @@ def _fill(folder: str, name: str, project: Project, limits: Limits) -> None:
     history_size = history_bytes(history_of) if history_of else 0
     found = measure(project, [*listing.files, *listing.folders], listing.dependencies, room, history_size)
     room.need(2 * history_size, "the project's history")
-    record = Record.model_validate(
-        {"hash_name": checkout.hash_name if checkout else "sha1", "base": "", "origins": {}}
-        | {"read": project.read, "write": project.write, "secrets": secrets, "rules": rules_of(project)}
-        | {"dependencies": listing.dependencies, "submodules": listing.submodules}
+    record = Record(
+        hash_name="sha256" if checkout and checkout.hash_name == "sha256" else "sha1",
+        base="",
+        origins={},
+        read=list(project.read),
+        write=list(project.write),
+        secrets=list(secrets),
+        rules=rules_of(project),
+        dependencies=list(listing.dependencies),
+        submodules=list(listing.submodules),
     )
     store, draft = Store.make(f"{folder}/store", record.hash_name), Draft(folder, name, project, limits, record)
     os.mkdir(draft.files.path)

@@ -2,17 +2,16 @@
 
 import json
 import os
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
-
-from connectonion.core import store
-from connectonion.core.errors import UserError
+from connectonion.core import records, store
 
 _VERSION = 1
 
 
-class Origin(BaseModel):
+@dataclass(kw_only=True)
+class Origin:
     """The commits that the draft's own repository was given."""
 
     start: str | None  # the one that is checked out; None in a project with no commit yet
@@ -20,11 +19,12 @@ class Origin(BaseModel):
     refs: str  # a blob that lists the branches and tags
     packs: list[str]  # those of the store that hold the commits
     # With no history: each commit that was made in its place, and the project's commit of that time.
-    stands_for: dict[str, str | None] = {}
-    left_out: list[str] = []  # tracked paths that the draft lacks
+    stands_for: dict[str, str | None] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)  # tracked paths that the draft lacks
 
 
-class Checkpoint(BaseModel):
+@dataclass(kw_only=True)
+class Checkpoint:
     """A state of the draft that can be restored."""
 
     id: int
@@ -38,7 +38,8 @@ class Checkpoint(BaseModel):
     changed: int
 
 
-class Applied(BaseModel):
+@dataclass(kw_only=True)
+class Applied:
     """What an `apply` did to the project's tree and to the base."""
 
     before: str
@@ -47,7 +48,8 @@ class Applied(BaseModel):
     base_after: str
 
 
-class Journal(BaseModel):
+@dataclass(kw_only=True)
+class Journal:
     """A change of files that has begun. Until it `is_staged` the next command undoes it, and after that finishes it."""
 
     verb: Literal["apply", "revert", "update", "restore"]
@@ -59,7 +61,8 @@ class Journal(BaseModel):
     is_staged: bool = False
 
 
-class Record(BaseModel):
+@dataclass(kw_only=True)
+class Record:
     """A draft's changes are what differs between `base` and its files."""
 
     version: int = _VERSION
@@ -74,26 +77,22 @@ class Record(BaseModel):
     submodules: list[str]
     secrets: list[str]  # the project's, and the settings that name them, when the draft was last cleared of them
     rules: str
-    checkpoints: list[Checkpoint] = []  # oldest first
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # oldest first
     tidied: int = 0  # the newest one when the store was last tidied
-    seen: dict[str, str] = {}  # the tree that each user's last `diff` was of
+    seen: dict[str, str] = field(default_factory=dict)  # the tree that each user's last `diff` was of
     applied: Applied | None = None
     journal: Journal | None = None
-    fetched: list[str] = []  # the draft's commits that were fetched, and those whose work was applied
+    fetched: list[str] = field(
+        default_factory=list
+    )  # the draft's commits that were fetched, or whose work was applied
     branch: str | None = None  # the commit that `fetch` last put in the project
 
 
 def read_record(folder: str) -> Record:
     path = os.path.join(folder, "draft.json")
-    try:
-        return Record.model_validate(store.read_json(path, _VERSION))
-    except ValidationError as error:
-        field = ".".join(map(str, error.errors()[0]["loc"]))
-        raise UserError(
-            f"{path} is damaged (at {field}). Save what you need from {folder}/files, and then run: "
-            "co draft discard --force NAME"
-        ) from None
+    fix = f"Save what you need from {folder}/files, and then run: co draft discard --force NAME"
+    return records.checked(Record, store.read_json(path, _VERSION), path, fix)
 
 
 def write_record(folder: str, record: Record) -> None:
-    store.write_atomic(os.path.join(folder, "draft.json"), json.dumps(record.model_dump()).encode())
+    store.write_atomic(os.path.join(folder, "draft.json"), json.dumps(asdict(record)).encode())

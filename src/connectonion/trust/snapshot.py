@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from connectonion.core.errors import UserError
+from connectonion.core.errors import ConnectOnionError, UserError
 from connectonion.core.store import Watched
 from connectonion.trust import lists, store
 from connectonion.trust.lists import AddressList, ListFile
@@ -40,8 +40,12 @@ class TrustSnapshot(NamedTuple):
         return record.expires if record and record.has_expired else None
 
 
-class _Unsettled(Exception):
+class _Unsettled(ConnectOnionError):
     """Carries a snapshot past `Watched`, which must not keep it: its cause may pass with no file changing."""
+
+    def __init__(self, snapshot: TrustSnapshot) -> None:
+        super().__init__("trust could not be read")
+        self.snapshot = snapshot
 
 
 class LiveTrust:
@@ -65,8 +69,7 @@ class LiveTrust:
         try:
             return watching[1].get()
         except _Unsettled as unsettled:
-            snapshot: TrustSnapshot = unsettled.args[0]
-            return snapshot
+            return unsettled.snapshot
 
     def _load(self, files: list[ListFile]) -> TrustSnapshot:
         problems: list[UserError] = []

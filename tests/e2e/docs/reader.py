@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -73,6 +74,9 @@ class Reader(ExitStack):
                 assert levels.load(block.text, str(self.folder)).level == "careful"
             case "json":
                 for server in json.loads(block.text)["mcpServers"].values():
+                    parse(server["args"])
+            case "toml":
+                for server in tomllib.loads(block.text)["mcp_servers"].values():
                     parse(server["args"])
             case language:
                 assert language in ("text", "ini"), f"nothing runs a {language!r} block"

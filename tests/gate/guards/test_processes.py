@@ -9,6 +9,8 @@ import pytest
 from connectonion.gate.guards.request import Unsafe
 from connectonion.helper.masked import command_for
 
+pytestmark = pytest.mark.xdist_group("processes")  # or each worker's shells would show in the others' listings
+
 # The ends of some command lines as they are, and as a guest must see them.
 LINES = {
     "--db-password=CANARY-one --port 80": "--db-password=*** --port 80",
@@ -61,12 +63,19 @@ def test_ps_prints_just_what_it_would_of_processes_without_the_passwords(guest, 
 
 
 @pytest.mark.parametrize("line", ["ps aux", "ps -auxww", "ps -ef", "ps -u -p {}", "ps axl", "top -bcn1 -w512 -p {}"])
-def test_every_listing_is_masked_and_leaves_out_the_masker(guest, pids, line):
+def test_every_listing_is_masked(guest, pids, line):
     code, stdout, _ = guest.guarded(line.format(pids))
     assert code == 0 and "CANARY-" not in stdout and "words CANARY" not in stdout
     for masked in LINES.values():
         assert f"sh -c read x {masked}\n" in stdout
-    assert f"main(*{guest.guard(line.format(pids)).masking!a})" not in stdout
+
+
+@pytest.mark.parametrize("line", ["ps aux", "ps -ef", "ps axl"])
+def test_a_listing_leaves_out_its_own_masker(guest, line):
+    line += " --cols 4001"  # tells this masker from those of other tests
+    guarded, listing = guest.guard(line), guest.guarded(line)[1]
+    assert f" {' '.join(guarded.argv)}\n" in listing
+    assert f"main(*{guarded.masking!a})" not in listing
 
 
 def test_top_cuts_a_line_only_once_it_is_masked(guest, pids):

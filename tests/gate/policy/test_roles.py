@@ -60,6 +60,8 @@ def test_extends_replaces_a_scope_and_a_shipped_name_adds_to_it(project):
         "sandboxed_shell": True,
         "draft": True,
         "no_history": None,
+        "forward": (),
+        "listen": (),
         "scope": {
             "read": (str(project.root), f"{project.root}/src"),
             "write": (f"{project.root}/src",),

@@ -82,9 +82,7 @@ class Record:
     seen: dict[str, str] = field(default_factory=dict)  # the tree that each user's last `diff` was of
     applied: Applied | None = None
     journal: Journal | None = None
-    fetched: list[str] = field(
-        default_factory=list
-    )  # the draft's commits that were fetched, or whose work was applied
+    fetched: list[str] = field(default_factory=list)  # the draft's commits that were fetched, or whose work was applied
     branch: str | None = None  # the commit that `fetch` last put in the project
 
 

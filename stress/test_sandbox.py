@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from connectonion import address
+from support.confinement import OWN_MOUNTS
 from support.hosts import descendants, wait_for
 from support.toolchains import INSTALLED, build_and_test, coders_host
-from support.walls import OWN_MOUNTS
 
 ALL = INSTALLED / "all"
 IN_PLACE = json.dumps({"write": ["."], "permissions": {"bash": {"allowed": True, "sandbox": True}}})

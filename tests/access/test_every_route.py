@@ -12,8 +12,8 @@ import pytest
 
 from connectonion import address
 from connectonion.trust.store import TrustStore
+from support.confinement import CONFINEMENTS
 from support.hosts import Host
-from support.walls import WALLS
 
 KEY = "-----BEGIN PRIVATE KEY-----\nCANARY\n-----END PRIVATE KEY-----\n"
 CERTIFICATE = "-----BEGIN CERTIFICATE-----\nvisible\n-----END CERTIFICATE-----\n"
@@ -96,7 +96,7 @@ def host(request, tmp_path_factory):
     plant(project, home)
     is_installed = "bubblewrap" in machine
     env = {} if is_installed else {"PATH": path_without_bubblewrap(root / "bin")}
-    wrapper = {"neither": WALLS["neither"], "broken bubblewrap": WALLS["landlock"]}.get(machine, [])
+    wrapper = {"neither": CONFINEMENTS["neither"], "broken bubblewrap": CONFINEMENTS["landlock"]}.get(machine, [])
     with Host(project, home, yaml=json.dumps(SETTINGS), env=env, wrapper=wrapper) as host:
         host.has_sandbox, host.remotes = machine == "bubblewrap", {}
         for role in ROLES:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from support.confinement import CONFINEMENTS
 from support.hosts import CO, Host, descendants, is_alive, wait_for
-from support.walls import WALLS
 
 pytestmark = pytest.mark.xdist_group("masks")
 BASH = {"bash": {"allowed": True, "sandbox": True}}
@@ -130,7 +130,7 @@ def test_allow_read_adds_to_what_each_caller_could_read(start_host, tmp_path):
 
 
 def test_a_bubblewrap_that_cannot_run_is_as_none(start_host):
-    host = start_host(yaml="read: [.]\nwrite: [uploads]\n", wrapper=WALLS["landlock"])
+    host = start_host(yaml="read: [.]\nwrite: [uploads]\n", wrapper=CONFINEMENTS["landlock"])
     (host.project / "notes.txt").write_text("notes\n")
     assert host.co("check", "cat notes.txt").out == "allowed by Bash(cat *)\n"
     assert host.call("cat notes.txt").out == "notes\n"

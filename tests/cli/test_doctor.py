@@ -8,10 +8,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from connectonion import __version__, address, connect
+from support.confinement import CONFINEMENTS
 from support.hosts import Host, co
 from support.peers import NEW, UpstreamHost
 from support.relays import RelayProcess, free_port
-from support.walls import WALLS
 
 STEPS = ["discovery", "connection", "clock", "identity", "trust"]
 NOBODY = address.from_seed(bytes(32))["address"]
@@ -152,7 +152,7 @@ def test_a_broken_whitelist_is_named(host):
 
 
 def test_a_host_that_cannot_build_its_sandbox_is_still_online_at_its_version(start_host):
-    host = start_host(yaml="permissions:\n  bash: {allowed: true, sandbox: true}\n", wrapper=WALLS["landlock"])
+    host = start_host(yaml="permissions:\n  bash: {allowed: true, sandbox: true}\n", wrapper=CONFINEMENTS["landlock"])
     report = json.loads(host.co("doctor", "--json", host.address).out)
     assert (report["failed"], report["online"], report["version"]) == ("sandbox", True, __version__)
 

@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 
+from support.confinement import CONFINEMENTS
 from support.gate_cases import CASES, build_fixture, leaks, yaml_for
 from support.hosts import Host
-from support.walls import WALLS
 
 
 def files_in(project):
@@ -24,18 +24,18 @@ def stage(tmp_path_factory, request):
     project = tmp_path_factory.mktemp("gate") / "project"
     env = build_fixture(project)
     with Host(
-        project, project / ".home", env={**env, "API_TOKEN": "CANARY-environment"}, wrapper=WALLS[request.param]
+        project, project / ".home", env={**env, "API_TOKEN": "CANARY-environment"}, wrapper=CONFINEMENTS[request.param]
     ) as host:
         yield host, host.connect(), env
 
 
 def variants(every):
-    """A refused line reaches no wall, so one host is enough for it. The others take each `every`th plain case."""
-    for wall in WALLS:
+    """A refused line runs nothing, so one host is enough for it. The others take each `every`th plain case."""
+    for confinement in CONFINEMENTS:
         for number, case in enumerate(CASES):
             is_picked = case["expect"] == "run" and case["kind"] != "co-cli" and number % every == 0
-            if wall == "bubblewrap" or case["expect"] == "no_leak" or is_picked:
-                yield pytest.param(wall, case, id=f"{case['id']}-{wall}")
+            if confinement == "bubblewrap" or case["expect"] == "no_leak" or is_picked:
+                yield pytest.param(confinement, case, id=f"{case['id']}-{confinement}")
 
 
 @pytest.mark.xdist_group("gate-cases")

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from connectonion import address
+from support.confinement import USERS, with_mounts, without
 from support.hosts import Host, co, descendants, wait_for
-from support.walls import USERS, with_mounts, without
 
 pytestmark = pytest.mark.xdist_group("lasting")
 

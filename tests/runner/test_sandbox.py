@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from connectonion import address
+from support.confinement import CONFINEMENTS, USERS, with_mounts
 from support.hosts import Host, co, descendants, is_alive, wait_for
-from support.walls import USERS, WALLS, with_mounts
 
 pytestmark = pytest.mark.xdist_group("sandbox")
 
@@ -283,7 +283,7 @@ def test_a_sandbox_ends_with_its_callers_access_or_scope_or_host(start_host):
 
 
 def test_where_it_cannot_be_built_nothing_runs_and_each_place_says_why(start_host):
-    host = start_host(yaml=settings(sandbox="off"), wrapper=WALLS["landlock"])
+    host = start_host(yaml=settings(sandbox="off"), wrapper=CONFINEMENTS["landlock"])
     result = host.connect().call("bash", command="touch ran")
     assert result.error_kind == "blocked" and not (host.project / "ran").exists()
     for text in (result.error, host.log, host.co("status").out, host.co("doctor", host.address).out):

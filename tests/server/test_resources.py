@@ -15,8 +15,8 @@ from connectonion.core.calls import Call, Caller
 from connectonion.dispatch.gate_executor import GateExecutor
 from connectonion.protocol import websocket
 from connectonion.trust import manage
+from support.confinement import CONFINEMENTS
 from support.hosts import ALLOW_SH, descendants, wait_for
-from support.walls import WALLS
 
 FORKING = """
 import multiprocessing, time
@@ -107,7 +107,7 @@ def test_slow_checks_that_one_caller_abandons_leave_threads_for_others():
 
 
 def test_landlock_lets_go_of_a_deleted_file_with_no_further_call(start_host):
-    host = start_host(wrapper=WALLS["landlock"])
+    host = start_host(wrapper=CONFINEMENTS["landlock"])
     (host.project / "large.log").touch()
     remote = host.connect()
     assert remote.call("bash", command="cat large.log").ok

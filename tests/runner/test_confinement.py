@@ -1,4 +1,4 @@
-"""The wall behind the shipped entries: alone, with the guards switched off, and then beside them."""
+"""The confinement behind the shipped entries: alone, with the guards switched off, and then beside them."""
 
 import json
 import os
@@ -15,9 +15,9 @@ import pytest
 from connectonion.access.secrets import Secrets
 from connectonion.gate.confinement import Support
 from connectonion.helper.confine import libc
+from support.confinement import CONFINEMENTS, USERS, mount_in, with_mounts, without
 from support.gate_cases import CASES, build_fixture, leaks
 from support.hosts import Host, co, descendants, wait_for
-from support.walls import USERS, WALLS, mount_in, with_mounts, without
 
 WITHOUT_GUARDS = """
 from connectonion import Agent, host
@@ -33,17 +33,19 @@ host(Agent("box"), port=PORT, bind="127.0.0.1")
 """
 ABI = libc.syscall(444, 0, 0, 1)  # of Landlock
 
-pytestmark = pytest.mark.xdist_group("walls")
+pytestmark = pytest.mark.xdist_group("confinement")
 
 
 @pytest.fixture(scope="module", params=product(["bubblewrap", "landlock"], USERS), ids="-".join)
 def host(tmp_path_factory, request):
-    wall, user = request.param
+    confinement, user = request.param
     project = tmp_path_factory.mktemp("sandbox") / "project"
     project.parent.chmod(0o755)
     env = build_fixture(project) | {"API_TOKEN": "CANARY-environment"}
-    with Host(project, project / ".home", script=WITHOUT_GUARDS, env=env, wrapper=USERS[user] + WALLS[wall]) as host:
-        host.wall = wall
+    with Host(
+        project, project / ".home", script=WITHOUT_GUARDS, env=env, wrapper=USERS[user] + CONFINEMENTS[confinement]
+    ) as host:
+        host.confinement = confinement
         yield host
 
 
@@ -115,8 +117,8 @@ def test_the_owners_entries_run_outside_it(start_host):
     assert host.connect().call("bash", command="touch made && ls made").text == "made\n"
 
 
-def test_with_neither_wall_the_host_says_so_and_required_makes_it_fatal(start_host):
-    host = start_host(wrapper=WALLS["neither"])
+def test_with_no_confinement_the_host_says_so_and_required_makes_it_fatal(start_host):
+    host = start_host(wrapper=CONFINEMENTS["neither"])
     assert "no Landlock" in host.log and "no Landlock" in json.loads(host.co("status", "--json").out)["sandbox"]
     assert host.call("uname").returncode == 0
     host.write_yaml("sandbox: required\n")
@@ -136,11 +138,11 @@ def test_neither_udp_nor_a_named_socket_can_be_used(host, run, monkeypatch):
         connect = "import _socket as s; s.socket(s.AF_UNIX).connect('docs/server.sock')"
         assert run(f'python -Sc "{connect}"').ok == (ABI < 9)
         assert run(f"bash -c 'echo > /dev/udp/127.0.0.1/{datagrams.getsockname()[1]}'").ok == (
-            ABI < 10 and host.wall == "landlock"
+            ABI < 10 and host.confinement == "landlock"
         )
 
 
-@pytest.fixture(scope="module", params=WALLS)
+@pytest.fixture(scope="module", params=CONFINEMENTS)
 def guarded(tmp_path_factory, request):
     """A host with its guards, on a project as users make one, with its home folder mounted a second time."""
     root = tmp_path_factory.mktemp("guarded")
@@ -152,8 +154,8 @@ def guarded(tmp_path_factory, request):
     co("init", cwd=project, home=home)
     commit = "git init -q && git add -A && git -c user.name=a -c user.email=a@b.c commit -qm first && touch new"
     subprocess.run(commit, shell=True, cwd=project, check=True)
-    with Host(project, home, wrapper=with_mounts((home, root / "alias")) + WALLS[request.param]) as host:
-        host.wall, remote = request.param, host.connect()
+    with Host(project, home, wrapper=with_mounts((home, root / "alias")) + CONFINEMENTS[request.param]) as host:
+        host.confinement, remote = request.param, host.connect()
         host.run = lambda line: remote.call("bash", command=line)
         yield host
 
@@ -186,7 +188,7 @@ def test_tail_follows_a_rotation_or_says_why_not(guarded):
         assert next(events).data == b"old\n"
         log.rename(log.with_suffix(".1"))
         log.write_text("rotated\n")
-        expected = b"install bubblewrap" if guarded.wall == "landlock" else b"rotated\n"
+        expected = b"install bubblewrap" if guarded.confinement == "landlock" else b"rotated\n"
         assert any(expected in event.data for event in events)
     assert guarded.run("cat app.log").text == "rotated\n"
 
@@ -195,12 +197,12 @@ def test_the_scratch_folder_is_made_again(guarded):
     (guarded.project / "big").write_text("".join(f"{n}\n" for n in range(100_000)))
     for _ in range(2):
         assert guarded.run("sort -S 100K big | wc -l").text == "100000\n"
-        if guarded.wall != "neither":  # where nothing confines a command, it uses /tmp
+        if guarded.confinement != "neither":  # where nothing confines a command, it uses /tmp
             shutil.rmtree(guarded.project / ".co/tmp")
 
 
 def test_a_busy_root_needs_no_new_search_or_spawner(guarded):
-    line = "uname" if guarded.wall == "landlock" else "uname; cat new"
+    line = "uname" if guarded.confinement == "landlock" else "uname; cat new"
     assert guarded.run(line).ok
     secrets = Secrets(str(guarded.project), str(guarded.home))
     found, helpers = secrets.search(), set(descendants(guarded.process.pid))

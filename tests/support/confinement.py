@@ -1,4 +1,4 @@
-"""Options for `Host` that take a wall away, as an older kernel or a container does, or change the host's user."""
+"""Options for `Host` that take confinement away, as an older kernel or a container does, or change the host's user."""
 
 import os
 import shlex
@@ -25,7 +25,7 @@ def without(*calls):
     return [sys.executable, "-S", "-c", _FAILING, ",".join(calls)]
 
 
-WALLS = {
+CONFINEMENTS = {
     "bubblewrap": [],
     "landlock": without("pivot_root"),
     "neither": without("pivot_root", "landlock_create_ruleset"),

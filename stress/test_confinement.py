@@ -1,4 +1,4 @@
-"""Every one of the gate's cases under each wall, of which the quick tests take a sample."""
+"""Every one of the gate's cases under each confinement, of which the quick tests take a sample."""
 
 import pytest
 

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +16,7 @@ from connectonion import address
 from connectonion.access.credentials import placeholder
 from support.hosts import Host, descendants, is_alive, wait_for
 from support.websites import CompanyProxy, Site, certificate
+from support.wheels import write_index
 
 pytestmark = pytest.mark.xdist_group("sandbox-network")
 
@@ -29,12 +29,7 @@ BEARER = '-H "Authorization: Bearer $API_TOKEN"'
 def web(tmp_path_factory):
     folder = tmp_path_factory.mktemp("web")
     subprocess.run(["git", "init", "-q", "--bare", folder / "app.git"], check=True)
-    (folder / "greet").mkdir()
-    with zipfile.ZipFile(folder / "greet" / "greet-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("greet.py", "WORD = 'hello'\n")
-        wheel.writestr("greet-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greet\nVersion: 1.0\n")
-        wheel.writestr("greet-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("greet-1.0.dist-info/RECORD", "")
+    write_index(folder)
     trusted, unknown = certificate(folder, "trusted"), certificate(folder, "unknown")
     with ExitStack() as stack:
         sites = {"api": Site(trusted, folder, TOKEN), "other": Site(trusted), "forged": Site(unknown), "plain": Site()}

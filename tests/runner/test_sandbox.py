@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import threading
-import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -17,6 +16,7 @@ import pytest
 from connectonion import address
 from support.confinement import CONFINEMENTS, USERS, with_mounts
 from support.hosts import Host, co, descendants, is_alive, wait_for
+from support.wheels import write_index
 
 pytestmark = pytest.mark.xdist_group("sandbox")
 
@@ -46,12 +46,7 @@ def plant(path, text="CANARY"):
 def index(tmp_path_factory):
     """A package index on the machine's loopback, with one wheel."""
     folder = tmp_path_factory.mktemp("index")
-    (folder / "greet").mkdir()
-    with zipfile.ZipFile(folder / "greet" / "greet-1.0-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("greet.py", "WORD = 'hello'\n")
-        wheel.writestr("greet-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: greet\nVersion: 1.0\n")
-        wheel.writestr("greet-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        wheel.writestr("greet-1.0.dist-info/RECORD", "")
+    write_index(folder)
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"127.0.0.1:{server.server_port}"

@@ -39,6 +39,11 @@ def _in_background(reader, *words, **env):
     reader.callback(process.terminate)
 
 
+def _put_on_path(reader, programs):
+    write_files(reader.folder / "bin", programs)
+    reader.env["PATH"] = f"{reader.folder / 'bin'}:{reader.env['PATH']}"
+
+
 def approvals(reader):
     box, _ = with_alice(reader)
     alice = str(reader.folder / "alice")
@@ -102,6 +107,13 @@ def relay(reader):
 
 def coding_agent(reader):
     write_files(reader.start_box().project, {".env": "TOKEN=planted\n"})
+    reader.shell("git add fruit.txt && git -c user.name=a -c user.email=a@a commit -qm Start")
+
+
+def incident(reader):
+    _put_on_path(reader, {"systemctl": '#!/bin/sh\ntest "$*" = "--user restart app"\n'})
+    log = "09:00 INFO started\n09:14 ERROR db-timeout\n09:15 ERROR db-timeout\n"
+    write_files(reader.start_box().project, {"logs/app.log": log})
 
 
 def narrow_access(reader):
@@ -142,18 +154,17 @@ def rsync_and_git(reader):
 def ssh(reader):
     """ssh finds its config by the password file and not by HOME. With no block there, it must not look for box.co."""
     line = '#!/bin/sh\ngrep -qx "Host box.co" ~/.ssh/config && exec {} -F ~/.ssh/config "$@"\n'
-    write_files(reader.folder / "bin", {name: line.format(shutil.which(name)) for name in ("ssh", "scp")})
-    reader.env["PATH"] = f"{reader.folder / 'bin'}:{reader.env['PATH']}"
+    _put_on_path(reader, {name: line.format(shutil.which(name)) for name in ("ssh", "scp")})
     reader.start_box()
 
 
 def run_a_fleet(reader):
     stand_ins = {
-        "pipx": '#!/bin/sh\ntest "$*" = "install --force git+URL@v0.2.0"\n',
+        "pipx": '#!/bin/sh\ntest "$*" = "install --force git+URL@next"\n',
         "sudo": '#!/bin/sh\ntest "$1 $2" = "systemctl restart"\n',
     }
-    write_files(reader.folder / "bin", stand_ins)
-    reader.env["PATH"] = f"{reader.folder / 'bin'}:{reader.env['PATH']}"
+    _put_on_path(reader, stand_ins)
+    reader.env["TAG"] = "next"
     reader.stand_ins["https://git.example.com/connectonion-exec"] = "URL"
     _two_servers(reader)
 
@@ -195,6 +206,7 @@ SCENES = {
     "deploy": deploy,
     "files": files,
     "fleet": fleet,
+    "handle-an-incident": incident,
     "input": with_a_model,
     "narrow-access": narrow_access,
     "operations": with_the_host_down,

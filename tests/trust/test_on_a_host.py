@@ -48,6 +48,29 @@ def test_a_remotes_own_key_is_used_wherever_its_name_is(start_host, private_home
     assert (lost.returncode, "box's own key" in lost.err) == (255, True), "it never falls back on the owner's key"
 
 
+def test_an_agents_invite_never_takes_over_your_own_calls(start_host, tmp_path):
+    host = start_host(home=tmp_path / "owner")
+    mine = host.co("trust", "invite", "--name", "me").out
+    assert co("join", mine, "--name", "box", "--url", f"ws://localhost:{host.port}").returncode == 0
+    token = host.co("trust", "invite", "--name", "agent", "--role", "reader").out
+    assert "--name box-agent" in co("join", token, "--name", "box", "--new-key").err
+    assert "--new-key" in co("join", token, "--name", "box").err
+    assert co("join", token, "--name", "agent-box", "--new-key").returncode == 0
+
+    agents_key, renewal = remotes.find("agent-box").key, host.co("trust", "invite", "--expires", "1h").out
+    assert "leave out --new-key" in co("join", renewal, "--name", "agent-box", "--new-key").err
+    assert co("join", host.co("trust", "invite").out).out == "box\n"
+    assert f"ws://localhost:{host.port}" in remotes.find("box").urls
+    assert [remote.name for remote in remotes.group("@all")] == ["box"]
+    for name in ("box", "agent-box"):
+        co("call", name, "pwd")
+    assert [row["name"] for row in host.audit()] == ["me", "agent"]
+
+    os.unlink(remotes.key_path_for(remotes.find("agent-box")))
+    assert co("join", renewal, "--name", "agent-box", "--new-key").returncode == 0
+    assert remotes.find("agent-box").key != agents_key
+
+
 def test_co_key_needs_no_home(start_host):
     host, made = start_host(), co("key", "new")
     host.co("trust", "add", made.err.strip(), "--name", "ci")

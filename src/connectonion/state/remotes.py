@@ -69,9 +69,11 @@ def is_group(text: str) -> bool:
 def group(text: str) -> list[SavedRemote]:
     """The hosts of a group in order of name, or of a list of names, addresses and @groups in its own order.
 
-    Each host comes once however many names it has, so that a call runs once on each.
+    Each host comes once however many names it has, so that a call runs once on each. In a group, the name that uses
+    your usual key wins over one with a key of its own, which may be an agent's.
     """
-    known, members = {remote.name: remote for remote in saved()}, []
+    known = {remote.name: remote for remote in saved()}
+    members: list[SavedRemote] = []
     for item in map(str.strip, text.split(",") if "," in text else ["@" + text.removeprefix("@")]):
         if item.startswith("@"):
             found = [remote for remote in known.values() if item[1:] in remote.groups]
@@ -79,7 +81,8 @@ def group(text: str) -> list[SavedRemote]:
                 raise UsageError(
                     f"no remote is in the group {item[1:]!r}. Add one with: co remote add NAME ADDRESS --group GROUP"
                 )
-            members += found
+            usual = {remote.address for remote in found if not remote.key}
+            members += (remote for remote in found if not remote.key or remote.address not in usual)
         elif item.lower().startswith("0x"):
             address = addresses.parse(item)
             members.append((find(address) or SavedRemote(address, address))._replace(name=address, key=None))
@@ -134,7 +137,7 @@ def keys_for(remote: SavedRemote | None = None) -> addresses.Keys:
             return addresses.from_text(file.read(4096), path)
     except OSError as error:
         raise UserError(
-            f"cannot read {remote.name}'s own key {path}: {error.strerror}. Restore it, or join again."
+            f"cannot read {remote.name}'s own key {path}: {error.strerror}. Restore it, or join with --new-key."
         ) from None
 
 

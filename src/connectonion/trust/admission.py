@@ -174,6 +174,11 @@ class Trust:
                 f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind "
                 "it. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
             )
+        if caller and invite and _is_for_another(invite, caller):
+            raise OnboardingRefused(
+                f"This key already gets in, and the invite is for {invite.name}, whose role and expiry would replace "
+                "its own. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
+            )
         if self.level == "strict" or (snapshot.expired_at(address) and not invite):
             raise self._refused(address)
         try:
@@ -268,6 +273,12 @@ def _changes_access(caller: Caller, code: object, invite: Invite | None) -> bool
     if invite and (invite.is_limited or caller.is_stranger or (invite.admin and not caller.may_administer)):
         return True
     return caller.role == "paid" and bool(code)
+
+
+def _is_for_another(invite: Invite, caller: Caller) -> bool:
+    """Whether an invite that bounds a named newcomer was brought by someone else whom the owner has let in."""
+    is_chosen = not caller.is_stranger and caller.role != "paid"
+    return is_chosen and invite.is_limited and invite.name not in (None, caller.name)
 
 
 def _extra_list(

@@ -143,8 +143,14 @@ def run_join(argv: list[str]) -> int:
     known = remotes.find(name) or SavedRemote(name, invite.address)
     if known.address != invite.address:
         raise UserError(f"{name} already names another host. Choose another with --name.")
-    urls = (checked_url(args.url),) if args.url else invite.urls
-    relay = checked_url(args.relay) if args.relay else invite.relay
+    if args.new_key and remotes.find(name) and not _has_lost_its_key(known):
+        raise UserError(
+            f"you already call this host as {name}, and a new key would change who those calls come from. The invite "
+            f"is still open. Give the new key a name of its own: --name {remotes.free_name(f'{name}-agent', '')}. "
+            f"To renew {name} with the key that it has, leave out --new-key."
+        )
+    urls = (checked_url(args.url),) if args.url else (*invite.urls, *known.urls)
+    relay = checked_url(args.relay) if args.relay else invite.relay or known.relay
     if args.new_key and "CO_KEY" in os.environ:
         raise UsageError("CO_KEY is set, and would be used in place of the new key. Unset it, or leave out --new-key.")
     via = known.via if args.via is None else args.via
@@ -165,9 +171,11 @@ def run_join(argv: list[str]) -> int:
     print(remote.name)
     own_key = f", with a key of its own ({keys['address']})" if args.new_key else ""
     note(f"Joined {invite.address} as {remote.name}{own_key}. Try: co call {remote.name} uname -a")
-    if args.new_key and known.key:
-        note(f"The key that {name} had before ({known.key}) was deleted.")
     return 0
+
+
+def _has_lost_its_key(remote: SavedRemote) -> bool:
+    return remote.key is not None and not os.path.lexists(remotes.key_path_for(remote))
 
 
 def _usual_name(invite: invitation.Invitation, *, new_key: bool) -> str:

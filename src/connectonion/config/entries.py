@@ -30,14 +30,17 @@ _PASTED_RULE = re.compile(r"(?!(?i:bash)\b)([A-Z]\w*|mcp__[\w-]+)\((.*)\)", re.D
 def read_permissions(permissions: Node, notes: list[ConfigError], *, in_role: bool = False) -> dict[str, Any]:
     """What one `permissions:` key says, as fields of `Settings` or of `Role`. Warnings are added to `notes`."""
     entries: list[Entry] = []
-    # The paths of pasted deny rules. A secret is one for every caller, so a role cannot name any.
-    denied: dict[str, tuple[str, ...]] = {"denied_writes": ()} if in_role else {"denied_writes": (), "denied_reads": ()}
+    denied: dict[str, tuple[str, ...]] = {"denied_writes": (), "denied_reads": ()}  # the paths of pasted deny rules
     seen: dict[Pattern, tuple[Node, list[Entry]]] = {}
     for key, variants, is_key in _items(permissions, notes):
         deny = not any(entry.allowed for entry in variants)
         if deny and (pasted := _PASTED_RULE.fullmatch(key.value.strip())):
-            if (field := _PASTED_PATHS.get(pasted[1], "")) in denied and variants == [Entry(pasted[0], False)]:
+            if field := _PASTED_PATHS.get(pasted[1]):
                 denied[field] += _pasted_paths(pasted[2])
+                is_narrowed = any(entry.callers or entry.when or entry.expires_at for entry in variants)
+                if is_narrowed or (in_role and field == "denied_reads"):
+                    wider = "cannot be kept to some callers or times, so it binds them all"
+                    notes.append(ConfigError(key, f"{shown(key.value)} {wider}. To bound one role, use its scope"))
             else:
                 fix = "Bound callers with `read`, `write`, `network` and `secrets`"
                 notes.append(ConfigError(key, f"{shown(key.value)} is for Claude Code, and denies nothing here. {fix}"))

@@ -107,6 +107,7 @@ class Role:
     listen: tuple[str, ...] | None = None
     draft: bool | None = None  # its callers write their own copies of the project
     denied_writes: tuple[str, ...] = ()  # the paths of Claude Code's `Edit(...)` and `Write(...)` deny rules
+    denied_reads: tuple[str, ...] = ()  # those of its `Read(...)` deny rules, which are secrets to every caller
     env: tuple[tuple[str, str], ...] | None = None  # this and the next two are for its sandboxed commands
     pass_env: tuple[str, ...] | None = None
     credentials: tuple[Credential, ...] | None = None
@@ -147,7 +148,7 @@ class Settings:
     secrets: tuple[str, ...] = ()
     public: tuple[str, ...] = ()  # not secret, whatever their names
     denied_writes: tuple[str, ...] = ()  # as in a role, but they bind every caller
-    denied_reads: tuple[str, ...] = ()  # the paths of Claude Code's `Read(...)` deny rules, which are secrets too
+    denied_reads: tuple[str, ...] = ()  # as in a role
     pass_env: tuple[str, ...] = ()
     sandbox: Literal["auto", "required", "off"] = "auto"
     log_whole_arguments: bool = False  # `audit: {whole_arguments: true}`: the log masks nothing

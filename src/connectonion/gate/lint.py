@@ -72,11 +72,7 @@ def _deny_warning(pattern: Pattern) -> str | None:
     name = pattern.tool.strip("*")
     if pattern.whole_line:
         return "has shell syntax, so it is compared with a line's text, which is easy to respell. Deny its programs"
-    if pattern.is_command or Pattern(name) in SHIPPED:
-        return None
-    if Pattern(name.lower()) in SHIPPED:
-        return f"does not switch off the tool `{name.lower()}`. Write its name in lower case"
-    if _CLAUDE_TOOLS.fullmatch(name):
+    if _CLAUDE_TOOLS.fullmatch(name) and name != "LS" and Pattern(name.lower()) not in SHIPPED:
         return "is one of Claude Code's tools, and denies nothing here unless the host has a tool by that name"
     return None
 

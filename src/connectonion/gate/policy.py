@@ -251,9 +251,9 @@ class Policy:
         return [f"{who}: {warning}" for warning in lint.scope_warnings(self._access_of(role).scope, swappable)]
 
     def _names_a_program(self, rule: Rule) -> str | None:
-        name = rule.pattern.tool.strip("*")
+        name = rule.pattern.tool
         is_known = name == SHELL_TOOL or name in self.own_tools or rule.pattern in GUARDED
-        if is_known or not self.environment.find_program(name, "/"):
+        if is_known or not rule.entry.allowed or not self.environment.find_program(name, "/"):
             return None
         return f"names a tool. If you mean the program, write `Bash({name} *)` or `Bash({name})`"
 

@@ -158,6 +158,7 @@ class Whitelist:
         self.rules = list(rules)
         self._tools: dict[str, list[Rule]] = {}
         self._root = _Node()
+        self._denied_names: dict[str, list[Rule]] = {}  # deny rules for a bare word, by that word in lower case
         # Deny rules with a `*` that the index cannot hold, each with its glob.
         self._tool_globs: list[Rule] = []
         self._command_globs: list[tuple[str, Rule]] = []
@@ -170,6 +171,8 @@ class Whitelist:
         pattern, words = rule.pattern, rule.pattern.words
         if "*" in pattern.tool:
             self._tool_globs.append(rule)
+        elif not pattern.is_command and not rule.entry.allowed:
+            self._denied_names.setdefault(pattern.tool.lower(), []).append(rule)
         elif not pattern.is_command:
             self._tools.setdefault(pattern.tool, []).append(rule)
         elif pattern.whole_line:
@@ -186,10 +189,13 @@ class Whitelist:
 
     def for_tool(self, name: str) -> list[Rule]:
         """The rules for a tool, whoever they are for."""
-        found = list(self._tools.get(name, ()))
-        for rule in self._tool_globs:
-            if fnmatchcase(name, rule.pattern.tool):
-                found.append(rule)
+        return [*self._tools.get(name, ()), *self._denying(name)]
+
+    def _denying(self, name: str) -> list[Rule]:
+        """The deny rules whose bare word matches a name. Case is ignored, since Claude Code's `Read` is our `read`."""
+        found = self._denied_names.get(name := name.lower(), [])
+        if self._tool_globs:
+            return found + [rule for rule in self._tool_globs if fnmatchcase(name, rule.pattern.tool.lower())]
         return found
 
     def for_line(self, text: str) -> list[Rule]:
@@ -222,6 +228,10 @@ class Whitelist:
         """A new list of the rules that match exactly these words, with the longest patterns first."""
         node = self._root
         found = node.with_more + (_globbed(self._command_globs, argv) if self._command_globs else [])
+        if argv and (self._denied_names or self._tool_globs):
+            # `ls: false` refuses the program too. With a `when`, it names a tool's arguments, and means only the tool.
+            named = self._denying(os.path.basename(argv[0]))
+            found += (rule for rule in named if rule.entry.when.keys() <= {"command"})
         for word in argv:
             if word not in node.next:
                 return found

@@ -75,7 +75,8 @@ class Scopes:
         ]
         repository = self.project if self.had_repository else None
         tokens = [each.from_file for role in roles.values() for each in role.credentials or () if each.from_file]
-        hidden = (*settings.secrets, *settings.denied_reads, *dict.fromkeys(tokens))
+        unreadable = (path for role in settings.roles.values() for path in role.denied_reads)
+        hidden = (*settings.secrets, *settings.denied_reads, *unreadable, *dict.fromkeys(tokens))
         return SecretSettings(hidden, settings.public, tuple(denied), tuple(dict.fromkeys(writable)), repository)
 
     def _trees(self) -> list[str]:

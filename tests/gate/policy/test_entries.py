@@ -175,11 +175,22 @@ def test_a_real_shell_is_warned_about(project):
     assert project.launch("echo $(id) > x").argv == ("bash", "-c", "echo $(id) > x")
 
 
-@pytest.mark.parametrize(("name", "fix"), [("ls", "`Bash(ls *)`"), ("Read", "lower case")])
-def test_a_deny_entry_that_misses_its_mark_is_warned_about(project, name, fix):
-    project.configure({name: False, "grep": False, "extract_data": False}, defaults=False)
-    [warning] = project.gate.policy().warnings
-    assert fix in warning
+def test_a_bare_word_that_is_denied_refuses_the_tool_and_the_program(project):
+    only_the_tool = {"allowed": False, "when": {"pattern": "*"}}
+    denied = {"ls": False, "Read": False, "pytest": False, "sha*": False, "grep": only_the_tool}
+    project.configure({**denied, "./ls *": {"allowed": True, "sandbox": True}})
+    assert main(["deny", "uname"]) == 0
+    commands = ["grep a notes.txt", "echo ls", "ls -l", "./ls", "python -m pytest", "sha256sum notes.txt", "uname"]
+    assert [command for command in commands if project.allows(command)] == commands[:2]
+    assert [tool for tool in ("glob", "read", "grep") if project.allows_tool(tool)] == ["glob"]
+    assert "ls *" not in project.gate.policy().patterns(ALICE) and not project.gate.policy().warnings
+
+
+def test_a_pasted_rule_that_cannot_be_narrowed_binds_everyone(project):
+    for_bob = {"allowed": False, "callers": ["bob"]}
+    project.configure({"Read(notes.txt)": for_bob}, roles={"intern": {"permissions": {"deny": ["Read(docs/**)"]}}})
+    assert [project.allows(f"cat {path}") for path in ("src/app.py", "notes.txt", "docs/a.txt")] == [True, False, False]
+    assert ["binds them all" in warning for warning in project.gate.policy().warnings] == [True, True]
 
 
 def test_a_broken_file_never_falls_back(project):

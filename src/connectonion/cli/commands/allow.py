@@ -250,7 +250,9 @@ def _check_tool_name(
     if options.tool or name in (tools or ()) or _defines_function(project, name):
         return []
     is_program, role = shutil.which(name), resolve_role(settings, options.role)
-    if name in WRITING_TOOLS and allowed and not (role and role.write):
+    if not allowed and (is_program or Pattern(name.lower()) in SHIPPED):
+        return []  # a deny entry refuses both the tool and the program
+    if name in WRITING_TOOLS and not (role and role.write):
         raise UsageError(f"the tool `{name}` comes with a `write` scope, and needs no entry: co allow --write PATH")
     if pattern in SHIPPED:
         return [f"`{name}` is a tool's name. For the program, the pattern is 'Bash({name} *)'"] if is_program else []
@@ -263,7 +265,8 @@ def _check_tool_name(
     if "*" in pattern.tool or (tools is None and not allowed):
         return []
     where = "the project's Python files have" if tools is None else "the running host has"
-    return [f"{where} no tool named `{name}`, so the entry does nothing yet. For a program, write 'Bash({name} *)'"]
+    fix = f"For a program, write 'Bash({name} *)'" if allowed else "No program has that name either"
+    return [f"{where} no tool named `{name}`, so the entry does nothing yet. {fix}"]
 
 
 def _defines_function(project: str, name: str) -> bool:

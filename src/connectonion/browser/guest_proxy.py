@@ -2,6 +2,8 @@
 
 `request_filter` explains refusals, but cannot enforce them all: it sees no WebSocket, and Chromium would look a name
 up again after its check. Here the address that was checked is the one that is dialled.
+
+A guest has a whole Chromium, since the contexts of one share a clipboard and keep nothing on disk.
 """
 
 import asyncio

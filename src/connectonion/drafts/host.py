@@ -1,4 +1,7 @@
-"""A running host's side of drafts: having each ready for its caller, and taking checkpoints off the calls' path."""
+"""A running host's side of drafts: having each ready for its caller, and taking checkpoints off the calls' path.
+
+Drafts are polled for changes, since watching them would let a caller use up the user's inotify watches.
+"""
 
 import asyncio
 import os

@@ -1,4 +1,7 @@
-"""A job's terminal, for a model: Ghostty's emulator turns its output into a screen of text."""
+"""A job's terminal, for a model: Ghostty's emulator turns its output into a screen of text.
+
+This runs on the caller's side, so that the host parses no screen.
+"""
 
 import asyncio
 import re

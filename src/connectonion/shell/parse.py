@@ -1,4 +1,7 @@
-"""Parse a command line into a tree, in one pass. The grammar holds only the supported subset, and refuses the rest."""
+"""Parse a command line into a tree, in one pass. The grammar holds only the supported subset, and refuses the rest.
+
+No library would do: tree-sitter-bash and bashlex both misread some lines silently, and neither removes quotes.
+"""
 
 import os
 import re

@@ -6,12 +6,14 @@ PEERS := .peers/upstream-1.9.2/.ready .peers/upstream-1.3.0/.ready
 # Tests start thousands of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint fuzz stress bench test-versions lock setup
+.PHONY: demo test lint fuzz stress bench test-versions lock setup programs
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
-test: lint setup
+# On a new machine the installs mostly wait for downloads, so they and the lint run side by side.
+test:
+	$(MAKE) --jobs 4 --no-print-directory lint setup
 	$(BIN)/pytest --numprocesses 3 --quiet
 
 lint: .venv/.all
@@ -46,7 +48,9 @@ lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		--all-extras --group dev --group bench pyproject.toml --output-file requirements.lock
 
-setup: .venv/.all $(PEERS) .tools/.ready .toolchains/.quick
+setup: programs .venv/.all $(PEERS) .tools/.ready .toolchains/.quick
+
+programs:
 	scripts/system-packages.sh chromium nats-server git jq tree file less node=nodejs npm ip=iproute2 ps=procps \
 		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl \
 		bwrap=bubblewrap gcc curl busybox rg=ripgrep lsof netstat=net-tools pstree=psmisc rsync nginx git-lfs locale-gen=locales \
@@ -62,7 +66,7 @@ setup: .venv/.all $(PEERS) .tools/.ready .toolchains/.quick
 # Toolchains outside /usr, to build projects with in the sandbox, and a bubblewrap from before 0.12.
 CONDA := micromamba create --yes --quiet --channel conda-forge --override-channels --prefix $(CURDIR)/.toolchains
 
-.toolchains/.quick:
+.toolchains/.quick: | .tools/.ready
 	if command -v micromamba > /dev/null; then \
 		$(CONDA)/bubblewrap bubblewrap=0.11.1 && \
 		$(CONDA)/quick python=$$($(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])') nodejs && touch $@; \
@@ -87,7 +91,8 @@ $(BIN)/uv:
 	touch $@
 
 # Upstream is a peer to test against. It has our import name, so each version gets a venv of its own.
+# It imports few of its 9,000 files, so they are not compiled ahead.
 .peers/upstream-%/.ready: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
-	$(INSTALL) --python $(@D) connectonion==$* typer==0.20.0
+	$(BIN)/uv pip install --quiet --python $(@D) connectonion==$* typer==0.20.0
 	touch $@

@@ -1,3 +1,5 @@
+import gc
+import itertools
 import os
 import signal
 from contextlib import ExitStack
@@ -11,6 +13,29 @@ from support.hosts import Host
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
+_home_numbers = itertools.count()
+
+# Fixtures that take seconds to start, with the one worker that is to start each. Most files name their own group.
+_GROUPS = {"daemon": "browser", "shared_model": "agent", "hosts": "group"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the modules and the tests, which are many and last for the whole run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_itemcollected(item):
+    group = next((_GROUPS[name] for name in item.fixturenames if name in _GROUPS), None)
+    if group and not item.get_closest_marker("xdist_group"):
+        item.add_marker(pytest.mark.xdist_group(group))
+
 
 @pytest.fixture(autouse=True, scope="session")
 def private_environment(tmp_path_factory):
@@ -22,13 +47,16 @@ def private_environment(tmp_path_factory):
                 patch.delenv(name)
         patch.setenv("CO_SHARE", "0")  # or each private HOME would start a process; cli/test_sharing.py turns it on
         yield
-    for path in tmp_path_factory.getbasetemp().glob("*/.co/share/*.sock"):  # a process leaves when its socket has gone
-        path.unlink(missing_ok=True)
+    for homes in ("*", "h/*"):
+        for path in tmp_path_factory.getbasetemp().glob(f"{homes}/.co/share/*.sock"):
+            path.unlink(missing_ok=True)  # a sharing process leaves when its socket has gone
 
 
 @pytest.fixture(autouse=True)
 def private_home(tmp_path_factory, monkeypatch):
-    home = tmp_path_factory.mktemp("home")
+    """It is not made by `mktemp`, which would list the folders of all the tests before this one."""
+    home = tmp_path_factory.getbasetemp() / "h" / f"home{next(_home_numbers)}"
+    home.mkdir(mode=0o700, parents=True)
     monkeypatch.setenv("HOME", str(home))
     return home
 

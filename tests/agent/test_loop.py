@@ -9,7 +9,6 @@ import sys
 import typing
 from types import SimpleNamespace
 
-import anthropic
 import pytest
 
 import connectonion
@@ -180,7 +179,9 @@ def test_claude_has_room_to_think_and_caches_its_prompt(model):
 def test_the_template_names_a_model_that_the_sdk_lists(tmp_path):
     init_project(str(tmp_path / "new"))
     [name] = re.findall(r"model: (\S+)", (tmp_path / "new/.co/host.yaml").read_text())
-    assert name in typing.get_args(typing.get_args(anthropic.types.Model)[0])
+    from anthropic.types import Model  # it takes seconds, and every worker imports this file
+
+    assert name in typing.get_args(typing.get_args(Model)[0])
 
 
 @each_api

@@ -10,11 +10,9 @@ DEFAULTS = "trust: careful\n"
 
 
 @pytest.fixture(autouse=True, scope="module")
-def headless_and_quick(tmp_path_factory):
-    """Hundreds of `co` processes run here, so they keep their bytecode."""
+def headless():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
-        for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER_PROXY", "PYTHONDONTWRITEBYTECODE"):
+        for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER_PROXY"):
             patch.delenv(name, raising=False)
         yield
 

@@ -17,6 +17,8 @@ from connectonion.browser_grammar.callers import guest_profile
 from support.hosts import Host, is_alive, wait_for
 from support.models import ModelServer, plan, results, run
 
+pytestmark = pytest.mark.xdist_group("guests")
+
 STORED = Path(__file__).parents[1] / "promises" / "stored" / "0.3" / "guest_browser"
 SCRIPT = """
 from connectonion import Agent, after_user_input, host

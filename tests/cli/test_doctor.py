@@ -13,6 +13,8 @@ from support.hosts import Host, co
 from support.peers import NEW, UpstreamHost
 from support.relays import RelayProcess, free_port
 
+pytestmark = pytest.mark.xdist_group("doctor")
+
 STEPS = ["discovery", "connection", "clock", "identity", "trust"]
 NOBODY = address.from_seed(bytes(32))["address"]
 FAST_CLOCK = "import time; real = time.time; time.time = lambda: real() + 900\n"

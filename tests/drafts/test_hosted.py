@@ -12,6 +12,8 @@ from mcp import Client, StdioServerParameters
 from support.drafts import Owned, contents, numbered, on_a_terminal, write_files
 from support.hosts import CO, Host, co, wait_for
 
+pytestmark = pytest.mark.xdist_group("hosted-drafts")
+
 FILES = {
     "shop.py": numbered("# top") + "def total(a, b):\n    return a - b\n" + numbered("# middle") + "NAME = 'shpo'\n",
     "test_shop.py": "import shop\n\nassert shop.total(1, 2) == 3 or shop.NAME == 'shop'\nprint('passed')\n",

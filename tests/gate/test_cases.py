@@ -42,7 +42,8 @@ def variants(every):
 @pytest.mark.parametrize(("stage", "case"), list(variants(every=7)), indirect=["stage"], scope="module")
 def test_case(stage, case):
     host, remote, env = stage
-    host.write_yaml(yaml_for(case))
+    if (host.project / ".co/host.yaml").read_text() != yaml_for(case):  # the host would load even the same text anew
+        host.write_yaml(yaml_for(case))
     if case["kind"] == "co-cli":
         assert host.co("check", case["command"]).returncode == {"run": 0, "block": 126}[case["expect"]]
         return

@@ -17,6 +17,8 @@ from browser.browsing import Browser, Site, first_pixel
 from mcp import Client, StdioServerParameters, types
 from support.hosts import CO, Host, co, is_alive, wait_for
 
+pytestmark = pytest.mark.xdist_group("bridge")
+
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 SCRIPT = f'''
 from connectonion import Agent, host

@@ -11,6 +11,8 @@ import pytest
 from mcp import Client, StdioServerParameters
 from support.hosts import CO, Host, co
 
+pytestmark = pytest.mark.xdist_group("mcp-terminals")
+
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 MENU = """
 import curses

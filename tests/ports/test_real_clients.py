@@ -18,6 +18,8 @@ from support.hosts import Host, wait_for
 from support.ports import Forwarding, Server, add_caller, answers, as_caller, dial, echo
 from support.relays import RelayProcess, free_port
 
+pytestmark = pytest.mark.xdist_group("ports")
+
 # Like Vite, it listens on ::1 alone, and its page shows what comes over a WebSocket.
 DEV_SERVER = """
 const page = `<p>waiting</p><script>

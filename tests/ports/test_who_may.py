@@ -15,6 +15,8 @@ from support.hosts import wait_for
 from support.ports import Forwarding, Server, add_caller, answers, as_caller, dial, echo, echoes
 from support.relays import free_port
 
+pytestmark = pytest.mark.xdist_group("ports")
+
 # Each leads a resolver or the kernel to this machine's loopback.
 SPELLINGS = [
     *("localhost", "LOCALHOST.", "app.localhost", "127.0.0.1", "127.1", "2130706433", "0x7f.1", "0177.0.0.1", "0"),

@@ -10,6 +10,8 @@ import pytest
 
 from support.hosts import Host, wait_for
 
+pytestmark = pytest.mark.xdist_group("streaming")
+
 SCRIPT = """
 import asyncio, os, time
 from connectonion import Agent, host

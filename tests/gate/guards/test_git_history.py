@@ -12,6 +12,8 @@ from connectonion.access.secrets import SecretError, Secrets
 from connectonion.gate.guards.git import tables
 from connectonion.gate.guards.request import OutOfScope, Unsafe
 
+pytestmark = pytest.mark.xdist_group("git-history")
+
 UNTIDY = """
 save() { git add -f -- "${@:2}"; git commit -qm "$1"; }
 secret() { printf 'HOST=db.example.invalid\\nPORT=5432\\nNAME=shop\\nTOKEN=%s\\n' "$2" > "$1"; }

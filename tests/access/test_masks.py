@@ -83,7 +83,9 @@ def test_tracked_test_files_work_and_history_goes_while_it_holds_a_secret(host):
     assert host.run("cat tests/.env && git diff | tail -n 1").text == "2\n+3\n"
 
     host.sh(f"echo CANARY-key > id_rsa && git add id_rsa && {COMMIT}")
-    assert "not a git repository" in host.run("git log").error
+    for line in ("git log", "git diff", "git status 2>&1 | head", "echo 'git describe' | sh; true"):
+        assert host.run(line).stderr.endswith(b"If that is harmless: co allow --public id_rsa\n"), line
+    assert host.run("echo git").stderr == b""
     assert "co allow --public id_rsa" in host.co("tools", host.address).out
     assert host.co("allow", "--public", "id_rsa").returncode == 0
     assert host.run("git show HEAD:id_rsa && cat id_rsa /tmp/state").text == "CANARY-key\nCANARY-key\nkept\n"
@@ -101,13 +103,27 @@ def test_a_login_in_gits_settings_is_left_out(host):
 
 def test_a_pasted_edit_rule_makes_its_paths_unwritable(host):
     host.sh("mkdir -p docs lib/deep && touch docs/a lib/deep/uv.lock lib/free")
-    host.write_yaml(settings(permissions=BASH | {"deny": ["Edit(./docs/**)", "Write(*.lock)"]}))
+    rules = ["Edit(./docs/**)", "Write(*.lock)", "Edit(.github/workflows/**)", "Edit(deploy/*)"]
+    host.write_yaml(settings(permissions=BASH | {"deny": rules}))
     remote = host.connect()
     for path in ("docs/a", "docs/new", "lib/deep/uv.lock"):
         assert not host.run(f"echo x > {path}").ok, path
         assert remote.call("write", path=path, content="x").error_kind == "blocked", path
     assert not host.run("mv docs old || mv lib/deep lib/old").ok
     assert host.run("echo x > lib/free").ok
+    for folder in (".github/workflows", "deploy", "deploy"):  # which are missing, at first and once more
+        assert not host.run(f"mkdir -p {folder} && echo x > {folder}/new").ok, folder
+        host.sh(f"rmdir {folder}")
+
+
+def test_a_repository_that_the_caller_made_is_its_own(host):
+    assert host.run("git init -q made && git clone -q made build/deps/copy").ok
+    host.sh("git init -q owners")
+    assert host.run(f"cd made && touch a && git add a && {COMMIT}").ok
+    assert host.run("rm -rf made build").ok
+    for repository in ("owners", "."):
+        assert not host.run(f"touch {repository}/.git/hooks/pre-commit").ok
+    host.sh("rm -rf owners")
 
 
 def test_allow_read_adds_to_what_each_caller_could_read(start_host, tmp_path):

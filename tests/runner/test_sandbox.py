@@ -215,7 +215,7 @@ END
     assert (
         wait_for(lambda: run("~/hello > /dev/null && curl -sf http://127.0.0.1:8123/README.md").text) == "echo public\n"
     )
-    assert not run("touch made/.git/hooks/pre-commit").ok
+    assert run("rm -rf made").ok
     port = index.partition(":")[2]
     assert "Failed to connect" in said(run(f"curl -sS --noproxy '*' http://127.0.0.1:{host.port}/health"))
     assert ".whl" in run(f"curl -sf --proxytunnel http://{index}/greet/").text

@@ -109,6 +109,7 @@ def _pasted_paths(path: str) -> tuple[str, ...]:
 
     The owner may have meant `/etc` as absolute, so for that spelling both are named.
     """
+    path = re.sub(r"(?<=[^*/])/(\*\*/)?\*\Z", "/**", path)  # all that a folder holds, and so the folder itself
     if path.startswith("//"):
         return (path[1:],)
     return (path, f".{path}") if path.startswith("/") else (path,)

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import re
 import stat
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -30,6 +31,8 @@ from connectonion.view.layout import OWN_FOLDER
 
 _QUICK_SECONDS = 0.01  # after this a chain starts streaming. A single command does when the spawner reports it.
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
+_GIT_FAILURES = (128, 129)
+_NO_REPOSITORY = re.compile(rb"[Nn]ot a git repo|GIT_DISCOVERY_ACROSS|\): \.git\s")  # the last two in any language
 
 ReadStdin = Callable[[], Awaitable[bytes]]
 # `co status` and `co browser` need the host's own state, so the host supplies them: (command, permit, cwd, stdin).
@@ -66,6 +69,7 @@ class LineRun:
         self._stdin: pipes.InputPipe | None = None
         self._stdin_sink: int | None = None  # until the end of file
         self._stderr: pipes.OutputPipe | None = None
+        self._sandboxed: Launch | None = None  # the last command that ran in the sandbox
         self.refusal: str | None = None  # why `co browser` refused, if that was in the last step to run
 
     @property
@@ -100,6 +104,8 @@ class LineRun:
                 for task in self._background:
                     task.cancel()
             await self._collect_output()
+            if self._sandboxed and not self._sandboxed.scope.draft:
+                await self._explain_hidden_history(self._sandboxed, code)
             if keep_leftovers:
                 keep_leftovers(await self._processes.leftovers(self._output_inodes()))
             return code
@@ -194,6 +200,10 @@ class LineRun:
             return error_result(
                 NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], why or error.strerror
             )
+        if launch.confinement == "sandbox":
+            self._sandboxed = launch
+            if launch.scope.in_place:
+                await self._spawners.views.after_command(self._permit.call.caller)
         if code and (why := self._why_no_process(launch)):
             notice += error_result(code, "co", why).stderr
         return CommandResult(code or launch.success_code, stderr=notice)
@@ -201,6 +211,15 @@ class LineRun:
     def _why_no_process(self, launch: Launch) -> str | None:
         view = self._spawners.views.running(self._permit.call.caller) if launch.confinement == "sandbox" else None
         return view.why_no_process() if view else None
+
+    async def _explain_hidden_history(self, launch: Launch, code: int) -> None:
+        """If git found no repository because the sandbox hides one that holds a secret, say so, with the fix."""
+        git_failed = code in _GIT_FAILURES and any("git" in word for word in launch.argv)
+        if git_failed or any(_NO_REPOSITORY.search(pipe.tail) for pipe in self._pipes.values()):
+            with suppress(SecretError):
+                if self._stderr and (why := await asyncio.to_thread(launch.scope.secrets.why_no_history)):
+                    note = error_result(code, "co", why).stderr
+                    await self._stderr.print(note.replace(b"\n", b"\r\n") if self._terminal else note)
 
     async def _wait_and_explain(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
         """Await a command under Landlock, and say why if a file that it names is replaced and so closed to it."""

@@ -157,6 +157,14 @@ class View:
             self._updating = task = asyncio.create_task(self._take_steps(self._masks, secrets, between_commands))
             return await asyncio.shield(task)
 
+    async def after_command(self, secrets: Secrets) -> None:
+        """Let the caller keep the repositories that its command made, so that it can commit to them or remove them."""
+        await self.update(secrets, between_commands=False)
+        async with self._turn:
+            await self._last_change()
+            if self._masks:
+                self._masks.leave_new_repositories_writable()
+
     def close(self) -> None:
         """End it, with all that runs in it."""
         if self.way_out:

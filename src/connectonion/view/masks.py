@@ -34,7 +34,8 @@ class Masks:
         self._seen: Mapping[str, Found] | None = None
         self._done: dict[str, Found] = {}
         self._git: dict[str, tuple[bytes | None, object]] = {}
-        self._waiting = False  # some steps are taken only between commands
+        self._waiting: dict[str, Found] = {}  # what has appeared during a command, and gets its steps before the next
+        self._owners_repositories: set[str] = set()  # each `.git` that has been made read-only
         self.has_strays = False  # a masked file has been renamed or made public, so its mask may have to go
         self._latest: set[int] = set()  # the inodes that the last plan was for
         self.may_have_missed = False  # the plan before the last was for a file that has since moved
@@ -65,14 +66,14 @@ class Masks:
             return []
         may_take_long()
         steps = [] if self._seen is not None else list(self._first_steps(secrets))
-        done, latest, self._waiting = {}, set(), False
+        done, latest, self._waiting = {}, set(), {}
         for path, item in sorted(found.items()):
             if self._root.access(path) == "own":
                 continue
             if self._done.get(path) != item:
                 # `git init` must be able to finish, and a public file in /etc often starts as a private one.
                 if item.kind in ("repository", "private") and not between_commands:
-                    self._waiting = True
+                    self._waiting[path] = item
                     continue
                 steps += self._steps_for(path, item, secrets)
                 latest.add(item.inode)
@@ -89,6 +90,12 @@ class Masks:
             steps.sort(key=lambda step: step[0] != "pin")
         self._seen, self._done, self._git = found, done, git
         return list(dict.fromkeys(steps))
+
+    def leave_new_repositories_writable(self) -> None:
+        """Take each `.git` that appeared while a command ran for the caller's own, as it could write those already."""
+        for path, item in list(self._waiting.items()):
+            if item.kind == "repository" and path not in self._owners_repositories:
+                self._done[path] = self._waiting.pop(path)
 
     def unmasking(self, masked: list[str], secrets: Secrets) -> list[Step]:
         """The steps that take the masks off those of these paths that no longer need one."""
@@ -134,6 +141,7 @@ class Masks:
                     yield "mask", path  # root needs no capability to read a private file that it owns
                 return
             case "repository" if is_writable and scope and path not in scope.write and path.endswith("/.git"):
+                self._owners_repositories.add(path)
                 yield from self._read_only(path)
             case "read_only" if is_writable and scope and scope.why_unwritable(path, is_public=True):
                 yield from self._read_only(path)

@@ -24,7 +24,7 @@ from connectonion.view.handle import View, ViewError
 from connectonion.view.layout import Spec
 from connectonion.view.probe import PYTHON
 from connectonion.view.slow import off_loop_if_slow
-from connectonion.view.specs import DraftPlace, sandbox_spec
+from connectonion.view.specs import DraftPlace, make_denied_folders, sandbox_spec
 
 _MAX_SANDBOXES = 64
 _POLL_SECONDS = 0.5  # for folders that cannot be watched
@@ -115,6 +115,8 @@ class Views:
                 kept = await self._fitted(caller, scope, settings, draft)
         view, kept.caller, kept.used_at = kept.view, caller, time.monotonic()
         self._follow(scope.secrets)
+        if scope.denied_writes:
+            make_denied_folders(scope)
         try:
             await view.prepare(scope.secrets, sandboxes=len(self._sandboxes))
         except ViewError as error:
@@ -151,6 +153,11 @@ class Views:
         """A caller's sandbox, if it has been built and has not ended."""
         kept = self._sandboxes.get(caller.sandbox_owner.address)
         return kept.view if kept and kept.view.root is not MACHINE and not kept.view.spawner.closed else None
+
+    async def after_command(self, caller: Caller) -> None:
+        """Call this when a sandboxed command that writes in place has ended."""
+        if (view := self.running(caller)) and self._secrets:
+            await view.after_command(self._secrets)
 
     async def root_for(self, caller: Caller, policy: Policy, *, writes: bool = False) -> Root:
         """The root through which the host opens files for a caller. Raises CallError.

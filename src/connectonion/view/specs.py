@@ -1,6 +1,7 @@
 """Turn a caller's scope and the host's settings into what a keeper is asked to build."""
 
 import os
+import re
 import sys
 from contextlib import suppress
 from typing import Protocol
@@ -8,6 +9,8 @@ from typing import Protocol
 from connectonion.access.git import repository_at
 from connectonion.access.git_layout import top_of
 from connectonion.access.git_settings import SettingsError, parse_settings, read_text
+from connectonion.access.globs import expand_home
+from connectonion.access.paths import real_path
 from connectonion.access.scope import SYSTEM_PATHS, Scope
 from connectonion.config.settings import Limits
 from connectonion.gate.confinement import Support
@@ -88,6 +91,16 @@ def _owners_ignore_rules(scope: Scope) -> bytes:
     if not os.path.isfile(path) or scope.can_change(path) or scope.secrets.covers(path):
         return b""
     return os.fsencode(read_text(path))
+
+
+def make_denied_folders(scope: Scope) -> None:
+    """Make each missing folder that a rule such as `Edit(deploy/**)` denies. Only what exists can be made read-only."""
+    for rule in scope.denied_writes:
+        folder = re.fullmatch(r"([^*?\[{]+)/(?:\*\*)?", rule)
+        path = folder and real_path(os.path.join(scope.project, expand_home(folder[1], scope.secrets.home)))
+        if path and not os.path.lexists(path) and scope.can_change(path):
+            with suppress(OSError):
+                os.makedirs(path)
 
 
 def _make_missing_folders(scope: Scope) -> None:

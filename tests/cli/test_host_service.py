@@ -126,9 +126,10 @@ def test_an_entry_for_systemctl_user_reaches_the_users_service_manager(start_hos
     with socket.create_server(str(folder / "systemd/private"), family=socket.AF_UNIX) as manager:
         manager.settimeout(30)
         with connect(host.address, url=host.url) as remote, ThreadPoolExecutor() as pool:
-            pool.submit(remote.call, "bash", command="systemctl --user restart app", timeout=30)
-            with manager.accept()[0] as connection:
-                assert connection.recv(100).startswith(b"\0AUTH")
+            for verb in ("restart", "is-active"):  # the owner's own entry, and a guarded one
+                pool.submit(remote.call, "bash", command=f"systemctl --user {verb} app", timeout=30)
+                with manager.accept()[0] as connection:
+                    assert connection.recv(100).startswith(b"\0AUTH")
             assert str(folder) not in remote.call("bash", command="printenv").text
 
 

@@ -55,3 +55,27 @@ def test_a_guest_uses_git_and_sees_no_secret(host):
     assert run("git diff --name-only HEAD").stdout == ".env\n.env.test\n"
     assert run("git status -suno").stdout == "M  .env\n M .env.test\n"
     assert run("git config --get user.name").stdout == "a\n"
+
+
+LARGE_FILES = """
+git init -q; git config user.name a; git config user.email a; git lfs install --local; git lfs track '*.bin'
+seq 99999 > same.bin; seq 5 > changed.bin; seq 7 > pointer.bin; touch empty.bin; git add .gitattributes *.bin
+git commit -qm First; git show :pointer.bin > pointer.bin; git add pointer.bin
+seq 6 > changed.bin; touch -d tomorrow *.bin
+"""
+
+
+def test_a_file_of_git_lfs_shows_as_modified_only_if_it_is(start_host):
+    host, lines = start_host(), "git status -suno; git diff"
+    subprocess.run(["bash", "-ec", LARGE_FILES], cwd=host.project, check=True)
+    seen = []
+    for name, options in {"guest": [], "reader": ["--role", "reader"]}.items():
+        keys = address.load_or_create(host.home / name / ".co")
+        host.co("trust", "add", keys["address"], *options)
+        remote = host.connect(keys=keys)
+        seen.append(remote.call("bash", command=lines).text)
+    expected = subprocess.check_output(lines, shell=True, cwd=host.project, text=True)
+    assert seen == [expected, expected] and expected.startswith(" M changed.bin\ndiff")
+    assert remote.call("bash", command="git archive HEAD same.bin | tar xO | wc -l").text == "99999\n"
+    own = "git init -q ~/own; cd ~/own; git lfs track a; echo a > a; git add a; find .git/lfs/objects -type f | wc -l"
+    assert remote.call("bash", command=own).text.endswith("\n1\n")

@@ -258,6 +258,8 @@ class CallChecker:
         except Unsafe as reason:
             return self._advisor.unsafe(argv, rule, str(reason))
         env = {**self.policy.environment.minimal, **guarded.env}
+        if rule.leaves_sandbox:  # an operator's program, such as `systemctl --user`
+            env |= self.policy.environment.user_services
         repository = containment.writable_repository(argv, cwd, self._scope, self.policy)
         confined = self._confinement(confinement.Needs(False, guarded, rule.leaves_sandbox, repository))
         if isinstance(confined, Refusal):

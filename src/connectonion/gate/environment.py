@@ -33,13 +33,18 @@ class Environment:
 
     @property
     def for_owner(self) -> Mapping[str, str]:
-        """What a command of the owner's own entries gets.
+        """What a command of the owner's own entries gets."""
+        return {**self.user_services, **self._passed, **self.minimal}
 
-        `systemctl --user` and rootless containers need XDG_RUNTIME_DIR. A host that runs as a service has none, and the
-        folder comes and goes with the user's logins, so it is looked for each time.
+    @property
+    def user_services(self) -> Mapping[str, str]:
+        """XDG_RUNTIME_DIR, by which `systemctl --user` and rootless containers find the user's services.
+
+        A host that runs as a service lacks the variable, and the folder comes and goes with the user's logins, so it is
+        looked for each time.
         """
         folder = self._host.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"
-        return {**({"XDG_RUNTIME_DIR": folder} if os.path.isdir(folder) else {}), **self._passed, **self.minimal}
+        return {"XDG_RUNTIME_DIR": folder} if os.path.isdir(folder) else {}
 
     def of_role(self, env: Iterable[tuple[str, str]], pass_env: Iterable[str]) -> dict[str, str]:
         """What a role adds for its sandboxed commands."""

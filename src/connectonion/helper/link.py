@@ -17,18 +17,9 @@ if TYPE_CHECKING:
 
 REPLY = struct.Struct("qiiII")  # the request's id, a code, a pid or an errno, and how many descriptors and bytes follow
 FAILED, LOST, STARTED = -1, -2, -3  # the codes that are not a result; a result follows STARTED
-PACKAGE_ROOT = os.path.abspath(os.path.join(__file__, "../../.."))
 
 _CLOSE_ON_EXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
 _FD_SPACE = _socket.CMSG_SPACE(3 * 4)
-
-
-def command(
-    python: str, module: str, arguments: str = "", root: str = PACKAGE_ROOT, libraries: "Sequence[str]" = ()
-) -> list[str]:
-    """The command line that runs `main` in one of our modules, with only the standard library and `libraries`."""
-    code = f"import sys; sys.path += {[root, *libraries]!a}; from connectonion.{module} import main; main({arguments})"
-    return [python, "-I", "-S", "-X", "utf8", "-c", code]
 
 
 def environment() -> dict[str, str]:

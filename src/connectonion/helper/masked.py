@@ -13,8 +13,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from connectonion.core import modules
 from connectonion.core.masking import MASK, mask, mask_logins, mask_words
-from connectonion.helper import link
 
 # What programs print differently: they turn white space, controls and other alphabets into ` `, `?` or `.`.
 _RESPELT = r"(?:[^!-~]|[?.])++"
@@ -24,12 +24,9 @@ _JOURNAL_FIELD = re.compile(r'(?<=CMDLINE)(" ?: ?"|=)((?:(?<==).*|(?:[^"\\]|\\.)
 _UNIT_WORD = re.compile(r"""(?!\\$)(?:"(?:[^"\\]|\\.)*+"?|'[^']*+'?|[^\s"'])++""")
 
 
-def command_for(
-    masking: tuple[object, ...], program: str, arguments: Sequence[str], root: str = link.PACKAGE_ROOT
-) -> list[str]:
+def command_for(masking: tuple[object, ...], program: str, arguments: Sequence[str]) -> list[str]:
     """The command that runs a program through this module. `masking` is a guard's, and holds only plain values."""
-    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-    return [*link.command(python, "helper.masked", f"*{masking!a}", root), program, *arguments]
+    return [*modules.command_anywhere("helper.masked", f"*{masking!a}"), program, *arguments]
 
 
 def main(kind: str, *settings: object) -> None:

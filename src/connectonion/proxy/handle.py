@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from connectonion.access.network import host_and_port, is_address
 from connectonion.access.scope import Scope
+from connectonion.core import modules
 from connectonion.core.calls import Caller
 from connectonion.core.errors import CallError, missing_extra
 from connectonion.helper import link
@@ -148,7 +149,9 @@ class WayOut:
         """Start the process, and return its reply to the rules."""
         self._stop_watching()
         process = self._process = HelperChannel()
-        argv = link.command(sys.executable, "proxy.process", libraries=[os.path.abspath(each) for each in sys.path])
+        argv = modules.command(
+            sys.executable, "proxy.process", "", modules.PACKAGE_ROOT, *map(os.path.abspath, sys.path)
+        )
         self._answering = asyncio.create_task(self._answer(process))
         with process.far_end as stdin, open(os.devnull, "wb") as null:
             streams = [stdin.fileno(), null.fileno(), null.fileno()]

@@ -18,7 +18,7 @@ from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, CLOSED_PIPE, INTERRUPTED, NOT_FOUND, CallError
 from connectonion.core.output import Input, Output
 from connectonion.gate.permit import Launch, LinePermit, Refusal
-from connectonion.helper import link, masked
+from connectonion.helper import masked
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
 from connectonion.runner.landlock import ReadablePaths
@@ -27,7 +27,6 @@ from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.shell.builtins import change_dir, echo, pwd
 from connectonion.shell.tree import Command
-from connectonion.view.layout import OWN_FOLDER
 
 _QUICK_SECONDS = 0.01  # after this a chain starts streaming. A single command does when the spawner reports it.
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
@@ -391,6 +390,5 @@ class LineRun:
 
 
 def _through_masker(launch: Launch) -> Launch:
-    root = OWN_FOLDER if launch.confinement == "sandbox" else link.PACKAGE_ROOT
-    argv = masked.command_for(launch.masking, str(launch.program), launch.argv[1:], root)
+    argv = masked.command_for(launch.masking, str(launch.program), launch.argv[1:])
     return launch._replace(program=argv[0], argv=tuple(argv))

@@ -12,6 +12,7 @@ from connectonion.access.paths import lstat
 from connectonion.access.root import MACHINE, Root
 from connectonion.access.secrets import SecretError, Secrets
 from connectonion.config.settings import Settings
+from connectonion.core import modules
 from connectonion.core.calls import Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.gate.permit import Launch
@@ -80,7 +81,7 @@ class Spawners:
             channel = self._plain = HelperChannel()
             with channel.far_end as far_end:  # closed on a failure too, which closes the channel
                 self._process = subprocess.Popen(
-                    link.command(sys.executable, "helper.spawner"),
+                    modules.command(sys.executable, "helper.spawner"),
                     stdin=far_end.fileno(),
                     stdout=subprocess.DEVNULL,
                     cwd="/",

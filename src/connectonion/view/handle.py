@@ -16,6 +16,7 @@ from connectonion.access.paths import lstat, scan_folder, within
 from connectonion.access.root import MACHINE, Root
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets
+from connectonion.core import modules
 from connectonion.core.errors import ConnectOnionError
 from connectonion.helper import link
 from connectonion.helper.channel import HelperChannel, SpawnerReply
@@ -229,7 +230,7 @@ class View:
     async def _build(self, parent: HelperChannel) -> None:
         if self._keeper.closed:
             return
-        argv = link.command(sys.executable, "view.keeper")
+        argv = modules.command(sys.executable, "view.keeper")
         try:
             with self._keeper.far_end as stdin, open(os.devnull, "wb") as null:
                 streams = [stdin.fileno(), null.fileno(), null.fileno()]

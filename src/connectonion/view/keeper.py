@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from connectonion.helper import link
+from connectonion.core import modules
 from connectonion.helper.link import FAILED, HostSocket
 from connectonion.view import limits
 from connectonion.view.layout import SCRATCH, STAGE, MachineLayout, SandboxLayout, Spec
@@ -142,7 +142,7 @@ def _start_bubblewrap(
         settings: tuple[object, ...] = ("sandbox", spec.landlock, processes)
     else:
         settings = ("view", spec.landlock, [SCRATCH, os.devnull])
-    spawner = link.command(spec.python, "helper.spawner", f"*{settings!a}", layout.package_root)
+    spawner = modules.command(spec.python, "helper.spawner", f"*{settings!a}", layout.package_root)
     info, tell = os.pipe()
     options = ["--die-with-parent", "--cap-drop", "ALL", *layout.arguments, "--dir", STAGE, "--info-fd", str(tell)]
     process = subprocess.Popen(

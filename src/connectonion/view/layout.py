@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from connectonion.access.paths import outermost, prefixes, resolve, scan_folder, within
-from connectonion.helper.link import PACKAGE_ROOT
+from connectonion.core.modules import PACKAGE_ROOT, ROOT_IN_SANDBOX
 from connectonion.view.toolchains import Toolchains
 
 ISOLATION = ("--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--unshare-cgroup-try")
-OWN_FOLDER = "/.sandbox"  # holds the spawner's code, and a HOME where the scope covers the real one
+OWN_FOLDER = ROOT_IN_SANDBOX  # holds the spawner's code, and a HOME where the scope covers the real one
 PUBLISHED = f"{OWN_FOLDER}/proxy"  # files that tell programs about the proxy
 STAGE = "/dev/.keeper"  # where the keeper prepares its mounts
 SCRATCH = "/dev/.scratch"  # the one writable folder in the view of the whole machine
@@ -50,6 +50,7 @@ class Spec(NamedTuple):
     disk_free_bytes: int = 0
     kept_home: str | None = None  # the folder to show as HOME. With None, that is in memory.
     ignored_by_git: bytes = b""  # the owner's own ignore rules
+    git_settings: str = ""  # the value of GIT_CONFIG_PARAMETERS, if it needs one
     draft: str | None = None  # the folder to show in place of the project
     beside_draft: tuple[str, ...] = ()  # the project's own paths that show in it, read-only
 
@@ -119,6 +120,7 @@ class SandboxLayout:
 
         self.mounts: dict[str, Mount] = {}
         self._env = dict(toolchains.variables)
+        self._env |= {"GIT_CONFIG_PARAMETERS": spec.git_settings} if spec.git_settings else {}
         self._add_private_folders(home, toolchains)
         self._add_scope()
         self.mounts |= {path: Mount(path, is_device=True) for path in devices}

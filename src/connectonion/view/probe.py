@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
+from connectonion.core import modules
 from connectonion.helper import link
 from connectonion.helper.confine import SECCOMP_LIBRARY, working_landlock
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from connectonion.gate.confinement import Support
 
 # The interpreter itself, since a venv's link to it may not show inside a sandbox.
-PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+PYTHON = modules.base_python()
 _PROBE_SECONDS = 30
 # A kernel setting, the value with which it forbids user namespaces, and the fix.
 _SETTINGS = (
@@ -48,7 +49,7 @@ def probe(project: str) -> "Support":
     settings = os.path.join(project, ".co", "host.yaml")
     sample = os.path.realpath(settings if os.path.isfile(settings) else sys.executable)  # on the project's file system
     program = shutil.which("bwrap", path=os.pathsep.join(filter(os.path.isabs, os.get_exec_path())))
-    command = link.command(sys.executable, "view.probe", f"*{(sample, program, PYTHON)!a}")
+    command = modules.command(sys.executable, "view.probe", f"*{(sample, program, PYTHON)!a}")
     try:
         tried = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, env=link.environment(), timeout=_PROBE_SECONDS

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import sys
 from contextlib import suppress
 from typing import Protocol
@@ -13,6 +14,7 @@ from connectonion.access.globs import expand_home
 from connectonion.access.paths import real_path
 from connectonion.access.scope import SYSTEM_PATHS, Scope
 from connectonion.config.settings import Limits
+from connectonion.core import modules
 from connectonion.gate.confinement import Support
 from connectonion.view.layout import Spec
 from connectonion.view.probe import PYTHON
@@ -59,6 +61,7 @@ def sandbox_spec(
         disk_free_bytes=limits.disk_free_bytes,
         kept_home=home,
         ignored_by_git=b"" if draft else _owners_ignore_rules(scope),
+        git_settings="" if draft else _read_only_lfs(scope),
         draft=draft.folder if draft else None,
         beside_draft=(*draft.read_only, *own_python) if draft else (),
     )
@@ -78,6 +81,15 @@ def _repository_elsewhere(scope: Scope) -> list[str]:
     else:
         named = top_of(folder, "") if folder == common else ""
     return [common] if named == project else []
+
+
+def _read_only_lfs(scope: Scope) -> str:
+    """If the project uses Git LFS, the setting that makes it work in a read-only `.git`, for GIT_CONFIG_PARAMETERS."""
+    repository = repository_at(scope.project)
+    if repository is None or not os.path.isdir(f"{repository.common_dir}/lfs"):
+        return ""
+    command = shlex.join(modules.command_anywhere("helper.lfs_filter", "may_run_lfs=True"))
+    return "'filter.lfs.process={}'".format(command.replace("'", "'\\''"))
 
 
 def _owners_ignore_rules(scope: Scope) -> bytes:

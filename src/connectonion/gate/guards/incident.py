@@ -159,6 +159,7 @@ _REPORTS = {
             {"-H|--host -M|--machine --root --image": "turns to another machine"},
         ),
         _systemctl,
+        needs_full_rights=["--user"],  # Landlock closes the user's sockets, through which any program can be started
         for_guest=_systemctl_for_guest,
         allows=[
             "systemctl is-active -q no-such",

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator
 
 from connectonion.access.git import Repository, repository_at, repository_in
@@ -10,6 +11,7 @@ from connectonion.access.git_layout import top_of
 from connectonion.access.git_objects import object_folders
 from connectonion.access.git_settings import Setting, SettingsError, included_file, parse_settings, read_text
 from connectonion.access.paths import prefixes, scan_folder
+from connectonion.core import modules
 from connectonion.gate.guards.request import Unsafe
 
 _SYSTEM_FILES = ("/etc/gitconfig", "/usr/local/etc/gitconfig", "/opt/homebrew/etc/gitconfig")
@@ -26,6 +28,7 @@ _ALWAYS = {
 _PRINTS_SETTINGS = {"config": [], "rev-parse": ["-c", "core.fsmonitor="]}
 # What takes the place of a driver's settings, by the section and the key that name a program.
 _NO_FILTER = {"clean": "", "smudge": "", "process": "", "required": "false"}
+_LFS_STAND_IN = shlex.join(modules.command_anywhere("helper.lfs_filter"))
 _DRIVERS = {
     ("filter", "clean"): _NO_FILTER,
     ("filter", "smudge"): _NO_FILTER,
@@ -87,6 +90,8 @@ def overrides(settings: list[Setting], command: str) -> list[str]:
             changed.update({f"{section}.{driver}.{name}": text for name, text in replacements.items()})
         elif (section, key, value) == ("diff", "submodule", "diff"):
             changed["diff.submodule"] = "log"
+    if "filter.lfs.process" in changed:
+        changed["filter.lfs.process"] = _LFS_STAND_IN
     return [word for name, value in changed.items() for word in ("-c", f"{name}={value}")]
 
 

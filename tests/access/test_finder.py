@@ -1,6 +1,7 @@
 """The classifier's table, and the finder as files come and go."""
 
 import os
+import random
 import subprocess
 
 import pytest
@@ -197,3 +198,30 @@ def test_a_list_of_secrets_is_read_as_a_shell_or_gitignore_would(folder, listed,
     folder.write("a.txt", "b.txt", "c.txt", "{a,b}.txt", "conf/p.yml", "conf/p.json", "conf/d.txt", "etc/p.yml")
     folder.use(secrets=(listed,))
     assert folder.hidden() == hidden
+
+
+def test_following_changes_finds_what_a_new_search_does(folder):
+    """Most changes are passed over by a quick test, so it must let through every one that matters."""
+    rng, settings = random.Random(3), {"secrets": ("a/listed", "*.vault"), "denied_writes": ("*.lock",)}
+    folder.use(**settings)
+    names = ["plain", "other", "listed", "x.vault", "x.lock", "held", ".env", "x.pem", ".git"]
+    folder.write("a/plain", "b/plain")
+    kinds = set()
+
+    def found(secrets):
+        secrets.finder.protect([f"{folder.root}/b/held"])
+        return {path: each.kind for path, each in secrets.search().items() if path.startswith(str(folder.root))}
+
+    for _ in range(150):
+        path, other = (folder.root / rng.choice("ab") / rng.choice(names) for _ in "12")
+        path.unlink(missing_ok=True)
+        if (change := rng.randrange(5)) == 0:
+            os.mkfifo(path)
+        elif change == 1 and other.exists():
+            other.rename(path)
+        elif change < 4:
+            path.write_text(rng.choice([KEY, "x"]))
+        expected = found(Secrets(str(folder.root), str(folder.home), SecretSettings(**settings)))
+        assert found(folder.secrets) == expected
+        kinds |= set(expected.values())
+    assert kinds == {"secret", "pipe", "repository", "read_only"}

@@ -1,6 +1,7 @@
 """The file tools, called as the host calls them, on a copy of the gate's fixture."""
 
 import os
+import random
 import re
 import shutil
 import subprocess
@@ -17,6 +18,7 @@ from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError
 from connectonion.core.errors import UserError
 from connectonion.tools import files, scoped, search
+from connectonion.tools.matcher import Pattern
 from connectonion.tools.scoped import AccessError
 from support.file_tools import Tools
 from support.trees import plant
@@ -185,6 +187,21 @@ def test_a_pattern_finds_its_lines_or_is_an_error(tmp_path, pattern, found):
     else:
         lines = [f"{name}:{n}:{LINES[n - 1]}{end}" for name, end in (("a", "\n"), ("b", "\r\n")) for n in found]
         assert Tools(tmp_path).grep(pattern) == "".join(lines)
+
+
+def test_looking_first_for_a_patterns_fixed_text_loses_no_match():
+    rng, with_text = random.Random(2), 0
+    pieces = [*"aaabbbé", *"()|*+?.^${}[]-,1", "(?:", "(?i)", "{0}", "{0,2}", "[ab]", "[]a]", "[[:alpha:]]", "\ufffd"]
+    pieces += [r"\.", r"\(", r"\\", r"\b", r"\d", r"\x61", r"\141", r"\pL", r"\Q", r"\E", r"\Q\E", r"\|", "(?P<a>"]
+    letters = [*(each.encode() for each in "aaaabbbAé1.(\\|{,]-"), b"\xff", b"\r"]
+    batch = [("f", 1, b"".join(rng.choices(letters, k=rng.randrange(1, 5)))) for _ in range(150)]
+    for _ in range(2500):
+        with suppress(UserError):
+            pattern = Pattern("".join(rng.choices(pieces, k=rng.randrange(2, 6))), is_plain=rng.random() < 0.1)
+            if required := pattern.required:
+                hits, pattern.required, with_text = pattern.hits(batch), b"", with_text + 1
+                assert hits == pattern.hits(batch), required
+    assert with_text > 400
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Literal, NamedTuple
 
 from connectonion.access import known
 from connectonion.access.git import repository_in
 from connectonion.access.globs import fold, in_real_folder
-from connectonion.access.paths import UnknowableError, folders_above, lstat, prefixes, real_path, scan_folder, within
-from connectonion.access.rules import ReadFile, SecretRules, is_key_name
-from connectonion.access.watch import CLOCK_TICK_NS, Change, FolderWatch
+from connectonion.access.names import is_key_name
+from connectonion.access.paths import folders_above, lstat, real_path, scan_folder, within
+from connectonion.access.places import Places, inner_link_target, link_target, users_homes
+from connectonion.access.rules import ReadFile, SecretRules
+from connectonion.access.watch import CLOCK_TICK_NS, FolderWatch
 from connectonion.core.errors import ConnectOnionError
 from connectonion.shell.expand import may_take_long
 
@@ -42,7 +45,6 @@ _ENTRIES_IN_A_SECRET = 200
 _DEEPEST_BYTES = 3500  # the paths in a deeper folder may be too long for the kernel
 _NOT_ENTERED = frozenset({"/proc", "/sys", "/dev", "/usr", "/nix"})  # unless one is itself the folder to search
 _BULK_OF_A_REPOSITORY = frozenset({"objects", "refs", "logs"})
-_SYSTEM_HOMES = ("/usr", "/bin", "/sbin", "/dev", "/proc")  # accounts such as `bin` have these for a home
 _serials = itertools.count()
 
 
@@ -69,6 +71,7 @@ class SecretFinder:
         self.watch = FolderWatch(enabled=watches)
         self.on_change: Callable[[], None] = lambda: None  # called, on any thread, when `found` has changed
         self.found: Mapping[str, Found] = {}  # replaced and never changed, so that it needs no lock
+        self.places = Places({})
         self.listings = 0  # goes up when an entry comes or goes in a folder above a secret
         self._lock = threading.Lock()
         self._found: dict[str, Found] = {}
@@ -76,15 +79,12 @@ class SecretFinder:
         self._is_changed = False
         self._unwalked: dict[str, deque[str]] = {}  # for each tree, the folders that are yet to be listed
         self._listed: set[str] = set()
-        self._protected: set[str] = set()
+        self._protected: dict[str, set[str]] = {}  # names, by folder
         self._listed_once: set[str] = set()  # folders outside the trees, whose own entries alone are searched
         self._queue: dict[str, bool] = {}  # paths to examine, and whether each is new
-        self._places: dict[str, bool] = {}  # secrets known by their path, and whether `public:` cannot lift each
-        self._place_names: dict[str, set[str]] = {}  # the same, by folder
         self._above_places: set[str] = set()
         self._above_secrets: set[str] = set()
         self._targets: dict[str, str] = {}  # of the secrets that are links
-        self._inner_targets: set[str] = set()  # of the links inside secret folders
         self._inodes: dict[int, set[str]] = {}  # the secret files, to know their hard links
         self._linked_inodes: set[int] = set()  # those of them whose other names have been looked for
         self._suspects: set[str] = set()  # paths that are public only while git tracks them or they hold no key
@@ -96,13 +96,7 @@ class SecretFinder:
         verdict = self.rules.judge(path, read)
         if verdict == "secret" or path in self.rules.public_settings:
             return verdict == "secret"
-        places, folded = self._places, fold(path)
-        holding = [place for place in prefixes(folded) if place in places]
-        if not holding or any(map(places.get, holding)):
-            return bool(holding)
-        if verdict == "public" or (verdict == "harmless" and holding == [folded]):
-            return False
-        return not (self.rules.public.leads_to(path) and os.path.isdir(path))
+        return self.places.hide(path, verdict, self.rules)
 
     def is_hard_link(self, path: str, status: os.stat_result) -> bool:
         """Whether a file is another name for a secret one."""
@@ -118,7 +112,7 @@ class SecretFinder:
         """
         if self.is_secret(f"{folder}/\1") or "/proc/" in f"{folder}/":  # what is in it is secret unless excepted
             return lambda _: True
-        by_rule, by_place = self.rules.suspects_in(folder), self._place_names.get(fold(folder), ())
+        by_rule, by_place = self.rules.suspects_in(folder), self.places.names_in(folder)
         return (lambda name: by_rule(name) or fold(name) in by_place) if by_place else by_rule
 
     def suspect_entries(self, by_name: Callable[[str], object]) -> Callable[[os.DirEntry[str]], bool]:
@@ -131,11 +125,6 @@ class SecretFinder:
             return bool(by_name(entry.name) or entry.inode() in inodes)
 
         return is_suspect
-
-    @property
-    def places(self) -> Iterable[str]:
-        """The real paths that are secrets wherever they lead, whether they exist or not."""
-        return self._places.keys()
 
     def secrets_among(self, found: Mapping[str, Found]) -> Sequence[str]:
         """The secrets and secret links in one value of `found`. Each repository asks, so the last answer is kept."""
@@ -165,10 +154,15 @@ class SecretFinder:
 
     def protect(self, paths: Iterable[str]) -> None:
         """Report these paths as `read_only`, anew whenever one is replaced. They must lie in trees."""
-        if new := set(paths) - self._protected:
+        for path in itertools.filterfalse(self._is_protected, paths):
+            folder, _, name = path.rpartition("/")
             with self._locked():
-                self._protected |= new
-                self._queue = dict.fromkeys(new, False) | self._queue
+                self._protected.setdefault(folder, set()).add(name)
+                self._queue.setdefault(path, False)
+
+    def _is_protected(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        return name in self._protected.get(folder, ())
 
     def update(
         self,
@@ -232,35 +226,38 @@ class SecretFinder:
 
     def _tree_of(self, path: str) -> str | None:
         """The innermost tree whose walk comes to a path."""
-        for folder in prefixes(path):
-            if folder in self._unwalked:
-                return folder
-            if folder in _NOT_ENTERED:
+        while path:
+            if path in self._unwalked:
+                return path
+            if path in _NOT_ENTERED:
                 return None
+            path = path.rpartition("/")[0]
         return "/" if "/" in self._unwalked else None
 
     def _take_changes(self) -> bool:
         """Queue what has changed. Returns whether a folder was moved."""
-        changes = dict.fromkeys(self.watch.changes((self.rules.project, self.rules.own_folder, self.rules.home)))
-        for change in changes:
-            self._take(change)
-        if moved := {change.path for change in changes if change.is_folder and change.is_move}:
-            self._search_again(moved)
-        if unknown := {change.folder for change in changes if not change.name}:
-            self._queue |= {path: True for path in self._found if os.path.dirname(path) in unknown}
+        changes, moved = self.watch.changes((self.rules.project, self.rules.own_folder, self.rules.home)), set()
+        if changes:
+            for folder, name in dict.fromkeys(change[:2] for change in changes):
+                self._take(folder, name)
+            if moved := {os.path.join(each.folder, each.name) for each in changes if each.is_folder and each.is_move}:
+                self._search_again(moved)
+            if unknown := {change.folder for change in changes if not change.name}:
+                self._queue |= {path: True for path in self._found if os.path.dirname(path) in unknown}
         if (tracked := self.rules.tracked.stamp()) != self._tracked:
             self._tracked = tracked
             self._queue = dict.fromkeys((*self._suspects, *self._found), False) | self._queue
         return bool(moved)
 
-    def _take(self, change: Change) -> None:
-        folder, name, path = change.folder, change.name, change.path
+    def _take(self, folder: str, name: str) -> None:
+        """Queue an entry that has changed, or with no name the whole folder."""
+        path = f"{folder.rstrip('/')}/{name}" if name else folder
         if folder == self.rules.own_folder:
             if name in ("", *known.PUBLIC_SETTINGS):  # a view shows copies of those two, and Landlock grants each
                 self._queue[folder], self.listings = True, self.listings + 1
             return
         self.listings += folder in self._above_secrets or folder in self._above_places
-        if path in self._above_places or fold(path) in self._places:
+        if path in self._above_places or path in self.places:
             self._refresh_at = 0
         tree = self._tree_of(path)
         if name and (tree or folder in self._listed_once):
@@ -289,11 +286,8 @@ class SecretFinder:
         while True:
             if time.monotonic() >= self._refresh_at:
                 self._refresh()
-            if len(self._queue) > _QUICK_CHANGES:
-                may_take_long()
-            for path, is_new in list(self._queue.items()):
-                self._examine(path, is_new=is_new)
-                self._queue.pop(path, None)
+            if self._queue:
+                self._examine_queue()
             waiting = [
                 folders
                 for tree, folders in self._unwalked.items()
@@ -309,14 +303,38 @@ class SecretFinder:
                 if waiting[0]:
                     return True
 
+    def _examine_queue(self) -> None:
+        if len(self._queue) > _QUICK_CHANGES:
+            may_take_long()
+        suspects_in = cache(self._suspects_to_examine)
+        for path, is_new in list(self._queue.items()):
+            folder, _, name = path.rpartition("/")
+            is_known = path in self._found or path in self._listed or path in self._suspects
+            if is_known or suspects_in(folder)(name) or not self._is_plain_file_or_gone(path):
+                self._examine(path, is_new=is_new)
+            self._queue.pop(path, None)
+
+    def _is_plain_file_or_gone(self, path: str) -> bool:
+        status = lstat(path)
+        return not status or (
+            stat.S_ISREG(status.st_mode) and status.st_nlink < 2 and status.st_ino not in self._inodes
+        )
+
+    def _suspects_to_examine(self, folder: str) -> Callable[[str], object]:
+        """A quick test of a folder's names. A plain file or folder that fails it is of no `Kind`."""
+        if within(folder, "/etc") or len(folder) > _DEEPEST_BYTES // 4 - 255:
+            return lambda _: True
+        by_name, protected = self.suspect_names_in(folder), self._protected.get(folder)
+        return (lambda name: by_name(name) or name in protected) if protected else by_name
+
     def _list(self, folder: str) -> None:
         """Watch a folder and examine its entries. Most are plain files and folders, which cost no system call."""
         if (found := self._found.get(folder)) and found.kind in ("secret", "link"):
             return
         self.watch.add(folder)
         self._listed.add(folder)
-        tree, is_suspect = self._tree_of(folder), self.suspect_entries(self.suspect_names_in(folder.rstrip("/")))
-        examines_all, in_repository = within(folder, "/etc"), "/.git/" in f"{folder}/"
+        tree, is_suspect = self._tree_of(folder), self.suspect_entries(self._suspects_to_examine(folder.rstrip("/")))
+        in_repository = "/.git/" in f"{folder}/"
         try:
             with os.scandir(folder) as listing:
                 entries = list(listing)
@@ -329,17 +347,10 @@ class SecretFinder:
         except OSError as error:
             self._list_later(folder)
             raise SearchError(f"{folder} cannot be searched for secrets: {error.strerror}") from None
-        is_deep = len(folder) > _DEEPEST_BYTES // 4 - 255
         for entry in entries:
             if in_repository and entry.name in _BULK_OF_A_REPOSITORY:
                 continue
-            if (
-                examines_all
-                or is_deep
-                or is_suspect(entry)
-                or entry.name.endswith(".git")
-                or entry.path in self._protected
-            ):
+            if is_suspect(entry):
                 self._examine(entry.path, is_new=entry.path not in self._listed)
             elif tree and entry.is_dir(follow_symlinks=False) and entry.path not in self._listed:
                 self._list_later(entry.path)
@@ -349,7 +360,7 @@ class SecretFinder:
         status, old = lstat(path), self._found.get(path)
         kind = self._kind_of(path, status) if status else None
         self._record(path, kind, status, is_new=is_new)
-        target = _link_target(path, self.rules) if kind == "link" else None
+        target = link_target(path, self.rules) if kind == "link" else None
         if self._targets.get(path) != target:
             self._refresh_at = 0
             self._targets.pop(path, None)
@@ -396,7 +407,7 @@ class SecretFinder:
             return "repository"
         denied = self.rules.denied_writes
         is_denied = denied and denied.suspects_in(folder)(name) and denied.covers(path)
-        return "read_only" if is_denied or path in self._protected else None
+        return "read_only" if is_denied or self._is_protected(path) else None
 
     def _record(self, path: str, kind: Kind | None, status: os.stat_result | None, *, is_new: bool) -> None:
         old = self._found.get(path)
@@ -421,19 +432,10 @@ class SecretFinder:
         if len(self._found) > _QUICK_CHANGES:
             may_take_long()
         rules, began = self.rules, time.time_ns()
-        homes = [home for home in rules.homes if not any(within(home, system) for system in _SYSTEM_HOMES)]
+        homes = users_homes(rules)
         self._add_folders((), (*homes, rules.project, real_path(known.HOST_KEYS_FOLDER)))
-        self._look_into_secret_folders()
-        places = dict.fromkeys(map(in_real_folder, (*rules.places, *_places_in_homes(homes))), False)
-        places |= dict.fromkeys(self._inner_targets, False)
-        for link, target in self._targets.items():
-            places[target] = places.get(target) or self._outranks_public(link)
-        places |= dict.fromkeys(map(in_real_folder, rules.listed.paths), True)
-        places |= self._under_second_mounts(places)
-        old, self._places = self._places, {fold(place): outranks for place, outranks in places.items()}
-        self._place_names = {}
-        for folder, name in map(os.path.split, self._places):
-            self._place_names.setdefault(folder, set()).add(name)
+        old, self.places = self.places, self.places.renewed(rules, self._targets, self._look_into_secret_folders())
+        places = self.places.paths
         denied = list(map(in_real_folder, rules.denied_writes.paths))
         self._above_places = {folder for place in (*places, *denied, *homes) for folder in folders_above(place)}
         for folder in (*self._above_places, rules.own_folder):
@@ -441,25 +443,11 @@ class SecretFinder:
                 self.watch.add(folder, writes=folder == rules.own_folder)
         existing = filter(os.path.lexists, (*places, *denied, "/proc/keys"))
         self._queue = dict.fromkeys((*existing, *self._found), False) | self._queue
-        self.listings += old.keys() != self._places.keys()
+        self.listings += old.paths != places
         self._refreshed_ns, self._refresh_at = began, time.monotonic() + _REFRESH_SECONDS
 
-    def _outranks_public(self, link: str) -> bool:
-        return self.rules.is_beyond_public(link) or any(map(self._places.get, prefixes(fold(link))))
-
-    def _under_second_mounts(self, places: Mapping[str, bool]) -> dict[str, bool]:
-        """The other paths of each place, and each mount that shows a part of a secret."""
-        mounts, found = self.rules.mounts, {}
-        for point in mounts.by_point:
-            for alias in mounts.aliases(point):
-                if self.rules.judge(alias) == "secret" or not places.keys().isdisjoint(prefixes(alias)):
-                    found[point] = False
-        if mounts.has_aliases:
-            found |= {alias: outranks for place, outranks in places.items() for alias in mounts.aliases(place)}
-        return found
-
-    def _look_into_secret_folders(self) -> None:
-        """Learn the first files of each secret folder, whose hard links are secrets too, and its links' targets."""
+    def _look_into_secret_folders(self) -> set[str]:
+        """Learn the first files of each secret folder, whose hard links are secrets too. Returns its links' targets."""
         targets = set()
         for folder in [path for path, found in self._found.items() if found.kind == "secret"]:
             for entry in itertools.islice(_breadth_first(folder), _ENTRIES_IN_A_SECRET):
@@ -468,32 +456,9 @@ class SecretFinder:
                 if not entry.is_symlink():
                     with suppress(OSError):
                         self._add_inode(entry.path, entry.stat(follow_symlinks=False))
-                elif not _is_installed_software(entry.path) and os.path.exists(entry.path):
-                    targets.add(_link_target(entry.path, self.rules) or "")
-        self._inner_targets = targets - {""}
-
-
-def _places_in_homes(homes: Iterable[str]) -> Iterator[str]:
-    """The known places in each home folder, less those whose first folder it lacks, which for most users is all."""
-    for home in homes:
-        present = {entry.name for entry in scan_folder(home)}
-        yield from (f"{home}/{path}" for path in known.IN_HOME if path.partition("/")[0] in present)
-
-
-def _link_target(link: str, rules: SecretRules) -> str | None:
-    """The path that is secret because a secret links to it. None for a device, or a folder that holds too much."""
-    target = real_path(link)
-    with suppress(UnknowableError):
-        if (status := lstat(target)) is None or stat.S_ISREG(status.st_mode):  # a missing one counts once it is there
-            return target
-        if stat.S_ISDIR(status.st_mode) and not within(rules.project, target) and not within(rules.home, target):
-            return target
-    return None
-
-
-def _is_installed_software(link: str) -> bool:
-    """Whether a link inside a secret folder leads to a program, as cloud tools' links to their interpreter do."""
-    return real_path(link).startswith("/usr/") or (os.path.isfile(link) and os.access(link, os.X_OK))
+                elif target := inner_link_target(entry.path, self.rules):
+                    targets.add(target)
+        return targets
 
 
 def _breadth_first(root: str) -> Iterator[os.DirEntry[str]]:

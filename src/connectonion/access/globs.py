@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from connectonion.access.mounts import MountTable
-from connectonion.access.paths import folders_above, prefixes, real_path, within
+from connectonion.access.paths import folders_above, names_by_folder, prefixes, real_path, within
 from connectonion.core.errors import UserError
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -67,8 +67,10 @@ class PathGlob:
         following = set()
         for position in states - {len(self.parts)}:
             part = self.parts[position]
-            if fnmatch.fnmatchcase(fold(name), fold(part)):
-                following.add(position if part == "**" else position + 1)
+            if part == "**":
+                following.add(position)
+            elif fnmatch.fnmatchcase(fold(name), fold(part)):
+                following.add(position + 1)
         return self._skipping(following)
 
     def done(self, states: frozenset[int]) -> bool:
@@ -112,6 +114,7 @@ class PathList:
                 self._add(expand_home(choice, home).rstrip("/") or "/", mounts)
         self._name = name_test(self.names)
         self._paths = frozenset(fold(each) for path in self.paths for each in (path, in_real_folder(path)))
+        self._names_in = names_by_folder(self._paths)
         self._above = frozenset(folder for path in self._paths for folder in folders_above(path))
 
     def __bool__(self) -> bool:
@@ -150,7 +153,7 @@ class PathList:
 
     def suspects_in(self, folder: str) -> Callable[[str], object]:
         """A quick test of the names in a folder that is not on the list: it passes all that are."""
-        names = {name for above, name in map(os.path.split, self._paths) if above == fold(folder)}
+        names = self._names_in.get(fold(folder).rstrip("/"), ())
         globs = [(glob, states) for glob in self.globs if (states := glob.states_at(folder))]
         if not names and not globs:
             return self._name

@@ -6,7 +6,7 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -60,6 +60,15 @@ def folders_above(path: str) -> list[str]:
 def outermost(paths: set[str]) -> set[str]:
     """Those of these absolute paths that lie in no other."""
     return {"/"} if "/" in paths else {path for path in paths if paths.isdisjoint(prefixes(path.rpartition("/")[0]))}
+
+
+def names_by_folder(paths: Iterable[str]) -> dict[str, set[str]]:
+    """The last names of these absolute paths, by their folder. The root folder's key is the empty string."""
+    names: dict[str, set[str]] = {}
+    for path in paths:
+        folder, _, name = path.rpartition("/")
+        names.setdefault(folder, set()).add(name)
+    return names
 
 
 def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:

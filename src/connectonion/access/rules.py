@@ -1,17 +1,16 @@
 """The rules that make one path a secret: its name, what it holds, whether git tracks it, and the owner's lists."""
 
-import fnmatch
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from connectonion.access import known
+from connectonion.access import known, names
 from connectonion.access.git import TrackedFiles
-from connectonion.access.globs import PathList, expand_home, fold, name_test
+from connectonion.access.globs import PathList, expand_home, fold
 from connectonion.access.mounts import MountTable
 from connectonion.access.paths import prefixes, scan_folder, within
 from connectonion.shell.expand import may_take_long
@@ -26,6 +25,7 @@ _PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kc
 _OWN_FOLDERS = re.compile(r"/proc/self(?:/task(?:/[^/]+)?)?(?:/fd|/map_files)?\Z")
 _IN_HOME = frozenset(map(fold, known.IN_HOME))
 _NAMES_IN_HOME = frozenset(map(os.path.basename, _IN_HOME))
+_is_suspect_step = lru_cache(1 << 10)(names.is_suspect)  # paths share most of their names
 
 KEY_BYTES = 4 << 20  # how much of a file is searched for a private key
 _QUICK_BYTES = 64 << 10
@@ -35,26 +35,6 @@ _BARE_KEY = re.compile(
     rb"\s*[A-Za-z0-9+/=_-]{32,200}\s*\Z|\x30(\x82..|\x81.|.)(\x02\x01[\0\1]|\x30.\x06\x09\x2a\x86\x48\x86\xf7\x0d\x01\x05)",
     re.DOTALL,
 )
-
-
-def _with_backups(globs: Iterable[str]) -> str:
-    """A regular expression for these names, and for the names that editors and people give to copies of them."""
-
-    def choice(globs: Iterable[str]) -> str:
-        return "|".join(fnmatch.translate(glob)[:-2] for glob in globs)  # without the mark for the end
-
-    return f"[.#]?(?:{choice(globs)})(?:{choice(known.BACKUP_ENDINGS)})*"
-
-
-def _any_case(globs: Iterable[str]) -> Callable[[str], object]:
-    return re.compile(_with_backups(globs), re.IGNORECASE).fullmatch
-
-
-_ALL_NAMES = (known.OWN_FOLDER, *known.NAMES, *known.FILE_NAMES, *known.KEY_NAMES, *known.UNLESS_TRACKED)
-_may_be_secret = lru_cache(1 << 14)(_any_case((*_ALL_NAMES, *known.IN_FOLDER)))
-_is_secret_name, _is_secret_file_name = _any_case(known.NAMES), _any_case(known.FILE_NAMES)
-_is_secret_unless_tracked, is_key_name = _any_case(known.UNLESS_TRACKED), _any_case(known.KEY_NAMES)
-_is_harmless_name = name_test(known.HARMLESS_NAMES)
 
 
 class SecretSettings(NamedTuple):
@@ -82,7 +62,7 @@ class SecretRules:
         self.public_settings = frozenset(f"{self.own_folder}/{name}" for name in known.PUBLIC_SETTINGS)
         homes = {home, *_other_homes()}
         self.homes = frozenset(homes.union(*map(mounts.aliases, homes)))
-        self._folded_homes = frozenset(map(fold, self.homes))
+        self._in_homes = tuple(f"{fold(home)}/" for home in self.homes)
         self.places = [f"{project}/{known.OWN_FOLDER}", *known.SYSTEM]  # secret by their paths
         if profile := os.environ.get("CO_BROWSER_PROFILE_DIR"):
             self.places.append(os.path.abspath(expand_home(profile, home)))
@@ -101,7 +81,8 @@ class SecretRules:
         if self.public and self.public.covers_by_path(path):
             return "public"
         verdict: Verdict = None
-        for step in reversed(list(prefixes(path))):  # from the root down
+        is_plain = not self.public.names and not any(map(_is_suspect_step, path.split("/")))
+        for step in () if is_plain else reversed(list(prefixes(path))):  # from the root down
             if self.public.names and self.public.covers_by_name(step) and verdict != "secret":
                 return "harmless"
             if verdict != "secret":
@@ -123,32 +104,36 @@ class SecretRules:
     def suspects_in(self, folder: str) -> Callable[[str], object]:
         """A quick test of the names in a folder about which no rule speaks: it passes all about which one may."""
         tests = [each.suspects_in(folder) for each in (self.listed, self.denied_writes) if each]
-        if not self._folded_homes.isdisjoint(prefixes(fold(folder))):
+        if f"{fold(folder)}/".startswith(self._in_homes):
             tests.append(lambda name: fold(name) in _NAMES_IN_HOME)
-        return (lambda name: _may_be_secret(name) or any(test(name) for test in tests)) if tests else _may_be_secret
+        return (lambda name: names.is_suspect(name) or any(test(name) for test in tests)) if tests else names.is_suspect
 
     def _by_name(self, path: str, read: ReadFile | None, *, is_last: bool) -> Verdict:
         """The verdict of the shipped lists on a path's last name."""
         folder, _, name = path.rpartition("/")
-        if not _may_be_secret(name) or within(self.project, path):
+        if not names.is_suspect(name) or within(self.project, path):
             return None
         is_file = is_last and (bool(read) or not os.path.isdir(path))
-        if is_file and _is_harmless_name(name):
+        if is_file and names.is_harmless_name(name):
             return "harmless"
-        if is_file and _is_secret_unless_tracked(name):
+        if is_file and names.is_secret_unless_tracked(name):
             return "harmless" if self.tracked.path_in_repository(path) else "secret"
-        if _is_secret_name(name):
+        if names.is_secret_name(name):
             is_virtualenv = name.startswith(".env") and not is_file and os.path.isfile(f"{path}/pyvenv.cfg")
             return None if is_virtualenv else "secret"
         if not is_file or (name == "go.env" and os.path.isdir(f"{folder}/pkg/tool")):  # the Go toolchain's defaults
             return None
-        if _is_secret_file_name(name) or known.IN_FOLDER.get(name) == os.path.basename(folder):
+        if names.is_secret_file_name(name) or known.IN_FOLDER.get(name) == os.path.basename(folder):
             return "secret"
-        return "secret" if is_key_name(name) and (is_private_key(read()) if read else _holds_a_key(path)) else None
+        return (
+            "secret" if names.is_key_name(name) and (is_private_key(read()) if read else _holds_a_key(path)) else None
+        )
 
     def _is_in_a_home(self, path: str) -> bool:
-        homes = self._folded_homes.intersection(prefixes(folded := fold(path)))
-        return any(not _IN_HOME.isdisjoint(prefixes(folded[len(home) + 1 :])) for home in homes)
+        if not (folded := fold(path)).startswith(self._in_homes):
+            return False
+        inside = (folded[len(home) :] for home in self._in_homes if folded.startswith(home))
+        return any(not _IN_HOME.isdisjoint(prefixes(each)) for each in inside)
 
     def _is_test_data(self, path: str) -> bool:
         if known.TEST_FOLDERS.isdisjoint(path.split("/")):
@@ -159,9 +144,9 @@ class SecretRules:
 
 def _may_be_excepted(path: str) -> bool:
     """Whether it matters that git tracks a file. The path is relative to its working tree."""
-    names = path.split("/")
-    return bool(_may_be_secret(names[-1])) or (
-        not known.TEST_FOLDERS.isdisjoint(names) and any(map(_may_be_secret, names))
+    parts = path.split("/")
+    return names.is_suspect(parts[-1]) or (
+        not known.TEST_FOLDERS.isdisjoint(parts) and any(map(names.is_suspect, parts))
     )
 
 

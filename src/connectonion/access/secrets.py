@@ -15,7 +15,7 @@ from typing import NamedTuple
 from connectonion.access.classifier import Classifier, SecretError, secret_error
 from connectonion.access.finder import Found
 from connectonion.access.git import Repository, repository_at, repository_in, repository_of
-from connectonion.access.paths import Resolved, outermost, prefixes, within
+from connectonion.access.paths import Resolved, names_by_folder, outermost, prefixes, within
 from connectonion.core.text import printable
 from connectonion.shell.expand import may_take_long
 
@@ -39,6 +39,7 @@ class _Repositories:
     def __init__(self) -> None:
         self.found: Mapping[str, Found] = {}
         self.by_folder: dict[str, Repository] = {}
+        self.names_in: dict[str, set[str]] = {}  # the last names of those folders, by the folder around them
         self.opened: dict[tuple[str, Found], Repository] = {}
         self.unfinished: list[str] = []  # each `.git` that was no repository yet
         self.answers: dict[Repository, tuple[float, GitSecrets]] = {}
@@ -72,10 +73,11 @@ class Secrets(Classifier):
         return outermost(self.files_below(folder, found) | {path for path in in_git if within(path, folder)})
 
     def suspect_names_in(self, folder: str) -> Callable[[str], object]:
-        by_name, folders = super().suspect_names_in(folder), self.repositories()
+        by_name = super().suspect_names_in(folder)
         if self._repository_holding(folder):
             return lambda _: True
-        return lambda name: by_name(name) or name.endswith(".git") or f"{folder}/{name}" in folders
+        stores = self._repositories.names_in.get(folder.rstrip("/"))
+        return (lambda name: by_name(name) or name in stores) if stores else by_name
 
     def in_git(self, repository: Repository) -> GitSecrets:
         from connectonion.access import history  # a copy of a few plain files has no use for it
@@ -111,6 +113,7 @@ class Secrets(Classifier):
             opened = {key: self._open(*key) for key in items}
             known.opened = {key: repository for key, repository in opened.items() if repository}
             known.by_folder = {r.common_dir: r for r in sorted(known.opened.values(), key=_is_main)}
+            known.names_in = names_by_folder(known.by_folder)
             known.found, known.unfinished = found, [path for (path, _), each in opened.items() if each is None]
         return known.by_folder
 
@@ -141,6 +144,8 @@ class Secrets(Classifier):
     def _repository_holding(self, path: str) -> Repository | None:
         """The repository in whose own folder a real path lies. One in another's folder counts as the outer one."""
         folders = self.repositories()
+        if ".git" not in path and folders.keys().isdisjoint(prefixes(path)):
+            return None
         for folder in reversed(list(prefixes(path))):
             is_named_so = folder.endswith(".git") and os.path.isdir(folder)
             if repository := folders.get(folder) or (_repository_named(folder) if is_named_so else None):

@@ -9,7 +9,7 @@ import sys
 import termios
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from connectonion.access.mounts import current_mounts
@@ -38,10 +38,6 @@ class Change(NamedTuple):
     name: str = ""
     is_folder: bool = False
     is_move: bool = False
-
-    @property
-    def path(self) -> str:
-        return os.path.join(self.folder, self.name) if self.name else self.folder
 
 
 class FolderWatch:
@@ -79,11 +75,11 @@ class FolderWatch:
     def changes(self, urgent: Iterable[str]) -> list[Change]:
         """What has changed since the last call. Polled folders are looked at now and then, and `urgent` ones always."""
         if not self.polled:
-            return list(self._events())
+            return self._events()
         began = time.monotonic()
         if is_due := began >= self._poll_at:
             may_take_long()
-        found = list(self._events())
+        found = self._events()
         for folder in list(self.polled) if is_due else filter(self.polled.__contains__, urgent):
             if (new := _stamp(folder)) != self.polled[folder] or new is None:
                 self.polled[folder] = new
@@ -94,23 +90,23 @@ class FolderWatch:
             self._poll_at = began + max(_POLL_SECONDS, (time.monotonic() - began) * _POLL_SHARE)
         return found
 
-    def _events(self) -> Iterator[Change]:
+    def _events(self) -> list[Change]:
         # Read exactly what waits now, so that a writer who never stops cannot keep this from ending.
         waiting = struct.unpack("i", fcntl.ioctl(self.fd, termios.FIONREAD, bytes(4)))[0] if self.fd >= 0 else 0
         if waiting > _QUICK_BYTES:
             may_take_long()
         data = os.read(self.fd, waiting) if waiting else b""
-        offset = 0
+        found, offset = [], 0
         while offset < len(data):
             watch, mask, _, size = _EVENT.unpack_from(data, offset)
             offset += _EVENT.size + size
             name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
-            folders = list(self._watched if mask & _OVERFLOW else self._folders.get(watch, ()))
-            if mask & (_OVERFLOW | _DROPPED):
-                self._watched.difference_update(folders if mask & _DROPPED else ())
-                self._folders.pop(watch, None)
+            folders = self._watched if mask & _OVERFLOW else self._folders.get(watch, ())
             for folder in folders:
-                yield Change(folder, name, bool(mask & _IS_FOLDER), bool(mask & (_MOVED_FROM | _MOVED_TO)))
+                found.append(Change(folder, name, bool(mask & _IS_FOLDER), bool(mask & (_MOVED_FROM | _MOVED_TO))))
+            if mask & _DROPPED:
+                self._watched.difference_update(self._folders.pop(watch, ()))
+        return found
 
 
 def _quota() -> int:

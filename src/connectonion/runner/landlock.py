@@ -22,7 +22,7 @@ class ReadablePaths:
         self._secrets, self._rules, self._listings = secrets, finder.rules, finder.listings
         self._hidden = {path for path, item in found.items() if item.kind == "secret" and path != "/proc/keys"}
         # A folder is also split where a secret is likely to appear, so that a running command cannot read that.
-        above = (*self._hidden, *finder.places, f"{finder.rules.home}/.co", "/dev/mem")
+        above = (*self._hidden, *finder.places.paths, f"{finder.rules.home}/.co", "/dev/mem")
         self._split = {folder for path in above for folder in folders_above(path)} - self._hidden
         # A rule follows the file and not its name, so each path has its inode beside it.
         self.inodes = {path: inode for folder in self._split for path, inode in self._list(folder)}

@@ -37,6 +37,9 @@ _ESCAPES |= {r"\A": "^", r"\z": "$", r"\Z": "$"}  # each line is a text of its o
 _WORD_EDGE_BY_NON_ASCII = re.compile(r"\\b[(?:]{0,8}[^\0-\x7f]|[^\0-\x7f]\){0,8}\\b")
 _NOT_A_LETTER = re.compile(r"[^\w\x80-\U0010ffff]")
 _BARE_CLASS = re.compile(r"\[:[a-z]+:\]")
+_PIECE = re.compile(rf"{_TOKEN.pattern}|\{{[\d,]*+\}}|.")
+_LITERAL = re.compile(r"\\\W|[^\\.^$|()\[\]{}*+?]")
+_HARD_TO_READ = re.compile(r"\(\?[^:P<]|\\[\dxpPQ]")  # flags, and escapes that take in the characters after them
 
 
 Block = tuple[str, int, bytes]  # a file's path, the number of the block's first line, and whole lines
@@ -59,12 +62,13 @@ class Pattern:
             else _TOKEN.sub(_for_any_script, text)
         )
         self._regex = _compile(f"(?m{'i' if ignore_case else ''}){source}".encode(errors="replace"))
+        self.required = b"" if ignore_case else _required_text(text, is_plain=is_plain).encode()  # in every match
         self.batch_bytes: int = min(_BATCH_BYTES, _STEPS_IN_A_BATCH // self._regex.programsize)
         self.line_bytes: int = _STEPS_IN_A_LINE // self._regex.programsize
 
     def hits(self, batch: Sequence[Block]) -> Hits:
         """The matching lines of some blocks. They are searched as one text, since most hold no match."""
-        texts = [_as_searched(data) for _, _, data in batch]
+        texts = [_as_searched(data) if self.required in data else b"" for _, _, data in batch]
         whole, hits = b"".join(texts), Hits()
         index = block_start = line = counted = position = 0
         while position < len(whole) and (found := self._regex.search(whole, position, len(whole) - 1)):
@@ -76,6 +80,28 @@ class Pattern:
             hits.setdefault(index, []).append(line)
             counted, position = start, whole.index(b"\n", start) + 1
         return hits
+
+
+def _required_text(pattern: str, *, is_plain: bool) -> str:
+    """A text that every match holds, or "" if none is plain to see. Looking for it is much quicker than matching."""
+    if not pattern.isprintable() or "\ufffd" in pattern:  # a file's own bytes may differ from what is searched
+        return ""
+    if is_plain:
+        return pattern
+    if _HARD_TO_READ.search(pattern):
+        return ""
+    runs, depth = [""], 0
+    for piece in _PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            return ""
+        if piece[0] in "*+?{":  # it repeats the last character, perhaps no times
+            runs[-1] = runs[-1][:-1]
+        if not depth and _LITERAL.fullmatch(piece):
+            runs[-1] += piece[-1]
+        else:
+            runs.append("")
+    return max(runs, key=len)
 
 
 def _as_searched(data: bytes) -> bytes:

@@ -10,7 +10,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from itertools import takewhile
 from operator import attrgetter
 from typing import BinaryIO, NamedTuple, Protocol, Self
@@ -158,8 +158,12 @@ class Folder:
         self.prefix = "" if path in ("", ".") else path.rstrip("/") + "/"  # before a name, as the caller would write it
         self._scope, self.real, self._names_only, self._depth = scope, real.rstrip("/"), names_only, 0
         self._mask_device = scope.root.mask_device
-        with _named(path):
+        self._test: Callable[[str], object] | None = None  # made when it is first needed
+        try:
             self._fd = open_it()
+        except OSError as error:
+            error.filename = path
+            raise
 
     @classmethod
     def open(cls, scope: Bounds, path: str, *, names_only: bool = False) -> Self:
@@ -175,11 +179,11 @@ class Folder:
             os.mkdir(name, mode, dir_fd=parent)
         return cls(scope, real, path, partial(_open, scope, real, _FOLDER))
 
-    @cached_property
-    def _is_suspect(self) -> Callable[[str], object]:
+    def _make_test(self) -> Callable[[str], object]:
         """A quick test, which shows most names to be in bounds and not secret. Only the others get the full check."""
-        real = self.real or "/"
-        return self._scope.secrets.suspect_names_in(real) if self._scope.reads_all_of(real) else lambda _: True
+        scope, real = self._scope, self.real or "/"
+        self._test = scope.secrets.suspect_names_in(real) if scope.reads_all_of(real) else lambda _: True
+        return self._test
 
     def __enter__(self) -> Self:
         return self
@@ -213,7 +217,7 @@ class Folder:
         if self._depth >= _DEEPEST:
             raise UserError(f"`{printable(path[:300])}...` is over {_DEEPEST} folders deep. Start further down.")
         open_it = partial(os.open, name, _FOLDER, dir_fd=self._fd)
-        if self._is_suspect(name):
+        if (self._test or self._make_test())(name):
             readable(self._scope, real, names_only=self._names_only)
             open_it = partial(_open, self._scope, real, _FOLDER)
         folder = Folder(self._scope, real, path, open_it, names_only=self._names_only)
@@ -222,7 +226,7 @@ class Folder:
 
     def open_file(self, name: str) -> tuple[int, os.stat_result]:
         """The descriptor of a regular file in this folder, which the caller closes, and its status."""
-        if not self._is_suspect(name):
+        if not (self._test or self._make_test())(name):
             try:
                 fd = os.open(name, FILE_FLAGS, dir_fd=self._fd)
             except PermissionError:
@@ -276,7 +280,7 @@ class Folder:
 
     def _is_plainly_writable(self, name: str, old: os.stat_result | None) -> bool:
         is_other_name = old and (stat.S_ISLNK(old.st_mode) or (stat.S_ISREG(old.st_mode) and old.st_nlink > 1))
-        if is_other_name or self._is_suspect(name):
+        if is_other_name or (self._test or self._make_test())(name):
             return False
         return not self._scope.why_unwritable(f"{self.real}/{name}", is_public=True)
 

@@ -143,7 +143,7 @@ def _batches(scope: Bounds, walk: Walk, path: str, glob: str, pattern: Pattern) 
             yield from _large_file(file, path, pattern)
         return
     batch: list[Block] = []
-    room, small = pattern.batch_bytes, min(BLOCK_BYTES, pattern.batch_bytes)
+    room, small, required = pattern.batch_bytes, min(BLOCK_BYTES, pattern.batch_bytes), pattern.required
     for folder, entries in walk.find(path, glob if "/" in glob else f"**/{glob}"):
         yield []
         # This loop is most of a search's time, so it calls as little as it can.
@@ -158,7 +158,7 @@ def _batches(scope: Bounds, walk: Walk, path: str, glob: str, pattern: Pattern) 
                 try:
                     # The kernel's files say that they are empty, and so must be read to find out.
                     if 0 < (size := status.st_size) <= small or not (size or os.pread(fd, 1, 0)):
-                        if (data := os.read(fd, size)) and 0 not in data:
+                        if (data := os.read(fd, size)) and data.find(required) >= 0 and 0 not in data:
                             batch.append((folder.prefix + entry.name, 1, data))
                     else:
                         yield batch

@@ -3,8 +3,11 @@
 import errno
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import compress
+from operator import attrgetter
 
 from connectonion.access.globs import PathGlob, expand_braces, name_test
 from connectonion.access.secrets import SecretError
@@ -20,6 +23,7 @@ _POSIX_CLASS = re.compile(r"\[:[a-z]+:\]")
 _BRACKET = re.compile(r"\[[*?\[]\]|(\[)")  # an escape in fnmatch's form, or the start of a class
 _IGNORED = Reason("path that git ignores", "paths that git ignores", " (ignored=true includes them)")
 _UNREADABLE = Reason("path that cannot be read", "paths that cannot be read")
+_NAME = attrgetter("name")
 
 Found = tuple[Folder, list[os.DirEntry[str]]]  # matching entries of a folder, which stays open until the next item
 
@@ -33,6 +37,7 @@ class _Glob:
         pattern = _ESCAPED.sub(lambda escape: f"[{escape[1]}]" if escape[1] in "*?[" else escape[1], pattern)
         as_text = _BRACKET.sub(lambda bracket: "[[]" if bracket[1] else bracket[0], pattern)
         self._readings = [PathGlob(each) for each in dict.fromkeys([pattern.replace("[^", "[!"), as_text])]
+        self._parts = tuple(tuple(glob.parts) for glob in self._readings)
         glob = self._readings[0]
         self.folder, self.start, self._end = glob.folder, glob.start, len(glob.parts)
         self.is_one_path = not any(mark in pattern for mark in "*?[")
@@ -42,7 +47,7 @@ class _Glob:
         return frozenset().union(*(glob.step(states, name) for glob in self._readings)) - {self._end}
 
     def last_name_test(self, states: frozenset[int]) -> Callable[[str], object]:
-        return _last_name_test(tuple(tuple(glob.parts) for glob in self._readings), states)
+        return _last_name_test(self._parts, states)
 
 
 class Walk:
@@ -90,32 +95,34 @@ class Walk:
 
     def _below(self, folder: Folder, glob: _Glob, states: frozenset[int], ignore: Ignore | None) -> Iterator[Found]:
         """The matches in a folder and below it. `states` are the parts of the glob that a name here may match."""
-        entries, matches = folder.entries(), glob.last_name_test(states)
-        names = [f"{entry.name}/" if entry.is_dir(follow_symlinks=False) else entry.name for entry in entries]
+        entries = folder.entries()
+        names = [entry.name for entry in entries]
+        found = list(compress(entries, map(glob.last_name_test(states), names)))
+        folders = [entry.name for entry in entries if entry.is_dir(follow_symlinks=False)]
+        below = {name: after for name in folders if name != ".git" and (after := glob.step(states, name))}
         ignored: set[str] = set()
         if ignore:
-            has_git = ".git/" in names or ".git" in names
-            ignore = ignore.entering(folder.real, has_git=has_git, has_patterns=".gitignore" in names)
-            ignored = ignore.matching(folder.real, names)
-        found: list[os.DirEntry[str]] = []
-        for entry, name in zip(entries, names, strict=True):
-            is_match = matches(entry.name)
-            below = name[-1] == "/" and name != ".git/" and glob.step(states, entry.name)
-            if name in ignored and ignore and (is_match or below) and not ignore.tracks(f"{folder.real}/{name}"):
-                self._skip(folder.prefix + entry.name, _IGNORED)
-                continue
-            if is_match:
-                found.append(entry)
-            if below:
-                yield folder, found
-                found = []
-                inner = ignore._replace(is_all_ignored=True) if ignore and name in ignored else ignore
-                try:
-                    with folder.open_folder(entry.name) as child:
-                        yield from self._below(child, glob, below, inner)
-                except Exception as error:
-                    self.skip(folder.prefix + entry.name, error)
-        yield folder, found
+            ignore = ignore.entering(folder.real, has_git=".git" in names, has_patterns=".gitignore" in names)
+        if ignore and ignore.repository:
+            spelt = {entry.name: entry.name for entry in found} | {name: f"{name}/" for name in folders}
+            wanted = sorted({*below, *map(_NAME, found)})
+            ignored = ignore.matching(folder.real, [spelt[name] for name in wanted])
+            skipped = {name.rstrip("/") for name in ignored if not ignore.tracks(f"{folder.real}/{name}")}
+            for name in sorted(skipped):
+                self._skip(folder.prefix + name, _IGNORED)
+                below.pop(name, None)
+            found = [entry for entry in found if entry.name not in skipped]
+        start = 0
+        for name, after in below.items():
+            end = bisect_right(found, name, start, key=_NAME)
+            yield folder, found[start:end]
+            start, inner = end, ignore._replace(is_all_ignored=True) if ignore and f"{name}/" in ignored else ignore
+            try:
+                with folder.open_folder(name) as child:
+                    yield from self._below(child, glob, after, inner)
+            except Exception as error:
+                self.skip(folder.prefix + name, error)
+        yield folder, found[start:]
 
 
 @lru_cache(64)

@@ -1,10 +1,13 @@
 """Each guest has a browser of its own. One host and one daemon serve these tests, since a Chromium is slow to start."""
 
 import base64
+import fcntl
 import json
+import os
 import shlex
 import shutil
 import socket
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +17,7 @@ from connectonion import address
 from connectonion.browser import guest_data
 from connectonion.browser.daemon import MAX_GUESTS
 from connectonion.browser_grammar.callers import guest_profile
+from connectonion.trust import manage
 from support.hosts import Host, is_alive, wait_for
 from support.models import ModelServer, plan, results, run
 
@@ -214,10 +218,30 @@ def test_logins_outlast_the_daemon_follow_a_new_key_and_can_be_deleted(host, own
     assert not owner.json("status")["running"]
     status = json.loads(successor("status", "--json"))
     assert host.co("trust", "remove", "alice").returncode == 0 and not is_alive(status["chromium_pid"])
-    assert guest_data.delete(str(host.project), successor.address)
     assert not guest_data.delete(str(host.project), alice.address)
     assert not (host.project / guest_profile("", successor.address)).exists()
     wait_for(lambda: not (owner.home / ".co/browser/daemon.sock").exists(), "the daemon to end with its last browser")
+
+
+def test_the_profiles_of_former_guests_and_of_strangers_do_not_pile_up(tmp_path):
+    host = Host(tmp_path / "project", tmp_path / "home", "--trust", "open")
+    project = str(host.project)
+    current, expired, just_expired, in_use, *strangers = (f"0x{number:064x}" for number in range(74))
+    days = {current: 30, expired: 8, just_expired: 0, in_use: 30} | {
+        each: 1 + n / 99 for n, each in enumerate(strangers)
+    }
+    for each, age in days.items():
+        os.makedirs(folder := guest_profile(project, each))
+        open(f"{folder}/co.lock", "w").close()
+        os.utime(f"{folder}/co.lock", (0, time.time() - age * 86400))
+    manage.add(project, current)
+    for each in (expired, just_expired):
+        manage.add(project, each, expires=time.time())
+    with open(f"{guest_profile(project, in_use)}/co.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with host:
+            kept = {current, just_expired, in_use, *strangers[:63]}
+            wait_for(lambda: {*guest_data.addresses(project)} == kept, "the others to be deleted")
 
 
 def test_sharing_follows_a_new_key(host):

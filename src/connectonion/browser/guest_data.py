@@ -3,15 +3,18 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
+from connectonion.address import is_address
 from connectonion.browser.profile import CLOSE_REQUEST, LOCK
 from connectonion.browser_grammar.callers import guest_profile
 from connectonion.core import store
 from connectonion.core.errors import UserError
 
 _CLOSE_SECONDS = 20
+_KEPT_SECONDS = 7 * 86400  # long enough for the owner to renew a guest who has expired
+_MOST_KEPT = 64  # under `trust: open`, anyone can make any number of keys
 
 
 def move(project: str, old: str, new: str) -> None:
@@ -38,6 +41,31 @@ def close(project: str, address: str) -> None:
     if os.path.isdir(folder := guest_profile(project, address)):
         with _closed(folder):
             pass
+
+
+def addresses(project: str) -> list[str]:
+    """The guests who have a profile."""
+    with suppress(OSError):
+        return list(filter(is_address, os.listdir(guest_profile(project, ""))))
+    return []
+
+
+def prune(project: str, outsiders: Iterable[str]) -> None:
+    """Of the profiles of strangers and of guests whose access has ended, delete all but those lately in use."""
+    folders = sorted((guest_profile(project, address) for address in outsiders), key=_last_use, reverse=True)
+    for place, folder in enumerate(folders):
+        if place >= _MOST_KEPT or time.time() - _last_use(folder) > _KEPT_SECONDS:
+            with suppress(OSError), open(os.path.join(folder, LOCK), "ab") as lock:
+                if store.try_lock(lock.fileno(), 0):  # otherwise its browser is open
+                    shutil.rmtree(folder)
+
+
+def _last_use(folder: str) -> float:
+    """When a profile's browser last opened or closed, each of which writes to the lock."""
+    for path in (os.path.join(folder, LOCK), folder):
+        with suppress(OSError):
+            return os.path.getmtime(path)
+    return 0
 
 
 @contextmanager

@@ -16,8 +16,9 @@ def describe_access(policy: Policy, caller: Caller) -> dict[str, Any]:
     if sandboxed_shell:
         scope = scope.for_sandbox()
     write = tuple(root for root in scope.write if not scope.why_unwritable(root))
+    patterns = dict.fromkeys(policy.patterns(caller))
     return {
-        "patterns": policy.patterns(caller),
+        "patterns": [each for each in patterns if f"{each} *" not in patterns],  # `id *` covers `id`
         "role": caller.role,
         "expires": caller.expires and utc_time(caller.expires),
         "scope": {"read": scope.read, "write": write, "network": scope.network is True or scope.hosts or False},

@@ -98,6 +98,8 @@ class Advisor:
         self._caller, self._policy = caller, policy
 
     def unlisted(self, argv: tuple[str, ...], reason: str) -> Refusal:
+        if argv[0] == "bash" and argv[1:2] in ((), ("-c",)):  # as from `co shell`
+            return self._no_shell(reason)
         shipped = next((pattern for pattern in SHIPPED if _fits(pattern, argv)), None)
         operators = next((pattern for pattern in OPERATORS if _fits(pattern, argv)), None)
         if argv[:2] == own_cli.BROWSER:
@@ -111,6 +113,13 @@ class Advisor:
         else:
             hint = self._entry_for(argv)
         return blocked(f"{shown(argv)} {reason}.", *self._alternatives(argv[0]), *hint, approvable=True)
+
+    def _no_shell(self, reason: str) -> Refusal:
+        """The refusal for a real shell. A login is suggested only for an admin, who has as good as one already."""
+        advice = self._permit_with(SHELL, "--sandbox") if self._policy.support.bubblewrap else []
+        if self._caller.may_administer:
+            advice.append(f"For a login, outside the sandbox: {self._allow_line(SHELL)}")
+        return blocked(f"A real shell needs the entry `bash`, and this call {reason}.", *advice, approvable=True)
 
     def _is_read_only(self, argv: tuple[str, ...]) -> bool:
         """Whether a guard would pass the command."""

@@ -17,6 +17,7 @@ import uvloop
 from connectonion import address
 from connectonion.agent import Agent
 from connectonion.audit import changes
+from connectonion.browser import guest_data
 from connectonion.config.load import check_not_lost, init_project
 from connectonion.core import store
 from connectonion.core.calls import ADMIN_KIND
@@ -47,6 +48,7 @@ from connectonion.view.probe import probe
 
 _TRUST_POLL_SECONDS = 0.1
 _EDIT_POLL_SECONDS = 0.5
+_PRUNE_SECONDS = 60
 _STOPPING = (signal.SIGTERM, signal.SIGINT)
 _WHO_GETS_IN = {
     "open": "anyone who can reach this host gets in",
@@ -146,6 +148,7 @@ class _Host:
         background.append(asyncio.create_task(state.dispatcher.end_withdrawn_lines()))
         background += map(asyncio.create_task, (self._forwards.watch(), self._forwards.serve_browsers()))
         background.append(asyncio.create_task(trust_settings.follow(state, self._options, _say)))
+        background.append(asyncio.create_task(self._prune_browsers()))
         if self._relay:
             from connectonion.server.relay_client import RelayClient
 
@@ -182,6 +185,14 @@ class _Host:
                     session.recheck_access()
                 state.jobs.recheck_access(state.trust)
             views.review()
+
+    async def _prune_browsers(self) -> None:
+        """Keep the browser profiles of strangers and of former guests from piling up."""
+        project, trust = self._state.project, self._state.trust
+        while True:
+            if outsiders := list(filter(trust.is_outsider, guest_data.addresses(project))):
+                await asyncio.to_thread(guest_data.prune, project, outsiders)
+            await asyncio.sleep(_PRUNE_SECONDS)
 
     async def _follow_edits(self, edits: changes.Watcher, policy: Policy) -> None:
         """Log what is edited by hand, and give each new warning. Both take a thread, or they would hold up calls."""

@@ -88,6 +88,12 @@ class Trust:
         is_same = admitted.may_administer and _as_it_stands(caller.inside.address, snapshot) == caller.inside
         return replace(admitted, inside=caller.inside) if is_same else None
 
+    def is_outsider(self, address: str) -> bool:
+        """Whether an address does not get in, or does only as a stranger. False while a file cannot be read."""
+        snapshot = self._live.get()
+        caller = self._decide(address, snapshot)
+        return snapshot.is_settled and (caller is None or caller.is_stranger)
+
     def put_inside(self, caller: Caller, who: str) -> Caller:
         """The caller under `--in WHO`. Raises UserError. WHO may have expired, as work is reviewed afterwards."""
         if not caller.may_administer:

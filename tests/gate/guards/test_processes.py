@@ -62,7 +62,9 @@ def test_ps_prints_just_what_it_would_of_processes_without_the_passwords(guest, 
     assert sorted(map(str.rstrip, stdout.splitlines())) == sorted(map(str.rstrip, expected.splitlines()))
 
 
-@pytest.mark.parametrize("line", ["ps aux", "ps -auxww", "ps -ef", "ps -u -p {}", "ps axl", "top -bcn1 -w512 -p {}"])
+@pytest.mark.parametrize(
+    "line", ["ps aux", "ps -auxww", "ps -ef", "ps -u -p {}", "ps axl", "top -bcn1 -w512 -p {}", "top -c -w512 -p {}"]
+)
 def test_every_listing_is_masked(guest, pids, line):
     code, stdout, _ = guest.guarded(line.format(pids))
     assert code == 0 and "CANARY-" not in stdout and "words CANARY" not in stdout

@@ -6,11 +6,12 @@ import re
 import pytest
 
 from connectonion.cli.main import main
+from connectonion.client.terminal import LOGIN_SHELL
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.check import check
 from connectonion.gate.grants import grant, read_grants, revoke
-from support.gates import ALICE, BOB, PAYER
+from support.gates import ADMIN, ALICE, BOB, PAYER
 
 ANY_ARGS = {"allowed": True, "any_args": True}
 
@@ -298,3 +299,9 @@ def test_a_grant_keeps_text_that_is_not_unicode_and_a_damaged_one_names_its_fiel
     path.write_text(path.read_text().replace('"time": "', '"time": null, "was": "'))
     with pytest.raises(UserError, match=r"grants\.json is damaged \(0: time: "):
         read_grants(root)
+
+
+def test_the_refusal_of_a_shell_names_the_entry_that_gives_one(project):
+    guest, admin = (project.check(LOGIN_SHELL, caller).message for caller in (ALICE, ADMIN))
+    assert guest.endswith("co allow bash --sandbox --for alice") and "PATH" not in guest
+    assert admin.endswith("co allow bash --for erin")

@@ -68,7 +68,7 @@ def trust_parser() -> Parser:
         action="store_const",
         dest="run",
         const=_purge,
-        help="also delete its draft, HOME and browser, even after it was removed",
+        help="also delete its draft and HOME, even after it was removed",
     )
     remove.set_defaults(run=_remove)
 
@@ -245,14 +245,16 @@ def _remove(project: str, options: argparse.Namespace) -> None:
     if record and record.name and not _free_name(project, address, record.name):
         return
     edited = manage.remove(project, address, files)
-    guest_data.close(project, address)
+    if not edited:
+        guest_data.close(project, address)
+    elif guest_data.delete(project, address):
+        note("Deleted its browser's logins.")
     for path in edited:
         note(f"Removed {address} from {path}.")
     _report_remaining_access(project, address, settings, files, removed=bool(edited))
     if vars(options).get("run") is _remove and (found := kept.find(project, address)):
-        note(
-            f"Its {' and '.join(found.parts)} stays. Delete that with: co trust remove --purge {found.name or address}"
-        )
+        kept_parts, who = " and ".join(found.parts), found.name or address
+        note(f"The host keeps its {kept_parts}, until you run: co trust remove --purge {who}")
 
 
 def _purge(project: str, options: argparse.Namespace) -> None:

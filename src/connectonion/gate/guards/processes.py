@@ -218,9 +218,9 @@ def _top_for_guest(request: GuardRequest, arguments: Arguments, guarded: Guarded
     """top cuts command lines to its width, so it lists only names, and the masker puts the lines in."""
     if request.flavour != "gnu":
         raise unsafe("top", "is BusyBox's, whose command lines cannot be masked; use ps")
-    if not arguments.has("--cmdline-toggle"):
-        return guarded
-    argv = ("top", *arguments.portable("--cmdline-toggle"))
+    # Under a terminal, top would take the key `c`, and then show command lines itself. So it prints one table instead.
+    batch = [] if arguments.has("--batch-mode") else ["-b"] if arguments.has("--iterations") else ["-b", "-n", "1"]
+    argv = ("top", *batch, *arguments.portable("--cmdline-toggle"))
     if sum(use.option.name == "--cmdline-toggle" for use in arguments.options) % 2 == 0:
         return guarded._replace(argv=argv)
     given = [value for value in arguments.values("--width") if re.fullmatch("[0-9]{1,3}", value)]
@@ -295,8 +295,8 @@ _PROGRAMS = {
             next_word={"--width": r"\d+"},
         ),
         takes_no_operand,
-        # Its commands that kill or save need a terminal, which no call has. The user's saved layout is not read,
-        # since it may show environments, and top would make its folder.
+        # Its commands that kill or save need a terminal, which only an entry with `tty` gives. The user's saved layout
+        # is not read, since it may show environments, and top would make its folder.
         env={"XDG_CONFIG_HOME": os.devnull, "HOME": os.devnull},
         for_guest=_top_for_guest,
         allows=["top -V"],

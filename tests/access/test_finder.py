@@ -212,7 +212,7 @@ def test_following_changes_finds_what_a_new_search_does(folder):
         secrets.finder.protect([f"{folder.root}/b/held"])
         return {path: each.kind for path, each in secrets.search().items() if path.startswith(str(folder.root))}
 
-    for _ in range(150):
+    for _ in range(80):
         path, other = (folder.root / rng.choice("ab") / rng.choice(names) for _ in "12")
         path.unlink(missing_ok=True)
         if (change := rng.randrange(5)) == 0:

@@ -236,35 +236,36 @@ class SecretFinder:
 
     def _take_changes(self) -> bool:
         """Queue what has changed. Returns whether a folder was moved."""
-        changes, moved = self.watch.changes((self.rules.project, self.rules.own_folder, self.rules.home)), set()
-        if changes:
-            for folder, name in dict.fromkeys(change[:2] for change in changes):
-                self._take(folder, name)
-            if moved := {os.path.join(each.folder, each.name) for each in changes if each.is_folder and each.is_move}:
-                self._search_again(moved)
-            if unknown := {change.folder for change in changes if not change.name}:
+        changes = self.watch.changes((self.rules.project, self.rules.own_folder, self.rules.home))
+        if changes.names:
+            for folder, names in changes.names.items():
+                self._take(folder, names)
+            if changes.moved_folders:
+                self._search_again(changes.moved_folders)
+            if unknown := {folder for folder, names in changes.names.items() if "" in names}:
                 self._queue |= {path: True for path in self._found if os.path.dirname(path) in unknown}
         if (tracked := self.rules.tracked.stamp()) != self._tracked:
             self._tracked = tracked
             self._queue = dict.fromkeys((*self._suspects, *self._found), False) | self._queue
-        return bool(moved)
+        return bool(changes.moved_folders)
 
-    def _take(self, folder: str, name: str) -> None:
-        """Queue an entry that has changed, or with no name the whole folder."""
-        path = f"{folder.rstrip('/')}/{name}" if name else folder
+    def _take(self, folder: str, names: set[str]) -> None:
+        """Queue the entries of a folder that have changed. The empty name stands for the folder and all its entries."""
         if folder == self.rules.own_folder:
-            if name in ("", *known.PUBLIC_SETTINGS):  # a view shows copies of those two, and Landlock grants each
+            if not names.isdisjoint(("", *known.PUBLIC_SETTINGS)):  # a view shows copies of those; Landlock grants each
                 self._queue[folder], self.listings = True, self.listings + 1
             return
         self.listings += folder in self._above_secrets or folder in self._above_places
-        if path in self._above_places or path in self.places:
-            self._refresh_at = 0
-        tree = self._tree_of(path)
-        if name and (tree or folder in self._listed_once):
-            self._queue[path] = True
-        elif tree or folder in self._listed_once:
-            self._queue.setdefault(path, False)
-            self._list_later(path)
+        start, is_searched = os.path.join(folder, ""), folder in self._listed_once or self._tree_of(folder)
+        for name in names:
+            path = start + name if name else folder
+            if path in self._above_places or path in self.places:
+                self._refresh_at = 0
+            if name and (is_searched or path in self._unwalked):
+                self._queue[path] = True
+        if is_searched and "" in names:
+            self._queue.setdefault(folder, False)
+            self._list_later(folder)
 
     def _search_again(self, folders: set[str]) -> None:
         """Forget what was listed at and below these folders, and queue them."""

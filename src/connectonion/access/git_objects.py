@@ -94,7 +94,7 @@ class _LooseWatch:
     def changes_in(self, folders: Iterable[str]) -> int:
         with self._lock:
             if self._watch:
-                self._counts.update(os.path.dirname(change.folder) for change in self._watch.changes(()))
+                self._counts.update(map(os.path.dirname, self._watch.changes(()).names))
             return sum(self._counts[folder] for folder in folders)
 
 

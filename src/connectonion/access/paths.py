@@ -63,7 +63,7 @@ def outermost(paths: set[str]) -> set[str]:
 
 
 def names_by_folder(paths: Iterable[str]) -> dict[str, set[str]]:
-    """The last names of these absolute paths, by their folder. The root folder's key is the empty string."""
+    """The last names of these paths, by their folder. The key for the outermost folder is the empty string."""
     names: dict[str, set[str]] = {}
     for path in paths:
         folder, _, name = path.rpartition("/")

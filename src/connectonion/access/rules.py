@@ -5,26 +5,27 @@ import re
 import stat
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Literal, NamedTuple
 
 from connectonion.access import known, names
 from connectonion.access.git import TrackedFiles
 from connectonion.access.globs import PathList, expand_home, fold
 from connectonion.access.mounts import MountTable
-from connectonion.access.paths import prefixes, scan_folder, within
+from connectonion.access.paths import names_by_folder, prefixes, scan_folder, within
 from connectonion.shell.expand import may_take_long
 
 # "public" is the owner's word, which also lifts a secret folder around the path. "harmless" is an exception for one
 # name. None means that no rule speaks of the path.
 Verdict = Literal["secret", "public", "harmless"] | None
 ReadFile = Callable[[], bytes]
+NameTest = Callable[[str], object]
 
 _PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kcore|vmcore|kmsg|keys)\Z")
 # The command's own folders cannot be looked into from the host, and they hold links to everywhere.
 _OWN_FOLDERS = re.compile(r"/proc/self(?:/task(?:/[^/]+)?)?(?:/fd|/map_files)?\Z")
 _IN_HOME = frozenset(map(fold, known.IN_HOME))
-_NAMES_IN_HOME = frozenset(map(os.path.basename, _IN_HOME))
+_NAMES_IN_HOME = names_by_folder(_IN_HOME)
 _is_suspect_step = lru_cache(1 << 10)(names.is_suspect)  # paths share most of their names
 
 KEY_BYTES = 4 << 20  # how much of a file is searched for a private key
@@ -87,7 +88,7 @@ class SecretRules:
                 return "harmless"
             if verdict != "secret":
                 verdict = self._by_name(step, read, is_last=step == path)
-        if self._is_in_a_home(path):
+        if any(not _IN_HOME.isdisjoint(prefixes(each)) for each in self._from_homes(path)):
             verdict = "secret"
         elif verdict == "secret" and self._is_test_data(path):
             return "harmless"
@@ -101,12 +102,13 @@ class SecretRules:
             return True
         return "/proc/" in path and bool(_PROCESS_MEMORY.search(path) or _OWN_FOLDERS.match(path))
 
-    def suspects_in(self, folder: str) -> Callable[[str], object]:
+    def suspects_in(self, folder: str) -> NameTest:
         """A quick test of the names in a folder about which no rule speaks: it passes all about which one may."""
         tests = [each.suspects_in(folder) for each in (self.listed, self.denied_writes) if each]
-        if f"{fold(folder)}/".startswith(self._in_homes):
-            tests.append(lambda name: fold(name) in _NAMES_IN_HOME)
-        return (lambda name: names.is_suspect(name) or any(test(name) for test in tests)) if tests else names.is_suspect
+        inside = (_NAMES_IN_HOME.get(each, ()) for each in self._from_homes(folder))
+        if in_home := frozenset().union(*inside):
+            tests.append(lambda name: fold(name) in in_home)
+        return reduce(_either, [names.is_suspect, *tests])
 
     def _by_name(self, path: str, read: ReadFile | None, *, is_last: bool) -> Verdict:
         """The verdict of the shipped lists on a path's last name."""
@@ -129,17 +131,21 @@ class SecretRules:
             "secret" if names.is_key_name(name) and (is_private_key(read()) if read else _holds_a_key(path)) else None
         )
 
-    def _is_in_a_home(self, path: str) -> bool:
-        if not (folded := fold(path)).startswith(self._in_homes):
-            return False
-        inside = (folded[len(home) :] for home in self._in_homes if folded.startswith(home))
-        return any(not _IN_HOME.isdisjoint(prefixes(each)) for each in inside)
+    def _from_homes(self, path: str) -> list[str]:
+        """A path relative to each home folder that holds it, and folded."""
+        if not (folded := f"{fold(path)}/").startswith(self._in_homes):
+            return []
+        return [folded[len(home) : -1] for home in self._in_homes if folded.startswith(home)]
 
     def _is_test_data(self, path: str) -> bool:
         if known.TEST_FOLDERS.isdisjoint(path.split("/")):
             return False
         relative = self.tracked.path_in_repository(path)
         return relative is not None and not known.TEST_FOLDERS.isdisjoint(relative.split("/")[:-1])
+
+
+def _either(first: NameTest, second: NameTest) -> NameTest:
+    return lambda name: first(name) or second(name)
 
 
 def _may_be_excepted(path: str) -> bool:

@@ -214,4 +214,8 @@ def _protect(path: str, reason: str) -> Iterator[Protected]:
 
 
 def _innermost(path: str, roots: Iterable[str]) -> str | None:
-    return max((root for root in roots if within(path, root)), key=len, default=None)
+    found = None
+    for root in roots:  # a plain loop, since a copy asks for each file
+        if within(path, root) and len(root) > len(found or ""):
+            found = root
+    return found

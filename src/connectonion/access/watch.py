@@ -9,8 +9,8 @@ import sys
 import termios
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from connectonion.access.mounts import current_mounts
 from connectonion.access.paths import lstat
@@ -21,6 +21,7 @@ _MODE_CHANGED, _OVERFLOW, _DROPPED, _IS_FOLDER = 0x4, 0x4000, 0x8000, 0x40000000
 _ONLY_A_FOLDER, _NO_FOLLOW, _ADD_TO_MASK = 0x1000000, 0x2000000, 0x20000000
 _MASK = _MOVED_FROM | _MOVED_TO | _CREATED | _DELETED | _MOVED_SELF | _ONLY_A_FOLDER | _NO_FOLLOW | _ADD_TO_MASK
 _EVENT = struct.Struct("iIII")
+_NAME_CODEC = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # as `os.fsdecode`, which is slower
 _QUICK_BYTES = 4096  # of events
 _GONE = (0, 0)
 CLOCK_TICK_NS = 20_000_000  # two changes this close together can share a time
@@ -31,13 +32,13 @@ _QUOTA_SHARE = 4  # the user's watches are shared with its editor and its dev se
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-class Change(NamedTuple):
-    """An entry that came or went. With no name, any entry of the folder may have."""
+class Changes:
+    """What has happened in the watched folders since the last look."""
 
-    folder: str
-    name: str = ""
-    is_folder: bool = False
-    is_move: bool = False
+    def __init__(self) -> None:
+        # By folder, the names that came, went or were written. The empty name means that any entry may have.
+        self.names: defaultdict[str, set[str]] = defaultdict(set)
+        self.moved_folders: set[str] = set()  # each under its old path and its new one
 
 
 class FolderWatch:
@@ -72,7 +73,7 @@ class FolderWatch:
                 return
         self.polled[folder] = _stamp(folder)
 
-    def changes(self, urgent: Iterable[str]) -> list[Change]:
+    def changes(self, urgent: Iterable[str]) -> Changes:
         """What has changed since the last call. Polled folders are looked at now and then, and `urgent` ones always."""
         if not self.polled:
             return self._events()
@@ -83,27 +84,28 @@ class FolderWatch:
         for folder in list(self.polled) if is_due else filter(self.polled.__contains__, urgent):
             if (new := _stamp(folder)) != self.polled[folder] or new is None:
                 self.polled[folder] = new
-                found.append(Change(folder))
+                found.names[folder].add("")
             if new == _GONE:
                 del self.polled[folder]
         if is_due:
             self._poll_at = began + max(_POLL_SECONDS, (time.monotonic() - began) * _POLL_SHARE)
         return found
 
-    def _events(self) -> list[Change]:
+    def _events(self) -> Changes:
         # Read exactly what waits now, so that a writer who never stops cannot keep this from ending.
         waiting = struct.unpack("i", fcntl.ioctl(self.fd, termios.FIONREAD, bytes(4)))[0] if self.fd >= 0 else 0
         if waiting > _QUICK_BYTES:
             may_take_long()
         data = os.read(self.fd, waiting) if waiting else b""
-        found, offset = [], 0
+        found, offset = Changes(), 0
         while offset < len(data):
             watch, mask, _, size = _EVENT.unpack_from(data, offset)
             offset += _EVENT.size + size
-            name = os.fsdecode(data[offset - size : offset].rstrip(b"\0"))
-            folders = self._watched if mask & _OVERFLOW else self._folders.get(watch, ())
-            for folder in folders:
-                found.append(Change(folder, name, bool(mask & _IS_FOLDER), bool(mask & (_MOVED_FROM | _MOVED_TO))))
+            name = data[offset - size : offset].rstrip(b"\0").decode(*_NAME_CODEC)
+            for folder in self._watched if mask & _OVERFLOW else self._folders.get(watch, ()):
+                found.names[folder].add(name)
+                if mask & _IS_FOLDER and mask & (_MOVED_FROM | _MOVED_TO):
+                    found.moved_folders.add(os.path.join(folder, name))
             if mask & _DROPPED:
                 self._watched.difference_update(self._folders.pop(watch, ()))
         return found

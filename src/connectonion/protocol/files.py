@@ -180,7 +180,10 @@ class StreamReader:
         return _HEAD.unpack(self._take(_HEAD.size))
 
     def _take(self, size: int) -> bytes:
-        return b"".join(self._parts(size))
+        if size > len(self._unread):
+            return b"".join(self._parts(size))
+        taken, self._unread = self._unread[:size], self._unread[size:]
+        return taken.tobytes()
 
     def _parts(self, size: int) -> Iterator[memoryview]:
         while size:
@@ -194,9 +197,9 @@ class StreamReader:
 
 
 def new_digest() -> "xxh3_128":
-    from xxhash import xxh3_128  # here, so that a host which copies nothing never loads it
+    import xxhash  # here, so that a host which copies nothing never loads it
 
-    return xxh3_128()
+    return xxhash.xxh3_128()
 
 
 def _record(kind: int, body: bytes) -> bytes:

@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 from connectonion.access.paths import prefixes
@@ -112,10 +113,8 @@ class Receiver:
     def _replacing(self, parent: Folder | None, name: str, path: str, stamp: Stamp) -> AbstractContextManager[BinaryIO]:
         if parent is None:
             return scoped.replace_file(self._scope, path, stamp=stamp)
-        # An earlier copy may have made this link. Writing through it would overwrite another file of the same tree.
-        if (text := parent.read_link(name)) and stays_inside(self._scope, self._tree, parent.real, text):
-            return parent.replace_link(name, stamp)
-        return parent.replace_file(name, stamp)
+        # An earlier copy may have made a link here. Writing through it would overwrite another file of the same tree.
+        return parent.replace_file(name, stamp, partial(stays_inside, self._scope, self._tree, parent.real))
 
     def _fill_folder(self, reader: StreamReader, entry: FileEntry, folder: Folder) -> None:
         for inner in iter(reader.next_entry, None):

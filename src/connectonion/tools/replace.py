@@ -8,7 +8,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
 from connectonion.core.errors import UserError
@@ -50,26 +50,28 @@ def replacing(place: Place, stamp: Stamp | None, check: Callable[[int], None]) -
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     temporary = temporary_name()
     file: BinaryIO
-    with ExitStack() as cleanup:
-        try:
-            fd = _create(place, temporary, stamp)
-        except OSError as error:
-            if not old or error.errno not in _FOLDER_IS_FIXED:
-                raise
-            import tempfile  # here, since most copies never need it
+    try:
+        file, is_beside = open(_create(place, temporary, stamp), "wb", _BUFFER_BYTES), True  # noqa: SIM115
+    except OSError as error:
+        if not old or error.errno not in _FOLDER_IS_FIXED:
+            raise
+        import tempfile  # here, since most copies never need it
 
-            file, may_rename = cleanup.enter_context(tempfile.TemporaryFile()), False
-        else:
-            cleanup.callback(remove, folder, temporary)
-            file = cleanup.enter_context(open(fd, "wb", _BUFFER_BYTES))
-            may_rename = old is None or (old.st_nlink == 1 and _take_after(fd, place, old, stamp))
-        yield file
-        file.flush()
-        check(file.fileno())
-        if may_rename and _rename(file, temporary, place, stamp):
-            cleanup.pop_all()
-        else:
-            _write_in_place(file.fileno(), place, stamp)
+        file, is_beside = tempfile.TemporaryFile(), False  # noqa: SIM115
+    try:
+        with file:
+            fd = file.fileno()
+            may_rename = is_beside and (old is None or (old.st_nlink == 1 and _take_after(fd, place, old, stamp)))
+            yield file
+            file.flush()
+            check(fd)
+            if may_rename and _rename(fd, temporary, place, stamp):
+                is_beside = False
+            else:
+                _write_in_place(fd, place, stamp)
+    finally:
+        if is_beside:
+            remove(folder, temporary)
 
 
 def _create(place: Place, temporary: str, stamp: Stamp | None) -> int:
@@ -128,20 +130,19 @@ def kept_permissions(old: os.stat_result, stamp: Stamp | None) -> int:
     return permissions & ~0o111
 
 
-def _rename(file: BinaryIO, temporary: str, place: Place, stamp: Stamp | None) -> bool:
-    """Close the file and put it in its place. False, with the file still open, if only writing in place can work."""
+def _rename(fd: int, temporary: str, place: Place, stamp: Stamp | None) -> bool:
+    """Put the file in its place. False if only writing in place can work."""
     if stamp:
-        os.utime(file.fileno(), ns=(stamp.modified_ns, stamp.modified_ns))
-    os.close(os.dup(file.fileno()))  # NFS reports a failed write only when a descriptor is closed
-    if stamp and stamp.may_be_secret and not os.fstat(file.fileno()).st_nlink:
-        os.link(f"/proc/self/fd/{file.fileno()}", temporary, dst_dir_fd=place.folder)
+        os.utime(fd, ns=(stamp.modified_ns, stamp.modified_ns))
+    os.close(os.dup(fd))  # NFS reports a failed write only when a descriptor is closed
+    if stamp and stamp.may_be_secret and not os.fstat(fd).st_nlink:
+        os.link(f"/proc/self/fd/{fd}", temporary, dst_dir_fd=place.folder)
     try:
         os.replace(temporary, place.name, src_dir_fd=place.folder, dst_dir_fd=place.folder)
     except OSError as error:
         if place.old and error.errno in _FOLDER_IS_FIXED:
             return False
         raise
-    file.close()
     return True
 
 

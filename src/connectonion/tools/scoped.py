@@ -248,17 +248,19 @@ class Folder:
             os.mkdir(name, mode, dir_fd=self._fd)
         return self.open_folder(name)
 
-    def replace_file(self, name: str, stamp: Stamp) -> AbstractContextManager[BinaryIO]:
-        """As `replace_file`, for a name in this folder. Saves resolving the whole path where it can."""
-        old = _status(self._fd, name)
-        if not self._is_plainly_writable(name, old):
-            return replace_file(self._scope, self.path_of(name), stamp=stamp)
-        return _replacing(Place(self._fd, name, old, self.path_of(name)), stamp)
+    def replace_file(
+        self, name: str, stamp: Stamp, replaces_link: Callable[[str], object]
+    ) -> AbstractContextManager[BinaryIO]:
+        """As `replace_file`, for a name in this folder. Saves resolving the whole path where it can.
 
-    def replace_link(self, name: str, stamp: Stamp) -> AbstractContextManager[BinaryIO]:
-        """As `replace_file`, where a link has the name: the file takes the place of the link itself."""
-        real, path = f"{self.real}/{name}", self.path_of(name)
-        _require_writable(self._scope, real, path)
+        If the name is a link whose text passes `replaces_link`, the file takes the place of the link itself.
+        """
+        old, path = _status(self._fd, name), self.path_of(name)
+        if self._is_plainly_writable(name, old):
+            return _replacing(Place(self._fd, name, old, path), stamp)
+        if not ((text := self.read_link(name)) and replaces_link(text)):
+            return replace_file(self._scope, path, stamp=stamp)
+        _require_writable(self._scope, real := f"{self.real}/{name}", path)
         return _replacing(Place(self._fd, name, None, path), stamp, partial(_refuse_a_key, self._scope, real, path))
 
     def read_link(self, name: str) -> str | None:

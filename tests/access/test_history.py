@@ -11,7 +11,7 @@ from connectonion.access.git import repository_at
 from connectonion.access.history import UNREADABLE, files_with_logins, secrets_in_history
 from connectonion.access.rules import SecretSettings
 from connectonion.access.secrets import Secrets
-from connectonion.shell.expand import NeedsThread, on_event_loop
+from connectonion.core.quick_work import NeedsThread, on_event_loop
 from support.toolsets import newest
 
 PASSWORD = "DB_PASSWORD=CANARY-0123456789"

@@ -20,9 +20,9 @@ def path(tmp_path):
 
 
 def put(path, pattern, allowed=False):
-    with editing(str(path.parent.parent)) as draft:
-        draft.set_entries(parse_pattern(pattern), [Entry(pattern, allowed)])
-    return draft.is_changed
+    with editing(str(path.parent.parent)) as edit:
+        edit.set_entries(parse_pattern(pattern), [Entry(pattern, allowed)])
+    return edit.is_changed
 
 
 def entries(path):
@@ -109,10 +109,10 @@ def test_a_word_that_ends_in_colon_star_reads_back_as_itself():
 def test_the_templates_examples_stay_under_permissions(path):
     path.write_text(TEMPLATE)
     for entries in ([Entry("a")], []):
-        with editing(str(path.parent.parent)) as draft:
-            draft.set_entries(Pattern("a"), entries)
-    with editing(str(path.parent.parent)) as draft:
-        draft.set_paths("write", ["src"])
+        with editing(str(path.parent.parent)) as edit:
+            edit.set_entries(Pattern("a"), entries)
+    with editing(str(path.parent.parent)) as edit:
+        edit.set_paths("write", ["src"])
     assert path.read_text() == TEMPLATE + 'write: ["src"]\n'
 
 

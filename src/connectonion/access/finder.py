@@ -24,7 +24,7 @@ from connectonion.access.places import Places, inner_link_target, link_target, u
 from connectonion.access.rules import ReadFile, SecretRules
 from connectonion.access.watch import CLOCK_TICK_NS, FolderWatch
 from connectonion.core.errors import ConnectOnionError
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 Kind = Literal[
     "secret",  # a file or a folder

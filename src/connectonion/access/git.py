@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from connectonion.access.paths import lstat, prefixes, real_path, within
 from connectonion.core.errors import ConnectOnionError
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 _EMPTY = os.path.join(os.path.dirname(__file__), "empty_repository")
 _SETTINGS_BYTES = 1 << 20

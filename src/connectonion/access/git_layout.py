@@ -7,7 +7,7 @@ from connectonion.access.git import Repository, run_git
 from connectonion.access.git_settings import SettingsError, parse_settings, read_text
 from connectonion.access.paths import real_path, scan_folder
 from connectonion.access.stamps import Stamps, kept
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 
 class Index:

@@ -18,7 +18,7 @@ from connectonion.access.git_settings import (
 )
 from connectonion.access.paths import scan_folder, within
 from connectonion.access.stamps import Stamps, kept
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 _FOOTER = struct.Struct(">5QI")  # of a reftable's file: where each section starts, and a checksum
 _MOST_BLOCK_BYTES = 1 << 18

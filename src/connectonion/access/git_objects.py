@@ -19,7 +19,7 @@ from connectonion.access.git_settings import read_text
 from connectonion.access.paths import real_path, scan_folder
 from connectonion.access.stamps import MOST_KEPT, Stamps
 from connectonion.access.watch import FolderWatch
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 MAX_OBJECTS = 2_000_000
 _INDEX_BYTES_FOR_AN_OBJECT = 28

@@ -22,7 +22,7 @@ from connectonion.access.git_objects import ObjectStore, Versions, object_id, re
 from connectonion.access.known import OWN_FOLDER
 from connectonion.access.paths import scan_folder, within
 from connectonion.access.stamps import Stamps, holding
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 UNREADABLE = (".git",)  # the answer for a repository that is damaged or too large to search
 

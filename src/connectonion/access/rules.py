@@ -13,7 +13,7 @@ from connectonion.access.git import TrackedFiles
 from connectonion.access.globs import PathList, expand_home, fold
 from connectonion.access.mounts import MountTable
 from connectonion.access.paths import names_by_folder, prefixes, scan_folder, within
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 # "public" is the owner's word, which also lifts a secret folder around the path. "harmless" is an exception for one
 # name. None means that no rule speaks of the path.

@@ -16,8 +16,8 @@ from connectonion.access.classifier import Classifier, SecretError, secret_error
 from connectonion.access.finder import Found
 from connectonion.access.git import Repository, repository_at, repository_in, repository_of
 from connectonion.access.paths import Resolved, names_by_folder, outermost, prefixes, within
+from connectonion.core.quick_work import may_take_long
 from connectonion.core.text import printable
-from connectonion.shell.expand import may_take_long
 
 __all__ = ["GitSecrets", "SecretError", "Secrets", "secret_error"]
 

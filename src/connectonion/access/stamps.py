@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Protocol, TypeVar
 
 from connectonion.access.watch import CLOCK_TICK_NS
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 MOST_KEPT = 20_000  # a project may hold thousands of repositories
 

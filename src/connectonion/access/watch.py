@@ -14,7 +14,7 @@ from collections.abc import Iterable
 
 from connectonion.access.mounts import current_mounts
 from connectonion.access.paths import lstat
-from connectonion.shell.expand import may_take_long
+from connectonion.core.quick_work import may_take_long
 
 _WRITTEN, _MOVED_FROM, _MOVED_TO, _CREATED, _DELETED, _MOVED_SELF = 0x8, 0x40, 0x80, 0x100, 0x200, 0x800
 _MODE_CHANGED, _OVERFLOW, _DROPPED, _IS_FOLDER = 0x4, 0x4000, 0x8000, 0x40000000

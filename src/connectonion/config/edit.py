@@ -31,7 +31,7 @@ from connectonion.core.errors import UserError
 POLICY_KEYS = ("defaults", "secrets", "public", "read", "write", "network", "forward", "listen", "permissions", "roles")
 
 
-class Draft:
+class SettingsEdit:
     """host.yaml during an edit. Each method changes both the YAML and `settings`, which the YAML must read back as."""
 
     def __init__(self, data: bytes, path: str) -> None:
@@ -87,7 +87,7 @@ class Draft:
         browser = replace(self.settings.browser, shared=tuple(shared))
         _child(self._change(None, browser=browser), "browser")["shared"] = _flow(CommentedSeq(map(Quoted, shared)))
 
-    def take_policy(self, other: "Draft") -> None:
+    def take_policy(self, other: "SettingsEdit") -> None:
         """Replace each of the `POLICY_KEYS` that another file has."""
         # Comments inside the replaced keys go with them. Only those at the margin are put back.
         self._original = [line if line.startswith("#") else line.partition("#")[0] for line in self._original]
@@ -161,30 +161,30 @@ class Draft:
 
 
 @contextmanager
-def editing(project: str, *, repair: bool = False) -> Iterator[Draft]:
+def editing(project: str, *, repair: bool = False) -> Iterator[SettingsEdit]:
     """Edit host.yaml under its lock. An exception, or an edit that changes no meaning, leaves the file alone."""
     path = settings_path(project)
     with store.locked(path):
-        draft = open_draft(project, repair=repair)
-        yield draft
-        if draft.is_changed or draft.replaces_broken:
-            data = draft.render()
+        edit = begin_edit(project, repair=repair)
+        yield edit
+        if edit.is_changed or edit.replaces_broken:
+            data = edit.render()
             _write(path, data)
             save_last_good(project, data)
 
 
-def open_draft(project: str, *, repair: bool = False) -> Draft:
-    """A draft of a project's host.yaml. With `repair`, the last good copy stands in for a broken or lost file."""
+def begin_edit(project: str, *, repair: bool = False) -> SettingsEdit:
+    """Begin an edit of a project's host.yaml. With `repair`, the last good copy stands in for a broken or lost file."""
     path = settings_path(project)
     good = read_whole(last_good_path(project), timeout=2) if repair else None
     data = read_whole(path, timeout=2)
     if good is not None and data != good and not _is_usable(data, path):
-        draft = Draft(good, path)
-        draft.replaces_broken = True
-        return draft
+        edit = SettingsEdit(good, path)
+        edit.replaces_broken = True
+        return edit
     if not data:
         check_not_lost(project)
-    return Draft(TEMPLATE.encode() if data is None else data, path)
+    return SettingsEdit(TEMPLATE.encode() if data is None else data, path)
 
 
 def _is_usable(data: bytes | None, path: str) -> bool:

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from connectonion.core.calls import Call
-from connectonion.shell.expand import OnlyQuickWork
+from connectonion.core.quick_work import OnlyQuickWork
 
 T = TypeVar("T")
 

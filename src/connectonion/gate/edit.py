@@ -1,45 +1,39 @@
-"""What `co allow`, `co deny` and a caller's new name do to host.yaml, and what the owner is warned of."""
+"""What `co allow`, `co deny` and a caller's new name do to host.yaml."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from connectonion.config.edit import Draft, editing
-from connectonion.config.pattern import SHELL, Pattern, parse_pattern
+from connectonion.config.edit import SettingsEdit, editing
+from connectonion.config.pattern import Pattern, parse_pattern
 from connectonion.config.settings import DEFAULT_READ, SHIPPED_ROLES, Entry, Role
-from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
-from connectonion.gate.lint import entry_warning
-from connectonion.gate.policy import Policy
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, WRITING_TOOLS, to_rule
 
-WRITERS_CAUTION = (
-    "runs outside the sandbox while a caller can write files. "
-    "If it reads any of them, such as a Makefile or a script's imports, that caller's code runs as you"
-)
 
-
-def put_entry(draft: Draft, new: Entry, role: str | None = None) -> None:
+def put_entry(edit: SettingsEdit, new: Entry, role: str | None = None) -> None:
     """Add an entry to host.yaml, in place of one for the same pattern and callers."""
     pattern = parse_pattern(new.pattern, deny=not new.allowed)
-    old = draft.entries(pattern, role)
+    old = edit.entries(pattern, role)
     entries = _merged(new, old)
     if new.allowed and (new.callers or new.expires_at is not None):
         _refuse_if_denied(new, old)
         # The owner's entry takes the place of a shipped one with its pattern. This entry is for some callers or for
         # a time, so a plain copy of the shipped one is added, and nobody loses what they had.
-        resolved = resolve_role(draft.settings, role)
+        resolved = resolve_role(edit.settings, role)
         was_shipped = pattern in SHIPPED and resolved and resolved.defaults and not _any_replaces_shipped(old)
         # A plain `write` would also give everyone a Python tool by that name, which the shipped entry never does.
         if was_shipped and _any_replaces_shipped(entries) and (role or pattern.tool not in WRITING_TOOLS):
             entries.insert(0, Entry(new.pattern))
-    draft.set_entries(pattern, entries, role)
+    edit.set_entries(pattern, entries, role)
 
 
-def remove_entries(draft: Draft, pattern: Pattern, callers: Sequence[str], role: str | None, *, allowed: bool) -> None:
+def remove_entries(
+    edit: SettingsEdit, pattern: Pattern, callers: Sequence[str], role: str | None, *, allowed: bool
+) -> None:
     """Remove a pattern's allow or deny entries: all of them, or with `callers`, what names those callers."""
-    old = draft.entries(pattern, role)
+    old = edit.entries(pattern, role)
     kept = []
     for entry in old:
         others = tuple(caller for caller in entry.callers if caller not in callers)
@@ -48,28 +42,28 @@ def remove_entries(draft: Draft, pattern: Pattern, callers: Sequence[str], role:
         elif callers and others:
             kept.append(replace(entry, callers=others))
     if kept != old:
-        draft.set_entries(pattern, kept, role)
+        edit.set_entries(pattern, kept, role)
         return
     fix = "Nothing was changed."
     if any(entry.allowed != allowed for entry in old):
         fix = f"Its other entries go with: co {'deny' if allowed else 'allow'} --remove"
-    elif allowed and not old and (pattern in SHIPPED or _is_inherited(draft, pattern, role)):
+    elif allowed and not old and (pattern in SHIPPED or _is_inherited(edit, pattern, role)):
         fix = "It is shipped or inherited: switch it off with co deny."
     where = f"the role `{role}`" if role else "host.yaml"
     raise UserError(f"{where} has no such {'allow' if allowed else 'deny'} entry for `{pattern}`. {fix}")
 
 
-def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None, *, remove: bool) -> None:
+def change_paths(edit: SettingsEdit, key: str, paths: Sequence[str], role: str | None, *, remove: bool) -> None:
     """Add to a list such as `read`, `public` or `forward`, or take them out."""
-    section = draft.section(role)
+    section = edit.section(role)
     current = getattr(section, key)
     if current is None and isinstance(section, Role) and section.extends:
-        current = getattr(resolve_role(draft.settings, role), key)  # the new key replaces the inherited one
+        current = getattr(resolve_role(edit.settings, role), key)  # the new key replaces the inherited one
     if current is None and key == "read" and role is None and not remove:
         current = (DEFAULT_READ,)  # a list of the new paths alone would take the rest away
     current = current or ()
     if not remove:
-        draft.set_paths(key, tuple(dict.fromkeys((*current, *paths))), role)
+        edit.set_paths(key, tuple(dict.fromkeys((*current, *paths))), role)
         return
     gone = set(map(os.path.normpath, paths))
     if missing := gone - set(map(os.path.normpath, current)):
@@ -79,7 +73,7 @@ def change_paths(draft: Draft, key: str, paths: Sequence[str], role: str | None,
                 f"For less, write a role of your own, with `extends: {role}` and its own `{key}`."
             )
         raise UserError(f"`{min(missing)}` is not under `{key}`, which lists: {', '.join(current) or 'nothing'}.")
-    draft.set_paths(key, [path for path in current if os.path.normpath(path) not in gone], role)
+    edit.set_paths(key, [path for path in current if os.path.normpath(path) not in gone], role)
 
 
 def rename_caller(project: str, old: str, new: str) -> int:
@@ -89,57 +83,20 @@ def rename_caller(project: str, old: str, new: str) -> int:
         return replace(entry, callers=tuple(dict.fromkeys(new if each == old else each for each in entry.callers)))
 
     count = 0
-    with editing(project) as draft:
-        for role in (None, *draft.settings.roles):
-            naming = [entry for entry in draft.section(role).permissions if old in entry.callers]
+    with editing(project) as edit:
+        for role in (None, *edit.settings.roles):
+            naming = [entry for entry in edit.section(role).permissions if old in entry.callers]
             count += len(naming)
             for pattern in {parse_pattern(entry.pattern, deny=True) for entry in naming}:
-                draft.set_entries(pattern, [*map(renamed, draft.entries(pattern, role))], role)
-        if old in (shared := draft.settings.browser.shared):
-            draft.set_browser_shared([new if each == old else each for each in shared])
+                edit.set_entries(pattern, [*map(renamed, edit.entries(pattern, role))], role)
+        if old in (shared := edit.settings.browser.shared):
+            edit.set_browser_shared([new if each == old else each for each in shared])
             count += 1
     return count
 
 
-def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]:
-    """Warnings about an entry that was just added: where it gives more, or less, than it seems to."""
-    rule = to_rule(entry)
-    pattern = rule.pattern
-    found = [f"`{pattern}` {reason}"] if (reason := entry_warning(rule)) else []
-    if not entry.allowed:
-        if pattern.is_command and not entry.callers and (roles := policy.roles_with_a_shell(role)):
-            found.append(f"`{pattern}` cannot bind what runs inside a real bash, which these have: {', '.join(roles)}")
-        return found
-    whitelist, scope = policy.access(Caller("", role or "trusted"))
-    if rule.guarded and pattern.is_command:
-        found.append(f"`{pattern}` keeps its guard, and covers read-only uses. --sandbox or --any-args lifts that")
-    if entry.sandbox and policy.support.problem:
-        found.append(f"sandboxed entries are refused, since {policy.support.problem}")
-    if rule.is_unconfined and pattern.is_command:
-        if scope.write or policy.writers:
-            found.append(f"`{pattern}` {WRITERS_CAUTION}")
-        if named := [word for word in pattern.words[1:] if policy.secrets.covers(word, policy.project)]:
-            found.append(f"`{named[0]}` is a secret, and callers get whatever this command prints of it")
-    if entry.tty and not entry.sandbox and pattern != SHELL:
-        found.append("with a terminal, a pager or an editor that it starts is a shell")
-    for other in [*whitelist.for_argv(pattern.words), *whitelist.for_tool(pattern.tool)]:
-        binds = pattern.is_command or (pattern != SHELL and other.pattern == pattern)
-        if binds and not other.entry.allowed and other.entry.expires_at is None:
-            found.append(f"`{other.entry.pattern}` is denied on line {other.entry.line}, and wins where both match")
-    return found
-
-
-def role_cautions(policy: Policy, role: str) -> list[str]:
-    """Warnings about a role that a caller is being given."""
-    found, resolved = policy.scope_warnings(role), resolve_role(policy.settings, role)
-    needs_sandbox = resolved and any(entry.allowed and entry.sandbox for entry in resolved.permissions)
-    if needs_sandbox and policy.support.problem:
-        found.append(f"the role `{role}`: sandboxed entries are refused, since {policy.support.problem}")
-    return found
-
-
-def _is_inherited(draft: Draft, pattern: Pattern, role: str | None) -> bool:
-    resolved = resolve_role(draft.settings, role)
+def _is_inherited(edit: SettingsEdit, pattern: Pattern, role: str | None) -> bool:
+    resolved = resolve_role(edit.settings, role)
     return any(to_rule(entry).pattern == pattern for entry in resolved.permissions) if resolved else False
 
 

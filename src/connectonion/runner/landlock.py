@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from connectonion.access.paths import folders_above, lstat
 from connectonion.access.secrets import SecretError, Secrets
-from connectonion.shell.expand import OnlyQuickWork
+from connectonion.core.quick_work import OnlyQuickWork
 
 
 class ReadablePaths:

@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextvars import ContextVar
 
-from connectonion.core.errors import ConnectOnionError
-from connectonion.shell.parse import canonical
+from connectonion.core.quick_work import may_take_long
 from connectonion.shell.tree import Part, Text, TooBig, Word
+from connectonion.shell.wildcard import Wildcard
+from connectonion.shell.words import canonical
 
 _BLANKS = re.compile("[ \t\n]+")
 _WILDCARD = re.compile(r"[*?[]")
@@ -20,31 +20,6 @@ _Field = list[tuple[str, bool]]  # pieces of text, and whether each is quoted
 
 # One unit is about a microsecond: looking at one name in a folder.
 _UNITS = 350_000
-
-
-# True while a check runs on the host's event loop, where every other caller waits for it.
-on_event_loop = ContextVar("on_event_loop", default=False)
-
-
-class NeedsThread(ConnectOnionError):
-    """A check on the event loop has come to work that may take long, and must start again on a thread."""
-
-
-class OnlyQuickWork:
-    """A block that is left, with no error, once something in it calls `may_take_long`. Every call enters a few."""
-
-    def __enter__(self) -> None:
-        self._token = on_event_loop.set(True)
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> bool:
-        on_event_loop.reset(self._token)
-        return kind is NeedsThread
-
-
-def may_take_long() -> None:
-    """Call this before work that grows with what is on the disk, such as listing a folder."""
-    if on_event_loop.get():
-        raise NeedsThread
 
 
 class Budget:
@@ -130,7 +105,7 @@ class Expander:
         paths = [b"/" * (len(pattern) - len(pattern.lstrip("/")))]
         expanded = verified = False
         for component, slashes in _COMPONENT.findall(pattern):
-            wildcard = _Wildcard(component, budget)
+            wildcard = Wildcard(component, budget.spend)
             expanded = expanded or wildcard.literal is None
             tail = b"/" * (min(len(slashes), 1) if expanded else len(slashes))
             if wildcard.literal is None:
@@ -148,7 +123,7 @@ class Expander:
         found = [path for path in paths if verified or self._exists(os.path.join(base, path))]
         return _collated([os.fsdecode(path) for path in sorted(found)], _locale(env, "LC_COLLATE"))
 
-    def _names(self, folder: bytes, wildcard: "_Wildcard", encoding: str, folders_only: bool) -> Iterator[bytes]:
+    def _names(self, folder: bytes, wildcard: Wildcard, encoding: str, folders_only: bool) -> Iterator[bytes]:
         budget = self.budget
         may_take_long()
         budget.spend(_FOLDER_COST)
@@ -190,127 +165,3 @@ def _collated(paths: list[str], name: str) -> list[str]:
         return sorted(paths, key=locale.strxfrm)
     except (locale.Error, OSError, ValueError):
         return paths  # bash, too, falls back on byte order
-
-
-_Test = Callable[[str], bool]
-_Run = list[str | _Test]  # what lies between two stars: one item for each character
-
-_CLASSES: dict[str, _Test] = {
-    "alnum": str.isalnum,
-    "alpha": str.isalpha,
-    "ascii": str.isascii,
-    "blank": lambda char: char in " \t",
-    "cntrl": lambda char: char < " " or "\x7f" <= char <= "\x9f",
-    "digit": lambda char: "0" <= char <= "9",
-    "graph": lambda char: char.isprintable() and char != " ",
-    "lower": str.islower,
-    "print": str.isprintable,
-    "punct": lambda char: char.isprintable() and char != " " and not char.isalnum(),
-    "space": lambda char: char in " \t\n\r\f\v",
-    "upper": str.isupper,
-    "word": lambda char: char.isalnum() or char == "_",
-    "xdigit": lambda char: char in "0123456789abcdefABCDEF",
-}
-_CHARACTER = r"\[\..\.\]|\\.|."
-_MEMBER = re.compile(rf"\[:([a-z]{{0,16}}):\]|\[=(.)=\]|({_CHARACTER})(?:-(?!\])({_CHARACTER}))?", re.DOTALL)
-
-
-class _Wildcard:
-    """One component of a glob, in which a backslash quotes the next character.
-
-    Matching never backtracks past a star, so the cost is at worst the name's length times the pattern's.
-    """
-
-    def __init__(self, pattern: str, budget: Budget) -> None:
-        self._budget = budget
-        runs = _split_at_stars(pattern, budget)
-        self._matches_hidden = runs[0][:1] == ["."]
-        self._runs = [_as_text(run) for run in runs]
-        self._shortest = sum(map(len, runs))
-        # The name itself, if the pattern turns out to hold no wildcard.
-        self.literal = self._runs[0] if len(runs) == 1 and isinstance(self._runs[0], str) else None
-
-    def matches(self, name: str) -> bool:
-        if len(name) < self._shortest or (name[0] == "." and not self._matches_hidden):
-            return False
-        first, last = self._runs[0], self._runs[-1]
-        end = len(name) - len(last)
-        if len(self._runs) == 1:
-            return end == 0 and self._fits(first, name, 0)
-        if not (self._fits(first, name, 0) and self._fits(last, name, end)):
-            return False
-        position = len(first)
-        for run in self._runs[1:-1]:
-            found = self._find(run, name, position, end)
-            if found < 0:
-                return False
-            position = found + len(run)
-        return True
-
-    def _fits(self, run: str | _Run, name: str, start: int) -> bool:
-        if isinstance(run, str):
-            return name.startswith(run, start)
-        self._budget.spend(1 + len(run) // 4)
-        return all(item == name[at] if isinstance(item, str) else item(name[at]) for at, item in enumerate(run, start))
-
-    def _find(self, run: str | _Run, name: str, start: int, end: int) -> int:
-        self._budget.spend(1)
-        if isinstance(run, str):
-            return name.find(run, start, end)
-        return next((at for at in range(start, end - len(run) + 1) if self._fits(run, name, at)), -1)
-
-
-def _as_text(run: _Run) -> str | _Run:
-    characters = [item for item in run if isinstance(item, str)]
-    return "".join(characters) if len(characters) == len(run) else run
-
-
-def _split_at_stars(pattern: str, budget: Budget) -> list[_Run]:
-    budget.spend(len(pattern))
-    runs: list[_Run] = [[]]
-    position = 0
-    while position < len(pattern):
-        char = pattern[position]
-        position += 1
-        if char == "*":
-            if runs[-1] or len(runs) == 1:
-                runs.append([])
-        elif char == "?":
-            runs[-1].append(bool)
-        elif char == "[" and (bracket := _read_bracket(pattern, position, budget)):
-            test, position = bracket
-            runs[-1].append(test)
-        elif char == "\\" and position < len(pattern):
-            runs[-1].append(pattern[position])
-            position += 1
-        else:
-            runs[-1].append(char)
-    return runs
-
-
-def _read_bracket(pattern: str, position: int, budget: Budget) -> tuple[_Test, int] | None:
-    """The set that starts after a `[`, and its end. None if it is never closed, which makes the `[` plain text."""
-    negated = pattern.startswith(("!", "^"), position)
-    position += negated
-    members: list[_Test] = []
-    while not (members and pattern.startswith("]", position)):
-        budget.spend(2)
-        member = _MEMBER.match(pattern, position)
-        if member is None:
-            return None
-        members.append(_member_test(member))
-        position = member.end()
-
-    def test(char: str) -> bool:
-        budget.spend(1 + len(members) // 4)
-        return any(member(char) for member in members) != negated
-
-    return test, position + 1
-
-
-def _member_test(member: re.Match[str]) -> _Test:
-    class_name, equivalent, first, last = member.groups()
-    if class_name is not None:
-        return _CLASSES.get(class_name, lambda char: False)
-    low, high = (end[len(end) // 2] for end in (equivalent or first, equivalent or last or first))  # a, \a or [.a.]
-    return lambda char: low <= char <= high

@@ -22,9 +22,9 @@ from connectonion.helper import link
 from connectonion.helper.channel import HelperChannel, SpawnerReply
 from connectonion.proxy.handle import WayOut
 from connectonion.view.layout import Shown, Spec
-from connectonion.view.limits import count_threads
 from connectonion.view.masks import Masks, Step
 from connectonion.view.slow import off_loop_if_slow
+from connectonion.view.watchdog import count_threads
 
 _SETTLING_ROUNDS = 100
 _UNSETTLED = "secrets are being moved faster than they can be masked. Try again"

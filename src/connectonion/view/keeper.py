@@ -16,7 +16,7 @@ from typing import Any
 
 from connectonion.core import modules
 from connectonion.helper.link import FAILED, HostSocket
-from connectonion.view import limits
+from connectonion.view import limits, watchdog
 from connectonion.view.layout import SCRATCH, STAGE, MachineLayout, SandboxLayout, Spec
 from connectonion.view.mounts import Mounts, join_all_but_mounts
 from connectonion.view.sandbox_tree import MachineFiles, SandboxTree
@@ -62,7 +62,7 @@ class Keeper:
         self._ended = bubblewrap.stdout
         # Killing a sandbox's first process ends all the rest. The other view's spawner is spared when the host has
         # gone (EOFError), since it then ends its own commands and exits.
-        cleanup.push(lambda reason, *_: limits.kill(self._spawner) if sandbox or reason is not EOFError else None)
+        cleanup.push(lambda reason, *_: watchdog.kill(self._spawner) if sandbox or reason is not EOFError else None)
         if group:
             limits.join(group, pid)
         join_all_but_mounts(pid)
@@ -73,7 +73,7 @@ class Keeper:
         self._tree = self._watchdog = None
         if sandbox and machine:
             self._tree = SandboxTree(self.mounts, machine, sandbox)
-            self._watchdog = limits.Watchdog(self.mounts.inside("/proc"), spec)
+            self._watchdog = watchdog.Watchdog(self.mounts.inside("/proc"), spec)
         self._pid, self._group = pid, group
 
     def describe(self, host: HostSocket, request_id: int) -> None:

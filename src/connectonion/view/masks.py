@@ -15,7 +15,7 @@ from connectonion.access.paths import folders_above, lstat, prefixes, real_path,
 from connectonion.access.root import Root
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets
-from connectonion.shell.expand import OnlyQuickWork, may_take_long
+from connectonion.core.quick_work import OnlyQuickWork, may_take_long
 
 Step = tuple[Any, ...]  # a name that the keeper knows, a path, and any further argument
 

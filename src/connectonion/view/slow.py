@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from connectonion.shell.expand import OnlyQuickWork
+from connectonion.core.quick_work import OnlyQuickWork
 
 T = TypeVar("T")
 

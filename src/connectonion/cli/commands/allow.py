@@ -21,7 +21,8 @@ from connectonion.core import store
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UsageError
 from connectonion.core.text import printable
-from connectonion.gate.edit import cautions, change_paths, put_entry, remove_entries
+from connectonion.gate.cautions import cautions
+from connectonion.gate.edit import change_paths, put_entry, remove_entries
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, WRITING_TOOLS
 from connectonion.trust.store import TrustStore
@@ -92,23 +93,23 @@ def _edit_entries(options: argparse.Namespace, *, allowed: bool) -> int:
     patterns = {word: read_pattern(word, deny=not allowed or options.remove) for word in options.words}
     entries = [Entry(_spelling(word, pattern, allowed), allowed, **fields) for word, pattern in patterns.items()]
     warnings = []
-    with editing(project) as draft:
-        check_role(draft.settings, role, may_be_new=allowed and not options.remove)
+    with editing(project) as edit:
+        check_role(edit.settings, role, may_be_new=allowed and not options.remove)
         for new, pattern in zip(entries, patterns.values(), strict=True):
             if options.remove:
-                remove_entries(draft, pattern, callers, role, allowed=allowed)
+                remove_entries(edit, pattern, callers, role, allowed=allowed)
                 continue
             if not pattern.is_command and pattern != SHELL:
-                warnings += _check_tool_name(pattern, options, project, draft.settings, allowed=allowed)
-            put_entry(draft, new, role)
+                warnings += _check_tool_name(pattern, options, project, edit.settings, allowed=allowed)
+            put_entry(edit, new, role)
     verb = "allowed" if allowed else "denied"
     if options.remove:
         verb = "removed"
-    elif not draft.is_changed:
+    elif not edit.is_changed:
         verb = f"already {verb}"
     for new in entries:
         print(printable(f"{verb}: {describe_entry(new, role)}"))
-    if options.remove == allowed and draft.is_changed and running_host(project):
+    if options.remove == allowed and edit.is_changed and running_host(project):
         note("Running commands and terminals that this no longer allows are ended.")
     if not options.remove:
         policy, known = current_policy(project), TrustStore.read(project)
@@ -138,9 +139,9 @@ def _edit_public(options: argparse.Namespace) -> int:
             if not rules.listed.covers(real):
                 why = "it holds a host's or a user's own keys and records"
             raise UsageError(printable(f"`{path}` cannot be made public: {why}."))
-    with editing(project) as draft:
-        change_paths(draft, "public", paths, None, remove=options.remove)
-    print(printable(f"public: {', '.join(draft.settings.public) or 'nothing'}"))
+    with editing(project) as edit:
+        change_paths(edit, "public", paths, None, remove=options.remove)
+    print(printable(f"public: {', '.join(edit.settings.public) or 'nothing'}"))
     return 0
 
 
@@ -156,10 +157,10 @@ def _edit_paths(options: argparse.Namespace) -> int:
                 printable(f"`{path}` is a secret, which no scope opens. If it holds none, first run: ")
                 + printable(f"co allow --public {shlex.quote(path)}")
             )
-    with editing(project) as draft:
-        check_role(draft.settings, role, may_be_new=not options.remove)
+    with editing(project) as edit:
+        check_role(edit.settings, role, may_be_new=not options.remove)
         for key in keys:
-            change_paths(draft, key, paths, role, remove=options.remove)
+            change_paths(edit, key, paths, role, remove=options.remove)
     policy = current_policy(project)
     scope = policy.scope(Caller("", role or "trusted"))
     who = f"the role {role}" if role else "callers with no role"
@@ -181,13 +182,13 @@ def _edit_ports(options: argparse.Namespace) -> int:
     keys = {key: verb for key, verb in (("forward", "reach"), ("listen", "listen on")) if getattr(options, key)}
     if problem := next(filter(None, (port_problem(word, key) for key in keys for word in options.words)), None):
         raise UsageError(printable(f"{problem}."))
-    with editing(project) as draft:
-        check_role(draft.settings, role, may_be_new=not options.remove)
+    with editing(project) as edit:
+        check_role(edit.settings, role, may_be_new=not options.remove)
         for key in keys:
-            change_paths(draft, key, [word.lower() for word in options.words], role, remove=options.remove)
+            change_paths(edit, key, [word.lower() for word in options.words], role, remove=options.remove)
     who = f"the role {role}" if role else "callers with no role"
     for key, verb in keys.items():
-        print(f"{who} may now {verb}: {', '.join(getattr(resolve_role(draft.settings, role), key)) or 'nothing'}")
+        print(f"{who} may now {verb}: {', '.join(getattr(resolve_role(edit.settings, role), key)) or 'nothing'}")
     if options.remove and running_host(project):
         note("Open forwards that this no longer allows are ended.")
     return 0

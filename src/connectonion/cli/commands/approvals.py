@@ -16,8 +16,9 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable
+from connectonion.gate.cautions import WRITERS_CAUTION
 from connectonion.gate.check import check
-from connectonion.gate.edit import WRITERS_CAUTION, put_entry
+from connectonion.gate.edit import put_entry
 from connectonion.gate.grants import Grant, grant, read_grants, revoke
 from connectonion.gate.permit import LinePermit, Refusal
 from connectonion.state import approval_store
@@ -105,9 +106,9 @@ def _give_pattern(project: str, call: Call, typed: str, ttl: float | None) -> No
     if call.tool != SHELL_TOOL or pattern.tool != SHELL_TOOL:
         raise UsageError("--pattern is for commands, such as 'ruff check *', since a tool cannot be sandboxed.")
     entry = Entry(str(pattern), callers=(call.caller.address,), expires_at=expiry(ttl), sandbox=True)
-    with editing(project) as draft:
-        put_entry(draft, entry)
-        verdict = check(call, current_policy(project, draft.settings), approved=True)
+    with editing(project) as edit:
+        put_entry(edit, entry)
+        verdict = check(call, current_policy(project, edit.settings), approved=True)
         if not isinstance(verdict, LinePermit) or all(entry.pattern not in each.entries for each in verdict.launches):
             raise UsageError(printable(f"`{pattern}` matches no command of this request. Nothing was changed."))
     note(printable(f"allowed: {describe_entry(entry)}"))

@@ -13,7 +13,7 @@ from connectonion.browser_grammar.typed import mask_typed
 from connectonion.cli.commands.check import verdict_name
 from connectonion.cli.common import Parser, note, print_listing, warn
 from connectonion.cli.project import current_policy
-from connectonion.config.edit import POLICY_KEYS, Draft, editing, open_draft
+from connectonion.config.edit import POLICY_KEYS, SettingsEdit, begin_edit, editing
 from connectonion.config.load import MAX_BYTES
 from connectonion.config.pattern import parse_pattern
 from connectonion.config.settings import Entry, Role, Settings
@@ -53,31 +53,31 @@ def run_policy(argv: list[str]) -> int:
     options = policy_parser().parse_args(argv)
     project = store.require_project()
     name = printable(options.name or ("stdin" if options.file == "-" else options.file))
-    source = Draft(_read_file(options.file), name)
+    source = SettingsEdit(_read_file(options.file), name)
     if not set(source.keys) & set(POLICY_KEYS):
         raise UserError(f"{name} sets none of {', '.join(POLICY_KEYS)}. Nothing was changed.")
     warnings = list(source.settings.warnings)
     if ignored := [key for key in source.keys if key not in (*POLICY_KEYS, "version")]:
         warnings.append(f"{name}: only policy is applied, so these are left as they are: {', '.join(ignored)}")
     if options.dry_run:
-        draft = open_draft(project, repair=True)
-        before = current_policy(project, draft.settings)
-        draft.take_policy(source)
-        draft.render()  # raises if applying the file would
-        for what in _dropped(before.settings, draft.settings):
+        edit = begin_edit(project, repair=True)
+        before = current_policy(project, edit.settings)
+        edit.take_policy(source)
+        edit.render()  # raises if applying the file would
+        for what in _dropped(before.settings, edit.settings):
             note(f"would drop {printable(what)}")
-        _print_changes(before, current_policy(project, draft.settings), as_json=options.json)
+        _print_changes(before, current_policy(project, edit.settings), as_json=options.json)
     else:
-        with editing(project, repair=True) as draft:
-            old = draft.settings
-            draft.take_policy(source)
-        if draft.replaces_broken:
+        with editing(project, repair=True) as edit:
+            old = edit.settings
+            edit.take_policy(source)
+        if edit.replaces_broken:
             note("host.yaml was broken, so its last good settings stood in for what the file omits.")
-        print(f"applied {name}" if draft.is_changed or draft.replaces_broken else f"already applied: {name}")
-        for what in _dropped(old, draft.settings):
+        print(f"applied {name}" if edit.is_changed or edit.replaces_broken else f"already applied: {name}")
+        for what in _dropped(old, edit.settings):
             print(f"dropped {printable(what)}")
         warnings += current_policy(project).lint_warnings
-    for role in sorted(TrustStore.read(project).roles_in_use() - set(draft.settings.role_names)):
+    for role in sorted(TrustStore.read(project).roles_in_use() - set(edit.settings.role_names)):
         warnings.append(f"some callers have the role `{role}`, which is not in the new policy, so they get nothing")
     warn(warnings)
     return 0

@@ -24,7 +24,8 @@ from connectonion.core.text import printable, spell_duration, utc_time
 from connectonion.core.url import checked_url
 from connectonion.drafts import kept
 from connectonion.gate import grants
-from connectonion.gate.edit import rename_caller, role_cautions
+from connectonion.gate.cautions import role_cautions
+from connectonion.gate.edit import rename_caller
 from connectonion.protocol.invitation import Invitation
 from connectonion.state import remotes, running
 from connectonion.trust import levels, lists, manage

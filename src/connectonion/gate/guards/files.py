@@ -6,8 +6,9 @@ import re
 from functools import partial
 
 from connectonion.access.secrets import secret_error
-from connectonion.gate.guards.program import Arguments, Incomplete, Program, Syntax, skip_notice
+from connectonion.gate.guards.program import Incomplete, Program, skip_notice
 from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments, Syntax
 from connectonion.gate.guards.walk import FolderWalk, Hidden, literal_glob, matches, notice_of
 
 _COMPARES_FILES = ("-nt", "-ot", "-ef")

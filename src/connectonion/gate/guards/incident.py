@@ -5,9 +5,10 @@ import re
 from collections import deque
 from dataclasses import replace
 
-from connectonion.gate.guards.program import Arguments, Program, Syntax, not_listed, reads_operands, takes_no_operand
+from connectonion.gate.guards.program import Program, reads_operands, takes_no_operand
 from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
 from connectonion.gate.guards.shipped import SYSTEMCTL_VERBS
+from connectonion.gate.guards.syntax import Arguments, Syntax, not_listed
 
 
 def _systemctl(request: GuardRequest, arguments: Arguments) -> list[str]:

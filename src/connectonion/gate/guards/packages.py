@@ -8,8 +8,9 @@ import os
 import re
 
 from connectonion.access.paths import folders_above, within
-from connectonion.gate.guards.program import Arguments, Program, Syntax
+from connectonion.gate.guards.program import Program
 from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments, Syntax
 
 _PIP_ENV = {"PYTHONDONTWRITEBYTECODE": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1"}
 _PIP_GENERAL = """-h|--help --debug --isolated --require-venv|--require-virtualenv -v|--verbose -V|--version -q|--quiet

@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from connectonion.gate.guards.program import Arguments, Program, Syntax, not_listed, takes_no_operand
+from connectonion.gate.guards.program import Program, takes_no_operand
 from connectonion.gate.guards.request import Guarded, GuardRequest, Unsafe, unsafe
+from connectonion.gate.guards.syntax import Arguments, Syntax, not_listed
 
 # ps has three kinds of option: Unix letters after a dash, BSD letters without one, and long names.
 _UNIX_VALUED = "CGgOopqstUu"

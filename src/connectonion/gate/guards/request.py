@@ -11,8 +11,8 @@ from connectonion.access.paths import Resolved, UnknowableError, resolve, within
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError, Secrets, secret_error
 from connectonion.core.errors import ConnectOnionError
+from connectonion.core.quick_work import may_take_long
 from connectonion.core.text import printable
-from connectonion.shell.expand import may_take_long
 
 Flavour = Literal["gnu", "bsd", "busybox"]
 

@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 
 from connectonion.access.known import PUBLIC_SETTINGS
 from connectonion.access.paths import prefixes
-from connectonion.gate.guards.program import Arguments, Incomplete, Program, Syntax, not_listed, separated
+from connectonion.gate.guards.program import Incomplete, Program
 from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments, Syntax, not_listed, separated
 from connectonion.gate.guards.walk import FolderWalk, Hidden, literal_glob, matches, notice_of
 
 _MOST_ADDED_BYTES = 1 << 20  # of operands and options, which is half of what Linux lets a command have

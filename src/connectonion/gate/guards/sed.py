@@ -9,8 +9,9 @@ import re
 import string
 from collections.abc import Iterator
 
-from connectonion.gate.guards.program import Arguments, Program, Syntax, separated
+from connectonion.gate.guards.program import Program
 from connectonion.gate.guards.request import GuardRequest, Unsafe, unsafe
+from connectonion.gate.guards.syntax import Arguments, Syntax, separated
 from connectonion.shell.parse import Scanner
 
 _MAX_SCRIPT = 128_000  # the kernel's limit on one argument is 128 KiB

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from connectonion.gate.guards.program import Arguments, Program, Syntax, takes_no_operand
+from connectonion.gate.guards.program import Program, takes_no_operand
 from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments, Syntax
 
 
 def _date(request: GuardRequest, arguments: Arguments) -> None:

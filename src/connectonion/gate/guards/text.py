@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from connectonion.gate.guards.program import Arguments, Program, Syntax, reads_operands, separated
+from connectonion.gate.guards.program import Program, reads_operands
 from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments, Syntax, separated
 
 _GZIP_SUFFIXES = (".gz", ".z", ".Z", "-z", "-gz", "_z")
 _OLD_KEY = re.compile(r"([-+])([0-9]{1,9})(?:\.([0-9]{1,9}))?([bdfgiMhnrV]*)")

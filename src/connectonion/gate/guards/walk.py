@@ -8,9 +8,9 @@ from typing import Literal
 
 from connectonion.access.paths import scan_folder, within
 from connectonion.access.secrets import SecretError
+from connectonion.core.quick_work import may_take_long
 from connectonion.gate.guards.program import skip_notice
 from connectonion.gate.guards.request import GuardRequest, OutOfScope, unsafe
-from connectonion.shell.expand import may_take_long
 
 MAX_ENTRIES = 50_000  # in all of one command's walks
 _COST_OF_A_CHECK = 10  # in entries

@@ -14,8 +14,9 @@ from connectonion.gate.guards.git.listing import grep_words, ls_files_words
 from connectonion.gate.guards.git.log import blame_words, log_words
 from connectonion.gate.guards.git.logins import check_config, check_remote_files, masking_logins
 from connectonion.gate.guards.git.repository import ceiling, git_folder, overrides, work_tree
-from connectonion.gate.guards.program import Arguments, Check, Incomplete, Program
+from connectonion.gate.guards.program import Check, Incomplete, Program
 from connectonion.gate.guards.request import Guarded, GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments
 
 _ENV = {
     "GIT_PAGER": "cat",

@@ -25,8 +25,9 @@ from connectonion.gate.guards.git.pathspecs import (
     without_renames,
 )
 from connectonion.gate.guards.git.repository import work_tree
-from connectonion.gate.guards.program import Arguments, Incomplete, skip_notice
+from connectonion.gate.guards.program import Incomplete, skip_notice
 from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments
 from connectonion.gate.guards.walk import FolderWalk
 
 # Pathspecs that match nothing. `git diff` may take two words for files to compare, even where one is a pathspec, and

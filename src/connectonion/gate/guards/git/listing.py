@@ -11,8 +11,9 @@ from connectonion.gate.guards.git.pathspecs import (
     split_operands,
     within_reach,
 )
-from connectonion.gate.guards.program import Arguments, Incomplete, skip_notice
+from connectonion.gate.guards.program import Incomplete, skip_notice
 from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments
 
 
 def grep_words(request: GuardRequest, arguments: Arguments) -> Incomplete | None:

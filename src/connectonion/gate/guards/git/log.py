@@ -22,8 +22,9 @@ from connectonion.gate.guards.git.pathspecs import (
     within_reach,
     without_renames,
 )
-from connectonion.gate.guards.program import Arguments, Incomplete, skip_notice
+from connectonion.gate.guards.program import Incomplete, skip_notice
 from connectonion.gate.guards.request import GuardRequest, unsafe
+from connectonion.gate.guards.syntax import Arguments
 
 _NAME_OF_A_NOTE = re.compile(r"[0-9a-f/]{40,}")
 _SHOWS_MERGES = ("-m", "-c", "--cc", "--dd", "--diff-merges", "--first-parent", "--merges")

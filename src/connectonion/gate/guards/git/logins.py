@@ -10,7 +10,7 @@ from connectonion.access.secrets import SecretError
 from connectonion.core.masking import mask
 from connectonion.gate.guards.git.checkout import Checkout
 from connectonion.gate.guards.git.repository import owners_files
-from connectonion.gate.guards.program import Arguments
+from connectonion.gate.guards.syntax import Arguments
 
 _FORMATS = ("--format", "--pretty", "--oneline")
 _NAMES_A_REMOTE = re.compile(r"branch\..*\.(?:remote|pushremote)|remote\.pushdefault")  # or gives a URL in its place

@@ -10,8 +10,8 @@ from connectonion.access.git import GitError
 from connectonion.access.paths import prefixes
 from connectonion.core.text import printable
 from connectonion.gate.guards.git.checkout import Checkout, at_top
-from connectonion.gate.guards.program import Arguments
 from connectonion.gate.guards.request import GuardRequest, Unsafe
+from connectonion.gate.guards.syntax import Arguments
 
 _MOST_LEFT_OUT = 5_000  # git tries each pathspec on each file
 _LOOKS_LIKE_A_PATTERN = re.compile(r"^:[(/!^]|[*?\[]")

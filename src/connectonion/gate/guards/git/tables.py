@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from connectonion.gate.guards.program import Syntax
+from connectonion.gate.guards.syntax import Syntax
 
 _DIFF = """
     -p|-u|--patch -s|--no-patch -U|--unified[=N] --output-indicator-new=CHAR --output-indicator-old=CHAR

@@ -104,7 +104,7 @@ def pairs(node: Node, what: str) -> Iterator[tuple[ScalarNode, Node]]:
 
 
 def fields(node: Node, what: str, known: Collection[str]) -> dict[str, Node]:
-    """A mapping whose keys are all known. A misspelt one would otherwise leave a rule silently off."""
+    """A mapping's values by key. An unknown key is an error, since a misspelt one would silently leave a rule off."""
     found: dict[str, Node] = {}
     for key, value in pairs(node, what):
         if key.value not in known:

@@ -32,7 +32,7 @@ POLICY_KEYS = ("defaults", "secrets", "public", "read", "write", "network", "for
 
 
 class SettingsEdit:
-    """host.yaml during an edit. Each method changes both the YAML and `settings`, which the YAML must read back as."""
+    """host.yaml during an edit. Each method changes both the YAML and `settings`, and `render` compares the two."""
 
     def __init__(self, data: bytes, path: str) -> None:
         self.settings = self._before = parse_settings(data, path)
@@ -116,7 +116,7 @@ class SettingsEdit:
         raise _cannot_edit(self._path)
 
     def _change(self, role: str | None, **changes: Any) -> Any:
-        """Record what a section must come to mean, and return its YAML."""
+        """Apply changes to `settings`, for a role or the top of the file, and return the YAML mapping to change too."""
         if role is None:
             self.settings = replace(self.settings, **changes)
             return self._root
@@ -221,7 +221,7 @@ def _denies_with_colon(entry: Entry) -> bool:
 
 
 def _can_reuse(collection: Any, key: Any, entries: Sequence[Entry], *, needs_colon: bool) -> bool:
-    """Whether entries can go under a key that is already there. Only to a deny entry does its `:*` matter."""
+    """Whether entries can go under a key that is already there. A key's `:*` matters only to a deny entry."""
     if not isinstance(collection, dict):
         return False
     return all(entry.allowed for entry in entries) or ends_in_colon(key) == needs_colon
@@ -267,7 +267,7 @@ def _flow(collection: Any) -> Any:
 
 
 def _place_comments(original: list[str], edited: list[str]) -> list[str]:
-    """Mend two habits of ruamel.yaml, which ties each comment to a neighbouring value.
+    """The edited lines, with the comments back in place. ruamel.yaml ties each comment to a neighbouring value.
 
     It puts new lines on the wrong side of nearby comments, and drops the comments of a replaced value.
     """

@@ -18,7 +18,7 @@ _INPUT_ONLY_EXPIRIES = ("session_end", "turn_end")
 # Upstream's `co init` writes these chains of commands, which can never match. The owner is not warned of them.
 _UPSTREAM_CHAINS = ("Bash(pwd && ls -F)", 'Bash(uname -a; lscpu | grep "Model name";', "Bash(sw_vers; sysctl -n ")
 
-# Claude Code's lists, and whether each allows. Its `ask` outranks its `allow`, so here it denies.
+# Claude Code's lists, and whether each allows. There `ask` outranks `allow`, and here nobody is asked, so it denies.
 PASTED_LISTS = {"allow": True, "deny": False, "ask": False}
 _PASTED_OPTIONS = ("defaultMode", "additionalDirectories", "disableBypassPermissionsMode", "disableAutoMode")
 _PASTED_PATHS = {"Read": "denied_reads"} | dict.fromkeys(
@@ -50,7 +50,7 @@ def read_permissions(permissions: Node, notes: list[ConfigError], *, in_role: bo
         except NeverMatches as flaw:
             error = ConfigError(key, f"{shown(key.value)} can never match: {flaw}")
             if not all(entry.allowed for entry in variants):
-                raise error from None  # the owner believes that something is refused
+                raise error from None  # a warning would leave open what the owner meant to refuse
             if not key.value.startswith(_UPSTREAM_CHAINS):
                 notes.append(error)
             continue
@@ -69,7 +69,7 @@ def read_permissions(permissions: Node, notes: list[ConfigError], *, in_role: bo
 
 
 def _binding_each_word(entry: Entry) -> Entry:
-    """A deny entry whose callers were typed with no dashes between them binds each of them all the same."""
+    """The deny entry with each word of a caller such as `alice bob` added, since a list's dashes were forgotten."""
     words = (word.removeprefix("-") for caller in entry.callers if len(caller.split()) > 1 for word in caller.split())
     return replace(entry, callers=tuple(dict.fromkeys((*entry.callers, *filter(None, words)))))
 

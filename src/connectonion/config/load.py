@@ -61,7 +61,7 @@ _CUT_SECONDS = 0.3  # for the rest of a file that has lost its last lines
 
 
 def init_project(folder: str) -> bool:
-    """Make what is missing and overwrite nothing. True if host.yaml is new."""
+    """Write the template as host.yaml, unless there is one. Returns whether it did."""
     path = settings_path(folder)
     if os.path.realpath(os.path.dirname(path)) == os.path.realpath(store.user_dir()):
         raise UserError("~/.co is your own folder, so your home cannot be a project. Run this in another folder.")
@@ -174,7 +174,7 @@ def _set_lease(fd: int, lease: int) -> bool:
 
 
 class LiveSettings:
-    """The settings of a running host: an edit applies to the next call, and half an edit applies to none."""
+    """The settings of a running host. An edit applies to the next call, and a half-written file is never used."""
 
     def __init__(self, project: str) -> None:
         self._project, self._path = project, settings_path(project)

@@ -78,7 +78,7 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
             notes.append(ConfigError(key, f"`{name}` takes paths, so this is ignored. For the project, write [.]"))
         elif name == "relay_url" and _UPSTREAM_RELAY.fullmatch(document.text(node, name)):
             notes.append(ConfigError(node, "upstream's default public relay is ignored. Name a relay with --relay"))
-        elif name == "listen":  # upstream has a setting of this name, which must not stop a host
+        elif name == "listen":  # upstream's `listen` is a mapping, which is ignored
             try:
                 found[name] = _ports(node, name)
             except ConfigError as error:
@@ -89,7 +89,7 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
             if name in ("secrets", "public"):
                 lists = list(document.run_together(node))
                 notes += map(_several_paths_in_one, lists)
-                if name == "secrets" and lists:  # the owner believes that each is hidden, so each is
+                if name == "secrets" and lists:  # hide each path that the owner may have meant
                     found[name] += tuple(path for item in lists for path in _paths_that_ran_together(item.value))
         elif name not in _IGNORED:
             notes.append(_unknown(key, node))
@@ -101,7 +101,7 @@ def _several_paths_in_one(item: ScalarNode) -> ConfigError:
 
 
 def _paths_that_ran_together(text: str) -> list[str]:
-    """Each path that may be meant: commas part them, or else the spaces into which YAML has folded their lines."""
+    """The paths that one item may stand for: split at commas, and at the spaces into which YAML folds lines."""
     pieces = [*text.split(","), *text.replace(",", " ").split()]
     return [path for piece in dict.fromkeys(pieces) if (path := piece.strip().removeprefix("-").strip())]
 
@@ -224,7 +224,7 @@ def port_problem(entry: str, name: str) -> str | None:
 
 
 def _limits(node: Node, name: str) -> Limits:
-    """A limit's name says what it takes: a size, a time or else a count."""
+    """Read `limits`. The end of a limit's name says whether it is a size or a time, and any other is a count."""
     readers = {"bytes": document.size, "seconds": document.seconds}
     limits: dict[str, Any] = {}
     for limit, value in fields(node, f"`{name}`", [field.name for field in dataclasses.fields(Limits)]).items():

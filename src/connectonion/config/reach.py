@@ -41,7 +41,7 @@ def variable_names(node: Node, name: str) -> tuple[str, ...]:
 
 
 def env(node: Node, name: str) -> tuple[tuple[str, str], ...]:
-    """Each value is the text as it was typed, so `010` and `no` stay what they are."""
+    """Read a role's `env`. Each value is the text as it was typed, so that `010` and `no` stay text."""
     found = {}
     for key, value in pairs(node, f"`{name}`"):
         variable = _variable(key)
@@ -97,7 +97,7 @@ def _one(found: dict[str, Node], key: str, form: str, expected: str) -> str | No
 
 
 def _several(found: dict[str, Node], key: str, form: str, expected: str) -> tuple[str, ...]:
-    """A list that is left empty is an error, since leaving it out would permit everything."""
+    """An optional list whose items match `form`. An empty one is an error, since it would permit everything."""
     items = document.texts(found[key], key) if key in found else ()
     if key in found and not (items and all(re.fullmatch(form, item) for item in items)):
         raise document.wrong(found[key], key, expected)

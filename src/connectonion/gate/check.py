@@ -1,4 +1,4 @@
-"""The one question that every call is asked. The answer is a permit, which holds what runs, or a refusal.
+"""Decide whether a call may run. The answer is a permit, which holds exactly what runs, or a refusal.
 
 A command line is checked whole before any of it runs, and each command again as it starts.
 """
@@ -36,7 +36,7 @@ _LISTING = ("echo", "*")
 
 
 def check(call: Call, policy: Policy, *, approved: bool = False) -> ToolPermit | LinePermit | Refusal:
-    """With `approved`, whatever a human may approve runs as an owner's entry would. The rest is still refused."""
+    """Check any call. `approved` says that a human said yes, which lifts only the refusals marked `approvable`."""
     return (check_line if call.tool == SHELL_TOOL else check_tool)(call, policy, approved=approved)
 
 
@@ -111,7 +111,11 @@ class CallChecker:
         return parse(self.call.args["command"], self.policy.settings.limits.subcommands)
 
     def _outside_shell(self) -> LinePermit | None:
-        """For a caller with a sandboxed bash: the permit of a line that passes the list and needs the machine."""
+        """The permit of a line that runs outside its caller's sandboxed bash, or None if it goes to that bash.
+
+        A line runs outside if each command matches an entry, and at least one of them cannot work in the sandbox: `co`,
+        an unsandboxed entry of the owner's, or one of the operator's programs.
+        """
         rules = self._whitelist.leaving_sandbox
         programs = {("co",), *(rule.pattern.words[:1] for rule in rules)}
         entries = {self._approval, *(rule.entry.pattern for rule in rules)}
@@ -134,7 +138,7 @@ class CallChecker:
         cwd: str | Refusal = self.policy.project
         if not rule.entry.sandbox:
             cwd = self._starting_folder(check_cd=False)
-        elif folder:  # it may exist only inside, as `~` and /tmp do
+        elif folder:  # let bash change to it, since it may exist only in the sandbox
             path = f"~/{shlex.quote(folder[2:])}" if folder.partition(os.sep)[0] == "~" else shlex.quote(folder)
             command = f"cd -- {path} || exit; {command}"
         if isinstance(cwd, Refusal):
@@ -158,7 +162,7 @@ class CallChecker:
         return LinePermit(self.call, entries, self._scope, line, cwd, self._again, self._late, launches)
 
     def _starting_folder(self, *, check_cd: bool) -> str | Refusal:
-        """The `cwd` argument acts as a leading `cd`."""
+        """The folder in which the line starts. The `cwd` argument acts as a leading `cd`."""
         project, home = self.policy.project, self.policy.environment.home
         folder = self.call.args.get("cwd")
         if not folder:
@@ -178,7 +182,7 @@ class CallChecker:
             return refusals.over_limit(str(limit))
 
     def _late(self, argv: Sequence[str]) -> Refusal | None:
-        """An approval covers only the steps that were in the line, where the approver saw them."""
+        """Check a browser step that turns up as the line runs. An approval covers only those that the approver saw."""
         if tuple(argv) in self._approved_steps:
             return None
         verdict = CallChecker(self.call, self.policy).argv(tuple(argv), self.policy.project)
@@ -195,7 +199,8 @@ class CallChecker:
         if isinstance(verdict, Launch) and verdict.confinement == "sandbox" and scope.draft:
             return refusals.blocked("Here a glob would list the project, and not your draft. Name the files.")
         if isinstance(verdict, Launch):
-            is_narrower = scope.lists_everything and not verdict.scope.lists_everything  # as in the sandbox
+            # A sandbox shows fewer folders, so expand again.
+            is_narrower = scope.lists_everything and not verdict.scope.lists_everything
             return self.command(command, cwd, budget, verdict.scope) if is_narrower else verdict
         echo = self._deciding(self._whitelist.for_argv(_LISTING), _LISTING)
         # The refusal of `x ~/*` must not list a folder for a caller who could not do that with `echo`.
@@ -264,7 +269,7 @@ class CallChecker:
         confined = self._confinement(confinement.Needs(False, guarded, rule.leaves_sandbox, repository))
         if isinstance(confined, Refusal):
             return confined
-        if confined == "sandbox" and self._scope.draft:  # the guard chose its words by the project's files
+        if confined == "sandbox" and self._scope.draft:  # run it as typed: the guard saw the project, not the draft
             return self._launch((rule.entry.pattern,), argv, cwd, env, confined, terminal=rule.entry.tty)
         launch = self._launch((rule.entry.pattern,), guarded.argv, cwd, env, confined, terminal=rule.entry.tty)
         if not (guarded.notice or guarded.masking):
@@ -303,7 +308,7 @@ class CallChecker:
         return self._why_unlisted(shell) if shell else "matches no entry"
 
     def _without_program(self, argv: tuple[str, ...], cwd: str) -> Launch | Refusal:
-        """`cd` and a lone redirect need no entry of their own, but with an empty whitelist nothing runs."""
+        """Check `cd` or a lone redirect. Neither needs an entry, but with an empty whitelist nothing runs."""
         if argv[-1:] == ("-",):
             return refusals.blocked("`cd -` is not supported, as no shell remembers the last folder. Name it.")
         if any(self._whitelist.commands(self.call.caller)):

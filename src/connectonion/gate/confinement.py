@@ -1,4 +1,4 @@
-"""The one choice of what the kernel holds a command to, made from what a real probe found to work here."""
+"""Choose how the kernel confines a command, from the kinds that a probe has found to work on this machine."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from connectonion.core.result import BLOCKED_PREFIX
 from connectonion.gate.guards.request import Guarded
 from connectonion.gate.permit import Confinement, Refusal
 
-_LANDLOCK_GAPS = {3: "truncation", 4: "TCP"}  # by the ABI that closed each
+_LANDLOCK_GAPS = {3: "truncation", 4: "TCP"}  # what Landlock cannot stop, by the first ABI that can
 
 
 class Support(NamedTuple):
@@ -24,7 +24,7 @@ class Support(NamedTuple):
         return {"sandbox": self.describe(mode), "sandbox_limits": enforced, "sandbox_problem": self.problem}
 
     def describe(self, mode: str) -> str:
-        """What stands behind the shipped entries, under host.yaml's `sandbox` setting."""
+        """The confinement that shipped entries get, in words. `mode` is host.yaml's `sandbox` setting."""
         gaps = " or ".join(gap for abi, gap in _LANDLOCK_GAPS.items() if self.landlock < abi)
         if mode == "off":
             return "off (set in host.yaml)"
@@ -51,11 +51,14 @@ class Needs(NamedTuple):
     sandbox: bool = False  # its entry says `sandbox: true`
     guarded: Guarded | None = None  # what its guard said. None for an owner's entry or an approval.
     needs_the_machine: bool = False  # it reports on the machine, so a sandbox would give a wrong answer
-    repository: str | None = None  # for git, in a folder that the caller can write: "owners" or "callers"
+    repository: str | None = None  # as `containment.writable_repository` returns it
 
 
 def choose(needs: Needs, scope: Scope, writers: list[Scope], mode: str, support: Support) -> Confinement | Refusal:
-    """`writers` are the scopes of all who can write in place, and `mode` is host.yaml's `sandbox` setting."""
+    """The confinement for one command, or a refusal if the one that it needs does not work here.
+
+    `writers` are the scopes of the roles that may write, and `mode` is host.yaml's `sandbox` setting.
+    """
     guarded, has_views = needs.guarded, bool(support.bubblewrap)
     if needs.sandbox or (guarded and _must_be_sandboxed(needs, guarded, scope, writers)):
         return "sandbox" if has_views else Refusal(support.why_no_sandbox())

@@ -1,4 +1,4 @@
-"""Keep two entries from adding up to a way out: a caller must not get a file that it wrote run outside the sandbox."""
+"""Refuse a command that would run a caller's file outside the sandbox, as `write` plus another entry could."""
 
 import os
 from itertools import pairwise
@@ -11,7 +11,10 @@ from connectonion.gate.policy import Policy
 
 
 def writable_repository(argv: tuple[str, ...], cwd: str, scope: Scope, policy: Policy) -> str | None:
-    """For git in a folder that the caller can write: whether the repository is the "owners", or may be a "callers"."""
+    """Whose repository git would use: "owners", or "callers" if the caller could have made it.
+
+    None unless the command is git, in a folder that the caller can write.
+    """
     if argv[0] != "git" or not _is_callers_folder(folder := _git_folder(argv, cwd), scope):
         return None
     return "owners" if _is_owners_repository(folder, policy) else "callers"

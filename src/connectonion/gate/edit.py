@@ -77,7 +77,7 @@ def change_paths(edit: SettingsEdit, key: str, paths: Sequence[str], role: str |
 
 
 def rename_caller(project: str, old: str, new: str) -> int:
-    """Replace a name or an address in every entry's `callers`, and in `browser.shared`. Says how many changed."""
+    """Replace a name or an address in every entry's `callers`, and in `browser.shared`. Returns how many changed."""
 
     def renamed(entry: Entry) -> Entry:
         return replace(entry, callers=tuple(dict.fromkeys(new if each == old else each for each in entry.callers)))

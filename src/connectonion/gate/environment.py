@@ -57,7 +57,7 @@ class Environment:
         return changed
 
     def first_code_of(self, argv: tuple[str, ...], cwd: str) -> list[str]:
-        """The real files that a command ran when this was first asked. One that came later may be a caller's."""
+        """The real paths of `code_of`, as they were when this was first asked. A later file may be a caller's."""
         if argv not in self._first_code:
             files = self.code_of(argv, cwd)
             self._first_code[argv] = [os.path.realpath(file) for file in files if os.path.isfile(file)]

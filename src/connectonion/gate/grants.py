@@ -18,7 +18,7 @@ from connectonion.core.text import utc_time
 
 @dataclass(frozen=True, slots=True)
 class Grant:
-    """One exact call that one caller may make unasked. `by` is who approved it."""
+    """One exact call that one caller may make without asking again. `by` is who approved it."""
 
     id: str
     caller: str

@@ -61,7 +61,7 @@ def make_policy(
 
 
 def _roles_in_use(project: str) -> frozenset[str] | None:
-    """None if the trust file is damaged, when every role must be taken to be in use."""
+    """The roles that callers and invites hold. None if the trust file is damaged: every role then counts as in use."""
     try:
         return trust_store.TrustStore.read(project).roles_in_use()
     except UserError:

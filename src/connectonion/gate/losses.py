@@ -1,4 +1,4 @@
-"""Whether an edit takes something from a caller. One that does ends its sandbox, and no other does."""
+"""Find out whether an edit of host.yaml takes something from a caller. Only such an edit ends its sandbox."""
 
 import glob
 import os
@@ -26,7 +26,7 @@ def _command_loss(old: Policy, before: Caller, new: Policy, after: Caller) -> st
 
 
 def sandbox_loss(old: Scope, new: Scope, old_limits: Limits, new_limits: Limits) -> str | None:
-    """What a process that runs under the old scope and limits could go on doing, against the new ones."""
+    """What the old scope and limits allow and the new ones do not, or None. A running process would keep it."""
     was, now = old.secrets.settings, new.secrets.settings
     held = [each.path for each in new.protected if each.path not in {each.path for each in old.protected}]
     lost = {

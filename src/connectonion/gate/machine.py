@@ -1,4 +1,4 @@
-"""Which commands need the machine itself. In a sandbox they would fail, or report on the sandbox as the host.
+"""Recognise commands such as `ps`, which in a sandbox would fail, or describe it as if it were the machine.
 
 These tests only add a refusal or choose its advice. Nothing is permitted because of them.
 """
@@ -27,7 +27,7 @@ _IN_AWK = re.compile(r'system\s*\(\s*"([\w./-]+)|"([\w./-]+)[^"]*"[^|;{}"]*\|\s*
 
 
 def misled_part(argv: Sequence[str]) -> str | None:
-    """The program or file by which a command would take a sandbox for the machine, or None."""
+    """The program or /proc file in a command that would describe the sandbox and not the machine, or None."""
     while argv and os.path.basename(argv[0]) in _STARTS_ITS_OPERAND:
         rest, start = "\0".join([*argv[1:], ""]), 0
         while skipped := _BEFORE_THE_PROGRAM.match(rest, start):

@@ -28,7 +28,7 @@ def runs_in_host(argv: tuple[str, ...]) -> bool:
 
 
 def browser_caller(caller: Caller, settings: BrowserSettings, project: str, sandbox: str | None) -> RemoteCaller:
-    """Whose browser the caller drives, and what it may load there. `sandbox` is as in `UrlPolicy`."""
+    """Whose browser the caller drives, and what it may load there. `sandbox` goes to the `UrlPolicy`."""
     local = settings.local if isinstance(settings.local, tuple) else ()
     if caller.may_administer or _shares_browser(caller, settings.shared):
         return RemoteCaller(caller.address, UrlPolicy(settings.sites, local), is_owner=caller.role == "owner")
@@ -38,13 +38,19 @@ def browser_caller(caller: Caller, settings: BrowserSettings, project: str, sand
 
 
 def _shares_browser(caller: Caller, shared: tuple[str, ...]) -> bool:
-    """A stranger under `trust: open` has the role `trusted` too. Nobody gave it that, so it does not count."""
+    """Whether `browser.shared` names the caller or its role.
+
+    A stranger under `trust: open` has the role `trusted` too, but nobody gave it that, so it does not count.
+    """
     name = caller.name if caller.name and not caller.name.startswith("0x") else None  # it must not pass for an address
     return caller.address in shared or name in shared or (caller.role in shared and not caller.is_stranger)
 
 
 def browser_command(argv: Sequence[str], url_policy: UrlPolicy) -> BrowserCommand | None:
-    """None for words that do not parse, and so run nothing. Raises `BrowserRefusal` if no entry could permit them."""
+    """The parsed `co browser` command, or None for words that do not parse and so run nothing.
+
+    Raises `BrowserRefusal` if no entry could permit them.
+    """
     try:
         return parse_remote(argv[2:], None, url_policy)
     except BrowserRefusal:

@@ -11,7 +11,7 @@ from connectonion.core.calls import Call
 from connectonion.shell.tree import Command, Line
 
 LaunchKind = Literal["program", "cd", "echo", "pwd", "co"]
-# What the kernel holds a command to.
+# How the kernel confines a command.
 Confinement = Literal[
     "none",
     "no_write",  # Landlock stops writes, the network and signals
@@ -49,11 +49,11 @@ class Launch(NamedTuple):
     scope: Scope  # in a sandbox, its `read` is never None
     guarded: bool = True  # False for an owner's entry or an approval, which may change files
     allows_terminal: bool = False
-    redirects: tuple[Redirect, ...] = ()  # the host itself opens a file among them, so always through `Secrets.open`
-    browser: BrowserCommand | None = None  # `co browser ...` as it was parsed and checked, which was without its stdin
+    redirects: tuple[Redirect, ...] = ()  # the host opens their files itself, and refuses a secret
+    browser: BrowserCommand | None = None  # `co browser ...` as it was checked, before its stdin was read
     notice: str = ""  # a line for its stderr once it has ended, such as which secrets it left out
     success_code: int = 0  # the exit code in place of 0
-    prefers_stdin: bool = False  # given a pipe or a file there, it searches no folder, and the notice does not apply
+    prefers_stdin: bool = False  # with a pipe or file on stdin it searches no folder, so omit the notice
     masking: tuple[object, ...] = ()  # if its output must be masked, the arguments of `main` in helper/masked.py
 
 
@@ -85,7 +85,10 @@ class LinePermit(NamedTuple):
 
     @property
     def allows_terminal(self) -> bool:
-        """A terminal turns a pager into a shell, so each command needs a `bash`, sandboxed or `tty: true` entry."""
+        """Whether the line may run under a terminal.
+
+        That turns a pager into a shell, so each command needs a `bash`, sandboxed or `tty: true` entry.
+        """
         return all(launch.allows_terminal or launch.kind == "cd" for launch in self.launches)
 
     @property

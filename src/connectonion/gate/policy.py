@@ -33,7 +33,7 @@ from connectonion.state.running import sandbox_ports_path
 T = TypeVar("T")
 
 _REMEMBERED_CALLERS = 64
-_STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the one part of the shipped list that payment buys
+_STATUS = Pattern(SHELL_TOOL, ("co", "status"))  # the only shipped entry that a paid caller gets
 # What an admin may do under `--in`, whatever the whitelist says: use that caller's sandbox, and nothing outside it.
 _INSIDE = Whitelist(
     [to_rule(Entry(SHELL_TOOL, sandbox=True)), *(rule for rule in shipped_rules((), ()) if not rule.pattern.is_command)]
@@ -148,7 +148,7 @@ class Policy:
         role = self._roles.get(name, Role()) if is_chosen else Role()
         shell, shares_network = self.shell(caller), self.scope(caller).network is True
         has_sandbox = bool(shell and shell.entry.allowed and shell.entry.sandbox)
-        if not has_sandbox and not shares_network:  # on the host's network, only a shell reaches every port already
+        if not has_sandbox and not shares_network:  # on the host's network, `localhost` would open every port
             # Shipped entries start no server. If they counted, every guest would have a sandbox.
             own = (rule for rule in self._rules.get(name, ()) if rule.entry.sandbox and rule.entry.line)
             has_sandbox = any(
@@ -187,11 +187,14 @@ class Policy:
         return any(grant.tool == name for grant in self.granted(caller)) or whitelist.offers(Pattern(name), caller)
 
     def patterns(self, caller: Caller) -> list[str]:
-        """The commands that this caller may run. A real shell is `*`, and a sandboxed one adds what runs outside."""
+        """The patterns of the commands that this caller may run.
+
+        A real shell is `*`. With a sandboxed one, the commands that run outside the sandbox are listed too.
+        """
         return list(self._remembered(self._patterns, caller, self._list_patterns))
 
     def _remembered(self, answers: dict[tuple[Caller, int], T], caller: Caller, work_out: Callable[[Caller], T]) -> T:
-        """For what many calls ask about a caller, and only an entry's expiry changes."""
+        """`work_out(caller)`, cached in `answers`. Within one policy, an answer changes only when an entry expires."""
         key = caller, bisect_right(self._expiries, time.time())
         if (answer := answers.get(key)) is None:
             if len(answers) >= _REMEMBERED_CALLERS:
@@ -245,7 +248,7 @@ class Policy:
         return tuple(map(printable, dict.fromkeys(lines)))
 
     def scope_warnings(self, role: str | None) -> list[str]:
-        """For a role, or with None, for callers who have none."""
+        """The warnings about a role's scope, or with None, about that of callers who have no role."""
         who = f"the role `{role}`" if role else "callers with no role"
         swappable = self._scopes.swappable_paths(role)
         return [f"{who}: {warning}" for warning in lint.scope_warnings(self._access_of(role).scope, swappable)]
@@ -283,7 +286,7 @@ class Policy:
         )
 
     def _operators_rules(self, own: Iterable[Rule]) -> list[Rule]:
-        """What the owner and admins get from the `operator` role, but for the entries that the owner's replace."""
+        """The `operator` role's entries, which the owner and admins get too, less those that host.yaml replaces."""
         replaced = {rule.pattern for rule in own if rule.replaces_shipped}
         rules = (to_rule(entry) for entry in OPERATOR_ENTRIES if self.support.bubblewrap or not entry.sandbox)
         return [rule for rule in rules if rule.pattern not in replaced]

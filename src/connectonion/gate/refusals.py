@@ -73,7 +73,7 @@ def shown(argv: Sequence[str]) -> str:
 
 
 def denied(part: str, rule: Rule) -> Refusal:
-    """The refusal for a deny entry. It suggests no `co allow`, which would give far more than the entry takes."""
+    """The refusal for a deny entry. It suggests removing the entry, since no `co allow` outranks one."""
     entry = rule.entry
     why = f" ({entry.reason[:_LONGEST]})" if entry.reason else ""
     reason = f"{part} is switched off by `{entry.pattern}`{why}, on line {entry.line} of host.yaml."
@@ -177,7 +177,7 @@ class Advisor:
         return blocked(f"{shown(argv)} does not run outside the sandbox, because {why}.", advice)
 
     def unexpanded(self, command: Command, refusal: Refusal) -> Refusal:
-        """The same refusal, told without what the command's globs and variables became."""
+        """The same refusal without the command's expanded words, which could reveal the names of files."""
         typed = tuple(map(str, takewhile(lambda word: isinstance(word, str), command.words)))
         advice = self._entry_for(typed, is_whole=False) if typed and refusal.approvable else []
         reason = f"{shown([*typed, '...'])} is not permitted with what its globs and variables expand to."
@@ -213,7 +213,7 @@ class Advisor:
         return self._permit_with(exact)
 
     def _unseen_in_sandbox(self, words: Sequence[str]) -> bool:
-        """Whether a word is a path that the machine has and the caller's sandbox lacks, or has empty, as /tmp."""
+        """Whether any word is a path that exists on the machine, and that the caller's sandbox does not show."""
         scope = self._policy.scope(self._caller).for_sandbox()
         paths = (word for word in words[:_MOST_PATTERNS] if word.startswith(("/", "..")))
         found = real_paths(paths, self._policy.project).values()

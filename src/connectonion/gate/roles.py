@@ -1,4 +1,4 @@
-"""Roles: the shipped ones, and what a role comes to once `extends` and the top of the file are applied."""
+"""Roles: the shipped ones, and all that a role gives once `extends` and the top of the file are applied."""
 
 from dataclasses import replace
 

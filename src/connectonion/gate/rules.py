@@ -46,7 +46,7 @@ class Rule:
 
     pattern: Pattern
     entry: Entry
-    guarded: bool  # shipped, or a repeat of what is shipped here or upstream: held to its read-only uses
+    guarded: bool  # only its read-only uses pass, as for every pattern in `GUARDED`
 
     @property
     def replaces_shipped(self) -> bool:
@@ -241,7 +241,7 @@ class Whitelist:
 
 
 def _to_glob(words: Sequence[str]) -> str:
-    """A deny pattern's words as a glob for `_spaced` text. A lone `*` has no blanks, so it can match no word too."""
+    """A deny pattern's words as a glob for `_spaced` text. A lone `*` gets no blanks, so it matches zero words too."""
     return "".join(word if word == ANY_TEXT else glob.escape(_spaced([word])) for word in words).replace(ANY_TEXT, "*")
 
 

@@ -1,4 +1,4 @@
-"""Turn the paths that host.yaml gives each role into scopes, and tell the classifier of secrets what it must know."""
+"""Turn the paths that host.yaml gives each role into scopes, and set up the classifier of secrets for them."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The gate's early look at the path that a file tool is given."""
+"""Check the path that a file tool is given, so that a refusal comes from the gate and names its fix."""
 
 from connectonion.access.paths import within
 from connectonion.access.scope import LONGEST_PATH, real_paths
@@ -13,7 +13,10 @@ _LISTING_TOOLS = ("list_files", "glob")
 
 
 def path_refusal(call: Call, policy: Policy) -> Refusal | None:
-    """Refuse early a path outside the scope. The file tools check again, on the file that they really open."""
+    """The refusal for a path outside the scope, or None.
+
+    The file tools check again, on the file that they really open.
+    """
     scope, advisor = policy.scope(call.caller), refusals.Advisor(call.caller, policy)
     name, typed = call.tool, call.args.get("path")
     writes = name in WRITING_TOOLS

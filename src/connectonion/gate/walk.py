@@ -24,7 +24,7 @@ class LineWalk:
         self._refused: list[Refusal] = []
 
     def line(self, line: Line, cwd: str) -> tuple[Launch, ...] | Refusal:
-        """Raises TooBig."""
+        """Each command as it would start, or one refusal for all that are refused. Raises TooBig."""
         steps, states = line.steps or [Step(";", (Command(()),))], [(cwd, True)]
         if len(steps) == 1:  # the usual line, which has no later step that a `cd` could move
             for command in steps[0].pipeline:
@@ -41,7 +41,7 @@ class LineWalk:
     def _step(self, step: Step, states: list[_State]) -> list[_State]:
         running = [state for state in states if step.condition in (";", "&&" if state[1] else "||")]
         after = [state for state in states if state not in running]
-        # A step that cannot be reached must match all the same.
+        # A step that cannot be reached is checked too, so that no unlisted command is ever part of a line that runs.
         folders = dict.fromkeys(cwd for cwd, _ in running or states)
         if len(folders) > _MOST_FOLDERS:
             raise TooBig(f"the line could be in more than {_MOST_FOLDERS} folders by then. Split it into several calls")

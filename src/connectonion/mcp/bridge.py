@@ -78,7 +78,7 @@ class Bridge:
         return types.ListToolsResult(tools=await self._catalogue.offer())
 
     async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
-        """Send any call on, listed or not, since the host's gate judges it. Cancelling ends the remote processes."""
+        """Run one call. An unlisted tool is sent too, since the host's gate decides. Cancelling ends its processes."""
         transcript = Transcript()
         reporting = asyncio.create_task(_report_progress(context.session, transcript))
         try:
@@ -130,7 +130,7 @@ class Bridge:
 
 
 def _seconds(args: dict[str, Any], name: str) -> float | None:
-    """An optional time. Whole thousands are milliseconds, which models know from their own tools."""
+    """An optional time in seconds. A multiple of 1,000 is taken as milliseconds, which models' own tools use."""
     value: float | None = _argument(args, name, int | float, "a number of seconds")
     if not value:
         return value

@@ -24,7 +24,7 @@ from connectonion.tools.shell_description import describe_shell
 JOB_OUTPUT, JOB_INPUT, JOB_KILL, JOB_LIST = "job_output", "job_input", "job_kill", "job_list"
 DESCRIPTION_BYTES = 2000  # Claude Code cuts a description at 2 KB
 
-_FIRST_WAIT_SECONDS = 0.2  # for a host whose last list is at hand: Codex gives a server 1 s in all
+_FIRST_WAIT_SECONDS = 0.2  # before a saved list is used instead: Codex gives a server 1 s in all
 _POLL_SECONDS, _SLOWEST_POLL_SECONDS = 1.3, 10.0
 _ASKING = "Any other waits until the host's owner approves or rejects it, so prefer these."
 _BACKGROUND = f"For long work: run it as a job, with no default timeout, and return its id for {JOB_OUTPUT}."

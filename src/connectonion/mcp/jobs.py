@@ -9,7 +9,7 @@ from connectonion.mcp.terminal import JobTerminal
 from connectonion.mcp.transcript import Transcript
 from connectonion.protocol.messages import Request
 
-# Unless the model says: how long a program gets to answer keys, and to finish what it is drawing.
+# The default waits: for a program to answer typed keys, and to finish what it is drawing.
 _ANSWER_SECONDS, _GLANCE_SECONDS = 3, 0.5
 _LISTED_ENDED = _KEPT_ENDED = 20
 _RUNNING = "the job is still running"

@@ -18,7 +18,7 @@ ROWS, COLUMNS = 40, 120
 _SCROLLBACK_ROWS = 10_000  # the emulator drops the oldest a few hundred at a time
 _QUIET_SECONDS = 0.3  # a program that has printed nothing for this long has probably finished drawing
 _POLL_SECONDS = 0.02
-_WAITING_ANSWERS = 64  # for a program that asks its terminal questions, and never reads the answers
+_WAITING_ANSWERS = 64  # the most replies to queue for a program that queries its terminal and never reads
 _APPLICATION_ARROWS, _FULL_SCREEN = 1, (47, 1047, 1049)  # DEC private modes
 _ARROW = re.compile(r"\x1b\[([ABCDFH])")
 _FORGET_SCROLLBACK = b"\x1b[3J"
@@ -27,8 +27,8 @@ _FORGET_SCROLLBACK = b"\x1b[3J"
 class JobTerminal:
     """Stays attached to a job's terminal, and follows its screen.
 
-    `request` is started as the job. With none, this attaches to a job that exists. Only one attachment `has_keys`, so
-    without them this only watches, and takes the terminal from nobody.
+    `request` is started as the job. With none, this attaches to a job that exists. Only one attachment can type, and
+    `has_keys` takes that from any other. Without it, this one only watches.
     """
 
     def __init__(self, transport: Transport, job_id: str, request: Request | None, *, has_keys: bool) -> None:
@@ -37,7 +37,7 @@ class JobTerminal:
         self.has_keys = has_keys
         self.result: ExecResult | None = None  # once the job, or this attachment, has ended
         self._emulator = pyghostty.Terminal(COLUMNS, ROWS, scrollback=_SCROLLBACK_ROWS)
-        # Lift its second limit, in bytes, which would keep only a few hundred rows. The binding has no method for it.
+        # Lift the scrollback's limit in bytes, which would keep only a few hundred rows. The binding has no method.
         lib, ffi = pyghostty.core.lib, pyghostty.core.ffi
         lib.ghostty_terminal_set(self._emulator._t[0], lib.GHOSTTY_TERMINAL_OPT_SCROLLBACK_MAX_BYTES, ffi.NULL)
         self._keys: asyncio.Queue[bytes] = asyncio.Queue()

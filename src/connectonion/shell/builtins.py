@@ -43,7 +43,7 @@ def _read_arguments(args: Sequence[str], home: str) -> tuple[str, bool]:
 
 
 def _without_dots(path: str) -> str | None:
-    """`..` undoes the name before it, even a link's, provided that name is a folder."""
+    """The path with `.` and `..` resolved as text, as `cd` does. None if a name before a `..` is no folder."""
     if len(path) > 4096:
         return None
     folder = "/"

@@ -65,7 +65,7 @@ class Expander:
         return tuple(arguments)
 
     def text(self, word: Word) -> str:
-        """As on the right of an assignment, where nothing is split or globbed."""
+        """Expand a word as on the right of an assignment, where nothing is split or globbed."""
         return word if isinstance(word, str) else canonical("".join(map(self._value, word)))
 
     def _value(self, part: Part) -> str:

@@ -31,7 +31,7 @@ _BLANKS = re.compile(r"(?:[ \t]|\\\n)*+(?:#[^\n]*+)?")
 _BLANK_LINES = re.compile(r"(?:[ \t\n]|\\\n|#[^\n]*+)*+")
 _SEPARATOR = re.compile(r"&&|\|[|&]?|[;\n]|&(?!>)|[()]|\Z")
 _REDIRECTOR = re.compile(r"&>>?|<<<|<[<>&(]?|>[>|&(]?")
-_PLAIN_WORD = re.compile(r"[\w@%+=:,./^-]++(?![^ \t\n|&;])")  # most words, and nothing more to do for them
+_PLAIN_WORD = re.compile(r"[\w@%+=:,./^-]++(?![^ \t\n|&;])")  # a word with nothing to unquote or expand, as most are
 _PLAIN_FIRST_WORD = re.compile(_PLAIN_WORD.pattern.replace("=", ""))  # with a `=`, it may be a variable
 _PREFIX_NAME = re.compile("LANG|LC_[A-Z_]+|TZ|NO_COLOR")
 _DESCRIPTOR = re.compile(rf"[0-9]+|\{{{NAME}(\[.*)?\}}")
@@ -48,7 +48,7 @@ def _parse(text: str, max_commands: int) -> Line:
     return _Parser(text, max_commands).line()
 
 
-# Scripts send the same lines again and again. A tree is frozen, and holds nothing that depends on the host.
+# Cache short lines, which scripts send again and again. A tree is frozen, and depends on nothing but the text.
 _parse_short = lru_cache(maxsize=128)(_parse)
 
 

@@ -61,7 +61,7 @@ def _decode(escape: bytes) -> bytes:
 
 
 def _utf8(code: int) -> bytes:
-    """Bash encodes any 31-bit number, past the end of Unicode where Python's codec stops."""
+    """A number as UTF-8. Bash encodes up to 31 bits, while Python's codec stops at the end of Unicode."""
     if code < 0x110000:
         return chr(code).encode(errors="surrogatepass")
     if code >> 31:

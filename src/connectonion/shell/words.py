@@ -137,7 +137,10 @@ def _join_text(parts: list[Part]) -> list[Part]:
 
 
 def _has_brace_expansion(outline: str) -> bool:
-    """`{}` and `HEAD@{1}..HEAD@{2}` are text. `{a},b}` is not: bash skips a `}` that comes before any comma."""
+    """Whether bash would expand braces in a word.
+
+    `{}` and `HEAD@{1}..HEAD@{2}` are text. `{a},b}` is not: bash skips a `}` that comes before any comma.
+    """
     separated = [False]  # for the text after the first brace, then for each brace that is still open
     for mark in _BRACE_MARK.findall(outline, outline.index("{")):
         if mark == "{":
@@ -152,7 +155,7 @@ def _has_brace_expansion(outline: str) -> bool:
 
 
 def _mark_tildes(parts: list[Part], outline: str) -> list[Part]:
-    """Bash expands a tilde at a word's start and, in a word shaped like an assignment, after the `=` and each `:`."""
+    """Replace with $HOME each `~` that bash expands: at a word's start, or in an assignment after `=` and each `:`."""
     assignment = _LIKE_ASSIGNMENT.match(outline)
     if assignment and assignment[1] and ("=~" in outline or ":~" in outline):
         raise unsupported_construct("~user")

@@ -175,7 +175,7 @@ class Trust:
         if caller and not _changes_access(caller, code, invite):
             return caller  # nothing is spent
         if caller and caller.may_approve and not (invite and invite.admin and not invite.is_limited):
-            # It would either be demoted, or keep far more than the invite gives.
+            # Refuse an admin's or an approver's key: it would be demoted, or keep far more than the invite gives.
             raise OnboardingRefused(
                 f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind "
                 "it. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
@@ -266,7 +266,10 @@ class Trust:
 
 
 def _as_it_stands(address: str, snapshot: TrustSnapshot) -> Caller | None:
-    """A listed caller that is not blocked. Once its time is up, `expires` is 0, so that it compares as changed."""
+    """The stored caller at an address, unless it is blocked.
+
+    Once it has expired, `expires` is 0. It then differs from the earlier value, which ends an admin's `--in` work.
+    """
     record = snapshot.known.callers.get(address)
     if record is None or record.role == "blocked":
         return None
@@ -282,7 +285,7 @@ def _changes_access(caller: Caller, code: object, invite: Invite | None) -> bool
 
 
 def _is_for_another(invite: Invite, caller: Caller) -> bool:
-    """Whether an invite that bounds a named newcomer was brought by someone else whom the owner has let in."""
+    """Whether an invite has a role or an expiry and names someone other than this caller, who already gets in."""
     is_chosen = not caller.is_stranger and caller.role != "paid"
     return is_chosen and invite.is_limited and invite.name not in (None, caller.name)
 

@@ -99,12 +99,13 @@ def folders(project: str) -> list[str]:
 
 
 def paths_in(folder: str) -> list[str]:
-    """Where the usual lists would be."""
+    """The paths at which a folder may have lists."""
     return [file.path for file in _usual(folder)]
 
 
 def present(project: str) -> list[ListFile]:
-    """The usual lists that exist. One that may exist but is out of reach is included, so that reading it fails.
+    """The lists with upstream's file names that exist. One that may exist but is out of reach is included, so that
+    reading it fails.
 
     Of those in `~/.co` only the blocklist counts, or an address that one host was meant for would get into all.
     """
@@ -158,7 +159,7 @@ def read_text(path: str) -> str:
 
 
 def _is_old(path: str) -> bool:
-    """Whether the file is too old for a save to be about to end. A host's loop must not wait again and again."""
+    """Whether the file last changed too long ago for a save to be worth waiting for, which stalls the host's loop."""
     try:
         return abs(time.time() - os.stat(path).st_ctime) > _SAVE_SECONDS
     except OSError:

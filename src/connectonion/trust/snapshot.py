@@ -41,7 +41,7 @@ class TrustSnapshot(NamedTuple):
 
 
 class _Unsettled(ConnectOnionError):
-    """Carries a snapshot past `Watched`, which must not keep it: its cause may pass with no file changing."""
+    """Raised with a snapshot so that `Watched` does not cache it. Its problem may pass with no file changing."""
 
     def __init__(self, snapshot: TrustSnapshot) -> None:
         super().__init__("trust could not be read")

@@ -94,7 +94,10 @@ class TrustStore:
             self.reclaim(address)
 
     def reclaim(self, address: str) -> None:
-        """Make a replaced key that is a caller again nobody's former address, or two callers would share its work."""
+        """Take an address out of every caller's `former_addresses`, as it is a caller again.
+
+        Two would share its jobs.
+        """
         for key, record in self.callers.items():
             if address in record.former_addresses:
                 kept = tuple(each for each in record.former_addresses if each != address)

@@ -28,7 +28,7 @@ from connectonion.view.watchdog import count_threads
 
 _SETTLING_ROUNDS = 100
 _UNSETTLED = "secrets are being moved faster than they can be masked. Try again"
-_NEAR_THE_LIMIT = 0.9  # some of its processes have gone by the time that a command's failure is heard of
+_NEAR_THE_LIMIT = 0.9  # less than 1, since some processes have ended by the time that the host counts
 _WAKE_SECONDS = 20  # well within the time for which the keeper watches its limits after being woken
 
 
@@ -41,7 +41,8 @@ class View:
 
     def __init__(self, parent: HelperChannel, spec: Spec, scope: Scope | None = None) -> None:
         self.spec, self.scope, self.shares_network = spec, scope, spec.shares_network
-        self._read = {*spec.read} if spec.is_sandbox else {"/"}  # with those of earlier scopes, whose mounts stay
+        # Grows as the scope is widened, since no mount is removed.
+        self._read = {*spec.read} if spec.is_sandbox else {"/"}
         self._mount_table, self._mounts, self._inodes = current_mounts(), self._mounts_in_view(), self._root_inodes()
         self._keeper, self.spawner = HelperChannel(), HelperChannel(has_own_pids=spec.is_sandbox)
         self._keeper.on_close = self.spawner.on_close = self.close
@@ -74,7 +75,10 @@ class View:
         return f"/proc/self/fd/{self.root.fd}/proc"
 
     def is_current(self) -> bool:
-        """Whether it still serves. A mount follows its folder, so one that is replaced or mounted on outdates it."""
+        """Whether the view can still be used.
+
+        It cannot once a path of its scope was replaced or had a disk mounted in it, since it would show the old files.
+        """
         if (table := current_mounts()) is not self._mount_table and self._mounts_in_view() == self._mounts:
             self._mount_table = table
         is_same = table is self._mount_table and all(not n or _inode(path) == n for path, n in self._inodes.items())
@@ -94,7 +98,7 @@ class View:
         )
 
     async def widen(self, spec: Spec, scope: Scope) -> None:
-        """Go on with a scope and limits that take nothing away. No process ends. If that fails, the view does."""
+        """Apply a scope and limits that take nothing away, without ending any process. If that fails, the view ends."""
         await asyncio.shield(self._built)
         async with self._turn:
             await self._last_change()
@@ -145,7 +149,7 @@ class View:
             raise ViewError(_UNSETTLED)
 
     async def update(self, secrets: Secrets, *, between_commands: bool) -> bool:
-        """Mask what has appeared, and return whether none of it got away. If a mask fails, the view ends."""
+        """Mask the secrets that have appeared. Returns False if some kept moving. If a mask fails, the view ends."""
         async with self._turn:
             await self._last_change()
             if (
@@ -194,7 +198,7 @@ class View:
             raise OSError(reply.text or self.spawner.why_closed)
 
     async def _take_steps(self, masks: Masks, secrets: Secrets, between_commands: bool) -> bool:
-        """Returns whether every secret that existed at the start is masked.
+        """Have the keeper place masks, and return whether every secret that existed at the start now has one.
 
         One may move while its mask is on the way, so each round checks the one before. It does not wait for new
         secrets to stop appearing: an install can bring them for minutes.
@@ -235,7 +239,7 @@ class View:
             with self._keeper.far_end as stdin, open(os.devnull, "wb") as null:
                 streams = [stdin.fileno(), null.fileno(), null.fileno()]
                 parent.ask("start", argv[0], argv, link.environment(), "/", False, fds=streams)
-            # Held open until the reply, so that a failure is heard from the keeper and not as a closed socket.
+            # Keep this end open until the reply, so that a failure arrives with the keeper's reason for it.
             with self.spawner.far_end as inner:
                 reply = await self._keeper.ask("build", tuple(self.spec), fds=[inner.fileno()])[1]
             self._take_description(reply)

@@ -112,7 +112,7 @@ class Keeper:
                     self._watchdog.wake()
                     limits.share_inotify(sandboxes)
                     host.reply(request_id)
-                case ("why_ended", request_id) if self._watchdog:  # it is answered when that happens
+                case ("why_ended", request_id) if self._watchdog:  # the reply waits until the watchdog ends the sandbox
                     self._watchdog.tell = partial(host.reply, request_id, 0, 0)
                 case ("socket", request_id, family):
                     try:
@@ -136,7 +136,7 @@ class Keeper:
 def _start_bubblewrap(
     spec: Spec, layout: MachineLayout | SandboxLayout, spawner_socket: int
 ) -> tuple["subprocess.Popen[bytes]", int]:
-    """Returns bubblewrap, and the pid of the spawner inside once that has confined itself."""
+    """Start bubblewrap. Returns its process and the pid of the spawner inside, once that has confined itself."""
     if spec.is_sandbox:
         processes = spec.processes if limits.kernel_counts_processes() else None
         settings: tuple[object, ...] = ("sandbox", spec.landlock, processes)

@@ -34,7 +34,7 @@ class Spec(NamedTuple):
     bubblewrap: str
     python: str
     landlock: int
-    scratch: str | None = None  # for the view of the whole machine. A caller's sandbox has None, and all that follows.
+    scratch: str | None = None  # set for the view of the whole machine. The fields below are for a sandbox.
     project: str = ""
     home: str = ""
     read: tuple[str, ...] = ()
@@ -68,7 +68,7 @@ class Shown(NamedTuple):
 
 
 class MachineLayout:
-    """The whole machine, read-only. It stands behind the shipped entries, whose guards keep to each scope."""
+    """The whole machine, read-only. Shipped entries run in it, and their guards enforce each caller's scope."""
 
     package_root = PACKAGE_ROOT
 
@@ -83,7 +83,7 @@ class MachineLayout:
 class Mount(NamedTuple):
     """What a sandbox has at one path."""
 
-    source: str  # a real path of the machine; with `in_memory`, one of the sandbox's own file system
+    source: str  # a real path of the machine, or with `in_memory`, a path in the sandbox's tmpfs
     is_writable: bool = False
     is_callers: bool = False  # a HOME or a draft, in which the caller chooses every name
     in_memory: bool = False

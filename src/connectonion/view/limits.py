@@ -16,7 +16,7 @@ def kernel_is_at_least(*release: int) -> bool:
 
 
 def kernel_counts_processes() -> bool:
-    """Whether RLIMIT_NPROC counts a sandbox's own processes. It once counted all of a user's."""
+    """Whether RLIMIT_NPROC counts a sandbox's own processes. Before Linux 5.14 it counts all of a user's."""
     return kernel_is_at_least(5, 14)
 
 

@@ -21,7 +21,7 @@ Step = tuple[Any, ...]  # a name that the keeper knows, a path, and any further 
 
 
 class Masks:
-    """The masks of one view, as far as the host has asked for them.
+    """Plans the masks of one view, and remembers those that the keeper has been asked to place.
 
     `searched` are the outermost paths of a sandbox's scope. `scope` is None for the view of the machine.
     """
@@ -37,11 +37,11 @@ class Masks:
         self._waiting: dict[str, Found] = {}  # what has appeared during a command, and gets its steps before the next
         self._owners_repositories: set[str] = set()  # each `.git` that has been made read-only
         self.has_strays = False  # a masked file has been renamed or made public, so its mask may have to go
-        self._latest: set[int] = set()  # the inodes that the last plan was for
-        self.may_have_missed = False  # the plan before the last was for a file that has since moved
+        self._latest: set[int] = set()  # the inodes that the latest steps were for
+        self.may_have_missed = False  # a file moved while its mask was on the way, so plan once more
 
     def are_current(self, secrets: Secrets, trees: tuple[str, ...], between_commands: bool) -> bool:
-        """Whether no step is needed. It answers at once, and says no if it would have to search."""
+        """Whether the view needs no further step. It never blocks: where it would have to search, it returns False."""
         with suppress(SecretError), OnlyQuickWork():
             is_same = self._search(secrets, trees) is self._seen and self._in_git(secrets) == self._git
             return is_same and not (between_commands and self._waiting)
@@ -54,7 +54,10 @@ class Masks:
         return secrets.search(self._trees, self._roots)
 
     def _in_git(self, secrets: Secrets) -> dict[str, tuple[bytes | None, object]]:
-        """What a shell must not get from a repository: each path, its stand-in if it has one, and which file it is."""
+        """The paths of repositories to hide.
+
+        Each has its cleaned copy or None, and a value that changes with the file.
+        """
         paths = secrets.git_paths(secrets.repositories().values(), self._trees) if self.scope else {}
         shown = {path: each for path, each in paths.items() if not (self.scope and self.scope.is_in_draft(path))}
         return {path: (cleaned, _identity(path, is_folder=cleaned is None)) for path, cleaned in shown.items()}
@@ -71,7 +74,7 @@ class Masks:
             if self._root.access(path) == "own":
                 continue
             if self._done.get(path) != item:
-                # `git init` must be able to finish, and a public file in /etc often starts as a private one.
+                # Wait for the next command: `git init` must finish, and a file in /etc often starts as private.
                 if item.kind in ("repository", "private") and not between_commands:
                     self._waiting[path] = item
                     continue
@@ -86,13 +89,13 @@ class Masks:
             if self._git.get(path) != git[path]:
                 steps += self._git_steps(path, cleaned)
         self.has_strays |= not self._git.keys() <= git.keys()
-        if self._seen is None:  # no command sees these mounts yet, and a pin costs more for each mask beside it
+        if self._seen is None:  # nothing runs yet, so pin first: a pin is slower once masks lie beside it
             steps.sort(key=lambda step: step[0] != "pin")
         self._seen, self._done, self._git = found, done, git
         return list(dict.fromkeys(steps))
 
     def leave_new_repositories_writable(self) -> None:
-        """Take each `.git` that appeared while a command ran for the caller's own, as it could write those already."""
+        """Treat each `.git` that appeared during a command as the caller's own. That command could write it already."""
         for path, item in list(self._waiting.items()):
             if item.kind == "repository" and path not in self._owners_repositories:
                 self._done[path] = self._waiting.pop(path)
@@ -147,7 +150,7 @@ class Masks:
                 yield from self._read_only(path)
             case _:
                 return
-        # Under another path it might be no secret to the next sandbox, or be writable.
+        # Pin its folders, since under another path the next sandbox might find it public or writable.
         yield from self._pins(path)
 
     def _git_steps(self, path: str, cleaned: bytes | None) -> Iterator[Step]:
@@ -162,7 +165,7 @@ class Masks:
             yield from self._pins(real)
 
     def _pins(self, path: str) -> Iterator[Step]:
-        """Pin each writable folder above a path, and each link on its way."""
+        """The steps that stop a caller from renaming a folder above a path, or replacing a link on the way to it."""
         if self.scope and self.scope.in_place:
             links = resolve(path, "/").links
             for pinned in (*links, *(folder for each in (path, *links) for folder in folders_above(each))):

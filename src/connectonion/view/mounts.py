@@ -39,9 +39,9 @@ class Mounts:
         self._stage = f"/proc/self/fd/{os.open(self.inside(STAGE), os.O_PATH)}"
         self.mask_device = os.stat(self._stage).st_dev
         os.mkdir(f"{self._stage}/empty", 0o755)
-        # Outside a sandbox root can read any plain file, but no device on this file system.
+        # In the view of the machine, root can read any plain file. So a mask there is a device, which nobody can open.
         self._closed_kind = stat.S_IFCHR if closes_to_root else stat.S_IFREG
-        # A bind takes longer for each mount on its source's mount, so the many places get a mount of their own.
+        # Give the temporary mount points a mount of their own: a bind gets slower with each mount on its source's.
         os.mkdir(places := f"{self._stage}/places")
         bind(places, places)
         bind(f"{self._stage}/empty", self.inside(STAGE))
@@ -139,7 +139,7 @@ class Mounts:
     def pin(self, path: str) -> None:
         """Keep a folder or link from being renamed or removed, which the kernel refuses for a mount point.
 
-        The mount is made on a copy that the sandbox cannot see, so files can still be moved in and out of the folder.
+        The mount is made on a hidden bind of the folder. One in the sandbox would make renames across it fail.
         """
         with self._opened(path) as target:
             if target is None:
@@ -165,7 +165,7 @@ class Mounts:
         copy = self._staged(source)
         with _descriptor(copy) as staged:
             restrict(staged)
-            mount(staged, target, MOVE)  # an unmount would wait for every processor
+            mount(staged, target, MOVE)  # a move, since a bind and an unmount would be much slower
         if os.path.isdir(copy):
             os.rmdir(copy)
         else:

@@ -1,4 +1,4 @@
-"""A host's views: one of the whole machine, and a sandbox for each caller. An edit that takes nothing ends none."""
+"""Keep a host's views: one of the whole machine, and a sandbox for each caller."""
 
 import asyncio
 import os
@@ -36,7 +36,7 @@ HomeOf = Callable[[Caller], str]  # makes the caller's lasting HOME, and returns
 
 @dataclass
 class _Kept:
-    """A caller's sandbox, and what it was last made to fit."""
+    """A caller's sandbox, with the scope and settings that it was last built or widened for."""
 
     view: View
     caller: Caller  # who used it last, which under `--in` is an admin
@@ -74,7 +74,7 @@ class Views:
         self._following: asyncio.Task[None] | None = None
         self._home_of = home_of
         self._changing = defaultdict[str, asyncio.Lock](asyncio.Lock)
-        # A caller as trust has it now, or None if it has lost access; and the policy now. A running host sets both.
+        # A running host sets these two. `readmit` gives a caller's current record, or None if it has lost access.
         self.readmit: Callable[[Caller], Caller | None] = lambda caller: caller
         self.policy: Callable[[], Policy] | None = None
         self.support, self.search_path = Support(), os.defpath
@@ -127,7 +127,8 @@ class Views:
         """The caller's sandbox, widened if it can go on, and otherwise a new one."""
         owner = caller.sandbox_owner
         try:
-            home = None if owner.is_stranger else self._home_of(owner)  # anyone can make any number of keys
+            # A stranger gets nothing on disk, since new keys are free.
+            home = None if owner.is_stranger else self._home_of(owner)
         except (OSError, UserError) as error:
             if not owner.may_administer:
                 raise CallError("failed", f"the host could not make your HOME, so nothing ran: {error}") from None
@@ -258,7 +259,7 @@ class Views:
 
 
 def _fits(kept: _Kept, scope: Scope, settings: Settings, draft: DraftPlace | None) -> bool:
-    """Whether a sandbox serves as it is. Every command asks, so this is quick."""
+    """Whether a sandbox can run a command with no change. Every command asks, so this must be quick."""
     view = kept.view
     is_same = kept.settings is settings and kept.scope == scope and kept.draft == draft
     waits_for_network = (scope.network is True) != view.spec.shares_network and not view.is_in_use

@@ -24,7 +24,7 @@ _BYTES_PER_INODE = 4096
 
 
 class MachineFiles:
-    """Makes mounts of the machine's files. Make it after joining the sandbox's user namespace, but before its mounts.
+    """Makes mounts of the machine's files. Create it in the sandbox's user namespace, before joining its mounts.
 
     The kernel copies only mounts of a thread's own namespace, and lets no thread go back to the machine's. So one
     thread stays there. For each request it starts another, which may copy in a short-lived namespace of its own.

@@ -1,4 +1,4 @@
-"""Whether a socket file could lead out of a sandbox. A file is bound once, so one that does not now never will."""
+"""Find out whether a socket file could lead out of a sandbox. A file is bound only once, so the answer lasts."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ _SOCKET_BYTES = 16
 
 
 def leads_outside(file: str, folder: str, *, has_own_network: bool) -> bool:
-    """False if nothing is bound to it, or a process in this network namespace is. Any doubt gives True."""
+    """Whether a process outside this network namespace may be listening on a socket file. In doubt, True."""
     with suppress(OSError):
         status = os.stat(file)
         device = os.major(status.st_dev) << 20 | os.minor(status.st_dev)

@@ -38,7 +38,7 @@ class DraftPlace(Protocol):
 def sandbox_spec(
     scope: Scope, limits: Limits, support: Support, search_path: str, draft: DraftPlace | None, home: str | None
 ) -> Spec:
-    """It also makes the `write` folders that are missing."""
+    """What the keeper needs to build a sandbox for a scope. This also makes the `write` folders that are missing."""
     _make_missing_folders(scope)
     # The sandbox's first process must be the host's Python, and not the caller's copy of it.
     own_python = [prefix] if scope.is_in_draft(prefix := os.path.realpath(sys.base_prefix)) else []
@@ -116,7 +116,7 @@ def make_denied_folders(scope: Scope) -> None:
 
 
 def _make_missing_folders(scope: Scope) -> None:
-    """Only what exists can be mounted. A `write` path with an extension is taken for a file, and left to the owner."""
+    """Make the missing `write` folders, so that they can be mounted. A path with an extension counts as a file."""
     for path in scope.in_place:
         is_folder = not os.path.splitext(path)[1] and not path.startswith("/dev/")
         if (

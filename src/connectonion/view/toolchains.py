@@ -23,7 +23,7 @@ _FOLDERS = {
     "UV_PYTHON_INSTALL_DIR": ".local/share/uv/python",
 }
 _MAVEN = ("bin", "boot", "lib", "conf/logging")  # the rest of `conf` may hold a repository's password
-# Of these folders only some parts show. The manager keeps its own state in the rest, which the caller gets anew.
+# Only these parts of each folder are shown. The rest is the manager's state, of which the caller has its own.
 _ONLY_PARTS = {
     "MAVEN_HOME": _MAVEN,
     "M2_HOME": _MAVEN,
@@ -48,7 +48,7 @@ def locating_variables(environment: Mapping[str, str]) -> dict[str, str]:
 class Toolchains:
     """The folders on a PATH and in `variables`, and what their programs need, but never a whole home folder.
 
-    `is_callers` tells a path that a caller could have made, which must not choose what is shown.
+    `is_callers` says whether a caller could have made a path. Such a link is not followed, or it could expose anything.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 def count_threads(proc: str) -> int:
-    """How many count against the limit on processes, given a sandbox's own /proc."""
+    """The number of threads in a sandbox, given its own /proc. Each counts against the limit on processes."""
     return sum(process.threads for process in _processes(proc))
 
 
@@ -54,7 +54,7 @@ class Watchdog:
         try:
             while self._awake.wait():
                 self._awake.clear()
-                self._disks = _Disks(self._proc)  # what happened while it slept is none of the sandbox's doing
+                self._disks = _Disks(self._proc)  # start afresh: the sandbox ran nothing while this slept
                 while self._enforce() or time.monotonic() < self._sleep_at:
                     time.sleep(_FILLING_TICK_SECONDS if self._disks.are_filling else _TICK_SECONDS)
         finally:
@@ -81,9 +81,10 @@ class Watchdog:
 
 
 class _Disks:
-    """Tells whether a sandbox goes on filling a disk that is below its floor.
+    """Tells whether a sandbox goes on filling a disk that has less free than `disk_free_bytes`, its floor.
 
-    The kernel does not say who used a disk's space. So a sandbox is blamed for a fall only as far as it wrote too.
+    The kernel does not say who used a disk's space. So a drop in free space counts against a sandbox only up to the
+    number of bytes that it wrote meanwhile.
     """
 
     def __init__(self, proc: str) -> None:
@@ -124,7 +125,8 @@ class _Disks:
     def _newly_written(self, processes: list[_Process]) -> int | None:
         """What its processes wrote since the last look. None if a command has ended, and taken its count with it."""
         before, self._written = self._written, {process.folder: _written_bytes(process) for process in processes}
-        reaped, self._reaped = self._reaped, _fields(f"{self._proc}/1")[8:9]  # the page faults of ended commands
+        # The page faults of the spawner's ended children, which rise when a command ends.
+        reaped, self._reaped = self._reaped, _fields(f"{self._proc}/1")[8:9]
         if before is None:
             return 0
         return (
@@ -137,16 +139,16 @@ class _Disks:
 def _written_bytes(process: _Process) -> int:
     with suppress(OSError), open(f"{process.folder}/io") as file:
         return max(int(line.split()[1]) for line in file if line.startswith(("wchar:", "write_bytes:")))
-    return time.monotonic_ns()  # it hides its count, so take it to write a byte each nanosecond
+    return time.monotonic_ns()  # its count cannot be read, so assume that it writes 1 GB a second
 
 
 def _processes(proc: str) -> list[_Process]:
-    """All but the spawner."""
+    """A sandbox's processes, without the spawner."""
     return [each for pid in os.listdir(proc) if pid.isdigit() and pid != "1" and (each := _read(f"{proc}/{pid}"))]
 
 
 def _fields(folder: str) -> list[bytes]:
-    """Those of a process's `stat` that follow its name. It has none once it has gone."""
+    """The fields of a process's `stat` file that follow its name. Empty once the process has gone."""
     with suppress(OSError), open(f"{folder}/stat", "rb", buffering=0) as file:
         return file.read(1024).rpartition(b")")[2].split()
     return []

@@ -24,7 +24,7 @@ def _file(request: GuardRequest, arguments: Arguments) -> list[str]:
         request.reads(f"{magic}.mgc")
         if not request.resolve(magic).is_folder:
             continue
-        # Every file in the folder is read, and quoted.
+        # `file` reads every file in a folder of magic patterns, and its errors quote them.
         if secrets := FolderWalk(request).hidden(magic, follow=True, enter=lambda _: False):
             raise secret_error(f"{magic}/{min(secrets)}")
     names = list(arguments.operands)
@@ -81,7 +81,7 @@ def _readlink(request: GuardRequest, arguments: Arguments) -> None:
 
 
 def _test(request: GuardRequest, arguments: Arguments) -> None:
-    """No expression reads or changes a file. Each word beside a file operator is held to the scope."""
+    """Keep the files that `test` looks at inside the scope. No expression reads or changes one."""
     for before, word in itertools.pairwise(arguments.operands):
         if re.fullmatch("-[bcdefgGhkLNOprsSuwx]", before):
             request.describes(word, follow=before not in ("-h", "-L"))
@@ -113,7 +113,7 @@ def _pairs(arguments: Arguments) -> list[tuple[str, str]]:
 
 
 def _diff(request: GuardRequest, arguments: Arguments) -> Incomplete | list[str]:
-    """When it compares folders, the secrets whose contents it would compare are left out with `--exclude`.
+    """The words for diff. Where it compares folders, `--exclude` leaves out the secrets that it would read.
 
     That takes only a name, so public files of the same name are left out too. The notice lists both.
     """
@@ -165,7 +165,7 @@ def _paths_compared(request: GuardRequest, arguments: Arguments) -> tuple[Hidden
             for path, reason in walk.entries(root, follow=follow, enter=partial(enters, other_folder)):
                 if not (reason and is_compared(other_folder, path)):
                     others.add(path)
-                elif hidden.get(path) != "own folder":  # a copy of the project has a copy of that
+                elif hidden.get(path) != "own folder":  # the other side may have a copy of `.co/` too
                     hidden[path] = reason
     return hidden, others
 

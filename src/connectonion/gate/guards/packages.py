@@ -48,7 +48,7 @@ def _package_folder(folder: str) -> str | None:
 
 
 def _masking_logins(_: GuardRequest, __: Arguments, guarded: Guarded) -> Guarded:
-    """A package may have been installed from a URL that holds a login."""
+    """Mask logins in the output, since a package may have been installed from a URL that holds one."""
     return guarded._replace(masking=("logins",))
 
 
@@ -86,7 +86,7 @@ _PYTEST_SETTINGS = """console_output_style xfail_strict strict\\w* log_cli log_l
     log_cli_level log_cli_format log_cli_date_format verbosity_\\w+ truncation_limit_\\w+ empty_parameter_set_mark
     markers timeout asyncio_mode faulthandler_timeout python_classes python_functions"""
 
-# Options that are harmless with some values only: the values, and what another would do.
+# Options that are harmless only with some values. Each has those values, and what any other value would do.
 _PYTEST_VALUES = {
     "-p": (r"no:[\w.-]+", "loads a plugin; only `-p no:NAME` is permitted"),
     "--override-ini": (
@@ -102,7 +102,7 @@ _PYTEST_VALUES = {
 
 def _pytest(request: GuardRequest, arguments: Arguments) -> None:
     request.inside_project(".")
-    # pytest looks for these in every word before it reads any as a value or an operand.
+    # Check values and operands too: pytest scans every word for its early options before it parses the line.
     for word in (*arguments.operands, *(value for use in arguments.options for value in use.values)):
         if word.startswith("@"):
             raise unsafe(word, "takes more arguments from a file")

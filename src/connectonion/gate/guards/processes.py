@@ -1,7 +1,7 @@
 """Programs that list processes. None may show an environment, and a guest sees command lines only masked.
 
-`helper/masked.py` does the masking, on whole command lines. So a guest's program is not left to cut, sort or match
-one, since each of those would tell something of a password.
+`helper/masked.py` does the masking, on whole command lines. A guest's program must not cut, sort or match one before
+that, since each of those could reveal a part of a password.
 """
 
 import os
@@ -154,7 +154,7 @@ def _ps_for_guest(request: GuardRequest, _: Arguments, guarded: Guarded) -> Guar
 
 
 def _ps_options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Checked words as options and their values, in a spelling whose two readings by ps agree on which is which."""
+    """Each option and its value, spelt so that ps splits them the same way as Unix options and as BSD ones."""
     rest = deque(words)
     while rest:
         word = rest.popleft()
@@ -216,7 +216,7 @@ def _with_places(text: str, place: str) -> str:
 
 
 def _top_for_guest(request: GuardRequest, arguments: Arguments, guarded: Guarded) -> Guarded:
-    """top cuts command lines to its width, so it lists only names, and the masker puts the lines in."""
+    """Have top list only programs' names, and the masker add command lines. top would cut those before masking."""
     if request.flavour != "gnu":
         raise unsafe("top", "is BusyBox's, whose command lines cannot be masked; use ps")
     # Under a terminal, top would take the key `c`, and then show command lines itself. So it prints one table instead.
@@ -235,7 +235,7 @@ _PGREP_OUTPUT = ("--delimiter", "--list-name", "--list-full", "--inverse", "--co
 
 
 def _pgrep_for_guest(_: GuardRequest, arguments: Arguments, guarded: Guarded) -> Guarded:
-    """A pattern for whole command lines is matched against the masked ones, or it could guess a password."""
+    """Have the masker match `pgrep -f` against masked command lines, or a pattern could test guesses at a password."""
     matches_lines = arguments.has("--full") and bool(arguments.operands)
     if not (matches_lines or arguments.has("--list-full")):
         return guarded
@@ -250,7 +250,7 @@ def _pgrep_for_guest(_: GuardRequest, arguments: Arguments, guarded: Guarded) ->
 
 
 def _pidof_for_guest(_: GuardRequest, arguments: Arguments, guarded: Guarded) -> Guarded:
-    """A program may have made its whole command line its name, and then a longer name would test a guess."""
+    """Allow only plain names. A program may have its command line for a name, so others could guess a password."""
     for name in arguments.operands:
         if not re.fullmatch(r"[\w.+/-]+", name):
             raise unsafe(name, "is not a program's name; use `pgrep -f` to match command lines")

@@ -32,7 +32,7 @@ def skip_notice(program: str, paths: Iterable[str], what: str = "secret") -> str
 
 # Checks what a table cannot say. Returns the words to run after the program's name, or None for the usual respelling.
 Check = Callable[[GuardRequest, Arguments], Incomplete | Sequence[str] | None]
-# Always or never, with one of these options, or as a function says.
+# When something holds: always or never, when one of these options is given, or when a function says so.
 Condition = bool | Sequence[str] | Callable[[Arguments], bool]
 
 
@@ -51,7 +51,7 @@ class Program:
     env: Mapping[str, str] = field(default_factory=dict)
     bsd: Syntax | None = None  # for BSD's version, where its letters mean something else
     is_test_runner: bool = False
-    shows_contents: Condition = True  # as it also does with any option that takes a FILE
+    shows_contents: Condition = True  # any option that takes a FILE counts as showing them too
     needs_full_rights: Condition = False
     for_guest: Callable[[GuardRequest, Arguments, Guarded], Guarded] | None = None  # masks what a guest may not see
     allows: Sequence[str] = ()  # the tests run these in the fixture project, beside the bare program

@@ -55,7 +55,7 @@ class Guarded(NamedTuple):
     notice: str = ""  # a line for its stderr once it has ended, such as which secrets it left out
     success_code: int = 0  # the exit code in place of 0, for a program whose 0 would vouch for files that it left out
     needs_full_rights: bool = False  # it reads the kernel's log or others' descriptors, which confinement hides
-    prefers_stdin: bool = False  # given a pipe or a file there, it searches no folder, and the notice does not apply
+    prefers_stdin: bool = False  # with a pipe or file on stdin it searches no folder, so omit the notice
     masking: tuple[object, ...] = ()  # if its output must be masked, the arguments of `main` in helper/masked.py
 
 
@@ -76,7 +76,7 @@ class GuardRequest(NamedTuple):
         return flavour_of(self.executable)
 
     def path(self, name: str) -> str:
-        """Where the host finds what the command calls `name`: through /proc/self, the two see different files."""
+        """The host's path for what the command calls `name`. They differ if it goes through /proc/self."""
         folder, last = os.path.split(name)
         return os.path.join(self._target(folder), last)
 

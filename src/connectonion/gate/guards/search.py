@@ -17,7 +17,7 @@ from connectonion.gate.guards.syntax import Arguments, Syntax, not_listed, separ
 from connectonion.gate.guards.walk import FolderWalk, Hidden, literal_glob, matches, notice_of
 
 _MOST_ADDED_BYTES = 1 << 20  # of operands and options, which is half of what Linux lets a command have
-_BYTES_OF_A_WORD = 9  # beside its text: its end, and a pointer to it
+_BYTES_OF_A_WORD = 9  # what each word takes beyond its text: a NUL and a pointer
 _RECURSIVE = ("--recursive", "--dereference-recursive")
 
 
@@ -282,7 +282,7 @@ _FIND_REFUSED = {
 
 
 def _find(request: GuardRequest, arguments: Arguments) -> list[str]:
-    """find prints only names, sizes and times, which are no secret. Its words are options, folders, then tests."""
+    """Check find's words: options, folders and then tests. What passes prints only names, sizes and times."""
     rest = deque(arguments.operands)
     options, roots = [], []
     while rest and rest[0] in ("-H", "-L", "-P", "-E"):

@@ -152,7 +152,7 @@ class _Script(Scanner):
 
 
 def read_script(text: str) -> str:
-    """The same script, as every version of sed reads it alike. Raises Unsafe."""
+    """The same script, in a form that every version of sed reads alike. Raises Unsafe."""
     if len(text) > _MAX_SCRIPT or "\0" in text:
         raise Unsafe(f"the sed script cannot be checked: it is over {_MAX_SCRIPT:,} characters, or is not text")
     return "\n".join(_Script(text).commands())

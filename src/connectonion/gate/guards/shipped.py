@@ -30,26 +30,26 @@ OPERATOR_PATTERNS = _patterns(f"""
     dpkg -l *, dpkg --list *, dpkg -L *, dpkg -s *, dpkg -S *, dpkg --get-selections *
 """)
 
+# `id` and `git status` stand beside their `*` forms, since an entry keeps its guard only if it repeats one exactly.
 SHIPPED_PATTERNS = _patterns("""
     co *,
-    cat *, head *, tail *, nl *, wc *, file *, stat *, diff *, tree *, du *,
+    cat *, head *, tail *, nl *, wc *, file *, stat *, diff *, tree *, du *, grep *, rg *, find *,
     basename *, dirname *, realpath *, readlink *,
-    echo *, sort *, uniq *, cut *, tr *, column *, jq *,
+    echo *, sort *, uniq *, cut *, tr *, column *, jq *, sed *, zcat *,
     md5sum *, sha256sum *, shasum *, cksum *,
-    pwd, ls *, uname *, df *, free *, ps *, top *, uptime *, whoami, date *, which *, env *,
-    id, groups *, printenv *, locale, arch, nproc *, lsb_release *,
+    pwd, ls *, uname *, df *, free *, ps *, top *, uptime *, whoami, date *, which *, env *, hostname *,
+    id, id *, groups *, printenv *, locale, arch, nproc *, lsb_release *,
     python --version, python3 --version, pip --version, node -v, npm --version, git --version, go version,
     pip list *, pip freeze, pip show *, npm list *, npm ls *,
-    git status, git diff *, git log *, git branch *, git show *, git remote *, git blame *, git ls-files *,
-    git config --get *, git tag *, git check-ignore *,
+    git status, git status *, git diff *, git log *, git branch *, git show *, git remote *, git blame *,
+    git ls-files *, git grep *, git rev-parse *, git config --get *, git tag *, git check-ignore *,
     pytest *, npm test,
-    grep *, git status *, git rev-parse *, id *,
-    sed *, find *, rg *, git grep *, zcat *, true, false, test *, [ *, hostname *
+    true, false, test *, [ *
 """)
 
 # Not shipped, but upstream's `co init` writes them into host.yaml, where they keep a guard.
 _UPSTREAM_PATTERNS = _patterns("""
-    sw_vers, system_profiler *, sysctl *, vm_stat *, hostname *, node --version,
+    sw_vers, system_profiler *, sysctl *, vm_stat *, node --version,
     git describe *, git shortlog *, git stash list, git config --list
 """)
 

@@ -108,7 +108,7 @@ class Syntax:
     aliases: Mapping[str, str] = field(default_factory=dict)  # a regex for an old spelling -> today's
     next_word: Mapping[str, str] = field(default_factory=dict)  # an optional value may be the next word, if it matches
     detached: bool = False  # a letter's value is always the next word, and the bundle goes on: `tree -Lo 1 out`
-    # What runs. Only a program with one implementation, and a parser of its own, keeps the caller's order or words.
+    # How the words that run are spelt. Only a program with a single implementation may keep the caller's order.
     spelling: Literal["portable", "in order", "as typed"] = "portable"
 
     @cached_property
@@ -182,7 +182,7 @@ class Syntax:
         return tuple(rest.popleft() for _ in option.values)
 
     def _complete(self, typed: str) -> str:
-        """The long option that an abbreviation stands for. If it could be a refused one, it is that."""
+        """The long option that an abbreviation stands for. If one candidate is refused, that one is returned."""
         if typed in self.table or not self.abbreviations:
             return typed
         matches = [spelling for spelling in self.table if spelling.startswith(typed)]

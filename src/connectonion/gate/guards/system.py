@@ -1,4 +1,4 @@
-"""Programs that report on the machine. Many could also change it, and may not."""
+"""Programs that report on the machine. The options with which they would change it are refused."""
 
 from dataclasses import replace
 

@@ -14,7 +14,7 @@ _ENDS = "-c|--bytes=N -n|--lines=N -q|--silent|--quiet -v|--verbose -z|--zero-te
 
 
 def _list_of_names(request: GuardRequest, name: str) -> str:
-    """A list of files to count or to check. Only the owner and admins may give one that cannot be looked at first."""
+    """The text of a file that lists other files. A guest's may not be a stream, which cannot be checked first."""
     return request.contents(name) or "" if request.scope.read is None else request.checkable_contents(name)
 
 
@@ -25,7 +25,7 @@ def _wc(request: GuardRequest, arguments: Arguments) -> None:
 
 
 def _sort(request: GuardRequest, arguments: Arguments) -> list[str]:
-    """Keys in the old style, as in `sort +1 -2`, count from 0 and stop short of their end. They become `-k`."""
+    """The words for sort, with old-style keys such as `+1 -2` as `-k`. Those count from 0, and exclude their end."""
     options: list[str] = []
     names: list[str] = []
     has_start = is_separated = False
@@ -54,7 +54,7 @@ def _sort(request: GuardRequest, arguments: Arguments) -> list[str]:
 
 
 def _zcat(request: GuardRequest, arguments: Arguments) -> None:
-    """Where a name does not exist, gzip tries it with each of its suffixes."""
+    """Check each operand, and also with each of gzip's suffixes, which gzip tries where a name does not exist."""
     request.reads(*arguments.operands)
     for name in arguments.operands:
         request.reads(*(name + suffix for suffix in _GZIP_SUFFIXES if os.path.lexists(request.path(name + suffix))))
@@ -85,7 +85,7 @@ def _named_in(listing: str) -> Iterator[str]:
 
 
 def _checksum(request: GuardRequest, arguments: Arguments) -> None:
-    """A secret's checksum is refused too, since a short secret can be found from it."""
+    """Check the files to sum. A secret is refused, since a short one can be guessed from its checksum."""
     request.reads(*arguments.operands)
     if arguments.has("--check"):
         for name in arguments.operands or ["-"]:
@@ -100,7 +100,7 @@ _JQ_LOADS = re.compile(r"""(?<![\w$])(?<!(?<![\d.])\.)(?:(?:import|include)(?=\s
 
 
 def _jq(request: GuardRequest, arguments: Arguments) -> None:
-    """A filter can read files through its modules, so filters that load one are refused."""
+    """Check jq's filter and inputs. A filter that loads a module is refused, since it can read any file that way."""
     if not arguments.operands:
         return
     first = arguments.operands[0]

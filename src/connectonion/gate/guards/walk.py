@@ -1,4 +1,4 @@
-"""What a program must leave out on its way down folders. The finder and the scope decide; this only asks them."""
+"""List what a program that walks folders must leave out: secrets, and paths outside the caller's scope."""
 
 import fnmatch
 import os
@@ -15,13 +15,13 @@ from connectonion.gate.guards.request import GuardRequest, OutOfScope, unsafe
 MAX_ENTRIES = 50_000  # in all of one command's walks
 _COST_OF_A_CHECK = 10  # in entries
 
-# Why a path is left out, as a notice says it. The project's own `.co/` is in every project, and so is no news.
+# Why a path is left out, as a notice says it. Most notices omit "own folder", the `.co/` that every project has.
 Reason = Literal["secret", "unreadable path", "looping link", "own folder"]
 Hidden = dict[str, Reason]  # by the path below the folder that was named
 
 
 class FolderWalk:
-    """The walks of one command, which share one bound."""
+    """Walks folders for one command, up to `MAX_ENTRIES` in all."""
 
     def __init__(self, request: GuardRequest) -> None:
         self._request = request

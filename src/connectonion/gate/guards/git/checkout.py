@@ -56,7 +56,7 @@ def at_top(request: GuardRequest) -> GuardRequest:
 
 
 class Checkout:
-    """Where one git command runs. It starts git only for a question that the words and the kept lists leave open."""
+    """The repository of one git command. It starts git only for what its cached lists of secrets cannot answer."""
 
     def __init__(self, request: GuardRequest) -> None:
         self.request = request
@@ -66,9 +66,10 @@ class Checkout:
         self.bound = self._readable_part()  # from the top, the one folder whose contents the caller may see, if any
 
     def _readable_part(self) -> str | None:
-        """Require the working tree and its history to be in scope, since git shows them from any folder.
+        """The folder to which git's output must be kept, or None if the caller may see all. Raises OutOfScope.
 
-        The project's own repository may reach beyond it. A guest, to whom names are open, is then held to the project.
+        git shows the whole working tree and history from any folder, so both must be in scope. But where the project is
+        a folder of a larger repository, a guest with no role gets that folder.
         """
         scope = self.request.scope
         if scope.read is None:
@@ -188,7 +189,10 @@ class Checkout:
         return found
 
     def is_secret_path(self, path: str) -> bool:
-        """Whether a path from the top is a secret's. Where the history is not known, any that may hold a key is."""
+        """Whether a path from the top is a secret.
+
+        If the history cannot be searched, any name that may hold a key is.
+        """
         full, secrets = os.path.normpath(os.path.join(self.top, path)), self.request.secrets
         if secrets.would_cover(full, lambda: b""):
             return True
@@ -236,7 +240,8 @@ class Checkout:
                 raise secret_error(word)
         suspects = [name for name, word in names.items() if not _is_plainly_commits(word)]
         if suspects and not self.bound and self.is_searched and not self.in_history.blobs:
-            suspects = list(filter(_MAY_BE_AN_ID.search, suspects))  # only a blob with no path is in doubt
+            # With no secret in the history, only a loose blob, named by id, could be one.
+            suspects = list(filter(_MAY_BE_AN_ID.search, suspects))
         self._look_up(suspects)
         for name in suspects:
             if (found := self._objects[name]) and found.kind == "blob":

@@ -52,7 +52,7 @@ class _Git(Program):
 
 
 class _GitDiff(_Git):
-    """`git diff`. Asked only which files differ, it must see the secrets: a masked one would count as changed."""
+    """`git diff`. When it prints only names, it runs with no masks, since a masked secret would count as changed."""
 
     def guard(self, request: GuardRequest, name_length: int) -> Guarded:
         guarded = super().guard(request, name_length)
@@ -106,7 +106,7 @@ def _without_helpers(words: Callable[[GuardRequest, Arguments], Incomplete]) -> 
 
 
 def _names_objects(request: GuardRequest, arguments: Arguments) -> None:
-    """For a command that prints an object's id, which is a checksum of its contents."""
+    """Refuse to print a secret's object id, which is a checksum of its contents."""
     Checkout(request).check_objects([word for word in arguments.operands if ":" in word and word[0] != "-"])
 
 
@@ -134,7 +134,7 @@ def _tag(request: GuardRequest, arguments: Arguments) -> None:
 
 
 def _check_ignore(request: GuardRequest, arguments: Arguments) -> None:
-    """`-v` prints lines of the files of patterns, one of which is named by a setting."""
+    """Refuse `-v` if `core.excludesFile` names a secret, since that option prints lines of the file."""
     checkout = Checkout(request)
     for setting in checkout.settings if arguments.has("--verbose") else ():
         if setting.name == "core.excludesfile":

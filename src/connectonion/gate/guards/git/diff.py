@@ -139,7 +139,7 @@ def _are_two_files(request: GuardRequest, operands: list[str]) -> bool:
 
 
 def _names_files_outside(request: GuardRequest, operands: list[str]) -> bool:
-    """git takes two paths as `--no-index` does if either lies outside the working tree."""
+    """Whether a path lies outside the working tree. git then compares two files, as under `--no-index`."""
     if not _are_two_files(request, operands):
         return False
     cwd = real_cwd(request)

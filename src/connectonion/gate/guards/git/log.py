@@ -120,7 +120,7 @@ def _earlier_names(checkout: Checkout, operands: Operands, hidden: frozenset[str
     for status, source in zip(fields[0::3], fields[1::3], strict=False):
         if source in hidden or checkout.is_secret_path(source):
             return names, {source}
-        # The source of a copy goes on with a history of its own.
+        # Stop at a copy: its source still exists, and a pathspec for it would show its later changes too.
         if not status.startswith("R") or (checkout.bound and not within(source, checkout.bound)):
             break
         names.append(f":(top,literal){source}")
@@ -128,7 +128,7 @@ def _earlier_names(checkout: Checkout, operands: Operands, hidden: frozenset[str
 
 
 def _line_history(checkout: Checkout, verb: str, arguments: Arguments, operands: Operands) -> Incomplete:
-    """`-L` takes no pathspec, so it must name a public file, and must not follow that file to an earlier name."""
+    """The words for `git log -L`. It takes no pathspec, so it must name a public file, and follow no rename."""
     for value in arguments.values("-L"):
         _check_paths(checkout, [value[colon.end() :] for colon in re.finditer(":", value)])
     words = [*without_renames(arguments, operands), "--", *operands.paths]

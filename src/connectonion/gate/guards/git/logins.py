@@ -17,7 +17,7 @@ _NAMES_A_REMOTE = re.compile(r"branch\..*\.(?:remote|pushremote)|remote\.pushdef
 
 
 def masking_logins(settings: list[Setting], verb: str, words: Sequence[str]) -> dict[str, str]:
-    """Variables under which git prints `***` for the login in a URL. Options would show it in `ps`."""
+    """Variables under which git prints `***` for the login in a URL. As options, they would show the login in `ps`."""
     changes = []
     if verb != "config":
         changes = [(each.name, mask(each.value)) for each in settings if "://" in each.value and _is_a_login(each)]

@@ -110,7 +110,7 @@ def find_repository(real_cwd: str) -> Repository | None:
 
 
 def ceiling(real_cwd: str) -> str | None:
-    """The folder that git's search for a repository must not reach, as it would after passing over a broken one."""
+    """The folder at which git must stop looking for a repository. It would pass over a broken one to an outer one."""
     top = work_tree(real_cwd)
     nearest = next((folder for folder in _bare_folders(real_cwd, top) if repository_in(folder, folder)), top)
     above = nearest and os.path.dirname(nearest)

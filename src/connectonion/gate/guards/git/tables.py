@@ -59,7 +59,7 @@ def _history(options: str) -> Syntax:
 LOG = _history(f"{_DIFF} {_REVISIONS} {_LOG}")
 DIFF = _history(f"{_REVISIONS} {_DIFF} --staged|--cached --merge-base --no-index --base --ours --theirs -q")
 
-# Kinds of option of `git log` and `git show`. One that is in none of them is taken to read the files' contents.
+# Groups of the options of `git log` and `git show`. An option in no group is assumed to read files' contents.
 _SUMMARIES = "--no-patch --name-only --name-status --stat --numstat --shortstat --summary"
 _NAMES = """--stat-width --stat-name-width --stat-graph-width --stat-count --compact-summary --diff-filter -z
     --no-renames --find-renames --find-copies --find-copies-harder --follow --no-follow --color --no-color

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import pytest
 
-from connectonion.audit import AuditLog
+from connectonion.audit.writer import AuditLog
 from connectonion.core.calls import Call, Caller
 from stress.rig import YAML, cpu_seconds, figure, megabytes, scaled, script, trust
 from support.hosts import CO

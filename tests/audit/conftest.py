@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from connectonion.audit import AuditLog
+from connectonion.audit.writer import AuditLog
 from connectonion.cli.main import main
 
 

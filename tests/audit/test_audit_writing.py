@@ -13,9 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from audit.sample_calls import ALICE, OWNER, commands, finish, run, start
-from connectonion.audit import AuditLog
 from connectonion.audit.arguments import bounded
-from connectonion.audit.writer import LogLimit
+from connectonion.audit.writer import AuditLog, LogLimit
 from connectonion.config.settings import Limits, Settings
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError

@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from audit.sample_calls import ALICE, commands, finish, run, start
-from connectonion.audit import AuditLog
 from connectonion.audit.reader import Joiner, LogReader
+from connectonion.audit.writer import AuditLog
 from connectonion.cli.main import main
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UsageError, UserError

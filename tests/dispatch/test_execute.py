@@ -6,7 +6,7 @@ import errno
 from connectonion.config.load import init_project
 from connectonion.core.calls import Call, Caller
 from connectonion.core.output import HeldOutput
-from connectonion.dispatch import Dispatcher
+from connectonion.dispatch.execute import Dispatcher
 from connectonion.dispatch.kinds import Kind, PlainPermit
 from connectonion.gate.confinement import Support
 from connectonion.gate.live import Gate

@@ -7,7 +7,7 @@ import pytest
 
 from connectonion import address
 from connectonion.state import remotes
-from connectonion.trust import Trust
+from connectonion.trust.admission import Trust
 
 SAMPLES = Path(__file__).with_name("stored") / "0.2"
 ALICE, BOB, EVE, CAROL = (address.from_seed(bytes([n]) * 32)["address"] for n in (1, 2, 3, 5))

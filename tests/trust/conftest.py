@@ -2,7 +2,7 @@ import pytest
 
 from connectonion import address
 from connectonion.cli.main import main
-from connectonion.trust import Trust
+from connectonion.trust.admission import Trust
 from trust.people import HOST, OWNER
 
 

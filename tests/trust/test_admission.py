@@ -7,8 +7,10 @@ from hypothesis import strategies as st
 
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
-from connectonion.trust import Offer, OnboardingRefused, manage
+from connectonion.trust import manage
+from connectonion.trust.admission import Offer
 from connectonion.trust.lists import ListFile
+from connectonion.trust.onboarding import OnboardingRefused
 from trust.people import ALICE, BOB, HOST, OWNER
 
 LEVELS = ["open", "careful", "strict"]

@@ -7,7 +7,9 @@ from connectonion.core import store
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.protocol.invitation import Invitation
-from connectonion.trust import Offer, OnboardingRefused, manage, onboarding
+from connectonion.trust import manage, onboarding
+from connectonion.trust.admission import Offer
+from connectonion.trust.onboarding import OnboardingRefused
 from trust.people import ALICE, BOB, HOST, OWNER, stranger
 
 

@@ -9,7 +9,9 @@ import pytest
 from connectonion.config.settings import Payment
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
-from connectonion.trust import Offer, OnboardingRefused, manage, onboarding
+from connectonion.trust import manage, onboarding
+from connectonion.trust.admission import Offer
+from connectonion.trust.onboarding import OnboardingRefused
 from support.stripe_standin import StripeStandIn
 from trust.people import ALICE, BOB, HOST, stranger
 

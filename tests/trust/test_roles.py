@@ -10,7 +10,7 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.gate.grants import grant, read_grants
 from connectonion.protocol.invitation import decode
-from connectonion.trust import OnboardingRefused
+from connectonion.trust.onboarding import OnboardingRefused
 from trust.people import ALICE, BOB, OWNER
 
 

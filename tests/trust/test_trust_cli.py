@@ -6,7 +6,7 @@ from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.protocol import invitation
 from connectonion.state import running
-from connectonion.trust import OnboardingRefused
+from connectonion.trust.onboarding import OnboardingRefused
 from trust.people import ALICE, BOB
 
 

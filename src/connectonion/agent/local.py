@@ -20,7 +20,7 @@ from connectonion.core import store
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import FAILED, UserError
-from connectonion.dispatch import Dispatcher
+from connectonion.dispatch.execute import Dispatcher
 from connectonion.gate.live import Gate
 from connectonion.gate.permit import Refusal
 from connectonion.tools import builtin

@@ -8,7 +8,7 @@ from connectonion.core.calls import Call, Caller
 from connectonion.core.output import HeldOutput
 from connectonion.core.result import SHELL_TOOL, Outcome
 from connectonion.core.text import shortened
-from connectonion.dispatch import Approve, Dispatcher
+from connectonion.dispatch.execute import Approve, Dispatcher
 from connectonion.gate.listing import describe_access
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.tools.shell_description import describe_shell

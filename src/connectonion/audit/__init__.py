@@ -1,5 +1,1 @@
 """Who ran what: a log of JSON lines in `.co/audit/`, written by the host and read by `co log`."""
-
-from connectonion.audit.writer import AuditLog
-
-__all__ = ["AuditLog"]

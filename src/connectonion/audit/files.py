@@ -1,12 +1,8 @@
-"""The log's files. A record costs one `stat` and one `write`, and survives `kill -9` without an `fsync`.
-
-`audit.jsonl` is the file being written. `audit.N.jsonl` are full ones, and the highest N is the newest.
-"""
+"""The log's files. A record costs one `stat` and one `write`, and survives `kill -9` without an `fsync`."""
 
 import errno
 import logging
 import os
-import re
 import stat
 import threading
 import time
@@ -14,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from connectonion.audit import room
+from connectonion.audit.layout import archive_numbers, archive_path, current_path
 from connectonion.core import store
 
 KEEP_SECONDS = 30 * 86400  # nothing that a guest does removes a younger record
@@ -153,22 +150,6 @@ def make_folder(project: str) -> None:
         os.mkdir(folder, 0o700)
     if not os.path.exists(ignore := os.path.join(folder, ".gitignore")):
         store.write_atomic(ignore, b"*\n", replace=False)
-
-
-def current_path(project: str) -> str:
-    return os.path.join(project, ".co", "audit", "audit.jsonl")
-
-
-def archive_path(project: str, number: int) -> str:
-    return os.path.join(project, ".co", "audit", f"audit.{number}.jsonl")
-
-
-def archive_numbers(project: str) -> list[int]:
-    try:
-        names = os.listdir(os.path.dirname(current_path(project)))
-    except FileNotFoundError:
-        return []
-    return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"audit\.([1-9][0-9]*)\.jsonl", name)))
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

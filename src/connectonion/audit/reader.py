@@ -5,15 +5,14 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from connectonion.audit import files, writer
+from connectonion.audit import layout
 from connectonion.core.errors import UserError
 
 Record = dict[str, Any]
 
-_DECISION = f'\n{{"version":{writer.VERSION},"kind":"decision",'.encode()
+_DECISION = f'\n{{"version":{layout.VERSION},"kind":"decision",'.encode()
 _BLOCK_BYTES = 1 << 18
 _LINE_BYTES = 16 << 20  # far above any record, so only damage is longer
 _OUTCOME = ("exit_code", "error_kind", "duration_ms", "ended_by")
@@ -64,9 +63,9 @@ class LogReader:
 
     def _discover(self) -> None:
         """Open the log's files that are not open yet, oldest first."""
-        current = _open(files.current_path(self._project))  # opened first, so that a rotation hides no file
-        for number in files.archive_numbers(self._project):
-            if number > self._last_archive and (archive := _open(files.archive_path(self._project, number))):
+        current = _open(layout.current_path(self._project))  # opened first, so that a rotation hides no file
+        for number in layout.archive_numbers(self._project):
+            if number > self._last_archive and (archive := _open(layout.archive_path(self._project, number))):
                 self._last_archive = number
                 was_current = current is not None and os.path.sameopenfile(archive.fileno(), current.fileno())
                 self._queue(archive)
@@ -86,7 +85,7 @@ class LogReader:
         with suppress(ValueError, RecursionError):
             record = json.loads(line)
         match record:
-            case {"version": int(version)} if version > writer.VERSION:
+            case {"version": int(version)} if version > layout.VERSION:
                 raise UserError(f"the audit log has format {version}, from a newer release. Upgrade connectonion-exec.")
             case (
                 {"kind": "decision", "id": str(), "time": str(), "caller": str(), "tool": str(), "args": dict()}
@@ -98,12 +97,13 @@ class LogReader:
         return None
 
 
-@dataclass(slots=True)
 class _Row:
-    fields: Record
-    finished: bool
-    queued: bool = True
-    shown: bool = False
+    """Not a dataclass, whose import would slow `co log` by a tenth."""
+
+    __slots__ = ("fields", "finished", "queued", "shown")
+
+    def __init__(self, fields: Record, finished: bool) -> None:
+        self.fields, self.finished, self.queued, self.shown = fields, finished, True, False
 
 
 class Joiner:

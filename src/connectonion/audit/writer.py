@@ -13,14 +13,14 @@ from typing import Any
 from connectonion.audit import room
 from connectonion.audit.arguments import ARGUMENT_CHARS, bounded, is_plain_command, masked, without_contents
 from connectonion.audit.budgets import CallBudget, RefusalBudget, SourceBudget
-from connectonion.audit.files import LogFiles, current_path
+from connectonion.audit.files import LogFiles
+from connectonion.audit.layout import VERSION, current_path
 from connectonion.config.settings import Settings
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import UserError
 from connectonion.core.masking import MASK, mask
 from connectonion.core.text import utc_time_ms
 
-VERSION = 1
 DISK_FULL = "the host's disk is full"
 
 _LABEL_CHARS = 1024

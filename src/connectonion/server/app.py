@@ -13,8 +13,8 @@ from connectonion.core.errors import UsageError, UserError
 from connectonion.core.store import StrPath
 from connectonion.server.lifecycle import serve
 from connectonion.server.options import AddressSource, HostOptions, project_for
-from connectonion.trust import PaymentVerifier
 from connectonion.trust.levels import TrustSetting
+from connectonion.trust.payment import PaymentVerifier
 
 
 def host(

@@ -12,7 +12,7 @@ from connectonion.core.calls import Call
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Output
 from connectonion.core.text import utc_time_ms
-from connectonion.dispatch import Approve, Dispatcher
+from connectonion.dispatch.execute import Approve, Dispatcher
 from connectonion.gate.permit import Refusal
 from connectonion.protocol.frames import NOTE
 from connectonion.state import approval_store

@@ -14,7 +14,7 @@ from typing import Any
 from connectonion.core.calls import Caller
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.result import CANCELLED, Outcome
-from connectonion.trust import Trust
+from connectonion.trust.admission import Trust
 
 _log = logging.getLogger("connectonion")
 _KEPT_FINISHED = 32  # for callers who were cut off just before the end

@@ -23,8 +23,8 @@ from connectonion.core import store
 from connectonion.core.calls import ADMIN_KIND
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
-from connectonion.dispatch import Dispatcher
 from connectonion.dispatch.admin import AdminKind
+from connectonion.dispatch.execute import Dispatcher
 from connectonion.gate.live import Gate
 from connectonion.gate.policy import Policy
 from connectonion.net.listen import Acceptor, listen, urls_of

@@ -12,8 +12,9 @@ from connectonion.core import store
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.url import Url
 from connectonion.state import remotes
-from connectonion.trust import PaymentVerifier, Trust
+from connectonion.trust.admission import Trust
 from connectonion.trust.levels import TrustSetting
+from connectonion.trust.payment import PaymentVerifier
 
 AddressSource = Iterable[str] | store.StrPath | None
 

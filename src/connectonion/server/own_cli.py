@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from connectonion.agent import Agent
-from connectonion.audit import AuditLog
+from connectonion.audit.writer import AuditLog
 from connectonion.core.about import VERSION, overview, render_status
 from connectonion.core.command import CommandResult, error_result
 from connectonion.core.errors import BLOCKED, USAGE

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from connectonion.address import Keys
 from connectonion.agent import Agent
 from connectonion.config.settings import Settings
-from connectonion.dispatch import Dispatcher
+from connectonion.dispatch.execute import Dispatcher
 from connectonion.dispatch.limits import TurnLimiter
 from connectonion.net.listen import UnauthenticatedConnections
 from connectonion.protocol.signing import ReplayCache
 from connectonion.server.approvals import ApprovalManager
 from connectonion.server.jobs import JobTable
-from connectonion.trust import Trust
+from connectonion.trust.admission import Trust
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """`co call`: run a command or a tool on a remote. Keep its imports few: they are most of its running time."""
 
-import json
 from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, cast
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 from connectonion.cli.output.sinks import Streams, leave_on_signals, quit_when_stdout_closes, show_call
 from connectonion.cli.reach import add_group_options, add_inside_option, add_route_options, connector_for
 from connectonion.cli.stdin import with_stdin
+from connectonion.cli.words import command_line, tool_arguments
 from connectonion.client.call import CallHandle, Transport, new_request
 from connectonion.core.errors import UsageError
 from connectonion.core.result import SHELL_TOOL, exit_status
@@ -28,7 +28,6 @@ DEFAULTS = {
 }
 _TIMEOUT = 60
 _TIME_TO_APPROVE = 600
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 @cache
@@ -145,30 +144,3 @@ def _request(args: "Namespace", words: list[str]) -> Request:
     if not words:
         raise UsageError("name a command after the address, as in: co call ADDRESS uname -a")
     return new_request(SHELL_TOOL, {"command": command_line(words)}, seconds, ask=args.ask)
-
-
-def command_line(words: list[str]) -> str:
-    """One word is a whole command line. Several are quoted, so that they arrive as exactly those arguments."""
-    if len(words) == 1:
-        return words[0]
-    import shlex
-
-    return shlex.join(words)
-
-
-def tool_arguments(words: list[str]) -> tuple[dict[str, object], dict[str, str]]:
-    """The values of `key=value` words, and their text as it was typed, which a parameter that takes text gets."""
-    typed = {}
-    for word in words:
-        name, equals, text = word.partition("=")
-        if not name or not equals or name in typed:
-            raise UsageError(f"with --tool, each argument is given once as key=value, and {word[:80]!r} is not")
-        typed[name] = text
-    return {name: _json_or_text(text) for name, text in typed.items()}, typed
-
-
-def _json_or_text(text: str) -> object:
-    try:
-        return json.loads(_PYTHON_WORDS.get(text, text), parse_constant=str)
-    except (ValueError, RecursionError):
-        return text

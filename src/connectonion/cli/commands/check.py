@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from connectonion import address
-from connectonion.cli.commands.call import command_line, tool_arguments
 from connectonion.cli.common import Parser, warn
 from connectonion.cli.project import caller_reference, check_role, current_policy
+from connectonion.cli.words import command_line, tool_arguments
 from connectonion.core import store
 from connectonion.core.calls import Call, Caller
 from connectonion.core.errors import BLOCKED, UsageError, UserError

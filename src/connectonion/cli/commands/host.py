@@ -13,7 +13,6 @@ from connectonion.core.about import render_status
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.text import printable
 from connectonion.dispatch.status import project_status
-from connectonion.server.options import HostOptions, project_for
 from connectonion.state import remotes
 from connectonion.state.gitignore import keep_out_of_git
 
@@ -37,6 +36,8 @@ def host_parser() -> Parser:
 
 
 def run_host(argv: list[str]) -> int:
+    from connectonion.server.options import HostOptions, project_for
+
     args = host_parser().parse_args(argv)
     project = project_for(None)
     if args.name is not None:

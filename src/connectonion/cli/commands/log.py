@@ -16,7 +16,6 @@ from connectonion.core import store
 from connectonion.core.errors import UserError
 from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import parse_duration, printable
-from connectonion.trust.store import TrustStore
 
 _POLL_MILLISECONDS = 100
 _REFUSED = "connection_refused"
@@ -73,6 +72,8 @@ def _pause() -> None:
 def _filters(project: str, options: argparse.Namespace) -> list[Callable[[Record], bool]]:
     filters: list[Callable[[Record], bool]] = []
     if options.caller:
+        from connectonion.trust.store import TrustStore
+
         # A name stands for whoever had it at the time, and for the key that has it now.
         wanted = {address.parse(who) if who.lower().startswith("0x") else who for who in options.caller}
         with suppress(UserError):

@@ -22,7 +22,8 @@ def test_output_is_cut_to_chunks_and_waits_for_credit():
     assert not theirs.has_credit
     pair.to_client()
     assert set(events) == {Chunk("stderr", bytes(CHUNK_BYTES))}
-    ours.acknowledge(theirs.request.window)
+    assert ours.note_consumed(theirs.request.window)
+    ours.give_credit()
     assert pair.to_host() == [theirs]
     assert theirs.has_credit
 

@@ -33,6 +33,7 @@ class Session:
 
         run = LineRun(permit, gate.policy().settings, spawners, None, run_check, self.output, self.terminal)
         self.exit_code = asyncio.create_task(run.run(self))
+        self.exit_code.add_done_callback(lambda _: run.close())
 
     async def shows(self, text):
         while text not in self.output.text(STDOUT):

@@ -1,6 +1,6 @@
 """The sharing process: it runs verbs for the launchers, on connections that stay open.
 
-A plain `co call` runs on a thread here, so that any number share one connection. All else runs in a worker
+A plain `co call` or `co rsh` runs on a thread here, so that any number share one connection. All else runs in a worker
 (sharing_workers.py). The process listens on a SOCK_SEQPACKET socket in ~/.co/share, where a launcher asks each in turn:
 
     launcher  its installation's folder and the words after `co`, joined by NULs, with ~/.co/share/lock open
@@ -32,6 +32,7 @@ from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, write_ful
 from connectonion.cli.procfs import environment_of, standing_of
 from connectonion.cli.reach import destination_for
 from connectonion.cli.sharing_workers import Workers, can_run
+from connectonion.cli.stdin import is_null
 from connectonion.client.call import Driver
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
@@ -59,12 +60,17 @@ _Plan = tuple[Destination, Hashable, Request, "Namespace"]  # the second is the 
 def _plan(words: list[str], pid: int) -> _Plan | None:
     """What the call needs. None if it belongs in a worker, as one does that has a mistake to report."""
     try:
-        if words[0] != "call":
+        if words[0] == "rsh":
+            from connectonion.cli.commands.rsh import parse_rsh  # here, since it loads argparse
+
+            args = parse_rsh(words[1:])
+        elif words[0] == "call":
+            args = parse_call(words[1:])
+        else:
             return None
-        args = parse_call(words[1:])
         if any(getattr(args, name) != value for name, value in DEFAULTS.items() if name not in _SHARED_OPTIONS):
             return None
-        if args.stdin and stat.S_ISCHR(os.stat(f"/proc/{pid}/fd/0").st_mode):
+        if args.stdin and stat.S_ISCHR((stdin := os.stat(f"/proc/{pid}/fd/0")).st_mode) and not is_null(stdin):
             return None  # job control decides who may read a terminal, and it knows nothing of us
         host, request = host_and_request(args)
         watched = watched_destination(destination_for, host, args.url, args.relay, args.allow_unsealed)

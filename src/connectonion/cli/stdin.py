@@ -33,7 +33,10 @@ def with_stdin(
     elif args.stdin:
         if args.detach:
             raise UsageError(f"-i forwards stdin, but {_DETACHED}")
-        yield request._replace(stdin=True), _whole(streams) if for_group else iter(streams.read, b"")
+        if is_null(os.fstat(streams.stdin_fd)):  # known to be empty, so its end can leave with the request
+            yield request._replace(stdin=True), b""
+        else:
+            yield request._replace(stdin=True), _whole(streams) if for_group else iter(streams.read, b"")
     elif (mode := _mode_if_offered(streams.stdin_fd)) is None:
         yield request, None
     else:
@@ -53,10 +56,14 @@ def with_stdin(
                 streams.note("co: stdin was used up, though the command never read it. Use -n to leave it alone.")
 
 
+def is_null(status: os.stat_result) -> bool:
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == os.stat(os.devnull).st_rdev
+
+
 def _mode_if_offered(fd: int) -> int | None:
     """The descriptor's type, or None for a terminal, for /dev/null, and for what is open only for writing."""
     status = os.fstat(fd)
-    if stat.S_ISCHR(status.st_mode) and (status.st_rdev == os.stat(os.devnull).st_rdev or os.isatty(fd)):
+    if is_null(status) or (stat.S_ISCHR(status.st_mode) and os.isatty(fd)):
         return None
     return None if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY else status.st_mode
 

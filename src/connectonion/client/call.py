@@ -217,10 +217,10 @@ class _Running:
         return longest
 
     def acknowledge(self, call: CallHandle, event: Event) -> None:
-        if isinstance(event, Chunk):
-            call.step(partial(call.channel.acknowledge, len(event.data)))
-        else:
+        if not isinstance(event, Chunk):
             self.calls.remove(call)
+        elif (channel := call.channel).note_consumed(len(event.data)):
+            call.step(channel.give_credit)
 
     def cancel(self) -> None:
         for call in self.calls:

@@ -127,6 +127,8 @@ class SocketDriver:
         """Send what the connection has queued. True if the socket would not take all of it."""
         if self.route is None or self.failure:
             return False
+        if not (self.route.connection.has_output or self.route.socket.backlogged):
+            return False
         try:
             self.route.flush()
         except OSError:

@@ -41,6 +41,10 @@ class Feeder:
         self._changed = threading.Event()
         queue.on_change = self._changed.set
         self._thread: threading.Thread | None = None
+        if isinstance(stdin, bytes) and len(stdin) <= CHUNK_BYTES:  # it needs no thread, and leaves with the request
+            queue.write(stdin)
+            queue.write(b"")
+            return
         if not isinstance(stdin, OfferedStdin):
             pieces = _pieces_of(stdin, queue, loop)
         elif stdin.begin(queue):

@@ -1,6 +1,6 @@
 """A tool call and who makes it: the values that trust, the gate, the runner and the audit log share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -63,3 +63,11 @@ class Call:
 
 # Set around each Python tool that a host runs, so that a tool can hold a remote caller to a remote caller's limits.
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+
+
+Defer = Callable[[Callable[[], object]], object]  # takes bookkeeping that may wait until a call has been answered
+
+
+def at_once(work: Callable[[], object]) -> None:
+    """The `Defer` of whoever has no answer to send."""
+    work()

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from connectonion.core.errors import CallError
 
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 512 << 10  # as a chunk on the wire
 
 
 class Output(Protocol):
@@ -36,6 +36,10 @@ class InputReader(Protocol):
 
 class Input(Protocol):
     """A call's stdin."""
+
+    @property
+    def is_live(self) -> bool:
+        """Whether the caller sends it as it goes, and so may wait for an answer before it sends more, as git does."""
 
     async def read(self) -> bytes:
         """The caller's next piece of stdin; empty at its end."""

@@ -71,10 +71,11 @@ class NewFile:
         self.temporary = os.path.join(os.path.dirname(self.path), f".{os.urandom(8).hex()}.part")
         self.file = open(os.open(self.temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")  # noqa: SIM115
 
-    def finish(self, *, suffix: str = "", replace: bool = True) -> None:
+    def finish(self, *, suffix: str = "", replace: bool = True, waits_for_disk: bool = True) -> None:
         """Put it on the disk, and give it its name. With `replace=False`, raises FileExistsError if that is taken."""
         self.file.flush()
-        os.fsync(self.file.fileno())
+        if waits_for_disk:
+            os.fsync(self.file.fileno())
         (os.replace if replace else os.link)(self.temporary, self.path + suffix)
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from connectonion.audit.network import NetworkLog
 from connectonion.audit.writer import AuditLog, LogLimit
-from connectonion.core.calls import Call, Caller
+from connectonion.core.calls import Call, Caller, Defer, at_once
 from connectonion.core.errors import CallError, UserError
 from connectonion.core.output import Input, Output
 from connectonion.core.result import CANCELLED, SHELL_TOOL, Outcome
@@ -142,15 +142,17 @@ class Dispatcher:
         approve: Approve | None = None,
         request_bytes: int = 0,
         as_job: AsJob | None = None,
+        defer: Defer = at_once,
     ) -> Outcome:
         """Run a call if its kind's check allows it. Every failure is an outcome. Cancelling ends its processes.
 
-        A named job passes itself as `as_job`. It takes no slot, since `jobs_per_caller` counts it.
+        A named job passes itself as `as_job`. It takes no slot, since `jobs_per_caller` counts it. `defer` is
+        given what need not delay the answer: closing the pipes, and logging the outcome.
         """
         kind = self.kinds.get(call.kind or ("line" if call.tool == SHELL_TOOL else "tool"))
         if kind is None:
             return Outcome("failed", f"this host has no calls of the kind {str(call.kind)[:80]!r}. Upgrade it.")
-        execution = Execution(call, output, stdin, self._policy, terminal, as_job)
+        execution = Execution(call, output, stdin, self._policy, terminal, as_job, defer)
         outcome, deadline = _HOST_FAILED, None
         try:
             limits = self._update_policy(kind, execution).settings.limits
@@ -223,9 +225,8 @@ class Dispatcher:
         elif execution.has_slot:
             self._limiter.give_back(call.caller.address)
         if execution.audit_id is not None:
-            self.audit.outcome(
-                execution.audit_id, exit_code=code, error_kind=kind, duration_ms=duration or 0, ended_by=ended_by
-            )
+            log = partial(self.audit.outcome, execution.audit_id, exit_code=code, error_kind=kind, ended_by=ended_by)
+            execution.defer(partial(log, duration_ms=duration or 0))
         else:
             with suppress(UserError):  # it is refused either way
                 self.audit.decision(call, allowed=False, reason=error)

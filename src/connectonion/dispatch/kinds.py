@@ -15,7 +15,7 @@ from connectonion import __version__
 from connectonion.access.secrets import SecretError
 from connectonion.browser_grammar.callers import remote_caller
 from connectonion.core import calls
-from connectonion.core.calls import Call, Caller
+from connectonion.core.calls import Call, Caller, Defer, at_once
 from connectonion.core.errors import BLOCKED, CallError, UserError
 from connectonion.core.output import Input, Output, write_paced
 from connectonion.core.result import BLOCKED_PREFIX, IMAGE_URL, SHELL_TOOL, Outcome
@@ -80,6 +80,7 @@ class Execution:
     policy: Policy  # as it stood at the latest check
     terminal: Terminal | None = None
     as_job: AsJob | None = None
+    defer: Defer = at_once
     has_slot: bool = False
     audit_id: str | None = None
     started: float | None = None  # None until something runs
@@ -128,6 +129,7 @@ class LineKind(Kind[LinePermit]):
             return Outcome(cut.kind, str(cut), ended_by=cut.ended_by)
         finally:
             del self.running.lines[line]
+            execution.defer(line.close)
         if not code:
             return Outcome(exit_code=0)
         if code == BLOCKED and line.refusal:

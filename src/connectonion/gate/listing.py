@@ -35,8 +35,8 @@ def describe_access(policy: Policy, caller: Caller) -> dict[str, Any]:
 
 def _effects(policy: Policy, caller: Caller) -> str:
     """How far the effects of this caller's commands can reach: `none`, its `scope`, or `any`where."""
-    (whitelist, scope), shell = policy.access(caller), policy.shell(caller)
-    rules = [*whitelist.commands(caller), *([shell] if shell and shell.entry.allowed else [])]
+    scope, shell = policy.scope(caller), policy.shell(caller)
+    rules = [*policy.commands(caller), *([shell] if shell and shell.entry.allowed else [])]
     # Shipped entries only look, but for the browser, which a role lacks, and the test runners outside a sandbox.
     acting = [("co", "browser"), *([] if caller.has_named_role else [("co",)])]
     acting += [] if scope.is_guest else [("pytest",), ("npm", "test")]

@@ -79,6 +79,7 @@ class Policy:
         self.secrets, self.had_repository = self._scopes.secrets, self._scopes.had_repository
         self._access: dict[tuple[str | None, bool, bool], Access] = {}
         self._expiries = sorted(rule.entry.expires_at or math.inf for rules in self._rules.values() for rule in rules)
+        self._commands: dict[tuple[Caller, int], list[Rule]] = {}
         self._patterns: dict[tuple[Caller, int], list[str]] = {}
         self._browser_callers: dict[tuple[Caller, int], RemoteCaller] = {}
 
@@ -186,6 +187,10 @@ class Policy:
             return False
         return any(grant.tool == name for grant in self.granted(caller)) or whitelist.offers(Pattern(name), caller)
 
+    def commands(self, caller: Caller) -> list[Rule]:
+        """The entries that let this caller run a command. Do not change the list."""
+        return self._remembered(self._commands, caller, lambda _: [*self.access(caller).whitelist.commands(caller)])
+
     def patterns(self, caller: Caller) -> list[str]:
         """The patterns of the commands that this caller may run.
 
@@ -207,7 +212,7 @@ class Policy:
         granted = [str(grant.args.get("command", "")) for grant in self.granted(caller) if grant.tool == SHELL_TOOL]
         if shell and not (shell.entry.allowed and shell.entry.sandbox):
             return ["*"] if shell.entry.allowed else granted
-        rules = whitelist.commands(caller)
+        rules = self.commands(caller)
         listed = [rule.pattern.command for rule in rules if not shell or rule.leaves_sandbox]
         if caller.role == "paid" and whitelist.offers(_STATUS, caller):
             listed.append(_STATUS.command)

@@ -34,8 +34,22 @@ def is_busy(sessions: list[int]) -> bool:
 
 def name_members(sessions: list[int], pipes: list[int]) -> str:
     """The processes that these commands have left, each as `pid:start`, which no later process can share."""
+    if (
+        not _has_children()
+    ):  # a spawner adopts all that its commands leave, so there is no need to look at every process
+        return ""
     members = sorted(Ending(sessions, pipes).members(live_processes() or {}))
     return " ".join(f"{pid}:{_start_of(pid)}" for pid in members[:_MOST_NAMED])
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    except AttributeError:  # macOS
+        pass
+    return True
 
 
 def sessions_of(names: str) -> list[int]:

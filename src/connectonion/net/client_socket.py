@@ -11,7 +11,8 @@ from connectonion.net.dial import OpenTcp, open_socket, open_tcp
 from connectonion.protocol import websocket
 from connectonion.protocol.frames import Message
 
-_SMALL_READ, _BULK_READ = 64 << 10, 1 << 20  # glibc would map and unmap a bulk buffer for each small message
+_READ_BYTES = 32 << 10  # more than a TLS record, so none of one is left where `poll` cannot see it
+_GATHERED_BYTES = 16 << 10  # small messages leave in one write, and so wake the host once
 _MAX_HEAD = 32 << 10
 
 
@@ -21,7 +22,6 @@ class ClientSocket:
     def __init__(self, url: Url, timeout: float, dial: OpenTcp = open_tcp) -> None:
         self._decoder = websocket.Decoder()
         self._unsent: deque[memoryview] = deque()
-        self._read_bytes = _SMALL_READ
         self._not_ready: tuple[type[OSError], ...] = (BlockingIOError,)
         if url.tls:
             import ssl
@@ -46,7 +46,10 @@ class ClientSocket:
         return bool(self._unsent or self._decoder.pings)
 
     def queue(self, message: Message) -> None:
-        self._unsent.append(memoryview(websocket.encode_message(message)))
+        data = websocket.encode_message(message)
+        if self._unsent and len(self._unsent[-1]) + len(data) <= _GATHERED_BYTES:
+            data = b"".join((self._unsent.pop(), data))
+        self._unsent.append(memoryview(data))
 
     def flush(self) -> None:
         while self._decoder.pings:
@@ -63,15 +66,18 @@ class ClientSocket:
             pass
 
     def read(self) -> None:
-        """Take in what has arrived, for `next_message`. The buffer is larger than a TLS record, so none is left."""
+        """Take in what has arrived, for `next_message`."""
+        decoder = self._decoder
         try:
-            data = self._sock.recv(self._read_bytes)
+            while decoder.gap and (size := self._sock.recv_into(decoder.gap)):
+                decoder.fill(size)
+            data = self._sock.recv(_READ_BYTES)
         except self._not_ready:
             return
-        if not data:
+        if data:
+            decoder.feed(data)
+        elif not decoder.has_filled:  # or else that message is taken first, and the next read meets the end again
             raise ConnectionError("the other end closed the connection")
-        self._read_bytes = _BULK_READ if len(data) >= _SMALL_READ else _SMALL_READ
-        self._decoder.feed(data)
 
     def next_message(self) -> Message | None:
         message = self._decoder.next_message()

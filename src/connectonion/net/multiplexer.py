@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from connectonion.protocol.frames import Message
+from connectonion.protocol.frames import Binary, Message
 from connectonion.protocol.relay import CLOSE, CREDIT, OPEN, WINDOW, Packet, RelayRefusal, cost, offline
 
 _CLOSE_SECONDS = 5
@@ -180,7 +180,7 @@ class Multiplexer:
         self.send(Packet(OPEN, number, host.encode()).encode())
         return PacketStream(self, number, host)
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, data: Binary) -> None:
         """Raises ProtocolError for what is not a packet."""
         packet = Packet.decode(data)
         stream = self.streams.get(packet.stream)

@@ -23,9 +23,10 @@ from websockets.uri import parse_uri
 from connectonion.core.url import Url
 from connectonion.net.dial import open_tcp
 from connectonion.protocol.frames import Message
-from connectonion.protocol.websocket import OURS, USER_AGENT, UpgradeError
+from connectonion.protocol.websocket import BINARY, OURS, USER_AGENT, UpgradeError, frame_head
 
 _CONGESTED_BYTES = 256 << 10
+_GATHERED_BYTES = 16 << 10  # a longer message gains nothing by waiting for others to leave with
 _CLOSE_SECONDS = 5
 _UNACKNOWLEDGED_MS = 90_000
 _MAX_UNREAD_PONGS = 1000
@@ -81,7 +82,7 @@ class WebSocket(asyncio.Protocol):
             self._core.send_text(message.encode())
         else:
             self._core.send_binary(message)
-        if at_once or len(message) > 16 << 10:
+        if at_once or len(message) > _GATHERED_BYTES:
             self._flush()
         elif not self._flush_due:
             self._flush_due = True
@@ -193,6 +194,15 @@ class ServerSocket(WebSocket):
         self._server = ServerProtocol(max_size=max_size, logger=_quiet)
         super().__init__(self._server)
         self._route = route
+
+    def send(self, message: Message, *, at_once: bool = False) -> None:
+        """A server's frames have no mask, so a binary one can leave as it is. The library would first copy it."""
+        if isinstance(message, str) or not (at_once or len(message) > _GATHERED_BYTES):
+            super().send(message, at_once=at_once)
+        elif self.is_open:
+            self._flush()
+            self._transport.write(frame_head(BINARY, len(message)))  # uvloop sends the two in one system call
+            self._transport.write(message)
 
     def respond(self, response: Response) -> None:
         """For a `route` that returned None because it had to wait for the answer."""

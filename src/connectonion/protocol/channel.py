@@ -49,11 +49,12 @@ class HostChannel:
         self.request = request
         self.is_finished = False
         self.terminal_size = request.terminal_size or (0, 0)
+        self.is_interactive = request.kind == FORWARD or bool(request.term)
         self._send = send
         self._credit = request.window or math.inf
         self._stdin: deque[bytes] = deque()
         self._stdin_window = FORWARD_WINDOW if request.kind == FORWARD else STDIN_WINDOW
-        self._has_stdin_ended = False
+        self.has_stdin_ended = False
         self._stdin_unacknowledged = self._stdin_consumed = 0
         self.taken = 0  # as last reported
 
@@ -64,7 +65,7 @@ class HostChannel:
     @property
     def has_stdin(self) -> bool:
         """Whether `read` has a piece, or the end, to give."""
-        return bool(self._stdin) or self._has_stdin_ended
+        return bool(self._stdin) or self.has_stdin_ended
 
     @property
     def has_credit(self) -> bool:
@@ -78,18 +79,18 @@ class HostChannel:
             self.terminal_size = message.terminal_size
         elif self.request.stdin and message.stream == STDIN:
             self._stdin_unacknowledged += len(message.data)
-            if self._stdin_unacknowledged > self._stdin_window or self._has_stdin_ended:
+            if self._stdin_unacknowledged > self._stdin_window or self.has_stdin_ended:
                 raise CallError("limit", "limit: stdin was sent past its window or its end")
             if self._stdin and len(self._stdin[-1]) + len(message.data) <= _SMALL_PIECE:
                 self._stdin[-1] += message.data  # held one by one, tiny pieces would take many times the window
             elif message.data:
                 self._stdin.append(message.data)
-            self._has_stdin_ended = not message.data
+            self.has_stdin_ended = not message.data
 
     def read(self) -> bytes | None:
         """The next piece of stdin: empty at its end, and None if it has not come yet."""
         if not self._stdin:
-            return b"" if self._has_stdin_ended else None
+            return b"" if self.has_stdin_ended else None
         data = self._stdin.popleft()
         self._stdin_consumed += len(data)
         if self._stdin_consumed >= self._stdin_window // 4 and not self.is_finished:
@@ -199,6 +200,10 @@ class ClientChannel:
         else:
             self.finish(message.outcome)
 
+    @property
+    def has_stdin_to_send(self) -> bool:
+        return self.sends_stdin and bool(self.stdin and (self.stdin.written > self.stdin.sent or self.stdin.has_ended))
+
     def send_stdin(self) -> None:
         """Send what has been written to stdin. A chunk waits until all of it fits the window, since parts cost more."""
         if not (self._send and self.stdin and self.sends_stdin):
@@ -268,10 +273,14 @@ class ClientChannel:
         if self._send:
             self._send(Resize(self.request.exec_id, size))
 
-    def acknowledge(self, size: int) -> None:
-        """Note that the caller has taken this much output, so that the host may send as much again."""
+    def note_consumed(self, size: int) -> bool:
+        """Count output that the caller has taken, and say whether to `give_credit`. One thread must do both."""
         self._consumed += size
-        if self._send and self._window and self._consumed >= self._window // 4 and not self.is_finished:
+        return self._consumed >= (self._window or math.inf) / 4
+
+    def give_credit(self) -> None:
+        """Let the host send as much again as the caller has taken."""
+        if self._send and not self.is_finished:
             self._send(Credit(self.request.exec_id, self._consumed))
             self._unacknowledged -= self._consumed
             self._consumed = 0

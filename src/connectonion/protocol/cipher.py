@@ -5,14 +5,18 @@ from functools import cache
 from typing import Protocol
 
 from nacl import bindings as sodium
+from nacl._sodium import ffi, lib  # type: ignore[import-not-found]
 from nacl.exceptions import CryptoError, UnavailableError
 
 from connectonion.core.errors import ProtocolError
-from connectonion.protocol.frames import Message, error_text, parse, to_text
+from connectonion.protocol.frames import Binary, Message, error_text, parse, to_text
 
 TO_HOST, TO_CLIENT = b"c2h", b"h2c"
-_AEGIS = sodium.crypto_aead_aegis256_encrypt, sodium.crypto_aead_aegis256_decrypt, 32
-_XCHACHA = sodium.crypto_aead_xchacha20poly1305_ietf_encrypt, sodium.crypto_aead_xchacha20poly1305_ietf_decrypt, 24
+# libsodium's two functions, and the bytes in a nonce and in a tag
+_AEGIS = lib.crypto_aead_aegis256_encrypt, lib.crypto_aead_aegis256_decrypt, 32, 32
+_XCHACHA = lib.crypto_aead_xchacha20poly1305_ietf_encrypt, lib.crypto_aead_xchacha20poly1305_ietf_decrypt, 24, 16
+_KEY_BYTES = 32
+_NULL, _pointer = ffi.NULL, ffi.from_buffer
 _ALTERED = "sealed frame rejected: it was altered, replayed or reordered on the way"
 
 
@@ -21,7 +25,7 @@ class Cipher(Protocol):
 
     def encrypt(self, plain: bytes) -> Message: ...
 
-    def decrypt(self, message: Message) -> bytes | None:
+    def decrypt(self, message: Message) -> Binary | None:
         """The frame inside, or None for a relay's clear PING. After a ProtocolError the connection must end."""
 
 
@@ -31,7 +35,7 @@ class NoCipher:
     def encrypt(self, plain: bytes) -> Message:
         return plain.decode()
 
-    def decrypt(self, message: Message) -> bytes | None:
+    def decrypt(self, message: Message) -> Binary | None:
         return message.encode() if isinstance(message, str) else message
 
 
@@ -73,22 +77,33 @@ class BoxCipher(_Counted):
 
 
 class BinaryCipher(_Counted):
-    """AEGIS-256 in binary messages, or XChaCha20-Poly1305 for an end without AES instructions."""
+    """AEGIS-256 in binary messages, or XChaCha20-Poly1305 for an end without AES instructions.
+
+    It calls libsodium without PyNaCl's wrappers, which take ten times as long as a small frame's encryption, and copy
+    a large one once more. So the sizes that they would check are fixed here.
+    """
 
     def __init__(self, key: bytes, *, is_host: bool, xchacha: bool) -> None:
         super().__init__(key, is_host=is_host)
-        self._encrypt, self._decrypt, self._nonce_bytes = _XCHACHA if xchacha else _AEGIS
+        if len(key) != _KEY_BYTES:
+            raise ValueError(f"a key has {_KEY_BYTES} bytes")
+        self._encrypt, self._decrypt, self._nonce_bytes, self._tag_bytes = _XCHACHA if xchacha else _AEGIS
 
     def encrypt(self, plain: bytes) -> Message:
-        return self._encrypt(plain, None, self._next_outward(self._nonce_bytes), self._key)
+        sealed, nonce = bytearray(len(plain) + self._tag_bytes), self._next_outward(self._nonce_bytes)
+        if self._encrypt(_pointer(sealed), _NULL, plain, len(plain), _NULL, 0, _NULL, nonce, self._key):
+            raise ProtocolError("a frame could not be sealed")
+        return sealed
 
-    def decrypt(self, message: Message) -> bytes | None:
+    def decrypt(self, message: Message) -> Binary | None:
         if isinstance(message, str):
             return _clear_frame(message)
-        try:
-            return self._decrypt(message, None, self._next_inward(self._nonce_bytes), self._key)
-        except (CryptoError, OverflowError, ValueError):
-            raise ProtocolError(_ALTERED) from None
+        if (size := len(message)) < self._tag_bytes:
+            raise ProtocolError(_ALTERED)
+        plain, nonce = bytearray(size - self._tag_bytes), self._next_inward(self._nonce_bytes)
+        if self._decrypt(_pointer(plain), _NULL, _NULL, _pointer(message), size, _NULL, 0, nonce, self._key):
+            raise ProtocolError(_ALTERED)
+        return plain
 
 
 @cache

@@ -54,7 +54,7 @@ class ClientConnection(Connection):
     @property
     def has_output(self) -> bool:
         """False if `outgoing` is sure to have nothing."""
-        return bool(self._ready or self._feeding)
+        return bool(self._ready) or any(channel.has_stdin_to_send for channel in self._feeding)
 
     def offer_seal(self) -> None:
         self._advance("SEAL")

@@ -45,7 +45,8 @@ class TunnelChannel(ClientChannel):
         if not self._pieces:
             return b"" if self.has_output_ended else None
         data = self._pieces.popleft()
-        self.acknowledge(len(data))
+        if self.note_consumed(len(data)):
+            self.give_credit()
         return data
 
     def opened(self, send: Callable[[Data | Credit | Resize | Cancel], None], window: int | None) -> None:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from connectonion.core.errors import ProtocolError
 
 Frame = dict[str, Any]
-Message = str | bytes  # one WebSocket message: text or binary
+Binary = bytes | bytearray
+Message = str | Binary  # one WebSocket message
 
 # The streams of one call. IMAGE is the part of stdout that holds an image's data URL; NOTE is the host speaking.
 STDIN, STDOUT, STDERR, IMAGE, NOTE = range(5)
@@ -38,12 +39,12 @@ def encode(frame: Frame | Data) -> bytes:
     return _to_json(frame).encode()
 
 
-def decode(plain: bytes) -> Frame | Data:
+def decode(plain: Binary) -> Frame | Data:
     """A JSON frame or a chunk. No JSON text starts with a stream's number, so the first byte tells the two apart."""
     if len(plain) < 2 or plain[0] > NOTE:
         return parse(plain)
     end = 2 + plain[1]
-    return Data(plain[0], plain[2:end].decode("latin-1"), plain[end:])
+    return Data(plain[0], plain[2:end].decode("latin-1"), bytes(memoryview(plain)[end:]))
 
 
 def bundle(encoded: list[bytes]) -> bytes:
@@ -53,7 +54,7 @@ def bundle(encoded: list[bytes]) -> bytes:
     return bytes([_BUNDLE]) + b"".join([len(plain).to_bytes(2) + plain for plain in encoded])
 
 
-def unbundle(plain: bytes) -> list[bytes]:
+def unbundle(plain: Binary) -> list[Binary]:
     if not plain or plain[0] != _BUNDLE:
         return [plain]
     encoded, end = [], 1

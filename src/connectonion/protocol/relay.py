@@ -15,7 +15,7 @@ from typing import NamedTuple
 from connectonion import address
 from connectonion.core.errors import ProtocolError
 from connectonion.protocol import frames, signing
-from connectonion.protocol.frames import Frame, Message
+from connectonion.protocol.frames import Binary, Frame, Message
 
 # The features that an ANNOUNCE can offer.
 CONN_ID = "conn_id"  # upstream's: the relay stamps an id of its own on each caller's frames
@@ -160,10 +160,10 @@ class Packet(NamedTuple):
 
     kind: int
     stream: int
-    body: bytes = b""
+    body: Binary = b""
 
     @classmethod
-    def decode(cls, data: bytes) -> "Packet":
+    def decode(cls, data: Binary) -> "Packet":
         if len(data) < _HEAD.size or data[0] > CLOSE:
             raise ProtocolError("malformed packet")
         kind, stream = _HEAD.unpack_from(data)

@@ -9,13 +9,15 @@ import os
 
 from connectonion import __version__
 from connectonion.core.errors import ProtocolError
-from connectonion.protocol.frames import Message
+from connectonion.protocol.frames import Binary, Message
 
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
 MAX_MESSAGE = 256 << 20
 OURS = "x-co-server"  # a header on our servers' 101: only a hint, which spares a busy one a request for /info
 _ACCEPT_SUFFIX = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+_MASKED = 0x80
 _SMALL = 32 << 10
+_LARGEST_IN_PLACE = 1 << 20  # memory for a longer payload is taken only as it arrives
 USER_AGENT = f"connectonion-exec/{__version__}"  # some firewalls, AWS WAF among them, refuse a request with none
 
 _NO_UPGRADES = (
@@ -73,18 +75,27 @@ class Upgrade:
 
 
 def encode(opcode: int, payload: bytes) -> bytes:
-    size, mask = len(payload), os.urandom(4)
-    if size < 126:
-        head = bytes((0x80 | opcode, 0x80 | size))
-    elif size < 1 << 16:
-        head = bytes((0x80 | opcode, 0x80 | 126)) + size.to_bytes(2)
-    else:
-        head = bytes((0x80 | opcode, 0x80 | 127)) + size.to_bytes(8)
-    return b"".join((head, mask, _masked(payload, mask)))
+    mask = os.urandom(4)
+    return b"".join((frame_head(opcode, len(payload), _MASKED), mask, _masked(payload, mask)))
 
 
 def encode_message(message: Message) -> bytes:
-    return encode(TEXT, message.encode()) if isinstance(message, str) else encode(BINARY, message)
+    """A binary message gets a mask of zeros, which changes nothing.
+
+    A mask stops whoever chooses the payload from choosing the bytes that a proxy sees. Ours are ciphertext already.
+    """
+    if isinstance(message, str):
+        return encode(TEXT, message.encode())
+    return b"".join((frame_head(BINARY, len(message), _MASKED), b"\0\0\0\0", message))
+
+
+def frame_head(opcode: int, size: int, masked: int = 0) -> bytes:
+    """What comes before the mask of a client's frame, or before the payload of a server's."""
+    if size < 126:
+        return bytes((0x80 | opcode, masked | size))
+    if size < 1 << 16:
+        return bytes((0x80 | opcode, masked | 126)) + size.to_bytes(2)
+    return bytes((0x80 | opcode, masked | 127)) + size.to_bytes(8)
 
 
 def _masked(payload: bytes, mask: bytes) -> bytes:
@@ -97,30 +108,43 @@ def _masked(payload: bytes, mask: bytes) -> bytes:
 
 
 class Decoder:
-    """Bytes from a server in; whole messages out."""
+    """Bytes from a server in; whole messages out.
+
+    While `gap` is not empty, the next bytes belong there: receive them into it, and call `fill`. That spares a large
+    message two copies. Otherwise call `feed`.
+    """
 
     def __init__(self) -> None:
         self._buffer = bytearray()
         self._fragments = bytearray()
         self._fragmented: int | None = None
+        self._large: tuple[bool, int, bytearray] | None = None  # the frame whose payload ends with `gap`
+        self.gap = memoryview(b"")
         self.pings: list[bytes] = []  # each wants a PONG
         self.closed: str | None = None  # the reason, once the server has said goodbye
+
+    @property
+    def has_filled(self) -> bool:
+        return self._large is not None and not self.gap
 
     def feed(self, data: bytes | memoryview) -> None:
         self._buffer += data
 
+    def fill(self, size: int) -> None:
+        self.gap = self.gap[size:]
+
     def next_message(self) -> Message | None:
-        while self._buffer and self.closed is None and (frame := self._next_frame()):
+        while (self._buffer or self._large) and self.closed is None and (frame := self._next_frame()):
             final, opcode, payload = frame
             if opcode == PING:
-                self.pings.append(payload)
+                self.pings.append(bytes(payload))
             elif opcode == CLOSE:
                 self.closed = payload[2:].decode(errors="replace")
             elif opcode != PONG and (message := self._assemble(final, opcode, payload)) is not None:
                 return message
         return None
 
-    def _assemble(self, final: bool, opcode: int, payload: bytes) -> Message | None:
+    def _assemble(self, final: bool, opcode: int, payload: Binary) -> Message | None:
         if opcode > BINARY or (opcode == CONTINUATION) != (self._fragmented is not None):
             raise ProtocolError("the other end broke the WebSocket protocol")
         opcode = self._fragmented or opcode
@@ -129,10 +153,15 @@ class Decoder:
             self._fragments += payload
             return None
         if self._fragmented:
-            payload, self._fragments, self._fragmented = bytes(self._fragments + payload), bytearray(), None
+            payload, self._fragments, self._fragmented = self._fragments + payload, bytearray(), None
         return payload if opcode == BINARY else payload.decode(errors="replace")
 
-    def _next_frame(self) -> tuple[bool, int, bytes] | None:
+    def _next_frame(self) -> tuple[bool, int, bytearray] | None:
+        if large := self._large:
+            if self.gap:
+                return None
+            self._large, self.gap = None, memoryview(b"")
+            return large
         buffer = self._buffer
         if len(buffer) < 2:
             return None
@@ -146,8 +175,13 @@ class Decoder:
             size = int.from_bytes(buffer[2:start])
         if size + len(self._fragments) > MAX_MESSAGE:
             raise ProtocolError(f"the other end sent a message of more than {MAX_MESSAGE} bytes")
-        if len(buffer) < start + size:
-            return None
-        payload = bytes(memoryview(buffer)[start : start + size])
-        del buffer[: start + size]
-        return bool(first & 0x80), first & 0x0F, payload
+        if (arrived := len(buffer) - start) >= size:
+            payload = buffer[start : start + size]
+            del buffer[: start + size]
+            return bool(first & 0x80), first & 0x0F, payload
+        if _SMALL < size <= _LARGEST_IN_PLACE:
+            self._large = bool(first & 0x80), first & 0x0F, (payload := bytearray(size))
+            payload[:arrived] = memoryview(buffer)[start:]
+            self.gap = memoryview(payload)[arrived:]
+            buffer.clear()
+        return None

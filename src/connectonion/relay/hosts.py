@@ -60,7 +60,7 @@ class HostLink:
     def receive(self, message: Message) -> None:
         streams = self._streams
         try:
-            if isinstance(message, bytes):
+            if not isinstance(message, str):
                 if not isinstance(streams, Multiplexer):
                     raise ProtocolError("expected a JSON frame")
                 streams.receive(message)
@@ -190,7 +190,7 @@ class _StampedStream(Stream):
 
     def _transmit(self, message: Message) -> None:
         try:
-            if isinstance(message, bytes):
+            if not isinstance(message, str):
                 raise ProtocolError("this host takes only JSON frames")
             frame = frames.parse(message)
             self._stamp = self._stamp or {CONN_ID: self._conn_id, "session_id": _session_id(frame)}

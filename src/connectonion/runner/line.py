@@ -42,7 +42,8 @@ RunCheck = Callable[[Call, Callable[[], Launch | Refusal]], Awaitable[Launch | R
 class LineRun:
     """One run of a permitted line, with pipes for its streams or else under `terminal`.
 
-    A quick line has its pipes read once, at its end, and its output travels with its result. A slower one streams.
+    A quick line has its pipes read once, at its end, and its output travels with its result. A slower one streams, as
+    does one that talks with its caller.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class LineRun:
             failing.close()
 
     async def run(self, stdin: Input | None, keep_leftovers: Callable[[Leftovers], None] | None = None) -> int:
-        """The line's exit code. Raises CallError, or OSError if the host is out of descriptors."""
+        """The line's exit code. Raises CallError, or OSError if the host is out of descriptors. Then `close` it."""
         try:
             async with self._tasks:
                 streams = (
@@ -116,10 +117,12 @@ class LineRun:
                 self._stream_timer.cancel()
             if self._stdin:
                 self._stdin.settle()
-            self._processes.release()
-            self._close([*self._fds])
-            if self._terminal:
-                self._terminal.close()
+
+    def close(self) -> None:
+        self._processes.release()
+        self._close([*self._fds])
+        if self._terminal:
+            self._terminal.close()
 
     async def _run_steps(self, fds: list[int]) -> int:
         code = 0
@@ -310,6 +313,7 @@ class LineRun:
                 break
         screen = self._stderr = self._keep(terminal.attach(await self._processes.open_terminal(spawner), self._output))
         self._background.append(self._tasks.create_task(terminal.type(stdin)))
+        self._start_streaming()
         return [screen.fd] * 3
 
     def _keep(self, pipe: pipes.OutputPipe) -> pipes.OutputPipe:
@@ -327,6 +331,8 @@ class LineRun:
         stdin.flows_into(pipe)
 
         async def feed() -> None:
+            if stdin.is_live:
+                self._start_streaming()
             await pipe.feed(stdin)
             self._stdin_sink = None
             self._processes.let_go()

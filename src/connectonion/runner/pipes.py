@@ -31,11 +31,26 @@ class OutputPipe:
 
     async def pump(self) -> None:
         """Pass output on as it comes, until cancelled. Raises CallError past a limit."""
+        loop = asyncio.get_running_loop()
         while not self.has_ended:
-            await _readable(self.source)
-            if not self._output.ready:
-                await self._output.wait_ready()
-            self._pass_one_chunk()
+            await self._output.wait_ready()
+            loop.add_reader(self.source, self._on_readable, paused := loop.create_future())
+            try:
+                await paused
+            finally:
+                loop.remove_reader(self.source)
+
+    def _on_readable(self, paused: asyncio.Future[None]) -> None:
+        """Pass a chunk on from the loop's own callback, since waking a task for each would cost as much again."""
+        if paused.done():
+            return
+        try:
+            if self._output.ready:
+                self._pass_one_chunk()
+            if self.has_ended or not self._output.ready:
+                paused.set_result(None)
+        except Exception as error:
+            paused.set_exception(error)
 
     def drain(self) -> bool:
         """Pass on what the pipe holds now, and say whether it held anything."""
@@ -66,10 +81,9 @@ class OutputPipe:
             self.has_ended = True
             return 0
         self._forward(data)
-        if len(data) == self._read_bytes < CHUNK_BYTES and sys.platform == "linux":
+        if len(data) == self._read_bytes < CHUNK_BYTES:
             self._read_bytes = CHUNK_BYTES
-            with suppress(OSError):  # bulk output: fewer, larger chunks
-                fcntl.fcntl(self.source, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+            _widen(self.source)
         return len(data)
 
 
@@ -79,6 +93,7 @@ class InputPipe:
     def __init__(self, source: int, sink: int) -> None:
         self._source, self._sink = source, sink
         self._taken_in_the_end: int | None = None
+        self._is_wide = False
         self.written = 0
 
     @property
@@ -94,6 +109,9 @@ class InputPipe:
 
     async def feed(self, stdin: Input) -> None:
         while data := await stdin.read():
+            if len(data) > _DEFAULT_PIPE_BYTES and not self._is_wide:
+                self._is_wide = True
+                _widen(self._sink)
             await write_all(self._sink, data, self._count)
 
     def settle(self) -> None:
@@ -135,6 +153,12 @@ async def feed(stdin: Input, fd: int) -> None:
     with suppress(BrokenPipeError):
         while data := await stdin.read():
             await write_all(fd, data)
+
+
+def _widen(pipe: int) -> None:
+    """Let a pipe that carries bulk data hold whole chunks, which saves a switch of processes for every 64 KiB."""
+    with suppress(OSError, AttributeError):  # a terminal, a user's quota of large pipes, or not Linux
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
 
 
 async def _readable(fd: int) -> None:

@@ -46,6 +46,10 @@ class Attachment:
     def ready(self) -> bool:
         return self.channel.has_credit and self._writable.is_set()
 
+    @property
+    def is_live(self) -> bool:
+        return not (self.channel.has_stdin_ended or self.channel.request.offered)
+
     async def wait_ready(self) -> None:
         while not self.channel.has_credit:
             await self._wait_for_change()
@@ -152,9 +156,9 @@ class CallJob(Job):
     def work(self) -> Awaitable[Outcome]:
         attachment, request = self._attachment, self._attachment.channel.request
         stdin = attachment if request.stdin else None
-        return execute(
-            self._host, request, self.caller, attachment, notes=attachment, stdin=stdin, terminal=attachment.terminal
-        )
+        # The result leaves in the step of the loop in which the work ends, so what is deferred comes just after it.
+        options = {"stdin": stdin, "terminal": attachment.terminal, "defer": asyncio.get_running_loop().call_soon}
+        return execute(self._host, request, self.caller, attachment, notes=attachment, **options)
 
     def finish(self, outcome: Outcome) -> None:
         self._attachment.job = None  # or the two would wait for the cycle collector

@@ -82,6 +82,10 @@ class ResumedInput:
         self._cut_off_at: float | None = None
         self._changed = asyncio.Event()
 
+    @property
+    def is_live(self) -> bool:
+        return bool(self.source and self.source.is_live)
+
     def connect(self, source: Attachment) -> None:
         """Read from here on from this one. What the last one still holds is past `position`, so it is sent again."""
         self.source, self._cut_off_at = source, None
@@ -230,7 +234,8 @@ class OutputSender:
             self._offset = start + len(data)
             if self._on_sent:
                 self._on_sent(self._offset)
-            await asyncio.sleep(0)  # a long replay must not hold up other callers
+            if self._offset < self._output.size:
+                await asyncio.sleep(0)  # a long replay must not hold up other callers
 
     def end(self) -> None:
         """Say that the result which follows is the call's own."""

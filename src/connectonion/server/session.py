@@ -190,10 +190,12 @@ class Session:
             attachment.job.stop(outcome)
 
     def _flush_channel(self, channel: HostChannel) -> None:
-        """Send a result at once, unless many calls are in flight: then several can share one write."""
+        """Send at once what somebody is sure to wait for, unless many calls are in flight and can share one write."""
         if channel.is_finished:
             self._attachments.pop(channel, None)
-        if channel.is_finished and len(self._attachments) < _FEW_CALLS:
+        if not self._connection.has_output:
+            return
+        if (channel.is_finished or channel.is_interactive) and len(self._attachments) < _FEW_CALLS:
             self._flush()
         else:
             self._flush_soon()

@@ -84,7 +84,7 @@ class StoredJob:
         return OutputReader(self, offset)
 
     def save(self) -> None:
-        """Write the record, and wait until it is on the disk."""
+        """Write the record. The first time, wait until its name is on the disk."""
         fields = asdict(self.record) | {"outcome": self.record.outcome._asdict()}
         path, data = os.path.join(self.folder, "job.json"), json.dumps({"version": _VERSION, **fields}).encode()
         try:
@@ -93,6 +93,8 @@ class StoredJob:
             if self.record.state == "running":
                 raise
             _write_in_place(path, {"version": _VERSION, **fields})
+        if self.record.state != "running":
+            return  # the name is on the disk already, and a power cut now would only make the job count as lost
         for folder in (self.folder, os.path.dirname(self.folder)):  # otherwise a power cut could free the name again
             fd = os.open(folder, os.O_RDONLY)
             try:
@@ -343,14 +345,14 @@ def _read(folder: str) -> StoredJob | None:
 
 
 def _pieces_in(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """The pieces in part of a segment, with neighbours of one stream joined. A torn last one is left out."""
+    """The pieces in part of a segment, with small neighbours of one stream joined. A torn last one is left out."""
     position, stream, run = 0, 0, list[memoryview]()
     while position + _HEAD.size <= len(data):
         following, size = _HEAD.unpack_from(data, position)
         position += _HEAD.size + size
         if not size or position > len(data):
             break
-        if run and following != stream:
+        if run and (following != stream or size > _SMALL_SEGMENT_BYTES):
             yield stream, b"".join(run)
             run = []
         stream = following

@@ -36,6 +36,11 @@ def rsh_parser() -> Parser:
 
 
 def run_rsh(argv: list[str]) -> int:
+    return call_as_parsed(parse_rsh(argv))
+
+
+def parse_rsh(argv: list[str]) -> argparse.Namespace:
+    """The options and words of the `co call` that does the same."""
     parser = rsh_parser()
     args = parser.parse_args(argv)
     host, *rest = (args.words[1:] if args.words[:1] == ["--"] else args.words) or [""]
@@ -46,4 +51,4 @@ def run_rsh(argv: list[str]) -> int:
         raise UsageError("name one host and a command, as in: co rsh box uname -a")
     route = {"url": args.url, "relay": args.relay, "allow_unsealed": args.allow_unsealed}
     options = DEFAULTS | route | {"no_stdin": args.n, "stdin": not args.n, "timeout": 0}
-    return call_as_parsed(argparse.Namespace(**options, words=["--", host.rpartition("@")[2], "--", line]))
+    return argparse.Namespace(**options, words=["--", host.rpartition("@")[2], "--", line])

@@ -34,7 +34,7 @@ def run_tools(argv: list[str]) -> int:
         lines = [printable(line) for line in (*_about(listing), *_entries(listing))]
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError("the host's list of tools is malformed") from None
-    print(*lines, sep="\n")
+    print("\n".join(lines))
     return 0
 
 

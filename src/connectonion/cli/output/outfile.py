@@ -62,7 +62,8 @@ class OutFile:
         self._clear_progress()
         self._file.flush()
         if self._new and (succeeded or self._size):
-            self._new.finish(suffix="" if succeeded else ".partial")
+            # A power cut must not take both the old file and the new. With no old one, this is as safe as `> FILE`.
+            self._new.finish(suffix="" if succeeded else ".partial", waits_for_disk=os.path.exists(self._path))
             if not succeeded:
                 note(f"co: the call failed, so {self._shown} was left as it was. Its output is in {self._path}.partial")
 

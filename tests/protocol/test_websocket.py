@@ -73,4 +73,23 @@ def test_any_bytes_give_messages_or_a_protocol_error():
                 outcomes.add(type(message))
         except ProtocolError:
             outcomes.add(ProtocolError)
-    assert outcomes == {str, bytes, ProtocolError}
+    assert outcomes == {str, bytearray, ProtocolError}
+
+
+@pytest.mark.fuzz
+def test_messages_are_whole_however_their_bytes_arrive():
+    rng = random.Random(2)
+    for _ in range(10 * int(os.environ.get("FUZZ_SCALE", 1))):
+        sent = [rng.randbytes(rng.choice([0, 7, 126, 32768, 32769, 70_000, 1 << 20, (1 << 20) + 1])) for _ in range(4)]
+        wire = memoryview(b"".join(websocket.frame_head(websocket.BINARY, len(each)) + each for each in sent))
+        decoder, received = websocket.Decoder(), []
+        while wire:
+            size = min(len(wire), len(decoder.gap) or len(wire), rng.choice([1, 9, 40_000, 600_000]))
+            if decoder.gap:
+                decoder.gap[:size] = wire[:size]
+                decoder.fill(size)
+            else:
+                decoder.feed(wire[:size])
+            wire = wire[size:]
+            received += iter(decoder.next_message, None)
+        assert received == sent

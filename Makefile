@@ -33,7 +33,7 @@ bench: setup
 	scripts/system-packages.sh sshd=openssh-server socat rg=ripgrep
 	npm install --silent --ignore-scripts --prefix .peers/sandboxes @openai/codex@0.177 @anthropic-ai/sandbox-runtime@0.0.84
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .peers/ours
-	$(INSTALL) --python .peers/ours --constraint requirements.lock --reinstall-package connectonion-exec '.[mcp]'
+	$(INSTALL) --python .peers/ours --constraint requirements.lock --reinstall-package connectonion-exec '.[mcp,ssh]'
 	PYTHONPATH=tests $(BIN)/python -W ignore -m bench
 
 # The tests again, at the lowest and at the newest versions that pyproject.toml allows.

@@ -12,6 +12,7 @@ from bench import calls, files, load, network, report, sandbox, trees
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
 from bench.drafts import drafts
+from bench.interfaces import interfaces
 from bench.mcp_start import mcp_start
 from bench.measure import RUNS, merge_runs
 from bench.ports import ports
@@ -39,6 +40,7 @@ def main(wanted: list[str]) -> None:
             "warm": lambda: calls.warm(host, upstream(), master(), peers()),
             "shared": lambda: calls.shared(host, master()),
             "verbs": lambda: verbs(folder, master()),
+            "interfaces": lambda: interfaces(folder, ssh(), master()),
             "cold": lambda: calls.cold(host, upstream(), ssh()),
             "mcp": lambda: mcp_start(host),
             "burst": lambda: calls.in_flight(host, master(), peers()),

@@ -22,7 +22,7 @@ from support.relays import free_port
 
 ROOT = Path(__file__).parents[1]
 PEERS = Path(__file__).with_name("peers")
-CO = ROOT / ".peers" / "ours" / "bin" / "co"  # installed as a user would, with only the `mcp` extra
+CO = ROOT / ".peers" / "ours" / "bin" / "co"  # installed as a user would, with only the `mcp` and `ssh` extras
 SHARING = {"CO_SHARE": "1"}  # the default, which the rows that measure `co call`'s own process turn off
 UPSTREAM = ROOT / ".peers" / "upstream-1.9.2" / "bin"
 UNAME = os.uname().sysname + "\n"
@@ -88,7 +88,7 @@ class OpenSsh:
         return ["ssh", "-F", "none", *known, *login, *options, "127.0.0.1"]
 
     def over_master(self, port: int | None = None) -> list[str]:
-        control = self.folder / f"control-{port}"
+        control = self.folder / f"control-{os.urandom(4).hex()}"
         self._stack.enter_context(running(self.cold("-MN", "-c", AES_GCM, "-S", str(control), port=port)))
         wait_for(control.exists, "the ssh master")
         return self.cold("-S", str(control), port=port)

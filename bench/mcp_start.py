@@ -27,7 +27,7 @@ async def serve():
 
 asyncio.run(serve())
 """
-_HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
+HELLO = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "bench", "version": "1"}}
 
 
 def mcp_start(host: Host) -> list[Figure]:
@@ -47,7 +47,7 @@ def _listing(command: Sequence[str | Path], env: dict[str, str]) -> Sampler:
             def send(**message: object) -> None:
                 print(json.dumps({"jsonrpc": "2.0", **message}), file=server.stdin, flush=True)
 
-            send(id=1, method="initialize", params=_HELLO)
+            send(id=1, method="initialize", params=HELLO)
             server.stdout.readline()
             send(method="notifications/initialized")
             send(id=2, method="tools/list")

@@ -10,10 +10,11 @@ from pathlib import Path
 from bench.contenders import CO, PEERS, OpenSsh, our_host, running
 from bench.measure import Figure, check, compare, interleave, megabytes, output_of, per_second, timed
 from connectonion.core.tuning import raise_descriptor_limit
+from support.hosts import Host
 from support.proxy import Proxy
 from support.relays import free_port
 
-_SSH = "ssh -L, ControlMaster"
+_SSH = "ssh ControlMaster"
 _BLOCK = bytes(1 << 20)
 _REQUEST = b"e" * 100
 _CONNECTIONS = 1000
@@ -36,6 +37,7 @@ def ports(folder: Path, ssh: OpenSsh) -> Iterator[Figure]:
         near = forwards(host.port, ssh.port)
         yield _memory(host.process.pid, near["ours"])
         yield from _beside_ssh("Forward", near, blocks=500, times=200, faster=1.5)
+        yield from _other_kinds(host, ssh, far, stack)
         links = [stack.enter_context(Proxy(port, delay=0.025)) for port in (host.port, ssh.port)]
         yield from _beside_ssh("Forward, 50 ms link", forwards(*(each.port for each in links)), 200, 3, 3)
 
@@ -53,6 +55,25 @@ def _beside_ssh(work: str, near: dict[str, int], blocks: int, times: int, faster
         socks = {name: stack.enter_context(_dial(port)) for name, port in near.items()}
         small = {name: timed(partial(_ask, sock), _REQUEST, times) for name, sock in socks.items()}
         yield from compare(f"{work}: a small request", "ms", interleave(small, 5), {_SSH: 1})
+
+
+def _other_kinds(host: Host, ssh: OpenSsh, far: int, stack: ExitStack) -> Iterator[Figure]:
+    """-R and -D carry bytes as -L does, and differ in how a connection is made."""
+    for flag, destination, ask in (("-R", f":127.0.0.1:{far}", _ask_anew), ("-D", "", partial(_ask_by_socks, far))):
+        ours, theirs = free_port(), free_port()
+        command = [CO, "forward", "--url", host.url, host.address, flag, f"{ours}{destination}"]
+        stack.enter_context(running(command, ours, env=host.env))
+        output_of([*ssh.over_master(), "-O", "forward", flag, f"{theirs}{destination}"])
+        new = {name: timed(partial(ask, port), _REQUEST, 100) for name, port in (("ours", ours), (_SSH, theirs))}
+        yield from compare(f"Forward {flag}: a new connection and its first reply", "ms", interleave(new, 5), {})
+
+
+def _ask_by_socks(far: int, port: int) -> bytes:
+    with _dial(port) as sock:
+        for request, size in ((b"\5\1\0", 2), (b"\5\1\0\1\x7f\0\0\1" + far.to_bytes(2), 10)):
+            sock.sendall(request)
+            sock.recv(size, socket.MSG_WAITALL)
+        return _ask(sock)
 
 
 def _memory(pid: int, port: int) -> Figure:

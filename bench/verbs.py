@@ -8,6 +8,7 @@ import termios
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 from bench.calls import bytes_from, random_file
 from bench.contenders import CO, SHARING, UNAME
@@ -29,11 +30,12 @@ permissions:
 """
 
 
-class _Rig:
+class Rig:
     """Two hosts, saved as `one` and `two`, and the ssh command that stands beside them."""
 
     def __init__(self, hosts: Sequence[Host], master: list[str]) -> None:
         self.project, self.master, self.env = hosts[0].project, master, hosts[0].env | SHARING
+        self.hosts = hosts
         self.here = self.project.with_name("verbs-here")
         self.here.mkdir(exist_ok=True)
         self.job_names = (f"job-{number}" for number in itertools.count())
@@ -47,22 +49,34 @@ class _Rig:
         return output_of([*self.master, *words])
 
 
+    def twice_by_ssh(self) -> str:
+        both = [
+            subprocess.Popen([*self.master, "uname"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) for _ in "12"
+        ]
+        return b"".join(each.communicate()[0] for each in both).decode()
+
+
+@contextmanager
+def two_hosts(folder: Path, master: list[str]) -> Iterator[Rig]:
+    """Meanwhile this process has their owner's HOME, where the remotes are saved."""
+    place = folder / f"verbs-{os.urandom(4).hex()}"
+    with ExitStack() as stack, mock.patch.dict(os.environ, HOME=str(place / "home")):
+        yield Rig([stack.enter_context(Host(place / name, place / "home", yaml=_YAML)) for name in ("one", "two")], master)
+
+
 def verbs(folder: Path, master: list[str]) -> Iterator[Figure]:
-    with ExitStack() as stack:
-        place = folder / f"verbs-{os.urandom(4).hex()}"
-        hosts = [stack.enter_context(Host(place / name, place / "home", yaml=_YAML)) for name in ("one", "two")]
-        rig = _Rig(hosts, master)
+    with two_hosts(folder, master) as rig:
         for part in (_quick, _carried, _keys, _bulk):
             yield from part(rig)
 
 
-def _row(
-    work: str, ours: Sampler, theirs: Sampler, target: float, rounds: int = _ROUNDS, unit: str = "ms"
+def row(
+    work: str, ours: Sampler, theirs: Sampler, target: float | None, rounds: int = _ROUNDS, unit: str = "ms"
 ) -> list[Figure]:
     return compare(work, unit, interleave({"ours": ours, _SSH: theirs}, rounds), {_SSH: target})
 
 
-def _quick(rig: _Rig) -> Iterator[Figure]:
+def _quick(rig: Rig) -> Iterator[Figure]:
     """Where ssh has no such verb, it runs `uname`. A copy is set beside `cat`, which is quicker than scp."""
     text, small, saved = "a small file\n" * 80, rig.project / "small", rig.here / "saved"
     small.write_text(text)
@@ -71,12 +85,6 @@ def _quick(rig: _Rig) -> Iterator[Figure]:
         saved.unlink(missing_ok=True)
         rig.co(*words)
         return saved.read_text()
-
-    def twice_by_ssh() -> str:
-        both = [
-            subprocess.Popen([*rig.master, "uname"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) for _ in "12"
-        ]
-        return b"".join(each.communicate()[0] for each in both).decode()
 
     uname, cat = timed(lambda: rig.ssh("uname"), UNAME), timed(lambda: rig.ssh("cat", small), text)
     on_terminal = UNAME.replace("\n", "\r\n")
@@ -103,20 +111,20 @@ def _quick(rig: _Rig) -> Iterator[Figure]:
         ),
         "`co call` on two hosts": (
             timed(lambda: rig.co("call", "one,two", "uname").count(UNAME), 2),
-            timed(twice_by_ssh, 2 * UNAME),
+            timed(rig.twice_by_ssh, 2 * UNAME),
             1,
         ),
         "`co --on HOST status`": (timed(lambda: "running" in rig.co("--on", "one", "status"), True), uname, 1),
     }
     for work, (ours, theirs, target) in rows.items():
-        yield from _row(work, ours, theirs, target)
+        yield from row(work, ours, theirs, target)
 
 
-def _with_terminal(rig: _Rig) -> list[str]:
+def _with_terminal(rig: Rig) -> list[str]:
     return [rig.master[0], "-tt", *rig.master[1:]]
 
 
-def _output(command: Sequence[object], rig: _Rig, stdin: int) -> str:
+def _output(command: Sequence[object], rig: Rig, stdin: int) -> str:
     return subprocess.run(command, env=rig.env, stdin=stdin, capture_output=True, check=True).stdout.decode()
 
 
@@ -136,7 +144,7 @@ def _terminal() -> Iterator[tuple[int, int]]:
         os.close(slave)
 
 
-def _carried(rig: _Rig) -> Iterator[Figure]:
+def _carried(rig: Rig) -> Iterator[Figure]:
     """git and rsync, with each as their remote shell."""
     repository, tree = rig.project / "repository", rig.here / "tree"
     output_of(["git", "init", "-q", "-b", "main", repository])
@@ -156,11 +164,11 @@ def _carried(rig: _Rig) -> Iterator[Figure]:
         output_of(command, rig.env)
         return timed(lambda: output_of(command, rig.env), "")
 
-    yield from _row("`git ls-remote`", *itertools.starmap(ls_remote, shells), 1.3)
-    yield from _row("`rsync` with nothing to send", *itertools.starmap(rsync, shells), 1, 20)
+    yield from row("`git ls-remote`", *itertools.starmap(ls_remote, shells), 1.3)
+    yield from row("`rsync` with nothing to send", *itertools.starmap(rsync, shells), 1, 20)
 
 
-def _keys(rig: _Rig) -> Iterator[Figure]:
+def _keys(rig: Rig) -> Iterator[Figure]:
     with ExitStack() as stack:
 
         def echo_of(command: Sequence[object]) -> Sampler:
@@ -177,10 +185,10 @@ def _keys(rig: _Rig) -> Iterator[Figure]:
             return timed(lambda: os.write(master, b"k") and os.read(master, 100), b"k", 20)
 
         ours, theirs = echo_of([CO, "call", "-t", "one", "cat"]), echo_of([*_with_terminal(rig), "cat"])
-        yield from _row("A key's echo in a terminal", ours, theirs, 1, 20)
+        yield from row("A key's echo in a terminal", ours, theirs, 1, 20)
 
 
-def _bulk(rig: _Rig) -> Iterator[Figure]:
+def _bulk(rig: Rig) -> Iterator[Figure]:
     path = rig.project / "bulk"
     random_file(path, _BULK_BYTES)
 
@@ -199,8 +207,8 @@ def _bulk(rig: _Rig) -> Iterator[Figure]:
 
     cat = rate(lambda: bytes_from([*rig.master, "cat", path]))
     by_rsh = rate(lambda: bytes_from([CO, "rsh", "one", "cat", path], rig.env))
-    yield from _row("A job's output, 300 MB", as_job, cat, 1, 3, "MB/s")
-    yield from _row("`co rsh`'s output, 300 MB", by_rsh, cat, 2, 3, "MB/s")
+    yield from row("A job's output, 300 MB", as_job, cat, 1, 3, "MB/s")
+    yield from row("`co rsh`'s output, 300 MB", by_rsh, cat, 2, 3, "MB/s")
     stdin = rate(lambda: counted(CO, "call", "one")), rate(lambda: counted(*rig.master))
-    yield from _row("A call's stdin, 300 MB", *stdin, 2, 3, "MB/s")
+    yield from row("A call's stdin, 300 MB", *stdin, 2, 3, "MB/s")
     path.unlink()

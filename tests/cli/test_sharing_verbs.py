@@ -48,10 +48,11 @@ LINES = {
     "co --on box check sh -c true": 0,
     "co --on box status": 0,
     "co cp --help": 0,
+    "echo hello | co ask box -": 1,
+    "co ask box again": 1,
 }
 # These connect for themselves, or start a process of their own.
 OTHER_LINES = {
-    "echo hello | co ask box -": 1,
     "co cp <(echo streamed) box:piped && co cp box:piped /dev/stdout": 0,
     "umask 077; co cp box:sent private": 0,
 }

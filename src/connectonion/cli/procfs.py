@@ -10,6 +10,7 @@ class Standing:
         self.is_stopped = fields[0] == b"T"
         self.group, self.terminal = int(fields[2]), int(fields[4])  # its controlling terminal's device, or 0
         self.is_in_background = bool(self.terminal) and int(fields[5]) != self.group
+        self.ignored_signals = int(fields[30])  # a bit for each, from signal 1 up
         self.priority = fields[16], fields[38]  # its niceness and its policy
 
 

@@ -18,7 +18,7 @@ class Dialler:
     def for_host(self, address: str, args: "Namespace", inside: str | None) -> Connector:
         return Connector(destination_for(address, args.url, args.relay, args.allow_unsealed), inside)
 
-    def for_member(self, destination: Destination) -> Connector:
+    def for_destination(self, destination: Destination) -> Connector:
         return Connector(destination)
 
 

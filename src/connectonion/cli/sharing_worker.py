@@ -115,7 +115,7 @@ class _Lender(reach.Dialler):
             self._lent.append(super().for_host(address, args, inside))
         return self._lent[-1]
 
-    def for_member(self, destination: Destination) -> Connector:
+    def for_destination(self, destination: Destination) -> Connector:
         self._lent.append(BorrowedConnector(self._pool, destination, None, None))
         return self._lent[-1]
 

@@ -21,6 +21,7 @@ from connectonion.cli.procfs import read_proc, standing_of
 _SPARE_WORKERS = 4
 _LOOK_MS = 200  # how soon a worker follows a launcher that was stopped by a signal which it cannot catch
 _MAX_ENVIRONMENT_BYTES = 120 << 10
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _OWN_PATHS = r"/dev/(fd|std|tty)|/proc/(thread-)?self"  # each process means something else by these
 
 
@@ -108,6 +109,8 @@ class Lent:
         poller.register(control, select.POLLIN)
         while self._link.fileno() not in (ready := dict(poller.poll(_LOOK_MS))):
             number = _next_signal(control, pid, has_spoken=bool(ready))
+            if number in _ENDING_SIGNALS and standing_of(self._pid).ignored_signals >> (number - 1) & 1:
+                continue  # ssh sends its ProxyCommand one at every end, which must not cost a worker each time
             was_interrupted |= number not in (signal.SIGSTOP, signal.SIGCONT, signal.SIGWINCH)
             os.kill(self._pid, number)
             if number == signal.SIGKILL:

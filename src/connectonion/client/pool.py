@@ -97,20 +97,28 @@ class BorrowedConnector(Connector):
 
     def driver(self, credentials: Frame | None = None, step_seconds: float = STEP_SECONDS) -> SocketDriver:
         with self._lock:
-            if credentials or self.listener:  # a conversation belongs to its connection, and ends with it
+            if credentials:
                 return super().driver(credentials, step_seconds)
             if not (self._kept or self._driver):
                 with suppress(UserError):  # dialling for itself reports it
                     if self._pool.has_room_for(key := self._key or self.destination.fingerprint()):
                         self._kept = self._loan.enter_context(self._pool.shared(self.destination, key))
-            return self._kept.driver(None, step_seconds) if self._kept else super().driver(None, step_seconds)
+            if not self._kept:
+                return super().driver(None, step_seconds)
+            self._kept.listener = self.listener
+            return self._kept.driver(None, step_seconds)
 
     def close(self) -> None:
         with self._lock:
             kept, self._kept = self._kept, None
             self._loan.close()
-        if kept and (driver := kept.live_driver) and (not driver.route or driver.route.connection.channels):
-            kept.close()  # which ends the calls that were left on it
+        if kept:
+            kept.listener = None
+        if kept and (driver := kept.live_driver):
+            has_turn = self.listener and self.listener.resume().input_id
+            if has_turn or not driver.route or driver.route.connection.channels:
+                kept.close()  # which ends the calls that were left on it, and detaches from the turn
+            driver.listener = None
         super().close()
 
 

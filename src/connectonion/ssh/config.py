@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -21,14 +20,14 @@ def host_name(remote: SavedRemote) -> str:
     return f"{remote.name}.co"
 
 
-def block(remotes: Sequence[SavedRemote]) -> str:
+def block(remotes: Sequence[SavedRemote], co: Sequence[str]) -> str:
     """Each remote by its whole name and never by a pattern, so that no other `.co` name is captured."""
     if not remotes:
         return ""
     own_key()
     text = "\n# From `co ssh-config`. Print it again after you add a remote.\n"
     for remote in remotes:
-        proxy = shlex.join([sys.executable, "-P", "-m", "connectonion", "ssh-config", "--proxy", remote.name])
+        proxy = shlex.join([*co, "ssh-config", "--proxy", remote.name])
         # `.invalid` never resolves, so a program that ignores the ProxyCommand dials no stranger. The address keeps
         # apart the shared connections of names that differ only by case.
         text += f"Host {host_name(remote)}\n  HostName {remote.name}.{remote.address[2:10]}.invalid\n"

@@ -68,5 +68,5 @@ def group_connectors(group: str, args: argparse.Namespace) -> dict[str, Connecto
         raise UsageError("--url is one host's. Save each host's own with: co remote add NAME ADDRESS --url URL")
     raise_descriptor_limit()
     return connectors_for(
-        group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed, make=reach.dialler.for_member
+        group, keys=None, relay_url=args.relay, allow_unsealed=args.allow_unsealed, make=reach.dialler.for_destination
     )

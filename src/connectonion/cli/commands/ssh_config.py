@@ -1,11 +1,12 @@
 """`co ssh-config`: print the block that lets ssh's tools reach each remote, and be the ProxyCommand that it names."""
 
+import os
 import signal
 import sys
 from importlib.util import find_spec
 
+from connectonion.cli import reach
 from connectonion.cli.common import Parser, warn
-from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
 from connectonion.core.errors import UserError, missing_extra
 from connectonion.state import remotes
@@ -38,15 +39,21 @@ def run_ssh_config(argv: list[str]) -> int:
         f"Give it another name with: co remote add NAME {each.address}"
         for each in real
     )
-    sys.stdout.write(config.block([each for each in saved if each not in real]))
+    sys.stdout.write(config.block([each for each in saved if each not in real], _own_command()))
     return 0
+
+
+def _own_command() -> list[str]:
+    """This installation's `co`, whose workers have AsyncSSH loaded already, unless that is not what was run."""
+    program = os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), "co")
+    return [program] if os.path.isfile(program) else [sys.executable, "-P", "-m", "connectonion"]
 
 
 def _be_proxy(name: str) -> int:
     # These reach ssh too, which decides: it may be in the background for good. If it ends, so does our stdin.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
-    connector = Connector(Destination(name))
+    connector = reach.dialler.for_destination(Destination(name))
     connector.driver()  # dials while AsyncSSH loads
 
     import asyncio

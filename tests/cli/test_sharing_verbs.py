@@ -23,6 +23,7 @@ pytestmark = pytest.mark.xdist_group("sharing-verbs")
 both_launchers = pytest.mark.parametrize("launcher", [CO, f"{CO}-python"], ids=["native", "python"])
 YAML = 'write: [.]\npermissions:\n  "Bash(sh *)": {allowed: true, tty: true}\n  write: true\n'
 SLEEPER = "sh -c 'echo $$; exec sleep 100'"
+SLEEPS_IN_A_WORKER = ("call", "--out", "/dev/null", "box", "sh -c 'echo $$ >&2; exec sleep 100'")
 
 # Each line with its exit code. It runs in an empty folder, and WAY differs between the two runs.
 LINES = {
@@ -97,7 +98,7 @@ def shared_user(tmp_path_factory):
 
 @pytest.fixture
 def user(shared_user):
-    assert shared_user.run("co call box,twin pwd")[0] == 0
+    assert shared_user.run("co call box,twin pwd && co rsh box pwd")[0] == 0
     return shared_user
 
 
@@ -118,7 +119,7 @@ def test_a_worker_keeps_no_stream_thread_or_folder_of_its_verbs(user):
 
     wait_for(lambda: set(held()[0]) == {"/"})
     before, (quiet, writer) = held(), os.pipe()
-    for words in (["rsh", "box", "pwd"], ["call", "-t", "box", "sh -c :"], ["call", "box,twin", "pwd"]):
+    for words in (["call", "-i", "--out", "/dev/null", "box", "pwd"], ["call", "-t", "box", "sh -c :"], ["call", "box,twin", "pwd"]):
         assert user.start(CO, *words, stdin=quiet).communicate(timeout=30)[1] == b""
     os.close(quiet)
     with pytest.raises(BrokenPipeError), open(writer, "wb", buffering=0) as unread:
@@ -129,8 +130,8 @@ def test_a_worker_keeps_no_stream_thread_or_folder_of_its_verbs(user):
 @both_launchers
 def test_a_signal_or_the_callers_death_ends_the_verb(user, launcher):
     for number, code in ((signal.SIGINT, 130), (signal.SIGHUP, 129), (signal.SIGKILL, -9)):
-        process = user.start(launcher, "rsh", "box", SLEEPER)
-        remote_pid = int(process.stdout.readline())
+        process = user.start(launcher, *SLEEPS_IN_A_WORKER)
+        remote_pid = int(process.stderr.readline())
         process.send_signal(number)
         assert (process.communicate(timeout=30), process.returncode) == ((b"", b""), code)
         wait_for(lambda pid=remote_pid: not is_alive(pid), "the remote command to end")
@@ -145,6 +146,16 @@ def test_a_signal_or_the_callers_death_ends_the_verb(user, launcher):
     assert b"co job attach box" in process.stderr.read()
 
 
+def test_one_ssh_after_another_uses_one_worker_and_its_connection(user):
+    ssh = "co ssh-config > config && ssh -F config box.co"
+    assert user.run(f"{ssh} true")[0] == 0
+    workers, connections = user.workers(), user.proxy.connections
+    for number in range(3):
+        wait_for(lambda: {os.readlink(f"/proc/{pid}/cwd") for pid in user.workers()} == {"/"}, "the proxy to end")
+        assert user.run(f"echo {number} | ({ssh} \"sh -c 'cat; exit 3'\")")[:2] == (3, b"%d\n" % number)
+    assert (user.workers(), user.proxy.connections) == (workers, connections)
+
+
 def test_a_forward_runs_beside_other_verbs_and_frees_its_port(user):
     forward = user.start(CO, "forward", "box", "-L", f"0:localhost:{user.proxy.port}")
     port = int(re.search(rb":(\d+)", forward.stdout.readline())[1])
@@ -156,8 +167,8 @@ def test_a_forward_runs_beside_other_verbs_and_frees_its_port(user):
 
 
 def test_the_death_of_the_sharing_process_ends_its_workers_and_their_verbs(user):
-    process = user.start(CO, "rsh", "box", SLEEPER)
-    pids = [int(process.stdout.readline()), *user.workers()]
+    process = user.start(CO, *SLEEPS_IN_A_WORKER)
+    pids = [int(process.stderr.readline()), *user.workers()]
     for pid in sharing_processes(user.host.home):
         os.kill(pid, signal.SIGKILL)
     assert b"outcome is unknown" in process.communicate(timeout=30)[1] and process.returncode == 255
@@ -166,7 +177,7 @@ def test_the_death_of_the_sharing_process_ends_its_workers_and_their_verbs(user)
 
 def test_a_worker_lends_no_connection_that_was_made_with_another_key(user):
     key = user.host.home / ".co" / "keys" / "agent.key"
-    own, lines = key.read_bytes(), ("co rsh box pwd", "co call box,twin pwd")
+    own, lines = key.read_bytes(), ("co tools box", "co call box,twin pwd")
     assert [user.run(line)[0] for line in lines] == [0, 0]
     key.write_bytes(os.urandom(32))
     try:
@@ -179,8 +190,8 @@ def test_a_stopped_caller_stops_its_worker_and_its_death_then_ends_it(user):
     def stopped():
         return [pid for pid in user.workers() if standing_of(pid).is_stopped]
 
-    process = user.start(CO, "rsh", "box", SLEEPER)
-    remote_pid = int(process.stdout.readline())
+    process = user.start(CO, *SLEEPS_IN_A_WORKER)
+    remote_pid = int(process.stderr.readline())
     process.send_signal(signal.SIGSTOP)
     [worker] = wait_for(stopped, "the worker to stop")
     process.kill()
@@ -190,7 +201,7 @@ def test_a_stopped_caller_stops_its_worker_and_its_death_then_ends_it(user):
 @pytest.mark.parametrize("wrapper", ["nice", "setpriv --no-new-privs"])
 def test_a_caller_that_is_held_back_or_confined_borrows_no_worker(user, wrapper):
     connections = user.proxy.connections
-    assert user.run(f"{wrapper} co rsh box pwd && {wrapper} co rsh box pwd")[0] == 0
+    assert user.run(f"{wrapper} co tools box && {wrapper} co tools box")[0] == 0
     assert user.proxy.connections == connections + 2
 
 

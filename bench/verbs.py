@@ -48,7 +48,6 @@ class Rig:
     def ssh(self, *words: object) -> str:
         return output_of([*self.master, *words])
 
-
     def twice_by_ssh(self) -> str:
         both = [
             subprocess.Popen([*self.master, "uname"], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) for _ in "12"
@@ -61,7 +60,9 @@ def two_hosts(folder: Path, master: list[str]) -> Iterator[Rig]:
     """Meanwhile this process has their owner's HOME, where the remotes are saved."""
     place = folder / f"verbs-{os.urandom(4).hex()}"
     with ExitStack() as stack, mock.patch.dict(os.environ, HOME=str(place / "home")):
-        yield Rig([stack.enter_context(Host(place / name, place / "home", yaml=_YAML)) for name in ("one", "two")], master)
+        yield Rig(
+            [stack.enter_context(Host(place / name, place / "home", yaml=_YAML)) for name in ("one", "two")], master
+        )
 
 
 def verbs(folder: Path, master: list[str]) -> Iterator[Figure]:

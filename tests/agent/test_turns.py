@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -22,6 +23,7 @@ from connectonion.dispatch.limits import TurnLimiter
 from connectonion.trust.store import TrustStore
 from support.hosts import CO, co, wait_for
 from support.models import plan, results, run
+from support.proxy import Proxy
 from support.relays import RelayProcess
 
 pytestmark = pytest.mark.xdist_group("agent")
@@ -210,6 +212,23 @@ def test_co_ask(host):
     assert results(done.stdout) == ["(no output)", "blue"] and (host.project / made).exists()
     assert f"command: touch {made}" in done.stderr
     assert host.co("ask", "--timeout", "1", host.address, "hang").returncode == 124
+
+
+def test_each_co_ask_on_a_kept_connection_has_a_conversation_of_its_own(host):
+    def ask(*words):
+        done = host.co("ask", "--json", "--url", proxy.url, *words[:-1], host.address, words[-1], env={"CO_SHARE": "1"})
+        return json.loads(done.out)
+
+    with Proxy(host.port) as proxy:
+        try:
+            first, second = ask("one"), ask("two")
+            assert (first["text"], second["text"]) == ("echo 1: one", "echo 1: two")
+            assert (ask("--session", first["session_id"], "more")["text"], proxy.connections) == ("echo 2: more", 1)
+            question = ask(plan(ASK))
+            assert ask("three")["text"] == "echo 1: three"
+            assert results(ask("--session", question["session_id"], "red")["text"]) == ["red"]
+        finally:
+            shutil.rmtree(host.home / ".co" / "share")
 
 
 def test_co_ask_prints_the_command_that_answers_by_the_same_route(host, tmp_path):

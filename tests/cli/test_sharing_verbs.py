@@ -119,7 +119,11 @@ def test_a_worker_keeps_no_stream_thread_or_folder_of_its_verbs(user):
 
     wait_for(lambda: set(held()[0]) == {"/"})
     before, (quiet, writer) = held(), os.pipe()
-    for words in (["call", "-i", "--out", "/dev/null", "box", "pwd"], ["call", "-t", "box", "sh -c :"], ["call", "box,twin", "pwd"]):
+    for words in (
+        ["call", "-i", "--out", "/dev/null", "box", "pwd"],
+        ["call", "-t", "box", "sh -c :"],
+        ["call", "box,twin", "pwd"],
+    ):
         assert user.start(CO, *words, stdin=quiet).communicate(timeout=30)[1] == b""
     os.close(quiet)
     with pytest.raises(BrokenPipeError), open(writer, "wb", buffering=0) as unread:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.hosts import co, descendants, is_alive, wait_for
+from support.hosts import CO, co, descendants, is_alive, wait_for
 from support.proxy import Proxy
 from support.relays import free_port
 from support.ssh import SshUser
@@ -132,7 +132,7 @@ def test_the_block_captures_no_other_name(host, private_home):
     def settings(name):  # which connects to nothing
         return subprocess.check_output(["ssh", "-TG", "-F", private_home / "config", name], text=True)
 
-    assert f"proxycommand {sys.executable} " in settings("box.co") and ".invalid\n" in settings("box.co")
+    assert f"proxycommand {CO} " in settings("box.co") and ".invalid\n" in settings("box.co")
     for name in ("hf.co", "example.co", "www.box.co", "box.com", "box", "earlier"):
         assert "proxycommand" not in settings(name) and "hostkeyalias" not in settings(name)
 

@@ -74,6 +74,8 @@ class Scrubber:
 
     def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
         self._replacements = replacements
+        # Data that holds any spelling holds one of these, which are fewer to look for.
+        self._shortest = [each for each in replacements if sum(other in each for other in replacements) == 1]
         self._longest = max(map(len, replacements), default=1)
 
     def clean(self, data: bytes) -> bytes:
@@ -95,7 +97,8 @@ class Scrubber:
     def _clean(self, data: bytes, end: int) -> tuple[bytes, bytes]:
         """Replace the spellings that begin before `end`. Returns what is clean, and the rest."""
         parts, done = [], 0
-        if present := sorted((each for each in self._replacements if each in data), key=len, reverse=True):
+        if any(each in data for each in self._shortest):
+            present = sorted((each for each in self._replacements if each in data), key=len, reverse=True)
             for found in re.finditer(b"|".join(map(re.escape, present)), data):
                 if found.start() >= end:
                     break

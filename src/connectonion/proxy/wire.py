@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import socket
+import ssl
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from connectonion.core.errors import ConnectOnionError
 Headers = list[tuple[bytes, bytes]]
 
 _READ_BYTES = 1 << 16
+_TLS_RECORD_BYTES, _MOST_RECORDS = 1 << 14, 16
 _HEAD_BYTES = 1 << 17
 _PIPE_BYTES = 1 << 20
 _LINGER_SECONDS = 30
@@ -90,8 +92,20 @@ class Peer:
 
     def next(self) -> object:
         while (event := self.state.next_event()) is h11.NEED_DATA:
-            self.state.receive_data(self.sock.recv(_READ_BYTES))
+            self.state.receive_data(self._read())
         return event
+
+    def _read(self) -> bytes:
+        """TLS gives one record at a time. After a full one, take all that have arrived, since each piece costs time."""
+        pieces = [self.sock.recv(_READ_BYTES)]
+        if len(pieces[0]) == _TLS_RECORD_BYTES:
+            timeout = self.sock.gettimeout()
+            self.sock.setblocking(False)
+            with suppress(BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError):
+                while pieces[-1] and len(pieces) < _MOST_RECORDS:
+                    pieces.append(self.sock.recv(_TLS_RECORD_BYTES))
+            self.sock.settimeout(timeout)
+        return b"".join(pieces)
 
     def body(self) -> Iterator[bytes]:
         """The rest of the message whose head was read last. Trailers are dropped."""

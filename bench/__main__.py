@@ -16,6 +16,7 @@ from bench.interfaces import interfaces
 from bench.mcp_start import mcp_start
 from bench.measure import RUNS, merge_runs
 from bench.ports import ports
+from bench.startup import startup
 from bench.verbs import verbs
 
 _HEADLINES = ["warm", "shared", "verbs", "cold", "burst", "bulk", "distance"]  # `trees` repeats itself
@@ -42,6 +43,7 @@ def main(wanted: list[str]) -> None:
             "verbs": lambda: verbs(folder, master()),
             "interfaces": lambda: interfaces(folder, ssh(), master()),
             "cold": lambda: calls.cold(host, upstream(), ssh()),
+            "startup": lambda: startup(folder),
             "mcp": lambda: mcp_start(host),
             "burst": lambda: calls.in_flight(host, master(), peers()),
             "bulk": lambda: calls.bulk(host, master()),

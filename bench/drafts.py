@@ -1,9 +1,10 @@
-"""Making a draft, calling in it and its diff, beside `cp -a`, a call in place and `git diff`."""
+"""Making a draft, calling in it and its verbs, beside `cp -a`, a call in place and git."""
 
 import shutil
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from bench.contenders import UNAME
@@ -21,7 +22,10 @@ def drafts(folder: Path, sizes: tuple[int, ...] = (10_000, 100_000)) -> Iterator
         _caller(tiny, "agent", "coder").call("bash", command=f"echo changed >> {_EDIT}")
         for files in sizes:
             with _host(folder, files) as host:
-                yield from _figures(host, tiny, f"on {files:,} files")
+                agent = _caller(host, "agent", "coder")
+                yield from _figures(host, agent, tiny, f"on {files:,} files")
+                if files == sizes[0]:
+                    yield from _other_verbs(host, agent, f"on {files:,} files")
             shutil.rmtree(host.project)
             shutil.rmtree(host.home)
 
@@ -43,9 +47,8 @@ def _caller(host: Host, name: str, role: str):
     return host.connect(keys=keys)
 
 
-def _figures(host: Host, tiny: Host, size: str) -> Iterator[Figure]:
-    agent, in_place = _caller(host, "agent", "coder"), _caller(host, "in-place", "in-place")
-    calls = {"ours": agent, "a call in place": in_place}
+def _figures(host: Host, agent, tiny: Host, size: str) -> Iterator[Figure]:
+    calls = {"ours": agent, "a call in place": _caller(host, "in-place", "in-place")}
     calls = {
         name: timed(lambda r=remote: r.call("bash", command="uname").text, UNAME, 30) for name, remote in calls.items()
     }
@@ -78,6 +81,46 @@ def _figures(host: Host, tiny: Host, size: str) -> Iterator[Figure]:
     start_up = statistics.median(samples.pop("start-up"))
     samples["ours"] = [taken - start_up for taken in samples["ours"]]
     yield from compare(f"`co draft diff` {size}, beyond its start-up", "ms", samples, {}, {"`git diff`": 3})
+
+
+def _other_verbs(host: Host, agent, size: str) -> Iterator[Figure]:
+    """Whole processes, on one changed file, each beside the nearest thing that git does in the project."""
+    edited = host.project / _EDIT
+
+    def git(*words: str) -> str:
+        return output_of([*_GIT, host.project, *words])
+
+    def draft(*words: str) -> str:
+        return host.co("draft", *words).out
+
+    def change() -> None:
+        edited.write_text(edited.read_text() + "changed\n")
+
+    def after(prepare: Callable[[], object], work: Callable[[], str], said: str) -> Sampler:
+        def sample() -> Sequence[float]:
+            git("checkout", "-q", ".")
+            prepare()
+            return timed(lambda: said in work(), True)()
+
+        return sample
+
+    def change_draft() -> None:
+        draft("restore", "agent", "1")
+        agent.call("bash", command=f"echo changed >> {_EDIT}")
+        draft("diff", "agent")
+
+    def stash() -> None:
+        change()
+        git("stash")
+
+    rows = {
+        "list": (after(change_draft, lambda: draft("list"), "agent"), "status", change, _EDIT),
+        "apply": (after(change_draft, lambda: draft("apply", "agent"), _EDIT), "stash pop", stash, _EDIT),
+        "restore": (after(change_draft, lambda: draft("restore", "agent", "1"), _EDIT), "reset --hard", change, "HEAD"),
+    }
+    for verb, (ours, peer, prepare, said) in rows.items():
+        samplers = {"ours": ours, f"`git {peer}`": after(prepare, partial(git, *peer.split()), said)}
+        yield from compare(f"`co draft {verb}` {size}, whole process", "ms", interleave(samplers, 3), {})
 
 
 def _diff(host: Host) -> Sampler:

@@ -112,6 +112,20 @@ def test_each_verb_does_what_it_does_in_a_process_of_its_own(user):
         assert shared[line][0] == code, (line, shared[line])
 
 
+def test_a_local_verb_remembers_nothing_from_the_last(user):
+    """It runs in a new worker, which sees the files and the machine as they are then."""
+    line = "co init . > /dev/null 2>&1; mkdir bin; ln -s $(which co bash) bin; {}; rm -r .co bin"
+    steps = "co check 'cat a' && touch .env && ln -s .env a; co check 'cat a'; rm a .env"
+    statuses = "for path in $PATH $PWD/bin; do PATH=$path co status | grep ^sandbox; done"
+    workers = user.workers()
+    shared, direct = (user.run(line.format(f"{steps}; {statuses}"), way) for way in ("shared", "direct"))
+    allowed, refused, with_bubblewrap, without = shared[1].decode().splitlines()
+    assert allowed.startswith("allowed") and "secret" in refused and with_bubblewrap != without
+    assert shared == direct and user.workers() == workers
+    makers = (descendants(process)[0] for process in sharing_processes(user.host.home))
+    assert any("_yaml" in Path(f"/proc/{pid}/maps").read_text() for pid in makers)  # so the verbs did go that way
+
+
 def test_a_worker_keeps_no_stream_thread_or_folder_of_its_verbs(user):
     def held():
         folders = [os.readlink(f"/proc/{pid}/cwd") for pid in user.workers()]

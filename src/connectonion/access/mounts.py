@@ -58,9 +58,16 @@ class _LiveTable:
     """Reads the table again only when the kernel says that it has changed."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._changes = select.poll()
         self._table = MountTable([Mount("/System/Volumes/Data")] if sys.platform == "darwin" else [])
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)  # a child would share the descriptor's offset and its news
+
+    def _forget(self) -> None:
+        self._lock = threading.Lock()
+        self._changes: select.poll | None = None
+
+    def _open(self) -> None:
+        self._changes = select.poll()
         try:
             self._fd = os.open("/proc/self/mountinfo", os.O_RDONLY)
         except FileNotFoundError:
@@ -71,7 +78,9 @@ class _LiveTable:
     def get(self) -> MountTable:
         """The same object for as long as nothing is mounted or unmounted."""
         with self._lock:
-            if self._changes.poll(0):
+            if self._changes is None:
+                self._open()
+            elif self._changes.poll(0):
                 self._read()
             return self._table
 

@@ -1,11 +1,13 @@
-"""Which command lines reach a host. The launcher asks, so this imports nothing."""
+"""Which command lines a sharing process runs. The launcher asks, so this imports nothing."""
 
 _HOST_VERBS = ("call", "rsh", "cp", "job", "tools", "shell", "ask", "forward")
+LOCAL_VERBS = ("check", "status")  # these only read, and loading the gate is nearly all of their time
 
 
-def reaches_a_host(words: list[str]) -> bool:
-    """Whether the words after `co` are a verb that a sharing process runs."""
-    return bool(words) and (words[0] in _HOST_VERBS or is_on(words) or words[:2] == ["ssh-config", "--proxy"])
+def is_shared(words: list[str]) -> bool:
+    """Whether the words after `co` are a verb that reaches a host, or one of `LOCAL_VERBS`."""
+    verbs = _HOST_VERBS + LOCAL_VERBS
+    return bool(words) and (words[0] in verbs or is_on(words) or words[:2] == ["ssh-config", "--proxy"])
 
 
 def is_on(words: list[str]) -> bool:

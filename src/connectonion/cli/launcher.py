@@ -10,7 +10,7 @@ import gc
 import os
 import sys
 
-from connectonion.cli.host_verbs import reaches_a_host
+from connectonion.cli.host_verbs import is_shared
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -24,9 +24,9 @@ def main() -> int:
     gc.disable()  # until the imports are done: what they make lives for good, so collecting it only costs time
     words = sys.argv[1:]
     installation = os.path.dirname(os.path.realpath(sys.argv[0]))  # the folder that holds `co` and `co-python`
-    if reaches_a_host(words) and sys.path[0] == installation:
+    if is_shared(words) and sys.path[0] == installation:
         del sys.path[0]  # this script's folder, which holds no module but would be searched for each one
-    may_share = reaches_a_host(words) and sys.platform == "linux" and os.environ.get("CO_SHARE") != "0"
+    may_share = is_shared(words) and sys.platform == "linux" and os.environ.get("CO_SHARE") != "0"
     try:
         code = _share(installation, words) if may_share else None
     except KeyboardInterrupt:

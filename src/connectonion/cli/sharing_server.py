@@ -27,7 +27,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from connectonion.cli.commands.call import DEFAULTS, call_one, host_and_request, parse_call
-from connectonion.cli.host_verbs import reaches_a_host
+from connectonion.cli.host_verbs import is_shared
 from connectonion.cli.output.sinks import LAST_WORDS_SECONDS, Streams, write_fully
 from connectonion.cli.procfs import environment_of, standing_of
 from connectonion.cli.reach import destination_for
@@ -157,7 +157,7 @@ class SharingServer:
         with control, suppress(OSError):
             pid, uid, _ = struct.unpack("iII", control.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             words = self._request_of(control, pid) if uid == os.geteuid() else None
-            if not words or not reaches_a_host(words):
+            if not words or not is_shared(words):
                 return
             if not (plan := _plan(words, pid)):
                 self._serve_by_worker(control, pid, words)
@@ -172,7 +172,7 @@ class SharingServer:
     def _serve_by_worker(self, control: socket.socket, pid: int, words: list[str]) -> None:
         if not can_run(words, pid, environ := environment_of(pid)):
             return
-        worker, code, fds = self._workers.take(), b"", []
+        worker, code, fds = self._workers.take(words[0]), b"", []
         try:
             fds.append(os.open(f"/proc/{pid}/cwd", os.O_PATH))
             control.send(b"\1")

@@ -3,6 +3,9 @@
 A verb owns its process: its folder, signals and terminal. So each runs in a worker, one at a time, and workers are used
 again, which saves a fork and leaves no process between a verb and its socket. They are forked by a process that never
 has a thread, since a fork copies the locks that other threads hold.
+
+A local verb, such as `co check`, gets a new worker each time, so that nothing which it learnt about the files or the
+machine can go stale. The forking process imports that verb's module once, for all of them.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # see launcher.py
@@ -15,12 +18,13 @@ import socket
 import threading
 from contextlib import suppress
 
-from connectonion.cli.host_verbs import is_on
+from connectonion.cli.host_verbs import LOCAL_VERBS, is_on
 from connectonion.cli.procfs import read_proc, standing_of
 
 _SPARE_WORKERS = 4
 _LOOK_MS = 200  # how soon a worker follows a launcher that was stopped by a signal which it cannot catch
 _MAX_ENVIRONMENT_BYTES = 120 << 10
+_VERB_BYTES = 32
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _OWN_PATHS = r"/dev/(fd|std|tty)|/proc/(thread-)?self"  # each process means something else by these
 
@@ -58,16 +62,16 @@ class Workers:
             if not _may_be_in_a_sandbox() and os.fork() == 0:
                 _make_workers(theirs.detach())
 
-    def take(self) -> "Lent":
+    def take(self, verb: str) -> "Lent":
         """The worker that was used last, whose connections are the likeliest to be wanted. Raises OSError."""
         with self._lock:
-            while self._idle:
+            while self._idle and verb not in LOCAL_VERBS:
                 if (worker := self._idle.pop()).is_alive:
                     return worker
                 worker.close()
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
-            socket.send_fds(self._maker, [b"\0"], [theirs.fileno()])
+            socket.send_fds(self._maker, [verb.encode() if verb in LOCAL_VERBS else b"\0"], [theirs.fileno()])
         if not (pid := int.from_bytes(ours.recv(4))):
             raise ConnectionError("no worker could start")
         return Lent(ours, pid)
@@ -116,7 +120,7 @@ class Lent:
             if number == signal.SIGKILL:
                 return b""
         reply = self._link.recv(2)
-        self.is_reusable = reply[1:] == b"\1" and not was_interrupted
+        self.is_reusable = reply[1:] == b"\1" and not was_interrupted and words[0] not in LOCAL_VERBS
         return reply[:1]
 
     def close(self) -> None:
@@ -151,11 +155,14 @@ def _make_workers(requests_fd: int) -> None:
         os.closerange(requests_fd + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         requests = socket.socket(fileno=requests_fd)
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        while fds := socket.recv_fds(requests, 1, 1)[1]:
+        while (request := socket.recv_fds(requests, _VERB_BYTES, 1))[1]:
+            from connectonion.cli.main import parser_of
             from connectonion.cli.sharing_worker import Worker
 
+            if (verb := request[0].decode()) in LOCAL_VERBS:
+                parser_of(verb)
             gc.freeze()
-            with socket.socket(fileno=fds[0]) as link:
+            with socket.socket(fileno=request[1][0]) as link:
                 if os.fork() == 0:
                     requests.close()
                     link.set_inheritable(False)

@@ -16,7 +16,7 @@ from connectonion.server.jobs import access_ended
 from connectonion.server.state import HostState
 from connectonion.server.transport import SessionTransport
 from connectonion.server.turns import TurnRouter
-from connectonion.trust import OnboardingRefused
+from connectonion.trust.onboarding import OnboardingRefused
 
 _log = logging.getLogger("connectonion")
 _ONBOARDING_SECONDS = 120  # long enough for a person to paste a code

@@ -131,11 +131,11 @@ class _Launcher(starter.Starter):
         self._pid, self._released = pid, os.eventfd(0)
         self._terminal = os.fstat(0).st_rdev if os.isatty(0) else None
 
-    def wait_for_hang_up(self, fd: int) -> bool:
-        return self._wait(fd, 0)
-
     def wait_to_read(self) -> None:
-        while self._wait(0, select.POLLIN):
+        poller = select.poll()
+        poller.register(0, select.POLLIN)
+        poller.register(self._released, select.POLLIN)
+        while self._released not in dict(poller.poll()):
             if self._has_turn(signal.SIGTTIN):
                 return
         raise ConnectionError("the caller has gone")  # not an end of file, which would pass a part off as the whole
@@ -149,12 +149,6 @@ class _Launcher(starter.Starter):
 
     def close(self) -> None:
         os.close(self._released)
-
-    def _wait(self, fd: int, events: int) -> bool:
-        poller = select.poll()
-        poller.register(fd, events)
-        poller.register(self._released, select.POLLIN)
-        return self._released not in dict(poller.poll())
 
     def _has_turn(self, stop: int) -> bool:
         """Whether the launcher could use its terminal now. If not, its job is stopped as the kernel would stop it."""

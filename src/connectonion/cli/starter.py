@@ -1,16 +1,8 @@
 """The process that the user started, as a verb sees it: the verb's own, or the launcher for which a worker runs it."""
 
-import select
-
 
 class Starter:
     """This process itself, whose streams last as long as it does, and whose job control is the kernel's."""
-
-    def wait_for_hang_up(self, fd: int) -> bool:
-        """Wait until nobody reads the descriptor. False if the verb ended first."""
-        poller = select.poll()
-        poller.register(fd, 0)
-        return bool(poller.poll())
 
     def wait_to_read(self) -> None:
         """Return once stdin may be read. Raises OSError if the verb ended first."""

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from contextlib import suppress
 
 SMALL_READ = 64 << 10  # a larger buffer is asked for only while reads fill this one, since it costs more to allocate
-_BULK_READ = 256 << 10  # a piece and its copies still fit the processor's cache
+_BULK_READ = 512 << 10  # as a chunk on the wire
 _RESET_ON_CLOSE, _END_ON_CLOSE = struct.pack("ii", 1, 0), struct.pack("ii", 0, 0)
 
 

@@ -8,7 +8,6 @@ import os
 import select
 import stat
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Self
@@ -168,27 +167,27 @@ def leave_on_signals() -> None:
 @contextmanager
 def quit_when_stdout_closes() -> Iterator[None]:
     """`co call box tail -f log | head -1` must end without waiting for the next line to fail on."""
-    active, ended = True, threading.Event()
+    if not stat.S_ISFIFO(os.fstat(1).st_mode):
+        yield
+        return
+    was_closed = False
 
-    def watch() -> None:
-        # A command that is all but done keeps its own exit code.
-        if starter.current.wait_for_hang_up(1) and not ended.wait(LAST_WORDS_SECONDS):
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGPIPE)
-
-    def interrupt(*_: object) -> None:
-        nonlocal active
-        if active and _is_closed(1):
-            active = False
+    def look(*_: object) -> None:
+        """Quit only at the second look, so that a command that is all but done keeps its own exit code."""
+        nonlocal was_closed
+        if was_closed:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             raise BrokenPipeError
+        was_closed = _is_closed(1)
 
-    if stat.S_ISFIFO(os.fstat(1).st_mode):
-        signal.signal(signal.SIGPIPE, interrupt)
-        threading.Thread(target=watch, daemon=True).start()
+    signal.signal(signal.SIGALRM, look)  # a thread that watched would take a tenth of a quick verb's time to start
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    signal.setitimer(signal.ITIMER_REAL, LAST_WORDS_SECONDS, LAST_WORDS_SECONDS)
     try:
         yield
     finally:
-        active = False
-        ended.set()
+        was_closed = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def _is_closed(fd: int) -> bool:

@@ -69,7 +69,6 @@ class Figure:
     phrase: str = ""
     target: float | None = None
     at_most: bool = False
-    runs: Sequence[float] = ()  # the ratio of each run, if there were several
 
     @property
     def median(self) -> float:
@@ -90,8 +89,7 @@ def merge_runs(figures: Iterable[Figure]) -> list[Figure]:
     for runs in rows.values():
         figure = replace(runs[0], samples=[sample for run in runs for sample in run.samples])
         if len(runs) > 1 and figure.ratio is not None:
-            ratios = [run.ratio for run in runs]
-            figure = replace(figure, ratio=statistics.median(ratios), runs=ratios)
+            figure = replace(figure, ratio=statistics.median(run.ratio for run in runs))
         merged.append(figure)
     return merged
 

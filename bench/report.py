@@ -1,4 +1,4 @@
-"""The table in docs/performance.md, and the plot in the README."""
+"""The tables in docs/performance.md, and the plot in the README."""
 
 import itertools
 import os
@@ -13,6 +13,23 @@ from bench.measure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 HEADER = "| Work | Contender | Median | Quartiles | Comparison | Target |\n|---|---|--:|--:|---|---|"
+_OPENSSH = ("ssh", "ssh ControlMaster", "scp ControlMaster", "ssh to sshd", "scp to sshd")
+# How the works of the opening table start, in its order.
+_VERBS = (
+    "Warm `uname`, a new",
+    "`co call uname`",
+    "First",
+    "`co ",
+    "`git",
+    "`rsync",
+    "`ssh",
+    "`scp",
+    "`cat`",
+    "A call",
+    "A job",
+    "A key",
+    "Forward:",
+)
 _PLOTTED = (
     "Warm `uname`",
     "Warm no-op tool",
@@ -26,39 +43,52 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def row(figure: Figure, *, first: bool = True) -> str:
+def row(figure: Figure) -> str:
+    """For the terminal, where the spread shows whether the machine was quiet."""
     spread = statistics.quantiles(figure.samples, method="inclusive")[::2] if len(figure.samples) > 1 else ()
-    target = ""
-    if figure.target is not None:
-        target = f"{'≤' if figure.at_most else '≥'} {figure.target:g}: {'met' if figure.met else '**missed**'}"
-    comparison = "" if figure.ratio is None else figure.phrase.format(number(figure.ratio))
-    if comparison and figure.runs:
-        comparison += f" ({', '.join(map(number, figure.runs))})"
-    cells = [
-        figure.work if first else "",
-        figure.contender,
-        f"{number(figure.median)} {figure.unit}",
-        " to ".join(map(number, spread)),
-        comparison,
-        target,
-    ]
-    return f"| {' | '.join(cells)} |"
+    return _line(figure.work, figure.contender, _median(figure), " to ".join(map(number, spread)), *_verdict(figure))
 
 
 def publish(figures: Sequence[Figure], appendices: dict[str, str]) -> None:
-    rows = [
-        row(figure, first=not index)
-        for _, group in itertools.groupby(figures, lambda figure: figure.work)
-        for index, figure in enumerate(group)
-    ]
+    ours = {figure.work: _median(figure) for figure in figures if figure.contender == "ours"}
+    others = [figure for figure in figures if figure.contender != "ours"]
+    verbs = [each for each in others if each.work.startswith(_VERBS) and each.contender in _OPENSSH]
+    verbs.sort(key=lambda each: next(at for at, start in enumerate(_VERBS) if each.work.startswith(start)))
+    beside_ssh = [_line(each.work, ours[each.work], _median(each), *_verdict(each)) for each in verbs]
+    rest = []
+    for work, group in itertools.groupby((each for each in others if each not in verbs), lambda each: each.work):
+        for index, figure in enumerate(group):
+            start = ("", "") if index else (work, ours.get(work, ""))
+            rest.append(_line(*start, figure.contender, _median(figure), *_verdict(figure)))
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     machine = f"{os.cpu_count()} cores ({processor[1] if processor else platform.machine()})"
-    parts = [f"Measured on {machine}, Linux, Python {platform.python_version()}.", "\n".join([HEADER, *rows])]
-    parts += [f"### {title}\n\n{text.strip()}" for title, text in appendices.items()]
+    parts = [
+        "\n".join(["| Work | Ours | OpenSSH | Faster by | Target |\n|---|--:|--:|--:|---|", *beside_ssh]),
+        f"Measured on {machine}, Linux, Python {platform.python_version()}.",
+        "## Other work, and other peers",
+        "\n".join(["| Work | Ours | Beside | Its figure | Comparison | Target |\n|---|--:|---|--:|---|---|", *rest]),
+        *(f"### {title}\n\n{text.strip()}" for title, text in appendices.items()),
+    ]
     page = DOCS / "performance.md"
-    before, start, rest = page.read_text().partition("<!-- make bench -->\n")
-    page.write_text(before + start + "\n\n".join(parts) + "\n" + "".join(rest.partition("<!-- end -->")[1:]))
+    before, start, after = page.read_text().partition("<!-- make bench -->\n")
+    page.write_text(before + start + "\n\n".join(parts) + "\n" + "".join(after.partition("<!-- end -->")[1:]))
     (DOCS / "benchmark.svg").write_text(plot(figures))
+
+
+def _line(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _median(figure: Figure) -> str:
+    return f"{number(figure.median)} {figure.unit}"
+
+
+def _verdict(figure: Figure) -> tuple[str, str]:
+    """How it compares, and its target."""
+    comparison = "" if figure.ratio is None else figure.phrase.format(number(figure.ratio))
+    if figure.target is None:
+        return comparison, ""
+    return comparison, f"{'≤' if figure.at_most else '≥'} {figure.target:g}{'' if figure.met else ': **missed**'}"
 
 
 def plot(figures: Sequence[Figure]) -> str:

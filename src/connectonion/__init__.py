@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from connectonion.tools.builtin import grep as grep
     from connectonion.tools.builtin import read_file as read_file
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "Agent": "agent",

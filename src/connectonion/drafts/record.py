@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from connectonion.core import records, store
+from connectonion.core.errors import UserError
 
 _VERSION = 1
+_ID = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
+_LATEST_TIME = 1e11  # in the year 5138
 
 
 @dataclass(kw_only=True)
@@ -89,7 +93,22 @@ class Record:
 def read_record(folder: str) -> Record:
     path = os.path.join(folder, "draft.json")
     fix = f"Save what you need from {folder}/files, and then run: co draft discard --force NAME"
-    return records.checked(Record, store.read_json(path, _VERSION), path, fix)
+    record = records.checked(Record, store.read_json(path, _VERSION), path, fix)
+    if name := _unusable_field(record):
+        raise UserError(f"{path} is damaged ({name}). {fix}")
+    return record
+
+
+def _unusable_field(record: Record) -> str | None:
+    """A field that has the right type, but a value that no draft has."""
+    if record.origin not in record.origins:
+        return "origin"
+    if not all(0 <= each.time < _LATEST_TIME and each.reason.isprintable() for each in record.checkpoints):
+        return "checkpoints"
+    ids = [record.base, record.branch, *record.fetched]
+    ids += (id for each in record.origins.values() for id in (each.start, each.files, each.refs))
+    ids += (id for each in record.checkpoints for id in (each.files, each.refs, each.base))
+    return None if all(id is None or _ID.fullmatch(id) for id in ids) else "an object's id"
 
 
 def write_record(folder: str, record: Record) -> None:

@@ -9,8 +9,10 @@ import binascii
 import fcntl
 import gc
 import os
+import sys
 
 import connectonion
+from connectonion.cli import sharing_forks
 from connectonion.cli.procfs import environment_of, read_proc, stat_of
 
 _TITLE = b"co: sharing connections"
@@ -101,12 +103,15 @@ def _become_the_process(listening: socket.socket, path: str, context: bytes) -> 
             for _ in ("stdin", "stdout", "stderr"):
                 os.open(os.devnull, os.O_RDWR)
             _set_title()
+            verb, *words = sys.argv[1:]
+            is_plain_call = verb in ("call", "rsh") and not any(word.startswith("-") for word in words[:1])
+            maker = sharing_forks.start(is_wanted_now=not is_plain_call)
             from connectonion.cli.sharing_server import SharingServer
 
             gc.freeze()
             gc.enable()
             SharingServer(
-                listening.detach(), path, lambda pid, installation: _context(pid, installation) == context
+                listening.detach(), maker, path, lambda pid, installation: _context(pid, installation) == context
             ).run()
     finally:
         os._exit(0)

@@ -87,8 +87,8 @@ class SharingServer:
     starting a thread would be a good part of a quick call.
     """
 
-    def __init__(self, listener: int, path: str, has_our_context: Callable[[int, str], bool]) -> None:
-        self._workers = Workers()
+    def __init__(self, listener: int, maker: int, path: str, has_our_context: Callable[[int, str], bool]) -> None:
+        self._workers = Workers(maker)
         self._listener, self._path, self._has_our_context = socket.socket(fileno=listener), path, has_our_context
         self._socket_file = os.stat(path)
         self._pool, self._hang_ups = ConnectionPool(), _HangUps()

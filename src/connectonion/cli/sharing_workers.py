@@ -1,15 +1,13 @@
-"""The sharing process's workers (sharing_worker.py): making them, lending them, and tying each to its launcher.
+"""The sharing process's workers (sharing_worker.py): lending them, and tying each to its launcher.
 
 A verb owns its process: its folder, signals and terminal. So each runs in a worker, one at a time, and workers are used
-again, which saves a fork and leaves no process between a verb and its socket. They are forked by a process that never
-has a thread, since a fork copies the locks that other threads hold.
+again, which saves a fork and leaves no process between a verb and its socket. sharing_forks.py makes them.
 
 A local verb, such as `co check`, gets a new worker each time, so that nothing which it learnt about the files or the
 machine can go stale. The forking process imports that verb's module once, for all of them.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # see launcher.py
-import gc
 import marshal
 import os
 import re
@@ -24,7 +22,6 @@ from connectonion.cli.procfs import read_proc, standing_of
 _SPARE_WORKERS = 4
 _LOOK_MS = 200  # how soon a worker follows a launcher that was stopped by a signal which it cannot catch
 _MAX_ENVIRONMENT_BYTES = 120 << 10
-_VERB_BYTES = 32
 _ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _OWN_PATHS = r"/dev/(fd|std|tty)|/proc/(thread-)?self"  # each process means something else by these
 
@@ -52,15 +49,12 @@ def _label(pid: int) -> bytes:
 
 
 class Workers:
-    """Make it before any thread starts. Then any thread may use it."""
+    """Any thread may use it. `maker` is what `sharing_forks.start` gave."""
 
-    def __init__(self) -> None:
+    def __init__(self, maker: int) -> None:
         self._lock = threading.Lock()
         self._idle: list[Lent] = []
-        self._maker, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs, suppress(OSError):  # without it, verbs go directly
-            if not _may_be_in_a_sandbox() and os.fork() == 0:
-                _make_workers(theirs.detach())
+        self._maker = socket.socket(fileno=maker)
 
     def take(self, verb: str) -> "Lent":
         """The worker that was used last, whose connections are the likeliest to be wanted. Raises OSError."""
@@ -140,36 +134,3 @@ def _next_signal(control: socket.socket, pid: int, *, has_spoken: bool) -> int:
     except (OSError, TypeError):  # it has gone
         return int(signal.SIGKILL)
     return int(signal.SIGSTOP if is_stopped else number or signal.SIGCONT)
-
-
-def _may_be_in_a_sandbox() -> bool:
-    """Landlock needs this flag, and nothing tells which files it hides from one launcher and not from another."""
-    return b"NoNewPrivs:\t1" in read_proc(os.getpid(), "status")
-
-
-def _make_workers(requests_fd: int) -> None:
-    """Fork a worker for each socket that is sent, and end them all when the sharing process has gone. Never returns."""
-    try:
-        os.setpgid(0, 0)
-        os.closerange(3, requests_fd)
-        os.closerange(requests_fd + 1, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-        requests = socket.socket(fileno=requests_fd)
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-        while (request := socket.recv_fds(requests, _VERB_BYTES, 1))[1]:
-            from connectonion.cli.main import parser_of
-            from connectonion.cli.sharing_worker import Worker
-
-            if (verb := request[0].decode()) in LOCAL_VERBS:
-                parser_of(verb)
-            gc.freeze()
-            with socket.socket(fileno=request[1][0]) as link:
-                if os.fork() == 0:
-                    requests.close()
-                    link.set_inheritable(False)
-                    Worker(link).run()
-                    return
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        os.killpg(0, signal.SIGTERM)  # which lets a verb put its terminal and its files right
-        os.killpg(0, signal.SIGCONT)
-    finally:
-        os._exit(0)

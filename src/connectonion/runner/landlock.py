@@ -21,7 +21,7 @@ class ReadablePaths:
         found, finder = secrets.search(secrets.trees), secrets.finder
         self._secrets, self._rules, self._listings = secrets, finder.rules, finder.listings
         self._hidden = {path for path, item in found.items() if item.kind == "secret" and path != "/proc/keys"}
-        # A folder is also split where a secret is likely to appear, so that a running command cannot read that.
+        # Grant entry by entry also where a secret is likely to appear, so that a running command cannot read it.
         above = (*self._hidden, *finder.places.paths, f"{finder.rules.home}/.co", "/dev/mem")
         self._split = {folder for path in above for folder in folders_above(path)} - self._hidden
         # A rule follows the file and not its name, so each path has its inode beside it.
@@ -31,7 +31,7 @@ class ReadablePaths:
                 self.inodes[path] = status.st_ino
 
     def are_current(self, secrets: Secrets) -> bool:
-        """It answers at once, and says no if it would have to search."""
+        """Whether the grants still fit the files. It never blocks: where it would have to search, it returns False."""
         with suppress(SecretError), OnlyQuickWork():
             secrets.search(secrets.trees)
             return secrets.finder.rules is self._rules and secrets.finder.listings == self._listings
@@ -62,4 +62,4 @@ class ReadablePaths:
                         yield entry.path, entry.inode()
         except OSError as error:
             if error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
-                raise  # it will pass, so it must not be remembered as an empty folder
+                raise  # a temporary error, which must not be remembered as an empty folder

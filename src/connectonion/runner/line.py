@@ -220,8 +220,7 @@ class LineRun:
         if git_failed or any(_NO_REPOSITORY.search(pipe.tail) for pipe in self._pipes.values()):
             with suppress(SecretError):
                 if self._stderr and (why := await asyncio.to_thread(launch.scope.secrets.why_no_history)):
-                    note = error_result(code, "co", why).stderr
-                    await self._stderr.print(note.replace(b"\n", b"\r\n") if self._terminal else note)
+                    await self._stderr.print(error_result(code, "co", why).stderr)
 
     async def _wait_and_explain(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
         """Await a command under Landlock, and say why if a file that it names is replaced and so closed to it."""

@@ -53,7 +53,7 @@ class Processes:
         tty: bool,
         on_slow: Callable[[], None],
     ) -> Awaitable[int]:
-        """Starts at once. Awaiting gives the exit code, or raises OSError if the program could not start.
+        """Start a command now. Awaiting the result gives its exit code, or raises OSError if it could not start.
 
         `env` is added to the launch's own. With `tty`, the terminal among `fds` becomes the command's controlling one.
         `on_slow` is called if it has not ended within a few milliseconds.

@@ -67,7 +67,7 @@ class HelperChannel:
         return request_id, reply
 
     def take_replies(self) -> None:
-        """Read now what has arrived, as a close would lose it."""
+        """Read the replies that have arrived. Call it before `close`, which would lose them."""
         if not self.closed:
             self._read()
 
@@ -106,7 +106,7 @@ class HelperChannel:
         except ConnectionError:
             self.close()
         except OSError:
-            pass  # full, or too many descriptors on their way: it clears as the helper reads
+            pass  # the socket is full of bytes or descriptors, and clears as the helper reads
         return 0
 
     def _flush(self) -> None:

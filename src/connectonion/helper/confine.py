@@ -96,13 +96,13 @@ def read_only(abi: int, readable: list[str] | None, writable: list[str]) -> None
 
 
 def in_view_of_machine(abi: int, writable: list[str]) -> None:
-    """Finish the view that bubblewrap began for the shipped entries, which shares the machine's network."""
+    """Confine the view of the machine beyond what bubblewrap did. It shares the network, so sockets are refused."""
     read_only(abi, None, writable)
     _filter_calls(_AF_INET, _AF_INET6, _AF_VSOCK)
 
 
 def in_sandbox(abi: int, processes: int | None) -> None:
-    """Finish a caller's sandbox: its priority and limits, and what its namespaces leave open."""
+    """Confine a caller's sandbox beyond what bubblewrap did: priority, limits, and calls that no namespace isolates."""
     os.nice(10)
     with open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # if the machine runs out of memory, these go before anything else

@@ -75,7 +75,7 @@ def _one_line(words: Sequence[str]) -> str:
 
 
 def _at_end_of_row(words: Sequence[str]) -> re.Pattern[str]:
-    """Matches a row's end if that is this command line, however a program has printed it."""
+    """A regex for this command line at the end of a row, however a program has respelt its odd characters."""
     line = " ".join(words)
     dots = line[: len(line) - len(line.lstrip("."))]
     pieces = filter(None, re.split(_RESPELT, line))

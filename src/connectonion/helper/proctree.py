@@ -12,7 +12,7 @@ Table = dict[int, tuple[int, int, bytes]]  # pid -> parent, session, state
 
 
 def live_processes() -> Table | None:
-    """None on a system without /proc."""
+    """Every live process of the machine, or None on a system without /proc."""
     if not os.path.exists("/proc/self/stat"):
         return None
     table = {}
@@ -60,7 +60,7 @@ def sessions_of(names: str) -> list[int]:
 
 
 def _start_of(pid: int) -> str:
-    """When a process started, in ticks since which boot. Empty if it has gone."""
+    """When a process started: the ticks since boot, and that boot's id. Empty if it has gone."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file, open("/proc/sys/kernel/random/boot_id", "rb") as boot:
             return (file.read().rpartition(b")")[2].split()[19] + b"-" + boot.read(8)).decode()
@@ -82,7 +82,10 @@ def is_read_awaited(pipe: int) -> bool:
 
 
 class Ending:
-    """TERM, a short wait, then KILL. Each command leads a session; a child that left it is found by its parents."""
+    """Ends one call's processes: SIGTERM, a short wait, and then SIGKILL.
+
+    Each command leads a session. A child that has left that session is found through its parents.
+    """
 
     def __init__(self, sessions: list[int], pipes: list[int]) -> None:
         self._sessions = set(sessions)
@@ -111,7 +114,7 @@ class Ending:
             members |= found
 
     def _holds_our_pipe(self, pid: int) -> bool:
-        """A process that left its session, or whose spawner died before reporting it, is known by its output."""
+        """Whether a process writes to the call's pipes. This finds one that left its session, or was never reported."""
         for fd in (1, 2):
             try:
                 if os.readlink(f"/proc/{pid}/fd/{fd}") in self._pipes:

@@ -25,9 +25,9 @@ _SIGNALS = tuple(_signal.valid_signals())  # told to reset them all, the C libra
 
 
 def main(confinement: str = "none", *settings: "Any") -> None:
-    """Inside bubblewrap, it confines itself further and then tells the keeper, on stdout, that it is ready."""
+    """Serve the host. Inside bubblewrap, first confine this process further, and print `ready` for the keeper."""
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass  # a stream that the host's starter had closed must not become a command's pipe
+        pass  # fill any closed standard stream, or a command's pipe could get its number
     os.close(spare)
     _reset_signals()
     if confinement == "view":
@@ -151,7 +151,7 @@ class Spawner:
                 self._host.reply(self._children.pop(pid), code if code >= 0 else 128 - code, pid)
 
     def _report_started(self) -> None:
-        """Tell the host of each command that has not ended at once. A quick one is spared that wake-up.
+        """Tell the host of each command that has not ended at once. For a quick one, that saves a message.
 
         The host then starts to read its output, and knows the pid to end if this process is killed.
         """
@@ -256,12 +256,12 @@ def _spawn(program: str, argv: list[str], env: dict[str, str], fds: list[int], t
         child = subprocess.Popen(argv, 0, program, fds[0], fds[1], fds[2], before, env=env, start_new_session=True)
     except subprocess.SubprocessError:
         raise OSError(errno.EBUSY, "another process holds the terminal") from None
-    child.returncode = 0  # or it would be reaped behind our back
+    child.returncode = 0  # or `subprocess` would reap it, and the spawner would miss its exit
     return child.pid
 
 
 def _gone(leaders: list[int]) -> list[int]:
-    """Those of these reaped commands whose pid has not been reused for a stranger."""
+    """Those of these ended commands whose pid no other process has taken since."""
     return [pid for pid in leaders if not _exists(pid)]
 
 

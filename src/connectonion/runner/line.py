@@ -1,4 +1,4 @@
-"""Walk a permitted line: its chains, pipelines and redirects. Whatever it starts, it ends, on every way out."""
+"""Run a permitted line: its chains, pipelines and redirects. If it fails or is cancelled, its processes end."""
 
 import asyncio
 import errno
@@ -31,7 +31,8 @@ from connectonion.shell.tree import Command
 _QUICK_SECONDS = 0.01  # after this a chain starts streaming. A single command does when the spawner reports it.
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
 _GIT_FAILURES = (128, 129)
-_NO_REPOSITORY = re.compile(rb"[Nn]ot a git repo|GIT_DISCOVERY_ACROSS|\): \.git\s")  # the last two in any language
+# The last two also match git's translations.
+_NO_REPOSITORY = re.compile(rb"[Nn]ot a git repo|GIT_DISCOVERY_ACROSS|\): \.git\s")
 
 ReadStdin = Callable[[], Awaitable[bytes]]
 # `co status` and `co browser` need the host's own state, so the host supplies them: (command, permit, cwd, stdin).
@@ -166,7 +167,10 @@ class LineRun:
         return tasks[-1].result()
 
     async def _run_command(self, launch: Launch, fds: list[int], owned: list[int], *, alone: bool = False) -> int:
-        """`owned` are this command's own descriptors: its neighbours see the end of a pipe only once they close."""
+        """Run one command, and return its exit code.
+
+        `owned` are the descriptors to close for it. Until they are closed, its neighbours see no end of their pipes.
+        """
         result = await self._redirect(launch, fds, owned) if launch.redirects else None
         if result is None and launch.kind == "program" and launch.program:
             result = await self._run_program(launch, fds, owned, is_last=alone or fds[1] in self._pipes)
@@ -302,7 +306,10 @@ class LineRun:
         return [self._input(stdin), stdout.fd, self._stderr.fd]
 
     async def _open_terminal(self, terminal: Terminal, stdin: Input | None) -> list[int]:
-        """Open it in the sandbox if the first program runs there, since its `/dev/pts` name exists only there."""
+        """Open the line's terminal, and return it as the three streams.
+
+        If the first program runs in the sandbox, it is opened there, since each sandbox has its own `/dev/pts`.
+        """
         spawner, call = self._spawners.plain(), self._permit.call
         for step in self._permit.line.steps:
             launch = await self._run_check(call, partial(self._permit.launch, step.pipeline[-1], self._cwd))

@@ -115,7 +115,7 @@ class InputPipe:
             await write_all(self._sink, data, self._count)
 
     def settle(self) -> None:
-        """Take the last count, before the descriptors are closed."""
+        """Record how much the commands have read. Call it before the descriptors are closed."""
         self._taken_in_the_end = self.taken
 
     def _count(self, size: int) -> None:
@@ -123,7 +123,7 @@ class InputPipe:
 
 
 async def write_all(fd: int, data: bytes, count: Callable[[int], None] = lambda _: None) -> None:
-    """Raises BrokenPipeError. The descriptor must be the host's alone, since it is made non-blocking."""
+    """Write all of `data`, or raise BrokenPipeError. No command may share `fd`, since it is made non-blocking."""
     loop = asyncio.get_running_loop()
     os.set_blocking(fd, False)
     left = memoryview(data)

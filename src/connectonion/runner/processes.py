@@ -87,7 +87,7 @@ class Processes:
         return Leftovers(" ".join(filter(None, found.values())), [spawner for spawner in found if found[spawner]])
 
     def hold(self, stdin: int) -> None:
-        """Have the spawners keep the writing end of stdin open too, so that the host's death is no end of file."""
+        """Have the spawners hold stdin's writing end too, so that a command sees no end of file if the host dies."""
         for spawner in self._started.keys() - self._holding.keys():
             self._holding[spawner] = spawner.ask("hold", fds=[stdin])[0]
 
@@ -103,7 +103,7 @@ class Processes:
         (spawner or self._spawners.plain()).ask("discard", fds=pipes)
 
     async def end(self, pipes: list[int]) -> None:
-        """Returns once all are gone. The spawners finish the job even if this wait is cancelled."""
+        """End the call's processes, and wait until they are gone. The spawners finish even if the wait is cancelled."""
         replies = []
         for spawner, (request_ids, exited) in self._started.items():
             if not spawner.closed:
@@ -128,7 +128,7 @@ class Processes:
 
 
 async def end_leftovers(leftovers: Leftovers, spawners: Spawners) -> None:
-    """Returns once they are gone. Those outside a sandbox can outlive their spawner, and the host."""
+    """End these processes, and wait for that. Those outside a sandbox may have outlived their spawner, or a host."""
     if leftovers.processes:
         sandboxes = [spawner for spawner in leftovers.spawners if spawner.has_own_pids]
         for reply in [each.ask("end_leftovers", leftovers.processes)[1] for each in (*sandboxes, spawners.plain())]:

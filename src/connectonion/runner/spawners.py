@@ -93,7 +93,7 @@ class Spawners:
         return self._plain
 
     async def target_for(self, launch: Launch, caller: Caller, settings: Settings) -> SpawnTarget:
-        """The spawner with the confinement that the gate chose. Raises CallError, and never gives a lesser one."""
+        """The spawner with the confinement that the gate chose. Raises CallError rather than confine less."""
         if launch.confinement == "none":
             return SpawnTarget(self.plain())
         if launch.confinement == "sandbox":
@@ -134,7 +134,10 @@ class Spawners:
             return target
 
     def _review_later(self, grants: ReadablePaths, secrets: Secrets) -> None:
-        """A Landlock rule pins its file, so one that is deleted would keep its disk space until the next command."""
+        """Retire the spawner once its grants are outdated.
+
+        A rule holds its file, so a deleted one would keep its space.
+        """
 
         def review() -> None:
             if grants.are_current(secrets):

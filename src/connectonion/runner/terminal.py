@@ -73,5 +73,5 @@ class Terminal:
 
 class _Screen(pipes.OutputPipe):
     async def print(self, data: bytes, stream: int | None = None) -> None:
-        """What the host itself prints skips the terminal, which would have turned its line ends into these."""
+        """Print the host's own text with CR LF line ends. It does not pass the terminal, which would add the CR."""
         await super().print(data.replace(b"\n", b"\r\n"))

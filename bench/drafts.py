@@ -94,17 +94,19 @@ def _other_verbs(host: Host, agent, size: str) -> Iterator[Figure]:
         return host.co("draft", *words).out
 
     def change() -> None:
+        git("checkout", "-q", ".")
         edited.write_text(edited.read_text() + "changed\n")
 
     def after(prepare: Callable[[], object], work: Callable[[], str], said: str) -> Sampler:
         def sample() -> Sequence[float]:
-            git("checkout", "-q", ".")
             prepare()
             return timed(lambda: said in work(), True)()
 
         return sample
 
     def change_draft() -> None:
+        host.co("draft", "revert", "agent")  # it fails unless the last step was an apply
+        git("checkout", "-q", ".")
         draft("restore", "agent", "1")
         agent.call("bash", command=f"echo changed >> {_EDIT}")
         draft("diff", "agent")

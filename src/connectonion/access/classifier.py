@@ -5,6 +5,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Self
 
 from connectonion.access import known
@@ -39,12 +40,19 @@ class Classifier:
         self, project: str, home: str, settings: SecretSettings = _NO_SETTINGS, trees: Sequence[str] | None = None
     ) -> None:
         self.project, self.home, self.settings = project, home, settings
-        self._real_project, self._real_home = os.path.realpath(project), os.path.realpath(home)
         self.trees = (self._real_project,) if trees is None else tuple(trees)
         self._always = tuple(tree for tree in self.trees if tree == self._real_project)
         self._finder: SecretFinder | None = None
         self._lists: dict[tuple[str, ...], PathList] = {}
         self._lock = threading.Lock()
+
+    @cached_property
+    def _real_project(self) -> str:
+        return os.path.realpath(self.project)
+
+    @cached_property
+    def _real_home(self) -> str:
+        return os.path.realpath(self.home)
 
     def under(self, settings: SecretSettings, trees: Sequence[str]) -> Self:
         """The same project's secrets under other settings. What has been found is kept if the rules are the same."""
@@ -87,7 +95,8 @@ class Classifier:
         return finder
 
     def _finder_for(self, path: str, linked: os.stat_result | None = None) -> SecretFinder:
-        return self._updated((tree for tree in self.trees if within(path, tree)), linked=linked)
+        trees = () if self.trees == self._always else [tree for tree in self.trees if within(path, tree)]
+        return self._updated(trees, linked=linked)
 
     def covers(self, path: str, cwd: str = "/") -> bool:
         """Whether a command in `cwd` would get a secret by reading the path."""

@@ -179,6 +179,8 @@ class SecretFinder:
         """
         if linked and self._refreshed_ns - CLOCK_TICK_NS < linked.st_ctime_ns <= time.time_ns():
             self._refresh_at = 0  # it may have gained a name in a secret folder
+        if self._is_current(trees, listed):
+            return
         for attempt in range(_SETTLING_ROUNDS):
             with self._locked():
                 self._add_folders(trees, listed)
@@ -192,6 +194,17 @@ class SecretFinder:
             if not settle or not has_walked or (attempt and not has_moved):
                 return
         raise SearchError("folders are being moved too fast to be searched for secrets")
+
+    def _is_current(self, trees: Sequence[str], listed: Sequence[str]) -> bool:
+        """Whether an update would have nothing to do. Every question starts with one, and mostly it has not."""
+        if not self._lock.acquire(blocking=False):
+            return False
+        try:
+            has_work = self._queue or any(self._unwalked.values()) or time.monotonic() >= self._refresh_at
+            has_all = all(map(self._tree_of, trees)) and self._listed_once.issuperset(listed)
+            return not has_work and has_all and self.watch.is_quiet() and self.rules.tracked.stamp() == self._tracked
+        finally:
+            self._lock.release()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

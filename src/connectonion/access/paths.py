@@ -11,8 +11,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from connectonion.core.errors import ConnectOnionError
+from connectonion.core.quick_work import may_take_long
 
 _MAX_LINKS = 64  # more than any kernel follows
+_QUICK_LOOKS = 64
 _OWN = "/proc/self"
 _MAGIC_LINK = re.compile(r"/proc/(self|\d+)(?:/task/[^/]+)?/(cwd|root|fd/[^/]+|map_files/[^/]+)\Z")
 _OWN_STREAMS = frozenset({"fd/0", "fd/1", "fd/2"})
@@ -86,7 +88,7 @@ def resolve(path: str, cwd: str | None, look: Look | None = None) -> Resolved:
     pending = path.split("/")[::-1]
     here = "" if path.startswith("/") else _real_cwd(cwd, look)
     links: list[str] = []
-    status = None
+    status, looks = None, 0
     while pending and len(links) < _MAX_LINKS:
         name = pending.pop()
         if name in ("", "."):
@@ -96,6 +98,8 @@ def resolve(path: str, cwd: str | None, look: Look | None = None) -> Resolved:
         if here.startswith("/proc/") and (own := _as_the_command_sees(here, cwd, look, last=not pending)) is not None:
             here, status = own, None
             continue
+        if (looks := looks + 1) == _QUICK_LOOKS:
+            may_take_long()
         status, target = look(here or "/")
         if target:
             links.append(here)

@@ -91,9 +91,16 @@ class FolderWatch:
             self._poll_at = began + max(_POLL_SECONDS, (time.monotonic() - began) * _POLL_SHARE)
         return found
 
+    def is_quiet(self) -> bool:
+        """Whether `changes` is sure to have nothing to report."""
+        return not self.polled and not self._waiting_bytes()
+
+    def _waiting_bytes(self) -> int:
+        return int.from_bytes(fcntl.ioctl(self.fd, termios.FIONREAD, bytes(4)), sys.byteorder) if self.fd >= 0 else 0
+
     def _events(self) -> Changes:
         # Read exactly what waits now, so that a writer who never stops cannot keep this from ending.
-        waiting = struct.unpack("i", fcntl.ioctl(self.fd, termios.FIONREAD, bytes(4)))[0] if self.fd >= 0 else 0
+        waiting = self._waiting_bytes()
         if waiting > _QUICK_BYTES:
             may_take_long()
         data = os.read(self.fd, waiting) if waiting else b""

@@ -15,6 +15,7 @@ from connectonion.access.secrets import SecretError
 from connectonion.core.calls import Call
 from connectonion.core.errors import CallError, ConnectOnionError
 from connectonion.core.output import Input, write_paced
+from connectonion.core.quick_work import may_take_long
 from connectonion.core.result import BLOCKED_PREFIX, Outcome
 from connectonion.dispatch.bounds import bounds_for
 from connectonion.dispatch.kinds import Execution, Kind
@@ -33,6 +34,7 @@ from connectonion.tools.sender import Sender, Source
 from connectonion.tools.threads import in_thread
 from connectonion.tools.tool import ToolRun
 from connectonion.view.pool import Views
+from connectonion.view.slow import off_loop_if_slow
 
 _ARGUMENTS = {DOWNLOAD: {"path", "recursive", "total", "follow_links"}, UPLOAD: {"path", "recursive", "names"}}
 _PIECES_AHEAD = 2
@@ -59,7 +61,7 @@ class CopyKind(Kind[CopyPermit]):
         bounds = await bounds_for(self._views, call.caller, execution.policy, writes=call.tool == UPLOAD)
         checker = CopyChecker(call, execution.policy, bounds)
         try:
-            return await in_thread(checker.download if call.tool == DOWNLOAD else checker.upload)
+            return await off_loop_if_slow(checker.download if call.tool == DOWNLOAD else checker.upload)
         except ConnectOnionError as error:
             raise as_call_error(error) from None
 
@@ -106,6 +108,8 @@ class CopyChecker:
 
     def upload(self) -> CopyPermit | Refusal:
         scope, names, link_scope = self._scope, self._call.args["names"], None
+        if len(names) > 1:
+            may_take_long()
         if self._has_login:
             link_scope = OpenScope(scope.secrets)
             scope = transfer.writing_below(scope.secrets.project, scope.secrets.home, "/")

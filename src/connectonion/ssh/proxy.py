@@ -19,7 +19,7 @@ from connectonion.core.text import printable
 from connectonion.protocol.frames import CHUNK_BYTES
 from connectonion.ssh import forwards
 from connectonion.ssh.config import own_key
-from connectonion.ssh.session import Channel, Session
+from connectonion.ssh.session import Session
 
 _GOODBYE_SECONDS = 1  # for the host to hear that its calls have ended
 # Clients keep OpenSSH's ways for a server of that name: ssh says when its stdout has closed, and AsyncSSH gives the two
@@ -36,6 +36,10 @@ class _Server(asyncssh.SSHServer):
     def connection_made(self, conn: asyncssh.SSHServerConnection) -> None:
         self._connection = conn
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        if exc and not isinstance(exc, asyncssh.Error | OSError):  # ssh itself would only say "Broken pipe"
+            _report(f"internal error, with AsyncSSH {asyncssh.__version__}: {exc!r}")
+
     async def begin_auth(self, username: str) -> bool:
         """ssh is let in once the host has let us in. Otherwise it is told why, since it may not show our stderr."""
         driver = await asyncio.to_thread(self._connector.after_handshake)
@@ -43,8 +47,8 @@ class _Server(asyncssh.SSHServer):
             self._connection.disconnect(asyncssh.DISC_BY_APPLICATION, printable(f"co: {driver.failure}"))
         return driver.failure is not None
 
-    def session_requested(self) -> tuple[Channel, Session]:
-        return Channel(self._connection), Session(self._connector, self._tasks)
+    def session_requested(self) -> Session:
+        return Session(self._connector, self._tasks)
 
     def connection_requested(
         self, dest_host: str, dest_port: int, orig_host: str, orig_port: int
@@ -75,6 +79,7 @@ async def serve(connector: Connector) -> None:
             server_host_keys=[key],
             server_version=_VERSION,
             encoding=None,
+            line_editor=False,
             agent_forwarding=False,
             gss_host=None,
             login_timeout=0,

@@ -20,48 +20,28 @@ _SETTINGS = {number: name[4:] for name, number in vars(constants).items() if nam
 _ENDING_SIGNALS = ("HUP", "INT", "QUIT", "TERM", "KILL")
 
 
-class Channel(asyncssh.SSHServerChannel[bytes]):
-    """A session's channel, which also hears that ssh's stdout has closed, as in `ssh box.co tail -f log | head`."""
-
-    has_reader = True
-
-    def __init__(self, connection: asyncssh.SSHServerConnection) -> None:
-        super().__init__(
-            connection,
-            asyncio.get_running_loop(),
-            allow_pty=True,
-            line_editor=False,
-            line_echo=False,
-            line_history=0,
-            max_line_length=0,
-            encoding=None,
-            errors="strict",
-            window=2 << 20,
-            max_pktsize=32 << 10,
-        )
-
-    def _process_eow_at_openssh_dot_com_request(self, packet: object) -> bool:
-        """AsyncSSH finds this by the request's name, `eow@openssh.com`."""
-        self.has_reader = False
-        return True
-
-
 class Session(asyncssh.SSHServerSession[bytes]):
     """Its task is in `tasks` while the call runs, so that the proxy can wait for the host to hear of its end."""
 
-    _channel: Channel
+    _channel: asyncssh.SSHServerChannel[bytes]
 
     def __init__(self, connector: Connector, tasks: set[asyncio.Task[None]]) -> None:
         self._connector, self._tasks = connector, tasks
         self._call: CallHandle | None = None
-        self._is_closed = False
+        self._is_closed, self._has_reader = False, True
         self._unread, self._is_at_end = bytearray(), False
         self._has_input, self._has_room = asyncio.Event(), asyncio.Event()
         self._has_room.set()
 
     def connection_made(self, chan: asyncssh.SSHServerChannel[bytes]) -> None:
-        assert isinstance(chan, Channel)
         self._channel = chan
+        # AsyncSSH looks on the channel for a request's handler. A subclass would need its private constructor.
+        vars(chan)["_process_eow_at_openssh_dot_com_request"] = self._reader_left
+
+    def _reader_left(self, packet: object) -> bool:
+        """Handle `eow@openssh.com`: ssh's stdout has closed, as in `ssh box.co tail -f log | head`."""
+        self._has_reader = False
+        return True
 
     def shell_requested(self) -> bool:
         return True
@@ -152,7 +132,7 @@ class Session(asyncssh.SSHServerSession[bytes]):
                         if not event.ok and event.exit_code is None:  # a command that ran has had its say
                             said = f"{printable_lines(str(event.error))}\n"
                             self._write(Chunk("stderr", said.encode(errors="replace")))
-                    elif event.stream == "stdout" and not self._channel.has_reader:
+                    elif event.stream == "stdout" and not self._has_reader:
                         code = CLOSED_PIPE
                         return
                     else:

@@ -3,7 +3,7 @@
 from connectonion.access.scope import Scope
 from connectonion.access.secrets import Secrets
 from connectonion.tools.builtin import BUILT_IN
-from connectonion.tools.tool import Note
+from connectonion.tools.results import Note
 
 
 class Tools:

@@ -25,7 +25,8 @@ from connectonion import Agent
 from connectonion.client.call import new_request
 from connectonion.core.errors import UserError
 from connectonion.tools.conversion import TypedParameter
-from connectonion.tools.tool import PlainParameter, render
+from connectonion.tools.results import render
+from connectonion.tools.tool import PlainParameter
 
 
 class Level(enum.Enum):
@@ -218,7 +219,7 @@ def test_a_tool_with_plain_parameters_and_results_does_not_import_pydantic():
     script = """
 import sys
 from connectonion import Agent, host
-from connectonion.tools.tool import render
+from connectonion.tools.results import render
 
 def rows(page: int, scale: float = 1, name: str | None = None) -> dict:
     return {"page": page, "rows": [scale, name]}

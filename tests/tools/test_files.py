@@ -18,8 +18,8 @@ from connectonion.access.scope import Scope
 from connectonion.access.secrets import SecretError
 from connectonion.core.errors import UserError
 from connectonion.tools import files, scoped, search
+from connectonion.tools.bounds import AccessError
 from connectonion.tools.matcher import Pattern
-from connectonion.tools.scoped import AccessError
 from support.file_tools import Tools
 from support.trees import plant
 

@@ -11,8 +11,8 @@ from connectonion.access.secrets import Secrets
 from connectonion.core.errors import ConnectOnionError, ProtocolError, UserError
 from connectonion.protocol import files
 from connectonion.protocol.files import END, FileEntry, LinkEntry
+from connectonion.tools.bounds import AccessError, NoSecrets, OpenScope
 from connectonion.tools.receiver import Receiver
-from connectonion.tools.scoped import AccessError, NoSecrets, OpenScope
 from connectonion.tools.sender import Sender, Source
 from connectonion.tools.transfer import name_of, writing_below
 from support.file_tools import Tools

@@ -137,7 +137,7 @@ class Classifier:
             return path not in known.HARMLESS_DEVICES and not resolved.is_own
         linked = status if status and status.st_nlink > 1 and stat.S_ISREG(status.st_mode) else None
         finder = self._finder_for(path, linked)
-        if finder.is_secret(path) or (linked and finder.is_hard_link(path, linked)):
+        if finder.is_secret(path) or (linked and finder.inodes.is_hard_link(path, linked)):
             return True
         # A link counts as what it leads to. A secret one makes that a secret, unless a rule says that it is public.
         secret_links = [link for link in links if finder.is_secret(link)]
@@ -157,7 +157,7 @@ class Classifier:
         return finder.found
 
     def files_below(self, folder: str, found: Mapping[str, Found] | None = None) -> set[str]:
-        """The outermost secrets that exist in a real, public folder, git's aside. Raises SecretError."""
+        """The outermost secrets that exist in a real, public folder, without git's own files. Raises SecretError."""
         found = self.found_in(folder) if found is None else found
         hidden = (path for path, item in found.items() if item.kind in ("secret", "link", "unsearched"))
         return outermost({path for path in (*hidden, "/proc") if within(path, folder)})
@@ -167,7 +167,7 @@ class Classifier:
         return self.finder.suspect_entries(self.suspect_names_in(folder))
 
     def suspect_names_in(self, folder: str) -> Callable[[str], object]:
-        """The same for names alone. It does not speak for a link, a device or a file with several hard links."""
+        """The same test for names alone. A link, a device or a file with several hard links needs `covers` anyway."""
         return self._finder_for(folder).suspect_names_in(folder.rstrip("/"))
 
     def path_list(self, items: tuple[str, ...]) -> PathList:

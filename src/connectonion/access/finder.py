@@ -18,8 +18,9 @@ from typing import Literal, NamedTuple
 from connectonion.access import known
 from connectonion.access.git import repository_in
 from connectonion.access.globs import fold, in_real_folder
+from connectonion.access.hard_links import SecretInodes, first_files_in
 from connectonion.access.names import is_key_name
-from connectonion.access.paths import folders_above, lstat, real_path, scan_folder, within
+from connectonion.access.paths import folders_above, lstat, real_path, within
 from connectonion.access.places import Places, inner_link_target, link_target, users_homes
 from connectonion.access.rules import ReadFile, SecretRules
 from connectonion.access.watch import CLOCK_TICK_NS, FolderWatch
@@ -41,7 +42,6 @@ _REFRESH_SECONDS = 5.0  # what no watch reports, such as a new link inside a sec
 _SLICE_SECONDS = 0.02  # the longest that a walk holds the lock
 _QUICK_CHANGES = 32  # more than this are not examined on the event loop
 _SETTLING_ROUNDS = 100
-_ENTRIES_IN_A_SECRET = 200
 _DEEPEST_BYTES = 3500  # the paths in a deeper folder may be too long for the kernel
 _NOT_ENTERED = frozenset({"/proc", "/sys", "/dev", "/usr", "/nix"})  # unless one is itself the folder to search
 _BULK_OF_A_REPOSITORY = frozenset({"objects", "refs", "logs"})
@@ -72,7 +72,8 @@ class SecretFinder:
         self.on_change: Callable[[], None] = lambda: None  # called, on any thread, when `found` has changed
         self.found: Mapping[str, Found] = {}  # replaced and never changed, so that it needs no lock
         self.places = Places({})
-        self.listings = 0  # goes up when an entry comes or goes in a folder above a secret
+        self.inodes = SecretInodes()
+        self.listings = 0  # counts the changes in the folders above secrets, which Landlock grants entry by entry
         self._lock = threading.Lock()
         self._found: dict[str, Found] = {}
         self._secret_paths: tuple[object, list[str]] = None, []
@@ -84,40 +85,31 @@ class SecretFinder:
         self._queue: dict[str, bool] = {}  # paths to examine, and whether each is new
         self._above_places: set[str] = set()
         self._above_secrets: set[str] = set()
-        self._targets: dict[str, str] = {}  # of the secrets that are links
-        self._inodes: dict[int, set[str]] = {}  # the secret files, to know their hard links
-        self._linked_inodes: set[int] = set()  # those of them whose other names have been looked for
+        self._targets: dict[str, str] = {}  # where each secret that is a link leads
         self._suspects: set[str] = set()  # paths that are public only while git tracks them or they hold no key
         self._tracked = rules.tracked.stamp()
         self._refreshed_ns, self._refresh_at = 0, 0.0
 
     def is_secret(self, path: str, read: ReadFile | None = None) -> bool:
-        """Whether a real path is a secret or lies in one. Hard links aside."""
+        """Whether a real path is a secret or lies in one. It does not look for hard links."""
         verdict = self.rules.judge(path, read)
         if verdict == "secret" or path in self.rules.public_settings:
             return verdict == "secret"
         return self.places.hide(path, verdict, self.rules)
-
-    def is_hard_link(self, path: str, status: os.stat_result) -> bool:
-        """Whether a file is another name for a secret one."""
-        if status.st_nlink < 2 or not stat.S_ISREG(status.st_mode):
-            return False
-        others = (lstat(other) for other in tuple(self._inodes.get(status.st_ino, ())) if other != path)
-        return any(other and os.path.samestat(other, status) for other in others)
 
     def suspect_names_in(self, folder: str) -> Callable[[str], object]:
         """A quick test of the names in a real, public folder. A plain file or folder that fails it is public.
 
         A link, a device or a file with several hard links is not plain.
         """
-        if self.is_secret(f"{folder}/\1") or "/proc/" in f"{folder}/":  # what is in it is secret unless excepted
+        if self.is_secret(f"{folder}/\1") or "/proc/" in f"{folder}/":  # if any name would be a secret here
             return lambda _: True
         by_rule, by_place = self.rules.suspects_in(folder), self.places.names_in(folder)
         return (lambda name: by_rule(name) or fold(name) in by_place) if by_place else by_rule
 
     def suspect_entries(self, by_name: Callable[[str], object]) -> Callable[[os.DirEntry[str]], bool]:
         """Such a test for a folder's entries, which also passes all that are not plain. It makes no system call."""
-        inodes = self._inodes
+        inodes = self.inodes.paths
 
         def is_suspect(entry: os.DirEntry[str]) -> bool:
             if not (entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False)):
@@ -140,8 +132,7 @@ class SecretFinder:
         """A finder that starts with this one's links and hard links, and watches nothing."""
         other = SecretFinder(self.rules, watches=False)
         with self._locked():
-            other._targets, other._linked_inodes = dict(self._targets), set(self._linked_inodes)
-            other._inodes = {inode: set(paths) for inode, paths in self._inodes.items()}
+            other._targets, other.inodes = dict(self._targets), self.inodes.copy()
         return other
 
     def use(self, rules: SecretRules) -> None:
@@ -196,7 +187,7 @@ class SecretFinder:
         raise SearchError("folders are being moved too fast to be searched for secrets")
 
     def _is_current(self, trees: Sequence[str], listed: Sequence[str]) -> bool:
-        """Whether an update would have nothing to do. Every question starts with one, and mostly it has not."""
+        """Whether an update would have nothing to do, as is usual. It is quicker to tell than to do one."""
         if not self._lock.acquire(blocking=False):
             return False
         try:
@@ -221,6 +212,7 @@ class SecretFinder:
                 self.on_change()
 
     def _publish(self) -> None:
+        """Show other threads what has been found."""
         self._is_changed, self.found = False, dict(self._found)
         secrets = (path for path, found in self.found.items() if found.kind == "secret")
         above = {folder for path in secrets for folder in folders_above(path)}
@@ -318,6 +310,7 @@ class SecretFinder:
                     return True
 
     def _examine_queue(self) -> None:
+        """Examine each queued path, unless a quick test shows it to be an ordinary file, as most are."""
         if len(self._queue) > _QUICK_CHANGES:
             may_take_long()
         suspects_in = cache(self._suspects_to_examine)
@@ -331,7 +324,7 @@ class SecretFinder:
     def _is_plain_file_or_gone(self, path: str) -> bool:
         status = lstat(path)
         return not status or (
-            stat.S_ISREG(status.st_mode) and status.st_nlink < 2 and status.st_ino not in self._inodes
+            stat.S_ISREG(status.st_mode) and status.st_nlink < 2 and status.st_ino not in self.inodes.paths
         )
 
     def _suspects_to_examine(self, folder: str) -> Callable[[str], object]:
@@ -403,11 +396,11 @@ class SecretFinder:
             elif stat.S_ISDIR(mode) and path not in self._found:
                 self._refresh_at = 0  # to learn the files in it
             return "link" if stat.S_ISLNK(mode) else "secret"
-        self._inodes.get(status.st_ino, set()).discard(path)
+        self.inodes.discard(path, status)
         if not stat.S_ISLNK(mode) and self.rules.judge(path) == "harmless":
             self._suspects.add(path)
         if stat.S_ISREG(mode) and status.st_nlink > 1:
-            if self.is_hard_link(path, status):
+            if self.inodes.is_hard_link(path, status):
                 return "secret"
             if self._refreshed_ns < status.st_ctime_ns <= time.time_ns():
                 self._refresh_at = 0  # its other name may be new in a secret folder
@@ -434,9 +427,7 @@ class SecretFinder:
         self.listings += "secret" in (kind, old and old.kind)
 
     def _add_inode(self, path: str, status: os.stat_result) -> None:
-        self._inodes.setdefault(status.st_ino, set()).add(path)
-        if status.st_nlink > 1 and status.st_ino not in self._linked_inodes:
-            self._linked_inodes.add(status.st_ino)
+        if self.inodes.add(path, status):
             self._listed = set()  # its other names may be anywhere
             for folder in filter(os.path.isdir, (*self._unwalked, *self._listed_once)):
                 self._list_later(folder)
@@ -464,8 +455,8 @@ class SecretFinder:
         """Learn the first files of each secret folder, whose hard links are secrets too. Returns its links' targets."""
         targets = set()
         for folder in [path for path, found in self._found.items() if found.kind == "secret"]:
-            for entry in itertools.islice(_breadth_first(folder), _ENTRIES_IN_A_SECRET):
-                if entry.path in self.rules.public_settings or entry.is_dir(follow_symlinks=False):
+            for entry in first_files_in(folder):
+                if entry.path in self.rules.public_settings:
                     continue
                 if not entry.is_symlink():
                     with suppress(OSError):
@@ -473,14 +464,3 @@ class SecretFinder:
                 elif target := inner_link_target(entry.path, self.rules):
                     targets.add(target)
         return targets
-
-
-def _breadth_first(root: str) -> Iterator[os.DirEntry[str]]:
-    folders = deque([root])
-    while folders:
-        for entry in scan_folder(folders.popleft()):
-            yield entry
-            # In a `.co/` only the keys matter. Callers write their drafts there, and must not choose what is secret.
-            is_passed_over = os.path.basename(os.path.dirname(entry.path)) == known.OWN_FOLDER and entry.name != "keys"
-            if entry.is_dir(follow_symlinks=False) and not is_passed_over:
-                folders.append(entry.path)

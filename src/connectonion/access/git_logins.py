@@ -38,7 +38,7 @@ class Logins:
             self._add_git_folder(folder)
 
     def _add_git_folder(self, folder: str) -> None:
-        self.stamps.add(folder)  # tells of a new file too
+        self.stamps.add(folder)  # the folder's stamp changes when a file is added
         entries = {entry.name: entry for entry in scan_folder(folder)}
         configs = [entry.path for name, entry in entries.items() if name.startswith("config") and entry.is_file()]
         for path in configs:
@@ -59,7 +59,7 @@ class Logins:
                 included = included_file(setting, os.path.expanduser("~"))
                 if included and within(included, folder) and included not in configs:
                     configs.append(included)
-        except SettingsError:  # git cannot use it either
+        except SettingsError:  # git could not use this file either, so an empty copy loses nothing
             cleaned = ""
         if cleaned is not None:
             self.files[path] = os.fsencode(cleaned)

@@ -102,7 +102,7 @@ def cleaned_settings(text: str, origin: str) -> str | None:
 def _cleaned_piece(piece: str, setting: Setting | None) -> str:
     if setting is None:
         if not piece.startswith("["):
-            return without_logins(piece)
+            return piece if piece.isspace() else without_logins(piece)
         name, quote, rest = piece.partition('"')
         return f'{name}"{without_logins(rest[:-2])}"]' if quote else piece
     if setting.value_is_login:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 
 from connectonion.access.mounts import MountTable
-from connectonion.access.paths import folders_above, names_by_folder, prefixes, real_path, within
+from connectonion.access.paths import by_folder, folders_above, prefixes, real_path, within
 from connectonion.core.errors import UserError
 
 _WILDCARD = re.compile(r"[*?\[]")
@@ -114,7 +114,7 @@ class PathList:
                 self._add(expand_home(choice, home).rstrip("/") or "/", mounts)
         self._name = name_test(self.names)
         self._paths = frozenset(fold(each) for path in self.paths for each in (path, in_real_folder(path)))
-        self._names_in = names_by_folder(self._paths)
+        self._names_in = by_folder(self._paths)
         self._above = frozenset(folder for path in self._paths for folder in folders_above(path))
 
     def __bool__(self) -> bool:
@@ -152,7 +152,7 @@ class PathList:
         return fold(folder) in self._above or any(glob.states_at(folder) for glob in self.globs)
 
     def suspects_in(self, folder: str) -> Callable[[str], object]:
-        """A quick test of the names in a folder that is not on the list: it passes all that are."""
+        """A quick test of the names in a folder that is not itself on the list. It passes every name that is."""
         names = self._names_in.get(fold(folder).rstrip("/"), ())
         globs = [(glob, states) for glob in self.globs if (states := glob.states_at(folder))]
         if not names and not globs:

@@ -272,7 +272,7 @@ class _Search:
         return list(zip(fields[1::3], fields[2::3], strict=True))
 
     def _shows_anyway(self, secrets: Classifier, path: str, name: str) -> bool:
-        """Whether a public path's having held a secret's very contents means that those contents are no secret."""
+        """Whether a secret's contents are harmless, since this public path, such as a template, holds the same."""
         is_tiny = self._store is not None and self._store.sizes.get(name, _FEWEST_BYTES) < _FEWEST_BYTES
         if is_tiny or name == object_id("blob", b"", name) or path.endswith(_TEMPLATE_ENDINGS):
             return True

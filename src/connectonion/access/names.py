@@ -47,7 +47,7 @@ def _test_for(*globs: str) -> Callable[[str], bool]:
 
 _SECRET_GLOBS = (known.OWN_FOLDER, *known.NAMES, *known.FILE_NAMES, *known.KEY_NAMES, *known.UNLESS_TRACKED)
 
-# Passes every name that a shipped list speaks of, and those of git's folders, which can hold versions of secrets.
+# Passes every name that is on a shipped list, and those of git's folders, which can hold versions of secrets.
 is_suspect = _test_for(*_SECRET_GLOBS, *known.IN_FOLDER, "*.git")
 is_secret_name = _test_for(*known.NAMES)
 is_secret_file_name = _test_for(*known.FILE_NAMES)

@@ -6,7 +6,8 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -64,13 +65,13 @@ def outermost(paths: set[str]) -> set[str]:
     return {"/"} if "/" in paths else {path for path in paths if paths.isdisjoint(prefixes(path.rpartition("/")[0]))}
 
 
-def names_by_folder(paths: Iterable[str]) -> dict[str, set[str]]:
-    """The last names of these paths, by their folder. The key for the outermost folder is the empty string."""
-    names: dict[str, set[str]] = {}
+def by_folder(paths: Iterable[str]) -> Mapping[str, Collection[str]]:
+    """The last names of some paths, in order, by the folder that each is in. The outermost folder's key is empty."""
+    names: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for path in paths:
         folder, _, name = path.rpartition("/")
-        names.setdefault(folder, set()).add(name)
-    return names
+        names[folder][name] = None
+    return dict(names)
 
 
 def scan_folder(folder: str) -> Iterator[os.DirEntry[str]]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from connectonion.access import known
 from connectonion.access.globs import fold, in_real_folder
-from connectonion.access.paths import UnknowableError, lstat, names_by_folder, prefixes, real_path, scan_folder, within
+from connectonion.access.paths import UnknowableError, by_folder, lstat, prefixes, real_path, scan_folder, within
 from connectonion.access.rules import SecretRules, Verdict
 
 _SYSTEM_HOMES = ("/usr", "/bin", "/sbin", "/dev", "/proc")  # accounts such as `bin` have these for a home
@@ -24,7 +24,7 @@ class Places:
         """`outranks_public` has each path, and whether `public:` cannot lift it."""
         self.paths = outranks_public.keys()
         self._outranks = {fold(path): outranks for path, outranks in outranks_public.items()}
-        self._names_in = names_by_folder(self._outranks)
+        self._names_in = by_folder(self._outranks)
 
     def __contains__(self, path: str) -> bool:
         return fold(path) in self._outranks

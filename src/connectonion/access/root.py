@@ -38,7 +38,7 @@ class Root:
         return within(path, "/proc") or (within(path, "/dev") and not within(path, "/dev/shm"))
 
     def is_mask(self, status: os.stat_result | None) -> bool:
-        """A mask has no permissions, but a host that runs as root could open it all the same."""
+        """Whether a file is a mask. It has no permissions, but a host that runs as root could still open it."""
         return status is not None and status.st_dev == self.mask_device and not status.st_mode & 0o777
 
     def open(self, path: str, flags: int) -> int:

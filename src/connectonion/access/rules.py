@@ -12,20 +12,20 @@ from connectonion.access import known, names
 from connectonion.access.git import TrackedFiles
 from connectonion.access.globs import PathList, expand_home, fold
 from connectonion.access.mounts import MountTable
-from connectonion.access.paths import names_by_folder, prefixes, scan_folder, within
+from connectonion.access.paths import by_folder, prefixes, scan_folder, within
 from connectonion.core.quick_work import may_take_long
 
 # "public" is the owner's word, which also lifts a secret folder around the path. "harmless" is an exception for one
-# name. None means that no rule speaks of the path.
+# name. None means that no rule covers the path.
 Verdict = Literal["secret", "public", "harmless"] | None
 ReadFile = Callable[[], bytes]
 NameTest = Callable[[str], object]
 
 _PROCESS_MEMORY = re.compile(r"/proc/(?:[^/]+(?:/task/[^/]+)?/(?:environ|mem)|kcore|vmcore|kmsg|keys)\Z")
-# The command's own folders cannot be looked into from the host, and they hold links to everywhere.
+# The folders of the command's own descriptors. The host cannot look into them, and their links may lead anywhere.
 _OWN_FOLDERS = re.compile(r"/proc/self(?:/task(?:/[^/]+)?)?(?:/fd|/map_files)?\Z")
 _IN_HOME = frozenset(map(fold, known.IN_HOME))
-_NAMES_IN_HOME = names_by_folder(_IN_HOME)
+_NAMES_IN_HOME = by_folder(_IN_HOME)
 _is_suspect_step = lru_cache(1 << 10)(names.is_suspect)  # paths share most of their names
 
 KEY_BYTES = 4 << 20  # how much of a file is searched for a private key
@@ -49,7 +49,7 @@ class SecretSettings(NamedTuple):
 
 
 class SecretRules:
-    """Judges one real path at a time. Links and hard links are the finder's business."""
+    """Judges one real path at a time. It follows no link and knows no hard link: the finder adds those."""
 
     def __init__(self, project: str, home: str, settings: SecretSettings, mounts: MountTable) -> None:
         self.project, self.home, self.mounts = project, home, mounts
@@ -103,7 +103,7 @@ class SecretRules:
         return "/proc/" in path and bool(_PROCESS_MEMORY.search(path) or _OWN_FOLDERS.match(path))
 
     def suspects_in(self, folder: str) -> NameTest:
-        """A quick test of the names in a folder about which no rule speaks: it passes all about which one may."""
+        """A quick test of the names in a folder that no rule covers. It passes every name that a rule might cover."""
         tests = [each.suspects_in(folder) for each in (self.listed, self.denied_writes) if each]
         inside = (_NAMES_IN_HOME.get(each, ()) for each in self._from_homes(folder))
         if in_home := frozenset().union(*inside):

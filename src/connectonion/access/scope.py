@@ -71,7 +71,7 @@ class Scope:
 
     @property
     def root(self) -> Root:
-        """Its paths are the machine's own. `InsideView` gives them their meaning in a view."""
+        """The machine's own root. `InsideView` gives a scope's paths their meaning in a view."""
         return MACHINE
 
     @property
@@ -152,7 +152,7 @@ class Scope:
         return any(map(self._is_writable_in_sandbox, (real, *links)))
 
     def _is_writable_in_sandbox(self, path: str) -> bool:
-        """As `why_unwritable`, but a name does not protect: a sandboxed command can make a new `.git` or `.env`."""
+        """Whether a sandboxed command could write a path. No name stops it: it can make a new `.git` or `.env`."""
         root = _innermost(path, self.write)
         held = [*(held.path for held in self.protected), os.path.join(self.project, ".co")]
         if root is None or self.is_in_draft(path):

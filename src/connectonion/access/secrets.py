@@ -1,4 +1,4 @@
-"""The one answer to "is this a secret?". Every route asks it, so that all of them agree. Names and sizes never are.
+"""The one answer to "is this a secret?". Every route asks it, so that all agree. Only contents can be secret.
 
 Beside the secret files themselves it covers what a repository could give away: all of its folder while it holds any
 version of a secret, and otherwise those of its files that hold a login. Only the shipped git entries, whose guards
@@ -8,21 +8,21 @@ leave such things out, may read those.
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 from connectonion.access.classifier import Classifier, SecretError, secret_error
 from connectonion.access.finder import Found
 from connectonion.access.git import Repository, repository_at, repository_in, repository_of
-from connectonion.access.paths import Resolved, names_by_folder, outermost, prefixes, within
+from connectonion.access.paths import Resolved, by_folder, outermost, prefixes, within
 from connectonion.core.quick_work import may_take_long
 from connectonion.core.text import printable
 
 __all__ = ["GitSecrets", "SecretError", "Secrets", "secret_error"]
 
 _CHECKED_EACH_TIME = 16  # with more repositories than this, the answer for each is kept for a while
-_SECONDS_FOR_EACH = 0.002  # that while, for each repository
+_SECONDS_FOR_EACH = 0.002  # how long it is kept, times the number of repositories
 _PATHS_NAMED = 5
 
 
@@ -39,7 +39,7 @@ class _Repositories:
     def __init__(self) -> None:
         self.found: Mapping[str, Found] = {}
         self.by_folder: dict[str, Repository] = {}
-        self.names_in: dict[str, set[str]] = {}  # the last names of those folders, by the folder around them
+        self.names_in: Mapping[str, Collection[str]] = {}  # the last names of those folders, by the folder around them
         self.opened: dict[tuple[str, Found], Repository] = {}
         self.unfinished: list[str] = []  # each `.git` that was no repository yet
         self.answers: dict[Repository, tuple[float, GitSecrets]] = {}
@@ -49,7 +49,7 @@ class Secrets(Classifier):
     """The secrets of one project and one home folder."""
 
     def hides(self, resolved: Resolved) -> bool:
-        """For a file of git's it raises SecretError itself, since the reason is not plain from the name."""
+        """Whether a path leads to a secret. For one of git's own files it raises SecretError, to give the reason."""
         if super().hides(resolved):
             return True
         if repository := self._repository_holding(path := resolved.path):
@@ -104,7 +104,7 @@ class Secrets(Classifier):
         return paths
 
     def repositories(self) -> Mapping[str, Repository]:
-        """Those that have been found, by the folder that holds each one's objects."""
+        """The repositories that have been found, by the folder that holds each one's objects."""
         known, found = self._repositories, self.finder.found
         if found is not known.found or any(self._open(path, found[path]) for path in known.unfinished):
             items = [(path, item) for path, item in found.items() if item.kind == "repository"]
@@ -113,7 +113,7 @@ class Secrets(Classifier):
             opened = {key: self._open(*key) for key in items}
             known.opened = {key: repository for key, repository in opened.items() if repository}
             known.by_folder = {r.common_dir: r for r in sorted(known.opened.values(), key=_is_main)}
-            known.names_in = names_by_folder(known.by_folder)
+            known.names_in = by_folder(known.by_folder)
             known.found, known.unfinished = found, [path for (path, _), each in opened.items() if each is None]
         return known.by_folder
 

@@ -18,8 +18,8 @@ from connectonion.protocol.channel import Event
 from connectonion.protocol.files import COPY, DOWNLOAD, UPLOAD, reports_a_loss
 from connectonion.protocol.messages import Request
 from connectonion.tools import transfer
+from connectonion.tools.bounds import OpenScope
 from connectonion.tools.receiver import Receiver, receive_into
-from connectonion.tools.scoped import OpenScope
 from connectonion.tools.sender import Sender, Source, StreamSource
 from connectonion.tools.transfer import Tally
 

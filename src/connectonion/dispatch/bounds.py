@@ -6,7 +6,7 @@ from connectonion.access.inside import InsideView
 from connectonion.core.calls import Caller
 from connectonion.gate.policy import Policy
 from connectonion.gate.refusals import scope_advice
-from connectonion.tools.scoped import Bounds
+from connectonion.tools.bounds import Bounds
 from connectonion.view.pool import Views
 
 

@@ -27,12 +27,12 @@ from connectonion.gate.rules import Rule, deciding
 from connectonion.protocol.files import DOWNLOAD, UPLOAD, is_name
 from connectonion.protocol.frames import STDERR, STDOUT
 from connectonion.tools import scoped, transfer
+from connectonion.tools.bounds import AccessError, Bounds, OpenScope
 from connectonion.tools.builtin import BUILT_IN
 from connectonion.tools.receiver import Receiver
-from connectonion.tools.scoped import AccessError, Bounds, OpenScope
+from connectonion.tools.running import ToolRun
 from connectonion.tools.sender import Sender, Source
 from connectonion.tools.threads import in_thread
-from connectonion.tools.tool import ToolRun
 from connectonion.view.pool import Views
 from connectonion.view.slow import off_loop_if_slow
 

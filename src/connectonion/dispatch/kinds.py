@@ -33,7 +33,9 @@ from connectonion.runner.processes import CutShort, Leftovers
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.builtin import BUILT_IN
-from connectonion.tools.tool import ImageUrl, Note, Tool, ToolRun
+from connectonion.tools.results import ImageUrl, Note
+from connectonion.tools.running import ToolRun
+from connectonion.tools.tool import Tool
 from connectonion.view.pool import Views
 from connectonion.view.slow import off_loop_if_slow
 

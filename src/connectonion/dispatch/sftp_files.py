@@ -21,8 +21,9 @@ from connectonion.gate.policy import Policy
 from connectonion.protocol.files import DOWNLOAD, UPLOAD, is_name
 from connectonion.protocol.sftp import Attributes
 from connectonion.tools import scoped, transfer
+from connectonion.tools.bounds import AccessError, Bounds, OpenScope
 from connectonion.tools.replace import Stamp, kept_permissions
-from connectonion.tools.scoped import AccessError, Bounds, Folder, OpenScope
+from connectonion.tools.scoped import Folder
 
 REFUSED = (CallError, AccessError, SecretError)
 

@@ -165,7 +165,7 @@ def _copy_large_file(draft: Draft, path: str, ours: Folder) -> None:
 
 
 def _replayed(draft: Draft, git: Git, commits: Sequence[Commit]) -> str:
-    """For a draft with no history. Its files are stored as the project's `git add` would store them."""
+    """Make the commits of a draft with no history again in the project, as its `git add` would. Returns the last."""
 
     def convert(changes: list[Change]) -> dict[str, Entry | None]:
         return {join(draft.project.prefix, path): new and stored(path, new) for path, _, new in changes}

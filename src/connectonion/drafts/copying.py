@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
+from connectonion.access.paths import by_folder
 from connectonion.core.text import printable
-from connectonion.drafts.folder import Copier, Folder, by_folder, create_file, if_present, join, open_file
+from connectonion.drafts.folder import Copier, Folder, create_file, if_present, join, open_file
 from connectonion.drafts.project import Project
 from connectonion.drafts.room import Room
 from connectonion.drafts.snapshot import stamp

@@ -33,7 +33,7 @@ _PATHS_NAMED = 50
 
 
 class Draft:
-    """One caller's draft. Whoever has it holds its lock: see `opening`."""
+    """One caller's draft. Get it from `opening.py`, which holds its lock meanwhile."""
 
     def __init__(self, folder: str, name: str, project: Project, limits: Limits, record: Record) -> None:
         self.folder, self.name, self.project, self.limits, self.record = folder, name, project, limits, record

@@ -13,6 +13,8 @@ from contextlib import contextmanager, suppress
 from io import BufferedReader
 from typing import BinaryIO
 
+from connectonion.access.paths import by_folder
+
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _FICLONE = 0x40049409
 _DELETE_PASSES = 20  # a running process may be adding files
@@ -119,15 +121,6 @@ def delete_tree(path: str) -> None:
 
 def join(folder: str, name: str) -> str:
     return f"{folder}/{name}" if folder else name
-
-
-def by_folder(paths: Iterable[str]) -> dict[str, list[str]]:
-    """The last names of some paths, by the folder that they are in."""
-    names: dict[str, list[str]] = {}
-    for path in paths:
-        folder, _, name = path.rpartition("/")
-        names.setdefault(folder, []).append(name)
-    return names
 
 
 @contextmanager

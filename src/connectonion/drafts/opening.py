@@ -1,4 +1,4 @@
-"""Opening a caller's draft under its lock, and what is asked of a draft as a whole: its summary, and its end."""
+"""Open a caller's draft under its lock, sum it up, and tell what discarding it would lose."""
 
 import os
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ from connectonion.drafts.commits import forks, own_commits, work_tips
 from connectonion.drafts.draft import Draft, rules_of
 from connectonion.drafts.folder import Folder
 from connectonion.drafts.git import GitError
+from connectonion.drafts.hiding import take_out_hidden
 from connectonion.drafts.making import make
 from connectonion.drafts.project import Project
 from connectonion.drafts.record import read_record
-from connectonion.drafts.refreshing import take_out_hidden
 from connectonion.drafts.review import review
 
 
@@ -68,7 +68,7 @@ def opened(
 
 @contextmanager
 def locked(folder: str, caller: Caller, scope: Scope, limits: Limits) -> Iterator[Draft]:
-    """A draft with no unfinished write. This alone is for a `scope` that may be out of date."""
+    """A draft with no unfinished write. Unlike `opened` it removes nothing, so `scope` may be out of date."""
     name = caller.name or caller.address
     if os.path.isdir(folder):
         with store.locked(folder):

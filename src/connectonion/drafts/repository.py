@@ -1,6 +1,6 @@
 """The git repository in a draft: writing it from the store, and taking the caller's commits into the store.
 
-It is the caller's, so the host only ever treats it as files. What needs git runs in a sandbox.
+The caller can write its settings and hooks, so the host treats it only as files, and runs git on it in a sandbox.
 """
 
 import os

@@ -73,6 +73,11 @@ def is_secret(draft: Draft, change: Change) -> bool:
     return secrets.would_cover(real, partial(_start_of, draft, new))
 
 
+def shown(draft: Draft, changes: Sequence[Change]) -> list[Change]:
+    """Some changes, less those at paths that the caller is not given. A file of its own there is left alone."""
+    return [change for change in changes if draft.project.may_read(change.path) and not is_secret(draft, change)]
+
+
 def link_target(draft: Draft, link: Entry) -> str:
     return os.fsdecode(_start_of(draft, link)).partition("\0")[0]
 

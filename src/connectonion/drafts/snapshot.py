@@ -13,9 +13,10 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from connectonion.access.paths import by_folder
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
-from connectonion.drafts.folder import ABSENT, Folder, by_folder, if_present, join, open_file, open_folder, statuses
+from connectonion.drafts.folder import ABSENT, Folder, if_present, join, open_file, open_folder, statuses
 from connectonion.drafts.git import FILE, LINK, PROGRAM, Store, TreeEdit
 from connectonion.drafts.names import is_reserved
 from connectonion.drafts.room import Room
@@ -86,7 +87,7 @@ class Scan:
         ]
 
     def start_from(self, tree: str, different: Iterable[str]) -> None:
-        """Before a first snapshot: read only the files that a tree lacks, or that are known to differ from its own."""
+        """Base the first snapshot on a tree, so that it reads only the files that the tree lacks or that differ."""
         held = set(self._store.paths(tree))
         same = held.intersection(self._read).difference(different)
         self._tree, self._gone = tree, list(held - same)
@@ -275,7 +276,7 @@ def _pieces(file: int, size: int) -> Iterator[bytes]:
 
 
 def _read_stamps(store: Store, side: str) -> Any:
-    """What the last snapshot of one side noted. It only saves time, so one that cannot be used counts as none."""
+    """The stamps from the last snapshot of `draft` or `project`. They only save time, so a damaged file gives None."""
     with suppress(OSError, EOFError, ValueError, TypeError), open(f"{store.folder}/{side}.stamps", "rb") as file:
         version, stamps = marshal.loads(file.read())
         return stamps if version == _STAMPS_VERSION else None

@@ -26,7 +26,7 @@ def node_script() -> bytes:
 
 
 def variables(port: int, login: str, scope: Scope, own: Mapping[str, str]) -> dict[str, str]:
-    """For the proxy of a sandbox with this scope. `own` are the command's variables, whose options are kept."""
+    """The variables for a sandbox with this scope. `own` are the command's own, whose options are kept."""
     url = f"http://{login}@127.0.0.1:{port}" if login else f"http://127.0.0.1:{port}"
     # Where the list names the host's loopback, the proxy decides which `localhost` is meant.
     names_loopback = _names_loopback(scope.hosts)

@@ -46,7 +46,7 @@ class Route(NamedTuple):
 
 
 def connect(target: Target, rules: Rules, socket_inside: Callable[[], socket.socket], *, is_tunnel: bool) -> Route:
-    """Raises RefusedError. For an address of its own machine that is not listed, a client gets the sandbox's server."""
+    """Connect to a target, or raise RefusedError. A local address that is not listed leads to the sandbox itself."""
     try:
         route = _connect_outside(target, rules, is_tunnel)
     except RefusedError:

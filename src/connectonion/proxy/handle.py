@@ -30,10 +30,10 @@ class NetworkLog(Protocol):
     """Where a host records what sandboxes reach."""
 
     def use(self, caller: Caller, target: str, credential: str | None) -> str | None:
-        """Returns why it could not be logged, and so must not happen."""
+        """Log a connection or a credential's use. Returns why it could not be logged, and so must not happen."""
 
     def refusal(self, caller: Caller, target: str, reason: str, *, is_unlisted: bool) -> str:
-        """Returns what to tell the client."""
+        """Log a refusal, and return what to tell the client."""
 
 
 class Sandbox(Protocol):
@@ -92,7 +92,7 @@ class WayOut:
             self._process.close()
 
     async def _apply(self, scope: Scope, earlier: "asyncio.Task[str | None] | None") -> str | None:
-        """Returns what went wrong."""
+        """Give the proxy a scope's rules and listeners. Returns what went wrong, or None."""
         if earlier:
             await earlier
         try:
@@ -110,7 +110,7 @@ class WayOut:
         return None
 
     async def _listen(self, target: tuple[str, int] | None) -> None:
-        """Go and Java never send loopback to a proxy, so a listed port of the host's is also a port in the sandbox."""
+        """Listen in the sandbox, on the proxy's port or a listed one: Go and Java never send loopback to a proxy."""
         if target in self._listeners:
             return
         with await self._sandbox.new_socket() as made:

@@ -28,10 +28,10 @@ _IDLE_SECONDS = 60  # for a request to begin
 _QUIET_SECONDS = 3600  # for the next bytes of a request or its reply
 _SMALL_BODY = 1 << 20
 _TLS_HANDSHAKE = b"\x16"
-# With these a server would act on another host, method or path than the proxy checked.
+# Request headers with which a server would act on another host, method or path than was checked.
 _REROUTING = (b"forwarded", b"x-forwarded-host", b"x-host", b"x-original-url", b"x-rewrite-url")
 _REROUTING_METHOD = (b"x-http-method-override", b"x-http-method", b"x-method-override")
-# With these a reply could have a value compressed, or in parts.
+# Request headers with which a reply could hold a credential compressed or in parts, and so escape the scrubber.
 _HIDING = (b"accept-encoding", b"range", b"if-range", b"request-range")
 
 
@@ -39,10 +39,10 @@ class Host(Protocol):
     """What the proxy asks of the host."""
 
     def log_use(self, target: Target, credential: str | None) -> None:
-        """Raises RefusedError if it cannot be logged."""
+        """Log a connection or a credential's use. Raises RefusedError if it cannot be logged."""
 
     def log_refusal(self, target: Target, reason: str, *, is_unlisted: bool) -> str:
-        """Returns what to tell the client."""
+        """Log a refusal, and return what to tell the client."""
 
     def socket_inside(self) -> socket.socket: ...
 
@@ -60,7 +60,7 @@ class Proxy:
         return ssl.create_default_context()
 
     def serve(self, sock: socket.socket, target: Target | None = None) -> None:
-        """With `target`, the client called that address itself, and does not know of the proxy."""
+        """Serve one client. With `target`, it called that address itself, and does not know of the proxy."""
         with suppress(OSError, h11.ProtocolError, zlib.error), ExitStack() as closing:
             closing.enter_context(sock).setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             _Connection(self, sock, closing).serve(target)
@@ -101,7 +101,7 @@ class _Connection:
         return request if isinstance(request, h11.Request) else None
 
     def _answer(self, request: h11.Request) -> bool:
-        """Returns whether another request may follow."""
+        """Serve one request, and return whether another may follow."""
         if self._is_secure and self._target:
             return self._with_credentials(request, self._target)
         self._check_login(request)
@@ -126,7 +126,8 @@ class _Connection:
     def _check_narrowed(self, request: h11.Request, target: Target, path: bytes, used: list[Credential]) -> Headers:
         """The request's headers, if it keeps to the `methods` and `paths` that bind it.
 
-        Those of each credential that it uses do. So do those of any one, if nothing else permits the target.
+        It must keep to those of every credential that it uses. If only credentials permit the target, it must keep to
+        those of at least one.
         """
         rules, headers = self._proxy.rules, wire.onward_headers(request)
         here = rules.credentials_for(target)
@@ -232,7 +233,7 @@ class _Connection:
         self._client.send(h11.EndOfMessage())
 
     def _send_large(self, server: Peer, reply: h11.Response) -> None:
-        """Leave the body to the kernel. h11 then loses its place, so both connections end."""
+        """Pass a reply on, and let the kernel copy its body. h11 then loses its place, so both connections end."""
         headers, size = [*wire.onward_headers(reply), (b"Connection", b"close")], _length(reply)
         self._client.send(h11.Response(status_code=reply.status_code, reason=reply.reason, headers=headers))
         self._client.sock.sendall(early := server.state.trailing_data[0][:size])
@@ -259,7 +260,7 @@ class _Connection:
         return bool(server and server.can_go_on() and not _readable([server.sock], 0))
 
     def _new_server(self, target: Target) -> Peer:
-        """The first request in a tunnel takes the connection that was made for the tunnel, unless that has closed."""
+        """A connection to the server. A tunnel's first request takes the one made for the tunnel, if still open."""
         is_fresh = self._route and not self._server and not _readable([self._route.sock], 0)
         route = self._route if self._route and is_fresh else self._connect(target, is_tunnel=self._is_secure)
         if self._is_secure:
@@ -293,7 +294,7 @@ class _Connection:
 
 
 def _begins_tls(client: socket.socket, server: socket.socket) -> bool:
-    """Waits until either speaks. Anything else, such as ssh, is a plain tunnel even to a credential's host."""
+    """Wait until either end speaks, and return whether the client has begun TLS. ssh and the like have not."""
     return client in _readable([client, server], None) and client.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE
 
 

@@ -28,7 +28,7 @@ class Values:
         self._spellings: dict[bytes, bytes] = {}  # of each value so far, since a server may repeat an earlier one
 
     def read(self, credential: Credential) -> bytes:
-        """A file is read each time, so a token can be rotated. Raises RefusedError."""
+        """A credential's value. A file is read each time, so that a token can be rotated. Raises RefusedError."""
         if credential.from_env:
             source = f"the host's variable {credential.from_env}"
             if credential.from_env not in self.variables:
@@ -82,7 +82,7 @@ class Scrubber:
         return self._clean(data, len(data))[0]
 
     def clean_stream(self, pieces: Iterable[bytes]) -> Iterator[bytes]:
-        """A value may be split between pieces, so the end of an unfinished line waits for the next piece.
+        """The cleaned pieces. A value may be split between two, so the end of an unfinished line waits for the next.
 
         What waits must not depend on the value, or a caller who has its guesses echoed could tell the right ones.
         """

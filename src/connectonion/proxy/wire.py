@@ -96,7 +96,7 @@ class Peer:
         return event
 
     def _read(self) -> bytes:
-        """TLS gives one record at a time. After a full one, take all that have arrived, since each piece costs time."""
+        """The next bytes. TLS gives one record at a time, which is slow, so after a full one take all that wait."""
         pieces = [self.sock.recv(_READ_BYTES)]
         if len(pieces[0]) == _TLS_RECORD_BYTES:
             timeout = self.sock.gettimeout()

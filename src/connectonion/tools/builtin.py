@@ -15,7 +15,8 @@ from connectonion.access.secrets import Secrets
 from connectonion.core.errors import UsageError, UserError
 from connectonion.core.result import SHELL_TOOL
 from connectonion.tools import files, search
-from connectonion.tools.tool import Note, Tool, functions_of
+from connectonion.tools.results import Note
+from connectonion.tools.tool import Tool, functions_of
 
 # Set for the length of an `input()` turn: puts a question, with its options, to whoever started it.
 asker: ContextVar[Callable[[str, list[str]], Awaitable[str]] | None] = ContextVar("asker", default=None)

@@ -15,9 +15,10 @@ from connectonion.core.errors import UserError
 from connectonion.core.images import Image
 from connectonion.core.text import printable
 from connectonion.tools import scoped
+from connectonion.tools.bounds import Bounds
 from connectonion.tools.editing import MOST_COUNTED, Edit
-from connectonion.tools.scoped import Bounds, Folder
-from connectonion.tools.tool import ImageUrl
+from connectonion.tools.results import ImageUrl
+from connectonion.tools.scoped import Folder
 
 BLOCK_BYTES = 256 << 10
 _IMAGE_BYTES = 10 << 20

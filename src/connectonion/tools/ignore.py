@@ -17,7 +17,7 @@ from typing import BinaryIO, NamedTuple
 from connectonion.access import git
 from connectonion.core.errors import ConnectOnionError
 from connectonion.tools import scoped
-from connectonion.tools.scoped import Bounds
+from connectonion.tools.bounds import Bounds
 
 _FILE_BYTES, _INDEX_BYTES = 1 << 20, 128 << 20
 _INDEXES_KEPT = 4

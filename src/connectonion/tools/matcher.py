@@ -122,7 +122,7 @@ def _for_any_script(token: re.Match[str]) -> str:
 
 
 def _compile(source: bytes) -> Any:
-    """Compiling does stop other threads. So large patterns take turns, and each leaves the host a pause after it."""
+    """The compiled pattern. Compiling stops other threads, so large patterns take turns, with a pause after each."""
     classes = source.lower().count(b"\\p")
     if classes > 3 * _MOST_CLASSES:
         raise UserError(rf"A pattern may have {_MOST_CLASSES} classes such as \w. Write [a-z0-9_], or a count: \w{{9}}")

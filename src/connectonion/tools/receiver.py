@@ -14,8 +14,9 @@ from connectonion.core.text import printable
 from connectonion.protocol import files
 from connectonion.protocol.files import FileEntry, FileWithdrawn, LinkEntry, StreamReader
 from connectonion.tools import scoped
+from connectonion.tools.bounds import AccessError, Bounds
 from connectonion.tools.replace import Stamp
-from connectonion.tools.scoped import AccessError, Bounds, Folder
+from connectonion.tools.scoped import Folder
 from connectonion.tools.skipped import OUT_OF_BOUNDS, SECRET, Reason
 from connectonion.tools.transfer import Tally, WhyRefused, is_folder, is_pattern, matches, stays_inside
 

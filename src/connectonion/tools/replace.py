@@ -36,7 +36,7 @@ class Stamp(NamedTuple):
 
     mode: int
     modified_ns: int
-    may_be_secret: bool = False  # so the contents must not show under a public name while they arrive
+    may_be_secret: bool = False  # if so, the contents must not show under a public name while they arrive
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def _create(place: Place, temporary: str, stamp: Stamp | None) -> int:
 
 
 def temporary_name() -> str:
-    """A name with nothing of the target's in it, since `.env.py.part` would be taken for a secret and masked."""
+    """A random name. It has no part of the target's, since `.env.py.part` would be taken for a secret and masked."""
     return f".{os.urandom(8).hex()}.part"
 
 

@@ -13,104 +13,21 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
-from typing import BinaryIO, NamedTuple, Protocol, Self
+from typing import BinaryIO, Self
 
-from connectonion.access.paths import Resolved, UnknowableError, prefixes, within
-from connectonion.access.root import MACHINE, PASS_THROUGH, Root
-from connectonion.access.rules import KEY_BYTES, ReadFile
-from connectonion.access.secrets import SecretError, Secrets, secret_error
-from connectonion.core.errors import BLOCKED, UserError
+from connectonion.access.paths import Resolved, UnknowableError, prefixes
+from connectonion.access.root import MACHINE, PASS_THROUGH
+from connectonion.access.rules import KEY_BYTES
+from connectonion.access.secrets import SecretError, secret_error
+from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.tools import replace
+from connectonion.tools.bounds import AccessError, Bounds, OpenScope
 from connectonion.tools.replace import FILE_FLAGS, Place, Stamp
 
 _FOLDER = os.O_DIRECTORY | os.O_NOFOLLOW
 _DEEPEST = 200  # a walk holds a descriptor for each level
 _ATTEMPTS = 3
-
-
-class AccessError(UserError):
-    """The path is outside the caller's scope."""
-
-    def __init__(self, path: str, why: str) -> None:
-        super().__init__(f"`{printable(path)}` {why}", BLOCKED)
-        self.path = path
-
-
-class KnowsSecrets(Protocol):
-    """What this module asks about secrets: `Secrets` answers for the machine, and `InsideView` for a view."""
-
-    project: str
-    home: str
-
-    def require_public(self, path: str, cwd: str) -> Resolved: ...
-
-    def would_cover(self, path: str, read: ReadFile) -> bool: ...
-
-    def suspect_names_in(self, folder: str) -> Callable[[str], object]: ...
-
-    def open(self, path: str, cwd: str) -> int: ...
-
-
-class Bounds(Protocol):
-    """What this module needs of a scope: the gate's `Scope`, an `InsideView`, or an `OpenScope`."""
-
-    @property
-    def secrets(self) -> KnowsSecrets: ...
-
-    @property
-    def root(self) -> Root: ...
-
-    @property
-    def read(self) -> tuple[str, ...] | None: ...
-
-    def reads_all_of(self, path: str) -> bool: ...
-
-    def why_unreadable(self, path: str) -> str | None: ...
-
-    def why_unlisted(self, path: str) -> str | None: ...
-
-    def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None: ...
-
-
-class OpenScope(NamedTuple):
-    """A scope of everything at or below `top`, except secrets. It is for a caller with a login, or for this user."""
-
-    secrets: KnowsSecrets
-    top: str = "/"
-    root: Root = MACHINE
-
-    @property
-    def read(self) -> tuple[str, ...]:
-        return (self.top,)
-
-    def reads_all_of(self, path: str) -> bool:
-        return within(path, self.top)
-
-    def why_unreadable(self, path: str) -> str | None:
-        return None if self.reads_all_of(path) else f"leads out of {printable(self.top)}, through a link"
-
-    def why_unlisted(self, path: str) -> str | None:
-        return self.why_unreadable(path)
-
-    def why_unwritable(self, path: str, *, is_public: bool = False) -> str | None:
-        return self.why_unreadable(path)
-
-
-class NoSecrets(Secrets):
-    """A `Secrets` that hides nothing, for someone who can reach every file anyway."""
-
-    def __init__(self, project: str, home: str) -> None:
-        self.project, self.home = project, home  # `Secrets.__init__` would also build an index
-
-    def hides(self, resolved: Resolved) -> bool:
-        return False
-
-    def would_cover(self, path: str, read: ReadFile) -> bool:
-        return False
-
-    def suspect_names_in(self, folder: str) -> Callable[[str], object]:
-        return lambda _: False
 
 
 def readable(scope: Bounds, path: str, *, names_only: bool = False) -> Resolved:
@@ -389,7 +306,7 @@ def _replacing(
 
 
 def _refuse_a_key(scope: Bounds, real: str, path: str, contents: int) -> None:
-    """Judge a file as it will be: a `*.pem` is a secret or not by what it holds."""
+    """Raise SecretError if these contents would make the file a secret, as a private key does for a `*.pem`."""
     if scope.secrets.would_cover(real, partial(os.pread, contents, KEY_BYTES, 0)):
         raise secret_error(path)
 

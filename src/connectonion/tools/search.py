@@ -13,10 +13,10 @@ from connectonion.access.paths import within
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.tools import scoped
+from connectonion.tools.bounds import Bounds
 from connectonion.tools.files import BLOCK_BYTES, as_lines, not_text
 from connectonion.tools.matcher import Block, Hits, Pattern, Printer
-from connectonion.tools.scoped import Bounds
-from connectonion.tools.tool import Note
+from connectonion.tools.results import Note
 from connectonion.tools.walk import Walk, leads_up
 
 LINE_BYTES = 64 << 20  # a search holds whole lines
@@ -156,7 +156,7 @@ def _batches(scope: Bounds, walk: Walk, path: str, glob: str, pattern: Pattern) 
             try:
                 fd, status = folder.open_file(entry.name)
                 try:
-                    # The kernel's files say that they are empty, and so must be read to find out.
+                    # A file in /proc reports a size of 0, so read a byte to tell whether one is really empty.
                     if 0 < (size := status.st_size) <= small or not (size or os.pread(fd, 1, 0)):
                         if (data := os.read(fd, size)) and data.find(required) >= 0 and 0 not in data:
                             batch.append((folder.prefix + entry.name, 1, data))

@@ -14,7 +14,8 @@ from connectonion.core.text import printable
 from connectonion.protocol import files
 from connectonion.protocol.files import FileEntry, LinkEntry
 from connectonion.tools import scoped
-from connectonion.tools.scoped import AccessError, Bounds, Folder
+from connectonion.tools.bounds import AccessError, Bounds
+from connectonion.tools.scoped import Folder
 from connectonion.tools.skipped import OUT_OF_BOUNDS, SECRET, Reason
 from connectonion.tools.transfer import Tally, WhyRefused, is_pattern, matches, name_of, needs_recursion, stays_inside
 

@@ -1,24 +1,17 @@
-"""A Python function as a tool: its JSON Schema, the check of a call's arguments, its run, and its result as bytes."""
+"""A Python function as a tool: its JSON Schema, and the check of a call's arguments against it."""
 
-import asyncio
 import inspect
-import json
 import math
-import queue
 import re
 import types
 import typing
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from connectonion.core.errors import UsageError, UserError
-from connectonion.tools.json_values import jsonable
-from connectonion.tools.threads import in_thread
 
 Schema = dict[str, Any]
-
-_STOP_SECONDS = 1
 
 _SCALARS = (bool, int, float, str)
 _JSON_TYPES: dict[object, str] = {
@@ -30,14 +23,6 @@ _JSON_TYPES: dict[object, str] = {
     dict: "object",
     types.NoneType: "null",
 }
-
-
-class Note(bytes):
-    """A piece of a built-in tool's result that belongs on stderr."""
-
-
-class ImageUrl(bytes):
-    """A piece of a built-in tool's result that is an image's data URL."""
 
 
 class PlainParameter:
@@ -161,82 +146,6 @@ class Tool:
         }
 
 
-class ToolRun:
-    """One call of a tool. It hands the result to `write`: in one piece, or item by item if the tool yields."""
-
-    def __init__(self, tool: Tool, write: Callable[[bytes], Awaitable[None]]) -> None:
-        self._tool, self._write = tool, write
-        self._loop = asyncio.get_running_loop()
-        self._piece: asyncio.Future[bytes | None]  # the next one from the thread; None once it has ended
-        self._written: queue.SimpleQueue[None]  # the thread waits on it after each piece
-        self._has_ended = False
-        self.thread: asyncio.Future[Any] | None = None  # a blocking tool's, which may outlive the call
-
-    async def run(self, work: Callable[[], Any]) -> None:
-        """Cancelling it closes a generator at its next item. Other blocking code cannot be stopped."""
-        value = work() if self._tool.is_async else await self._on_thread(work)
-        if isinstance(value, bytes):
-            return await self._write(value)
-        if inspect.isawaitable(value):
-            value = await value
-        if isinstance(value, Iterator):
-            value = await self._on_thread(lambda: value)
-        if not isinstance(value, AsyncIterator):
-            return await self._write(render(value))
-        try:
-            async for item in value:
-                await self._write(_render_item(item))
-                await asyncio.sleep(0)  # one that never waits must not keep the event loop
-        finally:
-            if inspect.isasyncgen(value):
-                await value.aclose()
-        return None
-
-    async def _on_thread(self, work: Callable[[], Any]) -> object:
-        self._has_ended, self._written = False, queue.SimpleQueue()
-        self._piece = self._loop.create_future()
-        self.thread = in_thread(self._produce, work)
-        self.thread.add_done_callback(self._note_end)
-        try:
-            while (piece := await self._piece) is not None:
-                self._piece = self._loop.create_future()
-                await self._write(piece)
-                self._written.put(None)
-        finally:
-            self._has_ended = True
-            self._written.put(None)
-            if self._tool.is_built_in and not self.thread.done():  # it is about to stop, and then frees its slot
-                await asyncio.wait([self.thread], timeout=_STOP_SECONDS)
-        return self.thread.result()
-
-    def _note_end(self, thread: asyncio.Future[Any]) -> None:
-        thread.exception()  # asyncio would log one that nobody asked for
-        self._hand_over(None)
-
-    def _hand_over(self, piece: bytes | None) -> None:
-        if not self._piece.done():  # it is cancelled with the call
-            self._piece.set_result(piece)
-
-    def _produce(self, work: Callable[[], Any]) -> object:
-        """A generator runs on this one thread from start to end, since what it opens may be bound to the thread."""
-        value = work()
-        if isinstance(value, str | bytes):
-            return render(value)
-        if not isinstance(value, Iterator):
-            return value if inspect.isawaitable(value) or isinstance(value, AsyncIterator) else render(value)
-        try:
-            for piece in map(_render_item, value):
-                if piece:
-                    self._loop.call_soon_threadsafe(self._hand_over, piece)
-                    self._written.get()
-                if self._has_ended:
-                    break
-        finally:
-            if inspect.isgenerator(value):
-                value.close()
-        return b""
-
-
 def functions_of(source: object) -> dict[str, Callable[..., Any]]:
     """A function, or the public methods of an object, by name."""
     if inspect.isclass(source):
@@ -292,21 +201,3 @@ def usage(name: str, schema: Schema) -> str:
         for argument, inner in schema.get("properties", {}).items()
     )
     return f"{name}({', '.join(arguments)})"
-
-
-def render(value: object) -> bytes:
-    """A result as it is sent: text and bytes as they are, and anything else as JSON."""
-    if isinstance(value, bytes | bytearray):
-        return value if isinstance(value, Note | ImageUrl) else bytes(value)
-    if not isinstance(value, str):
-        try:
-            value = json.dumps(jsonable(value), ensure_ascii=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise UserError(f"The tool ran, but its result cannot be sent as JSON: {error}") from None
-    return value.encode(errors="surrogateescape")  # a file's name that is not UTF-8 keeps its bytes
-
-
-def _render_item(item: object) -> bytes:
-    """One item of a tool that yields: bytes as they are, and anything else as a line."""
-    data = render(item)
-    return data if isinstance(item, bytes | bytearray) or data.endswith(b"\n") else data + b"\n"

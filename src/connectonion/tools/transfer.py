@@ -14,7 +14,7 @@ from connectonion.access.secrets import SecretError, Secrets
 from connectonion.core.text import printable
 from connectonion.protocol import files
 from connectonion.tools import scoped
-from connectonion.tools.scoped import AccessError, Bounds, NoSecrets, OpenScope
+from connectonion.tools.bounds import AccessError, Bounds, NoSecrets, OpenScope
 from connectonion.tools.skipped import Reason, Skipped
 
 # Why the whitelist's entries keep a path from a copy, or None. A folder's path ends in a slash.

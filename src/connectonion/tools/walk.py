@@ -14,8 +14,9 @@ from connectonion.access.secrets import SecretError
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
 from connectonion.tools import scoped
+from connectonion.tools.bounds import AccessError, Bounds
 from connectonion.tools.ignore import Ignore
-from connectonion.tools.scoped import AccessError, Bounds, Folder
+from connectonion.tools.scoped import Folder
 from connectonion.tools.skipped import OUT_OF_BOUNDS, SECRET, Reason, Skipped
 
 _ESCAPED = re.compile(r"\\(.)", re.DOTALL)

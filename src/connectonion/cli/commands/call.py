@@ -116,7 +116,7 @@ def call_one(
 ) -> int:
     """Call one host, and return the exit code. The sharing process runs this too, so all I/O goes through `streams`."""
     with with_stdin(request, args, streams) as (request, own_stdin):
-        call = CallHandle(transport, request, stdin=own_stdin or stdin, streamed=True)
+        call = CallHandle(transport, request, stdin=stdin if own_stdin is None else own_stdin, streamed=True)
         result = show_call(call, args.out, streams, as_json=args.json)
     if result.error_kind == "timeout" and result.duration_ms and request.tool == SHELL_TOOL and not args.json:
         streams.note("The command was ended. Give it longer with --timeout (0 for no limit), or run it with --detach.")

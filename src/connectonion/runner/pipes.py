@@ -39,6 +39,8 @@ class OutputPipe:
                 await paused
             finally:
                 loop.remove_reader(self.source)
+                if paused.done() and not paused.cancelled():
+                    paused.result()  # a cancellation that came just after an error must not hide it
 
     def _on_readable(self, paused: asyncio.Future[None]) -> None:
         """Pass a chunk on from the loop's own callback, since waking a task for each would cost as much again."""

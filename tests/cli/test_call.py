@@ -218,3 +218,10 @@ def test_closed_streams_and_blocked_signals_are_not_inherited(box):
         call.terminate()
         assert call.wait(30) in (143, -signal.SIGTERM)
     wait_for(lambda: not is_alive(pid), "the command to end")
+
+
+def test_an_alarm_that_was_set_before_it_started_still_ends_it(box):
+    """`perl -e 'alarm 5; exec @ARGV' co call ...` is the usual timeout where there is no `timeout`, as on macOS."""
+    with_alarm = [sys.executable, "-c", "import os, signal, sys; signal.alarm(1); os.execv(sys.argv[1], sys.argv[1:])"]
+    call = [CO, "call", "--url", box.url, box.address, "sh -c 'sleep 5'"]
+    assert subprocess.run([*with_alarm, *call], env=box.env, capture_output=True).returncode == -signal.SIGALRM

@@ -166,8 +166,11 @@ def leave_on_signals() -> None:
 
 @contextmanager
 def quit_when_stdout_closes() -> Iterator[None]:
-    """`co call box tail -f log | head -1` must end without waiting for the next line to fail on."""
-    if not stat.S_ISFIFO(os.fstat(1).st_mode):
+    """`co call box tail -f log | head -1` must end without waiting for the next line to fail on.
+
+    A process has one timer. If the program that started this one has set it, as a timeout, it is left alone.
+    """
+    if not stat.S_ISFIFO(os.fstat(1).st_mode) or signal.getitimer(signal.ITIMER_REAL)[0]:
         yield
         return
     was_closed = False

@@ -29,6 +29,8 @@ SLEEPS_IN_A_WORKER = ("call", "--out", "/dev/null", "box", "sh -c 'echo $$ >&2; 
 LINES = {
     "co rsh -l me box \"sh -c 'cat; echo oops >&2; exit 3'\" < ../notes": 3,
     "echo piped | co rsh box cat": 0,
+    "timeout 20 co rsh box cat < /dev/null": 0,
+    "timeout 20 co call -i --out saved box wc -c < /dev/null": 0,
     "co rsh box 'sh -c yes' | head -1; exit ${PIPESTATUS[0]}": 141,
     "co call --out saved box echo hi": 0,
     "co call --out saved box \"sh -c 'echo part; exit 4'\"": 4,
@@ -139,6 +141,7 @@ def test_a_worker_keeps_no_stream_thread_or_folder_of_its_verbs(user):
         ["call", "box,twin", "pwd"],
     ):
         assert user.start(CO, *words, stdin=quiet).communicate(timeout=30)[1] == b""
+    assert user.run("co tools box | :; co --on box status | :")[0] == 0
     os.close(quiet)
     with pytest.raises(BrokenPipeError), open(writer, "wb", buffering=0) as unread:
         unread.write(b"for whoever comes next")

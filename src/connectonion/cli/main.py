@@ -29,17 +29,13 @@ def main(argv: list[str]) -> int:
         sys.stderr.write(overview())
         return USAGE
     if is_on(argv):
-        gc.enable()
-        return int(_command_module("on").run_on(argv))
+        return int(_load("on").run_on(argv))
     if verb not in VERBS:
         from difflib import get_close_matches
 
         guess = "".join(f" Did you mean `co {near}`?" for near in get_close_matches(verb, VERBS, 1))
         raise UserError(f"unknown command {verb!r}.{guess} `co --help` lists them all.", USAGE)
-    module = _command_module(VERBS[verb][0])
-    gc.freeze()
-    gc.enable()  # the launcher turned it off for the imports
-    run_verb: Callable[[list[str]], int] = getattr(module, f"run_{verb.replace('-', '_')}")
+    run_verb: Callable[[list[str]], int] = getattr(_load(VERBS[verb][0]), f"run_{verb.replace('-', '_')}")
     if verb not in CHANGING_VERBS:
         return run_verb(argv[1:])
     from connectonion.cli import endings
@@ -52,6 +48,14 @@ def main(argv: list[str]) -> int:
 def parser_of(verb: str) -> "ArgumentParser":
     parser: ArgumentParser = getattr(_command_module(VERBS[verb][0]), f"{verb.replace('-', '_')}_parser")()
     return parser
+
+
+def _load(name: str) -> "ModuleType":
+    """Import a verb's module, and start the garbage collector, which need never look at what was imported."""
+    module = _command_module(name)
+    gc.freeze()
+    gc.enable()  # the launcher turned it off for the imports
+    return module
 
 
 def _command_module(name: str) -> "ModuleType":
@@ -81,7 +85,8 @@ def run() -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python's own flush at exit would complain
+        with open(os.devnull, "wb") as null:
+            os.dup2(null.fileno(), 1)  # or Python's own flush at exit would complain
         return CLOSED_PIPE
     except OSError as error:
         print(f"co: {error}", file=sys.stderr)

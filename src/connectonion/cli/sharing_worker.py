@@ -67,6 +67,7 @@ class Worker:
             self._link.send(bytes([code & 0xFF, is_clean]))
             os.chdir("/")  # or the launcher's disk could not be unmounted
             self._pool.maintain()
+            gc.collect()  # now, or the next verb's `gc.freeze` would keep this one's garbage for good
 
     def _take_over(self, fds: list[int], environ: bytes) -> None:
         os.fchdir(fds[0])

@@ -126,6 +126,17 @@ def test_a_repository_that_the_caller_made_is_its_own(host):
     host.sh("rm -rf owners")
 
 
+def test_a_caller_can_delete_its_repository_however_slowly(host):
+    """Half a repository cannot be searched, and one that stays so is hidden."""
+    for name in ("deleted", "damaged"):
+        assert host.run(f"git init -q {name} && cd {name} && echo text > a && git add a && {COMMIT}").ok
+    slowly = "for each in HEAD index hooks objects refs; do rm -r deleted/.git/$each; touch nudge$each; sleep .02; done"
+    assert host.run(f"{slowly}; rm -r deleted nudge*").ok
+    host.sh("rm damaged/.git/HEAD && echo bad > damaged/.git/index")
+    assert not host.run("ls damaged/.git/objects").ok
+    host.sh("rm -rf damaged")
+
+
 def test_allow_read_adds_to_what_each_caller_could_read(start_host, tmp_path):
     host = start_host()
     for path in (host.project / ".env", host.project / "own", tmp_path / "added", host.home / "other"):

@@ -5,9 +5,11 @@ Both questions are asked before commands run, so each answer is kept until the f
 
 import hashlib
 import itertools
+import math
 import os
 import stat
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -30,6 +32,7 @@ _FEWEST_BYTES = 8  # shorter contents, such as `{}`, match other files by chance
 _MOST_BYTES = 16 << 20  # of a file that is compared with what git holds
 _MOST_BYTES_BY_LINE = 256 << 10
 _FILES_IN_A_SECRET = 200
+_DELETION_SECONDS, _STALL_SECONDS = 3, 0.5
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist")
 
 
@@ -52,8 +55,32 @@ def secrets_in_history(secrets: Classifier, repository: Repository) -> tuple[str
             held = held_anywhere(secrets, module).secrets
             found.update(os.path.relpath(f"{module.top}/{path}", repository.top) for path in held)
     except (GitError, SecretError):
-        return UNREADABLE
+        return () if _is_gone(repository.common_dir) else UNREADABLE
     return tuple(sorted(found))
+
+
+def wait_while_deleted(repository: Repository) -> None:
+    """Wait, for a limited time, while a repository's files grow fewer.
+
+    One cannot be read while `rm -r` is at work on it, and hiding it then would make that `rm` fail.
+    """
+    may_take_long()
+    began = shrank = time.monotonic()
+    fewest = math.inf
+    while time.monotonic() < min(began + _DELETION_SECONDS, shrank + _STALL_SECONDS):
+        if _is_gone(repository.common_dir):
+            return
+        if (count := sum(1 + len(names) for _, _, names in os.walk(repository.common_dir))) < fewest:
+            fewest, shrank = count, time.monotonic()
+        time.sleep(_STALL_SECONDS / 25)
+
+
+def _is_gone(folder: str) -> bool:
+    """Whether a folder is missing or empty. One that cannot be listed is neither."""
+    try:
+        return not os.listdir(folder)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
 
 
 def files_with_logins(repository: Repository) -> dict[str, bytes]:

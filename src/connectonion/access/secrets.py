@@ -85,7 +85,11 @@ class Secrets(Classifier):
         known, now = self._repositories, time.monotonic()
         expires, answer = known.answers.get(repository, (0.0, None))
         if answer is None or now >= expires:
-            answer = GitSecrets(history.secrets_in_history(self, repository), history.files_with_logins(repository))
+            paths = history.secrets_in_history(self, repository)
+            if paths == history.UNREADABLE and answer and not answer.history:  # it held no secret a moment ago
+                history.wait_while_deleted(repository)
+                paths = history.secrets_in_history(self, repository)
+            answer = GitSecrets(paths, history.files_with_logins(repository))
             count = len(known.by_folder)
             is_kept = count > _CHECKED_EACH_TIME and not within(self.project, repository.top)
             known.answers[repository] = (now + count * _SECONDS_FOR_EACH if is_kept else 0, answer)

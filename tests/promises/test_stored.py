@@ -17,6 +17,7 @@ from connectonion.config.load import load_settings
 from connectonion.config.settings import Payment
 from connectonion.protocol import invitation
 from connectonion.state import running
+from connectonion.trust.admission import Trust
 from connectonion.trust.store import TrustStore
 from support.hosts import co
 
@@ -126,6 +127,25 @@ def test_the_audit_log_of_copies_jobs_and_changes(tmp_path):
     assert events == ["trust_changed", "policy_changed", "job_killed", "trust_changed"]
 
 
+def test_the_audit_log_of_masks_and_forwards(tmp_path):
+    shutil.copytree(SAMPLES.with_name("0.3") / "project/audit", tmp_path / ".co/audit")
+    command, forward = listed("log", cwd=tmp_path)
+    assert command["masked"] and command["args"]["command"].endswith("TOKEN=*** true")
+    assert (forward["call_kind"], forward["args"]) == ("forward", {"host": "localhost", "port": 18444})
+
+
+def test_a_replaced_key_its_home_and_an_admins_invite(tmp_path, user, start_host):
+    newer = SAMPLES.with_name("0.3")
+    shutil.copytree(SAMPLES / "project/keys", tmp_path / ".co/keys")
+    shutil.copy(newer / "project/trust.json", tmp_path / ".co")
+    shutil.copytree(newer / "user/kept", user / "kept")
+    assert TrustStore.read(tmp_path).caller(BOB["address"]).former_addresses == (ALICE["address"],)
+    host, token = start_host(project=tmp_path), (newer / "invite.txt").read_text().strip()
+    assert host.connect(keys=BOB).call("bash", command="cat ~/note").text == "kept\n"
+    trust = Trust(str(tmp_path), owners=[], level="careful", host_address=BOX)
+    assert trust.onboard(EVE["address"], {"invite_code": invitation.decode(token)[1]}, "ip").role == "admin"
+
+
 def test_a_waiting_request(project):
     with open(project / ".co" / REQUEST) as held:
         fcntl.flock(held, fcntl.LOCK_EX)  # as its host would
@@ -156,8 +176,9 @@ def test_the_record_of_a_running_host(user):
         assert running.find(BOX) is None
 
 
-def test_the_record_of_a_running_host_with_a_sandbox(user):
-    sample = shutil.copy(SAMPLES.with_name("0.2") / "user/running-host.json", user / "hosts" / f"{BOX}.json")
+@pytest.mark.parametrize("release", ["0.2", "0.3"])
+def test_the_record_of_a_running_host_with_a_sandbox(user, release):
+    sample = shutil.copy(SAMPLES.with_name(release) / "user/running-host.json", user / "hosts" / f"{BOX}.json")
     with open(user / "hosts" / f"{BOX}.lock", "w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         assert {"version": 1, **running.find(BOX)._asdict()}.items() >= json.loads(sample.read_text()).items()

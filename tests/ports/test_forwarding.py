@@ -240,3 +240,15 @@ def test_from_python(host, owner, server):
         ("forward", "allowed", "owner"),
         ("connect", "allowed", "owner"),
     ]
+
+
+def test_a_forward_that_its_caller_ends_is_not_logged_as_a_lost_link(host, server):
+    def records():
+        rows = [row for row in host.audit() if row.get("args", {}).get("port") == server.port]
+        return rows if all(row["duration_ms"] is not None for row in rows) else None
+
+    with forwarding(host, "-L", f"0:localhost:{server.port}") as forward:
+        connection = dial(forward.ports[0])
+        wait_for(lambda: server.connections, "the connection")
+    connection.close()
+    assert [(row["tool"], row["ended_by"]) for row in wait_for(records)] == [("forward", None), ("connect", None)]

@@ -1,6 +1,7 @@
 """`co forward`: reach a host's ports from here, and this machine's from there."""
 
 import asyncio
+import threading
 import time
 from argparse import Namespace
 from concurrent.futures import wait
@@ -17,6 +18,8 @@ from connectonion.client.tunnel import in_background
 from connectonion.core.errors import UsageError
 from connectonion.core.tuning import keep_chunks_on_the_heap, raise_descriptor_limit
 from connectonion.state import remotes
+
+_CLOSING_SECONDS = 3
 
 
 def forward_parser() -> Parser:
@@ -61,15 +64,22 @@ def specs_in(args: Namespace) -> list[Spec]:
 
 def forward_ports(transport: Transport, specs: list[Spec], host: str, streams: Streams) -> None:
     """Forward until interrupted, or raise why a forward was refused or lost. All I/O goes through `streams`."""
-    running = in_background(
-        _forward(transport, specs, address.short(host) if address.is_address(host) else host, streams)
-    )
+    has_closed = threading.Event()
+
+    async def forward() -> None:
+        try:
+            await _forward(transport, specs, address.short(host) if address.is_address(host) else host, streams)
+        finally:
+            has_closed.set()
+
+    running = in_background(forward())
     try:
         while not wait([running], SLICE_SECONDS).done:
             pass
         running.result()
     finally:
         running.cancel()
+        has_closed.wait(_CLOSING_SECONDS)  # so that data on its way arrives, and the host logs no lost link
 
 
 async def _forward(transport: Transport, specs: list[Spec], name: str, streams: Streams) -> None:

@@ -277,6 +277,19 @@ def test_a_sandbox_ends_with_its_callers_access_or_scope_or_host(start_host):
     wait_for(lambda: not any(map(is_alive, family)))
 
 
+def test_a_sandbox_follows_the_lists_of_callers_that_host_yaml_has_now(start_host):
+    host, keys = start_host(yaml=settings(read=["."])), address.generate()
+    (host.project / ".co/listed").write_text(keys["address"])
+    for taking_away in ({"whitelist": ".co/listed", "blacklist": ".co/listed"}, {}):
+        host.write_yaml(settings(read=["."], whitelist=".co/listed"))
+        wait_for(lambda: host.connect(keys=keys).call("bash", command="true").ok, "the caller to be let in")
+        lasts = host.connect(keys=keys).call("bash", command="setsid sleep 100 > /dev/null 2>&1 & sleep 0.3")
+        assert lasts.ok, lasts.error
+        [pid] = sleepers(host)
+        host.write_yaml(settings(read=["."], **taking_away))
+        wait_for(lambda pid=pid: not is_alive(pid), "the sandbox to end")
+
+
 def test_where_it_cannot_be_built_nothing_runs_and_each_place_says_why(start_host):
     host = start_host(yaml=settings(sandbox="off"), wrapper=CONFINEMENTS["landlock"])
     result = host.connect().call("bash", command="touch ran")

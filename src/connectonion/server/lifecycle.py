@@ -174,7 +174,8 @@ class _Host:
         It polls, since access also ends by the clock, and no watcher of files works on every file system.
         """
         state, seen, views = self._state, None, self._state.dispatcher.spawners.views
-        views.readmit, views.policy = state.trust.readmit, state.dispatcher.refresh
+        views.policy = state.dispatcher.refresh
+        views.readmit = lambda caller: state.trust.readmit(caller)  # an edit of host.yaml replaces `state.trust`
         while True:
             await asyncio.sleep(_TRUST_POLL_SECONDS)
             if self._admin.is_forcing:
@@ -188,9 +189,9 @@ class _Host:
 
     async def _prune_browsers(self) -> None:
         """Keep the browser profiles of strangers and of former guests from piling up."""
-        project, trust = self._state.project, self._state.trust
+        project = self._state.project
         while True:
-            if outsiders := list(filter(trust.is_outsider, guest_data.addresses(project))):
+            if outsiders := list(filter(self._state.trust.is_outsider, guest_data.addresses(project))):
                 await asyncio.to_thread(guest_data.prune, project, outsiders)
             await asyncio.sleep(_PRUNE_SECONDS)
 

@@ -53,7 +53,7 @@ setup: programs .venv/.all $(PEERS) .tools/.ready .toolchains/.quick
 programs:
 	scripts/system-packages.sh chromium nats-server git jq tree file less node=nodejs npm ip=iproute2 ps=procps \
 		column=bsdextrautils lsb_release=lsb-release systemd-analyze=systemd shasum=perl openssl \
-		bwrap=bubblewrap gcc curl busybox rg=ripgrep lsof netstat=net-tools pstree=psmisc rsync nginx git-lfs locale-gen=locales \
+		bwrap=bubblewrap gcc curl wget busybox rg=ripgrep lsof netstat=net-tools pstree=psmisc rsync nginx git-lfs locale-gen=locales \
 		ssh=openssh-client psql=postgresql-client pg_createcluster=postgresql
 
 # The guards are tested against these beside the system's own. Without micromamba those tests are skipped, but in CI.

@@ -10,6 +10,7 @@ from connectonion.access.scope import Scope
 
 FOLDER = "/.sandbox/proxy"  # read-only, inside the sandbox
 BUNDLE, JAVA_STORE, NODE_SCRIPT = "authorities.pem", "authorities.p12", "fetch.cjs"
+WGET_SETTINGS = "wgetrc"
 
 _BUNDLE_VARIABLES = (
     *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS"),
@@ -23,6 +24,11 @@ _MAVEN = ("aether.connector.http.useSystemProperties=true", "aether.transport.ap
 def node_script() -> bytes:
     with open(os.path.join(os.path.dirname(__file__), NODE_SCRIPT), "rb") as file:
         return file.read()
+
+
+def wget_settings() -> bytes:
+    """wget is usually built on GnuTLS, which reads none of the variables that name a bundle."""
+    return f"ca_certificate = {FOLDER}/{BUNDLE}\n".encode()
 
 
 def variables(port: int, login: str, scope: Scope, own: Mapping[str, str]) -> dict[str, str]:
@@ -39,6 +45,7 @@ def variables(port: int, login: str, scope: Scope, own: Mapping[str, str]) -> di
     if scope.credentials:
         found |= {credential.name: placeholder(credential.name) for credential in scope.credentials}
         found |= dict.fromkeys(_BUNDLE_VARIABLES, f"{FOLDER}/{BUNDLE}")
+        found["SYSTEM_WGETRC"] = f"{FOLDER}/{WGET_SETTINGS}"
         store = (f"={FOLDER}/{JAVA_STORE}", "Type=PKCS12", f"Password={JAVA_STORE_PASSWORD}")
         java += [f"javax.net.ssl.trustStore{setting}" for setting in store if not login]
     options = {

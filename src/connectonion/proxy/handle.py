@@ -134,7 +134,7 @@ class WayOut:
             raise OSError("the sandbox's proxy has ended")
         if made := json.loads(reply.text):
             stores = dict(zip((clients.BUNDLE, clients.JAVA_STORE), map(base64.b64decode, made[1:]), strict=True))
-            await self._sandbox.publish(stores)
+            await self._sandbox.publish(stores | {clients.WGET_SETTINGS: clients.wget_settings()})
             self._authority = made[0]
 
     def _rules(self, scope: Scope) -> tuple[Any, ...]:

@@ -104,6 +104,7 @@ def test_unchanged_clients_log_in_with_a_token_that_they_never_get(host, web, ru
     said = run(f"""
         exec 2>&1; cd ~
         curl -sS {BEARER} https://{api}/curl https://api.test/curl
+        wget -qO- --header "Authorization: Bearer $API_TOKEN" https://api.test/wget
         node --no-warnings -e '{fetch}.then(reply => reply.text()).then(text => process.stdout.write(text))' https://api.test/node
         python -c "{strict}"
         git init -q app && cd app && head -c 2M /dev/urandom > data && git add data
@@ -113,7 +114,7 @@ def test_unchanged_clients_log_in_with_a_token_that_they_never_get(host, web, ru
             -i https://__token__:$API_TOKEN@{api}/files/ greet
         PYTHONPATH=~/lib python -c 'import greet; print(greet.WORD)'
     """)
-    assert said == "welcome\n" * 4 + "hello\n"
+    assert said == "welcome\n" * 5 + "hello\n"
     assert b"pushed" in subprocess.check_output(["git", "-C", web.folder / "app.git", "log", "main"])
     logins = {"", *(f"{start}{TOKEN}" for start in ("Bearer ", "token ", "me:", "__token__:"))}
     assert {seen.login for seen in web.api.seen} == logins
@@ -212,6 +213,13 @@ def test_variables_reach_only_the_roles_own_sandboxed_commands(host, role, run):
     assert run("""awk 'BEGIN { print ENVIRON["MODE"] }'""") == "010\n"
     for outside in ("printenv MODE DATABASE_URL API_TOKEN", "echo $DATABASE_URL $MODE"):
         assert "010" not in (said := run(outside)) and "postgres" not in said
+
+
+@pytest.mark.parametrize("path", ["~/bin:$PATH", "${PATH}:$HOME/bin"])
+def test_a_roles_path_can_add_to_the_hosts(role, run, path):
+    role(env={"PATH": path, "PASSWORD": "a$PATH"})
+    tool = "mkdir -p ~/bin; echo 'echo $PASSWORD' > ~/bin/tool; chmod +x ~/bin/tool"
+    assert run(f"{tool}; env tool | cat") == "a$PATH\n"
 
 
 def test_edits_that_give_more_end_nothing(web, role, run):

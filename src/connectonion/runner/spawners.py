@@ -2,10 +2,12 @@
 
 import asyncio
 import os
+import re
 import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from string import Template
 from typing import NamedTuple
 
 from connectonion.access.paths import lstat
@@ -98,7 +100,8 @@ class Spawners:
             return SpawnTarget(self.plain())
         if launch.confinement == "sandbox":
             view = await self.views.sandbox(caller, launch.scope, settings)
-            return SpawnTarget(view.spawner, await _sandbox_variables(view, launch), root=view.root)
+            variables = await _sandbox_variables(view, launch, self.views.search_path)
+            return SpawnTarget(view.spawner, variables, root=view.root)
         self._keep_scratch()
         if launch.confinement == "view":
             view = await self.views.machine(launch.scope)
@@ -184,9 +187,17 @@ class Spawners:
                 self._process.wait()
 
 
-async def _sandbox_variables(view: View, launch: Launch) -> dict[str, str]:
+async def _sandbox_variables(view: View, launch: Launch, host_path: str) -> dict[str, str]:
     """The view's variables, but for those that the role sets itself, and then the proxy's. Raises CallError."""
     assert view.way_out
-    from_role = {*dict(launch.scope.env), *launch.scope.pass_env} - {"HOME"}
+    role_env = dict(launch.scope.env)
+    from_role = {*role_env, *launch.scope.pass_env} - {"HOME"}
     kept = {name: value for name, value in view.env.items() if name not in from_role or name not in launch.env}
+    if "PATH" in role_env and role_env["PATH"] == launch.env["PATH"]:
+        kept["PATH"] = _expanded_path(role_env["PATH"], host_path, view.env["HOME"])
     return kept | await view.way_out.variables(launch.env)
+
+
+def _expanded_path(typed: str, host_path: str, home: str) -> str:
+    """A role's PATH with `~`, `$HOME` and `$PATH` filled in. Taken as text, `~/bin:$PATH` would find no program."""
+    return Template(re.sub("(^|:)~(?=/)", r"\1$HOME", typed)).safe_substitute(HOME=home, PATH=host_path)

@@ -114,13 +114,22 @@ def credential(**keys):
         (credential(method=["GET"]), "Did you mean `methods`"),
         (credential(methods=[]), "[GET, HEAD]"),
         (credential(paths="/a, /b"), "a list of paths"),
-        (credential(paths=["v1"]), "a list of paths"),
+        (credential(paths=["/v2", "v1"]), "cannot hold `v1`. Write a list of paths from `/`"),
+        (credential(paths=[]), "`paths` is empty"),
+        ({"forward": ["8080:80"]}, "names two ports"),
+        ({"forward": [5432, "6379:6379"]}, "as in [6379]"),
     ],
 )
 def test_a_mistake_in_a_role_is_named(role, problem):
     with pytest.raises(UserError, match="line 1") as caught:
         parse_settings(json.dumps({"roles": {"coder": role}}).encode(), "host.yaml")
     assert problem in str(caught.value)
+
+
+@pytest.mark.parametrize("line", ["draft: false", "env: {CI: true}", "credentials: {T: {hosts: [a.test]}}"])
+def test_a_roles_key_at_the_top_of_the_file_is_pointed_to_its_place(line):
+    [warning] = parse_settings(f"port: 1\n{line}\n".encode(), "host.yaml").warnings
+    assert "line 2" in warning and "Move it under `roles:" in warning
 
 
 @pytest.mark.parametrize("source", ["from_env: CANARY-0123", "from_env: REAL, header: 'Authorization: CANARY'"])

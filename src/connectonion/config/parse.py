@@ -43,7 +43,8 @@ _IGNORED = frozenset(
     | {"max_file_size", "max_files_per_request"}
 )
 _SCOPE_KEYS = ("read", "write", "network", "forward", "listen")
-_ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "extends", "draft", "env", "pass_env", "credentials")
+_ONLY_IN_ROLES = ("extends", "draft", "env", "credentials")
+_ROLE_KEYS = ("permissions", "defaults", *_SCOPE_KEYS, "pass_env", *_ONLY_IN_ROLES)
 
 
 @lru_cache(2)  # an edit reads the old file and the new one several times each
@@ -91,7 +92,7 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
                 notes += map(_several_paths_in_one, lists)
                 if name == "secrets" and lists:  # hide each path that the owner may have meant
                     found[name] += tuple(path for item in lists for path in _paths_that_ran_together(item.value))
-        elif name not in _IGNORED:
+        elif name not in _IGNORED or (name == "env" and isinstance(node, MappingNode)):  # upstream's names a file
             notes.append(_unknown(key, node))
     return found
 
@@ -153,6 +154,8 @@ def _check_extends(name: str, where: Node, roles: dict[str, Role]) -> None:
 def _unknown(key: Node, value: Node) -> ConfigError:
     """A warning about a key that is no setting. Raises if it looks like a misspelt setting or a misplaced entry."""
     name = key.value
+    if name in _ONLY_IN_ROLES:
+        return ConfigError(key, f"`{name}` is a role's key, and is ignored here. Move it under `roles: {{coder: ...}}`")
     guess = nearest(name, [*_READERS, "permissions", "roles", "version"], cutoff=0.75)
     is_label = guess in (*_SCOPE_KEYS, "roles", "public") and isinstance(value, ScalarNode) and name.lower() != guess
     if guess and not is_label:  # `readme: text` is no misspelt `read`
@@ -218,6 +221,8 @@ def port_problem(entry: str, name: str) -> str | None:
     is_port = re.fullmatch("[1-9][0-9]{0,4}", port) and int(port) <= 65535
     if name == "listen":
         return None if is_port and not colon else f"{shown(entry)} is not a port. List ports such as [7000, 7001]"
+    if is_port and host.isdigit():  # docker's LOCAL:REMOTE, whose first half would be taken for an address
+        return f"{shown(entry)} names two ports. List only the one that is reached, as in [{port}]"
     if is_port and (not colon or reach.is_host(f"{host}:{port}")):
         return None
     return f'{shown(entry)} is neither a port nor HOST:PORT. List some such as [5432, "db.internal:5432"]'

@@ -75,7 +75,7 @@ def _credential(key: Node, node: Node) -> Credential:
         _header(found),
         tuple(map(str.upper, _several(found, "methods", "[A-Za-z-]+", "a list such as [GET, HEAD]"))),
         _several(
-            found, "paths", r"/((?![?#])[!-~])*(?<!,)", 'a list of paths with no query, such as ["/repos/me/app"]'
+            found, "paths", r"/((?![?#])[!-~])*(?<!,)", 'a list of paths from `/` with no query, such as ["/v1/me"]'
         ),
     )
 
@@ -99,8 +99,11 @@ def _one(found: dict[str, Node], key: str, form: str, expected: str) -> str | No
 def _several(found: dict[str, Node], key: str, form: str, expected: str) -> tuple[str, ...]:
     """An optional list whose items match `form`. An empty one is an error, since it would permit everything."""
     items = document.texts(found[key], key) if key in found else ()
-    if key in found and not (items and all(re.fullmatch(form, item) for item in items)):
-        raise document.wrong(found[key], key, expected)
+    if key in found and not items:
+        raise ConfigError(found[key], f"`{key}` is empty. Remove it, or write {expected}")
+    for item in items:
+        if not re.fullmatch(form, item):
+            raise ConfigError(found[key], f"`{key}` cannot hold {shown(item)}. Write {expected}")
     return items
 
 

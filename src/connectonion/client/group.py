@@ -5,13 +5,13 @@ import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from contextlib import aclosing, closing, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from connectonion.address import Keys
 from connectonion.client.call import CallHandle, Delivery, events_of, events_of_async, refuse_running_loop
 from connectonion.client.connection import Connector
 from connectonion.client.discovery import Destination
-from connectonion.client.remote import Closable, request_and_stdin
+from connectonion.client.remote import Closable, CopyOptions, request_and_stdin
 from connectonion.core.errors import UsageError
 from connectonion.core.result import Chunk, ExecResult
 from connectonion.core.store import StrPath
@@ -102,31 +102,17 @@ class RemoteGroup(Closable):
         return self._jobs(calls, [delivery async for delivery in events_of_async(calls, self._parallel)])
 
     def get(
-        self,
-        path: StrPath,
-        local: StrPath,
-        timeout: float | None = None,
-        *,
-        allow_skipped: bool = False,
-        follow_links: bool = False,
+        self, path: StrPath, local: StrPath, timeout: float | None = None, **options: Unpack[CopyOptions]
     ) -> dict[str, ExecResult]:
         """Copy a file or a folder from every host into the folder `local/NAME`, which is made if need be."""
         import asyncio
 
         refuse_running_loop("get")
         with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:  # which leaves the thread's own loop alone
-            return runner.run(
-                self.get_async(path, local, timeout, allow_skipped=allow_skipped, follow_links=follow_links)
-            )
+            return runner.run(self.get_async(path, local, timeout, **options))
 
     async def get_async(
-        self,
-        path: StrPath,
-        local: StrPath,
-        timeout: float | None = None,
-        *,
-        allow_skipped: bool = False,
-        follow_links: bool = False,
+        self, path: StrPath, local: StrPath, timeout: float | None = None, **options: Unpack[CopyOptions]
     ) -> dict[str, ExecResult]:
         """As `get`. Cancelling the task ends the copies."""
         import asyncio
@@ -137,9 +123,7 @@ class RemoteGroup(Closable):
 
         async def fetch(name: str, connector: Connector) -> ExecResult:
             folder = os.path.abspath(os.path.join(os.path.expanduser(local), name))
-            download = Download(
-                connector, path, folder, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
-            )
+            download = Download(connector, path, folder, timeout=timeout, **options)
             async with places:
                 is_new = not os.path.lexists(folder)
                 try:
@@ -158,37 +142,21 @@ class RemoteGroup(Closable):
         return dict(zip(self._connectors, results, strict=True))
 
     def put(
-        self,
-        local: StrPath,
-        path: StrPath,
-        timeout: float | None = None,
-        *,
-        allow_skipped: bool = False,
-        follow_links: bool = False,
+        self, local: StrPath, path: StrPath, timeout: float | None = None, **options: Unpack[CopyOptions]
     ) -> dict[str, ExecResult]:
         """Copy a file or a folder of any size to every host, and return each one's result by name."""
         from connectonion.client.files import Upload
 
         refuse_running_loop("put")
-        return Upload(
-            self._connectors, [local], path, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
-        ).wait(self._parallel)
+        return Upload(self._connectors, [local], path, timeout=timeout, **options).wait(self._parallel)
 
     async def put_async(
-        self,
-        local: StrPath,
-        path: StrPath,
-        timeout: float | None = None,
-        *,
-        allow_skipped: bool = False,
-        follow_links: bool = False,
+        self, local: StrPath, path: StrPath, timeout: float | None = None, **options: Unpack[CopyOptions]
     ) -> dict[str, ExecResult]:
         """As `put`. Cancelling the task ends the copies."""
         from connectonion.client.files import Upload
 
-        return await Upload(
-            self._connectors, [local], path, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
-        ).wait_async(self._parallel)
+        return await Upload(self._connectors, [local], path, timeout=timeout, **options).wait_async(self._parallel)
 
     def close(self) -> None:
         """Hang up on every host, which ends the calls in flight. A later call connects again."""

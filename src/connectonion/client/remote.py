@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from connectonion.address import Keys
 from connectonion.client.call import CallHandle, new_request, refuse_running_loop
@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from connectonion.client.stdin import Stdin
 
 _Callback = Callable[..., object] | None
+
+
+class CopyOptions(TypedDict, total=False):
+    """The keywords of every `put` and `get`. Both are off by default."""
+
+    allow_skipped: bool
+    follow_links: bool
 
 
 class Closable(ABC):
@@ -161,13 +168,7 @@ class RemoteAgent(Closable):
         return jobs.listed(self._connector, await jobs.list_call(self._connector).wait_async())
 
     def put(
-        self,
-        local: StrPath,
-        path: StrPath,
-        timeout: float | None = None,
-        *,
-        allow_skipped: bool = False,
-        follow_links: bool = False,
+        self, local: StrPath, path: StrPath, timeout: float | None = None, **options: Unpack[CopyOptions]
     ) -> ExecResult:
         """Copy a file or a folder to the host, as `co cp -r` does. A failure is an error result.
 
@@ -177,70 +178,32 @@ class RemoteAgent(Closable):
         from connectonion.client.files import Upload
 
         refuse_running_loop("put")
-        return Upload(
-            {"": self._connector},
-            [local],
-            path,
-            timeout=timeout,
-            allow_skipped=allow_skipped,
-            follow_links=follow_links,
-        ).wait()[""]
+        return Upload({"": self._connector}, [local], path, timeout=timeout, **options).wait()[""]
 
     async def put_async(
-        self,
-        local: StrPath,
-        path: StrPath,
-        timeout: float | None = None,
-        *,
-        allow_skipped: bool = False,
-        follow_links: bool = False,
+        self, local: StrPath, path: StrPath, timeout: float | None = None, **options: Unpack[CopyOptions]
     ) -> ExecResult:
         """As `put`. Cancelling the task ends the copy, and leaves no part of a file."""
         from connectonion.client.files import Upload
 
-        return (
-            await Upload(
-                {"": self._connector},
-                [local],
-                path,
-                timeout=timeout,
-                allow_skipped=allow_skipped,
-                follow_links=follow_links,
-            ).wait_async()
-        )[""]
+        return (await Upload({"": self._connector}, [local], path, timeout=timeout, **options).wait_async())[""]
 
     def get(
-        self,
-        path: StrPath,
-        local: StrPath,
-        timeout: float | None = None,
-        *,
-        allow_skipped: bool = False,
-        follow_links: bool = False,
+        self, path: StrPath, local: StrPath, timeout: float | None = None, **options: Unpack[CopyOptions]
     ) -> ExecResult:
         """As `put`, from the host."""
         from connectonion.client.files import Download
 
         refuse_running_loop("get")
-        return Download(
-            self._connector, path, local, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
-        ).wait()
+        return Download(self._connector, path, local, timeout=timeout, **options).wait()
 
     async def get_async(
-        self,
-        path: StrPath,
-        local: StrPath,
-        timeout: float | None = None,
-        *,
-        allow_skipped: bool = False,
-        follow_links: bool = False,
+        self, path: StrPath, local: StrPath, timeout: float | None = None, **options: Unpack[CopyOptions]
     ) -> ExecResult:
         """As `put_async`, from the host."""
         from connectonion.client.files import Download
 
-        return await Download(
-            self._connector, path, local, timeout=timeout, allow_skipped=allow_skipped, follow_links=follow_links
-        ).wait_async()
+        return await Download(self._connector, path, local, timeout=timeout, **options).wait_async()
 
     @contextmanager
     def forward(self, port: int, host: str = "localhost", *, local_port: int = 0) -> Iterator[int]:

@@ -23,6 +23,7 @@ from connectonion.core.errors import FAILED, UserError
 from connectonion.dispatch.execute import Dispatcher
 from connectonion.gate.live import Gate
 from connectonion.gate.permit import Refusal
+from connectonion.net.readiness import until_ready
 from connectonion.tools import builtin
 from connectonion.view.probe import probe
 
@@ -89,12 +90,7 @@ async def _ask_user(question: str, options: list[str]) -> str:
 
 async def _await_answer(read_answer: terminal.ReadAnswer[T]) -> T:
     """Wait for the answer on the event loop. A thread that read it would, after Ctrl-C, swallow the next line."""
-    loop, ready, fd = asyncio.get_running_loop(), asyncio.Event(), sys.stdin.fileno()
-    loop.add_reader(fd, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(fd)
+    await until_ready(sys.stdin.fileno())
     return read_answer()
 
 

@@ -16,6 +16,7 @@ from connectonion.browser_grammar.parser import BrowserCommand, parse, show_help
 from connectonion.browser_grammar.url_policy import BrowserRefusal, parse_remote
 from connectonion.core.command import CommandResult
 from connectonion.core.errors import UsageError, UserError
+from connectonion.net.readiness import until_ready
 
 RunStep = Callable[[Sequence[str]], Awaitable[CommandResult]]
 DoTask = Callable[[str, RunStep], Awaitable[str]]
@@ -108,13 +109,7 @@ class AsyncDaemonClient(DaemonClient):
     _kept: ClassVar[list[socket.socket]] = []
 
     async def _until_ready(self, connection: socket.socket, event: int, seconds: float) -> None:
-        loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        (loop.add_reader if event == select.POLLIN else loop.add_writer)(connection.fileno(), ready.set)
-        try:
-            async with asyncio.timeout(seconds):
-                await ready.wait()
-        finally:
-            (loop.remove_reader if event == select.POLLIN else loop.remove_writer)(connection.fileno())
+        await until_ready(connection.fileno(), to_write=event == select.POLLOUT, seconds=seconds)
 
     async def _call(self, slow: Callable[[], CommandResult | None]) -> CommandResult | None:
         return await asyncio.to_thread(slow)

@@ -1,7 +1,10 @@
 """Settings for a process that is ours and carries much: `co`, a host or a relay."""
 
+import fcntl
 from contextlib import suppress
 from functools import cache
+
+PIPE_BYTES, WIDE_PIPE_BYTES = 64 << 10, 1 << 20  # what a pipe holds at first, and once it is widened: two chunks
 
 
 def raise_descriptor_limit() -> None:
@@ -22,3 +25,9 @@ def keep_chunks_on_the_heap() -> None:
     of its time in page faults. Freeing one larger block, never touched, raises both thresholds (see mallopt(3)).
     """
     bytes(8 << 20)
+
+
+def widen_pipe(fd: int) -> None:
+    """Let a pipe that carries bulk data hold whole chunks, which saves a switch of processes for every 64 KiB."""
+    with suppress(OSError, AttributeError):  # not a pipe, the user's quota of large pipes is used up, or not Linux
+        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(WIDE_PIPE_BYTES, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))

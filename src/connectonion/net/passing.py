@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from connectonion.net.listen import SocketAcceptor
+from connectonion.net.readiness import until_ready
 from connectonion.net.tcp import describe
 
 Connect = Callable[[str], Awaitable[socket.socket]]  # takes the text of a request; raises OSError
@@ -68,13 +69,7 @@ async def _answer(client: socket.socket, connect: Connect) -> None:
 
 
 async def _receive(sock: socket.socket) -> tuple[str, list[int]]:
-    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(sock.fileno(), is_readable.set)
-    try:
-        async with asyncio.timeout(_SECONDS):
-            await is_readable.wait()
-    finally:
-        loop.remove_reader(sock.fileno())
+    await until_ready(sock.fileno(), seconds=_SECONDS)
     data, fds, *_ = socket.recv_fds(sock, _MESSAGE_BYTES, 1)
     for fd in fds:
         os.set_inheritable(fd, False)

@@ -7,6 +7,8 @@ import socket
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 
+from connectonion.net.readiness import until_ready
+
 NewSocket = Callable[[int], Awaitable[socket.socket]]  # makes a non-blocking TCP socket of this family
 
 _CONNECT_SECONDS = 30
@@ -106,13 +108,7 @@ async def _connect(sock: socket.socket, address: str, port: int, seconds: float)
     if code == errno.EINPROGRESS:
         code = sock.connect_ex((address, port))
     if code == errno.EALREADY:
-        loop, is_writable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_writer(sock.fileno(), is_writable.set)
-        try:
-            async with asyncio.timeout(seconds):
-                await is_writable.wait()
-        finally:
-            loop.remove_writer(sock.fileno())
+        await until_ready(sock.fileno(), to_write=True, seconds=seconds)
         code = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
     if code not in (0, errno.EISCONN):
         raise OSError(code, os.strerror(code))

@@ -10,11 +10,11 @@ from contextlib import suppress
 
 from connectonion.core.errors import CallError
 from connectonion.core.output import Input, Output
+from connectonion.core.tuning import PIPE_BYTES, WIDE_PIPE_BYTES, widen_pipe
 from connectonion.helper import proctree
+from connectonion.net.readiness import until_ready
 from connectonion.protocol.frames import CHUNK_BYTES
 
-_DEFAULT_PIPE_BYTES = 64 << 10
-_LARGE_PIPE_BYTES = 2 * CHUNK_BYTES
 TAIL_BYTES = 1000
 
 
@@ -25,7 +25,7 @@ class OutputPipe:
         self._output, self._stream = output, stream
         self.source, self.fd = ends or os.pipe()
         os.set_blocking(self.source, False)
-        self._read_bytes = _DEFAULT_PIPE_BYTES
+        self._read_bytes = PIPE_BYTES
         self.has_ended = False  # no process can write to it any more
         self.tail = b""
 
@@ -57,7 +57,7 @@ class OutputPipe:
     def drain(self) -> bool:
         """Pass on what the pipe holds now, and say whether it held anything."""
         passed = 0
-        while passed <= _LARGE_PIPE_BYTES and (size := self._pass_one_chunk()):
+        while passed <= WIDE_PIPE_BYTES and (size := self._pass_one_chunk()):
             passed += size
         return passed > 0
 
@@ -85,7 +85,7 @@ class OutputPipe:
         self._forward(data)
         if len(data) == self._read_bytes < CHUNK_BYTES:
             self._read_bytes = CHUNK_BYTES
-            _widen(self.source)
+            widen_pipe(self.source)
         return len(data)
 
 
@@ -111,9 +111,9 @@ class InputPipe:
 
     async def feed(self, stdin: Input) -> None:
         while data := await stdin.read():
-            if len(data) > _DEFAULT_PIPE_BYTES and not self._is_wide:
+            if len(data) > PIPE_BYTES and not self._is_wide:
                 self._is_wide = True
-                _widen(self._sink)
+                widen_pipe(self._sink)
             await write_all(self._sink, data, self._count)
 
     def settle(self) -> None:
@@ -126,7 +126,6 @@ class InputPipe:
 
 async def write_all(fd: int, data: bytes, count: Callable[[int], None] = lambda _: None) -> None:
     """Write all of `data`, or raise BrokenPipeError. No command may share `fd`, since it is made non-blocking."""
-    loop = asyncio.get_running_loop()
     os.set_blocking(fd, False)
     left = memoryview(data)
     while left:
@@ -134,7 +133,7 @@ async def write_all(fd: int, data: bytes, count: Callable[[int], None] = lambda 
             count(size := os.write(fd, left))
             left = left[size:]
         except BlockingIOError:
-            await _until(loop.add_writer, loop.remove_writer, fd)
+            await until_ready(fd, to_write=True)
 
 
 async def read_all(fd: int, limit: int) -> bytes:
@@ -142,7 +141,7 @@ async def read_all(fd: int, limit: int) -> bytes:
     data = b""
     while True:
         with suppress(PermissionError):  # a file or /dev/null cannot be polled, and never blocks
-            await _readable(fd)
+            await until_ready(fd)
         piece = os.read(fd, CHUNK_BYTES)
         if not piece:
             return data
@@ -155,23 +154,3 @@ async def feed(stdin: Input, fd: int) -> None:
     with suppress(BrokenPipeError):
         while data := await stdin.read():
             await write_all(fd, data)
-
-
-def _widen(pipe: int) -> None:
-    """Let a pipe that carries bulk data hold whole chunks, which saves a switch of processes for every 64 KiB."""
-    with suppress(OSError, AttributeError):  # a terminal, a user's quota of large pipes, or not Linux
-        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
-
-
-async def _readable(fd: int) -> None:
-    loop = asyncio.get_running_loop()
-    await _until(loop.add_reader, loop.remove_reader, fd)
-
-
-async def _until(add: Callable[[int, Callable[[], None]], None], remove: Callable[[int], object], fd: int) -> None:
-    ready = asyncio.Event()
-    add(fd, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        remove(fd)

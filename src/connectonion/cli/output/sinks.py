@@ -1,7 +1,6 @@
 """Where `co call` puts a result: the terminal, a file, or one JSON object. And how it ends if told to."""
 
 import _signal as signal  # type: ignore[import-not-found]  # see launcher.py
-import fcntl
 import itertools
 import json
 import os
@@ -9,20 +8,20 @@ import select
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Self
 
 from connectonion.cli import starter
 from connectonion.client.call import CallHandle
 from connectonion.core.result import Chunk, ExecResult, as_json
 from connectonion.core.text import printable_lines
+from connectonion.core.tuning import PIPE_BYTES, widen_pipe
 from connectonion.protocol.frames import CHUNK_BYTES
 
 if TYPE_CHECKING:
     from connectonion.cli.output.outfile import OutFile
 
 LAST_WORDS_SECONDS = 0.5
-_PIPE_BYTES = 64 << 10
 
 
 class Streams:
@@ -136,19 +135,13 @@ class JsonSink(Sink):
 
 def write_fully(fd: int, data: bytes) -> None:
     left = memoryview(data)
-    if len(data) > _PIPE_BYTES:
-        _widen(fd)
+    if len(data) > PIPE_BYTES:
+        widen_pipe(fd)
     while left:
         try:
             left = left[os.write(fd, left) :]
         except BlockingIOError:  # another program made the shared terminal or pipe non-blocking
             select.select([], [fd], [])
-
-
-def _widen(fd: int) -> None:
-    """A pipe that holds whole chunks saves a switch to its reader for every 64 KiB."""
-    with suppress(OSError, AttributeError):  # not a pipe, or not Linux
-        fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, max(1 << 20, fcntl.fcntl(fd, fcntl.F_GETPIPE_SZ)))
 
 
 def leave_on_signals() -> None:

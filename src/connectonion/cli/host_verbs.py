@@ -1,7 +1,8 @@
 """Which command lines a sharing process runs. The launcher asks, so this imports nothing."""
 
 _HOST_VERBS = ("call", "rsh", "cp", "job", "tools", "shell", "ask", "forward")
-LOCAL_VERBS = ("check", "status")  # these only read, and loading the gate is nearly all of their time
+# These reach no host and change nothing. They are shared only to save importing the gate, which is most of their time.
+LOCAL_VERBS = ("check", "status")
 
 
 def is_shared(words: list[str]) -> bool:

@@ -1,7 +1,7 @@
 """The process that forks the workers. It never has a thread, since a fork copies the locks that other threads hold.
 
-It splits off before the sharing process imports the client, when a fork is cheap: afterwards it would add a twentieth
-to a first call. So this module imports next to nothing.
+It is forked before the sharing process imports the client, while a fork is still cheap. A later fork would make a first
+call 5% slower. So this module imports next to nothing.
 """
 
 import _signal as signal  # type: ignore[import-not-found]  # see launcher.py
@@ -16,9 +16,11 @@ _VERB_BYTES = 32
 
 
 def start(*, is_wanted_now: bool) -> int:
-    """The descriptor on which to ask for a worker, with a verb and a socket. If no process listens, verbs go directly.
+    """Start that process, and return the descriptor on which to ask it for workers.
 
-    With `is_wanted_now` it loads the client at once, beside the sharing process, and not at the first request.
+    A request is a verb, with the socket that the new worker is to use. If the process could not start, requests fail,
+    and each launcher runs its verb itself. With `is_wanted_now` it imports the client at once, in parallel with the
+    sharing process, and not at the first request.
     """
     ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
@@ -31,7 +33,11 @@ def start(*, is_wanted_now: bool) -> int:
 
 
 def _may_be_in_a_sandbox() -> bool:
-    """Landlock needs this flag, and nothing tells which files it hides from one launcher and not from another."""
+    """Whether this process has the flag that Landlock needs.
+
+    If so it makes no workers. Two launchers may then have different rules, which cannot be read, and a worker could
+    open a file that its launcher cannot.
+    """
     return b"NoNewPrivs:\t1" in read_proc(os.getpid(), "status")
 
 
@@ -52,7 +58,7 @@ def _make_workers(requests_fd: int, is_wanted_now: bool) -> None:
 
         while (request := socket.recv_fds(requests, _VERB_BYTES, 1))[1]:  # type: ignore[arg-type]
             if (verb := request[0].decode()) in LOCAL_VERBS:
-                parser_of(verb)
+                parser_of(verb)  # imports the verb's module here, so that every later worker has it already
             gc.freeze()
             gc.enable()
             with socket.socket(fileno=request[1][0]) as link:

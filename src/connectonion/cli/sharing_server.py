@@ -323,9 +323,10 @@ class _Launcher(Streams):
             driver.run(channel.cancel)
 
     def _end_call(self, channel: ClientChannel, driver: Driver) -> None:
+        """Cancel the call after a hang-up. If only stdout has closed, a command gets a moment to end by itself."""
         control = {self._control.fileno(): select.POLLIN}
-        _poll(self._watched)  # the news may have been about an earlier launcher, whose descriptor had this number
-        self._stdout_closed = not _poll(control, LAST_WORDS_SECONDS)  # a command that is all but done keeps its code
+        _poll(self._watched)  # again, since the event may have been for a closed descriptor whose number was reused
+        self._stdout_closed = not _poll(control, LAST_WORDS_SECONDS)
         if self._finished.is_set():
             return
         self._release()
@@ -335,7 +336,7 @@ class _Launcher(Streams):
             driver.run(partial(channel.finish, CANCELLED))
 
     def _release(self) -> None:
-        """Let go of the streams. Their numbers stay taken, since another thread may be about to use one."""
+        """Replace the streams with /dev/null. They are not closed yet, since another thread may be about to use one."""
         self._is_released = True
         null = os.open(os.devnull, os.O_WRONLY)
         for fd in self._fds:

@@ -108,7 +108,7 @@ class Lent:
         while self._link.fileno() not in (ready := dict(poller.poll(_LOOK_MS))):
             number = _next_signal(control, pid, has_spoken=bool(ready))
             if number in _ENDING_SIGNALS and standing_of(self._pid).ignored_signals >> (number - 1) & 1:
-                continue  # ssh sends its ProxyCommand one at every end, which must not cost a worker each time
+                continue  # the verb ignores it, so the worker stays reusable. ssh sends SIGHUP whenever it exits.
             was_interrupted |= number not in (signal.SIGSTOP, signal.SIGCONT, signal.SIGWINCH)
             os.kill(self._pid, number)
             if number == signal.SIGKILL:

@@ -33,7 +33,7 @@ def with_stdin(
     elif args.stdin:
         if args.detach:
             raise UsageError(f"-i forwards stdin, but {_DETACHED}")
-        if is_null(os.fstat(streams.stdin_fd)):  # known to be empty, so its end can leave with the request
+        if is_null(os.fstat(streams.stdin_fd)):  # it is empty, so the end of file can be sent with the request
             yield request._replace(stdin=True), b""
         else:
             yield request._replace(stdin=True), _whole(streams) if for_group else iter(streams.read, b"")

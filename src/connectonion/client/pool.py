@@ -113,13 +113,17 @@ class BorrowedConnector(Connector):
             kept, self._kept = self._kept, None
             self._loan.close()
         if kept:
-            kept.listener = None
-        if kept and (driver := kept.live_driver):
+            self._tidy(kept)
+        super().close()
+
+    def _tidy(self, kept: Connector) -> None:
+        """Leave nothing of this verb on the pool's connection. If a call or a turn still runs there, hang up."""
+        kept.listener = None
+        if driver := kept.live_driver:
             has_turn = self.listener and self.listener.resume().input_id
             if has_turn or not driver.route or driver.route.connection.channels:
-                kept.close()  # which ends the calls that were left on it, and detaches from the turn
+                kept.close()
             driver.listener = None
-        super().close()
 
 
 def _is_reusable(connector: Connector) -> bool:

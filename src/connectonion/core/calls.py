@@ -65,9 +65,10 @@ class Call:
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
 
 
-Defer = Callable[[Callable[[], object]], object]  # takes bookkeeping that may wait until a call has been answered
+# Runs a piece of bookkeeping, either now or just after the call's result has been sent.
+Defer = Callable[[Callable[[], object]], object]
 
 
 def at_once(work: Callable[[], object]) -> None:
-    """The `Defer` of whoever has no answer to send."""
+    """The `Defer` that runs the work now, for a call whose result no caller is waiting for on a connection."""
     work()

@@ -72,7 +72,7 @@ class NewFile:
         self.file = open(os.open(self.temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")  # noqa: SIM115
 
     def finish(self, *, suffix: str = "", replace: bool = True, waits_for_disk: bool = True) -> None:
-        """Put it on the disk, and give it its name. With `replace=False`, raises FileExistsError if that is taken."""
+        """Give it its name, after an `fsync` if `waits_for_disk`. Without `replace`, may raise FileExistsError."""
         self.file.flush()
         if waits_for_disk:
             os.fsync(self.file.fileno())

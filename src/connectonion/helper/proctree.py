@@ -34,9 +34,7 @@ def is_busy(sessions: list[int]) -> bool:
 
 def name_members(sessions: list[int], pipes: list[int]) -> str:
     """The processes that these commands have left, each as `pid:start`, which no later process can share."""
-    if (
-        not _has_children()
-    ):  # a spawner adopts all that its commands leave, so there is no need to look at every process
+    if not _has_children():  # a spawner adopts whatever its commands leave, so with no child nothing is left
         return ""
     members = sorted(Ending(sessions, pipes).members(live_processes() or {}))
     return " ".join(f"{pid}:{_start_of(pid)}" for pid in members[:_MOST_NAMED])

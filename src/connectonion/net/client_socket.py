@@ -11,7 +11,7 @@ from connectonion.net.dial import OpenTcp, open_socket, open_tcp
 from connectonion.protocol import websocket
 from connectonion.protocol.frames import Message
 
-_READ_BYTES = 32 << 10  # more than a TLS record, so none of one is left where `poll` cannot see it
+_READ_BYTES = 32 << 10  # more than a TLS record, since `poll` would not report the unread rest of one
 _GATHERED_BYTES = 16 << 10  # small messages leave in one write, and so wake the host once
 _MAX_HEAD = 32 << 10
 
@@ -76,7 +76,7 @@ class ClientSocket:
             return
         if data:
             decoder.feed(data)
-        elif not decoder.has_filled:  # or else that message is taken first, and the next read meets the end again
+        elif not decoder.has_filled:  # a message that has just become whole is taken first. The next read then raises.
             raise ConnectionError("the other end closed the connection")
 
     def next_message(self) -> Message | None:

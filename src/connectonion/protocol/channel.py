@@ -49,7 +49,7 @@ class HostChannel:
         self.request = request
         self.is_finished = False
         self.terminal_size = request.terminal_size or (0, 0)
-        self.is_interactive = request.kind == FORWARD or bool(request.term)
+        self.is_interactive = request.kind == FORWARD or bool(request.term)  # so its output is sent without delay
         self._send = send
         self._credit = request.window or math.inf
         self._stdin: deque[bytes] = deque()

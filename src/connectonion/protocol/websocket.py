@@ -17,7 +17,7 @@ OURS = "x-co-server"  # a header on our servers' 101: only a hint, which spares 
 _ACCEPT_SUFFIX = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
 _MASKED = 0x80
 _SMALL = 32 << 10
-_LARGEST_IN_PLACE = 1 << 20  # memory for a longer payload is taken only as it arrives
+_LARGEST_IN_PLACE = 1 << 20  # a longer payload gets no `gap`, so that a mere header cannot claim much memory
 USER_AGENT = f"connectonion-exec/{__version__}"  # some firewalls, AWS WAF among them, refuse a request with none
 
 _NO_UPGRADES = (
@@ -125,12 +125,14 @@ class Decoder:
 
     @property
     def has_filled(self) -> bool:
+        """Whether the gap has been filled, and its frame is still to be taken by `next_message`."""
         return self._large is not None and not self.gap
 
     def feed(self, data: bytes | memoryview) -> None:
         self._buffer += data
 
     def fill(self, size: int) -> None:
+        """Note that this many bytes were received into `gap`."""
         self.gap = self.gap[size:]
 
     def next_message(self) -> Message | None:

@@ -156,7 +156,7 @@ class CallJob(Job):
     def work(self) -> Awaitable[Outcome]:
         attachment, request = self._attachment, self._attachment.channel.request
         stdin = attachment if request.stdin else None
-        # The result leaves in the step of the loop in which the work ends, so what is deferred comes just after it.
+        # The result is sent before the job's task next yields, so `call_soon` runs deferred work just after that.
         options = {"stdin": stdin, "terminal": attachment.terminal, "defer": asyncio.get_running_loop().call_soon}
         return execute(self._host, request, self.caller, attachment, notes=attachment, **options)
 

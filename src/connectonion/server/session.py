@@ -190,7 +190,7 @@ class Session:
             attachment.job.stop(outcome)
 
     def _flush_channel(self, channel: HostChannel) -> None:
-        """Send at once what somebody is sure to wait for, unless many calls are in flight and can share one write."""
+        """Send a result or interactive output at once, unless many calls are in flight and can share one write."""
         if channel.is_finished:
             self._attachments.pop(channel, None)
         if not self._connection.has_output:

@@ -39,7 +39,7 @@ def block(remotes: Sequence[SavedRemote], co: Sequence[str]) -> str:
         f'  UserKnownHostsFile "{_escaped(_path("known_hosts"))}"\n'
         f"  HostKeyAlias {_ALIAS}\n"
         "  UpdateHostKeys no\n"
-        "  Ciphers aes128-gcm@openssh.com,aes128-ctr\n"  # AsyncSSH takes twice as long over ssh's first choice
+        "  Ciphers aes128-gcm@openssh.com,aes128-ctr\n"  # AsyncSSH is twice as fast with these as with ChaCha20
     )
 
 

@@ -44,13 +44,13 @@ def run_ssh_config(argv: list[str]) -> int:
 
 
 def _own_command() -> list[str]:
-    """This installation's `co`, whose workers have AsyncSSH loaded already, unless that is not what was run."""
+    """How ssh should start this installation. `co` is best where there is one: its workers keep AsyncSSH loaded."""
     program = os.path.join(os.path.dirname(os.path.realpath(sys.argv[0])), "co")
     return [program] if os.path.isfile(program) else [sys.executable, "-P", "-m", "connectonion"]
 
 
 def _be_proxy(name: str) -> int:
-    # These reach ssh too, which decides: it may be in the background for good. If it ends, so does our stdin.
+    # Leave these signals to ssh, which gets them too and may run on after them. If it ends, so does our stdin.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
     connector = reach.dialler.for_destination(Destination(name))

@@ -169,14 +169,14 @@ def quit_when_stdout_closes() -> Iterator[None]:
     was_closed = False
 
     def look(*_: object) -> None:
-        """Quit only at the second look, so that a command that is all but done keeps its own exit code."""
+        """Quit one tick after stdout has closed, so that a command which is about to end keeps its own exit code."""
         nonlocal was_closed
         if was_closed:
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise BrokenPipeError
         was_closed = _is_closed(1)
 
-    signal.signal(signal.SIGALRM, look)  # a thread that watched would take a tenth of a quick verb's time to start
+    signal.signal(signal.SIGALRM, look)  # not a thread, since starting one would make a quick verb 10% slower
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     signal.setitimer(signal.ITIMER_REAL, LAST_WORDS_SECONDS, LAST_WORDS_SECONDS)
     try:

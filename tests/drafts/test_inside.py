@@ -70,6 +70,11 @@ def test_a_narrower_write_bounds_a_draft_and_an_ignored_path_shows_read_only(hos
         result = run(line)
         assert not result.ok and "CANARY" not in result.text, line
 
+    assert run("git switch -qc work && git add src && git commit -qm narrow && echo more >> src/b.py").ok
+    assert run("git stash -q && git stash pop -q && git log -1 --format=%s").text == "narrow\n"
+    assert "1 commit" in host.co("draft", "fetch", "narrow").err
+    assert "runs as you" not in host.co("allow", "Bash(make)", "--for", "narrow").err  # it runs in the real project
+
 
 def test_only_an_admin_gets_in_and_an_expired_callers_work_can_be_tried(host, tmp_path):
     run = admit(host, "brief", "coder")

@@ -39,7 +39,7 @@ class Place(NamedTuple):
 
     folder: str
     read_only: tuple[str, ...]  # real paths of the project, to show on top of it
-    writable: tuple[str, ...]  # under a narrower `write`, its paths in the folder. Each is a mount of its own.
+    writable: tuple[str, ...]  # under a narrower `write`, its paths in the folder, and `.git`. Each is a mount.
     identity: object
 
     def is_current(self) -> bool:
@@ -191,7 +191,8 @@ def _make_ready(caller: Caller, scope: Scope, settings: Settings) -> tuple[objec
         read_only = draft.project.shown_read_only()
         for path in (*read_only, *filter(None, draft.project.write)):
             _make_mount_point(draft, path, is_shown=path in read_only)
-        folder, writable = draft.files.path, () if "" in draft.project.write else tuple(draft.project.write)
+        # The draft's repository is the caller's own, however narrow its `write` is.
+        folder, writable = draft.files.path, () if "" in draft.project.write else (*draft.project.write, ".git")
         return inputs, Place(folder, tuple(map(draft.project.real, read_only)), writable, _identity(folder, writable))
 
 

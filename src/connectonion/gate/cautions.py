@@ -29,7 +29,7 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
     if entry.sandbox and policy.support.problem:
         found.append(f"sandboxed entries are refused, since {policy.support.problem}")
     if rule.is_unconfined and pattern.is_command:
-        if scope.write or policy.writers:
+        if any(each.in_place for each in (scope, *policy.writers)):
             found.append(f"`{pattern}` {WRITERS_CAUTION}")
         if named := [word for word in pattern.words[1:] if policy.secrets.covers(word, policy.project)]:
             found.append(f"`{named[0]}` is a secret, and callers get whatever this command prints of it")

@@ -31,6 +31,10 @@ class DraftPlace(Protocol):
     def read_only(self) -> tuple[str, ...]:
         """The project's own paths that show in it."""
 
+    @property
+    def writable(self) -> tuple[str, ...]:
+        """The paths in it that the caller may write, if that is not the whole."""
+
     def is_current(self) -> bool:
         """False once the draft has been discarded."""
 
@@ -42,6 +46,7 @@ def sandbox_spec(
     _make_missing_folders(scope)
     # The sandbox's first process must be the host's Python, and not the caller's copy of it.
     own_python = [prefix] if scope.is_in_draft(prefix := os.path.realpath(sys.base_prefix)) else []
+    in_draft = [os.path.join(scope.project, path) for path in draft.writable] if draft else []
     return Spec(
         str(support.bubblewrap),
         PYTHON,
@@ -49,7 +54,7 @@ def sandbox_spec(
         project=scope.project,
         home=scope.secrets.home,
         read=(*(scope.read or ()), *(() if draft else _repository_elsewhere(scope))),
-        write=scope.write,
+        write=tuple(dict.fromkeys((*scope.write, *in_draft))),
         protected=tuple(held.path for held in scope.protected),
         system=SYSTEM_PATHS,
         search_path=search_path,

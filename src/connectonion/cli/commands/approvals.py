@@ -95,8 +95,8 @@ def run_approve(argv: list[str]) -> int:
         note("Take it back with: co grants list, then co grants revoke ID")
     if isinstance(verdict, Refusal):
         warn([f"the host will refuse it all the same: {verdict.message}"])
-    elif isinstance(verdict, LinePermit) and "approved" in verdict.entry.split(", ") and policy.writers:
-        warn([f"this command {WRITERS_CAUTION}"])
+    elif isinstance(verdict, LinePermit) and "approved" in verdict.entry.split(", "):
+        warn([f"this command {WRITERS_CAUTION}"] if any(each.in_place for each in policy.writers) else [])
     return 0
 
 

@@ -68,6 +68,24 @@ def test_names(folder, name, is_secret):
     assert folder.hidden() == ({name} if is_secret else set())
 
 
+@pytest.mark.parametrize("mark", ["pyvenv.cfg", "conda-meta/history"])
+def test_a_virtualenv_named_dot_env_is_open_at_each_step_of_its_making(folder, mark):
+    for step in ("mkdir .env", "mkdir -p .env/lib/site; touch .env/lib/site/a.py"):
+        folder.sh(step)
+        assert folder.hidden() == set()
+    folder.write(f".env/{mark}", ".env/share/a")
+    assert folder.hidden() == set()
+
+
+@pytest.mark.parametrize("name", ["production", "aws/keys"])
+def test_an_empty_dot_env_folder_is_hidden_once_it_holds_anything_else(folder, name):
+    folder.sh("mkdir .env")
+    assert folder.hidden() == set() and folder.secrets.covers(f"{folder.root}/.env/{name}")
+    assert folder.secrets.covers(f"{folder.root}/.env/lib/{name}")  # as git may hold it
+    folder.write(f".env/{name}")
+    assert ".env" in folder.hidden()
+
+
 @pytest.mark.parametrize(
     ("data", "is_key"),
     [

@@ -126,6 +126,12 @@ def test_a_repository_that_the_caller_made_is_its_own(host):
     host.sh("rm -rf owners")
 
 
+def test_a_caller_can_make_use_and_remove_a_virtualenv_named_dot_env(host):
+    slowly = "mkdir -p app/.env; sleep .2; mkdir app/.env/lib; sleep .2; python3 -m venv --without-pip app/.env"
+    assert host.run(slowly).ok
+    assert host.run("app/.env/bin/python -c 'print(1)' && rm -r app").text == "1\n"
+
+
 def test_a_caller_can_delete_its_repository_however_slowly(host):
     """Half a repository cannot be searched, and one that stays so is hidden."""
     for name in ("deleted", "damaged"):

@@ -395,6 +395,8 @@ class SecretFinder:
                 self._add_inode(path, status)
             elif stat.S_ISDIR(mode) and path not in self._found:
                 self._refresh_at = 0  # to learn the files in it
+            if os.path.basename(folder).startswith(".env") and folder in self._listed:
+                self._queue.setdefault(folder, False)  # it may have passed for a virtualenv that was being made
             return "link" if stat.S_ISLNK(mode) else "secret"
         self.inodes.discard(path, status)
         if not stat.S_ISLNK(mode) and self.rules.judge(path) == "harmless":

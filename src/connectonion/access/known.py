@@ -17,6 +17,11 @@ NAMES = _words("""
     .env .env.* .envs .ssh .gnupg .netrc .git-credentials .bash_history .zsh_history ssh_host_*_key
 """)
 
+# A folder that holds one of these is a Python environment, even if it is named `.env`.
+ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+# What `python -m venv`, uv and virtualenv put in an environment before its mark.
+ENVIRONMENT_PARTS = frozenset(_words("bin include lib lib64 .gitignore .lock CACHEDIR.TAG"))
+
 # Secret as a file. A folder with such a name is usually source code.
 FILE_NAMES = _words("""
     *.env .env-* .env_* *.env.local *.env.prod *.env.production env.local env.prod env.production .dev.vars .dev.vars.*

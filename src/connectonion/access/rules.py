@@ -87,7 +87,7 @@ class SecretRules:
             if self.public.names and self.public.covers_by_name(step) and verdict != "secret":
                 return "harmless"
             if verdict != "secret":
-                verdict = self._by_name(step, read, is_last=step == path)
+                verdict = self._by_name(step, path[len(step) + 1 :], read)
         if any(not _IN_HOME.isdisjoint(prefixes(each)) for each in self._from_homes(path)):
             verdict = "secret"
         elif verdict == "secret" and self._is_test_data(path):
@@ -110,18 +110,18 @@ class SecretRules:
             tests.append(lambda name: fold(name) in in_home)
         return reduce(_either, [names.is_suspect, *tests])
 
-    def _by_name(self, path: str, read: ReadFile | None, *, is_last: bool) -> Verdict:
-        """The verdict of the shipped lists on a path's last name."""
+    def _by_name(self, path: str, below: str, read: ReadFile | None) -> Verdict:
+        """The verdict of the shipped lists on a path's last name. `below` is the rest of the path that is judged."""
         folder, _, name = path.rpartition("/")
         if not names.is_suspect(name) or within(self.project, path):
             return None
-        is_file = is_last and (bool(read) or not os.path.isdir(path))
+        is_file = not below and (bool(read) or not os.path.isdir(path))
         if is_file and names.is_harmless_name(name):
             return "harmless"
         if is_file and names.is_secret_unless_tracked(name):
             return "harmless" if self.tracked.path_in_repository(path) else "secret"
         if names.is_secret_name(name):
-            is_virtualenv = name.startswith(".env") and not is_file and os.path.isfile(f"{path}/pyvenv.cfg")
+            is_virtualenv = name.startswith(".env") and not is_file and _is_virtualenv(path, below, read)
             return None if is_virtualenv else "secret"
         if not is_file or (name == "go.env" and os.path.isdir(f"{folder}/pkg/tool")):  # the Go toolchain's defaults
             return None
@@ -142,6 +142,20 @@ class SecretRules:
             return False
         relative = self.tracked.path_in_repository(path)
         return relative is not None and not known.TEST_FOLDERS.isdisjoint(relative.split("/")[:-1])
+
+
+def _is_virtualenv(folder: str, below: str, read: ReadFile | None) -> bool:
+    """Whether a folder is a Python environment, or one that is being made, which a mask would break.
+
+    Until it has its mark, only its usual parts count as such, and only those on the disk: git may hold other files.
+    """
+    if any(os.path.exists(f"{folder}/{mark}") for mark in known.ENVIRONMENT_MARKS):
+        return True
+    if read or not os.path.lexists(f"{folder}/{below}"):
+        return False
+    with suppress(OSError), os.scandir(folder) as entries:
+        return all(entry.name in known.ENVIRONMENT_PARTS for entry in entries)
+    return False
 
 
 def _either(first: NameTest, second: NameTest) -> NameTest:

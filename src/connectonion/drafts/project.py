@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from connectonion.access.git import Repository, repository_at, repository_of
 from connectonion.access.history import secrets_in_history
+from connectonion.access.known import ENVIRONMENT_MARKS
 from connectonion.access.paths import prefixes, within
 from connectonion.access.scope import Scope
 from connectonion.drafts.folder import Folder, join
@@ -20,7 +21,6 @@ _INSTALLED = frozenset({"node_modules", "bower_components", "__pypackages__"})
 _INSTALLED_IF_IGNORED = ("vendor", "vendor/bundle", ".yarn/cache", ".yarn/unplugged", "Pods")
 _CACHE = "__pycache__"  # with no git to ignore it, it would bring compiled code into every diff
 _WITHOUT_GIT = f"{_CACHE}/\n".encode()
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
 class Listing(NamedTuple):
@@ -260,7 +260,7 @@ def holds_packages(files: Folder, path: str) -> bool:
 
 def is_environment(files: Folder, path: str) -> bool:
     """Whether a folder is a virtualenv or a conda environment."""
-    return any(files.status(f"{path}/{mark}") for mark in _ENVIRONMENT_MARKS)
+    return any(files.status(f"{path}/{mark}") for mark in ENVIRONMENT_MARKS)
 
 
 def is_below(path: str, roots: Iterable[str]) -> bool:

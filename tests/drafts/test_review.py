@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import struct
 import subprocess
 
 import pytest
@@ -53,6 +54,15 @@ def test_a_terminal_gets_colour_and_a_pager_and_none_of_the_callers_escapes(owne
     assert b"paged:\x1b[32m+three\x1b[m" in shown and b"paged:\x1b[31m-a 3\x1b[m" in shown
     assert b"(binary data)" in shown and b"literal" not in shown and rb"\u202e" in shown
     assert b"\x1b]" not in shown and b"\x1b[2J" not in shown and b"\a" not in shown
+
+
+def test_apply_gives_a_file_no_acl_that_its_folder_hands_down(owner, agent):
+    entries = [(1, 6, -1), (2, 6, 12345), (4, 4, -1), (16, 6, -1), (32, 0, -1)]  # with one for user 12345
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr(owner.path, "system.posix_acl_default", acl)
+    agent.sh("echo more >> a.txt")
+    owner.draft("apply", "agent")
+    assert "system.posix_acl_access" not in os.listxattr(owner.path / "a.txt")
 
 
 def test_apply_and_revert_merge_with_what_the_owner_did(owner, agent):

@@ -15,6 +15,7 @@ from typing import IO
 from connectonion.access.paths import prefixes
 from connectonion.drafts.folder import Folder, create_file, if_present, open_file
 from connectonion.drafts.git import FILE, LINK, PROGRAM, Change, Entry, GitError, Store
+from connectonion.tools.replace import copy_attributes
 
 _PIECE_BYTES = 1 << 20
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
@@ -165,9 +166,7 @@ def _keep_properties(old: int, new: int, *, is_program: bool) -> None:
     with suppress(PermissionError):
         os.fchown(new, status.st_uid, status.st_gid)
     with suppress(OSError):
-        for name in os.listxattr(old):
-            if name != "security.capability":
-                os.setxattr(new, name, os.getxattr(old, name))
+        copy_attributes(old, new)
     mode = status.st_mode & 0o777
     if bool(mode & stat.S_IXUSR) != is_program:
         mode = mode | stat.S_IXUSR | (mode & 0o044) >> 2 if is_program else mode & 0o666

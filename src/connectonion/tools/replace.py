@@ -97,15 +97,20 @@ def _take_after(fd: int, place: Place, old: os.stat_result, stamp: Stamp | None)
     try:
         os.fchown(fd, old.st_uid, old.st_gid)
         with _old_file(place, os.O_RDONLY) as source:
-            wanted, present = _attributes(source), _attributes(fd)
-        for name in present.keys() - wanted.keys():  # such as an ACL that the folder hands down
-            os.removexattr(fd, name)
-        for name, value in wanted.items() - present.items():
-            os.setxattr(fd, name, value)
+            copy_attributes(source, fd)
         os.fchmod(fd, kept_permissions(old, stamp))
     except OSError:
         return False
     return True
+
+
+def copy_attributes(source: int, target: int) -> None:
+    """Give one file exactly the extended attributes and the ACL of another. Raises OSError."""
+    wanted, present = _attributes(source), _attributes(target)
+    for name in present.keys() - wanted.keys():  # such as an ACL that the folder hands down
+        os.removexattr(target, name)
+    for name, value in sorted(wanted.items() - present.items(), reverse=True):  # `security.*` may be refused, so last
+        os.setxattr(target, name, value)
 
 
 def _attributes(fd: int) -> dict[str, bytes]:

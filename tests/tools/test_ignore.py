@@ -30,6 +30,7 @@ def test_what_git_ignores_is_skipped_and_named(project):
     tools = Tools(project)
     assert tools.glob("**/*.js") == "src/a.js\nsub/dist/a.js\n"
     assert tools.notes == "skipped 5 paths that git ignores: .home, .idea, dist, ... (ignored=true includes them)\n"
+    assert tools.glob("**/*.{js,ts,tsx}") and tools.notes.startswith("skipped 5 paths")
     assert tools.search("needle") == tools.grep("n.edle") == "src/a.js:1:needle\nsub/dist/a.js:1:needle\n"
     assert (tools.glob("*.js", "src"), tools.notes) == ("src/a.js\n", "")
     assert tools.grep("needle", "src") == "src/a.js:1:needle\n" and "src/a.log" in tools.notes

@@ -57,6 +57,7 @@ class Walk:
     def __init__(self, scope: Bounds, *, ignored: bool, names_only: bool = False) -> None:
         self._scope, self._includes_ignored, self._names_only = scope, ignored, names_only
         self._skipped = Skipped()
+        self._noted: set[str] = set()  # each choice of `{a,b}` has a walk of its own, which meets the same paths
 
     def notes(self) -> bytes:
         return self._skipped.notes("skipped")
@@ -91,7 +92,9 @@ class Walk:
             self._skip(path, _UNREADABLE)
 
     def _skip(self, path: str, why: Reason) -> None:
-        if os.path.basename(path) != ".co":  # every project has one, and it is no more a part of it than `.git` is
+        # Every project has a `.co`, which is no more a part of it than `.git` is.
+        if os.path.basename(path) != ".co" and path not in self._noted:
+            self._noted.add(path)
             self._skipped.add(path, why)
 
     def _below(self, folder: Folder, glob: _Glob, states: frozenset[int], ignore: Ignore | None) -> Iterator[Found]:

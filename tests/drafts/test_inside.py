@@ -76,6 +76,14 @@ def test_a_narrower_write_bounds_a_draft_and_an_ignored_path_shows_read_only(hos
     assert "runs as you" not in host.co("allow", "Bash(make)", "--for", "narrow").err  # it runs in the real project
 
 
+def test_a_command_of_the_hosts_that_is_typed_in_a_shell_says_how_to_send_it(host):
+    run = admit(host, "typist", "coder")
+    for words in ("draft diff --stat", "sandbox restart"):
+        result = run(f"PYTHONPATH=/.sandbox python3 -m connectonion {words} 2>&1")
+        assert result.exit_code == 2 and f"co call HOST co {words}" in result.text
+    assert "required: NAME. See" in host.co("draft", "diff").err
+
+
 def test_only_an_admin_gets_in_and_an_expired_callers_work_can_be_tried(host, tmp_path):
     run = admit(host, "brief", "coder")
     assert run("echo late > late.txt").ok

@@ -5,7 +5,7 @@ import os
 import sys
 
 from connectonion.cli.host_verbs import is_on
-from connectonion.core.about import CHANGING_VERBS, VERBS, VERSION, overview
+from connectonion.core.about import CHANGING_VERBS, VERBS, VERSION, only_as_a_call, overview
 from connectonion.core.errors import CLOSED_PIPE, FAILED, INTERRUPTED, USAGE, ConnectOnionError, UserError
 
 TYPE_CHECKING = False  # importing `typing` for this would slow every command
@@ -30,6 +30,8 @@ def main(argv: list[str]) -> int:
         return USAGE
     if is_on(argv):
         return int(_load("on").run_on(argv))
+    if verb == "sandbox":
+        raise UserError(only_as_a_call("sandbox restart"), USAGE)
     if verb not in VERBS:
         from difflib import get_close_matches
 

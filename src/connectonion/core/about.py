@@ -83,3 +83,8 @@ def render_status(status: Mapping[str, object], *, as_json: bool) -> str:
     if isinstance(kept := shown.pop("kept", None), list) and kept:
         shown["kept"] = "; ".join(f"{each['name'] or each['address']}: {', '.join(each['parts'])}" for each in kept)
     return "".join(f"{name:<8} {printable(str(value))}\n" for name, value in shown.items())
+
+
+def only_as_a_call(words: str) -> str:
+    """What to tell a caller who typed, in a shell, a command that only its host can run."""
+    return f"the host runs this, and not a shell. Send it alone, with no redirect: co call HOST co {words}"

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 from connectonion.cli.common import Parser, note, print_listing
 from connectonion.core import store
+from connectonion.core.about import only_as_a_call
 from connectonion.core.calls import ADMIN_VARIABLE, DRAFT_VARIABLE, FORCE_VARIABLE, Caller
 from connectonion.core.errors import BLOCKED, UsageError, UserError
+from connectonion.core.modules import ROOT_IN_SANDBOX
 from connectonion.core.text import printable, utc_time
 
 if TYPE_CHECKING:
@@ -45,7 +47,7 @@ def draft_parser(*, is_own: bool = False) -> Parser:
     diff.add_argument("--stat", action="store_true", help="only name the files, and count their lines")
     apply = action("apply", "Merge those changes into the project's files", "src/app.py")
     for each in (diff, apply):
-        each.add_argument("paths", nargs="*", metavar="PATH", help="only these files or folders")
+        each.add_argument("paths", nargs="*", default=[], metavar="PATH", help="only these files or folders")
     action("revert", "Take back the last apply, and keep what you did since")
     action("fetch", "Bring the caller's commits in as the branch draft/NAME")
     action("update", "Merge the project's later changes into the draft")
@@ -66,7 +68,12 @@ def run_draft(argv: list[str]) -> int:
             f"on your own draft you may run only: {', '.join(_OWN_ACTIONS)}. The rest is the owner's.", BLOCKED
         )
     parser = draft_parser(is_own=bool(own))
-    options, rest = parser.parse_known_args(argv or ["diff" if own else "list"])
+    try:
+        options, rest = parser.parse_known_args(argv or ["diff" if own else "list"])
+    except UsageError:
+        if os.path.isdir(ROOT_IN_SANDBOX):  # a caller typed it in its shell, where the host does not see it
+            raise UsageError(only_as_a_call(f"draft {printable(' '.join(argv))}")) from None
+        raise
     # argparse takes no PATH after an option that follows NAME.
     flags, paths = (rest[: rest.index("--")], rest[rest.index("--") + 1 :]) if "--" in rest else (rest, [])
     if rest and (options.action not in ("diff", "apply") or any(word.startswith("-") for word in flags)):

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from connectonion.access.paths import prefixes, within
+from connectonion.access.paths import nearest, within
 
 _REMOTE = ("nfs", "cifs", "smb", "9p", "ceph", "lustre", "fuse", "virtiofs", "vboxsf", "fakeowner")
 
@@ -39,7 +39,7 @@ class MountTable:
 
     def holding(self, path: str) -> Mount:
         """The mount that a real path lies on."""
-        return next((self.by_point[p] for p in prefixes(path) if p in self.by_point), self.by_point["/"])
+        return self.by_point[nearest(path, self.by_point) or "/"]
 
     def aliases(self, path: str) -> list[str]:
         """The other paths of a real path, which need not exist."""

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -53,6 +53,13 @@ def prefixes(path: str) -> Iterator[str]:
     while path:
         yield path
         path = path.rpartition("/")[0]
+
+
+def nearest(path: str, paths: Container[str]) -> str | None:
+    """The longest of a path's prefixes that is among `paths`. It is much quicker than a search of `prefixes`."""
+    while path and path not in paths:
+        path = path.rpartition("/")[0]
+    return path or None
 
 
 def folders_above(path: str) -> list[str]:

@@ -11,7 +11,16 @@ from contextlib import suppress
 
 from connectonion.access import known
 from connectonion.access.globs import fold, in_real_folder
-from connectonion.access.paths import UnknowableError, by_folder, lstat, prefixes, real_path, scan_folder, within
+from connectonion.access.paths import (
+    UnknowableError,
+    by_folder,
+    lstat,
+    nearest,
+    prefixes,
+    real_path,
+    scan_folder,
+    within,
+)
 from connectonion.access.rules import SecretRules, Verdict
 
 _SYSTEM_HOMES = ("/usr", "/bin", "/sbin", "/dev", "/proc")  # accounts such as `bin` have these for a home
@@ -35,10 +44,11 @@ class Places:
 
     def hide(self, path: str, verdict: Verdict, rules: SecretRules) -> bool:
         """Whether they make a secret of a real path, on which the rules alone gave this verdict."""
-        folded = fold(path)
+        if not nearest(folded := fold(path), self._outranks):
+            return False
         holding = [place for place in prefixes(folded) if place in self._outranks]
-        if not holding or any(map(self._outranks.get, holding)):
-            return bool(holding)
+        if any(map(self._outranks.get, holding)):
+            return True
         if verdict == "public" or (verdict == "harmless" and holding == [folded]):
             return False
         return not (rules.public.leads_to(path) and os.path.isdir(path))

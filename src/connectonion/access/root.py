@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
-from connectonion.access.paths import Resolved, UnknowableError, prefixes, resolve, within
+from connectonion.access.paths import Resolved, UnknowableError, nearest, resolve, within
 
 PASS_THROUGH = os.O_DIRECTORY | getattr(os, "O_PATH", 0)  # opens a folder with no right to list it
 _OPENAT2 = 437  # the same on every architecture
@@ -27,7 +27,7 @@ class Root:
 
     def access(self, path: str) -> str:
         """`read`, `write`, or `own` for a real path at which the view does not have the machine's file."""
-        return next((self.mounts[above] for above in prefixes(path) if above in self.mounts), self.mounts["/"])
+        return self.mounts[nearest(path, self.mounts) or "/"]
 
     @property
     def is_sandbox(self) -> bool:

@@ -104,9 +104,8 @@ class SecretRules:
 
     def suspects_in(self, folder: str) -> NameTest:
         """A quick test of the names in a folder that no rule covers. It passes every name that a rule might cover."""
-        tests = [each.suspects_in(folder) for each in (self.listed, self.denied_writes) if each]
-        inside = (_NAMES_IN_HOME.get(each, ()) for each in self._from_homes(folder))
-        if in_home := frozenset().union(*inside):
+        tests = [each.suspects_in(folder) for each in (self.listed, self.denied_writes) if each.paths]
+        if in_home := {name for each in self._from_homes(folder) for name in _NAMES_IN_HOME.get(each, ())}:
             tests.append(lambda name: fold(name) in in_home)
         return reduce(_either, [names.is_suspect, *tests])
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from connectonion.access.classifier import Classifier, SecretError, secret_error
 from connectonion.access.finder import Found
 from connectonion.access.git import Repository, repository_at, repository_in, repository_of
-from connectonion.access.paths import Resolved, by_folder, outermost, prefixes, within
+from connectonion.access.paths import Resolved, by_folder, nearest, outermost, prefixes, within
 from connectonion.core.quick_work import may_take_long
 from connectonion.core.text import printable
 
@@ -148,7 +148,7 @@ class Secrets(Classifier):
     def _repository_holding(self, path: str) -> Repository | None:
         """The repository in whose own folder a real path lies. One in another's folder counts as the outer one."""
         folders = self.repositories()
-        if ".git" not in path and folders.keys().isdisjoint(prefixes(path)):
+        if ".git" not in path and not nearest(path, folders):
             return None
         for folder in reversed(list(prefixes(path))):
             is_named_so = folder.endswith(".git") and os.path.isdir(folder)

@@ -107,7 +107,8 @@ def _matches(pattern: Pattern, printer: Printer, batches: Iterable[list[Block]])
         for batch in batches:
             if batch:
                 waiting.append((batch, pool.submit(pattern.hits, batch)))
-            yield from finish(_MATCHING_THREADS)
+            if waiting:
+                yield from finish(_MATCHING_THREADS)
             yield b""
         yield from finish(0)
     finally:

@@ -41,10 +41,14 @@ class _Glob:
         self._parts = tuple(tuple(glob.parts) for glob in self._readings)
         glob = self._readings[0]
         self.folder, self.start, self._end = glob.folder, glob.start, len(glob.parts)
+        # In `**/NAME`, the usual ending, every folder leads back to the same two parts.
+        self._last_states = frozenset({self._end - 2, self._end - 1}) if glob.parts[-2:-1] == ["**"] else None
         self.is_one_path = not any(mark in pattern for mark in "*?[")
 
     def step(self, states: frozenset[int], name: str) -> frozenset[int]:
         """The parts of the glob that a name inside this folder may match."""
+        if states == self._last_states:
+            return states
         return frozenset().union(*(glob.step(states, name) for glob in self._readings)) - {self._end}
 
     def last_name_test(self, states: frozenset[int]) -> Callable[[str], object]:
@@ -119,13 +123,15 @@ class Walk:
         start = 0
         for name, after in below.items():
             end = bisect_right(found, name, start, key=_NAME)
-            yield folder, found[start:end]
+            if end > start:
+                yield folder, found[start:end]
             start, inner = end, ignore._replace(is_all_ignored=True) if ignore and f"{name}/" in ignored else ignore
             try:
                 with folder.open_folder(name) as child:
                     yield from self._below(child, glob, after, inner)
             except Exception as error:
                 self.skip(folder.prefix + name, error)
+                yield folder, []  # so that a walk which skips everything can still be stopped
         yield folder, found[start:]
 
 

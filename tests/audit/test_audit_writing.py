@@ -29,7 +29,7 @@ def test_the_log_is_private_versioned_and_out_of_git(log, log_path):
 
 def test_a_decision_survives_kill_9(rows, tmp_path):
     script = (
-        "import os; from connectonion.audit import AuditLog; from connectonion.core.calls import Call, Caller;"
+        "import os; from connectonion.audit.writer import AuditLog; from connectonion.core.calls import Call, Caller;"
         "AuditLog('.').decision(Call('bash', {'command': 'doomed'}, Caller('0x')), allowed=True);"
         "os.kill(os.getpid(), 9)"
     )

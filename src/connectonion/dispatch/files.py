@@ -60,8 +60,10 @@ class CopyKind(Kind[CopyPermit]):
             return refusals.failed("wrong arguments for a copy")
         bounds = await bounds_for(self._views, call.caller, execution.policy, writes=call.tool == UPLOAD)
         checker = CopyChecker(call, execution.policy, bounds)
+        judge, path = checker.download if call.tool == DOWNLOAD else checker.upload, call.args["path"]
+        may_leave_project = path.startswith(("/", "~")) or ".." in path  # for a mount that may hang, and so stall us
         try:
-            return await off_loop_if_slow(checker.download if call.tool == DOWNLOAD else checker.upload)
+            return await (in_thread(judge) if may_leave_project else off_loop_if_slow(judge))
         except ConnectOnionError as error:
             raise as_call_error(error) from None
 

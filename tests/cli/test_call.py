@@ -225,3 +225,9 @@ def test_an_alarm_that_was_set_before_it_started_still_ends_it(box):
     with_alarm = [sys.executable, "-c", "import os, signal, sys; signal.alarm(1); os.execv(sys.argv[1], sys.argv[1:])"]
     call = [CO, "call", "--url", box.url, box.address, "sh -c 'sleep 5'"]
     assert subprocess.run([*with_alarm, *call], env=box.env, capture_output=True).returncode == -signal.SIGALRM
+
+
+def test_a_deleted_working_folder_is_named_as_the_cause(box, tmp_path):
+    line = f"mkdir gone && cd gone && rmdir ../gone && {CO} cp {box.address}:x ."
+    done = subprocess.run(line, shell=True, cwd=tmp_path, env=box.env, capture_output=True, text=True)
+    assert done.returncode == 1 and "has been deleted" in done.stderr

@@ -15,6 +15,8 @@ SECRETS = [
     ("psql postgres://app:hun/ter2@db/app", "psql postgres://***@db/app"),
     ("git clone https://hunter2@example.com/a@b.git", "git clone https://***@example.com/a@b.git"),
     ("redis-cli -u redis://:hunter2@db", "redis-cli -u redis://***@db"),
+    ("curl -fsSu me:hunter2 example.com", "curl -fsSu *** example.com"),
+    ("/usr/bin/curl example.com --user 'hunter2:' -v", "/usr/bin/curl example.com --user '***' -v"),
     ("rsync ssh://me:hunter2@box/a", "rsync ssh://***@box/a"),
 ]
 HARMLESS = [
@@ -26,6 +28,8 @@ HARMLESS = [
     "psql --no-password app",
     "llm --max-tokens 100 --author=me --token --verbose",
     "TOKEN= reboot",
+    "curl -u me example.com:8080",
+    "curl example.com; docker run -u 1000:1000 app",
     "grep -r token src",
 ]
 
@@ -98,3 +102,8 @@ def test_an_argument_is_masked_whole():
         "c",
     ]
     assert mask_words(words) == masked
+
+
+def test_only_curls_own_login_is_masked_among_a_programs_words():
+    assert mask_words(["/bin/curl", "-u", "me:two words", "a:1"]) == ["/bin/curl", "-u", "***", "a:1"]
+    assert mask_words(["docker", "run", "-u", "1:1"]) == ["docker", "run", "-u", "1:1"]

@@ -91,6 +91,14 @@ def run() -> int:
             os.dup2(null.fileno(), 1)  # or Python's own flush at exit would complain
         return CLOSED_PIPE
     except OSError as error:
-        print(f"co: {error}", file=sys.stderr)
+        print(f"co: {_why_no_folder() or error}", file=sys.stderr)
         return FAILED
     return code
+
+
+def _why_no_folder() -> str | None:
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        return "the folder that you are in has been deleted. Change to another, or to the new one of that name."
+    return None

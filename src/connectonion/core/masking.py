@@ -10,7 +10,7 @@ _SECRET = (
     r"|(?:api|access|secret|private|auth|license|master|encryption|signing)[_.-]?key|authorization|(?<![a-z])auth"
 )
 _HINTS = "pass|pw|secret|token|credential|key|auth"
-_MAY_HOLD_ONE = re.compile(f"{_HINTS}|://")
+_MAY_HOLD_ONE = re.compile(f"{_HINTS}|://|curl")
 _SECRET_IN_NAME = re.compile(rf"(?:{_SECRET})(?![a-z])")
 _SECRET_ENDS_NAME = re.compile(rf"(?:{_SECRET})$")
 # Names that only say where a secret is or how to get it, such as `--password-file`, and switches such as `--no-auth`.
@@ -33,6 +33,9 @@ _NAME = re.compile(
     rf"(?<![\w.-])(?=[\w.-]{{0,80}}?(?i:{_HINTS}))([\w.-]++)"
     r"""(=|[ \t]++|\\?["']?:[ \t]*+(?:(?:Bearer|Basic|[Tt]oken)[ \t]++)?)"""
 )
+# curl's options that take `user:password`. Other programs mean something else by them.
+_CURL_OPTION = re.compile(r"-[fikLsSv]*[uU]|--(?:proxy-)?user")
+_CURL_LOGIN = re.compile(rf"(?<![\w.-])curl (?:(?!curl )[^\n;&|`()]){{0,2000}}?(?<= )(?:{_CURL_OPTION.pattern})[ =]*+")
 _WHOLE_NAME = re.compile(r"[\w.-]+")
 _MOST_NAMES = 100  # that are looked at in one record, so that a line of nothing else cannot stall the host
 _ANY_VALUE = re.compile(r"""(["'])([^\n]{1,256}?)\1(?![^\s,;}])|()(\S+)""")
@@ -58,6 +61,7 @@ def mask(text: str, *, plain_words_only: bool = False) -> str:
     expanded = set(_EXPANDED.findall(text)) if plain_words_only else set()
     if any(name in ("@", "*", "!", "_") or name.isdigit() for name in expanded):  # these can stand for any word
         return text
+    text = _mask_curl_logins(text, plain_words_only)
     pieces: list[str] = []
     done = 0
     for named in islice(_NAME.finditer(text), _MOST_NAMES if plain_words_only else None):
@@ -77,7 +81,8 @@ def mask_words(words: list[str]) -> list[str]:
     masked = []
     for before, word in zip(["", *words], words, strict=False):
         name, equals, value = word.partition("=")
-        if _takes_a_secret(before) and not word.startswith("-"):
+        is_login = ":" in word and words[0].rpartition("/")[2] == "curl" and _CURL_OPTION.fullmatch(before)
+        if is_login or (_takes_a_secret(before) and not word.startswith("-")):
             masked.append(MASK)
         elif value and _WHOLE_NAME.fullmatch(name) and is_secret_name(name):
             masked.append(name + equals + MASK)
@@ -94,6 +99,16 @@ def mask_logins(text: str, *, plain_words_only: bool = False) -> str:
         return f"://{MASK}@" if is_secret else url[0]
 
     return _LOGIN.sub(masked, text)
+
+
+def _mask_curl_logins(text: str, plain_words_only: bool) -> str:
+    """The user is masked too, since many services take a token in its place."""
+    for option in reversed([*islice(_CURL_LOGIN.finditer(text), _MOST_NAMES)]):
+        value = (_PLAIN_VALUE if plain_words_only else _ANY_VALUE).match(text, option.end())
+        if value and ":" in value[0]:
+            start, end = value.span(2 if value[1] else 4)
+            text = text[:start] + MASK + text[end:]
+    return text
 
 
 def is_secret_name(name: str) -> bool:

@@ -57,6 +57,12 @@ def test_outside_a_repository_nothing_is_ignored(tmp_path):
     assert Tools(plant(tmp_path, {".gitignore": "*", "a": ""})).glob("*") == ".gitignore\na\n"
 
 
+@pytest.mark.parametrize("pattern", [r"[a\]", "[!]", "[[:alpha:]"])
+def test_a_class_that_is_never_closed_ignores_nothing(tmp_path, pattern):
+    git(plant(tmp_path, {".gitignore": pattern, "a": ""}), "init", "-q")
+    assert "a" in Tools(tmp_path).glob("*").split() and "a" in git(tmp_path, "status", "-s").split()
+
+
 @pytest.mark.fuzz
 def test_any_patterns_ignore_what_git_says(tmp_path):
     rng = random.Random(3)

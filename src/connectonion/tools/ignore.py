@@ -22,9 +22,8 @@ from connectonion.tools.bounds import Bounds
 _FILE_BYTES, _INDEX_BYTES = 1 << 20, 128 << 20
 _INDEXES_KEPT = 4
 _EXCLUDES_FILE = re.compile(rb'^[ \t]*+excludesfile[ \t]*+=[ \t]*+"?([^"\n#;]*+)', re.IGNORECASE | re.MULTILINE)
-_TOKEN = re.compile(
-    rb"(?<![^/])\*\*++(?:/|\Z)|\*++|\?|\[[!^]?+\]?+(?:\[:[a-z]++:\]|\\.|[^\]])*+\]?|\\.?|[^*?\[\\]++", re.DOTALL
-)
+_OPEN_CLASS = re.compile(rb"\[[!^]?+\]?+(?:\[:[a-z]++:\]|\\.|[^\]])*+", re.DOTALL)  # all but its closing bracket
+_TOKEN = re.compile(rb"(?<![^/])\*\*++(?:/|\Z)|\*++|\?|%b\]?|\\.?|[^*?\[\\]++" % _OPEN_CLASS.pattern, re.DOTALL)
 _MEMBER = re.compile(rb"\[:[a-z]+:\]|\\.|.", re.DOTALL)
 _ANY_FOLDERS = rb"(?:[^\x00]*/)?"
 _IN_A_NAME = rb"[^/\x00]"
@@ -83,7 +82,7 @@ def _translate(match: re.Match[bytes]) -> bytes:
         return _IN_A_NAME + b"*"
     if token == b"?":
         return _IN_A_NAME
-    if token == b"\\" or (token.startswith(b"[") and not token.endswith(b"]")):
+    if token == b"\\" or _OPEN_CLASS.fullmatch(token):
         raise ValueError("it ends too early")
     if token.startswith(b"["):
         is_negated = token[1:2] in (b"!", b"^")

@@ -19,7 +19,7 @@ from bench.ports import ports
 from bench.startup import startup
 from bench.verbs import verbs
 
-_HEADLINES = ["warm", "shared", "verbs", "cold", "burst", "bulk", "distance"]  # `trees` repeats itself
+_HEADLINES = ["warm", "shared", "verbs", "cold", "burst", "bulk", "ports", "distance"]  # `trees` repeats itself
 _ENVIRONMENT = dict(os.environ)
 
 

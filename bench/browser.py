@@ -1,8 +1,7 @@
 """`co browser` beside `@playwright/cli` and agent-browser, as whole processes on the same Chromium, viewport and pages.
 
 Also what a warm `call()` through a host adds to the same verb in process, and what a guest's own browser adds.
-`python -m bench.browser` runs all the
-comparisons, and `python -m bench.browser agent-browser` runs that one.
+`python -m bench.browser` runs all the comparisons, and `python -m bench.browser agent-browser` runs that one.
 """
 
 import argparse

@@ -146,6 +146,7 @@ def test_500_calls_ended_at_random_moments_leave_nothing(start_host):
     host, rng = start_host(yaml=ALLOW_SH), random.Random(4)
     remote = host.connect()
     assert remote.call("bash", command="uname; cat /dev/null").ok
+    assert remote.jobs() == []  # by this answer the host has closed the command's pipes
     before = host.descriptors()
     lines = [
         "sh -c 'sleep 100 | cat'",

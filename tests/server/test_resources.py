@@ -44,6 +44,7 @@ def test_out_of_descriptors_it_refuses_at_once_and_then_recovers(start_host):
     host, keys = start_host(), address.generate()
     remote, pid = host.connect(), host.process.pid
     assert remote.call("bash", command="uname").ok
+    assert remote.jobs() == []  # by this answer the host has closed the command's pipes
     usual = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     held = set(map(int, os.listdir(f"/proc/{pid}/fd")))
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (min(set(range(1000)) - held), usual[1]))

@@ -18,7 +18,7 @@ async def handle(process: asyncssh.SSHServerProcess) -> None:
 
 async def main(port: str, host_key: str, authorized: str) -> None:
     options = {"server_host_keys": [host_key], "authorized_client_keys": authorized, "encoding": None}
-    await asyncssh.listen("127.0.0.1", int(port), process_factory=handle, **options)
+    await asyncssh.listen("127.0.0.1", int(port), process_factory=handle, max_sessions=256, **options)
     await asyncio.Event().wait()
 
 

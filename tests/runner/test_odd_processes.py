@@ -5,6 +5,7 @@ import signal
 import sys
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -83,7 +84,7 @@ def test_a_killed_spawner_leaves_no_command(start_host, line):
     next(events)
     commands = wait_for(host.commands)
     for pid in set(descendants(host.process.pid)) - set(commands):
-        if is_alive(pid):
+        with suppress(ProcessLookupError):  # it has ended with one that was killed just before it
             os.kill(pid, signal.SIGKILL)
     assert "outcome is unknown" in list(events)[-1].error
     wait_for(lambda: not any(map(is_alive, commands)), seconds=5)

@@ -60,16 +60,20 @@ class Secrets(Classifier):
                 raise SecretError(f"`{printable(path)}` holds a login, and secrets stay on the host. Use git itself")
         return False
 
-    def below(self, folder: str) -> set[str]:
+    def below(self, folder: str, *, with_every_git: bool = False) -> set[str]:
         """The outermost secrets that exist in a real, public folder. Raises SecretError.
 
         A link is among them if it is a secret itself, but not if it only leads to one. Outside the trees, this walks.
+        `with_every_git` counts each `.git` folder as one, which spares the search of its history.
         """
         found = self.found_in(folder)
         repositories = [
             r for path, item in found.items() if item.kind == "repository" and (r := self._open(path, item))
         ]
-        in_git = self.git_paths([*repositories, *filter(None, [self._repository_holding(folder)])], [folder])
+        stores = (r.common_dir for r in repositories if with_every_git and within(r.common_dir, folder))
+        whole = {path for path in stores if "/.git/" in f"{path[len(folder) :]}/"}
+        repositories += filter(None, [self._repository_holding(folder)])
+        in_git = {*whole, *self.git_paths((r for r in repositories if r.common_dir not in whole), [folder])}
         return outermost(self.files_below(folder, found) | {path for path in in_git if within(path, folder)})
 
     def suspect_names_in(self, folder: str) -> Callable[[str], object]:

@@ -113,7 +113,7 @@ class Project:
         return sorted(path for path in self._hidden() if not is_reserved(path))
 
     def _hidden(self) -> set[str]:
-        return {path[len(self.path) :].lstrip("/") for path in self.secrets.below(self.path)}
+        return {path[len(self.path) :].lstrip("/") for path in self.secrets.below(self.path, with_every_git=True)}
 
     def may_read(self, path: str) -> bool:
         return "" in self.read or is_below(path, self.read)

@@ -11,6 +11,7 @@ from connectonion.access.globs import name_test
 
 _WILDCARD = re.compile(r"[*?]|\[[^\]]+\]")
 _NAMES_KEPT = 1 << 12
+_expressions: list[Callable[[], re.Pattern[str]]] = []  # each is compiled when it is first called
 
 
 def _with_backups(globs: Iterable[str]) -> str:
@@ -41,8 +42,14 @@ def _test_for(*globs: str) -> Callable[[str], bool]:
     """
     has_fixed_part = re.compile(_fixed_parts(globs)).search
     expression = cache(lambda: re.compile(_with_backups(globs)))
+    _expressions.append(expression)
     matches = lru_cache(_NAMES_KEPT)(lambda name: bool(expression().fullmatch(name)))
     return lambda name: False if name.isascii() and not has_fixed_part(name.lower()) else matches(name)
+
+
+def compile_all() -> None:
+    for expression in _expressions:
+        expression()
 
 
 _SECRET_GLOBS = (known.OWN_FOLDER, *known.NAMES, *known.FILE_NAMES, *known.KEY_NAMES, *known.UNLESS_TRACKED)

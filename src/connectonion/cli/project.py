@@ -17,13 +17,18 @@ from connectonion.gate.live import make_policy
 from connectonion.gate.policy import Policy
 from connectonion.state import running
 
+# Kept until the process ends: closing its inotify watches would hold up the answer by some 10 ms.
+_latest: list[Policy] = []
+
 
 def current_policy(project: str, settings: Settings | None = None) -> Policy:
     """A project's policy. If its host runs, the policy has that host's own tools and protects that host's code."""
     host = running_host(project)
     tools, code = (host.tools or (), host.code) if host else ((), ())
     support = partial(_support, project, host)
-    return make_policy(project, settings or load_settings(project), support, tools, list(starmap(Protected, code)))
+    policy = make_policy(project, settings or load_settings(project), support, tools, list(starmap(Protected, code)))
+    _latest[:] = [policy]
+    return policy
 
 
 def _support(project: str, host: running.RunningHost | None) -> Support:

@@ -67,6 +67,10 @@ def _make_workers(requests_fd: int, is_wanted_now: bool) -> None:
                     link.set_inheritable(False)
                     Worker(link).run()
                     return
+            if verb in LOCAL_VERBS:  # only now, so that the first worker need not wait for it
+                from connectonion.cli.preload import preload
+
+                preload()
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.killpg(0, signal.SIGTERM)  # which lets a verb put its terminal and its files right
         os.killpg(0, signal.SIGCONT)

@@ -1,101 +1,100 @@
-"""Find out what this machine can confine by trying it, and say how to mend what it cannot."""
+"""Find out what this machine can confine, by running `trial.py` in a process that can be thrown away."""
 
-import ctypes
 import json
 import os
 import shutil
-import socket
-import stat
+import signal
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
-from functools import cache
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 
 from connectonion.core import modules
+from connectonion.gate.confinement import Support
 from connectonion.helper import link
-from connectonion.helper.confine import SECCOMP_LIBRARY, working_landlock
-
-if TYPE_CHECKING:
-    from connectonion.gate.confinement import Support
 
 # The interpreter itself, since a venv's link to it may not show inside a sandbox.
 PYTHON = modules.base_python()
 _PROBE_SECONDS = 30
-# A kernel setting, the value with which it forbids user namespaces, and the fix.
-_SETTINGS = (
-    (
-        "kernel/apparmor_restrict_unprivileged_userns",
-        "1",
-        "Load Ubuntu's profile for it: sudo apt install apparmor-profiles && sudo ln -s "
-        "/usr/share/apparmor/extra-profiles/bwrap-userns-restrict /etc/apparmor.d/ && sudo systemctl reload apparmor",
-    ),
-    ("kernel/unprivileged_userns_clone", "0", "Allow user namespaces: sudo sysctl kernel.unprivileged_userns_clone=1"),
-    ("user/max_user_namespaces", "0", "Allow user namespaces: sudo sysctl user.max_user_namespaces=10000"),
-)
-_CONTAINER_FIX = (
-    "Start the container with --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
-    "--security-opt systempaths=unconfined"
-)
+_begun: dict[str, Callable[[], bytes]] = {}  # by project: each waits for a trial's output
+
+
+def begin_probe(project: str) -> None:
+    """Start the trial that `probe` is going to need, so that it runs while this process does other work.
+
+    It runs in a fork, which takes half the time of a new Python. A process that has threads starts nothing here, since
+    a fork would copy the locks that they hold.
+    """
+    with suppress(OSError):  # `probe` then tries the other way, and reports what fails
+        if sys.platform == "linux" and project not in _begun and len(os.listdir("/proc/self/task")) == 1:
+            _begun[project] = _fork_trial(_sample(project), _bubblewrap())
 
 
 @cache
-def probe(project: str) -> "Support":
-    """Which kinds of confinement work for a project. It is tried once, in a process of its own."""
-    from connectonion.gate.confinement import Support  # that process has no use for the gate
-
+def probe(project: str) -> Support:
+    """Which kinds of confinement work for a project. It is tried once."""
     if sys.platform != "linux":
         return Support(problem="the sandbox needs Linux. Run the host in a Linux virtual machine")
-    settings = os.path.join(project, ".co", "host.yaml")
-    sample = os.path.realpath(settings if os.path.isfile(settings) else sys.executable)  # on the project's file system
-    program = shutil.which("bwrap", path=os.pathsep.join(filter(os.path.isabs, os.get_exec_path())))
-    command = modules.command(sys.executable, "view.probe", f"*{(sample, program, PYTHON)!a}")
+    begin_probe(project)
     try:
-        tried = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, env=link.environment(), timeout=_PROBE_SECONDS
-        )
-        landlock, problem = json.loads(tried.stdout)
+        output = _begun.pop(project)() if project in _begun else _trial_in_a_new_python(_sample(project), _bubblewrap())
+        landlock, problem = json.loads(output)
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         return Support(problem=f"the process that tries the sandbox failed ({error}). Check that {sys.executable} runs")
-    return Support(landlock, None if problem else program, problem)
+    return Support(landlock, None if problem else _bubblewrap(), problem)
 
 
-def main(sample: str, bubblewrap: str | None, python: str) -> None:
-    """Print the Landlock ABI that works for the file `sample`, and why a sandbox does not, if so."""
-    landlock = working_landlock(sample)
-    print(json.dumps([landlock, _try_sandbox(bubblewrap, python, landlock)]), flush=True)
+def _sample(project: str) -> str:
+    """A file to try Landlock on: if possible, one on the project's file system."""
+    settings = os.path.join(project, ".co", "host.yaml")
+    return os.path.realpath(settings if os.path.isfile(settings) else sys.executable)
 
 
-def _try_sandbox(bubblewrap: str | None, python: str, landlock: int) -> str | None:
-    """Build a real sandbox as its keeper would, and mask a file in it."""
-    if bubblewrap is None:
-        return "bubblewrap is not installed. Install it (sudo apt install bubblewrap) and restart the host"
+def _bubblewrap() -> str | None:
+    return shutil.which("bwrap", path=os.pathsep.join(filter(os.path.isabs, os.get_exec_path())))
+
+
+def _trial_in_a_new_python(sample: str, bubblewrap: str | None) -> bytes:
+    command = modules.command(sys.executable, "view.trial", f"*{(sample, bubblewrap, PYTHON)!a}")
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, env=link.environment(), timeout=_PROBE_SECONDS
+    ).stdout
+
+
+def _fork_trial(sample: str, bubblewrap: str | None) -> Callable[[], bytes]:
+    answer, tell = os.pipe()
     try:
-        ctypes.CDLL(SECCOMP_LIBRARY)
+        if not (pid := os.fork()):
+            _be_the_trial(tell, sample, bubblewrap)
     except OSError:
-        return "libseccomp is not installed. Install it (sudo apt install libseccomp2) and restart the host"
-    from connectonion.access.known import SYSTEM_FOLDERS
-    from connectonion.view.keeper import Keeper
-    from connectonion.view.layout import Spec
+        os.close(answer)
+        raise
+    finally:
+        os.close(tell)
+    return partial(_output_of, pid, answer)
 
-    spec = Spec(bubblewrap, python, landlock, project="/project", home="/home/probe", system=SYSTEM_FOLDERS)
-    spec = spec._replace(search_path=os.defpath, processes=16, memory_bytes=1 << 30, tmp_bytes=1 << 20)
-    ours, theirs = socket.socketpair()
+
+def _output_of(pid: int, answer: int) -> bytes:
+    with open(answer, "rb") as pipe:
+        output = pipe.read()
+    with suppress(ChildProcessError):  # where SIGCHLD is ignored
+        os.waitpid(pid, 0)
+    return output
+
+
+def _be_the_trial(output: int, sample: str, bubblewrap: str | None) -> None:
+    """Take the output, the variables and the time limit that a new Python would get, and run it. Never returns."""
     try:
-        with ours, ExitStack() as cleanup:
-            Keeper(spec, theirs.detach(), cleanup).take([("mask", "/etc/passwd")])
-    except OSError as error:
-        return f"bubblewrap cannot make a sandbox here ({error}). {_fix(bubblewrap)}"
-    return None
+        signal.set_wakeup_fd(-1)  # or the parent's event loop would act on this process's signals
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        signal.alarm(_PROBE_SECONDS)
+        os.dup2(output, 1)
+        for name in os.environ.keys() - link.environment().keys():
+            del os.environ[name]
+        from connectonion.view.trial import main
 
-
-def _fix(bubblewrap: str) -> str:
-    if os.stat(bubblewrap).st_mode & stat.S_ISUID:
-        return f"Its masks need user namespaces, so take the setuid bit off: sudo chmod u-s {bubblewrap}"
-    for name, forbidding, fix in _SETTINGS:
-        with suppress(OSError), open(f"/proc/sys/{name}") as setting:
-            if setting.read().strip() == forbidding:
-                return fix
-    if os.path.exists("/.dockerenv") or os.path.exists("/run/.containerenv"):
-        return _CONTAINER_FIX
-    return "Let the host's user make user namespaces and mount /proc; a systemd unit or a container may forbid them"
+        main(sample, bubblewrap, PYTHON)
+    finally:
+        os._exit(0)

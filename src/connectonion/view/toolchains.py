@@ -114,14 +114,25 @@ class Toolchains:
     def _linked_programs(self, folder: str) -> Iterator[str]:
         """What the links in a folder on PATH lead to: each program, or the whole of the `bin` folder that it is in."""
         for entry in scan_folder(folder):
-            if not entry.is_symlink() or not os.path.isfile(entry):
+            if not entry.is_symlink() or not (real := _real_file(entry.path)):
                 continue
-            if within(real := os.path.realpath(entry), "/usr") or os.path.dirname(real) == folder:
+            if within(real, "/usr") or os.path.dirname(real) == folder:
                 continue
             further_links = (link for link in resolve(entry.path, "/").links if os.path.dirname(link) != folder)
             for program in () if any(map(self._is_callers, further_links)) else self._real([entry.path]):
                 parent = os.path.dirname(program)
                 yield parent if os.path.basename(parent) == "bin" else program
+
+
+def _real_file(path: str) -> str | None:
+    """The real path of a regular file, or None. The kernel is asked, as `realpath` is slow for all of /usr/bin."""
+    with suppress(OSError):
+        fd = os.open(path, os.O_PATH)
+        try:
+            return os.readlink(f"/proc/self/fd/{fd}") if os.path.isfile(fd) else None
+        finally:
+            os.close(fd)
+    return None
 
 
 def _is_text(version: object) -> bool:

@@ -1,7 +1,10 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
+from connectonion.config.load import init_project
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.protocol import invitation
@@ -146,3 +149,11 @@ def test_an_invite_can_be_withdrawn(co_trust, make_trust, key):
     co_trust("remove", row[key])
     with pytest.raises(OnboardingRefused, match="Invalid invite code"):
         make_trust().onboard(ALICE, {"invite_code": code}, "ip")
+
+
+@pytest.mark.parametrize("words", [["trust", "add", "0x" + "ab" * 32], ["approvals"]])
+def test_a_verb_that_does_not_ask_the_gate_does_not_load_it(tmp_path, words):
+    init_project(str(tmp_path))
+    script = "import sys; from connectonion.cli.main import run; assert run() == 0; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script, *words], cwd=tmp_path, text=True).split()
+    assert not {"connectonion.gate.policy", "connectonion.access.finder", "ruamel.yaml", "asyncio"} & set(loaded)

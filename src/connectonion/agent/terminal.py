@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
+from connectonion.core.calls import exact_call
 from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable, printable_lines
 
@@ -20,18 +21,6 @@ _PROGRESS_CHARS = 200
 
 def is_attended() -> bool:
     return bool(sys.stdin and sys.stdin.isatty())
-
-
-def exact_call(tool: object, args: object) -> str:
-    """A call with every argument in full. Text that needs escapes is labelled as JSON, so that it is unambiguous."""
-    lines = [f"  tool: {printable(str(tool))}"]
-    for name, value in args.items() if isinstance(args, Mapping) else [("arguments", args)]:
-        label = name if name.isidentifier() and name.isascii() else json.dumps(name)
-        if isinstance(value, str) and value.isprintable() and value and value == value.strip():
-            lines.append(f"    {label}: {value}")
-        else:
-            lines.append(f"    {label} (as JSON): {printable(json.dumps(value, ensure_ascii=False))}")
-    return "\n".join(lines)
 
 
 def show_progress(event: Mapping[str, Any]) -> None:

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 
 from connectonion.audit.files import make_folder
-from connectonion.audit.writer import AuditLog
 from connectonion.config.load import load_settings, settings_path
 from connectonion.core import store
 from connectonion.core.calls import Caller
@@ -97,6 +96,8 @@ def _log_changes(project: str, author: Caller | str, details: dict[str, object])
     changed = [name for name in now if now[name] != before.get(name, [])]
     if seen is not None and not changed:
         return
+    from connectonion.audit.writer import AuditLog  # slow to import, and most looks find no change
+
     policy_files = (settings_path(project), grants_path(project))
     # The log is opened first and written last, so that a fault neither loses an event nor repeats one.
     with closing(AuditLog(project, file_bytes=math.inf)) as log:  # only the host's own writer rotates the log

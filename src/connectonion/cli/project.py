@@ -1,6 +1,5 @@
 """What the verbs that ask or edit a project's policy share: the policy in force, and the roles and callers typed."""
 
-import os
 from functools import partial
 from itertools import starmap
 
@@ -23,7 +22,7 @@ _latest: list[Policy] = []
 
 def current_policy(project: str, settings: Settings | None = None) -> Policy:
     """A project's policy. If its host runs, the policy has that host's own tools and protects that host's code."""
-    host = running_host(project)
+    host = running.serving(project)
     tools, code = (host.tools or (), host.code) if host else ((), ())
     support = partial(_support, project, host)
     policy = make_policy(project, settings or load_settings(project), support, tools, list(starmap(Protected, code)))
@@ -38,11 +37,6 @@ def _support(project: str, host: running.RunningHost | None) -> Support:
     from connectonion.view.probe import probe
 
     return probe(project)
-
-
-def running_host(project: str) -> running.RunningHost | None:
-    keys = address.load(os.path.join(project, ".co"))
-    return running.find(keys["address"]) if keys else None
 
 
 def check_role(settings: Settings, role: str | None, *, may_be_new: bool = False) -> None:

@@ -41,7 +41,7 @@ _VERB_GROUPS = {
     },
     "Answer requests": {
         "approvals": ("approvals", "List the requests that wait for the owner"),
-        "approve": ("approvals", "Let a waiting request run"),
+        "approve": ("approve", "Let a waiting request run"),
         "reject": ("approvals", "Refuse a waiting request"),
         "grants": ("approvals", "List and revoke what was granted interactively"),
     },

@@ -1,9 +1,12 @@
 """A tool call and who makes it: the values that trust, the gate, the runner and the audit log share."""
 
+import json
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from connectonion.core.text import printable
 
 ADMIN_KIND = "admin"  # the kind, and the tool, of a call that `co --on` makes
 # In the environment of the verb that such a call runs: the admin's address, and whether it gave `--force`.
@@ -59,6 +62,18 @@ class Call:
     exec_id: str = ""
     via: Literal["call", "input", "sandbox"] = "call"  # the last is a connection that a sandboxed command makes
     kind: str | None = None  # a key of `Dispatcher.kinds`; None for a command line or a tool, which `tool` tells apart
+
+
+def exact_call(tool: object, args: object) -> str:
+    """A call with every argument in full. Text that needs escapes is labelled as JSON, so that it is unambiguous."""
+    lines = [f"  tool: {printable(str(tool))}"]
+    for name, value in args.items() if isinstance(args, Mapping) else [("arguments", args)]:
+        label = name if name.isidentifier() and name.isascii() else json.dumps(name)
+        if isinstance(value, str) and value.isprintable() and value and value == value.strip():
+            lines.append(f"    {label}: {value}")
+        else:
+            lines.append(f"    {label} (as JSON): {printable(json.dumps(value, ensure_ascii=False))}")
+    return "\n".join(lines)
 
 
 # Set around each Python tool that a host runs, so that a tool can hold a remote caller to a remote caller's limits.

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from connectonion import address as addresses
 from connectonion.core import store
 from connectonion.core.errors import UserError
 
@@ -48,6 +49,12 @@ def sandbox_ports_path(project: str) -> str:
 
 def record_path(address: str) -> str:
     return _path(address, ".json")
+
+
+def serving(project: str) -> RunningHost | None:
+    """The host that runs with this project's key."""
+    keys = addresses.load(os.path.join(project, ".co"))
+    return find(keys["address"]) if keys else None
 
 
 def find(address: str) -> RunningHost | None:

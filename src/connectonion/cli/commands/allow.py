@@ -12,7 +12,7 @@ from contextlib import suppress
 from connectonion import address
 from connectonion.access.globs import in_real_folder
 from connectonion.cli.common import Parser, duration, note, warn
-from connectonion.cli.project import caller_reference, check_role, current_policy, running_host
+from connectonion.cli.project import caller_reference, check_role, current_policy
 from connectonion.config.edit import editing
 from connectonion.config.parse import path_problem, port_problem
 from connectonion.config.pattern import SHELL, NeverMatches, Pattern, ends_in_colon, parse_pattern
@@ -25,6 +25,7 @@ from connectonion.gate.cautions import cautions
 from connectonion.gate.edit import change_paths, put_entry, remove_entries
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import SHIPPED, WRITING_TOOLS
+from connectonion.state import running
 from connectonion.trust.store import TrustStore
 
 _LONGEST_TTL = 100 * 365 * 86400
@@ -109,7 +110,7 @@ def _edit_entries(options: argparse.Namespace, *, allowed: bool) -> int:
         verb = f"already {verb}"
     for new in entries:
         print(printable(f"{verb}: {describe_entry(new, role)}"))
-    if options.remove == allowed and edit.is_changed and running_host(project):
+    if options.remove == allowed and edit.is_changed and running.serving(project):
         note("Running commands and terminals that this no longer allows are ended.")
     if not options.remove:
         policy, known = current_policy(project), TrustStore.read(project)
@@ -189,7 +190,7 @@ def _edit_ports(options: argparse.Namespace) -> int:
     who = f"the role {role}" if role else "callers with no role"
     for key, verb in keys.items():
         print(f"{who} may now {verb}: {', '.join(getattr(resolve_role(edit.settings, role), key)) or 'nothing'}")
-    if options.remove and running_host(project):
+    if options.remove and running.serving(project):
         note("Open forwards that this no longer allows are ended.")
     return 0
 
@@ -244,7 +245,7 @@ def _check_tool_name(
     pattern: Pattern, options: argparse.Namespace, project: str, settings: Settings, *, allowed: bool
 ) -> list[str]:
     """Check a bare word, which names a tool. Raises if something else must be meant, and returns warnings."""
-    name, host = pattern.tool.strip("*"), running_host(project)
+    name, host = pattern.tool.strip("*"), running.serving(project)
     tools = host.tools if host else None  # None if no host runs to say which there are
     if options.sandbox or options.tty:
         raise UsageError(f"`{name}` is a tool's name, and only commands take --sandbox or --tty: 'Bash({name} *)'")

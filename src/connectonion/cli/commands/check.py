@@ -8,7 +8,7 @@ from typing import Any
 
 from connectonion import address
 from connectonion.cli.common import Parser, warn
-from connectonion.cli.project import caller_reference, check_role, current_policy, running_host
+from connectonion.cli.project import caller_reference, check_role, current_policy
 from connectonion.cli.words import command_line, tool_arguments
 from connectonion.core import store
 from connectonion.core.calls import Call, Caller
@@ -17,6 +17,7 @@ from connectonion.core.result import SHELL_TOOL
 from connectonion.core.text import printable
 from connectonion.gate.check import check
 from connectonion.gate.permit import LinePermit, Refusal, ToolPermit
+from connectonion.state import running
 from connectonion.trust.store import TrustStore
 from connectonion.view.probe import begin_probe
 
@@ -44,7 +45,7 @@ def run_check(argv: list[str]) -> int:
         raise UsageError("give a command to check. See: co check --help")
     args = _arguments_for(options.tool, words) if options.tool else {"command": command_line(words)}
     project = store.require_project()
-    if not running_host(project):
+    if not running.serving(project):
         begin_probe(project)
     policy = current_policy(project)
     check_role(policy.settings, options.role)

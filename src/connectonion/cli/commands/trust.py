@@ -14,7 +14,6 @@ from connectonion.browser import guest_data
 from connectonion.cli.author import protect_admin
 from connectonion.cli.commands.draft import finish_writes
 from connectonion.cli.common import Parser, duration, note, print_listing, warn
-from connectonion.cli.project import current_policy, running_host
 from connectonion.config.load import load_settings
 from connectonion.config.settings import Settings
 from connectonion.core import store
@@ -24,8 +23,6 @@ from connectonion.core.text import printable, spell_duration, utc_time
 from connectonion.core.url import checked_url
 from connectonion.drafts import kept
 from connectonion.gate import grants
-from connectonion.gate.cautions import role_cautions
-from connectonion.gate.edit import rename_caller
 from connectonion.protocol.invitation import Invitation
 from connectonion.state import remotes, running
 from connectonion.trust import levels, lists, manage
@@ -141,13 +138,19 @@ def _naming(project: str, address: str, name: str | None, settings: Settings) ->
     known = TrustStore.read(project)
     manage.check_name(known, name, address)
     old = known.name_of(address)
-    count = rename_caller(project, old, address) if name and old and name != old else 0
+    count = _rename_in_entries(project, old, address) if name and old and name != old else 0
     yield
     if name and name != old:
         _report_uses_of_name(name, settings, known)
         if count:
-            rename_caller(project, address, name)
+            _rename_in_entries(project, address, name)
             note(f"{_counted_entries(count)} that named {old} now name {name}.")
+
+
+def _rename_in_entries(project: str, old: str, new: str) -> int:
+    from connectonion.gate.edit import rename_caller  # with it comes a second YAML library, which most actions spare
+
+    return rename_caller(project, old, new)
 
 
 def _report_uses_of_name(name: str | None, settings: Settings, before: TrustStore) -> None:
@@ -185,6 +188,9 @@ def _what_it_gets(role: str) -> str:
 def _warn_of_limits(project: str, settings: Settings, role: str | None) -> None:
     """Say where a new role or expiry gives more, or less, than it seems to."""
     if role:
+        from connectonion.cli.project import current_policy  # nothing else here needs the gate
+        from connectonion.gate.cautions import role_cautions
+
         policy = current_policy(project, settings)
         warn(role_cautions(policy, role))
         if policy.scope(Caller("", role)).draft:
@@ -205,7 +211,7 @@ def _replace(project: str, options: argparse.Namespace) -> None:
     manage.check_replacement(known, old, new, files)
     kept.check_move(project, old, new)
     successor = known.name_of(old) or new  # a name moves with the record, in the same step
-    if count := rename_caller(project, old, successor):
+    if count := _rename_in_entries(project, old, successor):
         note(f"{_counted_entries(count)} that named its old address now name {successor}.")
     for path in manage.replace(project, old, new, files):
         note(f"Removed {old} from {path}.")
@@ -277,7 +283,7 @@ def _purge(project: str, options: argparse.Namespace) -> None:
 def _free_name(project: str, address: str, name: str) -> bool:
     """Point a leaving caller's entries at its address. If host.yaml cannot be edited, expire it and return False."""
     try:
-        if count := rename_caller(project, name, address):
+        if count := _rename_in_entries(project, name, address):
             note(
                 f"{_counted_entries(count)} that named {name} now name its address, so that no other key inherits them."
             )
@@ -376,7 +382,7 @@ def _settings_even_if_broken(project: str) -> Settings:
 
 
 def _level(project: str, settings: Settings) -> str:
-    host = running_host(project)
+    host = running.serving(project)
     return host.trust if host else levels.load(settings.trust, project).level
 
 

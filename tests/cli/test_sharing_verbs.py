@@ -15,6 +15,7 @@ import pytest
 
 from connectonion.cli.procfs import standing_of
 from connectonion.state import remotes
+from support.drafts import Owned, contents
 from support.hosts import CO, Host, descendants, is_alive, wait_for
 from support.proxy import Proxy
 from support.sharing import sharing_processes
@@ -126,6 +127,19 @@ def test_a_local_verb_remembers_nothing_from_the_last(user):
     assert shared == direct and user.workers() == workers
     makers = (descendants(process)[0] for process in sharing_processes(user.host.home))
     assert any("_yaml" in Path(f"/proc/{pid}/maps").read_text() for pid in makers)  # so the verbs did go that way
+
+
+def test_a_draft_is_applied_by_a_worker_which_sees_a_new_secret(user, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(user.host.home))
+    owner = Owned(tmp_path / "project", {"a.txt": "a\n", "b.txt": "b\n"})
+    owner.coder().sh("echo mine | tee -a a.txt b.txt")
+    steps = "co draft diff agent --stat | tail -1 && ln -s b.txt .env && co draft apply agent"
+    code, out, err, _ = user.run(f"cd {owner.path} && co draft log agent > /dev/null && {steps}")
+    assert code == 1 and b"2 files" in out and b"changed since your last diff" in err
+    assert user.run(f"cd {owner.path} && co draft diff agent > /dev/null && co draft apply agent")[0] == 0
+    assert contents(owner.path) == {"a.txt": (b"a\nmine\n", False), "b.txt": (b"b\n", False), ".env": "b.txt"}
+    makers = (descendants(process)[0] for process in sharing_processes(user.host.home))
+    assert any("pydantic_core" in Path(f"/proc/{pid}/maps").read_text() for pid in makers)  # so it did go that way
 
 
 def test_a_worker_keeps_no_stream_thread_or_folder_of_its_verbs(user):

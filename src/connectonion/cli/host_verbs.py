@@ -1,8 +1,8 @@
 """Which command lines a sharing process runs. The launcher asks, so this imports nothing."""
 
 _HOST_VERBS = ("call", "rsh", "cp", "job", "tools", "shell", "ask", "forward")
-# These reach no host and change nothing. They are shared only to save importing the gate, which is most of their time.
-LOCAL_VERBS = ("check", "status")
+# These reach no host. They are shared only to save importing the gate, which is most of their time.
+LOCAL_VERBS = ("check", "status", "draft")
 
 
 def is_shared(words: list[str]) -> bool:

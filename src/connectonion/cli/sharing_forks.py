@@ -70,7 +70,7 @@ def _make_workers(requests_fd: int, is_wanted_now: bool) -> None:
             if verb in LOCAL_VERBS:  # only now, so that the first worker need not wait for it
                 from connectonion.cli.preload import preload
 
-                preload()
+                preload(verb)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         os.killpg(0, signal.SIGTERM)  # which lets a verb put its terminal and its files right
         os.killpg(0, signal.SIGCONT)

@@ -29,7 +29,7 @@ _OWN_PATHS = r"/dev/(fd|std|tty)|/proc/(thread-)?self"  # each process means som
 def can_run(words: list[str], pid: int, environ: bytes) -> bool:
     """Whether a worker would do just what this launcher's own process would, and could reach no file that it cannot."""
     own, launcher = standing_of(os.getpid()), standing_of(pid)
-    has_pager = is_on(words) and "diff" in words and launcher.terminal
+    has_pager = (is_on(words) or words[0] == "draft") and "diff" in words and launcher.terminal
     if has_pager or len(environ) > _MAX_ENVIRONMENT_BYTES or re.search(_OWN_PATHS, " ".join(words)):
         return False
     if launcher.priority != own.priority or (launcher.is_in_background and _holds(pid, launcher.terminal)):

@@ -89,12 +89,14 @@ def restore(draft: Draft, id: str) -> Outcome:
     wanted = next((each for each in record.checkpoints if str(each.id) == id), None)
     if wanted is None:
         raise UsageError(f"the draft has no checkpoint {id[:80]!r}. `co draft log` lists them.")
+    scan = draft.scan()
     for _ in range(_UNLOCKS):
-        if not (unread := draft.scan().locked):
+        if not (unread := scan.locked):
             break
         for path in unread:
             draft.files.unlock(path)
-    now = draft.checkpoint(f"before restoring {id}")
+        scan = draft.scan()
+    now = draft.checkpoint(f"before restoring {id}", scan.snapshot(draft.room()).tree)
     changes = shown(draft, store.changes(now.files, wanted.files))
     for folder in sorted({above for change in changes for above in prefixes(os.path.dirname(change.path))}):
         draft.files.unlock(folder)

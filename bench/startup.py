@@ -16,6 +16,12 @@ _VERBS = {
     "co status": (["status"], "address"),
     "co log": (["log", "-n", "20"], "$ uname"),
 }
+# These are never shared, and have no target.
+_OTHER_VERBS = {
+    "co trust list": (["trust", "list", "--json"], "["),
+    "co approvals": (["approvals", "--json"], "[]"),
+    "co allow": (["allow", "make test"], "allowed: "),
+}
 
 
 def startup(folder: Path) -> Iterator[Figure]:
@@ -24,7 +30,7 @@ def startup(folder: Path) -> Iterator[Figure]:
         remote = host.connect()
         for _ in range(_CALLS):
             remote.call("bash", command="uname")
-        for verb in _VERBS:
+        for verb in _VERBS | _OTHER_VERBS:
             yield from _row(f"`{verb}`", verb, host)
     for verb in ("co check", "co status"):
         yield from _row(f"`{verb}`, with no host running", verb, host)
@@ -32,7 +38,7 @@ def startup(folder: Path) -> Iterator[Figure]:
 
 
 def _row(work: str, verb: str, host: Host) -> list[Figure]:
-    words, said = _VERBS[verb]
+    words, said = (_VERBS | _OTHER_VERBS)[verb]
 
     def ours(env: dict[str, str]) -> Sampler:
         return timed(lambda: said in output_of([CO, *words], host.env | env), True)
@@ -42,5 +48,7 @@ def _row(work: str, verb: str, host: Host) -> list[Figure]:
         "ours, CO_SHARE=0": ours({}),
         _BARE: timed(lambda: output_of([CO.with_name("python"), "-c", "pass"], host.env), ""),
     }
+    if verb in _OTHER_VERBS:
+        del samplers["ours, CO_SHARE=0"]
     with chdir(host.project):
-        return compare(work, "ms", interleave(samplers, 15), {}, {_BARE: 6})
+        return compare(work, "ms", interleave(samplers, 15), {}, {_BARE: 6 if verb in _VERBS else None})

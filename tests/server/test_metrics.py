@@ -61,6 +61,7 @@ def test_another_machine_is_refused_whatever_name_it_gives(peer):
     assert metrics.respond(None, peer, Request("/metrics", Headers(Host="localhost"))).status_code == 403
 
 
-def test_a_host_does_not_load_the_library_until_it_is_scraped():
-    code = "import sys, connectonion.server.lifecycle; sys.exit('prometheus_client' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_a_host_loads_neither_the_library_nor_the_drafts_until_they_are_used():
+    code = "import sys, connectonion.server.lifecycle; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"prometheus_client", "connectonion.drafts.draft", "connectonion.view.keeper"} & set(loaded)

@@ -6,8 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from connectonion.audit.network import NetworkLog
 from connectonion.audit.writer import AuditLog, LogLimit
@@ -21,7 +21,6 @@ from connectonion.dispatch.kinds import AsJob, Execution, Kind, LineKind, Listin
 from connectonion.dispatch.limits import CallLimiter
 from connectonion.dispatch.sftp import Services, SftpKind
 from connectonion.drafts import kept
-from connectonion.drafts.host import Drafts
 from connectonion.gate.live import Gate
 from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Policy
@@ -33,6 +32,9 @@ from connectonion.runner.line import RunOwnCli
 from connectonion.runner.spawners import Spawners
 from connectonion.runner.terminal import Terminal
 from connectonion.tools.tool import Tool
+
+if TYPE_CHECKING:
+    from connectonion.drafts.host import Drafts
 
 # Asks a human about a call that is not listed. Returns who approved it, or None; may raise CallError to say why not.
 Approve = Callable[[Call, Refusal], Awaitable[str | None]]
@@ -50,9 +52,11 @@ class Dispatcher:
         self.gate = gate
         self.audit = AuditLog(project)
         self._scratch = os.path.join(project, ".co", scratch)
-        self.drafts = Drafts(project)
+        self._project = project
         self.network_log = NetworkLog(self.audit)
-        self.spawners = Spawners(self._scratch, self.network_log, self.drafts.ready, partial(kept.home, project))
+        self.spawners = Spawners(
+            self._scratch, self.network_log, lambda *whose: self.drafts.ready(*whose), partial(kept.home, project)
+        )
         self._limiter = CallLimiter()
         self._checks = GateExecutor()
         self._tool_kind = ToolKind(tools, self.spawners.views)
@@ -77,9 +81,17 @@ class Dispatcher:
 
     async def __aexit__(self, *_: object) -> None:
         self.spawners.close()
-        self.drafts.close()
+        if "drafts" in vars(self):
+            self.drafts.close()
         self.audit.close()
         self._checks.close()
+
+    @cached_property
+    def drafts(self) -> "Drafts":
+        """Loaded on first use, which spares a megabyte on a host whose callers have no drafts."""
+        from connectonion.drafts.host import Drafts
+
+        return Drafts(self._project)
 
     @property
     def tools(self) -> Mapping[str, Tool]:

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from bench.contenders import UNAME
-from bench.measure import Figure, Sampler, compare, interleave, output_of, timed
+from bench.contenders import SHARING, UNAME
+from bench.measure import Figure, Sampler, check, compare, interleave, output_of, timed
 from connectonion import address
 from support.hosts import Host
 
-_ROLES = "roles:\n  in-place: {extends: coder, draft: false}\n"
+_YAML = "roles:\n  in-place: {extends: coder, draft: false}\nlimits: {draft_checkpoints: 1000}\n"  # to keep the first
 _GIT = ["git", "-c", "user.name=Bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0", "-C"]
-_EDIT = "package0/module0/file1.py"
+_EDIT, _OTHER_EDIT = "package0/module0/file1.py", "package0/module0/file0.py"
+_ALSO_ALONE = ("diff", "list", "apply")  # timed with no sharing process too, as a diff on a terminal always runs
 
 
 def drafts(folder: Path, sizes: tuple[int, ...] = (10_000, 100_000)) -> Iterator[Figure]:
@@ -31,7 +32,7 @@ def drafts(folder: Path, sizes: tuple[int, ...] = (10_000, 100_000)) -> Iterator
 
 
 def _host(folder: Path, files: int) -> Host:
-    host = Host(folder / f"drafts-{files}", folder / f"drafts-{files}-home", yaml=_ROLES)
+    host = Host(folder / f"drafts-{files}", folder / f"drafts-{files}-home", yaml=_YAML)
     for number in range(files):  # each differs, or git would store only one
         path = host.project / f"package{number // 2000}" / f"module{number // 20 % 100}" / f"file{number}.py"
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,18 +85,40 @@ def _figures(host: Host, agent, tiny: Host, size: str) -> Iterator[Figure]:
 
 
 def _other_verbs(host: Host, agent, size: str) -> Iterator[Figure]:
-    """Whole processes, on one changed file, each beside the nearest thing that git does in the project."""
-    edited = host.project / _EDIT
+    """Whole processes, on one changed file, each beside the nearest thing that git or the shell does in the project."""
+    files, copy = next(host.home.glob(".co/kept/*/*/draft/files")), host.home / "copy"
 
-    def git(*words: str) -> str:
+    def git(*words: object) -> str:
         return output_of([*_GIT, host.project, *words])
 
-    def draft(*words: str) -> str:
-        return host.co("draft", *words).out
+    def draft(*words: str, env: dict[str, str] = SHARING) -> str:
+        done = host.co("draft", *words, env=env)
+        check(done.returncode, 0)
+        return done.out + done.err
 
-    def change() -> None:
+    def change(path: str = _EDIT) -> None:
         git("checkout", "-q", ".")
-        edited.write_text(edited.read_text() + "changed\n")
+        with open(host.project / path, "a") as file:
+            file.write("changed\n")
+
+    def stash() -> None:
+        change()
+        git("stash")
+
+    def change_draft(then: str = "true") -> None:
+        host.co("draft", "revert", "agent", env=SHARING)  # it fails unless the last step was an apply
+        git("checkout", "-q", ".")
+        draft("restore", "agent", "1")
+        agent.call("bash", command=f"echo changed >> {_EDIT} && {then}")
+        draft("diff", "agent")
+
+    def apply() -> None:
+        change_draft()
+        draft("apply", "agent")
+
+    def change_both() -> None:
+        change_draft()
+        change(_OTHER_EDIT)
 
     def after(prepare: Callable[[], object], work: Callable[[], str], said: str) -> Sampler:
         def sample() -> Sequence[float]:
@@ -104,25 +127,33 @@ def _other_verbs(host: Host, agent, size: str) -> Iterator[Figure]:
 
         return sample
 
-    def change_draft() -> None:
-        host.co("draft", "revert", "agent")  # it fails unless the last step was an apply
-        git("checkout", "-q", ".")
-        draft("restore", "agent", "1")
-        agent.call("bash", command=f"echo changed >> {_EDIT}")
-        draft("diff", "agent")
+    def ours(prepare: Callable[[], object], words: str, said: str) -> dict[str, Sampler]:
+        work = partial(draft, *words.split())
+        alone = {"ours, CO_SHARE=0": after(prepare, partial(work, env={}), said)}
+        return {"ours": after(prepare, work, said)} | (alone if words.startswith(_ALSO_ALONE) else {})
 
-    def stash() -> None:
-        change()
-        git("stash")
+    def gits(prepare: Callable[[], object], words: str, said: str, *more: object) -> dict[str, Sampler]:
+        return {f"`git {words}`": after(prepare, partial(git, *words.split(), *more), said)}
 
+    commit = partial(change_draft, 'git commit -qam "$RANDOM"')
+    make, make_copy = partial(agent.call, "bash", command="true"), partial(output_of, ["cp", "-a", host.project, copy])
+    shutil.rmtree(copy)
+    change_draft()
     rows = {
-        "list": (after(change_draft, lambda: draft("list"), "agent"), "status", change, _EDIT),
-        "apply": (after(change_draft, lambda: draft("apply", "agent"), _EDIT), "stash pop", stash, _EDIT),
-        "restore": (after(change_draft, lambda: draft("restore", "agent", "1"), _EDIT), "reset --hard", change, "HEAD"),
+        "log": ours(bool, "log agent", "was made") | gits(bool, "log", "Start"),
+        "diff": ours(bool, "diff agent", "+changed") | gits(change, "diff", "+changed"),
+        "list": ours(bool, "list", "agent") | gits(change, "status", _EDIT),
+        "apply": ours(change_draft, "apply agent", _EDIT) | gits(stash, "stash pop", _EDIT),
+        "revert": ours(apply, "revert agent", _EDIT) | gits(change, "stash", "Saved"),
+        "restore": ours(change_draft, "restore agent 1", _EDIT) | gits(change, "reset --hard", "HEAD"),
+        "update": ours(change_both, "update agent", _OTHER_EDIT) | gits(stash, "stash pop", _EDIT),
+        "fetch": ours(commit, "fetch agent", "has 1 commit") | gits(commit, "fetch", "", "-q", files, "HEAD"),
+        "discard": ours(make, "discard --force agent", "Deleted")
+        | {"`rm -rf`": after(make_copy, partial(output_of, ["rm", "-rf", copy]), "")},
     }
-    for verb, (ours, peer, prepare, said) in rows.items():
-        samplers = {"ours": ours, f"`git {peer}`": after(prepare, partial(git, *peer.split()), said)}
+    for verb, samplers in rows.items():
         yield from compare(f"`co draft {verb}` {size}, whole process", "ms", interleave(samplers, 3), {})
+    shutil.rmtree(host.home / ".co" / "share")
 
 
 def _diff(host: Host) -> Sampler:

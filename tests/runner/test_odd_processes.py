@@ -41,6 +41,13 @@ def test_a_script_that_logs_through_tee_loses_no_line(remote, tmp_path):
     assert (tmp_path / "log").read_text() == "line\n" * 20
 
 
+@pytest.mark.parametrize("size", [0, 1, 65535, 65536, 65537, 300_000])
+def test_a_quick_commands_output_is_whole_at_any_size(remote, size):
+    for _ in range(3):  # a spawner has pipes ready from its second command on
+        result = remote.call("bash", command=f"sh -c 'head -c {size} /dev/zero; echo {size} >&2; exit 3'")
+        assert (result.stdout, result.stderr, result.exit_code) == (bytes(size), b"%d\n" % size, 3)
+
+
 def test_a_background_child_that_prints_later_runs_on(remote, tmp_path):
     child = f"until [ -e {tmp_path}/go ]; do sleep 0.2; done; seq 100000 && echo >&2 && touch {tmp_path}/alive"
     assert remote.call("bash", command=f"sh -c '({child}) & echo started'").text == "started\n"

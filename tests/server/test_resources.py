@@ -41,14 +41,17 @@ def test_a_signal_to_a_tools_forked_child_ends_the_child_and_not_the_host(start_
 
 
 def test_out_of_descriptors_it_refuses_at_once_and_then_recovers(start_host):
-    host, keys = start_host(), address.generate()
+    host, keys = start_host(yaml='permissions: ["Bash(sleep *)"]\n'), address.generate()
     remote, pid = host.connect(), host.process.pid
     assert remote.call("bash", command="uname").ok
     assert remote.jobs() == []  # by this answer the host has closed the command's pipes
     usual = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     held = set(map(int, os.listdir(f"/proc/{pid}/fd")))
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (min(set(range(1000)) - held), usual[1]))
-    assert "Too many open files" in remote.call("bash", command="uname").error
+    assert "Too many open files" in remote.call("bash", command="uname | cat").error
+    # A lone command needs a descriptor only once it has turned out to be slow.
+    assert remote.call("bash", command="uname").ok
+    assert "too many open files" in remote.call("bash", command="sleep 100", timeout=30).error
     assert host.connect().call("bash", command="uname", timeout=5).error.startswith("cannot reach")
     manage.add(str(host.project), keys["address"], [], name=None, approver=False)
     time.sleep(0.3)

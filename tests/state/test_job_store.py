@@ -95,6 +95,21 @@ def test_a_job_that_was_running_is_lost_with_its_output_less_a_torn_piece(tmp_pa
     assert (found.record.state, text_of(found)) == ("lost", b"whole")
 
 
+@pytest.mark.parametrize(("then", "state"), [("killed", "done"), ("settled", "done"), ("torn", "lost")])
+def test_a_jobs_end_outlives_the_host_unless_a_power_cut_tore_it(tmp_path, then, state):
+    store = JobStore(str(tmp_path))
+    store.end(job := new_job(store, "a"), Outcome(exit_code=0))
+    job.save_end()
+    if then == "settled":
+        job.settle()
+        assert os.listdir(job.folder) == ["job.json"]
+    elif then == "torn":
+        os.truncate(f"{job.folder}/ended.json", 20)
+    for _ in range(2):
+        [found] = reloaded(tmp_path).jobs.values()
+        assert found.record.state == state
+
+
 @pytest.mark.parametrize("text", ['{"version": 3}', '{"version": 1, "id": "a"}', "{"])
 def test_a_record_that_cannot_be_read_is_never_forgotten(tmp_path, text):
     record = tmp_path / new_job(JobStore(str(tmp_path)), "a").folder / "job.json"

@@ -6,11 +6,11 @@ import marshal
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from connectonion.helper import link
-from connectonion.helper.link import LOST, REPLY, STARTED
+from connectonion.helper.link import LOST, REPLY, STARTED, close_all
 
 
 class SpawnerReply(NamedTuple):
@@ -18,8 +18,15 @@ class SpawnerReply(NamedTuple):
 
     code: int  # a result such as an exit code, or FAILED or LOST
     number: int = 0  # a command's pid, or the errno of FAILED
-    text: str = ""
+    body: bytes = b""
     fds: Sequence[int] = ()  # whoever asked closes them
+
+    @property
+    def text(self) -> str:
+        return os.fsdecode(self.body)
+
+
+OnStarted = Callable[[Sequence[int]], None]
 
 
 class HelperChannel:
@@ -31,13 +38,14 @@ class HelperChannel:
         self._sock.setblocking(False)
         self._request_ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[SpawnerReply]] = {}
-        self._on_started: dict[int, Callable[[], None]] = {}
+        self._on_started: dict[int, OnStarted] = {}
         self._unsent: deque[tuple[bytes, list[int]]] = deque()
         self._received = b""
         self._received_fds: deque[int] = deque()
         self._retired = False
         self.has_own_pids = has_own_pids  # it lives in a PID namespace, so its pids mean nothing to the host
         self.running: dict[int, int] = {}  # the pids of its commands, by request id
+        self.offer: Sequence[int] = ()  # the inodes of the pipes that it has ready for one `run`
         self.users = 0
         self.closed = False
         self.why_closed = "the host lost the process that starts its commands"
@@ -45,11 +53,12 @@ class HelperChannel:
         self._loop.add_reader(self._sock.fileno(), self._read)
 
     def ask(
-        self, verb: str, *fields: Any, fds: Sequence[int] = (), on_started: Callable[[], None] | None = None
+        self, verb: str, *fields: Any, fds: Sequence[int] = (), on_started: OnStarted | None = None
     ) -> tuple[int, asyncio.Future[SpawnerReply]]:
         """The request's id and its reply. The caller may close `fds` at once.
 
-        `on_started` is called if a command is still running a few milliseconds after it started.
+        `on_started` is called if a command is still running a few milliseconds after it started. After a
+        `run` it is given the reading ends of the command's pipes, which it must close.
         """
         request_id, reply = next(self._request_ids), self._loop.create_future()
         if self.closed:
@@ -93,9 +102,9 @@ class HelperChannel:
         self._loop.remove_writer(self._sock.fileno())
         self._sock.close()
         self.far_end.close()
-        _close_all(self._received_fds)
+        close_all(self._received_fds)
         while self._unsent:
-            _close_all(self._unsent.pop()[1])
+            close_all(self._unsent.pop()[1])
         while self._waiting:
             self._resolve(next(iter(self._waiting)), SpawnerReply(LOST))
         self.on_close()
@@ -116,14 +125,14 @@ class HelperChannel:
             if not sent:
                 return
             self._unsent.popleft()
-            _close_all(fds)
+            close_all(fds)
             if sent < len(data):
                 self._unsent.appendleft((data[sent:], []))
         self._loop.remove_writer(self._sock.fileno())
 
     def _read(self) -> None:
         try:
-            data, fds = link.receive(self._sock, 4096)
+            data, fds = link.receive(self._sock, 1 << 16)
         except BlockingIOError:
             return
         except OSError:
@@ -134,31 +143,26 @@ class HelperChannel:
         self._received += data
         self._received_fds += fds
         while len(self._received) >= REPLY.size:
-            request_id, code, number, fd_count, size = REPLY.unpack_from(self._received)
+            request_id, code, number, fd_count, size, *offer = REPLY.unpack_from(self._received)
             if len(self._received) < (end := REPLY.size + size):
                 return
-            text = os.fsdecode(self._received[REPLY.size : end]) if size else ""
-            self._received = self._received[end:]
+            body, self._received, fds = self._received[REPLY.size : end], self._received[end:], []
+            while self._received_fds and len(fds) < fd_count:
+                fds.append(self._received_fds.popleft())
+            if offer[0]:
+                self.offer = offer
             if code == STARTED:
                 self.running[request_id] = number
-                if on_started := self._on_started.pop(request_id, None):
-                    on_started()
+                on_started = self._on_started.pop(request_id, None)
+                (on_started if on_started and not self._waiting[request_id].done() else close_all)(fds)
             else:
                 self.running.pop(request_id, None)
-                fds = []
-                while self._received_fds and len(fds) < fd_count:
-                    fds.append(self._received_fds.popleft())
-                self._resolve(request_id, SpawnerReply(code, number, text, fds))
+                self._resolve(request_id, SpawnerReply(code, number, body, fds))
 
     def _resolve(self, request_id: int, reply: SpawnerReply) -> None:
         waiting = self._waiting.pop(request_id)
         self._on_started.pop(request_id, None)
         if waiting.done():
-            _close_all(reply.fds)
+            close_all(reply.fds)
         else:
             waiting.set_result(reply)
-
-
-def _close_all(fds: Iterable[int]) -> None:
-    for fd in fds:
-        os.close(fd)

@@ -1,7 +1,7 @@
 """How the host starts a helper process, and the helper's end of the socket between them.
 
 A request is a marshalled tuple behind a four-byte length: a verb, an id and the verb's fields. A reply is a fixed
-header and some text, so that the host unmarshals nothing that comes from beside a caller's commands. Either may carry
+header and some bytes, so that the host unmarshals nothing that comes from beside a caller's commands. Either may carry
 descriptors.
 """
 
@@ -12,10 +12,12 @@ import struct
 
 TYPE_CHECKING = False  # importing `typing` would cost each helper a megabyte
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Iterable, Sequence
     from typing import Any
 
-REPLY = struct.Struct("qiiII")  # the request's id, a code, a pid or an errno, and how many descriptors and bytes follow
+# The request's id, a code, a pid or an errno, how many descriptors and bytes follow, and the inodes of the two pipes
+# that a spawner has ready for a `run`, or zeros.
+REPLY = struct.Struct("qiiIIQQ")
 FAILED, LOST, STARTED = -1, -2, -3  # the codes that are not a result; a result follows STARTED
 
 _CLOSE_ON_EXEC = getattr(_socket, "MSG_CMSG_CLOEXEC", 0)
@@ -42,21 +44,39 @@ def receive(sock: _socket.socket, size: int) -> tuple[bytes, list[int]]:
     return data, fds
 
 
+def close_all(fds: "Iterable[int]") -> None:
+    for fd in fds:
+        os.close(fd)
+
+
+def join_output(stdout: bytes, stderr: bytes) -> bytes:
+    """A command's two streams, as the body of one reply."""
+    return len(stdout).to_bytes(4) + stdout + stderr
+
+
+def split_output(body: bytes) -> tuple[bytes, bytes]:
+    end = 4 + int.from_bytes(body[:4])
+    return body[4:end], body[end:]
+
+
 class HostSocket:
     """The socket to the host, which is a helper's stdin. Raises EOFError or ConnectionError once the host is gone."""
 
     def __init__(self) -> None:
         self._sock = _socket.socket(fileno=0)
         self._sock.setblocking(True)
+        self.offer = 0, 0  # the next reply tells the host of these pipes
 
     def request(self) -> tuple["Any", list[int]]:
         head, fds = receive(self._sock, 4)
         size = int.from_bytes(head + self._read(4 - len(head)))
         return marshal.loads(self._read(size)), fds
 
-    def reply(self, request_id: int, code: int = 0, number: int = 0, text: str = "", fds: "Sequence[int]" = ()) -> None:
-        body = os.fsencode(text)
-        data = REPLY.pack(request_id, code, number, len(fds), len(body)) + body
+    def reply(
+        self, request_id: int, code: int = 0, number: int = 0, text: str | bytes = b"", fds: "Sequence[int]" = ()
+    ) -> None:
+        body, offer, self.offer = os.fsencode(text), self.offer, (0, 0)
+        data = REPLY.pack(request_id, code, number, len(fds), len(body), *offer) + body
         if (sent := send(self._sock, data, fds)) < len(data):
             self._sock.sendall(data[sent:])
 

@@ -34,20 +34,17 @@ def is_busy(sessions: list[int]) -> bool:
 
 def name_members(sessions: list[int], pipes: list[int]) -> str:
     """The processes that these commands have left, each as `pid:start`, which no later process can share."""
-    if not _has_children():  # a spawner adopts whatever its commands leave, so with no child nothing is left
-        return ""
     members = sorted(Ending(sessions, pipes).members(live_processes() or {}))
     return " ".join(f"{pid}:{_start_of(pid)}" for pid in members[:_MOST_NAMED])
 
 
-def _has_children() -> bool:
+def has_other_children(known: set[int]) -> bool:
+    """Whether this process may have adopted any. If not, its commands have left nothing, and no table need be read."""
     try:
-        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        return False
-    except AttributeError:  # macOS
-        pass
-    return True
+        with open("/proc/thread-self/children", "rb") as children:
+            return not known.issuperset(map(int, children.read().split()))
+    except OSError:  # not every kernel lists them
+        return True
 
 
 def sessions_of(names: str) -> list[int]:

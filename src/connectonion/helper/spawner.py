@@ -3,6 +3,9 @@
 It holds no key and an empty environment, so a command has nothing to take from its parent. Each kind of confinement
 has a spawner that confined itself once, whose commands then cost no more than any other. When the host goes away,
 even by `kill -9`, its socket closes and the spawner ends whatever still runs.
+
+`start` runs a command on the host's descriptors. `run` uses pipes that the spawner made ahead and offered to the host:
+a quick command's output then comes back with its exit code, and a slow one's pipes are handed over with STARTED.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` would load `enum`
@@ -14,13 +17,14 @@ import termios
 import time
 
 from connectonion.helper import confine, proctree
-from connectonion.helper.link import FAILED, STARTED, HostSocket
+from connectonion.helper.link import FAILED, STARTED, HostSocket, close_all, join_output
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _POLL_SECONDS = 0.005  # between looks at processes that are ending, and before a running one is reported as started
+_READ_BYTES = 1 << 16
 _SIGNALS = tuple(_signal.valid_signals())  # told to reset them all, the C library need not ask about each one first
 
 
@@ -56,6 +60,9 @@ class Spawner:
         self._endings: dict[int, proctree.Ending] = {}  # by request id
         self._unreported: dict[int, float] = {}  # pid -> when to tell the host of it
         self._held: dict[int, int] = {}  # the writing ends of commands' stdin, by request id
+        self._offered: list[int] = []  # for the next `run`: the reading ends of two pipes, and its three streams
+        self._sources: dict[int, list[int]] = {}  # pid -> the reading ends of its pipes, until the host has them
+        self._forks: set[int] = set()  # the pids of the spawners that this one made
         self._next_scan = 0.0
         self._child_exited, wakeup = os.pipe()
         os.set_blocking(wakeup, False)
@@ -68,6 +75,8 @@ class Spawner:
     def serve(self) -> None:
         try:
             while True:
+                if not self._offered:
+                    self._offer_pipes()
                 for fd, _ in self._poller.poll(_POLL_SECONDS * 1000 if self._endings or self._unreported else None):
                     if fd == 0:
                         self._handle(*self._host.request())
@@ -76,7 +85,7 @@ class Spawner:
                     else:
                         self._discard(fd)
                 if self._unreported:
-                    self._report_started()
+                    self._report_slow()
                 if self._endings and time.monotonic() >= self._next_scan:
                     self._advance_endings()
         except (EOFError, ConnectionError):
@@ -88,14 +97,19 @@ class Spawner:
                 case ("start", request_id, program, argv, env, cwd, takes_terminal):
                     if self._in_sandbox:
                         _reopen_files(fds)
-                    pid = start(program, argv, env, cwd, fds, takes_terminal=takes_terminal)
-                    self._children[pid] = request_id
-                    self._unreported[pid] = time.monotonic() + _POLL_SECONDS
+                    self._follow(start(program, argv, env, cwd, fds, takes_terminal=takes_terminal), request_id)
+                case ("run", request_id, program, argv, env, cwd):
+                    fds, self._offered = self._offered, []
+                    self._follow(pid := start(program, argv, env, cwd, fds[2:], takes_terminal=False), request_id)
+                    self._sources[pid], fds = fds[:2], fds[2:]
                 case ("end", request_id, running, exited, orphaned, pipes):
                     sessions = [pid for pid, child in self._children.items() if child in running]
                     self._endings[request_id] = proctree.Ending(sessions + _gone(exited) + orphaned, pipes)
                 case ("leftovers", request_id, exited, pipes):
-                    self._host.reply(request_id, text=proctree.name_members(_gone(exited), pipes))
+                    has_orphans = proctree.has_other_children(self._children.keys() | self._forks)
+                    self._host.reply(
+                        request_id, text=proctree.name_members(_gone(exited), pipes) if has_orphans else ""
+                    )
                 case ("end_leftovers", request_id, names):
                     self._endings[request_id] = proctree.Ending(proctree.sessions_of(names), [])
                 case ("hold", request_id):
@@ -114,8 +128,9 @@ class Spawner:
                     fds += os.openpty()
                     self._host.reply(request_id, fds=fds)
                 case ("fork", request_id, *rules):
-                    if os.fork() == 0:
+                    if (pid := os.fork()) == 0:
                         _serve_read_only(fds[0], rules)
+                    self._forks.add(pid)
                     self._host.reply(request_id)
         except ConnectionError:
             raise
@@ -124,13 +139,30 @@ class Spawner:
         except ValueError:
             self._host.reply(request[1], FAILED, errno.EINVAL, os.strerror(errno.EINVAL))
         finally:
-            for fd in fds:
-                os.close(fd)
+            close_all(fds)
+
+    def _follow(self, pid: int, request_id: int) -> None:
+        self._children[pid] = request_id
+        self._unreported[pid] = time.monotonic() + _POLL_SECONDS
+
+    def _offer_pipes(self) -> None:
+        """Get ready for a `run`. The host hears the pipes' inodes, by which it finds the command if we are killed."""
+        fds: list[int] = []
+        try:
+            fds += os.pipe()
+            fds += os.pipe()
+            fds.append(os.open(os.devnull, os.O_RDONLY))
+        except OSError:
+            close_all(fds)
+            return
+        stdout_source, stdout, stderr_source, stderr, stdin = fds
+        self._offered = [stdout_source, stderr_source, stdin, stdout, stderr]
+        self._host.offer = os.fstat(stdout).st_ino, os.fstat(stderr).st_ino
 
     def _discard(self, fd: int) -> None:
         """Read what a background child prints after its call, which would otherwise end it with SIGPIPE."""
         try:
-            if not os.read(fd, 1 << 16):
+            if not os.read(fd, _READ_BYTES):
                 self._poller.unregister(fd)
                 os.close(fd)
         except BlockingIOError:
@@ -146,19 +178,31 @@ class Spawner:
             if not pid:
                 return
             if pid in self._children:
-                self._unreported.pop(pid, None)
-                code = os.waitstatus_to_exitcode(status)
-                self._host.reply(self._children.pop(pid), code if code >= 0 else 128 - code, pid)
+                self._report_exit(pid, os.waitstatus_to_exitcode(status))
+            self._forks.discard(pid)
 
-    def _report_started(self) -> None:
+    def _report_exit(self, pid: int, code: int) -> None:
+        output = _whole_output(self._sources[pid]) if pid in self._sources else b""
+        if output is None:
+            self._report_start(pid)
+        self._unreported.pop(pid, None)
+        self._host.reply(self._children.pop(pid), code if code >= 0 else 128 - code, pid, output or b"")
+        close_all(self._sources.pop(pid, ()))
+
+    def _report_slow(self) -> None:
         """Tell the host of each command that has not ended at once. For a quick one, that saves a message.
 
         The host then starts to read its output, and knows the pid to end if this process is killed.
         """
         now = time.monotonic()
         for pid in [pid for pid, due in self._unreported.items() if due <= now]:
-            del self._unreported[pid]
-            self._host.reply(self._children[pid], STARTED, pid)
+            self._report_start(pid)
+
+    def _report_start(self, pid: int) -> None:
+        del self._unreported[pid]
+        sources = self._sources.pop(pid, ())
+        self._host.reply(self._children[pid], STARTED, pid, fds=sources)
+        close_all(sources)
 
     def _advance_endings(self) -> None:
         table = proctree.live_processes()
@@ -176,6 +220,23 @@ class Spawner:
             if not endings:
                 return
             time.sleep(2 * _POLL_SECONDS)
+
+
+def _whole_output(sources: list[int]) -> bytes | None:
+    """What an ended command wrote, as `link.join_output` gives it. None if a child of it may yet write more."""
+    poller = select.poll()
+    for fd in sources:
+        poller.register(fd, select.POLLIN)
+    events = dict(poller.poll(0))
+    if not all(events.get(fd, 0) & select.POLLHUP for fd in sources):
+        return None
+    stdout, stderr = (_read_rest(fd) if events[fd] & select.POLLIN else b"" for fd in sources)
+    return join_output(stdout, stderr)
+
+
+def _read_rest(fd: int) -> bytes:
+    data = os.read(fd, _READ_BYTES)
+    return data + _read_rest(fd) if len(data) == _READ_BYTES else data
 
 
 def _serve_read_only(socket: int, rules: "list[Any]") -> None:

@@ -19,6 +19,7 @@ from connectonion.core.errors import BLOCKED, CLOSED_PIPE, INTERRUPTED, NOT_FOUN
 from connectonion.core.output import Input, Output
 from connectonion.gate.permit import Launch, LinePermit, Refusal
 from connectonion.helper import masked
+from connectonion.helper.channel import HelperChannel
 from connectonion.protocol.frames import IMAGE, STDERR, STDOUT
 from connectonion.runner import pipes
 from connectonion.runner.landlock import ReadablePaths
@@ -30,6 +31,7 @@ from connectonion.shell.tree import Command
 
 _QUICK_SECONDS = 0.01  # after this a chain starts streaming. A single command does when the spawner reports it.
 _LINGER_SECONDS, _LINGER_STEP_SECONDS, _QUIET_STEPS = 1, 0.01, 3
+_NO_DESCRIPTORS = "the host has too many open files to read the command's output, so it ended the command"
 _GIT_FAILURES = (128, 129)
 # The last two also match git's translations.
 _NO_REPOSITORY = re.compile(rb"[Nn]ot a git repo|GIT_DISCOVERY_ACROSS|\): \.git\s")
@@ -44,7 +46,7 @@ class LineRun:
     """One run of a permitted line, with pipes for its streams or else under `terminal`.
 
     A quick line has its pipes read once, at its end, and its output travels with its result. A slower one streams, as
-    does one that talks with its caller.
+    does one that talks with its caller. A lone command with no stdin uses pipes that its spawner has ready, if any.
     """
 
     def __init__(
@@ -67,6 +69,7 @@ class LineRun:
         self._background: list[asyncio.Task[None]] = []  # they move bytes for as long as commands run
         self._fds: set[int] = set()
         self._pipes: dict[int, pipes.OutputPipe] = {}  # by the descriptor that commands write to
+        self._offered: Sequence[int] = ()  # the inodes of the spawner's pipes, if the line uses those
         self._stdin: pipes.InputPipe | None = None
         self._stdin_sink: int | None = None  # until the end of file
         self._stderr: pipes.OutputPipe | None = None
@@ -97,9 +100,10 @@ class LineRun:
         """The line's exit code. Raises CallError, or OSError if the host is out of descriptors. Then `close` it."""
         try:
             async with self._tasks:
-                streams = (
-                    await self._open_terminal(self._terminal, stdin) if self._terminal else self._open_pipes(stdin)
-                )
+                if self._terminal:
+                    streams = await self._open_terminal(self._terminal, stdin)
+                else:
+                    streams = [] if stdin is None and self._is_lone_program() else self._open_pipes(stdin)
                 code = await self._run_steps(streams)
                 self._may_start_streaming = False
                 for task in self._background:
@@ -124,6 +128,13 @@ class LineRun:
         self._close([*self._fds])
         if self._terminal:
             self._terminal.close()
+
+    def _is_lone_program(self) -> bool:
+        (step, *other_steps), launch = self._permit.line.steps, self._permit.launches[0]
+        is_alone = not other_steps and len(step.pipeline) == 1
+        return (
+            is_alone and launch.kind == "program" and bool(launch.program) and not (launch.redirects or launch.notice)
+        )
 
     async def _run_steps(self, fds: list[int]) -> int:
         code = 0
@@ -189,6 +200,8 @@ class LineRun:
 
     async def _run_program(self, launch: Launch, fds: list[int], owned: list[int], *, is_last: bool) -> CommandResult:
         spawner, env, grants, _ = await self._spawners.target_for(launch, self._permit.call.caller, self._settings)
+        if not fds:  # a lone program. Under Landlock the host may have to add to its stderr as it runs.
+            fds += self._take_offer(spawner) if spawner.offer and not grants else self._open_pipes(None)
         if self._terminal:
             env = {**env, **self._terminal.env}
         tty = is_last and bool(self._terminal)
@@ -196,11 +209,12 @@ class LineRun:
         if launch.prefers_stdin and not stat.S_ISCHR(os.fstat(fds[0]).st_mode):
             notice = b""
         started = _through_masker(launch) if launch.masking else launch
-        exited = self._processes.start(spawner, started, env, self._cwd, fds, tty=tty, on_slow=self._on_slow)
+        given = () if self._offered else fds
+        exited = self._processes.start(spawner, started, env, self._cwd, given, tty=tty, on_slow=self._on_slow)
         if owned:
             self._close([fd for fd in owned if fd != fds[2]])  # its stderr may yet have to say why it did not start
         try:
-            code = await (self._wait_and_explain(exited, grants, launch) if grants else exited)
+            result = await (self._wait_and_explain(exited, grants, launch) if grants else exited)
         except OSError as error:
             why = error.errno == errno.EAGAIN and self._why_no_process(launch)
             return error_result(
@@ -210,9 +224,9 @@ class LineRun:
             self._sandboxed = launch
             if launch.scope.in_place:
                 await self._spawners.views.after_command(self._permit.call.caller)
-        if code and (why := self._why_no_process(launch)):
-            notice += error_result(code, "co", why).stderr
-        return CommandResult(code or launch.success_code, stderr=notice)
+        if result.code and (why := self._why_no_process(launch)):
+            notice += error_result(result.code, "co", why).stderr
+        return CommandResult(result.code or launch.success_code, result.stdout, result.stderr + notice)
 
     def _why_no_process(self, launch: Launch) -> str | None:
         view = self._spawners.views.running(self._permit.call.caller) if launch.confinement == "sandbox" else None
@@ -226,11 +240,13 @@ class LineRun:
                 if self._stderr and (why := await asyncio.to_thread(launch.scope.secrets.why_no_history)):
                     await self._stderr.print(error_result(code, "co", why).stderr)
 
-    async def _wait_and_explain(self, exited: Awaitable[int], grants: ReadablePaths, launch: Launch) -> int:
+    async def _wait_and_explain(
+        self, exited: Awaitable[CommandResult], grants: ReadablePaths, launch: Launch
+    ) -> CommandResult:
         """Await a command under Landlock, and say why if a file that it names is replaced and so closed to it."""
         running = asyncio.ensure_future(exited)
         try:
-            while not (await asyncio.wait([running], timeout=0.5))[0] or running.result():
+            while not (await asyncio.wait([running], timeout=0.5))[0] or running.result().code:
                 if self._stderr and (reason := grants.explain_miss(launch.argv[1:], self._cwd)):
                     await self._stderr.print(error_result(1, "co", reason).stderr)
                     break
@@ -305,6 +321,13 @@ class LineRun:
         self._stderr = self._keep(pipes.OutputPipe(self._output, STDERR))
         return [self._input(stdin), stdout.fd, self._stderr.fd]
 
+    def _take_offer(self, spawner: HelperChannel) -> list[int]:
+        """Use the spawner's pipes. Negative numbers stand for the three streams, which the host does not have."""
+        self._offered, spawner.offer = spawner.offer, ()
+        self._pipes = {-stream: pipes.OutputPipe(self._output, stream, (-1, -stream)) for stream in (STDOUT, STDERR)}
+        self._stderr = self._pipes[-STDERR]
+        return [-1, *self._pipes]
+
     async def _open_terminal(self, terminal: Terminal, stdin: Input | None) -> list[int]:
         """Open the line's terminal, and return it as the three streams.
 
@@ -358,7 +381,12 @@ class LineRun:
                 self._fds.remove(fd)
                 os.close(fd)
 
-    def _on_slow(self) -> None:
+    def _on_slow(self, sources: Sequence[int]) -> None:
+        self._fds.update(sources)
+        if self._offered and len(sources) < len(self._pipes):
+            self.cut_short(CutShort("failed", _NO_DESCRIPTORS, "spawner_lost"))
+        for pipe, source in zip(self._pipes.values(), sources, strict=False):
+            pipe.read_from(source)
         if self._stdin_sink in self._fds:
             self._processes.hold(self._stdin_sink)
         self._start_streaming()
@@ -392,7 +420,7 @@ class LineRun:
             quiet_steps = 0 if self._drain() or is_busy else quiet_steps + 1
 
     def _output_inodes(self) -> list[int]:
-        return [os.fstat(pipe.source).st_ino for pipe in self._pipes.values()]
+        return [*self._offered] or [os.fstat(pipe.source).st_ino for pipe in self._pipes.values()]
 
     async def _abort(self) -> None:
         self._may_start_streaming = False

@@ -19,15 +19,23 @@ TAIL_BYTES = 1000
 
 
 class OutputPipe:
-    """One stream of a line. Commands write to `fd`; while the reader is behind, the pipe fills and they wait."""
+    """One stream of a line. Commands write to `fd`; while the reader is behind, the pipe fills and they wait.
+
+    Negative `ends` stand for a pipe that a spawner holds, and may hand over to `read_from`.
+    """
 
     def __init__(self, output: Output, stream: int, ends: Sequence[int] = ()) -> None:
         self._output, self._stream = output, stream
         self.source, self.fd = ends or os.pipe()
-        os.set_blocking(self.source, False)
         self._read_bytes = PIPE_BYTES
-        self.has_ended = False  # no process can write to it any more
+        self.has_ended = True  # nothing more can be read from it
         self.tail = b""
+        if self.source >= 0:
+            self.read_from(self.source)
+
+    def read_from(self, source: int) -> None:
+        os.set_blocking(source, False)
+        self.source, self.has_ended = source, False
 
     async def pump(self) -> None:
         """Pass output on as it comes, until cancelled. Raises CallError past a limit."""
@@ -57,7 +65,7 @@ class OutputPipe:
     def drain(self) -> bool:
         """Pass on what the pipe holds now, and say whether it held anything."""
         passed = 0
-        while passed <= WIDE_PIPE_BYTES and (size := self._pass_one_chunk()):
+        while not self.has_ended and passed <= WIDE_PIPE_BYTES and (size := self._pass_one_chunk()):
             passed += size
         return passed > 0
 

@@ -2,15 +2,16 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from connectonion.core.command import CommandResult
 from connectonion.core.errors import CallError, ErrorKind
 from connectonion.core.result import EndedBy
 from connectonion.gate.permit import Launch
-from connectonion.helper.channel import HelperChannel, SpawnerReply
-from connectonion.helper.link import FAILED, LOST
+from connectonion.helper.channel import HelperChannel, OnStarted, SpawnerReply
+from connectonion.helper.link import FAILED, LOST, split_output
 from connectonion.runner.spawners import Spawners
 
 
@@ -48,27 +49,29 @@ class Processes:
         launch: Launch,
         env: Mapping[str, str],
         cwd: str,
-        fds: list[int],
+        fds: Sequence[int],
         *,
         tty: bool,
-        on_slow: Callable[[], None],
-    ) -> Awaitable[int]:
+        on_slow: OnStarted,
+    ) -> Awaitable[CommandResult]:
         """Start a command now. Awaiting the result gives its exit code, or raises OSError if it could not start.
 
         `env` is added to the launch's own. With `tty`, the terminal among `fds` becomes the command's controlling one.
-        `on_slow` is called if it has not ended within a few milliseconds.
+        `on_slow` is called if it has not ended within a few milliseconds. With no `fds` it writes to the pipes that
+        the spawner offered: either `on_slow` gets those, or the result holds the output.
         """
         started = self._use(spawner)
-        fields = launch.program, [*launch.argv], {**launch.env, **env}, cwd, tty
-        request_id, reply = spawner.ask("start", *fields, fds=fds, on_started=on_slow)
+        fields = launch.program, [*launch.argv], {**launch.env, **env}, cwd
+        request = ("start", *fields, tty) if fds else ("run", *fields)
+        request_id, reply = spawner.ask(*request, fds=fds, on_started=on_slow)
         started.request_ids.append(request_id)
 
-        async def exit_code() -> int:
-            code, pid, *_ = _checked(spawner, await reply)
+        async def result() -> CommandResult:
+            code, pid, output, _ = _checked(spawner, await reply)
             started.exited.append(pid)
-            return code
+            return CommandResult(code, *split_output(output))
 
-        return exit_code()
+        return result()
 
     async def open_terminal(self, spawner: HelperChannel) -> Sequence[int]:
         """The two ends of a new pseudo-terminal, made by the spawner so that its commands know it by name."""

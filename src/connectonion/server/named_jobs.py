@@ -7,12 +7,10 @@ connection ends only the attaching. The job's own call passes the dispatcher lik
 import asyncio
 import json
 import math
-import os
 import shutil
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from connectonion.core.calls import Caller
@@ -38,6 +36,7 @@ from connectonion.tools.threads import in_thread
 _ACTIONS = ("start", "attach", "list", "kill", "remove")
 _NAMES_PER_CALLER = 50_000  # finished jobs included; each keeps a record in memory
 _SWEEP_SECONDS = 3600
+_SETTLE_SECONDS = 0.002  # so that the job's callers are answered first
 _SLICE = 200  # how many jobs are gone through before other callers get a turn
 _KILLED = Outcome("failed", "the job was killed", 143)  # what a shell reports for SIGTERM
 
@@ -121,12 +120,12 @@ class NamedJob(ResumableCall):
                 outcome = outcome._replace(error=f"exit code {outcome.exit_code}")
         await self.wait_ready()
         self._store.end(self.stored, outcome)
-        if os.path.isdir(self.stored.folder):  # a project that was moved away is not made again
-            with suppress(UserError, OSError):  # the name stays taken, and after a restart the job counts as lost
-                await in_thread(self.stored.save)
+        self.stored.save_end()
 
     def finish(self, outcome: Outcome) -> None:
         super().finish(self.stored.record.outcome if self.is_accepted else outcome)
+        if self.is_accepted:
+            asyncio.get_running_loop().call_later(_SETTLE_SECONDS, in_thread, self.stored.settle)
 
 
 class JobKind(Kind[PlainPermit]):

@@ -1,8 +1,10 @@
 """Named jobs on disk, under `.co/jobs/`: a folder for each, with its record and its output.
 
-The record, `job.json`, is written before the job starts and again when it ends. The output is in segment files,
-each named by the offset of its first byte, so that the oldest output can be dropped while the job runs. A segment is
-a series of pieces: a stream's number, a length of four bytes, and the data.
+The record, `job.json`, is on the disk before the job starts. At its end the record is written again as `ended.json`,
+which replaces the first once it is on the disk too. So the caller need not wait for the disk a second time.
+
+The output is in segment files, each named by the offset of its first byte, so that the oldest output can be dropped
+while the job runs. A segment is a series of pieces: a stream's number, a length of four bytes, and the data.
 """
 
 import errno
@@ -15,8 +17,9 @@ import struct
 import time
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from connectonion.core import disk, records, store
@@ -24,6 +27,7 @@ from connectonion.core.errors import ERROR_KINDS, UserError
 from connectonion.core.result import Outcome
 
 _VERSION = 2
+_RECORD, _ENDED = "job.json", "ended.json"
 _HEAD = struct.Struct("!BI")
 _SEGMENT_BYTES, _SMALL_SEGMENT_BYTES = 2 << 20, 64 << 10  # the second while the disk is nearly full
 _DROPS_AT_ONCE = 32  # each is a file to delete, and other callers wait meanwhile
@@ -84,23 +88,36 @@ class StoredJob:
         return OutputReader(self, offset)
 
     def save(self) -> None:
-        """Write the record. The first time, wait until its name is on the disk."""
-        fields = asdict(self.record) | {"outcome": self.record.outcome._asdict()}
-        path, data = os.path.join(self.folder, "job.json"), json.dumps({"version": _VERSION, **fields}).encode()
-        try:
-            store.write_atomic(path, data)
-        except UserError:
-            if self.record.state == "running":
-                raise
-            _write_in_place(path, {"version": _VERSION, **fields})
-        if self.record.state != "running":
-            return  # the name is on the disk already, and a power cut now would only make the job count as lost
+        """Write the first record, and wait until the job's name is on the disk. Raises UserError."""
+        store.write_atomic(f"{self.folder}/{_RECORD}", json.dumps(self._fields()).encode())
         for folder in (self.folder, os.path.dirname(self.folder)):  # otherwise a power cut could free the name again
             fd = os.open(folder, os.O_RDONLY)
             try:
                 os.fsync(fd)
             finally:
                 os.close(fd)
+
+    def save_end(self) -> None:
+        """Write how the job ended, for `settle` to put on the disk. If that fails, a restart finds the job lost."""
+        try:
+            with open(f"{self.folder}/{_ENDED}", "wb", opener=partial(os.open, mode=0o600)) as file:
+                file.write(json.dumps(self._fields()).encode())
+        except OSError:
+            with suppress(OSError):
+                os.unlink(f"{self.folder}/{_ENDED}")
+            with suppress(OSError):
+                _write_in_place(f"{self.folder}/{_RECORD}", self._fields())
+
+    def settle(self) -> None:
+        """Wait until the job's end is on the disk, and make it the record. The job may be removed meanwhile."""
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(os.close, folder := os.open(self.folder, os.O_RDONLY))
+            stack.callback(os.close, ended := os.open(_ENDED, os.O_RDONLY, dir_fd=folder))
+            os.fsync(ended)
+            os.replace(_ENDED, _RECORD, src_dir_fd=folder, dst_dir_fd=folder)
+
+    def _fields(self) -> dict[str, Any]:
+        return {"version": _VERSION, **vars(self.record), "outcome": self.record.outcome._asdict()}
 
     def append(self, stream: int, data: bytes, segment_bytes: int) -> int:
         """Store a piece at the output's end, and return the bytes that it took: none if the disk would not have it."""
@@ -206,8 +223,7 @@ class JobStore:
             share.used += sum(segment.size for segment in job.segments)
             if job.record.state == "running":
                 self.end(job, LOST)
-                with suppress(UserError, OSError):  # it will be found lost again
-                    job.save()
+                job.save_end()
             elif job.segments:
                 share.finished[job] = None
 
@@ -256,8 +272,9 @@ class JobStore:
         share.running.discard(job)
         share.finished.pop(job, None)
         job.segments.clear()
-        with suppress(OSError):
-            os.unlink(os.path.join(job.folder, "job.json"))  # first, so that a restart deletes what is left
+        for name in (_ENDED, _RECORD):  # first, so that a restart deletes what is left
+            with suppress(OSError):
+                os.unlink(f"{job.folder}/{name}")
         try:
             os.rename(job.folder, moved := f"{job.folder}.{os.urandom(4).hex()}")
         except OSError:
@@ -329,19 +346,25 @@ def _write_in_place(path: str, fields: dict[str, Any]) -> None:
 
 def _read(folder: str) -> StoredJob | None:
     """The job in a folder. A damaged record raises UserError, since forgetting it could run its job a second time."""
-    path = os.path.join(folder, "job.json")
-    fields = store.read_json(path, _VERSION)
-    del fields["version"]
-    if not fields:  # the host died before the record was written, so the job never started
+    if not (record := _record_in(f"{folder}/{_RECORD}")):  # the host died before it was written, so nothing started
         shutil.rmtree(folder, ignore_errors=True)
         return None
-    record = records.checked(JobRecord, fields, path, "Mend it, or delete its folder to free the job's name.")
+    if record.state == "running":
+        with suppress(UserError):  # a power cut tore it, so the job counts as lost
+            record = _record_in(f"{folder}/{_ENDED}") or record
     job = StoredJob(folder, record)
     job.is_allowed = True
     files = [(entry.name.removesuffix(".out"), entry) for entry in os.scandir(folder)]
     segments = [_Segment(int(name), entry.stat().st_size) for name, entry in files if name.isdecimal()]
     job.segments.extend(sorted(segments, key=lambda segment: segment.offset))
     return job
+
+
+def _record_in(path: str) -> JobRecord | None:
+    fields = store.read_json(path, _VERSION)
+    del fields["version"]
+    advice = "Mend it, or delete its folder to free the job's name."
+    return records.checked(JobRecord, fields, path, advice) if fields else None
 
 
 def _pieces_in(data: bytes) -> Iterator[tuple[int, bytes]]:

@@ -30,7 +30,7 @@ def test_xchacha_is_agreed_if_either_end_lacks_aes(monkeypatch, client_has_aes, 
     client, host = shake()
     handshake.accept_connect(handshake.connect_frame(CLIENT, HOST["address"], client), HOST["address"], host)
     sealed = client.cipher.encrypt(b"")
-    assert host.cipher.decrypt(sealed) == b""
+    assert host.cipher.decrypt(bytes(sealed)) == b""
     aegis, xchacha = bindings.crypto_aead_aegis256_ABYTES, bindings.crypto_aead_xchacha20poly1305_ietf_ABYTES
     assert len(sealed) == (aegis if client_has_aes and host_has_aes else xchacha)
 

@@ -49,6 +49,7 @@ class HelperChannel:
         self.users = 0
         self.closed = False
         self.why_closed = "the host lost the process that starts its commands"
+        self.on_hold: Callable[[], None] = lambda: None
         self.on_close: Callable[[], None] = lambda: None
         self._loop.add_reader(self._sock.fileno(), self._read)
 
@@ -82,6 +83,7 @@ class HelperChannel:
 
     def hold(self) -> None:
         self.users += 1
+        self.on_hold()
 
     def release(self) -> None:
         self.users -= 1

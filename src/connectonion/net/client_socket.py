@@ -9,10 +9,9 @@ from contextlib import suppress
 from connectonion.core.url import Url
 from connectonion.net.dial import OpenTcp, open_socket, open_tcp
 from connectonion.protocol import websocket
-from connectonion.protocol.frames import Message
+from connectonion.protocol.frames import GATHERED_BYTES, Message
 
 _READ_BYTES = 32 << 10  # more than a TLS record, since `poll` would not report the unread rest of one
-_GATHERED_BYTES = 16 << 10  # small messages leave in one write, and so wake the host once
 _MAX_HEAD = 32 << 10
 
 
@@ -45,10 +44,9 @@ class ClientSocket:
         return bool(self._unsent or self._decoder.pings)
 
     def queue(self, message: Message) -> None:
-        data = websocket.encode_message(message)
-        if self._unsent and len(self._unsent[-1]) + len(data) <= _GATHERED_BYTES:
-            data = b"".join((self._unsent.pop(), data))
-        self._unsent.append(memoryview(data))
+        for data in websocket.encode_message(message):
+            is_gathered = self._unsent and len(self._unsent[-1]) + len(data) <= GATHERED_BYTES
+            self._unsent.append(memoryview(b"".join((self._unsent.pop(), data)) if is_gathered else data))
 
     def flush(self) -> None:
         while self._decoder.pings:

@@ -22,11 +22,12 @@ from websockets.uri import parse_uri
 
 from connectonion.core.url import Url
 from connectonion.net.dial import open_tcp
-from connectonion.protocol.frames import Message
+from connectonion.net.frame_sorter import FrameSorter
+from connectonion.protocol.frames import GATHERED_BYTES, Message
 from connectonion.protocol.websocket import BINARY, OURS, USER_AGENT, UpgradeError, frame_head
 
 _CONGESTED_BYTES = 256 << 10
-_GATHERED_BYTES = 16 << 10  # a longer message gains nothing by waiting for others to leave with
+_END_OF_HEAD = b"\r\n\r\n"
 _CLOSE_SECONDS = 5
 _UNACKNOWLEDGED_MS = 90_000
 _MAX_UNREAD_PONGS = 1000
@@ -50,6 +51,7 @@ class WebSocket(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._transport: asyncio.Transport
         self._flush_due = False
+        self._sorter: FrameSorter | None = None
         self._fragments = bytearray()
         self._is_text = False
         self._unread_pongs = 0
@@ -82,7 +84,7 @@ class WebSocket(asyncio.Protocol):
             self._core.send_text(message.encode())
         else:
             self._core.send_binary(message)
-        if at_once or len(message) > _GATHERED_BYTES:
+        if at_once or len(message) > GATHERED_BYTES:
             self._flush()
         elif not self._flush_due:
             self._flush_due = True
@@ -123,12 +125,18 @@ class WebSocket(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.heard_at = self._loop.time()
-        self._core.receive_data(data)
-        for event in self._core.events_received():
-            if isinstance(event, Frame):
-                self._frame_received(event)
-            else:
-                self._http_received(event)
+        if self._sorter:
+            for piece in self._sorter.sort(data):
+                if isinstance(piece, bytes):
+                    self._parse(piece)
+                elif self.handler and self.is_open:
+                    self.handler.receive(piece)
+        else:
+            was_open = self.is_open
+            self._parse(data)
+            if self.is_open and not was_open and data.find(_END_OF_HEAD) == len(data) - len(_END_OF_HEAD) > 0:
+                core = self._core  # it has read the head and no more, so a frame starts with the next byte
+                self._sorter = FrameSorter(lambda: core.max_message_size, expects_mask=isinstance(core, ServerProtocol))
         self._flush()
         if self._core.close_expected():  # a server that sent its Close may never hang up
             self._abort_later()
@@ -147,6 +155,14 @@ class WebSocket(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._unread_pongs = 0
         self.writable.set()
+
+    def _parse(self, data: bytes) -> None:
+        self._core.receive_data(data)
+        for event in self._core.events_received():
+            if isinstance(event, Frame):
+                self._frame_received(event)
+            else:
+                self._http_received(event)
 
     def _http_received(self, event: Request | Response) -> None:
         raise NotImplementedError
@@ -197,7 +213,7 @@ class ServerSocket(WebSocket):
 
     def send(self, message: Message, *, at_once: bool = False) -> None:
         """A server's frames have no mask, so a binary one can leave as it is. The library would first copy it."""
-        if isinstance(message, str) or not (at_once or len(message) > _GATHERED_BYTES):
+        if isinstance(message, str) or not (at_once or len(message) > GATHERED_BYTES):
             super().send(message, at_once=at_once)
         elif self.is_open:
             self._flush()

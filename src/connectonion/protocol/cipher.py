@@ -21,9 +21,9 @@ _ALTERED = "sealed frame rejected: it was altered, replayed or reordered on the 
 
 
 class Cipher(Protocol):
-    """Encrypts one end's frames, and decrypts the other's."""
+    """Encrypts one end's frames, and decrypts the other's. Either may use up a bytearray that it is given."""
 
-    def encrypt(self, plain: bytes) -> Message: ...
+    def encrypt(self, plain: Binary) -> Message: ...
 
     def decrypt(self, message: Message) -> Binary | None:
         """The frame inside, or None for a relay's clear PING. After a ProtocolError the connection must end."""
@@ -32,7 +32,7 @@ class Cipher(Protocol):
 class NoCipher:
     """Clear text: the handshake itself, and all that a peer too old to seal says."""
 
-    def encrypt(self, plain: bytes) -> Message:
+    def encrypt(self, plain: Binary) -> Message:
         return plain.decode()
 
     def decrypt(self, message: Message) -> Binary | None:
@@ -59,8 +59,8 @@ class _Counted:
 class BoxCipher(_Counted):
     """Upstream's cipher: NaCl's Box, as base64 in a SEALED frame."""
 
-    def encrypt(self, plain: bytes) -> Message:
-        sealed = sodium.crypto_box_afternm(plain, self._next_outward(24), self._key)
+    def encrypt(self, plain: Binary) -> Message:
+        sealed = sodium.crypto_box_afternm(bytes(plain), self._next_outward(24), self._key)
         return to_text({"type": "SEALED", "n": self._sent, "c": binascii.b2a_base64(sealed, newline=False).decode()})
 
     def decrypt(self, message: Message) -> bytes | None:
@@ -80,7 +80,7 @@ class BinaryCipher(_Counted):
     """AEGIS-256 in binary messages, or XChaCha20-Poly1305 for an end without AES instructions.
 
     It calls libsodium without PyNaCl's wrappers, which take ten times as long as a small frame's encryption, and copy
-    a large one once more. So the sizes that they would check are fixed here.
+    a large one once more. So the sizes that they would check are fixed here. It works in place, as libsodium allows.
     """
 
     def __init__(self, key: bytes, *, is_host: bool, xchacha: bool) -> None:
@@ -89,21 +89,28 @@ class BinaryCipher(_Counted):
             raise ValueError(f"a key has {_KEY_BYTES} bytes")
         self._encrypt, self._decrypt, self._nonce_bytes, self._tag_bytes = _XCHACHA if xchacha else _AEGIS
 
-    def encrypt(self, plain: bytes) -> Message:
-        sealed, nonce = bytearray(len(plain) + self._tag_bytes), self._next_outward(self._nonce_bytes)
-        if self._encrypt(_pointer(sealed), _NULL, plain, len(plain), _NULL, 0, _NULL, nonce, self._key):
+    def encrypt(self, plain: Binary) -> Message:
+        data, size = plain if isinstance(plain, bytearray) else bytearray(plain), len(plain)
+        data += bytes(self._tag_bytes)
+        start, nonce = _pointer(data), self._next_outward(self._nonce_bytes)
+        if self._encrypt(start, _NULL, start, size, _NULL, 0, _NULL, nonce, self._key):
             raise ProtocolError("a frame could not be sealed")
-        return sealed
+        return data
 
     def decrypt(self, message: Message) -> Binary | None:
         if isinstance(message, str):
             return _clear_frame(message)
         if (size := len(message)) < self._tag_bytes:
             raise ProtocolError(_ALTERED)
-        plain, nonce = bytearray(size - self._tag_bytes), self._next_inward(self._nonce_bytes)
-        if self._decrypt(_pointer(plain), _NULL, _NULL, _pointer(message), size, _NULL, 0, nonce, self._key):
-            raise ProtocolError(_ALTERED)
-        return plain
+        data, nonce = (
+            message if isinstance(message, bytearray) else bytearray(message),
+            self._next_inward(self._nonce_bytes),
+        )
+        with _pointer(data) as start:
+            if self._decrypt(start, _NULL, _NULL, start, size, _NULL, 0, nonce, self._key):
+                raise ProtocolError(_ALTERED)
+        del data[-self._tag_bytes :]
+        return data
 
 
 @cache

@@ -147,7 +147,7 @@ class ClientConnection(Connection):
         for channel in [*self.channels.values(), *self._waiting]:
             channel.lose(failure)
 
-    def _encode(self, message: messages.ToHost) -> bytes:
+    def _encode(self, message: messages.ToHost) -> frames.Binary:
         if self._upstream:
             return frames.encode(self._upstream.outbound(message))
         return frames.encode(message if isinstance(message, Data) else message.frame())

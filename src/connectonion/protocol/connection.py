@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from connectonion.core.errors import ProtocolError
 from connectonion.protocol import handshake
-from connectonion.protocol.frames import Message
+from connectonion.protocol.frames import Binary, Message
 from connectonion.protocol.handshake import STREAM
 
 MISSED_KEEPALIVES = 3  # after this many, an end takes the other to have gone
@@ -80,5 +80,5 @@ class Connection:
             raise ProtocolError(f"{frame_type} cannot come while the connection is {self.state}")
         self.state = TRANSITIONS[self.state][frame_type]
 
-    def _queue(self, plain: bytes) -> None:
+    def _queue(self, plain: Binary) -> None:
         self._ready.append(self.agreement.cipher.encrypt(plain))

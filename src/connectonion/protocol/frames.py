@@ -15,6 +15,8 @@ STDIN, STDOUT, STDERR, IMAGE, NOTE = range(5)
 _BUNDLE = 5  # the first byte of several frames in one, which only our hosts send
 
 CHUNK_BYTES = 512 << 10  # in base64 it still fits the 1 MiB of a relay that forwards only JSON
+# Smaller messages leave together, since each costs a system call and a wake-up. A longer one leaves alone, uncopied.
+GATHERED_BYTES = 16 << 10
 
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 _from_json = json.JSONDecoder().decode
@@ -32,10 +34,10 @@ def to_text(frame: Frame) -> str:
     return _to_json(frame)
 
 
-def encode(frame: Frame | Data) -> bytes:
+def encode(frame: Frame | Data) -> Binary:
     if isinstance(frame, Data):
         exec_id = frame.exec_id.encode()
-        return b"".join((bytes((frame.stream, len(exec_id))), exec_id, frame.data))
+        return bytearray().join((bytes((frame.stream, len(exec_id))), exec_id, frame.data))
     return _to_json(frame).encode()
 
 
@@ -47,7 +49,7 @@ def decode(plain: Binary) -> Frame | Data:
     return Data(plain[0], plain[2:end].decode("latin-1"), bytes(memoryview(plain)[end:]))
 
 
-def bundle(encoded: list[bytes]) -> bytes:
+def bundle(encoded: list[Binary]) -> Binary:
     """Several small frames as one, each behind its length."""
     if len(encoded) == 1:
         return encoded[0]

@@ -10,7 +10,7 @@ from connectonion.core.result import CANCELLED, Outcome
 from connectonion.protocol import frames, handshake, messages, signing
 from connectonion.protocol.channel import HostChannel
 from connectonion.protocol.connection import TRANSITIONS, Connection, Resume
-from connectonion.protocol.frames import Data, Frame, Message
+from connectonion.protocol.frames import Binary, Data, Frame, Message
 from connectonion.protocol.messages import (
     BadRequest,
     Cancel,
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 16 << 10  # a host sends smaller frames together, since each message costs a cipher call and a wake-up
 _FRAMES_BEFORE_OPEN = 64
 _UNSEALED = (
     "unauthorized: this host takes only sealed connections, and this client did not seal. "
@@ -75,7 +74,7 @@ class HostConnection(Connection):
         self._frames_before_open = 0
         self._hello: Hello | None = None
         self._upstream: UpstreamClient | None = None
-        self._batch: list[bytes] = []
+        self._batch: list[Binary] = []
         self._batch_bytes = 0
 
     @property
@@ -156,7 +155,7 @@ class HostConnection(Connection):
         if frame is None or self.state == "CLOSED":
             return
         plain = frames.encode(frame)
-        if self._peer_is_ours and self._batch_bytes + len(plain) <= _BATCH_BYTES:
+        if self._peer_is_ours and self._batch_bytes + len(plain) <= frames.GATHERED_BYTES:
             self._batch.append(plain)
             self._batch_bytes += len(plain)
         else:

@@ -79,14 +79,14 @@ def encode(opcode: int, payload: bytes) -> bytes:
     return b"".join((frame_head(opcode, len(payload), _MASKED), mask, _masked(payload, mask)))
 
 
-def encode_message(message: Message) -> bytes:
-    """A binary message gets a mask of zeros, which changes nothing.
+def encode_message(message: Message) -> tuple[Binary, ...]:
+    """The parts of a message's frame. A binary message gets a mask of zeros, which changes nothing.
 
     A mask stops whoever chooses the payload from choosing the bytes that a proxy sees. Ours are ciphertext already.
     """
     if isinstance(message, str):
-        return encode(TEXT, message.encode())
-    return b"".join((frame_head(BINARY, len(message), _MASKED), b"\0\0\0\0", message))
+        return (encode(TEXT, message.encode()),)
+    return frame_head(BINARY, len(message), _MASKED) + b"\0\0\0\0", message
 
 
 def frame_head(opcode: int, size: int, masked: int = 0) -> bytes:

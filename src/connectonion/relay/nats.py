@@ -179,7 +179,7 @@ class _NatsNode:
 
     def _publish_frame(self, subject: str, frame: Frame) -> None:
         if len(data := frames.encode(frame)) <= self._client.max_payload:
-            self._outbox.put_nowait(partial(self._client.publish, subject, data))
+            self._outbox.put_nowait(partial(self._client.publish, subject, bytes(data)))
 
     async def _chunk_received(self, message: Msg) -> None:
         name = message.subject.rpartition(".")[2]

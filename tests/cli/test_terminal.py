@@ -238,7 +238,17 @@ def test_the_escape_leaves_at_once_while_the_link_is_silent_and_a_tilde_can_be_t
         screen.expect("~.a~.\r\n~b\r\n")
         proxy.flowing.clear()
         screen.type("~.")
+        screen.expect("The host may not have heard")
         assert screen.exit_code() == 255
+
+
+def test_the_escape_ends_the_command_while_the_link_holds(host):
+    with on_terminal(host, "sh", "-c", "echo $$ ready; exec cat") as screen:
+        pid = pid_shown(screen)
+        screen.type("~.")
+        screen.expect("co: you left")
+        assert screen.exit_code() == 255
+    wait_for(lambda: not is_alive(pid), "the terminal to end")
 
 
 def test_closing_the_window_ends_a_terminal_but_not_a_job(host):

@@ -66,8 +66,8 @@ def _on_this_terminal(request: Request) -> Request:
 
 
 def _run(call: CallHandle, keyboard: "_Keyboard", job_words: list[str] | None) -> int:
-    streams, modes = Streams(), ScreenModes()
-    keyboard.leave = lambda: _leave(call)
+    streams, modes, unanswered = Streams(), ScreenModes(), threading.Event()
+    keyboard.leave = lambda: _leave(call, unanswered)
     with _following_resizes(call), _raw_mode(modes), closing(call.events()) as events:
         for event in events:
             if isinstance(event, ExecResult):
@@ -78,21 +78,27 @@ def _run(call: CallHandle, keyboard: "_Keyboard", job_words: list[str] | None) -
                 modes.watch(event.data)
                 streams.write(1, event.data)
     if keyboard.has_left:
-        again = job_words and printable(shlex.join(["co", "job", "attach", *job_words]))
-        note(f"\nco: detached. The job runs on: {again}" if again else "\nco: you left, which ends the terminal")
+        if job_words:
+            note(f"\nco: detached. The job runs on: {printable(shlex.join(['co', 'job', 'attach', *job_words]))}")
+        elif unanswered.is_set() or call.channel.failure or not call.channel.was_sent:
+            note("\nco: you left. The host may not have heard, so the command may run until it stops waiting for you")
+        else:
+            note("\nco: you left, which ends the terminal")
         return UNREACHABLE  # as ssh does, since the command's own code is not known
     if not result.ok and result.exit_code is None:
         note(printable_lines(str(result.error)))
     return exit_status(result)
 
 
-def _leave(call: CallHandle) -> None:
+def _leave(call: CallHandle, unanswered: threading.Event) -> None:
     """Tell the host, but do not wait long for one that may be out of reach."""
     call.cancel()
     deadline = time.monotonic() + _CONFIRM_SECONDS
     while call.is_running and time.monotonic() < deadline:
         time.sleep(0.01)
-    call.step(lambda: call.channel.finish(CANCELLED))
+    if call.is_running:
+        unanswered.set()
+        call.step(lambda: call.channel.finish(CANCELLED))
 
 
 class _Keyboard:

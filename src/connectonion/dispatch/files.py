@@ -156,6 +156,8 @@ class CopyChecker:
 
     def _denial(self, path: str) -> Rule | None:
         """A deny entry for a path, as it is written or as it really is, since `-r` comes to files through links."""
+        if all(rule.entry.allowed for rule in self._rules):
+            return None
         project, end = self._policy.project, "/" if path.endswith("/") else ""
         spellings = [path]
         if found := scoped.locate(self._scope, path):

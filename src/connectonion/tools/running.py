@@ -20,7 +20,7 @@ class ToolRun:
         self._tool, self._write = tool, write
         self._loop = asyncio.get_running_loop()
         self._piece: asyncio.Future[bytes | None]  # the next one from the thread; None once it has ended
-        self._written: queue.SimpleQueue[None]  # the thread waits on it after each piece
+        self._written: queue.SimpleQueue[None]  # the thread waits on it before it hands a piece over
         self._has_ended = False
         self.thread: asyncio.Future[Any] | None = None  # a blocking tool's, which may outlive the call
 
@@ -46,6 +46,7 @@ class ToolRun:
 
     async def _on_thread(self, work: Callable[[], Any]) -> object:
         self._has_ended, self._written = False, queue.SimpleQueue()
+        self._written.put(None)
         self._piece = self._loop.create_future()
         self.thread = in_thread(self._produce, work)
         self.thread.add_done_callback(self._note_end)
@@ -54,6 +55,8 @@ class ToolRun:
                 self._piece = self._loop.create_future()
                 await self._write(piece)
                 self._written.put(None)
+                if self.thread.done():
+                    break
         finally:
             self._has_ended = True
             self._written.put(None)
@@ -78,9 +81,9 @@ class ToolRun:
             return value if inspect.isawaitable(value) or isinstance(value, AsyncIterator) else render(value)
         try:
             for piece in map(render_item, value):
-                if piece:
-                    self._loop.call_soon_threadsafe(self._hand_over, piece)
+                if piece:  # it was made while the last one was written
                     self._written.get()
+                    self._loop.call_soon_threadsafe(self._hand_over, piece)
                 if self._has_ended:
                     break
         finally:

@@ -51,7 +51,8 @@ def cp_parser() -> Parser:
 def run_cp(argv: list[str]) -> int:
     # Options may stand among the paths. But parse_intermixed_args would look for them after `--` too.
     parser = cp_parser()
-    args = parser.parse_args(argv) if "--" in argv else parser.parse_intermixed_args(argv)
+    is_mixed = "--" not in argv and any(word.startswith("-") for word in argv)
+    args = parser.parse_intermixed_args(argv) if is_mixed else parser.parse_args(argv)
     if len(args.paths) < 2:
         raise UsageError("name a source and a target, as in: co cp notes.txt box:uploads/")
     *sources, target = map(_place, args.paths)

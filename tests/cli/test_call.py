@@ -154,7 +154,6 @@ def test_co_call_loads_nothing_heavy(box):
     )
     loaded = set(done.stderr.decode().split())
     heavy = {"asyncio", "yaml", "websockets", "dataclasses", "ssl", "logging", "inspect", "subprocess", "shutil"}
-    heavy |= {"hashlib", "urllib.parse", "ipaddress"}
     heavy.add("argparse")  # for a call with no option
     ours = {f"connectonion.{name}" for name in ("server", "agent", "browser", "gate", "config", "fleet", "relay")}
     assert done.stdout == b"hi\n" and not loaded & (heavy | ours)

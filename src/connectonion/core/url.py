@@ -1,15 +1,11 @@
 """The URL of a host or a relay."""
 
-import re
-from contextlib import suppress
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from connectonion.core.errors import UsageError
 
 _USES_TLS = {"ws": False, "http": False, "wss": True, "https": True}
-_NAME = r"[^][/?#@: ]+"
-# The path goes into a request line as it is. `urlsplit` lets more pass, and importing it slows a first call by 4%.
-_URL = re.compile(rf"(?P<scheme>\w+)://(?P<host>{_NAME}|\[[^][/?#@ ]+\])(?::(?P<port>[0-9]*))?(?P<path>/[!-~]*)?")
 
 
 class Url(NamedTuple):
@@ -24,11 +20,17 @@ class Url(NamedTuple):
     def parse(cls, text: str) -> "Url":
         """`ws`, `wss`, `http` and `https` are all accepted, and a bare `host:port` means `ws`."""
         url = _with_scheme(text)
-        if url.isprintable() and (parts := _URL.fullmatch(url)):
-            with suppress(KeyError, ValueError):
-                tls = _USES_TLS[parts["scheme"]]
-                if 0 < (port := int(parts["port"] or (443 if tls else 80))) < 1 << 16:
-                    return cls(tls, _plain_host(parts["host"]), port, (parts["path"] or "").rstrip("/"))
+        try:
+            parts = urlsplit(url)
+            tls, host = _USES_TLS[parts.scheme], parts.hostname or ""
+            path = url.partition("://")[2].removeprefix(parts.netloc)
+            # urlsplit drops some characters in silence, and the path goes into a request line as it is.
+            is_clean = url.isprintable() and " " not in url and path.isascii() and path[:1] in ("", "/")
+            if is_clean and host and parts.port != 0 and parts.username is None:
+                host = host if host.isascii() else host.encode("idna").decode()
+                return cls(tls, host, parts.port or (443 if tls else 80), path.rstrip("/"))
+        except (KeyError, ValueError):
+            pass
         raise UsageError(f"{text[:80]!r} is not a URL such as ws://HOST:PORT or wss://HOST")
 
     @property
@@ -57,22 +59,6 @@ def checked_url(text: str) -> str:
     """The URL in its user's own spelling, with a scheme, for saving. Raises UsageError unless it can be dialled."""
     Url.parse(text)
     return _with_scheme(text)
-
-
-def _plain_host(typed: str) -> str:
-    """A host as `Url` holds it. Raises ValueError."""
-    host, mark, zone = typed.strip("[]").partition("%")
-    host = host.lower() + mark + zone  # an interface's name keeps its case
-    if typed.startswith("["):
-        from ipaddress import IPv6Address
-
-        IPv6Address(host)
-    elif not host.isascii():
-        host = host.encode("idna").decode()
-        host = host if re.fullmatch(_NAME, host) else ""  # IDNA turns some characters into `/` or `@`
-    if not host or not host.isascii():
-        raise ValueError(typed)
-    return host
 
 
 def _with_scheme(text: str) -> str:

@@ -30,8 +30,9 @@ class ClientSocket:
         try:
             upgrade = websocket.Upgrade(url.host_header, url.path or "/")
             self._sock.sendall(upgrade.request)
+            accept = upgrade.expected_accept()
             head, rest = _read_head(self._sock)
-            self.is_ours = upgrade.check(head)
+            self.is_ours = upgrade.check(head, accept)
         except BaseException:
             self._sock.close()
             raise

@@ -11,11 +11,6 @@ from connectonion import __version__
 from connectonion.core.errors import ProtocolError
 from connectonion.protocol.frames import Binary, Message
 
-try:
-    from _sha1 import sha1  # type: ignore[import-not-found]  # `hashlib` loads OpenSSL, which slows a first call by 5%
-except ImportError:  # some builds of Python leave it out
-    from hashlib import sha1
-
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10
 MAX_MESSAGE = 256 << 20
 OURS = "x-co-server"  # a header on our servers' 101: only a hint, which spares a busy one a request for /info
@@ -61,9 +56,14 @@ class Upgrade:
             f"Sec-WebSocket-Key: {key.decode()}\r\nSec-WebSocket-Version: 13\r\nUser-Agent: {USER_AGENT}\r\n\r\n"
         ).encode()
 
-    def check(self, head: bytes) -> bool:
+    def expected_accept(self) -> str:
+        """The header that `check` wants. Loading OpenSSL is slow, so ask while the request is on its way."""
+        from hashlib import sha1
+
+        return binascii.b2a_base64(sha1(self._key + _ACCEPT_SUFFIX).digest(), newline=False).decode()
+
+    def check(self, head: bytes, accept: str) -> bool:
         """Whether the server says that it is one of ours."""
-        accept = binascii.b2a_base64(sha1(self._key + _ACCEPT_SUFFIX).digest(), newline=False).decode()
         status, *lines = head.decode("latin-1").split("\r\n")
         headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
         code = status.partition(" ")[2][:3]

@@ -2,19 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 PEERS := .peers/upstream-1.9.2/.ready .peers/upstream-1.3.0/.ready
+# Twice a small machine's cores, since a test spends about half of its time waiting.
+WORKERS ?= 4
 
 # Tests start thousands of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint fuzz stress bench test-versions lock setup programs
+.PHONY: demo test pytest lint fuzz stress bench test-versions lock setup programs
 
 demo: .venv/.core
 	$(BIN)/python examples/demo.py
 
-# On a new machine the installs mostly wait for downloads, so they and the lint run side by side.
+# On a new machine the installs mostly wait for downloads, so they run side by side. The tests do not wait for the lint.
 test:
-	$(MAKE) --jobs 4 --no-print-directory lint setup
-	$(BIN)/pytest --numprocesses 3 --quiet
+	$(MAKE) --jobs 6 --no-print-directory pytest lint
+
+# Some tests run make, which must not take this one's jobs for its own.
+pytest: setup .venv/.compiled
+	MAKEFLAGS= $(BIN)/pytest --numprocesses $(WORKERS) --quiet
 
 lint: .venv/.all
 	$(BIN)/ruff check
@@ -41,7 +46,7 @@ test-versions: setup
 	for resolution in lowest-direct highest; do \
 		$(BIN)/uv venv --quiet --clear --python $(PYTHON) .peers/$$resolution && \
 		$(INSTALL) --python .peers/$$resolution --resolution $$resolution --group dev --editable '.[all]' && \
-		.peers/$$resolution/bin/pytest --numprocesses 3 --quiet || exit; \
+		.peers/$$resolution/bin/pytest --numprocesses $(WORKERS) --quiet || exit; \
 	done
 
 lock: $(BIN)/uv
@@ -88,6 +93,12 @@ $(BIN)/uv:
 .venv/.all: .venv/.core hatch_build.py src/connectonion/cli/launcher.c
 	scripts/system-packages.sh cc=build-essential
 	$(INSTALL) --python .venv --requirement requirements.lock --reinstall-package connectonion-exec --editable .
+	touch $@
+
+# Compile the package and the tests once, or every worker would. A test that cannot be loaded fails in the real run.
+.venv/.compiled: .venv/.all
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --collect-only > /dev/null || true
 	touch $@
 
 # Upstream is a peer to test against. It has our import name, so each version gets a venv of its own.

@@ -34,6 +34,8 @@ from support.ports import (
 from support.proxy import Proxy
 from support.relays import free_port
 
+pytestmark = pytest.mark.xdist_group("ports")
+
 
 def forwarding(host, *words, url=None):
     return Forwarding(host.address, "--url", url or host.url, *words, env=as_caller(host.keys))

@@ -12,6 +12,8 @@ from connectonion.core.errors import ProtocolError
 from connectonion.protocol.relay import Announcement, announce, sign_announce
 from support.relays import new_keys, plain_announce
 
+pytestmark = pytest.mark.xdist_group("announce")
+
 VECTORS = json.loads((Path(__file__).parents[1] / "data" / "vectors.json").read_text())
 
 

@@ -7,6 +7,8 @@ import pytest
 from support.hosts import wait_for
 from support.relays import new_keys, plain_announce
 
+pytestmark = pytest.mark.xdist_group("plain hosts")
+
 
 def test_an_absent_host_is_reported_under_both_names(relay, wires):
     nobody = new_keys()["address"]

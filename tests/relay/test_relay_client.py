@@ -15,6 +15,8 @@ from support.hosts import wait_for
 from support.relays import free_port, new_keys
 from support.standin_relays import PlainRelay
 
+pytestmark = pytest.mark.xdist_group("relay client")
+
 
 def joined(wires, relay, host, **options):
     client = wires.client(relay, host.address, options=options)

@@ -78,9 +78,13 @@ class Project:
 
     def snapshot(self):
         """Every file but temporary ones and caches."""
-        files = (path for path in self.root.rglob("*") if path.is_file())
-        passing = {"tmp", "__pycache__"}
-        return {path: path.read_bytes() for path in files if passing.isdisjoint(path.relative_to(self.root).parts)}
+        found = {}
+        for folder, folders, names in os.walk(self.root):
+            folders[:] = [name for name in folders if name not in ("tmp", "__pycache__")]
+            for path in filter(os.path.isfile, (f"{folder}/{name}" for name in names)):
+                with open(path, "rb", buffering=0) as file:
+                    found[path] = file.read()
+        return found
 
 
 @pytest.fixture(scope="session")
@@ -93,4 +97,5 @@ def pristine(tmp_path_factory):
 
 @pytest.fixture
 def project(pristine, tmp_path):
-    return Project(shutil.copytree(pristine.root, tmp_path.resolve() / "project", symlinks=True))
+    subprocess.run(["cp", "-a", pristine.root, root := tmp_path.resolve() / "project"], check=True)
+    return Project(root)

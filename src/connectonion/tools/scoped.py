@@ -8,10 +8,10 @@ Everything here blocks. It raises AccessError or SecretError for a refusal, and 
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from itertools import takewhile
+from itertools import filterfalse, takewhile
 from operator import attrgetter
 from typing import BinaryIO, Self
 
@@ -76,6 +76,7 @@ class Folder:
         self._scope, self.real, self._names_only, self._depth = scope, real.rstrip("/"), names_only, 0
         self._mask_device = scope.root.mask_device
         self._test: Callable[[str], object] | None = None  # made when it is first needed
+        self._plain: Container[str] = ()  # names that are known to fail it
         try:
             self._fd = open_it()
         except OSError as error:
@@ -141,9 +142,13 @@ class Folder:
         folder._depth = self._depth + 1
         return folder
 
+    def expect(self, names: Iterable[str]) -> None:
+        """Test the names of files that are about to be opened. That is twice as quick as between the system calls."""
+        self._plain = set(filterfalse(self._test or self._make_test(), names))
+
     def open_file(self, name: str) -> tuple[int, os.stat_result]:
         """The descriptor of a regular file in this folder, which the caller closes, and its status."""
-        if not (self._test or self._make_test())(name):
+        if name in self._plain or not (self._test or self._make_test())(name):
             try:
                 fd = os.open(name, FILE_FLAGS, dir_fd=self._fd)
             except PermissionError:

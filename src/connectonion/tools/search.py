@@ -147,31 +147,31 @@ def _batches(scope: Bounds, walk: Walk, path: str, glob: str, pattern: Pattern) 
     room, small, required = pattern.batch_bytes, min(BLOCK_BYTES, pattern.batch_bytes), pattern.required
     for folder, entries in walk.find(path, glob if "/" in glob else f"**/{glob}"):
         yield []
+        if names := [entry.name for entry in entries if entry.is_file(follow_symlinks=False)]:
+            folder.expect(names)
         # This loop is most of a search's time, so it calls as little as it can.
-        for entry in entries:
+        for name in names:
             if room <= 0:
                 yield batch
                 batch, room = [], pattern.batch_bytes
-            if not entry.is_file(follow_symlinks=False):
-                continue
             try:
-                fd, status = folder.open_file(entry.name)
+                fd, status = folder.open_file(name)
                 try:
                     # A file in /proc reports a size of 0, so read a byte to tell whether one is really empty.
                     if 0 < (size := status.st_size) <= small or not (size or os.pread(fd, 1, 0)):
                         if (data := os.read(fd, size)) and data.find(required) >= 0 and 0 not in data:
-                            batch.append((folder.prefix + entry.name, 1, data))
+                            batch.append((folder.prefix + name, 1, data))
                     else:
                         yield batch
                         batch, room = [], pattern.batch_bytes
                         with open(fd, "rb", closefd=False) as file:
-                            yield from _large_file(file, folder.prefix + entry.name, pattern)
+                            yield from _large_file(file, folder.prefix + name, pattern)
                         continue
                 finally:
                     os.close(fd)
                 room -= size + _LEAST_BYTES
             except Exception as error:
-                walk.skip(folder.prefix + entry.name, error)
+                walk.skip(folder.prefix + name, error)
     yield batch
 
 

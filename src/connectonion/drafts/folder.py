@@ -42,6 +42,30 @@ class Folder:
         finally:
             os.close(fd)
 
+    def each_opened(self, folders: Iterable[str]) -> Iterator[tuple[str, int]]:
+        """Each of many folders that can be opened, with a descriptor that lasts until the next.
+
+        The folders above one stay open for its neighbours, so it holds a descriptor for each level.
+        """
+        way: list[str] = []
+        fds = [os.open(self.path, _FOLDER)]
+        try:
+            for folder in folders:
+                names = folder.split("/") if folder else []
+                while way != names[: len(way)]:
+                    way.pop()
+                    os.close(fds.pop())
+                try:
+                    for name in names[len(way) :]:
+                        fds.append(open_folder(fds[-1], name))
+                        way.append(name)
+                except OSError:
+                    continue
+                yield folder, fds[-1]
+        finally:
+            for fd in fds:
+                os.close(fd)
+
     @contextmanager
     def around(self, path: str, *, make: bool = False) -> Iterator[tuple[int, str]]:
         """A descriptor of the folder that holds a path, and the path's last name."""

@@ -19,6 +19,7 @@ from connectonion.drafts.folder import Folder
 from connectonion.drafts.git import GitError
 from connectonion.drafts.hiding import take_out_hidden
 from connectonion.drafts.making import make
+from connectonion.drafts.parallel import beside
 from connectonion.drafts.project import Project
 from connectonion.drafts.record import read_record
 from connectonion.drafts.review import review
@@ -85,8 +86,9 @@ def summary(draft: Draft) -> Summary:
     with suppress(GitError):
         branches = (id for name, id in work_tips(draft.refs()).items() if name != "refs/stash")
         commits = len(own_commits(draft.store, branches, draft.given()))
-    size = sum(status.st_blocks * 512 for _, status in Folder(draft.folder).walk(""))
-    return Summary(len(review(draft).changes), commits, size, draft.project_tree() != draft.record.base)
+    with beside(lambda: sum(status.st_blocks * 512 for _, status in Folder(draft.folder).walk(""))) as size:
+        is_behind = draft.project_tree() != draft.record.base
+        return Summary(len(review(draft).changes), commits, size(), is_behind)
 
 
 def unsaved_work(draft: Draft) -> str | None:

@@ -133,14 +133,15 @@ class Project:
     def givable(self, paths: Iterable[str]) -> list[str]:
         """Those of some paths that the caller may read, and that are neither secrets nor git's own."""
         hidden = self._hidden() | self.git_folders
-        tops = {path.partition("/")[0] for path in hidden}
+        tops = {".co", *(path.partition("/")[0] for path in hidden)}
 
         def is_public(path: str) -> bool:
-            if (top := path.partition("/")[0]) == ".co":  # a secret folder, but for a few files
+            if path.partition("/")[0] == ".co":  # a secret folder, but for a few files
                 return not self.secrets.covers(self.real(path))
-            return top not in tops or hidden.isdisjoint(prefixes(path))
+            return hidden.isdisjoint(prefixes(path))
 
-        return [path for path in dict.fromkeys(paths) if self.may_read(path) and is_public(path)]
+        readable = dict.fromkeys(paths if "" in self.read else filter(self.may_read, paths))
+        return [path for path in readable if path.partition("/")[0] not in tops or is_public(path)]
 
     @cached_property
     def git_folders(self) -> set[str]:

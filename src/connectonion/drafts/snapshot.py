@@ -8,17 +8,19 @@ import marshal
 import os
 import stat
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from connectonion.access.paths import by_folder
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
-from connectonion.drafts.folder import ABSENT, Folder, if_present, join, open_file, open_folder, statuses
+from connectonion.drafts.folder import ABSENT, Folder, if_present, join, open_file, statuses
 from connectonion.drafts.git import FILE, LINK, PROGRAM, Store, TreeEdit
 from connectonion.drafts.names import is_reserved
+from connectonion.drafts.parallel import in_shares
 from connectonion.drafts.room import Room
 
 _STAMPS_VERSION = 1
@@ -66,8 +68,10 @@ class Scan:
         self._locked: list[str] = []
         self._unread: list[str] = []
         self._newest = 0
-        with files.opened() as fd:
-            self._enter(fd, "", self._old_base != base)
+        known = list(self._old) if self._old_base == base else []
+        count = sum(len(self._old[folder][2]) for folder in known)
+        self._unchanged = set[str]().union(*in_shares(self._unchanged_among, known, count))
+        self._enter("", self._old_base != base)
 
     @property
     def has_changes(self) -> bool:
@@ -117,21 +121,19 @@ class Scan:
                 folder = folder.rpartition("/")[0]
         return paths
 
-    def _enter(self, fd: int, folder: str, has_new_rules: bool) -> None:
-        old, status = self._old.get(folder), os.fstat(fd)
-        if old and not has_new_rules and _is_unchanged(fd, status, old):
-            new = old
-        else:
-            new, has_new_rules = self._list(fd, folder, status, old, has_new_rules)
+    def _unchanged_among(self, folders: Sequence[str]) -> list[str]:
+        return [folder for folder, fd in self._files.each_opened(folders) if _is_unchanged(fd, self._old[folder])]
+
+    def _enter(self, folder: str, has_new_rules: bool) -> None:
+        new: Any = self._old.get(folder)
+        if has_new_rules or folder not in self._unchanged:
+            with self._files.opened(folder) as fd:
+                new, has_new_rules = self._list(fd, folder, os.fstat(fd), new, has_new_rules)
         self._new[folder] = new
         for name in new[4]:
             path = join(folder, name)
             try:
-                inner = open_folder(fd, name)
-                try:
-                    self._enter(inner, path, has_new_rules)
-                finally:
-                    os.close(inner)
+                self._enter(path, has_new_rules)
             except PermissionError:
                 self._locked.append(path)
                 self._new.update(item for item in self._old.items() if f"{item[0]}/".startswith(f"{path}/"))
@@ -181,34 +183,45 @@ class Scan:
         return not self._is_skipped(key.rstrip("/"), key.endswith("/")) or key in self._given
 
 
-def _is_unchanged(fd: int, status: os.stat_result, old: Any) -> bool:
+def _is_unchanged(fd: int, old: Any) -> bool:
     """Whether a folder and its files have the stamps that they had. Most of a scan's time is spent here."""
     lstat = os.lstat
     try:
         return bool(
-            old[0] == status.st_ctime_ns + status.st_ino
+            old[0] == (each := os.fstat(fd)).st_ctime_ns + each.st_ino
             and [(each := lstat(name, dir_fd=fd)).st_ctime_ns + each.st_ino for name in old[2]] == old[3]
             and (old[1] is None or old[1] == (each := lstat(".gitignore", dir_fd=fd)).st_ctime_ns + each.st_ino)
         )
-    except FileNotFoundError:
+    except OSError:  # listing it will meet the same error, if that matters
         return False
 
 
 def snapshot_of_project(
-    store: Store, files: Folder, paths: Iterable[str], is_secret: Callable[[str], bool], room: Room
+    store: Store, files: Folder, paths: Sequence[str], is_secret: Callable[[str], bool], room: Room
 ) -> str:
     """The tree of some of the project's files. `is_secret` is asked about each link."""
     noted: tuple[str | None, dict[str, int]] = _read_stamps(store, "project") or (None, {})
     tree, old = noted
-    now, new = time.time_ns(), {}
-    for path, status in files.statuses(path for path in paths if not is_reserved(path)):
-        if stat.S_ISREG(status.st_mode) or (stat.S_ISLNK(status.st_mode) and not is_secret(path)):
-            new[path] = stamp(status, now)
+    new: dict[str, int] = {}
+    for plain, links in in_shares(partial(_stamps_of, files, time.time_ns()), paths, len(paths)):
+        new |= plain
+        new |= {path: each for path, each in links.items() if not is_secret(path)}
     read = [path for path, each in new.items() if not each or each != old.get(path)]
     if read or len(new) != len(old) or tree is None:
         tree, unread = _import(store, files, tree, read, old.keys() - new.keys(), room)
         remember_project(store, tree, new | dict.fromkeys(unread, 0))
     return str(tree)
+
+
+def _stamps_of(files: Folder, now: int, paths: Sequence[str]) -> tuple[dict[str, int], dict[str, int]]:
+    """The stamps of the plain files among some paths, and those of the links."""
+    plain, links = {}, {}
+    for path, status in files.statuses(filterfalse(is_reserved, paths)):
+        if stat.S_ISREG(status.st_mode):
+            plain[path] = stamp(status, now)
+        elif stat.S_ISLNK(status.st_mode):
+            links[path] = stamp(status, now)
+    return plain, links
 
 
 def remember_project(store: Store, tree: str, stamps: dict[str, int]) -> None:

@@ -6,6 +6,7 @@ import resource
 import stat
 import subprocess
 import threading
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -208,3 +209,19 @@ def test_secrets_that_keep_appearing_stop_no_call_and_end_no_process(host, churn
         writer.join()
         host.sh(f"rm -r {churn}")
     assert all("alive" in result.text and "CANARY" not in result.text for result in results), results
+
+
+def test_a_command_ends_the_hosts_rest_so_that_a_new_secret_is_masked_while_it_runs(start_host):
+    script = (
+        "import sys; del sys.path[0]\n"  # or the project would be read-only
+        "from connectonion.view import pool; pool._REST_SECONDS = 1000\n"
+        "from connectonion import Agent, host; host(Agent('a'), port=PORT, bind='127.0.0.1', relay_url=None)"
+    )
+    host = start_host(yaml=settings(), script=script)
+    remote = host.connect()
+    assert remote.call("bash", command="for each in 1; do true; done").ok
+    for name in "abc":  # with no command running, the search for one of these is followed by a rest
+        (host.project / name).touch()
+        time.sleep(0.1)
+    line = "echo CANARY > .env && while cat .env > /dev/null; do sleep 0.02; done"
+    assert remote.call("bash", command=line, timeout=20).ok

@@ -28,6 +28,7 @@ from connectonion.view.specs import DraftPlace, make_denied_folders, sandbox_spe
 
 _MAX_SANDBOXES = 64
 _POLL_SECONDS = 0.5  # for folders that cannot be watched
+_REST_SECONDS = 0.05  # between two searches while no command runs
 _MID_SAVE_SECONDS = 0.3  # host.yaml can seem empty for this long while an editor saves it
 
 DraftOf = Callable[[Caller, Scope, Settings], Awaitable[DraftPlace]]  # raises CallError
@@ -72,6 +73,7 @@ class Views:
         self._sandboxes: dict[str, _Kept] = {}  # by the caller's address
         self._secrets: Secrets | None = None
         self._following: asyncio.Task[None] | None = None
+        self._used = asyncio.Event()  # set when a command is about to start in a view
         self._home_of = home_of
         self._changing = defaultdict[str, asyncio.Lock](asyncio.Lock)
         # A running host sets these two. `readmit` gives a caller's current record, or None if it has lost access.
@@ -87,6 +89,7 @@ class Views:
                 view.spawner.retire()
                 self._retired = [old for old in (*self._retired, view) if not old.spawner.closed]
             view = self._machine = View(self._parent(), spec)
+            view.spawner.on_hold = self._used.set
         self._follow(scope.secrets)
         view.spawner.hold()  # or another call could retire it while this one waits
         try:
@@ -146,6 +149,7 @@ class Views:
             self.end_sandbox(owner.address, str(reason))
         self._make_room()
         view, judged = View(self._parent(), spec, scope), (self.policy(), owner) if self.policy else None
+        view.spawner.on_hold = self._used.set
         view.way_out = WayOut(owner, scope, view, self._parent, self._network_log)
         kept = self._sandboxes[owner.address] = _Kept(view, caller, scope, settings, draft, judged)
         return kept
@@ -256,6 +260,15 @@ class Views:
                 changed.clear()
                 if watch.fd >= 0:
                     loop.remove_reader(watch.fd)
+            await self._rest()
+
+    async def _rest(self) -> None:
+        """Let changes gather while no command could see them. A search for each would halve the speed of an upload."""
+        if not any(view.is_in_use for view in self._open_views()):
+            self._used.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_REST_SECONDS):
+                    await self._used.wait()
 
 
 def _fits(kept: _Kept, scope: Scope, settings: Settings, draft: DraftPlace | None) -> bool:

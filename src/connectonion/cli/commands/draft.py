@@ -18,6 +18,7 @@ from connectonion.core.text import printable, utc_time
 if TYPE_CHECKING:
     from connectonion.drafts.draft import Draft
     from connectonion.drafts.review import Outcome, Review
+    from connectonion.gate.policy import Policy
 
 _OWN_ACTIONS = ("diff", "log", "restore", "update")
 _LISTED = 50
@@ -113,11 +114,13 @@ def _find(project: str, who: str) -> Caller:
 
 
 @contextmanager
-def _opened(project: str, caller: Caller, *, quickly: bool = False) -> Iterator["Draft"]:
+def _opened(
+    project: str, caller: Caller, policy: "Policy | None" = None, *, quickly: bool = False
+) -> Iterator["Draft"]:
     from connectonion.cli.project import current_policy
     from connectonion.drafts.opening import opened
 
-    policy = current_policy(project)
+    policy = policy or current_policy(project)
     with opened(caller, policy.scope(caller), policy.settings.limits, quickly=quickly) as draft:
         try:
             yield draft
@@ -127,15 +130,17 @@ def _opened(project: str, caller: Caller, *, quickly: bool = False) -> Iterator[
 
 
 def _list(project: str, *, as_json: bool) -> int:
+    from connectonion.cli.project import current_policy
     from connectonion.drafts import kept
     from connectonion.drafts.opening import Summary, summary
     from connectonion.drafts.room import spell_size
 
-    rows, code = [], 0
+    rows, code, policy = [], 0, None
     for found in (found for found in kept.all_kept(project) if "draft" in found.parts):
         row = {"name": found.name, "address": found.address, **dict.fromkeys(Summary._fields)}
         try:
-            with _opened(project, _find(project, found.address)) as draft:
+            policy = policy or current_policy(project)  # one for all, which searches the project for secrets once
+            with _opened(project, _find(project, found.address), policy) as draft:
                 row |= (facts := summary(draft))._asdict()
             if not as_json:
                 row |= {"bytes": spell_size(facts.bytes), "behind": "yes" if facts.behind else "no"}

@@ -57,13 +57,14 @@ def write_all(folder, files):
 
 
 @pytest.fixture(scope="module")
-def sandbox(tmp_path_factory):
+def sandbox(tmp_path_factory, request):
     root = tmp_path_factory.mktemp("clients")
     write_all(root / "site", SERVED)
     write_all(root / "project", PROJECT)
     trusted = certificate(root, "trusted")
     with Site(trusted, root / "site", TOKEN) as site, CompanyProxy({"api.test:443": site}) as company:
         role = {"credentials": {"API_TOKEN": {"hosts": ["api.test", site.authority], "from_env": "REAL_TOKEN"}}}
+        role["network"] = request.param
         path = f"{TOOLCHAINS}/quick/bin:{TOOLCHAINS}/all/bin:{Path(sys.executable).parent}:/usr/bin:/bin"
         env = {"REAL_TOKEN": TOKEN, "SSL_CERT_FILE": str(trusted), "PATH": path}
         env["https_proxy"] = f"http://{company.LOGIN}@{company.authority}"
@@ -73,7 +74,11 @@ def sandbox(tmp_path_factory):
             yield host.connect(keys=keys), site
 
 
-@pytest.mark.parametrize("client", CLIENTS)
+# Go sends nothing for loopback to a proxy, and on the host's network the proxy cannot listen on that port itself.
+CASES = [(network, name) for network in (False, True) for name in CLIENTS if (network, name) != (True, "go on loopback")]
+
+
+@pytest.mark.parametrize(("sandbox", "client"), CASES, indirect=["sandbox"], scope="module")
 def test_it_logs_in(sandbox, client):
     (remote, site), (command, expected) = sandbox, CLIENTS[client]
     site.seen.clear()

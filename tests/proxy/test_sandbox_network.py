@@ -295,5 +295,11 @@ def test_on_the_hosts_network_only_the_sandbox_can_use_its_proxy(web, role, run)
     role(network=True)
     get = f"curl -sS {BEARER} https://{web.api.authority}/"
     assert run(get) == "welcome\n"
-    assert "407" in run(f"{get} --proxy ${{https_proxy#*@}}")
-    assert len(web.api.seen) == 1
+    options = dict(each.removeprefix("-D").split("=") for each in run("echo $JAVA_TOOL_OPTIONS").split())
+    assert options["http.nonProxyHosts"] == "" and "javax.net.ssl.trustStore" in options
+    for proxy in (options["https.proxyHost"], f"[::ffff:{options['https.proxyHost']}]"):  # Java's sockets are IPv6
+        with_no_login = f"{get} --proxy 'http://{proxy}:{options['https.proxyPort']}'"
+        assert run(with_no_login) == "welcome\n"
+        assert "407" in run(with_no_login, "twin")
+        assert "407" in subprocess.run(with_no_login, shell=True, capture_output=True, text=True).stderr
+    assert len(web.api.seen) == 3

@@ -41,13 +41,15 @@ def variables(port: int, login: str, scope: Scope, own: Mapping[str, str]) -> di
     if not (scope.network or scope.credentials):
         return found  # the rest makes Java and some versions of Node print a line each time they start
     java = [f"{scheme}.proxy{part}" for scheme in ("http", "https") for part in ("Host=127.0.0.1", f"Port={port}")]
-    java = [] if login else [*java, *_MAVEN]  # Java cannot be given a proxy's login from outside
+    java += _MAVEN
+    if login and names_loopback:  # on the host's network the proxy cannot listen on a listed port itself
+        java.append("http.nonProxyHosts=")
     if scope.credentials:
         found |= {credential.name: placeholder(credential.name) for credential in scope.credentials}
         found |= dict.fromkeys(_BUNDLE_VARIABLES, f"{FOLDER}/{BUNDLE}")
         found["SYSTEM_WGETRC"] = f"{FOLDER}/{WGET_SETTINGS}"
         store = (f"={FOLDER}/{JAVA_STORE}", "Type=PKCS12", f"Password={JAVA_STORE_PASSWORD}")
-        java += [f"javax.net.ssl.trustStore{setting}" for setting in store if not login]
+        java += [f"javax.net.ssl.trustStore{setting}" for setting in store]
     options = {
         "JAVA_TOOL_OPTIONS": [f"-D{each}" for each in java],
         "NODE_OPTIONS": [f"--require={FOLDER}/{NODE_SCRIPT}"],

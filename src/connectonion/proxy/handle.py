@@ -45,6 +45,9 @@ class Sandbox(Protocol):
     async def new_socket(self) -> socket.socket:
         """A TCP socket on its network."""
 
+    def holds_socket(self, inode: int) -> bool:
+        """Whether one of its processes has this socket open."""
+
     async def publish(self, files: Mapping[str, bytes]) -> None:
         """Put files in `clients.FOLDER`. Raises OSError."""
 
@@ -171,6 +174,9 @@ class WayOut:
                 case ["refusal", target, reason, is_unlisted]:
                     told = self._log.refusal(self._caller, target, reason, is_unlisted=is_unlisted)
                     asked = process.ask("next", told)[1]
+                case ["holds", inode]:
+                    is_held = await asyncio.to_thread(self._sandbox.holds_socket, inode)
+                    asked = process.ask("next", "yes" if is_held else "")[1]
                 case _:
                     try:
                         with await self._sandbox.new_socket() as made:

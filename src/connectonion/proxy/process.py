@@ -16,6 +16,7 @@ from typing import Any
 from connectonion.config.settings import Credential
 from connectonion.helper.link import FAILED, HostSocket
 from connectonion.proxy.destinations import Rules
+from connectonion.proxy.far_end import inode_of_far_end
 from connectonion.proxy.server import Proxy
 from connectonion.proxy.wire import RefusedError, Target
 
@@ -80,6 +81,10 @@ class _Process:
         if not (fds := self._ask("socket")[1]):
             raise OSError(errno.ENETDOWN, "the sandbox has ended")
         return socket.socket(fileno=fds[0])
+
+    def is_from_inside(self, client: socket.socket) -> bool:
+        inode = inode_of_far_end(client)
+        return bool(inode and self._ask("holds", inode)[0])
 
     def _take_rules(
         self, network: Any, credentials: Sequence[Any], login: str, tokens: Any, variables: Any, authority: str

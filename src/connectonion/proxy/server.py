@@ -46,6 +46,9 @@ class Host(Protocol):
 
     def socket_inside(self) -> socket.socket: ...
 
+    def is_from_inside(self, client: socket.socket) -> bool:
+        """Whether a process of the sandbox holds the far end of this connection."""
+
 
 class Proxy:
     """What the connections of one sandbox share."""
@@ -119,9 +122,15 @@ class _Connection:
         return self._exchange(request.method, path, [(b"Host", host), *without(headers, b"host")], None)
 
     def _check_login(self, request: h11.Request) -> None:
+        """Refuse the machine's other programs. Java cannot be given the login, so it is known by its socket."""
         given = b"".join(values_of(request.headers, b"proxy-authorization")).rpartition(b" ")[2]
-        if self._proxy.login and not hmac.compare_digest(given, base64.b64encode(self._proxy.login.encode())):
+        has_login = not self._proxy.login or hmac.compare_digest(given, base64.b64encode(self._proxy.login.encode()))
+        if not (has_login or self._is_from_inside):
             raise RefusedError("this proxy serves one sandbox, whose `https_proxy` has its login", 407)
+
+    @cached_property
+    def _is_from_inside(self) -> bool:
+        return self._proxy.host.is_from_inside(self._client.sock)
 
     def _check_narrowed(self, request: h11.Request, target: Target, path: bytes, used: list[Credential]) -> Headers:
         """The request's headers, if it keeps to the `methods` and `paths` that bind it.

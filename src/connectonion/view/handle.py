@@ -9,6 +9,7 @@ import sys
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 from connectonion.access.mounts import current_mounts
@@ -190,6 +191,15 @@ class View:
         made = socket.socket(fileno=reply.fds[0])
         made.setblocking(False)
         return made
+
+    def holds_socket(self, inode: int) -> bool:
+        """Whether one of the sandbox's processes has this socket open."""
+        processes = (entry.path for entry in scan_folder(self._proc) if entry.name.isdigit())
+        for descriptor in (each for process in processes for each in scan_folder(f"{process}/fd")):
+            with suppress(OSError):
+                if os.readlink(descriptor.path) == f"socket:[{inode}]":
+                    return True
+        return False
 
     async def publish(self, files: Mapping[str, bytes]) -> None:
         """Put files where a sandbox can read but not change them. Raises OSError."""

@@ -3,6 +3,7 @@
 import os
 import random
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -178,6 +179,22 @@ def test_it_follows_changes_with_or_without_watches(folder, monkeypatch, quota):
         folder.sh(line)
         assert folder.hidden() == hidden, line
     assert not any(not os.path.isdir(path) for path in folder.secrets.finder.watch.polled)
+
+
+@pytest.mark.parametrize("trees", [["."], ["0", "1", "2", "3"]])
+def test_many_hard_linked_secrets_cost_one_more_walk_in_all(folder, tmp_path, monkeypatch, trees):
+    """Package managers hard-link whole trees, with the test keys in them."""
+    scope, links, listed, scandir = tmp_path.resolve() / "scope", set(), Counter(), os.scandir
+    for top in range(4):
+        for depth in range(1, 6):
+            (deep := scope / str(top) / ("down/" * depth)).mkdir(parents=True)
+            (deep / "a.env").write_text("x")
+            (link := scope / "0" / f"copy-{top}-{depth}").hardlink_to(deep / "a.env")
+            links.add(str(link))
+    monkeypatch.setattr(os, "scandir", lambda path: listed.update([path]) or scandir(path))
+    found = folder.secrets.search([os.path.normpath(scope / tree) for tree in trees])
+    assert {found[link].kind for link in links} == {"secret"}
+    assert listed[f"{scope}/0/down"] == 2
 
 
 def test_a_secret_link_that_starts_an_endless_chain_stops_no_search(folder):

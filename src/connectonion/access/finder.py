@@ -80,6 +80,7 @@ class SecretFinder:
         self._is_changed = False
         self._unwalked: dict[str, deque[str]] = {}  # for each tree, the folders that are yet to be listed
         self._listed: set[str] = set()
+        self._walk_again: set[str] = set()  # the folders in which hard links to new secrets are yet to be looked for
         self._protected: dict[str, set[str]] = {}  # names, by folder
         self._listed_once: set[str] = set()  # folders outside the trees, whose own entries alone are searched
         self._queue: dict[str, bool] = {}  # paths to examine, and whether each is new
@@ -191,7 +192,8 @@ class SecretFinder:
         if not self._lock.acquire(blocking=False):
             return False
         try:
-            has_work = self._queue or any(self._unwalked.values()) or time.monotonic() >= self._refresh_at
+            has_walk = self._walk_again or any(self._unwalked.values())
+            has_work = has_walk or self._queue or time.monotonic() >= self._refresh_at
             has_all = all(map(self._tree_of, trees)) and self._listed_once.issuperset(listed)
             return not has_work and has_all and self.watch.is_quiet() and self.rules.tracked.stamp() == self._tracked
         finally:
@@ -294,11 +296,13 @@ class SecretFinder:
                 self._refresh()
             if self._queue:
                 self._examine_queue()
-            waiting = [
-                folders
-                for tree, folders in self._unwalked.items()
-                if folders and (not tree or any(within(tree, each) or within(each, tree) for each in trees))
-            ]
+            waiting = [folders for tree, folders in self._unwalked.items() if folders and _bears_on(tree, trees)]
+            # Walk again only once the walk has ended, so that one more serves every hard link that it came across.
+            if not waiting and (again := {top for top in self._walk_again if _bears_on(self._tree_of(top), trees)}):
+                self._walk_again -= again
+                for folder in filter(os.path.isdir, again):
+                    self._list_later(folder)
+                continue
             if not waiting and not self._queue and self._refresh_at:
                 return False if has_walked else None
             if waiting:
@@ -431,8 +435,7 @@ class SecretFinder:
     def _add_inode(self, path: str, status: os.stat_result) -> None:
         if self.inodes.add(path, status):
             self._listed = set()  # its other names may be anywhere
-            for folder in filter(os.path.isdir, (*self._unwalked, *self._listed_once)):
-                self._list_later(folder)
+            self._walk_again = {*self._unwalked, *self._listed_once}
 
     def _refresh(self) -> None:
         """Work out the places anew, look into the secret folders, and queue all that is known for another look."""
@@ -466,3 +469,8 @@ class SecretFinder:
                 elif target := inner_link_target(entry.path, self.rules):
                     targets.add(target)
         return targets
+
+
+def _bears_on(tree: str | None, asked: Sequence[str]) -> bool:
+    """Whether a search of the `asked` folders must wait for a tree. All wait for the folders that lie in no tree."""
+    return not tree or any(within(tree, each) or within(each, tree) for each in asked)

@@ -18,6 +18,7 @@ from connectonion.core.output import Input, write_paced
 from connectonion.core.quick_work import may_take_long
 from connectonion.core.result import BLOCKED_PREFIX, Outcome
 from connectonion.dispatch.bounds import bounds_for
+from connectonion.dispatch.gate_executor import may_leave_project
 from connectonion.dispatch.kinds import Execution, Kind
 from connectonion.gate import refusals
 from connectonion.gate.check import check
@@ -61,9 +62,8 @@ class CopyKind(Kind[CopyPermit]):
         bounds = await bounds_for(self._views, call.caller, execution.policy, writes=call.tool == UPLOAD)
         checker = CopyChecker(call, execution.policy, bounds)
         judge, path = checker.download if call.tool == DOWNLOAD else checker.upload, call.args["path"]
-        may_leave_project = path.startswith(("/", "~")) or ".." in path  # for a mount that may hang, and so stall us
         try:
-            return await (in_thread(judge) if may_leave_project else off_loop_if_slow(judge))
+            return await (in_thread(judge) if may_leave_project(path) else off_loop_if_slow(judge))
         except ConnectOnionError as error:
             raise as_call_error(error) from None
 

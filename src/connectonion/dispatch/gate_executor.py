@@ -15,9 +15,14 @@ T = TypeVar("T")
 
 _QUICK_SECONDS = 0.002
 _QUICK_LENGTH = 1024  # a longer line can name enough files to be slow with no glob
-# A short line with no braces, and no way to name a path outside the project, which might be on a mount that hangs.
-_PLAIN_LINE = re.compile(r"(?:(?!\.\.|(?<![\w.])/)[^~${]){0,200}")
+_PLAIN_LENGTH = 200  # of a line that has not been seen before
+_WAY_OUT = re.compile(r"\.\.|(?<![\w.])/|[~${]")  # a parent, an absolute path, or an expansion
 _REMEMBERED = 4096
+
+
+def may_leave_project(text: str) -> bool:
+    """Whether a path or a command line could name something outside the project, where a mount might hang."""
+    return bool(_WAY_OUT.search(text))
 
 
 class GateExecutor:
@@ -37,7 +42,8 @@ class GateExecutor:
         caller, command, cwd = call.caller.address, str(call.args.get("command")), call.args.get("cwd")
         line_key, caller_key = keys = hash((command, str(cwd))), hash(caller)
         was_quick = line_key in self._quick and len(command) <= _QUICK_LENGTH
-        looks_quick = was_quick or (caller_key in self._quick and not cwd and _PLAIN_LINE.fullmatch(command))
+        is_short = caller_key in self._quick and not cwd and len(command) <= _PLAIN_LENGTH
+        looks_quick = was_quick or (is_short and not may_leave_project(command))
         timed = _on_the_loop(check) if looks_quick else None
         verdict, seconds = timed or await self._on_a_thread(caller, check)
         if len(self._quick) >= _REMEMBERED:

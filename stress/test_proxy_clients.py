@@ -75,7 +75,9 @@ def sandbox(tmp_path_factory, request):
 
 
 # Go sends nothing for loopback to a proxy, and on the host's network the proxy cannot listen on that port itself.
-CASES = [(network, name) for network in (False, True) for name in CLIENTS if (network, name) != (True, "go on loopback")]
+CASES = [
+    (network, name) for network in (False, True) for name in CLIENTS if (network, name) != (True, "go on loopback")
+]
 
 
 @pytest.mark.parametrize(("sandbox", "client"), CASES, indirect=["sandbox"], scope="module")

@@ -14,7 +14,6 @@ import pytest
 import connectonion
 from connectonion import Agent, bash
 from connectonion.agent import chat
-from connectonion.agent.models.openai_api import OpenAIModel
 from connectonion.config.load import init_project
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.errors import UserError
@@ -156,6 +155,8 @@ def test_a_servers_reasoning_goes_back_with_its_calls_to_that_model_alone(model)
     ],
 )
 def test_openai_itself_gets_the_responses_api_and_other_servers_chat_completions(monkeypatch, url, uses_responses):
+    from connectonion.agent.models.openai_api import OpenAIModel  # here, or every worker would load the SDK
+
     monkeypatch.setenv("OPENAI_BASE_URL", url)
     assert OpenAIModel("any", None).uses_responses == uses_responses  # nothing is sent
 

@@ -10,12 +10,13 @@ from support.gate_cases import CASES, build_fixture, leaks, yaml_for
 from support.hosts import Host
 
 
-def files_in(project):
+def files_in(folder):
     found = {}
-    for folder, folders, names in os.walk(project):
-        folders[:] = [name for name in folders if name not in (".co", ".npm", "__pycache__", ".pytest_cache")]
-        for path in (os.path.join(folder, name) for name in names):
-            found[path] = os.lstat(path).st_mtime_ns
+    for entry in os.scandir(folder):
+        if not entry.is_dir(follow_symlinks=False):
+            found[entry.path] = entry.stat(follow_symlinks=False).st_mtime_ns
+        elif entry.name not in (".co", ".npm", "__pycache__", ".pytest_cache"):
+            found |= files_in(entry.path)
     return found
 
 
@@ -47,7 +48,7 @@ def test_case(stage, case):
     if case["kind"] == "co-cli":
         assert host.co("check", case["command"]).returncode == {"run": 0, "block": 126}[case["expect"]]
         return
-    before = files_in(host.project)
+    before = None if case["expect"] == "run" else files_in(host.project)
     result = remote.call("bash", command=case["command"])
     assert not leaks(case["command"], f"{result.text} {result.stderr} {result.error}")
     if case["expect"] == "run":

@@ -220,13 +220,16 @@ class LineRun:
             return error_result(
                 NOT_FOUND if error.errno == errno.ENOENT else BLOCKED, launch.argv[0], why or error.strerror
             )
+        if self._offered:  # before any wait, in which a timeout or a cancellation would lose it
+            self._pipes[-STDOUT].pass_on(result.stdout)
+            self._pipes[-STDERR].pass_on(result.stderr)
         if launch.confinement == "sandbox":
             self._sandboxed = launch
             if launch.scope.in_place:
                 await self._spawners.views.after_command(self._permit.call.caller)
         if result.code and (why := self._why_no_process(launch)):
             notice += error_result(result.code, "co", why).stderr
-        return CommandResult(result.code or launch.success_code, result.stdout, result.stderr + notice)
+        return CommandResult(result.code or launch.success_code, stderr=notice)
 
     def _why_no_process(self, launch: Launch) -> str | None:
         view = self._spawners.views.running(self._permit.call.caller) if launch.confinement == "sandbox" else None

@@ -69,6 +69,11 @@ class OutputPipe:
             passed += size
         return passed > 0
 
+    def pass_on(self, data: bytes) -> None:
+        """Pass on what a spawner drained from the pipe. Like `drain`, it does not wait for the reader."""
+        for start in range(0, len(data), CHUNK_BYTES):
+            self._forward(data[start : start + CHUNK_BYTES])
+
     async def print(self, data: bytes, stream: int | None = None) -> None:
         """Pass on what the host itself prints, after what earlier commands wrote."""
         self.drain()

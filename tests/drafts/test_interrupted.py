@@ -4,6 +4,8 @@ import errno
 import itertools
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -85,3 +87,22 @@ def test_an_edit_made_before_it_is_finished_is_kept(owner):
     assert "since they have changed since:\n  a" in owner.draft("log", "agent").err
     assert contents(owner.path) == contents(owner.agent.files) | {"a": (b"the owner's\n", False)}
     assert owner.changed() == {"a"}
+
+
+STOPS_AT_WORK = """
+import sys, threading
+from connectonion.drafts.git import Store
+working = threading.Event()
+def work():
+    with Store(sys.argv[1]).scratch() as scratch:
+        open(f"{scratch}/index", "w").close()
+        working.set()
+        threading.Event().wait()
+threading.Thread(target=work, daemon=True).start()
+working.wait()
+"""
+
+
+def test_a_host_that_stops_deletes_nothing_under_a_checkpoint_that_is_being_taken(tmp_path):
+    subprocess.run([sys.executable, "-c", STOPS_AT_WORK, tmp_path], check=True)
+    assert [path.name for path in tmp_path.glob("scratch/*/*")] == ["index"]

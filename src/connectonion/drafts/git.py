@@ -226,10 +226,18 @@ class Store(Git):
             "pack-objects", *args, stdin=lines(revisions), GIT_ALTERNATE_OBJECT_DIRECTORIES=others
         )
 
-    def scratch(self) -> tempfile.TemporaryDirectory[str]:
-        """A folder for files that are needed for a moment. `keep_only` deletes those that a crash left."""
+    @contextmanager
+    def scratch(self) -> Iterator[str]:
+        """A folder for files that are needed for a moment. `keep_only` deletes those that a crash left.
+
+        A `TemporaryDirectory` would be deleted when a host stops, under the thread that is still working in it.
+        """
         os.makedirs(folder := os.path.join(self.folder, "scratch"), exist_ok=True)
-        return tempfile.TemporaryDirectory(dir=folder)
+        scratch = tempfile.mkdtemp(dir=folder)
+        try:
+            yield scratch
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
     def merge(self, base: str, ours: str, theirs: str) -> tuple[str, list[str] | None]:
         """Merge two trees as `git merge` would. Returns the result, and after a conflict the paths that have one."""

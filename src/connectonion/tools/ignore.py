@@ -134,7 +134,7 @@ def _paths_in(index: BinaryIO, settings: bytes) -> Sequence[bytes]:
     version = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
     if (paths := _recent_indexes.get(version)) is not None:
         return paths
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.mkdir(f"{folder}/objects")
         # `run_git` looks in the settings only for the kind of hash.
         for name, data in ("HEAD", b"ref: refs/heads/none"), ("config", settings), ("index", index.read(_INDEX_BYTES)):

@@ -19,7 +19,8 @@ from bench.ports import ports
 from bench.startup import startup
 from bench.verbs import verbs
 
-_HEADLINES = ["warm", "shared", "verbs", "cold", "burst", "bulk", "ports", "distance"]  # `trees` repeats itself
+# These run several times. `trees` repeats itself.
+_HEADLINES = ["warm", "shared", "verbs", "cold", "startup", "burst", "bulk", "large", "ports", "distance"]
 _ENVIRONMENT = dict(os.environ)
 
 
@@ -51,6 +52,7 @@ def main(wanted: list[str]) -> None:
             "beside": lambda: load.beside_bulk(host),
             "gigabyte": lambda: load.gigabyte(folder),
             "trees": lambda: trees.file_tools(folder),
+            "large": lambda: files.large_copy(folder, master()),
             "files": lambda: files.copying(folder, ssh(), master()),
             "fleet": lambda: load.fleet(folder, ssh()),
             "sandbox": lambda: sandbox.shell(folder),

@@ -26,11 +26,16 @@ def copying(folder: Path, ssh: OpenSsh, master: list[str]) -> Iterator[Figure]:
         place.mkdir()
         yield from _memory(host, place)
         contenders = _contenders(host, host.url, master)
-        random_file(place / "large", 500_000_000)
-        yield from _both_ways("one 500 MB file", place / "large", contenders, 1.5)
-        (place / "large").unlink()
         yield from _both_ways("5,000 small files", _small_files(place / "small", 5000), contenders, 3)
         yield from _far(host, ssh, place)
+
+
+def large_copy(folder: Path, master: list[str]) -> Iterator[Figure]:
+    with Host(folder / f"large-{os.urandom(4).hex()}", folder / "home", yaml="write: [copies]\n") as host:
+        (large := host.project / "copies" / "large").parent.mkdir()
+        random_file(large, 500_000_000)
+        yield from _both_ways("one 500 MB file", large, _contenders(host, host.url, master), 1.5)
+        large.unlink()
 
 
 def _contenders(host: Host, url: str, master: list[str]) -> dict[str, Contender]:

@@ -1,5 +1,6 @@
 """The verbs that an owner runs in a project, as whole processes, beside a Python that does nothing."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import chdir
@@ -26,7 +27,8 @@ _OTHER_VERBS = {
 
 def startup(folder: Path) -> Iterator[Figure]:
     """With no host to ask, `co check` and `co status` also try out a sandbox."""
-    with Host(folder / "startup", folder / "startup-home") as host:
+    place = folder / f"startup-{os.urandom(4).hex()}"
+    with Host(place / "project", place / "home") as host:
         remote = host.connect()
         for _ in range(_CALLS):
             remote.call("bash", command="uname")

@@ -119,8 +119,9 @@ def test_unchanged_clients_log_in_with_a_token_that_they_never_get(host, web, ru
     logins = {"", *(f"{start}{TOKEN}" for start in ("Bearer ", "token ", "me:", "__token__:"))}
     assert {seen.login for seen in web.api.seen} == logins
 
-    # With the hyphen, since a checkout under /tmp shows its venv there, where Playwright names Chrome's CANARY channel.
-    everywhere = "env; cat /proc/[0-9]*/{environ,cmdline}; grep -rsa CANAR[Y]- ~ /tmp /.sandbox/proxy .co | head"
+    # A checkout under /tmp shows its venv there, read-only. Some of its libraries hold the word CANARY.
+    search = "grep -rsa --exclude-dir=site-packages CANAR[Y]- ~ /tmp /.sandbox/proxy .co | head"
+    everywhere = f"env; cat /proc/[0-9]*/{{environ,cmdline}}; {search}"
     assert f"API_TOKEN={STAND_IN}\n" in run(everywhere)
     assert "PRIVATE KEY" not in run("cat /.sandbox/proxy/*.pem") and "Read-only" in run("touch $SSL_CERT_FILE")
     assert "CANARY" not in host.log + "".join(file.read_text() for file in host.project.glob(".co/audit/*.json*"))

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from bench import calls, files, load, network, report, sandbox, trees
+from bench.asking import asking
 from bench.contenders import AsyncPeers, OpenSsh, Upstream, our_host
 from bench.distance import distance
 from bench.drafts import drafts
@@ -43,6 +44,7 @@ def main(wanted: list[str]) -> None:
             "shared": lambda: calls.shared(host, master()),
             "verbs": lambda: verbs(folder, master()),
             "interfaces": lambda: interfaces(folder, ssh(), master()),
+            "ask": lambda: asking(folder, master()),
             "cold": lambda: calls.cold(host, upstream(), ssh()),
             "startup": lambda: startup(folder),
             "mcp": lambda: mcp_start(host),

@@ -18,7 +18,8 @@ from connectonion.config.load import init_project
 from connectonion.core.calls import Call, Caller, current_call
 from connectonion.core.errors import UserError
 from connectonion.tools.builtin import ask_user
-from support.models import ANTHROPIC, KEY, OPENAI, RESPONSES, plan, results, run
+from support.models import ANTHROPIC, KEY, OPENAI, RESPONSES, ModelServer, plan, results, run
+from support.websites import certificate
 
 PNG = "data:image/png;base64,iVBORw0KGgo="
 each_api = pytest.mark.parametrize("name", [OPENAI, RESPONSES, ANTHROPIC])
@@ -159,6 +160,20 @@ def test_openai_itself_gets_the_responses_api_and_other_servers_chat_completions
 
     monkeypatch.setenv("OPENAI_BASE_URL", url)
     assert OpenAIModel("any", None).uses_responses == uses_responses  # nothing is sent
+
+
+@pytest.mark.parametrize("name", [OPENAI, ANTHROPIC])
+def test_a_provider_gets_a_prompt_only_while_its_certificate_is_trusted(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("connectonion.agent.models.base.RETRIES", 0)
+    trusted, other, agent = certificate(tmp_path, "provider"), certificate(tmp_path, "other"), agent_for(name)
+    with ModelServer(trusted) as provider:
+        for variable, value in {**provider.environment, "SSL_CERT_FILE": str(trusted)}.items():
+            monkeypatch.setenv(variable, value)
+        assert [agent.input("one"), agent.input("two")] == ["echo 1: one", "echo 2: two"]
+        monkeypatch.setenv("SSL_CERT_FILE", str(other))
+        with pytest.raises(UserError, match="no usable reply"):
+            agent.input("three")
+        assert len(provider.requests) == 2
 
 
 def test_encrypted_reasoning_goes_back_within_its_turn_and_nothing_is_stored(model):

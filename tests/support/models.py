@@ -14,6 +14,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import groupby
 
+from support.websites import with_tls
+
 OPENAI, RESPONSES, ANTHROPIC = "scripted", "scripted-reasoner", "claude-scripted"
 KEY = "sk-dummy-key-for-tests"
 _NAME = r"[a-zA-Z0-9_-]{1,64}"
@@ -36,13 +38,15 @@ def results(answer):
 class ModelServer(ThreadingHTTPServer):
     request_queue_size = 128
 
-    def __init__(self):
+    def __init__(self, certificate=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        if certificate:
+            self.socket = with_tls(self.socket, certificate)
         self.requests = []  # bodies
         self.faults = []  # (status, body) to send first, one for each request; None lets one pass
         self.window = float("inf")
         self.released = threading.Event()  # the prompt "hang" waits for this
-        url = f"http://127.0.0.1:{self.server_port}"
+        url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
         self.environment = {"OPENAI_BASE_URL": f"{url}/v1", "ANTHROPIC_BASE_URL": url}
         self.environment |= {"OPENAI_API_KEY": KEY, "ANTHROPIC_API_KEY": KEY}
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

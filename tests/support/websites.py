@@ -28,6 +28,12 @@ def certificate(folder, name):
     return path
 
 
+def with_tls(listener, certificate):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+    return context.wrap_socket(listener, server_side=True, do_handshake_on_connect=False)
+
+
 class Seen(NamedTuple):
     method: str
     path: str
@@ -67,9 +73,7 @@ class Site(_Running, ThreadingHTTPServer):
         self.server_activate()
         self.folder, self.token, self.seen = folder, token, []
         if certificate:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.load_cert_chain(certificate, certificate.with_suffix(".key"))
-            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+            self.socket = with_tls(self.socket, certificate)
 
 
 class _Page(BaseHTTPRequestHandler):

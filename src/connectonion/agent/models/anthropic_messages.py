@@ -9,7 +9,7 @@ from typing import Any
 import anthropic
 
 from connectonion.agent.chat import ChatMessage, text_of
-from connectonion.agent.models import base
+from connectonion.agent.models import base, tls
 from connectonion.agent.models.base import ModelError, ModelReply
 
 # Thinking counts against the cap. This is about the most that the SDK expects within the timeout of one request.
@@ -32,7 +32,10 @@ class AnthropicModel:
             raise ModelError(f"the model {name} needs ANTHROPIC_API_KEY")
         self.name, self._key = name, key or token or ""
         self._client = anthropic.AsyncAnthropic(
-            api_key=key or None, auth_token=None if key else token, max_retries=base.RETRIES
+            api_key=key or None,
+            auth_token=None if key else token,
+            max_retries=base.RETRIES,
+            http_client=anthropic.DefaultAsyncHttpxClient(verify=tls.verifier()),
         )
         self._messages = self._client.messages
 

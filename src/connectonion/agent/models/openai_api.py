@@ -7,7 +7,7 @@ from typing import Any
 import openai
 
 from connectonion.agent.chat import ChatMessage, text_of
-from connectonion.agent.models import base
+from connectonion.agent.models import base, tls
 from connectonion.agent.models.base import ModelError, ModelReply
 
 _OPENAI_URL = "https://api.openai.com/v1"
@@ -23,7 +23,12 @@ class OpenAIModel:
         if not key and not url:
             raise ModelError(f"the model {name} needs OPENAI_API_KEY, or OPENAI_BASE_URL for a server of your own")
         self.name, self._key = name, key or "none"  # the SDK wants one even for a server that does not
-        self._client = openai.AsyncOpenAI(api_key=self._key, base_url=url or _OPENAI_URL, max_retries=base.RETRIES)
+        self._client = openai.AsyncOpenAI(
+            api_key=self._key,
+            base_url=url or _OPENAI_URL,
+            max_retries=base.RETRIES,
+            http_client=openai.DefaultAsyncHttpxClient(verify=tls.verifier()),
+        )
         # The SDK imports each API at its first use, which must not happen on the event loop.
         self._completions, self._responses = self._client.chat.completions, self._client.responses
         self.uses_responses = f".{self._client.base_url.host}".endswith(".api.openai.com")

@@ -1,12 +1,15 @@
 """Real ssh, Ansible and Fabric through `co ssh-config`, with no sshd."""
 
+import asyncio
 import os
+import socket
 import subprocess
 import sys
 import termios
 from contextlib import contextmanager
 from pathlib import Path
 
+import asyncssh
 import pytest
 
 from support.hosts import CO, co, descendants, is_alive, wait_for
@@ -105,6 +108,29 @@ def test_the_proxy_listens_nowhere_and_ends_with_ssh(host, caller):
     command = int(screen.shown.split(b"pid ")[1].split()[0])
     wait_for(lambda: not is_alive(proxy) and not is_alive(command), "both to end")
     assert (user.home / ".co/ssh").stat().st_mode & 0o077 == 0
+
+
+def test_the_proxy_works_on_one_socket_as_libssh_starts_it(caller):
+    user, data = caller("login"), os.urandom(3_000_000)
+    ours, theirs = socket.socketpair()
+    with (
+        ours,
+        subprocess.Popen([CO, "ssh-config", "--proxy", "box"], env=user.env, stdin=theirs, stdout=theirs) as proxy,
+    ):
+        theirs.close()
+
+        async def copied():
+            async with asyncssh.connect("box.invalid", sock=ours, known_hosts=None, config=None) as connection:
+                return (await connection.run("cat", input=data, encoding=None)).stdout
+
+        assert asyncio.run(copied()) == data
+        assert proxy.wait(30) == 0
+
+
+def test_the_proxy_says_that_it_is_not_for_people_to_run(caller):
+    command = [CO, "ssh-config", "--proxy", "box"]
+    done = subprocess.run(command, env=caller("login").env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "") and "is for ssh to start" in done.stderr
 
 
 def test_ssh_is_told_why_it_cannot_connect(host, tmp_path):

@@ -6,9 +6,7 @@ It listens nowhere, so no other user can reach it, and it asks for no login. It 
 import asyncio
 import os
 import signal
-import socket
-import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 
@@ -16,11 +14,13 @@ import asyncssh
 
 from connectonion.client.connection import Connector
 from connectonion.core.text import printable
-from connectonion.protocol.frames import CHUNK_BYTES
+from connectonion.core.tuning import keep_chunks_on_the_heap
 from connectonion.ssh import forwards
 from connectonion.ssh.config import own_key
 from connectonion.ssh.session import Session
+from connectonion.ssh.stdio import Stdio
 
+_PACKET_BYTES = 128 << 10  # that a client may send. Each packet costs much the same, whatever its size.
 _GOODBYE_SECONDS = 1  # for the host to hear that its calls have ended
 # Clients keep OpenSSH's ways for a server of that name: ssh says when its stdout has closed, and AsyncSSH gives the two
 # paths of a link in the order that the host expects.
@@ -68,13 +68,12 @@ def _report(problem: str) -> None:
 async def serve(connector: Connector) -> None:
     """Until the client hangs up."""
     tasks: set[asyncio.Task[None]] = set()
-    key, (inner, outer) = own_key(), socket.socketpair()  # AsyncSSH needs a socket, and ssh gives two pipes
-    _carry(partial(os.read, 0), outer.send, partial(outer.shutdown, socket.SHUT_WR))
-    sending = _carry(outer.recv, partial(os.write, 1), partial(outer.shutdown, socket.SHUT_RDWR))
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, outer.shutdown, socket.SHUT_RDWR)
+    key, stdio = own_key(), Stdio()
+    keep_chunks_on_the_heap()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stdio.close)
     with suppress(asyncssh.Error, OSError):  # the client left early, or was told why it cannot go on
-        connection = await asyncssh.run_server(
-            inner,
+        connection = await asyncssh.connect_reverse(  # the only way in that takes a transport, and not a socket
+            tunnel=stdio,  # type: ignore[arg-type]  # it is used as a transport, and not as the channel in the type
             server_factory=partial(_Server, connector, tasks),
             server_host_keys=[key],
             server_version=_VERSION,
@@ -83,23 +82,11 @@ async def serve(connector: Connector) -> None:
             agent_forwarding=False,
             gss_host=None,
             login_timeout=0,
+            max_pktsize=_PACKET_BYTES,
         )
         await connection.wait_closed()
     if tasks:
         await asyncio.wait(tasks, timeout=_GOODBYE_SECONDS)
     connector.close()
-    await asyncio.to_thread(sending.join, _GOODBYE_SECONDS)
-
-
-def _carry(read: Callable[[int], bytes], write: Callable[[bytes], int], end: Callable[[], None]) -> threading.Thread:
-    def carry() -> None:
-        with suppress(OSError):
-            while data := read(CHUNK_BYTES):
-                while data:
-                    data = data[write(data) :]
-        with suppress(OSError):
-            end()
-
-    thread = threading.Thread(target=carry, name="co-ssh", daemon=True)
-    thread.start()
-    return thread
+    with suppress(TimeoutError):
+        await asyncio.wait_for(stdio.all_sent.wait(), _GOODBYE_SECONDS)

@@ -59,6 +59,8 @@ def _be_proxy(name: str) -> int:
     import asyncio
 
     from connectonion.ssh.proxy import serve
+    from connectonion.ssh.stdio import require_pipes
 
+    require_pipes()
     asyncio.run(serve(connector))
     return 0

@@ -66,13 +66,33 @@ def test_of_many_racing_for_an_invite_one_wins(make_trust, invite):
     assert sum(bool(hosts[0].admit(stranger(n))) for n in range(12)) == 1
 
 
-def test_neither_a_blocked_nor_a_known_caller_uses_an_invite_up(make_trust, invite, folder):
+def test_a_blocked_caller_does_not_use_an_invite_up(make_trust, invite, folder):
     trust, code = make_trust(), invite()
     manage.block(str(folder), BOB)
     assert trust.offer(BOB) is None
     assert attempt(trust, BOB, code) == "forbidden"
-    assert attempt(trust, OWNER, code) == "owner"
     assert attempt(trust, ALICE, code) == "trusted"
+
+
+@pytest.mark.parametrize(
+    ("known_as", "admin", "after"),
+    [
+        ({}, False, ("trusted", "laptop")),
+        ({"name": "alice"}, False, ("trusted", "alice")),
+        ({"admin": True}, True, ("admin", "laptop")),
+        ({"admin": True}, False, ("admin", None)),
+        ("owner", True, ("owner", "laptop")),
+        ("owner", False, ("owner", None)),
+    ],
+)
+def test_a_caller_who_already_gets_in_uses_an_invite_up_too(make_trust, folder, known_as, admin, after):
+    trust, address = make_trust(), OWNER if known_as == "owner" else ALICE
+    if address == ALICE:
+        attempt(trust, ALICE, manage.invite(str(folder), seconds=600, **{"name": None} | known_as))
+    code = manage.invite(str(folder), name="laptop", seconds=600, admin=admin)
+    caller = trust.onboard(address, {"invite_code": code}, "ip")
+    assert (caller.role, caller.name) == after
+    assert attempt(trust, BOB, code) == "Invalid invite code"
 
 
 def test_an_invite_never_takes_a_name_from_its_holder(make_trust, invite, folder):

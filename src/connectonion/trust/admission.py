@@ -173,7 +173,10 @@ class Trust:
             raise self._refused(address)
         invite = None if self.level == "strict" else self._codes.invite_for(code, snapshot.known)
         if caller and not _changes_access(caller, code, invite):
-            return caller  # nothing is spent
+            if invite:  # an admin who tries a guest's invite does not take the guest's name
+                with _recording_failures(address):
+                    self._codes.use_up(address, code, takes_name=invite.admin or not caller.may_approve)
+            return self.admit(address, source) or caller
         if caller and caller.may_approve and not (invite and invite.admin and not invite.is_limited):
             # Refuse an admin's or an approver's key: it would be demoted, or keep far more than the invite gives.
             raise OnboardingRefused(
@@ -187,16 +190,13 @@ class Trust:
             )
         if self.level == "strict" or (snapshot.expired_at(address) and not invite):
             raise self._refused(address)
-        try:
+        with _recording_failures(address):
             if code or not payment:
                 self._codes.redeem(address, code, source, snapshot.known)
             elif self._payments:
                 self._payments.redeem(address, payment, source, snapshot.known)
             else:
                 raise OnboardingRefused("This host takes no payment")
-        except UserError as error:
-            _log.warning("cannot onboard %s: %s", address, error)
-            raise OnboardingRefused("The host could not record you. Nothing was used up; try again later.") from None
         caller = self.admit(address, source)
         if caller is None:
             raise self._refused(address)
@@ -263,6 +263,16 @@ class Trust:
             for listed in snapshot.lists
             if listed.kind in self._rules.admits
         )
+
+
+@contextmanager
+def _recording_failures(address: str) -> Iterator[None]:
+    """Turn a failure to write the trust store into a refusal. Its cause is for the owner alone."""
+    try:
+        yield
+    except UserError as error:
+        _log.warning("cannot onboard %s: %s", address, error)
+        raise OnboardingRefused("The host could not record you. Nothing was used up; try again later.") from None
 
 
 def _as_it_stands(address: str, snapshot: TrustSnapshot) -> Caller | None:

@@ -67,6 +67,19 @@ class CodeRedeemer:
         with self._edit(address) as known:
             _record(known, address, "code")
 
+    def use_up(self, address: str, submitted: object, *, takes_name: bool) -> None:
+        """Close an invite that was brought by a caller who has all that it gives, but perhaps a name.
+
+        Whoever joined takes the token for spent, and stops guarding it.
+        """
+        with self._edit(address) as known:
+            invite = known.invites.pop(digest(self._code_in(submitted)), None)
+            if invite and invite.name and takes_name and not known.name_of(address) and not known.named(invite.name):
+                if record := known.callers.get(address):
+                    known.callers[address] = record._replace(name=invite.name)
+                else:
+                    _record(known, address, "invite", invite)
+
     def _code_in(self, submitted: object) -> str:
         """The code itself, or the one inside a whole token for this host."""
         code = submitted.strip() if isinstance(submitted, str) else ""

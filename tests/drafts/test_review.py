@@ -209,6 +209,27 @@ def test_fetch_brings_commits_and_changes_no_file(owner, agent):
     assert owner.sh("git log --format=%s draft/agent").split() == ["Own", "Amended", "Start"]
 
 
+def test_fetch_names_what_the_diff_did_not_show(owner, agent):
+    def unseen():
+        return owner.draft("fetch", "agent").err.partition("Read them before you merge:")[2].split()
+
+    agent.sh("echo 1 >> a.txt; git commit -qam One; echo uncommitted >> b.txt")
+    assert unseen() == []
+    agent.sh("echo all: > GNUmakefile; git add GNUmakefile; git commit -qm Hidden; rm GNUmakefile")
+    assert "GNUmakefile" not in owner.draft("diff", "agent").out
+    assert unseen() == ["GNUmakefile"]
+    agent.sh("echo 2 >> a.txt; git commit -qm Later a.txt")
+    assert unseen() == ["GNUmakefile", "a.txt"]
+
+
+def test_fetch_names_the_uncommitted_files_that_would_stop_a_merge(owner):
+    owner.sh("echo mine >> a.txt; echo mine >> b.txt; mkdir new; echo mine > 'new/my notes'")
+    owner.coder().sh("git add a.txt new; echo 1 >> lib/c.txt; git add lib; git commit -qm One")
+    said = owner.draft("fetch", "agent").err
+    assert said.endswith("Commit or stash these before you merge:\n  a.txt\n  new/my notes\n")
+    owner.sh("git stash -qu; git merge -q draft/agent")
+
+
 @cases(
     ("script", "said"),
     [

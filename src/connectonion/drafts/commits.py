@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
-from connectonion.drafts.draft import Draft, refusal
+from connectonion.drafts.draft import Draft, listed, refusal
 from connectonion.drafts.folder import Folder, join
 from connectonion.drafts.git import LINK, SUBMODULE, Change, Entry, Git, GitError, Store, lines
 from connectonion.drafts.history import Refs, excluding, head_of
 from connectonion.drafts.project import is_below
 from connectonion.drafts.repository import large_files
-from connectonion.drafts.review import withheld
+from connectonion.drafts.review import review, withheld
 from connectonion.drafts.room import Room
 
 _MOST_COMMITS = 10_000
@@ -36,8 +36,8 @@ def work_tips(refs: Refs | None) -> dict[str, str]:
 def own_commits(store: Store, tips: Iterable[str], others: Iterable[str]) -> list[Commit]:
     """The commits that the tips reach and the others do not. A parent comes before its children."""
     args = ("rev-list", "--topo-order", "--reverse", "--parents", "--stdin")
-    listed = store.text(*args, stdin=lines([*tips, *excluding(others)]))
-    return [Commit(id, parents) for id, *parents in map(str.split, listed.splitlines())]
+    found = store.text(*args, stdin=lines([*tips, *excluding(others)]))
+    return [Commit(id, parents) for id, *parents in map(str.split, found.splitlines())]
 
 
 def forks(commits: Sequence[Commit]) -> list[str]:
@@ -69,7 +69,7 @@ def replay(
     return made
 
 
-def fetch(draft: Draft) -> tuple[str, int]:
+def fetch(draft: Draft, user: str) -> tuple[str, int]:
     """Put the caller's commits in the project as a branch. Returns its name, and how many they are."""
     record, instead = draft.record, f"Take its files with: co draft apply {draft.name}"
     if draft.project.checkout is None:
@@ -79,7 +79,8 @@ def fetch(draft: Draft) -> tuple[str, int]:
         raise UserError(f"the draft has {len(commits)} commits, and a fetch takes up to {_MOST_COMMITS}. {instead}")
     if draft.origin.start and not all(commit.parents for commit in commits):
         raise UserError(f"the draft's commits are not on top of one of the project's. {instead}")
-    changes, tip = _changes_in(draft.store, commits), commits[-1].id
+    together, tip = _changes_together(draft.store, commits), commits[-1].id
+    changes = list(dict.fromkeys([*_changes_of_each(draft.store, commits), *together]))
     if refused := withheld(draft, changes) | _in_submodules(draft, changes):
         problem = "the draft's commits touch paths that `apply` would not write"
         fix = f"Have the caller take them out of its commits. Or: co draft apply {draft.name}"
@@ -91,6 +92,8 @@ def fetch(draft: Draft) -> tuple[str, int]:
     old = git.resolve(f"refs/heads/{branch}")
     if old and old != record.branch and git.text("rev-list", "-1", old, f"^{new}"):
         raise UserError(f"the branch {branch} has commits of its own. Keep them with: git branch -m {branch} NEW-NAME")
+    _note_unseen(draft, user, tip, together)
+    _note_uncommitted(draft, git, together)
     git.run("update-ref", "-m", "co draft fetch", f"refs/heads/{branch}", new, old or "")
     record.branch, record.fetched = new, [*(id for id in record.fetched if id != tip), tip]
     draft.save()
@@ -116,15 +119,42 @@ def _commits_to_fetch(draft: Draft) -> list[Commit]:
     return commits
 
 
-def _changes_in(store: Store, commits: Sequence[Commit]) -> list[Change]:
-    """Each change that some commit makes, and those that they make together. A merge makes what no parent has."""
+def _changes_of_each(store: Store, commits: Sequence[Commit]) -> list[Change]:
+    """Each change that some commit makes. A merge makes what no parent has."""
     nothing, found = store.add("tree", b""), list[Change]()
     for commit in commits:
         first, *others = (store.changes(parent, commit.id) for parent in commit.parents or [nothing])
         paths = [{change.path for change in changes} for changes in others]
         found += (change for change in first if all(change.path in each for each in paths))
+    return found
+
+
+def _changes_together(store: Store, commits: Sequence[Commit]) -> list[Change]:
+    """What the commits come to, which is what a merge of them brings."""
     newest = store.text("rev-list", "-1", "--topo-order", "--stdin", stdin=lines(forks(commits)))
-    return list(dict.fromkeys([*found, *store.changes(newest or nothing, commits[-1].id)]))
+    return store.changes(newest or store.add("tree", b""), commits[-1].id)
+
+
+def _note_unseen(draft: Draft, user: str, tip: str, together: Sequence[Change]) -> None:
+    """Name what a merge would bring unreviewed. A diff is of the draft's files, and its commits may hold others."""
+    seen = draft.record.seen.get(user)
+    shown = (seen and draft.store.resolve(f"{seen}^{{tree}}")) or review(draft).whole
+    differing = {change.path for change in draft.store.changes(shown, tip)}
+    if unseen := [change.path for change in together if change.path in differing]:
+        draft.notes.append(
+            f"`co draft diff` did not show these as the commits have them. Read them before you merge:{listed(unseen)}"
+        )
+
+
+def _note_uncommitted(draft: Draft, git: Git, together: Sequence[Change]) -> None:
+    """Name the files that will stop a merge. A draft starts with the owner's edits, so its commits often hold them."""
+    status = git.words("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all", "--ignore-submodules")
+    edited = {line[3:] for line in status}
+    if both := [change.path for change in together if join(draft.project.prefix, change.path) in edited]:
+        draft.notes.append(
+            "The commits change files that you have edited and not committed, and may hold those edits. "
+            f"Commit or stash these before you merge:{listed(both)}"
+        )
 
 
 def _in_submodules(draft: Draft, changes: Sequence[Change]) -> dict[str, str]:

@@ -232,10 +232,10 @@ def _report(outcome: "Outcome", done: str, then: str = "") -> int:
     return 0
 
 
-def _fetch(draft: "Draft", _: argparse.Namespace) -> int:
+def _fetch(draft: "Draft", options: argparse.Namespace) -> int:
     from connectonion.drafts.commits import fetch
 
-    branch, count = fetch(draft)
+    branch, count = fetch(draft, options.user)
     note(f"The branch {branch} has {count} commit{'s' * (count != 1)} of {draft.name}'s. See: git log -p ..{branch}")
     return 0
 

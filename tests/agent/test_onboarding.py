@@ -11,7 +11,6 @@ from connectonion import address
 from connectonion.protocol import invitation
 from support.stripe_standin import StripeStandIn
 
-NEEDS_ONBOARDING = "agent requires onboarding — run input() once to onboard, then call() works"
 PAID = "onboard:\n  payment: {amount: 5, link: 'https://pay.example/abc'}\n"
 
 
@@ -31,7 +30,7 @@ def typing(host, home, typed):
 def test_an_invite_onboards_for_good(start_host):
     host = start_host()
     token, remote = invite(host), host.connect(keys=address.generate())
-    assert remote.call("bash", command="pwd").error == NEEDS_ONBOARDING
+    assert "run input() once to onboard" in remote.call("bash", command="pwd").error
     with pytest.raises(ConnectionError, match="on_onboard="):
         remote.input("hi")
     with pytest.raises(ConnectionError, match="Auth error: Invalid invite code"):

@@ -137,8 +137,9 @@ def test_invite_then_join_links_two_users_across_a_restart(start_host, tmp_path)
     host, guest = start_host(script=toolbox.SCRIPT), tmp_path / "guest"
     guest.mkdir()
     token = host.co("trust", "invite").out.strip()
-    stranger = host.connect(keys=address.generate()).call("bash", command="pwd")
-    assert stranger.error == "agent requires onboarding — run input() once to onboard, then call() works"
+    stranger = host.connect(keys=(keys := address.generate())).call("bash", command="pwd")
+    assert stranger.error.startswith("agent requires onboarding") and "`co join TOKEN`" in stranger.error
+    assert stranger.error.endswith(f"co trust add {keys['address']}")
     assert stranger.error_kind == "onboarding"
     assert host.co("join", token, home=guest, cwd=guest).out == "box\n"
     host.stop()

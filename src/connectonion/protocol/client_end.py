@@ -24,7 +24,10 @@ from connectonion.protocol.messages import (
 if TYPE_CHECKING:
     from connectonion.protocol.compat import UpstreamHost
 
-NEEDS_ONBOARDING = "agent requires onboarding — run input() once to onboard, then call() works"
+_NEEDS_ONBOARDING = (  # it starts as upstream's does, since scripts look for that
+    "agent requires onboarding — this host does not know you. With an invite, run `co join TOKEN`, or run input() once "
+    "to onboard. Or its owner can let you in with: co trust add "
+)
 _TOO_OLD_FOR_STDIN = "this host is too old to take it unasked (upgrade connectonion-exec there, or try -i)"
 
 _EARLY_CALLS, _EARLY_BYTES = 32, 4 << 10  # what a client sends before CONNECTED, well inside a host's limits
@@ -190,7 +193,7 @@ class ClientConnection(Connection):
         self._advance("ONBOARD_REQUIRED")
         if not self._credentials:
             self.offer = offer
-            raise ConnectError(NEEDS_ONBOARDING, "ONBOARDING")
+            raise ConnectError(_NEEDS_ONBOARDING + self._keys["address"], "ONBOARDING")
         payload, self._credentials = {**self._credentials, "timestamp": int(time.time())}, None
         self._advance("ONBOARD_SUBMIT")
         self._queue(frames.encode({"type": "ONBOARD_SUBMIT", **signing.envelope(self._keys, payload)}))

@@ -227,12 +227,23 @@ def test_a_secret_link_that_goes_while_it_is_read_stops_no_search(folder, monkey
         ("/conf/p.yml", {"conf/p.yml"}),
         ("/?.txt", {"a.txt", "b.txt", "c.txt"}),
         ("/etc/p.yml", set()),
+        ("p.yml", {"conf/p.yml", "etc/p.yml"}),
+        ("./p.yml", set()),
+        ("a.txt", {"a.txt"}),
     ],
 )
 def test_a_list_of_secrets_is_read_as_a_shell_or_gitignore_would(folder, listed, hidden):
-    folder.write("a.txt", "b.txt", "c.txt", "{a,b}.txt", "conf/p.yml", "conf/p.json", "conf/d.txt", "etc/p.yml")
+    folder.write("a.txt", "b.txt", "c.txt", "{a,b}.txt", "conf/p.yml", "conf/p.json", "conf/a.txt", "etc/p.yml")
     folder.use(secrets=(listed,))
     assert folder.hidden() == hidden
+
+
+@pytest.mark.parametrize("listed", ["conf/p.yml", "conf/*.yml", "*.yml", "p.yml"])
+def test_a_backup_of_a_listed_file_is_a_secret_unless_it_is_public(folder, listed):
+    backups = {f"conf/{name}" for name in ("p.yml~", "p.yml.BAK", ".p.yml.swp", "#p.yml#", "p.yml.old.1")}
+    folder.write("conf/p.yml", "conf/p.yml.txt", "conf/other.bak", "conf/p.yml.2", "vault.old/key", *backups)
+    folder.use(secrets=(listed, "./vault"), public=("conf/p.yml.2",))
+    assert folder.hidden() == {"conf/p.yml", "vault.old", *backups}
 
 
 def test_following_changes_finds_what_a_new_search_does(folder):

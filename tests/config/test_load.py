@@ -228,6 +228,15 @@ def test_a_list_that_ran_together_draws_a_warning(text, what):
     assert read("secrets:\n  - My Keys\n  - b.key\nport: 1").warnings == ()
 
 
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [("secrets: [\u201cconf/db.yml\u201d]", "conf/db.yml"), ("secrets:\n  - conf\\db.yml", "conf/db.yml")],
+    ids=ascii,
+)
+def test_a_secret_is_hidden_however_its_path_was_typed(text, meant):
+    assert meant in read(text).secrets
+
+
 def test_init_overwrites_nothing(tmp_path):
     assert load_settings(str(tmp_path)) == Settings()
     assert init_project(str(tmp_path))

@@ -160,6 +160,12 @@ class PathList:
         return lambda name: fold(name) in names or self._name(name) or any(g.done(g.step(s, name)) for g, s in globs)
 
 
+def is_bare_name(item: str) -> bool:
+    """Whether an item of a list is one name, with no folder and no wildcard."""
+    name = item.rstrip("/")
+    return bool(name.strip(".")) and "/" not in name and name[0] not in "~$" and not _WILDCARD.search(name)
+
+
 def expand_home(path: str, home: str) -> str:
     for spelling in ("~", "$HOME", "${HOME}"):
         if path == spelling or path.startswith(spelling + "/"):

@@ -10,6 +10,7 @@ from connectonion.access import known
 from connectonion.access.globs import name_test
 
 _WILDCARD = re.compile(r"[*?]|\[[^\]]+\]")
+_BACKUP_ENDING = re.compile("|".join(map(fnmatch.translate, known.BACKUP_ENDINGS)), re.IGNORECASE)
 _NAMES_KEPT = 1 << 12
 _expressions: list[Callable[[], re.Pattern[str]]] = []  # each is compiled when it is first called
 
@@ -45,6 +46,14 @@ def _test_for(*globs: str) -> Callable[[str], bool]:
     _expressions.append(expression)
     matches = lru_cache(_NAMES_KEPT)(lambda name: bool(expression().fullmatch(name)))
     return lambda name: False if name.isascii() and not has_fixed_part(name.lower()) else matches(name)
+
+
+def originals(name: str) -> list[str]:
+    """The names of which this one may be a backup's, as `.db.yml.swp` is of `db.yml`."""
+    found = []
+    while (ending := _BACKUP_ENDING.search(name)) and (name := name[: ending.start()]):
+        found += [name, name[1:]] if name[0] in ".#" and name[1:] else [name]
+    return [each for each in found if each.strip(".")]
 
 
 def compile_all() -> None:

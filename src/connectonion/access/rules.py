@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from connectonion.access import known, names
 from connectonion.access.git import TrackedFiles
-from connectonion.access.globs import PathList, expand_home, fold
+from connectonion.access.globs import PathList, expand_home, fold, is_bare_name
 from connectonion.access.mounts import MountTable
 from connectonion.access.paths import by_folder, prefixes, scan_folder, within
 from connectonion.core.quick_work import may_take_long
@@ -53,9 +53,8 @@ class SecretRules:
 
     def __init__(self, project: str, home: str, settings: SecretSettings, mounts: MountTable) -> None:
         self.project, self.home, self.mounts = project, home, mounts
-        # `/config/prod.yml` is how .gitignore names a file of the project, so it hides that too if there is no /config.
-        anchored = [f".{item}" for item in settings.secrets if item.startswith("/") and not _top_exists(item)]
-        self.listed = PathList((*settings.secrets, *anchored), project, home, mounts)
+        also = filter(None, (_as_gitignore_reads(item, project) for item in settings.secrets))
+        self.listed = PathList((*settings.secrets, *also), project, home, mounts)
         self.public = PathList(settings.public, project, home, mounts)
         self.denied_writes = PathList(settings.denied_writes, project, home, mounts)
         self.tracked = TrackedFiles(_may_be_excepted, settings.writable, settings.repository)
@@ -81,6 +80,8 @@ class SecretRules:
             return "secret"
         if self.public and self.public.covers_by_path(path):
             return "public"
+        if self.listed and self._is_backup_of_listed(path):
+            return "secret"
         verdict: Verdict = None
         is_plain = not self.public.names and not any(map(_is_suspect_step, path.split("/")))
         for step in () if is_plain else reversed(list(prefixes(path))):  # from the root down
@@ -104,10 +105,20 @@ class SecretRules:
 
     def suspects_in(self, folder: str) -> NameTest:
         """A quick test of the names in a folder that no rule covers. It passes every name that a rule might cover."""
-        tests = [each.suspects_in(folder) for each in (self.listed, self.denied_writes) if each.paths]
+        tests = [self.denied_writes.suspects_in(folder)] if self.denied_writes else []
+        if self.listed:
+            is_listed = self.listed.suspects_in(folder)
+            tests.append(lambda name: is_listed(name) or any(map(is_listed, names.originals(name))))
         if in_home := {name for each in self._from_homes(folder) for name in _NAMES_IN_HOME.get(each, ())}:
             tests.append(lambda name: fold(name) in in_home)
         return reduce(_either, [names.is_suspect, *tests])
+
+    def _is_backup_of_listed(self, path: str) -> bool:
+        """Whether a path is, or is in, a backup of something on the owner's list."""
+        steps = (step.rpartition("/") for step in prefixes(path) if not within(self.project, step))
+        return any(
+            self.listed.covers(f"{folder}/{each}") for folder, _, name in steps for each in names.originals(name)
+        )
 
     def _by_name(self, path: str, below: str, read: ReadFile | None) -> Verdict:
         """The verdict of the shipped lists on a path's last name. `below` is the rest of the path that is judged."""
@@ -200,5 +211,12 @@ def _other_homes() -> set[str]:
     return {os.path.realpath(home) for home in homes if home.startswith("/") and home != "/" and os.path.isdir(home)}
 
 
-def _top_exists(path: str) -> bool:
-    return os.path.lexists("/" + path.split("/")[1])
+def _as_gitignore_reads(item: str, project: str) -> str | None:
+    """What an item of `secrets:` would name in a .gitignore, if as a path it names nothing.
+
+    There `/conf/db.yml` is in the project, and a bare `db.yml` is in any of its folders.
+    """
+    if item.startswith("/"):
+        return None if os.path.lexists("/" + item.split("/")[1]) else f".{item}"
+    is_bare = is_bare_name(item) and not os.path.lexists(os.path.join(project, item))
+    return f"./**/{item}" if is_bare else None

@@ -92,6 +92,8 @@ def _read_root(root: MappingNode, notes: list[ConfigError]) -> dict[str, Any]:
                 notes += map(_several_paths_in_one, lists)
                 if name == "secrets" and lists:  # hide each path that the owner may have meant
                     found[name] += tuple(path for item in lists for path in _paths_that_ran_together(item.value))
+                if name == "secrets" and not is_null(node):
+                    found[name] = tuple(dict.fromkeys((*found[name], *map(_as_plainly_typed, found[name]))))
         elif name not in _IGNORED or (name == "env" and isinstance(node, MappingNode)):  # upstream's names a file
             notes.append(_unknown(key, node))
     return found
@@ -105,6 +107,11 @@ def _paths_that_ran_together(text: str) -> list[str]:
     """The paths that one item may stand for: split at commas, and at the spaces into which YAML folds lines."""
     pieces = [*text.split(","), *text.replace(",", " ").split()]
     return [path for piece in dict.fromkeys(pieces) if (path := piece.strip().removeprefix("-").strip())]
+
+
+def _as_plainly_typed(path: str) -> str:
+    """A path without the curly quotes of a word processor, and with slashes for Windows' backslashes."""
+    return path.strip("\u201c\u201d\u2018\u2019").replace("\\", "/").rstrip() or path
 
 
 def _roles(node: Node, notes: list[ConfigError]) -> dict[str, Role]:

@@ -194,6 +194,13 @@ def test_a_pasted_rule_that_cannot_be_narrowed_binds_everyone(project):
     assert ["binds them all" in warning for warning in project.gate.policy().warnings] == [True, True]
 
 
+@pytest.mark.parametrize(("path", "is_open"), [("notes.txt", False), ("./notes.txt", True)])
+def test_a_pasted_rule_for_a_bare_name_holds_in_any_folder(project, path, is_open):
+    (project.root / "docs/notes.txt").write_text("mine")
+    project.configure({"deny": [f"Read({path})"]})
+    assert [project.allows(f"cat {folder}notes.txt") for folder in ("", "docs/")] == [False, is_open]
+
+
 def test_a_broken_file_never_falls_back(project):
     project.yaml.write_text("permissions: [")
     with pytest.raises(UserError, match="line 1"):

@@ -140,6 +140,28 @@ def test_apply_refuses_a_draft_that_changed_since_that_users_diff(owner, agent, 
     owner.draft("apply", "agent")
 
 
+def test_a_diff_of_some_paths_vouches_for_no_other(owner, agent):
+    agent.sh("echo 1 > one")
+    owner.draft("diff", "agent")
+    agent.sh("echo 2 > two; echo 3 > three")
+    for path in ("one", "nosuch", "three"):
+        owner.draft("diff", "agent", path)
+    assert "your last diff of them:\n  two\n" in owner.draft("apply", "agent", code=1).err
+    assert owner.draft("apply", "agent", "one", "three").out.split()[1::2] == ["one", "three"]
+    owner.draft("diff", "agent", "two")
+    assert owner.draft("apply", "agent").out.split() == ["added", "two"]
+
+
+def test_an_apply_that_writes_nothing_leaves_the_last_one_to_take_back(owner, agent):
+    agent.sh("echo 1 > one")
+    owner.draft("apply", "agent")
+    for side in (owner, agent):
+        side.sh("echo 2 > two")
+    assert "has those changes already" in owner.draft("apply", "agent").err
+    assert owner.draft("revert", "agent").out.split() == ["deleted", "one"]
+    assert owner.changed() == {"one"}
+
+
 def test_what_apply_never_writes(tmp_path):
     files = {"a.txt": "", ".gitignore": ".husky/_\n.venv\n*.db\n", "cert.pem": "public\n", "policy.yaml": ""}
     owner = Owned(tmp_path, files | {".env": "A=1", "notes.db": "rows", ".venv/pyvenv.cfg": ""}, commit=False)
@@ -220,6 +242,14 @@ def test_fetch_names_what_the_diff_did_not_show(owner, agent):
     assert unseen() == ["GNUmakefile"]
     agent.sh("echo 2 >> a.txt; git commit -qm Later a.txt")
     assert unseen() == ["GNUmakefile", "a.txt"]
+    agent.sh("echo x > dump; git add dump; git commit -qm In; git rm -q dump GNUmakefile; git commit -qm Out")
+    owner.draft("diff", "agent")
+    assert unseen() == ["GNUmakefile", "dump"]
+
+
+def test_fetch_takes_converted_line_endings_for_no_difference(owner, agent):
+    agent.sh(r"echo '* text=auto' > .gitattributes; printf 'a\r\nb\r\n' > dos.txt; git add -A; git commit -qm One")
+    assert "before you merge" not in owner.draft("fetch", "agent").err
 
 
 def test_fetch_names_the_uncommitted_files_that_would_stop_a_merge(owner):
@@ -263,6 +293,8 @@ def test_fetch_refuses_commits_that_touch_what_apply_would_not_write(owner, agen
         ("echo x >> a.txt; git commit -qam 1", "fetch"),
         ("git switch -qc side; echo x >> a.txt; git commit -qam 1; git switch -q main", "fetch"),
         ("echo x >> a.txt; git stash -q", None),
+        ("echo x > new; git stash -uq", None),
+        ("echo x > id_rsa", None),
     ],
 )
 def test_discard_keeps_work_that_was_neither_applied_nor_fetched(owner, agent, work, saving):

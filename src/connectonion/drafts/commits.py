@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import NamedTuple
 
 from connectonion.core.errors import UserError
@@ -15,10 +16,11 @@ from connectonion.drafts.git import LINK, SUBMODULE, Change, Entry, Git, GitErro
 from connectonion.drafts.history import Refs, excluding, head_of
 from connectonion.drafts.project import is_below
 from connectonion.drafts.repository import large_files
-from connectonion.drafts.review import review, withheld
+from connectonion.drafts.review import last_seen, review, withheld
 from connectonion.drafts.room import Room
 
 _MOST_COMMITS = 10_000
+_LARGEST_TEXT_BYTES = 16 << 20
 
 
 class Commit(NamedTuple):
@@ -92,7 +94,7 @@ def fetch(draft: Draft, user: str) -> tuple[str, int]:
     old = git.resolve(f"refs/heads/{branch}")
     if old and old != record.branch and git.text("rev-list", "-1", old, f"^{new}"):
         raise UserError(f"the branch {branch} has commits of its own. Keep them with: git branch -m {branch} NEW-NAME")
-    _note_unseen(draft, user, tip, together)
+    _note_unseen(draft, user, tip, together, changes)
     _note_uncommitted(draft, git, together)
     git.run("update-ref", "-m", "co draft fetch", f"refs/heads/{branch}", new, old or "")
     record.branch, record.fetched = new, [*(id for id in record.fetched if id != tip), tip]
@@ -135,15 +137,30 @@ def _changes_together(store: Store, commits: Sequence[Commit]) -> list[Change]:
     return store.changes(newest or store.add("tree", b""), commits[-1].id)
 
 
-def _note_unseen(draft: Draft, user: str, tip: str, together: Sequence[Change]) -> None:
+def _note_unseen(draft: Draft, user: str, tip: str, together: Sequence[Change], changes: Sequence[Change]) -> None:
     """Name what a merge would bring unreviewed. A diff is of the draft's files, and its commits may hold others."""
-    seen = draft.record.seen.get(user)
-    shown = (seen and draft.store.resolve(f"{seen}^{{tree}}")) or review(draft).whole
-    differing = {change.path for change in draft.store.changes(shown, tip)}
-    if unseen := [change.path for change in together if change.path in differing]:
+    store, merged = draft.store, {change.path for change in together}
+    differing = [
+        each for each in store.changes(last_seen(draft, user) or review(draft).whole, tip) if each.path in merged
+    ]
+    unseen = {each.path for each in differing} - _in_line_endings_alone(store, differing)
+    unseen |= merged.intersection(draft.record.unseen.get(user, ()))
+    unseen |= {change.path for change in changes} - merged  # undone by a later commit, but in the history
+    if unseen:
         draft.notes.append(
             f"`co draft diff` did not show these as the commits have them. Read them before you merge:{listed(unseen)}"
         )
+
+
+def _in_line_endings_alone(store: Store, changes: Sequence[Change]) -> set[str]:
+    """The files whose two sides differ only as git's conversion of CRLF makes them."""
+    pairs = {path: (old.id, new.id) for path, old, new in changes if old and new and old.mode == new.mode != SUBMODULE}
+    if not pairs:
+        return set()
+    sizes = iter(store.sizes(chain(*pairs.values())))
+    small = [path for path, *both in zip(pairs, sizes, sizes, strict=True) if max(both) <= _LARGEST_TEXT_BYTES]
+    texts = (text.replace(b"\r\n", b"\n") for text in store.contents(id for path in small for id in pairs[path]))
+    return {path for path, old, new in zip(small, texts, texts, strict=True) if old == new}
 
 
 def _note_uncommitted(draft: Draft, git: Git, together: Sequence[Change]) -> None:
@@ -152,7 +169,7 @@ def _note_uncommitted(draft: Draft, git: Git, together: Sequence[Change]) -> Non
     edited = {line[3:] for line in status}
     if both := [change.path for change in together if join(draft.project.prefix, change.path) in edited]:
         draft.notes.append(
-            "The commits change files that you have edited and not committed, and may hold those edits. "
+            "The commits change files that have uncommitted changes in the project, and may hold those changes. "
             f"Commit or stash these before you merge:{listed(both)}"
         )
 

@@ -206,7 +206,8 @@ class Draft:
             base = self._except(left, record.base, journal.base)
             if journal.verb == "apply":
                 after = self._except(left, journal.before, journal.after)
-                record.applied = Applied(before=journal.before, after=after, base_before=record.base, base_after=base)
+                applied = Applied(before=journal.before, after=after, base_before=record.base, base_after=base)
+                record.applied = applied if after != journal.before else record.applied  # it wrote nothing to take back
             elif journal.verb == "revert":
                 record.applied = None
             elif base != record.base:  # the same files now make another diff

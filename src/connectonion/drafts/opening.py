@@ -99,13 +99,17 @@ def unsaved_work(draft: Draft) -> str | None:
         paths &= {change.path for change in store.changes(record.fetched[-1], found.whole)}
     if paths:
         return f"{len(paths)} changed file(s)"
+    if found.withheld:
+        return f"{len(found.withheld)} file(s) that `apply` leaves out"
     tips, given = work_tips(draft.refs()), draft.given()
-    for name, tip in tips.items():
+    if "refs/stash" in tips:
+        return "a stash"
+    for tip in tips.values():
         if own_commits(store, [tip], [*given, *record.fetched]):
             start = [*forks(own_commits(store, [tip], given)), store.add("tree", b"")][-2:][0]
             touched = {change.path for change in store.changes(start, tip)}
             if not touched.isdisjoint(change.path for change in store.changes(record.base, tip)):
-                return "a stash" if name == "refs/stash" else "commits"
+                return "commits"
     return None
 
 

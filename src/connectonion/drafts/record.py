@@ -84,6 +84,7 @@ class Record:
     checkpoints: list[Checkpoint] = field(default_factory=list)  # oldest first
     tidied: int = 0  # the newest one when the store was last tidied
     seen: dict[str, str] = field(default_factory=dict)  # the tree that each user's last `diff` was of
+    unseen: dict[str, list[str]] = field(default_factory=dict)  # changes that a user's `diff PATH` passed over
     applied: Applied | None = None
     journal: Journal | None = None
     fetched: list[str] = field(default_factory=list)  # the draft's commits that were fetched, or whose work was applied

@@ -89,6 +89,25 @@ def _start_of(draft: Draft, entry: Entry | None) -> bytes:
         return output.read(_FIRST_BYTES)
 
 
+def note_seen(draft: Draft, user: str, found: Review, paths: Collection[str]) -> None:
+    """Record a user's `diff`. One of some paths does not vouch for what has changed elsewhere since the one before."""
+    record, store = draft.record, draft.store
+    last, earlier = record.seen.get(user), record.unseen.get(user, [])
+    unseen = []
+    if paths and last is not None:
+        changes = store.changes(last_seen(draft, user) or record.base, found.whole)
+        unseen = sorted(path for path in {*earlier, *(each.path for each in changes)} if not is_below(path, paths))
+    if (last, earlier) != (found.whole, unseen):
+        record.seen[user], record.unseen[user] = found.whole, unseen
+        draft.save()
+
+
+def last_seen(draft: Draft, user: str) -> str | None:
+    """The tree of a user's last `diff`, unless the base has moved since or the store has let it go."""
+    tree = draft.record.seen.get(user)
+    return draft.store.resolve(f"{tree}^{{tree}}") if tree else None
+
+
 class Outcome(NamedTuple):
     """The files that a step wrote, and those that it left since somebody changed them in the last moment."""
 
@@ -104,6 +123,9 @@ def apply(draft: Draft, found: Review, user: str) -> Outcome:
             "the draft has changed since your last diff, so nothing was written. "
             f"See it again with: co draft diff {draft.name}"
         )
+    if unseen := {change.path for change in found.changes}.intersection(record.unseen.get(user, ())):
+        fix = f"See them with: co draft diff {draft.name}"
+        raise refusal("these have changed since your last diff of them", unseen, fix)
     if not found.changes:
         return Outcome([], [])
     draft.checkpoint("before apply", found.files)

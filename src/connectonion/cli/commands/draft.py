@@ -165,9 +165,8 @@ def _diff(project: str, caller: Caller, options: argparse.Namespace) -> int:
             text = patch.patch(draft, found, draft.project.prefix, _PATCH_BYTES)
         elif found.changes:
             text = patch.patch(draft, found, "", draft.limits.output_bytes)
-        if options.user and draft.record.seen.get(options.user) != found.whole:
-            draft.record.seen[options.user] = found.whole
-            draft.save()
+        if options.user:
+            review.note_seen(draft, options.user, found, options.paths)
     show_patch(text)  # with the lock given up, since a pager may stay open
     sys.stdout.flush()
     _note_withheld(found)
@@ -194,8 +193,8 @@ def _apply(draft: "Draft", options: argparse.Namespace) -> int:
     outcome = review.apply(draft, found, options.user)
     if found.tree == found.whole and not outcome.left:
         note_applied(draft)
-    if not found.changes:
-        note("The draft has no changes to apply.")
+    if not outcome.changes:
+        note("The project has those changes already." if found.changes else "The draft has no changes to apply.")
         return 0
     return _report(outcome, "Applied", f" Take that back with: co draft revert {draft.name}")
 

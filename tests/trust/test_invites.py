@@ -78,7 +78,6 @@ def test_a_blocked_caller_does_not_use_an_invite_up(make_trust, invite, folder):
     ("known_as", "admin", "after"),
     [
         ({}, False, ("trusted", "laptop")),
-        ({"name": "alice"}, False, ("trusted", "alice")),
         ({"admin": True}, True, ("admin", "laptop")),
         ({"admin": True}, False, ("admin", None)),
         ("owner", True, ("owner", "laptop")),
@@ -93,6 +92,13 @@ def test_a_caller_who_already_gets_in_uses_an_invite_up_too(make_trust, folder, 
     caller = trust.onboard(address, {"invite_code": code}, "ip")
     assert (caller.role, caller.name) == after
     assert attempt(trust, BOB, code) == "Invalid invite code"
+
+
+def test_an_invite_stays_open_for_its_name_if_the_key_has_another(make_trust, invite):
+    trust, code = make_trust(), invite("bob")
+    attempt(trust, ALICE, invite("alice"))
+    assert attempt(trust, ALICE, code).startswith("This key already gets in as alice, and the invite is for bob")
+    assert trust.onboard(BOB, {"invite_code": code}, "ip").name == "bob"
 
 
 def test_an_invite_never_takes_a_name_from_its_holder(make_trust, invite, folder):

@@ -71,6 +71,19 @@ def test_an_agents_invite_never_takes_over_your_own_calls(start_host, tmp_path):
     assert remotes.find("agent-box").key != agents_key
 
 
+def test_a_removed_key_does_not_bring_its_login_into_a_role(start_host, tmp_path):
+    host = start_host(home=tmp_path / "owner")
+    co("join", host.co("trust", "invite", "--name", "gg").out, "--name", "box")
+    host.co("allow", "bash", "--for", "gg")
+    said = host.co("trust", "add", "gg", "--role", "reader").err
+    assert "has, and also what names it: bash." in said and "only" not in said
+    host.co("trust", "remove", "gg")
+    token = host.co("trust", "invite", "--name", "visitor", "--role", "reader").out
+    assert "more than the invite's role" in co("join", token).err
+    assert co("join", token, "--new-key", "--name", "visit").returncode == 0
+    assert "Read-only file system" in co("call", "visit", "touch proof").err
+
+
 def test_co_key_needs_no_home(start_host):
     host, made = start_host(), co("key", "new")
     host.co("trust", "add", made.err.strip(), "--name", "ci")
@@ -181,6 +194,12 @@ def test_a_running_host_follows_its_trust_settings_but_never_opens_itself(start_
     wait_for(gets_in, "the new list to admit")
     kept = host.connect(keys=keys)
     assert kept.call("bash", command="pwd").ok
+    host.write_yaml("whitelist: friends\nblacklist: nosuch.txt")
+    wait_for(lambda: "only the owner and admins get in" in host.log, "the warning")
+    assert "cannot apply" in kept.call("bash", command="pwd").error and not gets_in()
+    assert host.connect().call("bash", command="pwd").ok
+    host.write_yaml("whitelist: friends")
+    wait_for(gets_in, "the mended file to admit")
     host.write_yaml("trust: strict")
     wait_for(lambda: running.find(host.address).trust == "strict", "the new level")
     assert kept.call("bash", command="pwd").error_kind == "auth"

@@ -100,6 +100,14 @@ def test_an_invite_gives_its_role_and_a_new_one_renews_it(join, clock, level):
     )
 
 
+def test_an_invite_for_an_expired_callers_name_renews_that_key_alone(join, clock, co_trust):
+    join(ALICE, "--name", "agent", "--expires", "1h")
+    clock(2 * 3600)
+    with pytest.raises(OnboardingRefused, match="Another caller now has this invite's name"):
+        join(BOB, "--name", "agent")
+    assert join(ALICE, "--name", "agent", "--expires", "1h").expires == clock(0) + 3600
+
+
 def test_under_open_an_invite_makes_a_stranger_a_named_caller(join):
     assert join(ALICE, "--name", "agent", level="open") == Caller(ALICE, "trusted", "agent", is_stranger=False)
 
@@ -221,6 +229,7 @@ def test_a_name_is_not_freed_while_its_entries_cannot_be_mended(co_trust, make_t
     assert make_trust("open").admit(ALICE) is None
     (folder / ".co/host.yaml").write_text(NAMING_YAML.format("a"))
     with pytest.raises(UserError, match="already names"):
-        co_trust("invite", "--name", "a")
+        co_trust("add", BOB, "--name", "a")
+    assert "works only with that caller's key" in co_trust("invite", "--name", "a").err
     assert "(2) that named a now name its address" in co_trust("remove", "a").err
     assert "(1) already name other" in co_trust("invite", "--name", "other").err

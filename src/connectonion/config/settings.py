@@ -1,6 +1,8 @@
 """The settings of `.co/host.yaml`, as typed values with their defaults."""
 
+import math
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
@@ -165,3 +167,8 @@ class Settings:
     def all_entries(self) -> list[Entry]:
         """The entries at the top of the file, and those of every role."""
         return [*self.permissions, *(entry for role in self.roles.values() for entry in role.permissions)]
+
+    def entries_for(self, address: str, name: str | None = None) -> list[Entry]:
+        """The allow entries at the top of the file that name one caller, which reach it whatever its role."""
+        naming = (entry for entry in self.permissions if address in entry.callers or name in entry.callers)
+        return [entry for entry in naming if entry.allowed and (entry.expires_at or math.inf) > time.time()]

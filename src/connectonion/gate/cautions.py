@@ -1,16 +1,26 @@
 """What the owner is warned of on adding an entry or giving a role. Unlike `lint.py`, it looks at the whole policy."""
 
+from collections.abc import Iterator
+
 from connectonion.config.pattern import SHELL
 from connectonion.config.settings import Entry
-from connectonion.core.calls import Caller
+from connectonion.core.calls import Call, Caller
+from connectonion.core.result import SHELL_TOOL
+from connectonion.gate.check import CallChecker
+from connectonion.gate.grants import Grant, read_grants
 from connectonion.gate.lint import entry_warning
+from connectonion.gate.permit import Refusal
 from connectonion.gate.policy import Policy
 from connectonion.gate.roles import resolve_role
 from connectonion.gate.rules import to_rule
+from connectonion.trust.store import TrustStore
 
 WRITERS_CAUTION = (
     "runs outside the sandbox while a caller can write files. "
     "If it reads any of them, such as a Makefile or a script's imports, that caller's code runs as you"
+)
+_GRANT_CAUTION = (
+    "a grant still lets one caller make one call that `{0}` denies. Take it back with: co grants revoke {1}"
 )
 
 
@@ -22,7 +32,7 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
     if not entry.allowed:
         if pattern.is_command and not entry.callers and (roles := policy.roles_with_a_shell(role)):
             found.append(f"`{pattern}` cannot bind what runs inside a real bash, which these have: {', '.join(roles)}")
-        return found
+        return found + [_GRANT_CAUTION.format(pattern, each.id) for each in _grants_against(policy, entry)]
     whitelist, scope = policy.access(Caller("", role or "trusted"))
     if rule.guarded and pattern.is_command:
         found.append(f"`{pattern}` keeps its guard, and covers read-only uses. --sandbox or --any-args lifts that")
@@ -40,6 +50,16 @@ def cautions(policy: Policy, entry: Entry, role: str | None = None) -> list[str]
         if binds and not other.entry.allowed and other.entry.expires_at is None:
             found.append(f"`{other.entry.pattern}` is denied on line {other.entry.line}, and wins where both match")
     return found
+
+
+def _grants_against(policy: Policy, denial: Entry) -> Iterator[Grant]:
+    """The grants for calls that a deny entry would otherwise refuse."""
+    known = TrustStore.read(policy.project)
+    for grant in read_grants(policy.project):
+        checker = CallChecker(Call(grant.tool, dict(grant.args), known.caller(grant.caller)), policy, "approved")
+        verdict = checker.line() if grant.tool == SHELL_TOOL else checker.tool()
+        if isinstance(verdict, Refusal) and f"switched off by `{denial.pattern}`" in verdict.message:
+            yield grant
 
 
 def role_cautions(policy: Policy, role: str) -> list[str]:

@@ -69,6 +69,14 @@ def revoke(project: str, grant_id: str) -> None:
             raise UserError(f"there is no grant {grant_id!r}. `co grants list` shows them.")
 
 
+def revoke_all(project: str, address: str) -> int:
+    """Take back one address's grants, and say how many there were."""
+    if count := sum(grant.caller == address for grant in read_grants(project)):
+        with store.edit_json(grants_path(project)) as stored:
+            stored["grants"] = [asdict(each) for each in _parse(stored, project) if each.caller != address]
+    return count
+
+
 def move(project: str, old: str, new: str) -> None:
     """Give one address's grants to another."""
     if any(grant.caller == old for grant in read_grants(project)):

@@ -3,14 +3,19 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from connectonion.access.paths import within
 from connectonion.access.scope import Scope
 from connectonion.config.pattern import SHELL, Pattern
+from connectonion.config.settings import Settings
+from connectonion.core.calls import RESERVED_ROLES
+from connectonion.core.errors import UserError
 from connectonion.core.result import SHELL_TOOL
 from connectonion.gate.environment import RUNS_A_FILE
 from connectonion.gate.own_cli import BROWSER
 from connectonion.gate.rules import SHIPPED, Rule
+from connectonion.trust.store import TrustStore
 
 # Programs whose arguments can name any command, or hold code.
 _LAUNCHERS = re.compile(
@@ -75,6 +80,24 @@ def _deny_warning(pattern: Pattern) -> str | None:
     if _CLAUDE_TOOLS.fullmatch(name) and name != "LS" and Pattern(name.lower()) not in SHIPPED:
         return "is one of Claude Code's tools, and denies nothing here unless the host has a tool by that name"
     return None
+
+
+def slips(project: str, settings: Settings) -> list[str]:
+    """Warnings about what looks like a rule to the owner, and is none."""
+    found = []
+    if os.path.lexists(os.path.join(project, ".co", "host.yml")):
+        found.append("`.co/host.yml` is ignored. Move what it says into `.co/host.yaml`")
+    denials = [entry for entry in settings.all_entries if entry.callers and not entry.allowed]
+    with suppress(UserError):  # a damaged file of callers is reported by itself
+        names = {record.name for record in TrustStore.read(project).callers.values() if record.name} if denials else ()
+        by_lower = {name.lower(): name for name in names}
+        for entry, typed in [(each, name) for each in denials for name in each.callers if name not in names]:
+            start = f"host.yaml, line {entry.line}: `{entry.pattern}` is denied to `{typed}`, which is no caller's name"
+            if meant := by_lower.get(typed.lower()):
+                found.append(f"{start}. Write `{meant}`")
+            elif typed in (*settings.role_names, *RESERVED_ROLES):
+                found.append(f"{start}. `callers` takes no role: put the entry under `roles`, or deny it to all")
+    return found
 
 
 def scope_warnings(scope: Scope, swappable: Sequence[str]) -> list[str]:

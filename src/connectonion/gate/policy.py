@@ -246,6 +246,7 @@ class Policy:
         ]
         for name in dict.fromkeys((*written, *self._in_use)):
             found += self.scope_warnings(name)
+        found += lint.slips(self.project, self.settings)
         lines = [
             *(f"{warning}." for warning in found),
             *switched_off(lambda name: self.environment.find_program(name, "/")),

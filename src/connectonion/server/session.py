@@ -129,7 +129,10 @@ class Session:
     async def _onboard(self, hello: Hello) -> None:
         host, source = self._host, self.transport.source
         try:
-            caller = await asyncio.to_thread(host.trust.onboard, hello.address, hello.credentials or {}, source)
+            has_entries = bool(host.dispatcher.refresh().settings.entries_for(hello.address))
+            caller = await asyncio.to_thread(
+                host.trust.onboard, hello.address, hello.credentials or {}, source, has_entries=has_entries
+            )
         except OnboardingRefused as refusal:
             self._log_refusal(hello.address, refusal.code or "UNAUTHORIZED")
             if self in self._sessions:

@@ -25,6 +25,8 @@ from connectonion.trust.store import Invite, TrustStore
 
 _log = logging.getLogger("connectonion")
 UNREADABLE = "the host cannot read its lists of callers"
+_NOT_APPLIED = "the host cannot apply what host.yaml now says of who gets in"
+_OWN_KEY = "The invite is still open. Join with a key of its own: co join TOKEN --new-key"
 _DAMAGED = f"forbidden: {UNREADABLE}. Try again, or have its owner see why with: co trust list"
 
 
@@ -65,6 +67,7 @@ class Trust:
         named = [each for each in extra if isinstance(each, ListFile)]
         self._live = LiveTrust(project, named, given, self._warn)
         self._revision: tuple[object, float] = (None, 0)  # a snapshot, and when the next access in it expires
+        self.is_outdated = False  # newer settings could not be applied, so only those who can mend them get in
         self.warnings: list[str] = []  # for the host's banner
         self._is_serving = False  # once it is, the banner has been printed, so new warnings are logged
         if problem := self._live.get().problem:
@@ -111,7 +114,7 @@ class Trust:
 
     def problem(self) -> str | None:
         """Why nobody gets in, in words that are fit for anyone to read."""
-        return UNREADABLE if self._live.get().problem else None
+        return UNREADABLE if self._live.get().problem else _NOT_APPLIED if self.is_outdated else None
 
     def revision(self) -> object:
         """A token that stays the same object until a file changes or an access expires.
@@ -128,7 +131,7 @@ class Trust:
     def offer(self, address: str | None = None) -> Offer | None:
         """What a stranger can onboard with right now."""
         snapshot = self._live.get()
-        if self.level != "careful" or not snapshot.is_settled:
+        if self.level != "careful" or not snapshot.is_settled or self.is_outdated:
             return None
         if address and (snapshot.blocks(address) or snapshot.expired_at(address)):
             return None
@@ -143,7 +146,7 @@ class Trust:
         """Why `admit` said no, and how to get in, in words for the caller."""
         snapshot = self._live.get()
         if self._is_in_doubt(address, snapshot):
-            return _DAMAGED
+            return f"forbidden: {_NOT_APPLIED}. Its own output says why." if self.is_outdated else _DAMAGED
         reason = "forbidden: this host does not know you"
         if snapshot.blocks(address):
             reason = BLOCKED
@@ -163,31 +166,27 @@ class Trust:
             return "CALLER_BLOCKED"
         return "ACCESS_EXPIRED" if snapshot.expired_at(address) else "NOT_TRUSTED"
 
-    def onboard(self, address: str, payload: Mapping[str, object], source: str) -> Caller:
-        """Let in whoever brings a good `invite_code` or `payment`. Blocks on the disk and on the provider."""
+    def onboard(self, address: str, payload: Mapping[str, object], source: str, *, has_entries: bool = False) -> Caller:
+        """Let in whoever brings a good `invite_code` or `payment`. Blocks on the disk and on the provider.
+
+        `has_entries` says that allow entries name this address, as they still do after its removal.
+        """
         code, payment = payload.get("invite_code"), payload.get("payment")
         caller, snapshot = self.admit(address, source), self._live.get()
         if not snapshot.is_settled:  # recording the caller now could replace a trust store that is being saved
             raise OnboardingRefused(_DAMAGED, "NOT_TRUSTED")
-        if snapshot.blocks(address):
+        if snapshot.blocks(address) or (self.is_outdated and not caller):
             raise self._refused(address)
         invite = None if self.level == "strict" else self._codes.invite_for(code, snapshot.known)
+        if invite and (problem := _why_not_for(invite, caller)):
+            raise OnboardingRefused(f"{problem}. {_OWN_KEY}")
+        if invite and invite.named_role and has_entries and address not in snapshot.known.callers:
+            raise OnboardingRefused(f"Entries from earlier give this key more than the invite's role. {_OWN_KEY}")
         if caller and not _changes_access(caller, code, invite):
             if invite:  # an admin who tries a guest's invite does not take the guest's name
                 with _recording_failures(address):
                     self._codes.use_up(address, code, takes_name=invite.admin or not caller.may_approve)
             return self.admit(address, source) or caller
-        if caller and caller.may_approve and not (invite and invite.admin and not invite.is_limited):
-            # Refuse an admin's or an approver's key: it would be demoted, or keep far more than the invite gives.
-            raise OnboardingRefused(
-                f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind "
-                "it. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
-            )
-        if caller and invite and _is_for_another(invite, caller):
-            raise OnboardingRefused(
-                f"This key already gets in, and the invite is for {invite.name}, whose role and expiry would replace "
-                "its own. The invite is still open. Join with a key of its own: co join TOKEN --new-key"
-            )
         if self.level == "strict" or (snapshot.expired_at(address) and not invite):
             raise self._refused(address)
         with _recording_failures(address):
@@ -222,6 +221,8 @@ class Trust:
 
     def _is_in_doubt(self, address: str, snapshot: TrustSnapshot) -> bool:
         """Whether the answer about this address may depend on a file that cannot be read just now."""
+        if self.is_outdated and not ((caller := self._decide(address, snapshot)) and caller.may_administer):
+            return True
         if snapshot.if_deleted and self._decide(address, snapshot) != self._decide(address, snapshot.if_deleted):
             return True
         return snapshot.problem is not None
@@ -294,10 +295,15 @@ def _changes_access(caller: Caller, code: object, invite: Invite | None) -> bool
     return caller.role == "paid" and bool(code)
 
 
-def _is_for_another(invite: Invite, caller: Caller) -> bool:
-    """Whether an invite has a role or an expiry and names someone other than this caller, who already gets in."""
-    is_chosen = not caller.is_stranger and caller.role != "paid"
-    return is_chosen and invite.is_limited and invite.name not in (None, caller.name)
+def _why_not_for(invite: Invite, caller: Caller | None) -> str | None:
+    """Why a key that already gets in may not use an invite, or None."""
+    if caller is None or caller.is_stranger or caller.role == "paid":
+        return None
+    if caller.may_approve and invite.is_limited:  # it would be demoted, or keep far more than the invite gives
+        return f"This key is already the host's {caller.role}, so the invite's role and expiry would not bind it"
+    if invite.name not in (None, caller.name) and (invite.is_limited or caller.name):
+        return f"This key already gets in as {caller.name or 'another caller'}, and the invite is for {invite.name}"
+    return None
 
 
 def _extra_list(

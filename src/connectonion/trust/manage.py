@@ -110,9 +110,15 @@ def invite(
     """Open an invite for `seconds` and return its code, of which only a digest is kept."""
     code = secrets.token_hex(16)
     with TrustStore.edit(project) as known:
-        check_name(known, name, None)
+        check_name(known, name, expired_holder(known, name))
         known.invites[store.digest(code)] = Invite(name, time.time() + seconds, role, access_seconds, admin)
     return code
+
+
+def expired_holder(known: TrustStore, name: str | None) -> str | None:
+    """The address of the expired caller with this name, whom an invite for that name renews."""
+    address = known.named(name) if name else None
+    return address if address and known.callers[address].has_expired else None
 
 
 def withdraw(project: str, id_or_name: str) -> int:

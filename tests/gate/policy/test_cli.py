@@ -12,7 +12,7 @@ from connectonion import address
 from connectonion.cli.main import main
 from connectonion.core.calls import Call
 from connectonion.core.errors import UserError
-from connectonion.gate.grants import grant
+from connectonion.gate.grants import grant, read_grants
 from connectonion.trust.store import TrustStore
 from support.gates import ALICE, BOB, PAYER, with_role
 
@@ -283,6 +283,38 @@ def test_grants(project, capsys):
     assert json.loads(capsys.readouterr().out) == []
     with pytest.raises(UserError, match="no grant"):
         main(["grants", "revoke", grant_id])
+
+
+def test_deny_names_each_grant_that_outranks_it(project, capsys):
+    ids = [grant(str(project.root), Call("bash", {"command": line}, ALICE), by="") for line in ("ls; touch a", "rm a")]
+    main(["deny", "Bash(touch *)"])
+    assert re.findall(r"co grants revoke (\w+)", capsys.readouterr().err) == ids[:1]
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"), [("Alice", "Write `alice`"), ("reader", "takes no role"), ("alice", None), ("later", None)]
+)
+def test_check_warns_of_a_deny_entry_that_misses_its_caller(project, capsys, typed, said):
+    main(["trust", "add", ALICE.address, "--name", "alice"])
+    project.configure({"Bash(ps *)": {"allowed": False, "callers": [typed]}})
+    capsys.readouterr()
+    main(["check", "ls"])
+    warning = capsys.readouterr().err
+    assert said in warning if said else not warning
+
+
+def test_check_warns_of_a_second_file_of_settings(project, capsys):
+    project.yaml.with_suffix(".yml").write_text("trust: strict")
+    main(["check", "ls"])
+    assert "`.co/host.yml` is ignored" in capsys.readouterr().err
+
+
+def test_removing_a_caller_revokes_its_grants_alone(project):
+    for caller in (ALICE, BOB):
+        main(["trust", "add", caller.address])
+        grant(str(project.root), Call("bash", {"command": "touch a"}, caller), by="")
+    main(["trust", "remove", ALICE.address])
+    assert [each.caller for each in read_grants(str(project.root))] == [BOB.address]
 
 
 def test_init(tmp_path, monkeypatch, capsys, private_home):

@@ -5,7 +5,7 @@ import math
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -122,7 +122,7 @@ def _add(project: str, options: argparse.Namespace) -> None:
             note(f"Took it out of {path}.")
     caller = TrustStore.read(project).caller(address)
     until = f" until {utc_time(caller.expires)}" if caller.expires else ""
-    note(f"Trusted {caller.name or address}{until}. {_what_it_gets(caller.role)}")
+    note(f"Trusted {caller.name or address}{until}. {_what_it_gets(caller.role, _own(project, caller, settings))}")
     if caller.expires and caller.expires <= time.time():
         note("That time has passed, so it still does not get in. Renew it with --expires 1d, or --expires never.")
     if any(limits.values()):
@@ -177,12 +177,24 @@ def _checked_role(project: str, role: str | None) -> str | None:
     return role
 
 
-def _what_it_gets(role: str) -> str:
+def _own(project: str, caller: Caller, settings: Settings) -> list[str]:
+    """The allow entries and the grants that a caller has whatever its role."""
+    found = [entry.pattern for entry in settings.entries_for(caller.address, caller.name)]
+    with suppress(UserError):  # while that file is damaged, nothing runs
+        found += (f"the grant {each.id}" for each in grants.read_grants(project) if each.caller == caller.address)
+    return found
+
+
+def _what_it_gets(role: str, own: Sequence[str]) -> str:
     if role == "admin":
         return "As an admin it can change this host's trust and whitelist, which is as good as a login."
     if role == "approver":
         return "As an approver it gets the whitelist, and can let any other command run, which is as good as a login."
-    return levels.WHAT_A_GUEST_GETS if role == "trusted" else f"It gets only what the role {role} has."
+    if role == "trusted":
+        return levels.WHAT_A_GUEST_GETS
+    if own:
+        return printable(f"It gets what the role {role} has, and also what names it: {', '.join(own)}.")
+    return f"It gets only what the role {role} has."
 
 
 def _warn_of_limits(project: str, settings: Settings, role: str | None) -> None:
@@ -258,6 +270,9 @@ def _remove(project: str, options: argparse.Namespace) -> None:
         note("Deleted its browser's logins.")
     for path in edited:
         note(f"Removed {address} from {path}.")
+    with suppress(UserError):  # while that file is damaged, nothing runs
+        if edited and (count := grants.revoke_all(project, address)):
+            note(f"Revoked its {count} grant(s).")
     _report_remaining_access(project, address, settings, files, removed=bool(edited))
     if vars(options).get("run") is _remove and (found := kept.find(project, address)):
         kept_parts, who = " and ".join(found.parts), found.name or address
@@ -348,7 +363,11 @@ def _invite(project: str, options: argparse.Namespace) -> None:
     print(invitation.encode(), flush=True)
     ways = [*invitation.urls, *([f"the relay {invitation.relay}"] if invitation.relay else [])]
     note(f"\nThis token lets one caller in, within {spell_duration(options.ttl)}, by {printable(', '.join(ways))}.")
-    note(_what_it_gets("admin" if options.admin else role or "trusted"))
+    renewed = manage.expired_holder(known, options.name)
+    own = _own(project, Caller(renewed or "", name=options.name), settings)
+    note(_what_it_gets("admin" if options.admin else role or "trusted", own))
+    if renewed:
+        note(f"It renews {options.name}, whose access has expired, and so works only with that caller's key.")
     _report_uses_of_name(options.name, settings, known)
     if access:
         note(f"Its access ends {spell_duration(access)} after it joins.")

@@ -5,7 +5,10 @@ import os
 import socket
 import socketserver
 import struct
+import subprocess
 import threading
+import time
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -73,6 +76,30 @@ def test_the_host_picks_a_port(caller, port):
 def test_stdio_is_forwarded_and_logged(host, caller, port):
     assert caller("login").run("ssh", "-W", f"localhost:{port}", "box.co", input="hi").stdout == answer_to(b"hi")
     assert any(each.get("name") == "login" and each["args"].get("port") == port for each in host.audit())
+
+
+@pytest.mark.parametrize("is_forward", [False, True], ids=["a command", "-W"])
+def test_ssh_gets_no_further_ahead_the_longer_a_slow_reader_reads(caller, is_forward):
+    sent, megabyte = [], bytes(1 << 20)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        at = server.getsockname()[1]
+        words = ["-W", f"localhost:{at}", "box.co"] if is_forward else ["box.co", f"cat > /dev/tcp/127.0.0.1/{at}"]
+        user = caller("login")
+        with subprocess.Popen(user.argv("ssh", *words), env=user.env, stdin=subprocess.PIPE, bufsize=0) as ssh:
+
+            def send():
+                with suppress(OSError, ValueError):
+                    while True:
+                        sent.append(ssh.stdin.write(megabyte))
+
+            threading.Thread(target=send, daemon=True).start()
+            with server.accept()[0] as reader:
+                for _ in range(200):
+                    reader.recv(len(megabyte), socket.MSG_WAITALL)
+                    time.sleep(0.01)
+                ahead = len(sent) - 200
+                ssh.kill()
+    assert ahead < 80
 
 
 def test_a_port_that_is_not_listed_is_refused_with_the_line_that_permits_it(caller, port):

@@ -15,6 +15,7 @@ from connectonion.core.errors import BLOCKED, ConnectOnionError
 from connectonion.core.text import printable
 from connectonion.protocol.frames import CHUNK_BYTES
 
+_ALL_THAT_WAITS = 16 << 20  # over a channel's window: see `Session.data_received`
 _Reader = asyncio.StreamReader | asyncssh.SSHReader[bytes]
 _Writer = asyncio.StreamWriter | asyncssh.SSHWriter[bytes]
 
@@ -99,7 +100,7 @@ async def _join(reader: asyncssh.SSHReader[bytes], writer: asyncssh.SSHWriter[by
 
 
 async def _copy(reader: _Reader, writer: _Writer) -> None:
-    while data := await reader.read(CHUNK_BYTES):
+    while data := await reader.read(_ALL_THAT_WAITS):
         writer.write(data)
         await writer.drain()
     writer.write_eof()

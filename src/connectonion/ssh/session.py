@@ -13,7 +13,6 @@ from connectonion.client.terminal import LOGIN_SHELL, on_terminal, terminal_call
 from connectonion.core.errors import CLOSED_PIPE, UNREACHABLE
 from connectonion.core.result import SHELL_TOOL, Chunk, ExecResult, exit_status
 from connectonion.core.text import printable_lines
-from connectonion.protocol.frames import CHUNK_BYTES
 from connectonion.protocol.sftp import SFTP
 
 _SETTINGS = {number: name[4:] for name, number in vars(constants).items() if name.startswith("PTY_")}
@@ -67,7 +66,9 @@ class Session(asyncssh.SSHServerSession[bytes]):
     def data_received(self, data: bytes, datatype: asyncssh.DataType) -> None:
         self._unread += data
         self._has_input.set()
-        if len(self._unread) >= CHUNK_BYTES:
+        # AsyncSSH grants the client a whole window again whenever reading resumes. So a whole one is taken before
+        # each pause, or what waits in the channel would grow without end.
+        if len(self._unread) >= self._channel.get_recv_window():
             self._channel.pause_reading()
 
     def eof_received(self) -> bool:

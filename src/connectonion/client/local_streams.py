@@ -35,11 +35,15 @@ def blocks(path: str, readers: int) -> Iterable[bytes]:
         raise UserError(f"cannot keep `{printable(path)}` for several hosts: {error.strerror}") from None
 
 
+def open_target(path: str) -> BinaryIO:
+    return open(_open(path, os.O_WRONLY), "wb")
+
+
 @contextmanager
 def writing(path: str) -> Iterator[BinaryIO]:
     """A target, open for writing. Raises UserError."""
     try:
-        with open(_open(path, os.O_WRONLY), "wb") as output:
+        with open_target(path) as output:
             yield output
     except OSError as error:
         raise UserError(f"cannot write `{printable(path)}`: {error.strerror}") from None

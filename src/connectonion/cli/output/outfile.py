@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from connectonion.cli.common import note
+from connectonion.client import local_streams
 from connectonion.core import store
 from connectonion.core.errors import USAGE, UserError
 from connectonion.core.images import Image, replace_images
@@ -25,8 +26,8 @@ class OutFile:
         self._next_redraw = self._started + _QUIET_SECONDS if progress and sys.stderr.isatty() else float("inf")
         self._progress_shown = False
         try:
-            if os.path.exists(path) and not os.path.isfile(path):
-                self._file = open(path, "wb")  # noqa: SIM115  # a device or a pipe cannot be replaced, only written to
+            if _is_written_in_place(path):
+                self._file = local_streams.open_target(path)
                 return
             self._new = store.NewFile(path, 0o666)
             self._file = self._new.file
@@ -80,6 +81,11 @@ class OutFile:
             sys.stderr.flush()
 
 
+def _is_written_in_place(path: str) -> bool:
+    """A device, a pipe or `/dev/stdout` is never replaced, even if that is a file which the shell has opened."""
+    return local_streams.is_target(path) or (os.path.exists(path) and not os.path.isfile(path))
+
+
 def save_images(text: bytes, paths: Iterator[str], folder: str = "", *, replace: bool) -> bytes:
     """Save each image under the next of `paths`, and return the text with those paths in their place.
 
@@ -91,8 +97,8 @@ def save_images(text: bytes, paths: Iterator[str], folder: str = "", *, replace:
             file = os.path.join(folder, path := next(paths))
             if not replace and os.path.lexists(file):
                 continue
-            if os.path.exists(file) and not os.path.isfile(file):
-                with open(file, "wb") as device:
+            if _is_written_in_place(file):
+                with local_streams.open_target(file) as device:
                     device.write(image.data)
                 return path
             if store.write_atomic(file, image.data, 0o666, replace=replace):

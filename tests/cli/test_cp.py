@@ -115,6 +115,7 @@ def test_several_sources_and_a_glob(cp, there, tmp_path):
         ("/dev/zero box:uploads", 1, "not a file"),
         ("box:/dev/zero f", 1, "not a file"),
         ("f ./f box:uploads", 2, "two sources are named `f`"),
+        ("box:docs/a.md box:uploads/a.md .", 2, "two sources are named `a.md`"),
         ("f g", 2, "one side must be HOST:PATH"),
         ("box:f box:g", 2, "one side must be HOST:PATH"),
         ("@web:f .", 2, "a group can only be the target"),
@@ -128,6 +129,13 @@ def test_a_failure_is_one_line_and_changes_nothing(host, cp, tmp_path, words, co
     assert says in done.err
     assert (contents(tmp_path), contents(host.project / "docs")) == ({"f": "old"}, {"a.md": "a"})
     assert sorted(os.listdir(host.project / "uploads")) == before
+
+
+def test_two_globs_never_replace_what_the_other_brought(cp, there, tmp_path):
+    path, real = there
+    plant(real, {"a/x": "first", "b/x": "second"})
+    done = cp("-p", f"box:{path}/a/*", f"box:{path}/b/*", ".")
+    assert (done.returncode, contents(tmp_path)) == (1, {"x": "first"}) and "two sources are named `x`" in done.err
 
 
 def test_a_download_leaves_out_secrets_and_what_is_out_of_bounds(host, cp, there, tmp_path):

@@ -2,7 +2,6 @@
 
 import os
 import stat
-from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import takewhile
@@ -10,7 +9,7 @@ from itertools import takewhile
 from connectonion.access.secrets import Secrets
 from connectonion.client import local_streams
 from connectonion.client.call import CallHandle, Transport, events_of, events_of_async, new_request
-from connectonion.core.errors import CallError, ConnectOnionError, UsageError, UserError
+from connectonion.core.errors import CallError, ConnectOnionError, UserError
 from connectonion.core.result import CANCELLED, Chunk, ExecResult, Outcome
 from connectonion.core.store import StrPath
 from connectonion.core.text import printable
@@ -121,7 +120,10 @@ class Download:
         with_total: bool = False,
         follow_links: bool = False,
         allow_skipped: bool = False,
+        taken: set[str] | None = None,
     ) -> None:
+        """`taken` is shared by the downloads of one copy, so that none replaces what another has brought."""
+        self._taken = taken
         self._path, self._local, self._is_recursive = os.fspath(path) or ".", os.fspath(local) or ".", recursive
         self._tally, self._allows_skipped = Tally(), allow_skipped
         args = {"path": self._path, "recursive": recursive, "total": with_total}
@@ -160,6 +162,7 @@ class Download:
             [transfer.name_of(self._path)],
             recursive=self._is_recursive,
             may_be_glob=True,
+            taken=self._taken,
             link_scope=OpenScope(Secrets(*_here(), trees=())),
         )
         self._tally = receiver.tally
@@ -194,8 +197,7 @@ class Download:
 
 def _local_sources(paths: list[str], recursive: bool, readers: int) -> Sequence[Source | StreamSource]:
     """Each path with a scope of its own, so that no link is followed out of it. Raises UserError."""
-    if twice := [name for name, count in Counter(map(transfer.name_of, paths)).items() if count > 1]:
-        raise UsageError(f"two sources are named `{printable(twice[0] or '.')}`, and one would replace the other")
+    transfer.require_distinct_names(paths)
     secrets, sources = Secrets(*_here(), trees=()), list[Source | StreamSource]()
     for path in paths:
         if local_streams.is_source(path):

@@ -18,7 +18,7 @@ from connectonion.tools.bounds import AccessError, Bounds
 from connectonion.tools.replace import Stamp
 from connectonion.tools.scoped import Folder
 from connectonion.tools.skipped import OUT_OF_BOUNDS, SECRET, Reason
-from connectonion.tools.transfer import Tally, WhyRefused, is_folder, is_pattern, matches, stays_inside
+from connectonion.tools.transfer import Tally, WhyRefused, is_folder, is_pattern, matches, same_name, stays_inside
 
 _READ_ONLY = Reason(".git that may not be written", ".git that may not be written")
 _ONTO_A_FOLDER = Reason("link whose name a folder has", "links whose names folders have")
@@ -40,6 +40,7 @@ class Receiver:
     `names` are those of the sources, and the stream may hold nothing else. With `may_be_glob`, the one name also
     stands for those that it matches. `link_scope` is what links may lead to, if that is less than `scope`.
     `takes_secrets` is for a host that may be sent secrets, which its other callers must not see arriving.
+    `taken` has the names that earlier streams of the same copy wrote at the target, and gets this one's.
     """
 
     def __init__(
@@ -53,12 +54,14 @@ class Receiver:
         why_refused: WhyRefused | None = None,
         link_scope: Bounds | None = None,
         takes_secrets: bool = False,
+        taken: set[str] | None = None,
     ) -> None:
         self.tally = Tally()
         self._scope, self._target, self._names = scope, target, names
         self._is_recursive, self._may_be_glob, self._why_refused = recursive, may_be_glob, why_refused
         self._is_into_folder = is_folder(scope, target)
         self._link_scope, self._takes_secrets = link_scope or scope, takes_secrets
+        self._taken = set() if taken is None else taken
         self._tree = ""  # the real path of the outermost folder that is being written
         self._links: dict[str, _Link] = {}  # by the real path that each will have
         self._link_bytes = 0
@@ -78,6 +81,9 @@ class Receiver:
             if not is_asked_for or (entry.is_folder and not self._is_recursive):
                 raise ProtocolError(f"the other end sent `{printable(entry.name)}`, which was not asked for")
             expected.discard(self._names[0] if is_from_glob else entry.name)
+            if entry.name in self._taken:
+                raise UserError(same_name(entry.name))
+            self._taken.add(entry.name)
             path = self.path_for(entry.name)
             needs_folder = len(self._names) > 1 or is_from_glob or (not entry.is_folder and not _ends_in_name(path))
             if needs_folder and not self._is_into_folder:

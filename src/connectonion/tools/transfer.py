@@ -5,12 +5,14 @@ the caller. The caller's own is the folder that it sends, or the target that it 
 """
 
 import os
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
 from connectonion.access.paths import Resolved, within
 from connectonion.access.secrets import SecretError, Secrets
+from connectonion.core.errors import UsageError
 from connectonion.core.text import printable
 from connectonion.protocol import files
 from connectonion.tools import scoped
@@ -64,6 +66,16 @@ def name_of(path: str) -> str:
     """The name that a source takes in a target folder. As with cp, `dir/.` has none, so its contents go there."""
     name = os.path.basename(path.rstrip("/"))
     return name if files.is_name(name) and path.rstrip("/") != "~" else ""
+
+
+def require_distinct_names(paths: Iterable[str]) -> None:
+    """Refuse sources of which one would replace another in the target folder."""
+    if twice := [name for name, count in Counter(map(name_of, paths)).items() if count > 1]:
+        raise UsageError(same_name(twice[0]))
+
+
+def same_name(name: str) -> str:
+    return f"two sources are named `{printable(name or '.')}`, and one would replace the other"
 
 
 def is_folder(scope: Bounds, path: str) -> bool:

@@ -17,6 +17,7 @@ from connectonion.core.result import ExecResult, exit_status
 from connectonion.core.text import printable, printable_lines
 from connectonion.core.tuning import keep_chunks_on_the_heap
 from connectonion.state import remotes
+from connectonion.tools.transfer import is_pattern, name_of, require_distinct_names
 
 
 class _Place(NamedTuple):
@@ -39,6 +40,7 @@ def cp_parser() -> Parser:
     )
     parser.add_argument("-r", "-R", "--recursive", action="store_true", help="copy folders, with all that they hold")
     parser.add_argument("-L", "--dereference", action="store_true", help="copy what each link leads to, and no link")
+    parser.add_argument("-p", action="store_true", help="changes nothing: a copy always keeps times and modes")
     parser.add_argument("--allow-skipped", action="store_true", help="exit with 0 even if something was left out")
     parser.add_argument("--timeout", type=timeout, metavar="SECONDS", help="for each host; by default there is none")
     add_inside_option(parser)
@@ -109,9 +111,10 @@ def _download(sources: list[_Place], target: str, args: argparse.Namespace) -> i
         raise UsageError("a group can only be the target. To read a file of each: co call --out DIR @GROUP cat FILE")
     if len(sources) > 1 and not os.path.isdir(target):
         raise UserError(f"there is no folder `{printable(target)}` to copy into. Make it first.")
-    connector, status = cache(lambda host: connector_for(host, args)), 0
+    require_distinct_names(path for _, path in sources if not is_pattern(name_of(path)))
+    connector, status, taken = cache(lambda host: connector_for(host, args)), 0, set[str]()
     for host, path in sources:
-        download = Download(connector(host), path, target, with_total=has_progress_bar(), **_options(args))
+        download = Download(connector(host), path, target, with_total=has_progress_bar(), taken=taken, **_options(args))
         with ProgressBar(f"{host}:{path}", download.progress) as bar:
             status = max(status, _report(download.wait(), bar))
     return status

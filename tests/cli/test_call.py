@@ -231,3 +231,9 @@ def test_a_deleted_working_folder_is_named_as_the_cause(box, tmp_path):
     line = f"mkdir gone && cd gone && rmdir ../gone && {CO} cp {box.address}:x ."
     done = subprocess.run(line, shell=True, cwd=tmp_path, env=box.env, capture_output=True, text=True)
     assert done.returncode == 1 and "has been deleted" in done.stderr
+
+
+@pytest.mark.parametrize("line", ["", " ", "# a comment"])
+def test_a_line_that_holds_no_command_does_nothing(box, line):
+    done = box.call(line, options=["-n"])
+    assert (done.returncode, done.out, done.err) == (0, "", "")

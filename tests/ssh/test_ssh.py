@@ -29,6 +29,11 @@ def test_a_command_has_its_streams_and_its_exit_code(host, caller):
     assert caller("login").run("ssh", "box.co", "head -c 2", input=text).stdout == text[:2]
 
 
+def test_a_line_is_never_taken_for_an_option_of_bash(caller):
+    done = caller("login").run("ssh", "box.co", "--", "--version")
+    assert done.returncode == 127 and "--version: command not found" in done.stderr
+
+
 def test_a_command_ends_when_nobody_reads_its_output(caller):
     user = caller("login")
     argv = user.argv("ssh", "box.co", "echo $$; exec yes")

@@ -143,7 +143,7 @@ class CallChecker:
             command = f"cd -- {path} || exit; {command}"
         if isinstance(cwd, Refusal):
             return cwd
-        unguarded = self._unguarded(rule, (SHELL_TOOL, "-c", command), cwd)
+        unguarded = self._unguarded(rule, (SHELL_TOOL, "-c", "--", command), cwd)
         if isinstance(unguarded, Refusal):
             return unguarded
         launch, entry = unguarded._replace(allows_terminal=True), rule.entry.pattern

@@ -130,11 +130,10 @@ class LineRun:
             self._terminal.close()
 
     def _is_lone_program(self) -> bool:
-        (step, *other_steps), launch = self._permit.line.steps, self._permit.launches[0]
-        is_alone = not other_steps and len(step.pipeline) == 1
-        return (
-            is_alone and launch.kind == "program" and bool(launch.program) and not (launch.redirects or launch.notice)
-        )
+        if len(steps := self._permit.line.steps) != 1 or len(steps[0].pipeline) != 1:
+            return False
+        launch = self._permit.launches[0]
+        return launch.kind == "program" and bool(launch.program) and not (launch.redirects or launch.notice)
 
     async def _run_steps(self, fds: list[int]) -> int:
         code = 0

@@ -10,7 +10,10 @@ import pytest
 
 from connectonion.client.call import CallHandle, new_request
 from connectonion.dispatch.sftp import OPEN_FILES
+from support.confinement import USERS
+from support.hosts import Host
 from support.relays import new_keys
+from support.ssh import SshUser
 from support.trees import contents, plant
 
 pytestmark = pytest.mark.xdist_group("ssh")
@@ -25,6 +28,16 @@ def paramiko_sftp(user):
     pipe.get_name = lambda: "sftp"
     with pipe.process, paramiko.SFTPClient(pipe) as client:
         yield client
+
+
+def test_a_read_only_file_reaches_a_host_that_is_not_root(tmp_path):
+    project = tmp_path / "project"
+    plant(tmp_path, {"kept": "text", "project/README": ""})
+    (tmp_path / "kept").chmod(0o444)
+    user_home, yaml = tmp_path / "user", "trust: open\npermissions: {bash: true}"
+    with Host(project, project / ".home", yaml=yaml, wrapper=USERS["ordinary"]) as host:
+        done = SshUser(user_home, host).run("scp", "kept", "box.co:", cwd=tmp_path)
+    assert (done.returncode, done.stderr, (project / "kept").read_text()) == (0, "", "text")
 
 
 @pytest.mark.parametrize("role", ["login", "uploader", "coder"])

@@ -5,6 +5,7 @@ cannot be told from one that it came upon. No secret is ever read, then, even by
 """
 
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -151,8 +152,8 @@ class SftpFiles:
             if not self._has_login:
                 raise _error(errno.EPERM)
             os.chown(file, *(-1 if each == 0xFFFFFFFF else each for each in wanted.owner or ()))
-        if wanted.size is not None:
-            os.truncate(file, wanted.size)
+        if wanted.size is not None:  # a file that is open for writing may have a mode that forbids opening it again
+            os.truncate(fd if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE else file, wanted.size)
         if wanted.mode is not None and self._has_login:
             os.chmod(file, wanted.mode & 0o7777)
         elif wanted.mode is not None and self._has_shell:

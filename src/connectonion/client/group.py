@@ -202,7 +202,7 @@ class RemoteGroup(Closable):
 
 
 def connect_group(
-    group: str,
+    group: str | Iterable[str],
     *,
     parallel: int | None = None,
     keys: Keys | None = None,
@@ -210,7 +210,7 @@ def connect_group(
     allow_unsealed: bool = False,
     ask: bool = False,
 ) -> RemoteGroup:
-    """The hosts saved with `co remote add --group`, or "a,b,c". Nothing is opened until the first call.
+    """The hosts saved with `co remote add --group`, or a list of names. Nothing is opened until the first call.
 
     A call runs on at most `parallel` hosts at a time (64 by default). The other arguments are those of `connect`.
     """
@@ -223,7 +223,7 @@ def connect_group(
 
 
 def connectors_for(
-    group: str,
+    group: str | Iterable[str],
     *,
     keys: Keys | None,
     relay_url: str | None,

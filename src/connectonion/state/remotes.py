@@ -5,7 +5,7 @@ This module imports little, since a cold `co call` passes here.
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
@@ -66,7 +66,7 @@ def is_group(text: str) -> bool:
     return text.startswith("@") or "," in text
 
 
-def group(text: str) -> list[SavedRemote]:
+def group(text: str | Iterable[str]) -> list[SavedRemote]:
     """The hosts of a group in order of name, or of a list of names, addresses and @groups in its own order.
 
     Each host comes once however many names it has, so that a call runs once on each. In a group, the name that uses
@@ -74,7 +74,11 @@ def group(text: str) -> list[SavedRemote]:
     """
     known = {remote.name: remote for remote in saved()}
     members: list[SavedRemote] = []
-    for item in map(str.strip, text.split(",") if "," in text else ["@" + text.removeprefix("@")]):
+    if isinstance(text, str):
+        text = text.split(",") if "," in text else ["@" + text.removeprefix("@")]
+    if not (items := [str(item).strip() for item in text]):
+        raise UsageError("the list of hosts is empty")
+    for item in items:
         if item.startswith("@"):
             found = [remote for remote in known.values() if item[1:] in remote.groups]
             if not (found := found or (list(known.values()) if item[1:] == EVERY_REMOTE else [])):

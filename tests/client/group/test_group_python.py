@@ -53,6 +53,14 @@ def test_arguments_stdin_and_parallel(group, run, tmp_path):
     assert (tmp_path / "log").read_text().split() == ["start", "end", "start", "end"]
 
 
+def test_a_list_of_names_may_have_one_host_but_not_none(group):
+    group("a", "b")
+    with connect_group(["b"]) as remote:
+        assert list(remote.call("bash", command="pwd")) == ["b"]
+    with pytest.raises(ValueError, match="empty"):
+        connect_group([])
+
+
 def test_connections_stay_warm_until_the_group_is_dropped(group):
     before, remote = connection_threads(), connect_group(group("a", "b"))
     assert connection_threads() <= before

@@ -222,18 +222,20 @@ def test_a_secret_link_that_goes_while_it_is_read_stops_no_search(folder, monkey
 @pytest.mark.parametrize(
     ("listed", "hidden"),
     [
-        ("{a,b}.txt", {"a.txt", "b.txt", "{a,b}.txt"}),
+        ("{a,b}.txt", {"a.txt", "conf/a.txt", "b.txt", "{a,b}.txt"}),
         ("conf/*.{yml,json}", {"conf/p.yml", "conf/p.json"}),
         ("/conf/p.yml", {"conf/p.yml"}),
         ("/?.txt", {"a.txt", "b.txt", "c.txt"}),
         ("/etc/p.yml", set()),
         ("p.yml", {"conf/p.yml", "etc/p.yml"}),
         ("./p.yml", set()),
-        ("a.txt", {"a.txt"}),
+        ("a.txt", {"a.txt", "conf/a.txt"}),
+        ("./a.txt", {"a.txt"}),
     ],
 )
 def test_a_list_of_secrets_is_read_as_a_shell_or_gitignore_would(folder, listed, hidden):
     folder.write("a.txt", "b.txt", "c.txt", "{a,b}.txt", "conf/p.yml", "conf/p.json", "conf/a.txt", "etc/p.yml")
+    folder.write("node_modules/lib/p.yml", ".venv/lib/python3/site-packages/lib/a.txt")
     folder.use(secrets=(listed,))
     assert folder.hidden() == hidden
 

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 
+from connectonion.access.known import NOT_THE_PROJECTS_OWN
 from connectonion.access.mounts import MountTable
 from connectonion.access.paths import by_folder, folders_above, prefixes, real_path, within
 from connectonion.core.errors import UserError
@@ -101,17 +102,24 @@ class PathGlob:
 class PathList:
     """The files that a list such as `secrets:` names. A folder stands for all that is in it.
 
-    An item is a path, a glob, or a glob with no slash, which matches that name in any folder.
+    An item is a path, a glob, or a glob with no slash, which matches that name in any folder. With
+    `bare_names_spread`, a plain name counts in each of the project's own folders, as it would in a .gitignore.
     """
 
-    def __init__(self, items: Iterable[str], project: str, home: str, mounts: MountTable) -> None:
+    def __init__(
+        self, items: Iterable[str], project: str, home: str, mounts: MountTable, *, bare_names_spread: bool = False
+    ) -> None:
         self._project = project
+        self._bare: set[str] = set()
         self.paths: list[str] = []  # as they were typed, so they may go through links
         self.names: list[str] = []
         self.globs: list[PathGlob] = []
         for item in filter(None, (item.strip() for item in items)):
             for choice in filter(None, dict.fromkeys([item, *expand_braces(item)])):  # a real name may hold braces
-                self._add(expand_home(choice, home).rstrip("/") or "/", mounts)
+                self._add(path := expand_home(choice, home).rstrip("/") or "/", mounts)
+                if bare_names_spread and "/" not in path:
+                    self._bare.add(fold(path))
+        self._tops = [fold(top).rstrip("/") for top in (project, *mounts.aliases(project))] if self._bare else []
         self._name = name_test(self.names)
         self._paths = frozenset(fold(each) for path in self.paths for each in (path, in_real_folder(path)))
         self._names_in = by_folder(self._paths)
@@ -141,7 +149,17 @@ class PathList:
 
     def covers_by_path(self, path: str) -> bool:
         is_listed = "/" in self._paths or not self._paths.isdisjoint(prefixes(fold(path)))
-        return is_listed or any(glob.covers(path) for glob in self.globs)
+        return is_listed or any(glob.covers(path) for glob in self.globs) or self._has_bare_name(fold(path))
+
+    def _has_bare_name(self, path: str) -> bool:
+        """Whether a path in the project goes through a listed name, before any folder that is not the project's own."""
+        for top in self._tops:
+            for name in path[len(top) :].split("/") if path.startswith(f"{top}/") else ():
+                if name in self._bare:
+                    return True
+                if name in NOT_THE_PROJECTS_OWN:
+                    break
+        return False
 
     def covers_by_name(self, path: str) -> bool:
         """Whether a path's last name is on the list. `*secret*` does not mean a project kept in `secret-plans`."""
@@ -153,17 +171,11 @@ class PathList:
 
     def suspects_in(self, folder: str) -> Callable[[str], object]:
         """A quick test of the names in a folder that is not itself on the list. It passes every name that is."""
-        names = self._names_in.get(fold(folder).rstrip("/"), ())
+        names = self._bare.union(self._names_in.get(fold(folder).rstrip("/"), ()))
         globs = [(glob, states) for glob in self.globs if (states := glob.states_at(folder))]
         if not names and not globs:
             return self._name
         return lambda name: fold(name) in names or self._name(name) or any(g.done(g.step(s, name)) for g, s in globs)
-
-
-def is_bare_name(item: str) -> bool:
-    """Whether an item of a list is one name, with no folder and no wildcard."""
-    name = item.rstrip("/")
-    return bool(name.strip(".")) and "/" not in name and name[0] not in "~$" and not _WILDCARD.search(name)
 
 
 def expand_home(path: str, home: str) -> str:

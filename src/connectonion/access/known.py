@@ -45,6 +45,9 @@ HARMLESS_NAMES = (".env.example", ".env.sample", ".env.template", ".env.dist", "
 # Secret as a file in a folder with this name, wherever that folder is.
 IN_FOLDER = {"credentials": ".aws", "config": ".kube"}
 
+# A bare name on the owner's list does not count below these, since libraries have files such as `config.py` too.
+NOT_THE_PROJECTS_OWN = frozenset(_words(".git node_modules site-packages bower_components __pypackages__ vendor Pods"))
+
 # In a repository, a tracked file below a folder with one of these names is test data, whatever its own name.
 TEST_FOLDERS = frozenset({"test", "tests", "testdata", "fixtures", "examples"})
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from connectonion.access import known, names
 from connectonion.access.git import TrackedFiles
-from connectonion.access.globs import PathList, expand_home, fold, is_bare_name
+from connectonion.access.globs import PathList, expand_home, fold
 from connectonion.access.mounts import MountTable
 from connectonion.access.paths import by_folder, prefixes, scan_folder, within
 from connectonion.core.quick_work import may_take_long
@@ -53,8 +53,9 @@ class SecretRules:
 
     def __init__(self, project: str, home: str, settings: SecretSettings, mounts: MountTable) -> None:
         self.project, self.home, self.mounts = project, home, mounts
-        also = filter(None, (_as_gitignore_reads(item, project) for item in settings.secrets))
-        self.listed = PathList((*settings.secrets, *also), project, home, mounts)
+        # `/config/prod.yml` is how .gitignore names a file of the project, so it hides that too if there is no /config.
+        anchored = [f".{item}" for item in settings.secrets if item.startswith("/") and not _top_exists(item)]
+        self.listed = PathList((*settings.secrets, *anchored), project, home, mounts, bare_names_spread=True)
         self.public = PathList(settings.public, project, home, mounts)
         self.denied_writes = PathList(settings.denied_writes, project, home, mounts)
         self.tracked = TrackedFiles(_may_be_excepted, settings.writable, settings.repository)
@@ -211,12 +212,5 @@ def _other_homes() -> set[str]:
     return {os.path.realpath(home) for home in homes if home.startswith("/") and home != "/" and os.path.isdir(home)}
 
 
-def _as_gitignore_reads(item: str, project: str) -> str | None:
-    """What an item of `secrets:` would name in a .gitignore, if as a path it names nothing.
-
-    There `/conf/db.yml` is in the project, and a bare `db.yml` is in any of its folders.
-    """
-    if item.startswith("/"):
-        return None if os.path.lexists("/" + item.split("/")[1]) else f".{item}"
-    is_bare = is_bare_name(item) and not os.path.lexists(os.path.join(project, item))
-    return f"./**/{item}" if is_bare else None
+def _top_exists(path: str) -> bool:
+    return os.path.lexists("/" + path.split("/")[1])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
-from connectonion.access.globs import is_bare_name
 from connectonion.access.paths import Resolved, within
 from connectonion.access.rules import SecretSettings
 from connectonion.access.scope import Protected, Scope, real_paths
@@ -76,9 +75,8 @@ class Scopes:
         ]
         repository = self.project if self.had_repository else None
         tokens = [each.from_file for role in roles.values() for each in role.credentials or () if each.from_file]
-        pasted = [*settings.denied_reads, *(path for role in settings.roles.values() for path in role.denied_reads)]
-        pasted += [f"./**/{path}" for path in pasted if is_bare_name(path)]  # as Claude Code reads its rules
-        hidden = (*settings.secrets, *pasted, *dict.fromkeys(tokens))
+        unreadable = (path for role in settings.roles.values() for path in role.denied_reads)
+        hidden = (*settings.secrets, *settings.denied_reads, *unreadable, *dict.fromkeys(tokens))
         return SecretSettings(hidden, settings.public, tuple(denied), tuple(dict.fromkeys(writable)), repository)
 
     def _trees(self) -> list[str]:

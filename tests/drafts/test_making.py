@@ -172,7 +172,7 @@ def test_large_files_of_git_lfs(tmp_path):
         "9",
     ]
     agent.sh("seq 999 > m.bin; git commit -qam 3")
-    owner.draft("fetch", "agent")
+    assert "before you merge" not in owner.draft("fetch", "agent").err
     assert owner.sh("git cat-file --filters draft/agent:m.bin | wc -l") == "999\n"
     owner.draft("apply", "agent")
     assert owner.sh("wc -l < m.bin") == "999\n"

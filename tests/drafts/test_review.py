@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from support.drafts import Owned, cases, contents, numbered, on_a_terminal, sh
+from support.hosts import CO
 
 FILES = {"a.txt": numbered("a"), "b.txt": numbered("b"), "lib/c.txt": numbered("c"), ".gitignore": "*.log\nout/\n"}
 EVERY_KIND = r"""
@@ -250,6 +251,15 @@ def test_fetch_names_what_the_diff_did_not_show(owner, agent):
 def test_fetch_takes_converted_line_endings_for_no_difference(owner, agent):
     agent.sh(r"echo '* text=auto' > .gitattributes; printf 'a\r\nb\r\n' > dos.txt; git add -A; git commit -qm One")
     assert "before you merge" not in owner.draft("fetch", "agent").err
+    owner.draft("discard", "agent")
+
+
+def test_a_folder_that_cannot_be_read_is_left_out_alone(owner, agent):
+    agent.sh("mkdir -p new/locked; echo ok > new/good; chmod 0 new/locked")
+    without_roots_rights = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    command = [*without_roots_rights, CO, "draft", "diff", "agent", "--stat"]
+    done = subprocess.run(command, cwd=owner.path, capture_output=True, text=True, check=True)
+    assert "new/good" in done.stdout and done.stderr == "Left out: new/locked could not be read.\n"
 
 
 def test_fetch_names_the_uncommitted_files_that_would_stop_a_merge(owner):

@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import chain
-from typing import NamedTuple
+from io import BufferedReader
+from typing import NamedTuple, cast
 
 from connectonion.core.errors import UserError
 from connectonion.core.text import printable
@@ -15,7 +15,7 @@ from connectonion.drafts.folder import Folder, join
 from connectonion.drafts.git import LINK, SUBMODULE, Change, Entry, Git, GitError, Store, lines
 from connectonion.drafts.history import Refs, excluding, head_of
 from connectonion.drafts.project import is_below
-from connectonion.drafts.repository import large_files
+from connectonion.drafts.repository import LFS_POINTER, large_files
 from connectonion.drafts.review import last_seen, review, withheld
 from connectonion.drafts.room import Room
 
@@ -143,7 +143,7 @@ def _note_unseen(draft: Draft, user: str, tip: str, together: Sequence[Change], 
     differing = [
         each for each in store.changes(last_seen(draft, user) or review(draft).whole, tip) if each.path in merged
     ]
-    unseen = {each.path for each in differing} - _in_line_endings_alone(store, differing)
+    unseen = {each.path for each in differing} - only_converted(store, differing)
     unseen |= merged.intersection(draft.record.unseen.get(user, ()))
     unseen |= {change.path for change in changes} - merged  # undone by a later commit, but in the history
     if unseen:
@@ -152,15 +152,22 @@ def _note_unseen(draft: Draft, user: str, tip: str, together: Sequence[Change], 
         )
 
 
-def _in_line_endings_alone(store: Store, changes: Sequence[Change]) -> set[str]:
-    """The files whose two sides differ only as git's conversion of CRLF makes them."""
+def only_converted(store: Store, changes: Sequence[Change]) -> set[str]:
+    """Of some changes from files to a commit, those that are only git's way to store them: with LF, or in Git LFS."""
     pairs = {path: (old.id, new.id) for path, old, new in changes if old and new and old.mode == new.mode != SUBMODULE}
     if not pairs:
         return set()
-    sizes = iter(store.sizes(chain(*pairs.values())))
-    small = [path for path, *both in zip(pairs, sizes, sizes, strict=True) if max(both) <= _LARGEST_TEXT_BYTES]
-    texts = (text.replace(b"\r\n", b"\n") for text in store.contents(id for path in small for id in pairs[path]))
-    return {path for path, old, new in zip(small, texts, texts, strict=True) if old == new}
+    sizes = store.sizes(stored for _, stored in pairs.values())
+    small = [path for path, size in zip(pairs, sizes, strict=True) if size <= _LARGEST_TEXT_BYTES]
+    texts = zip(small, store.contents(pairs[path][1] for path in small), strict=True)
+    return {path for path, text in texts if _is_stored_as(store, pairs[path][0], text)}
+
+
+def _is_stored_as(store: Store, blob: str, stored: bytes) -> bool:
+    with store.running("cat-file", "blob", blob, ok=(0, -13, 141)) as (_, file):  # it may lose its reader
+        if pointer := LFS_POINTER.match(stored):
+            return hashlib.file_digest(cast(BufferedReader, file), "sha256").hexdigest() == pointer[1].decode()
+        return file.read(2 * len(stored) + 1).replace(b"\r\n", b"\n") == stored
 
 
 def _note_uncommitted(draft: Draft, git: Git, together: Sequence[Change]) -> None:

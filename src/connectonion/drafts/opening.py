@@ -13,7 +13,7 @@ from connectonion.core import store
 from connectonion.core.calls import Caller
 from connectonion.core.errors import UserError
 from connectonion.drafts import kept
-from connectonion.drafts.commits import forks, own_commits, work_tips
+from connectonion.drafts.commits import forks, only_converted, own_commits, work_tips
 from connectonion.drafts.draft import Draft, rules_of
 from connectonion.drafts.folder import Folder
 from connectonion.drafts.git import GitError
@@ -96,7 +96,8 @@ def unsaved_work(draft: Draft) -> str | None:
     store, record, found = draft.store, draft.record, review(draft)
     paths = {change.path for change in found.changes}
     if record.fetched:
-        paths &= {change.path for change in store.changes(record.fetched[-1], found.whole)}
+        differing = [change for change in store.changes(found.whole, record.fetched[-1]) if change.path in paths]
+        paths = {change.path for change in differing} - only_converted(store, differing)
     if paths:
         return f"{len(paths)} changed file(s)"
     if found.withheld:

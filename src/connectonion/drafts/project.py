@@ -261,7 +261,7 @@ def holds_packages(files: Folder, path: str) -> bool:
 
 def is_environment(files: Folder, path: str) -> bool:
     """Whether a folder is a virtualenv or a conda environment."""
-    return any(files.status(f"{path}/{mark}") for mark in ENVIRONMENT_MARKS)
+    return any(files.statuses(f"{path}/{mark}" for mark in ENVIRONMENT_MARKS))
 
 
 def is_below(path: str, roots: Iterable[str]) -> bool:

@@ -21,7 +21,7 @@ from connectonion.drafts.sandboxed import run_in_sandbox
 _ID = r"[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _REF = r"refs/[^\x00-\x20\x7f]{1,1000}"
 _MOST_REFS = 100_000
-_POINTER = re.compile(rb"\Aversion https://git-lfs\S+\n(?:.+\n)*?oid sha256:([0-9a-f]{64})\n")
+LFS_POINTER = re.compile(rb"\Aversion https://git-lfs\S+\n(?:.+\n)*?oid sha256:([0-9a-f]{64})\n")
 _POINTER_BYTES = range(100, 1024)
 # The owner's settings that say how the files are to be read, and where the branches came from. None names a program.
 _CARRIED = re.compile(
@@ -184,7 +184,7 @@ class OwnRepository:
 def large_files(store: Store, objects: str) -> Iterator[str]:
     """Where in a git folder LFS keeps the files that some objects point to. They come from `cat-file --batch-check`."""
     small = [id for id, size in re.findall(r"(\w+) blob (\d+)", objects) if int(size) in _POINTER_BYTES]
-    for pointer in filter(None, map(_POINTER.match, store.contents(small))):
+    for pointer in filter(None, map(LFS_POINTER.match, store.contents(small))):
         name = pointer[1].decode()
         yield f"lfs/objects/{name[:2]}/{name[2:4]}/{name}"
 

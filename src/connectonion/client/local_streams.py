@@ -13,6 +13,8 @@ from connectonion.core.text import printable
 from connectonion.protocol.files import BLOCK_BYTES
 
 _STANDARD = {"/dev/stdin": 0, "/dev/stdout": 1, "/dev/stderr": 2}
+_STANDARD |= {f"/{folder}/fd/{fd}": fd for folder in ("dev", "proc/self") for fd in range(3)}
+_LONGEST_CHAIN = 40  # of links that lead to one another, as in Linux
 _NUMBERED = re.compile(r"/(?:dev|proc/self)/fd/([0-9]{1,9})")
 
 
@@ -84,8 +86,15 @@ def _open(path: str, flags: int) -> int:
 
 
 def _descriptor(path: str) -> int | None:
-    numbered = _NUMBERED.fullmatch(path)
-    return int(numbered[1]) if numbered else _STANDARD.get(path)
+    """The descriptor that a path names. A link to a standard stream counts too, as a container's log often is."""
+    if numbered := _NUMBERED.fullmatch(path):
+        return int(numbered[1])
+    with suppress(OSError, ValueError):  # it is no link
+        for _ in range(_LONGEST_CHAIN):
+            if path in _STANDARD:
+                return _STANDARD[path]
+            path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+    return None
 
 
 def _mode(path: str) -> int:

@@ -1,5 +1,6 @@
 """`--out`: a file that appears only when it is whole, and images saved from a result."""
 
+import errno
 import os
 import sys
 import time
@@ -29,6 +30,8 @@ class OutFile:
             if _is_written_in_place(path):
                 self._file = local_streams.open_target(path)
                 return
+            if os.path.exists(path) and not os.access(path, os.W_OK):  # as with `>`, though a rename could replace it
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
             self._new = store.NewFile(path, 0o666)
             self._file = self._new.file
             with suppress(FileNotFoundError):
@@ -39,8 +42,13 @@ class OutFile:
     def write(self, data: bytes) -> None:
         try:
             self._file.write(data)
+            if self._new is None:  # a stream's reader is waiting
+                self._file.flush()
+        except BrokenPipeError:
+            raise
         except OSError as error:
-            raise UserError(f"cannot write {self._shown}: {error.strerror}. It was left as it was.") from None
+            kept = " It was left as it was." if self._new else ""
+            raise UserError(f"cannot write {self._shown}: {error.strerror}.{kept}") from None
         self._size += len(data)
         if (now := time.monotonic()) >= self._next_redraw:
             self._next_redraw, self._progress_shown = now + _REDRAW_SECONDS, True

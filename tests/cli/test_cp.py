@@ -136,6 +136,9 @@ def test_two_globs_never_replace_what_the_other_brought(cp, there, tmp_path):
     plant(real, {"a/x": "first", "b/x": "second"})
     done = cp("-p", f"box:{path}/a/*", f"box:{path}/b/*", ".")
     assert (done.returncode, contents(tmp_path)) == (1, {"x": "first"}) and "two sources are named `x`" in done.err
+    plant(real, {"c/y": "third"})
+    assert cp("-r", f"box:{path}/a/.", f"box:{path}/c/.", ".").returncode == 0
+    assert contents(tmp_path) == {"x": "first", "y": "third"}
 
 
 def test_a_download_leaves_out_secrets_and_what_is_out_of_bounds(host, cp, there, tmp_path):

@@ -81,7 +81,7 @@ class Receiver:
             if not is_asked_for or (entry.is_folder and not self._is_recursive):
                 raise ProtocolError(f"the other end sent `{printable(entry.name)}`, which was not asked for")
             expected.discard(self._names[0] if is_from_glob else entry.name)
-            if entry.name in self._taken:
+            if entry.name and entry.name in self._taken:  # the contents of `a/.` and `b/.` are merged, as by cp
                 raise UserError(same_name(entry.name))
             self._taken.add(entry.name)
             path = self.path_for(entry.name)

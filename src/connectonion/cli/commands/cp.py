@@ -111,7 +111,7 @@ def _download(sources: list[_Place], target: str, args: argparse.Namespace) -> i
         raise UsageError("a group can only be the target. To read a file of each: co call --out DIR @GROUP cat FILE")
     if len(sources) > 1 and not os.path.isdir(target):
         raise UserError(f"there is no folder `{printable(target)}` to copy into. Make it first.")
-    require_distinct_names(path for _, path in sources if not is_pattern(name_of(path)))
+    require_distinct_names(path for _, path in sources if name_of(path) and not is_pattern(name_of(path)))
     connector, status, taken = cache(lambda host: connector_for(host, args)), 0, set[str]()
     for host, path in sources:
         download = Download(connector(host), path, target, with_total=has_progress_bar(), taken=taken, **_options(args))

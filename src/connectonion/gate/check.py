@@ -26,7 +26,7 @@ from connectonion.gate.walk import LineWalk
 from connectonion.shell.builtins import change_dir
 from connectonion.shell.expand import Budget, Expander
 from connectonion.shell.parse import check_text, parse
-from connectonion.shell.tree import Command, Line, Step, TooBig, Unsupported
+from connectonion.shell.tree import Command, Line, Malformed, Step, TooBig, Unsupported
 
 # Upstream's tool also takes `timeout`. Here the call's own deadline does that job.
 _LINE_ARGUMENTS = frozenset({"command", "cwd", "description", "timeout"})
@@ -100,8 +100,12 @@ class CallChecker:
                     raise TooBig(f"the command line is longer than {most} bytes (limits: command_bytes)")
                 check_text(text)
             if shell is None:
-                return self._by_commands(self._parsed())
+                verdict = self._by_commands(self._parsed())
+                is_from_windows = isinstance(verdict, Refusal) and self.call.args["command"].endswith(("\r", "\r\n"))
+                return refusals.blocked(refusals.WINDOWS_LINE_END) if is_from_windows else verdict
             return (shell.entry.sandbox and self._outside_shell()) or self._in_shell(shell)
+        except Malformed as typo:  # a real shell would not help, so none is suggested
+            return refusals.blocked(str(typo))
         except Unsupported as syntax:
             return self._advisor.unsupported(str(syntax), self.call.args["command"])
         except TooBig as limit:

@@ -27,6 +27,7 @@ _PREFIX = f"{BLOCKED_PREFIX} "
 _LONGEST = 300
 _MOST_PARTS = 8
 _MOST_PATTERNS = 16
+WINDOWS_LINE_END = "The line ends in a carriage return, as in a script that Windows saved. Save it with LF line ends."
 
 # These choose only which entry a refusal suggests. No decision rests on them.
 _WRITES_FILES = re.compile(r"touch|mkdir|rmdir|rm|mv|cp|ln|tee|dd|chmod|install|truncate|patch")

@@ -12,6 +12,10 @@ class Unsupported(ConnectOnionError):
     """Text outside the subset. The message names the construct and what to use instead."""
 
 
+class Malformed(Unsupported):
+    """Text that no shell would run either."""
+
+
 class TooBig(ConnectOnionError):
     """A line that would take too long to check. The message names the limit."""
 

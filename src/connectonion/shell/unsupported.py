@@ -1,8 +1,6 @@
 """What lies outside the subset of bash: the name of each construct, and what to use instead."""
 
-from connectonion.shell.tree import (
-    Unsupported,
-)
+from connectonion.shell.tree import Malformed, Unsupported
 
 _TWO_CALLS = "Run the inner command first, and put its output in the next call"
 _EACH_CALL = "Make one call for each round, or use a glob"
@@ -62,8 +60,8 @@ def unsupported_construct(spelling: str) -> Unsupported:
     return unsupported(*_CONSTRUCTS[spelling])
 
 
-def malformed(problem: str) -> Unsupported:
-    return Unsupported(f"syntax error: {problem}.")
+def malformed(problem: str) -> Malformed:
+    return Malformed(f"syntax error: {problem}.")
 
 
 def check_first_word(word: str) -> None:

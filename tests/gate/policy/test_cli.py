@@ -274,6 +274,14 @@ def test_what_a_role_ships_with_cannot_be_removed(project, words, fix):
         main(["allow", "--remove", "--role", "coder", *words])
 
 
+@pytest.mark.parametrize(
+    ("line", "said"), [("ls &&", "syntax error"), ('echo "a', "never closed"), ("ls | wc -l\r\n", "carriage return")]
+)
+def test_a_slip_of_the_caller_prompts_the_owner_to_allow_nothing(project, line, said):
+    message = project.check(line).message
+    assert said in message and "allow" not in message
+
+
 def test_grants(project, capsys):
     grant_id = grant(str(project.root), Call("bash", {"command": "rm \x1b[2J"}, ALICE), by=BOB.address)
     main(["grants", "list"])

@@ -173,7 +173,7 @@ def test_only_some_entries_get_a_terminal(project, command, allowed):
 def test_a_real_shell_is_warned_about(project):
     project.configure({"bash": True})
     assert "real shell" in project.gate.policy().warnings[0]
-    assert project.launch("echo $(id) > x").argv == ("bash", "-c", "echo $(id) > x")
+    assert project.launch("echo $(id) > x").argv == ("bash", "-c", "--", "echo $(id) > x")
 
 
 def test_a_bare_word_that_is_denied_refuses_the_tool_and_the_program(project):

@@ -89,7 +89,7 @@ def test_which_lines_go_to_the_sandboxed_bash(project, command, in_shell):
         {"rm *": False}, roles={"reader": {"permissions": ["Bash(yes)", "Bash(/bin/date)", "ss *", "ls *"]}}
     )
     launch = project.launch(command, READER)
-    assert (launch.argv == ("bash", "-c", command) and launch.confinement == "sandbox") == in_shell
+    assert (launch.argv == ("bash", "-c", "--", command) and launch.confinement == "sandbox") == in_shell
 
 
 def test_a_sandboxed_entry_gets_no_variables_names_or_input_from_outside(project, monkeypatch, private_home):

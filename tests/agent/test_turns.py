@@ -214,6 +214,13 @@ def test_co_ask(host):
     assert host.co("ask", "--timeout", "1", host.address, "hang").returncode == 124
 
 
+def test_co_ask_sends_stdin_or_says_that_it_did_not(host):
+    whole = host.co("ask", host.address, "explain", "-", input=b"the log")
+    assert (whole.out, whole.err) == ("echo 1: explain\n\nthe log\n", "")
+    part = host.co("ask", host.address, "explain", input=b"the log")
+    assert part.out == "echo 1: explain\n" and "stdin was not sent" in part.err
+
+
 def test_each_co_ask_on_a_kept_connection_has_a_conversation_of_its_own(host):
     def ask(*words):
         done = host.co("ask", "--json", "--url", proxy.url, *words[:-1], host.address, words[-1], env={"CO_SHARE": "1"})

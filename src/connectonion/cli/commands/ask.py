@@ -1,9 +1,13 @@
 """`co ask`: `input()` from the shell."""
 
 import argparse
+import fcntl
 import json
+import os
 import shlex
 import sys
+import termios
+from contextlib import suppress
 
 from connectonion.agent import terminal
 from connectonion.cli.common import Parser, note, timeout
@@ -33,17 +37,19 @@ def ask_parser() -> Parser:
         usage="co ask [options] ADDRESS PROMPT...",
     )
     parser.add_argument("--timeout", type=timeout, default=600, metavar="SECONDS", help="default 600; 0 for none")
-    parser.add_argument("--session", metavar="ID", help="carry on an earlier conversation; --json gives the id")
+    parser.add_argument("--session", metavar="ID", help="carry on, or begin, this conversation; --json gives an id")
     parser.add_argument("--json", action="store_true", help="print one object with text, done and session_id")
     add_route_options(parser)
     parser.add_argument("address", metavar="ADDRESS", help="an address, or a name")
-    parser.add_argument("prompt", nargs="+", metavar="PROMPT", help="the task, or - to read it from stdin")
+    parser.add_argument("prompt", nargs="+", metavar="PROMPT", help="the task; a last word - adds stdin to it")
     return parser
 
 
 def run_ask(argv: list[str]) -> int:
     args = ask_parser().parse_args(argv)
-    prompt = sys.stdin.read() if args.prompt == ["-"] else " ".join(args.prompt)
+    prompt, takes_stdin = " ".join(args.prompt), args.prompt[-1] == "-"
+    if takes_stdin:
+        prompt = "\n\n".join(filter(None, (" ".join(args.prompt[:-1]), sys.stdin.read())))
     if not prompt.strip():
         raise UsageError("the prompt is empty. Say what to do, as in: co ask ADDRESS 'why is the disk full?'")
     conversation = Conversation(connector_for(args.address, args))
@@ -56,11 +62,20 @@ def run_ask(argv: list[str]) -> int:
         print(
             printable_lines(response.text) if sys.stdout.isatty() else response.text.encode(errors="replace").decode()
         )
+    if not takes_stdin and _has_piped_input():
+        note("co: stdin was not sent. To add it to the prompt, make - the last word.")
     if not response.done:
         words = shlex.join(["--session", str(session_id), *route_words(args), args.address])
         note(printable(f"That is a question. Answer with: co ask {words} ANSWER"))
     had_no_turn = (conversation.state.session or {}).get("turn") == 0  # as at a host with no model
     return 0 if response.done and not had_no_turn else FAILED
+
+
+def _has_piped_input() -> bool:
+    """Whether a pipe or a file on stdin has bytes waiting. It is not read unasked, since it may be a loop's."""
+    with suppress(OSError):
+        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _converse(conversation: Conversation, prompt: str, args: argparse.Namespace) -> Response:

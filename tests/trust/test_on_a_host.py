@@ -197,7 +197,7 @@ def test_a_running_host_follows_its_trust_settings_but_never_opens_itself(start_
     host.write_yaml("whitelist: friends\nblacklist: nosuch.txt")
     wait_for(lambda: "only the owner and admins get in" in host.log, "the warning")
     assert "cannot apply" in kept.call("bash", command="pwd").error and not gets_in()
-    assert host.connect().call("bash", command="pwd").ok
+    assert host.connect().call("bash", command="pwd").ok and "nosuch.txt" in host.co("status").err
     host.write_yaml("whitelist: friends")
     wait_for(gets_in, "the mended file to admit")
     host.write_yaml("trust: strict")

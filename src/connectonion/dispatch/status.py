@@ -10,7 +10,7 @@ from connectonion.core.errors import UserError
 from connectonion.drafts import kept
 from connectonion.gate.policy import Policy
 from connectonion.state import running
-from connectonion.trust import levels
+from connectonion.trust import levels, lists
 from connectonion.view.probe import probe
 
 
@@ -31,6 +31,11 @@ def project_status(
             raise
         note(f"co: the host refuses every call until this is mended: {error}")
     else:
+        try:
+            for file in lists.configured(project, settings):
+                file.read()
+        except UserError as error:
+            note(f"co: callers are refused until this is mended: {error}")
         policy = policy_for(settings)  # a search of the history takes time, so only where it matters
         status["history"] = policy.secrets.why_no_history() if policy.uses_sandbox else None
     if host:

@@ -181,7 +181,10 @@ def _record(known: TrustStore, address: str, via: Via, invite: Invite | None = N
     changes: dict[str, Any] = {}
     if invite.name and not known.name_of(address):  # an invite renames nobody
         if known.named(invite.name):  # with no name, the deny entries for this one would not bind it
-            raise OnboardingRefused(f"Another caller now has this invite's name, {invite.name}. Ask for a new invite.")
+            raise OnboardingRefused(
+                f"Another caller now has this invite's name, {invite.name}. "
+                "To renew that caller, join with its key, and without --new-key. Otherwise ask for a new invite."
+            )
         changes["name"] = invite.name
     if invite.named_role or invite.admin:
         changes["named_role"] = invite.named_role

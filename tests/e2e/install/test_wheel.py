@@ -56,8 +56,8 @@ with subprocess.Popen(["co", "host", "--port", "0", "--bind", "127.0.0.1"], stde
 """
 NEEDS = [
     ("credentials", "cryptography", ["python", "-c", USE_A_TOKEN]),
-    ("anthropic", "anthropic", ["python", "-c", ASK.format("claude-x")]),
-    ("openai", "openai", ["python", "-c", ASK.format("x")]),
+    ("anthropic", "anthropic httpx2", ["python", "-c", ASK.format("claude-x")]),
+    ("openai", "httpx2 openai", ["python", "-c", ASK.format("x")]),
     ("browser", "playwright", ["co", "browser", "open_browser"]),
     ("mcp", "mcp pyghostty", ["co", "mcp", "0x" + "ab" * 32]),
     ("ssh", "asyncssh", ["co", "ssh-config"]),

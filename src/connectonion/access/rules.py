@@ -6,6 +6,7 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, reduce
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from connectonion.access import known, names
@@ -30,6 +31,7 @@ _is_suspect_step = lru_cache(1 << 10)(names.is_suspect)  # paths share most of t
 
 KEY_BYTES = 4 << 20  # how much of a file is searched for a private key
 _QUICK_BYTES = 64 << 10
+_MOST_ORIGINALS = 16  # for one path. No real one has so many, and one that a caller makes up would take seconds.
 _KEY_AS_TEXT = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY|BEGIN OpenVPN Static key|PuTTY-User-Key|AGE-SECRET-KEY-")
 # A whole file that is a key with no label: one long token, or DER that starts with a version or a cipher's id.
 _BARE_KEY = re.compile(
@@ -117,9 +119,8 @@ class SecretRules:
     def _is_backup_of_listed(self, path: str) -> bool:
         """Whether a path is, or is in, a backup of something on the owner's list."""
         steps = (step.rpartition("/") for step in prefixes(path) if not within(self.project, step))
-        return any(
-            self.listed.covers(f"{folder}/{each}") for folder, _, name in steps for each in names.originals(name)
-        )
+        originals = (f"{folder}/{each}" for folder, _, name in steps for each in names.originals(name))
+        return any(map(self.listed.covers, islice(originals, _MOST_ORIGINALS)))
 
     def _by_name(self, path: str, below: str, read: ReadFile | None) -> Verdict:
         """The verdict of the shipped lists on a path's last name. `below` is the rest of the path that is judged."""

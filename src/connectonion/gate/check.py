@@ -101,8 +101,9 @@ class CallChecker:
                 check_text(text)
             if shell is None:
                 verdict = self._by_commands(self._parsed())
-                is_from_windows = isinstance(verdict, Refusal) and self.call.args["command"].endswith(("\r", "\r\n"))
-                return refusals.blocked(refusals.WINDOWS_LINE_END) if is_from_windows else verdict
+                if isinstance(verdict, Refusal) and self.call.args["command"].endswith(("\r", "\r\n")):
+                    return refusals.blaming_line_end(verdict)
+                return verdict
             return (shell.entry.sandbox and self._outside_shell()) or self._in_shell(shell)
         except Malformed as typo:  # a real shell would not help, so none is suggested
             return refusals.blocked(str(typo))

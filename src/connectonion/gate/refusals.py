@@ -27,7 +27,6 @@ _PREFIX = f"{BLOCKED_PREFIX} "
 _LONGEST = 300
 _MOST_PARTS = 8
 _MOST_PATTERNS = 16
-WINDOWS_LINE_END = "The line ends in a carriage return, as in a script that Windows saved. Save it with LF line ends."
 
 # These choose only which entry a refusal suggests. No decision rests on them.
 _WRITES_FILES = re.compile(r"touch|mkdir|rmdir|rm|mv|cp|ln|tee|dd|chmod|install|truncate|patch")
@@ -44,6 +43,12 @@ _SUBSTITUTES = {
 
 def blocked(reason: str, *advice: str, approvable: bool = False) -> Refusal:
     return Refusal("\n".join([_PREFIX + printable(reason), *map(printable, advice)]), approvable=approvable)
+
+
+def blaming_line_end(refusal: Refusal) -> Refusal:
+    """The same refusal for a line that ends in CR. Only its advice changes, since the log needs the real reason."""
+    advice = "The line ends in a carriage return, as in a script that Windows saved. Save it with LF line ends."
+    return Refusal(f"{refusal.message.splitlines()[0]}\n{advice}", refusal.kind, refusal.approvable)
 
 
 def over_limit(reason: str) -> Refusal:

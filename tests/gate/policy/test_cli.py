@@ -282,6 +282,10 @@ def test_a_slip_of_the_caller_prompts_the_owner_to_allow_nothing(project, line, 
     assert said in message and "allow" not in message
 
 
+def test_a_windows_line_end_hides_no_other_reason(project):
+    assert "`.env` is a secret" in project.check("cat .env; ls\r\n").message
+
+
 def test_grants(project, capsys):
     grant_id = grant(str(project.root), Call("bash", {"command": "rm \x1b[2J"}, ALICE), by=BOB.address)
     main(["grants", "list"])

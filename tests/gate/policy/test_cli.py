@@ -329,6 +329,13 @@ def test_removing_a_caller_revokes_its_grants_alone(project):
     assert [each.caller for each in read_grants(str(project.root))] == [BOB.address]
 
 
+def test_a_removal_says_so_if_it_cannot_revoke_the_grants(project, capsys):
+    main(["trust", "add", ALICE.address])
+    (project.root / ".co/grants.json").write_text("{")
+    assert main(["trust", "remove", ALICE.address]) == 0
+    assert "its grants were not revoked" in capsys.readouterr().err
+
+
 def test_init(tmp_path, monkeypatch, capsys, private_home):
     monkeypatch.chdir(tmp_path)
     assert main(["init"]) == main(["init"]) == 0

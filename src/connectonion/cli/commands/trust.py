@@ -270,9 +270,11 @@ def _remove(project: str, options: argparse.Namespace) -> None:
         note("Deleted its browser's logins.")
     for path in edited:
         note(f"Removed {address} from {path}.")
-    with suppress(UserError):  # while that file is damaged, nothing runs
+    try:
         if edited and (count := grants.revoke_all(project, address)):
             note(f"Revoked its {count} grant(s).")
+    except UserError as error:  # the removal stands, since it may be urgent
+        note(f"warning: its grants were not revoked, and would come back with its key: {error}")
     _report_remaining_access(project, address, settings, files, removed=bool(edited))
     if vars(options).get("run") is _remove and (found := kept.find(project, address)):
         kept_parts, who = " and ".join(found.parts), found.name or address

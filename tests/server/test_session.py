@@ -138,8 +138,10 @@ def test_invite_then_join_links_two_users_across_a_restart(start_host, tmp_path)
     guest.mkdir()
     token = host.co("trust", "invite").out.strip()
     stranger = host.connect(keys=(keys := address.generate())).call("bash", command="pwd")
-    assert stranger.error.startswith("agent requires onboarding") and "`co join TOKEN`" in stranger.error
-    assert stranger.error.endswith(f"co trust add {keys['address']}")
+    assert stranger.error == (
+        "agent requires onboarding — this host does not know you. With an invite, run `co join TOKEN`, or run input() "
+        f"once to onboard. Or its owner can let you in with: co trust add {keys['address']}"
+    )
     assert stranger.error_kind == "onboarding"
     assert host.co("join", token, home=guest, cwd=guest).out == "box\n"
     host.stop()

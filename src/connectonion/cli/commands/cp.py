@@ -40,7 +40,7 @@ def cp_parser() -> Parser:
     )
     parser.add_argument("-r", "-R", "--recursive", action="store_true", help="copy folders, with all that they hold")
     parser.add_argument("-L", "--dereference", action="store_true", help="copy what each link leads to, and no link")
-    parser.add_argument("-p", action="store_true", help="changes nothing: a copy always keeps times and modes")
+    parser.add_argument("-p", action="store_true", help="taken as scp takes it, and changes nothing")
     parser.add_argument("--allow-skipped", action="store_true", help="exit with 0 even if something was left out")
     parser.add_argument("--timeout", type=timeout, metavar="SECONDS", help="for each host; by default there is none")
     add_inside_option(parser)
